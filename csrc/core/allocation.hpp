@@ -1,0 +1,69 @@
+// One symmetric allocation: its block, its state, and everything that belongs to it.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "core/backend.hpp"
+
+namespace symmem {
+
+/// Names an allocation from outside the heap. Never reused within a process, and never 0.
+using AllocationId = std::uint64_t;
+
+/// Names a MemPool. 0 is no pool.
+using PoolId = std::uint64_t;
+
+enum class State : std::uint8_t {
+  active,   ///< A tensor on this rank refers to it.
+  pending,  ///< Released here, and perhaps not by every sharer.
+  cached,   ///< Released everywhere, and kept by a MemPool.
+  freed,
+};
+
+/// What the code around an allocation said about it. Allocations made alike share one.
+struct Labels {
+  std::string phase;
+  std::string stack;
+  bool persistent = false;  ///< A deliberate cache, which leak checks pass over.
+};
+
+/// Where an allocation came from, for reports. The two names live as long as the process.
+struct Origin {
+  const char* site = "<unknown>";
+  const char* dtype = "uint8";
+  std::vector<std::int64_t> shape{};
+  std::shared_ptr<const Labels> labels{};
+};
+
+/// An allocation's membership of one group.
+struct Rendezvous {
+  std::shared_ptr<Group> group;
+  std::uint64_t serial = 0;  ///< Equal for counterparts, and for no other allocation in the group.
+  std::unique_ptr<Mapping> mapping;
+  mutable std::vector<std::size_t> channels{};  ///< The signal channels that the group has used.
+};
+
+/// Owned by one unique_ptr in the heap's Registry. The heap's mutex guards what is not const.
+struct Allocation {
+  const AllocationId id;
+  const std::size_t nbytes;    ///< As requested.
+  const std::size_t pad_size;  ///< The pad follows the data, at `pad_offset()`.
+  const bool internal;         ///< The library's own workspace.
+  const Origin origin;
+
+  Block block{};
+  PoolId pool = 0;
+  State state = State::active;
+  std::size_t leases = 0;
+  std::uint64_t serial = 0;  ///< In a collective heap, the number that all ranks know it by.
+  bool was_cached = false;   ///< If so, every rank has released it, whatever its state now.
+  std::vector<std::unique_ptr<Rendezvous>> rendezvous{};
+
+  static constexpr std::size_t kAlignment = 256;
+  [[nodiscard]] std::size_t pad_offset() const noexcept { return round_up(nbytes, kAlignment); }
+};
+
+}  // namespace symmem

@@ -1,0 +1,107 @@
+// A source of symmetric memory. It reserves, maps and returns blocks; the Heap decides when.
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <vector>
+
+#include "core/group.hpp"
+
+namespace symmem {
+
+/// A range of this rank's symmetric memory.
+struct Block {
+  std::byte* base = nullptr;
+  std::size_t size = 0;
+  bool zeroed = false;                    ///< Known to read as zeros.
+  std::array<std::uint64_t, 2> cookie{};  ///< The back end's own.
+};
+
+/// What a peer needs in order to reach a block. Only the back end reads it.
+struct Ticket {
+  std::array<std::uint64_t, 4> words{};
+};
+
+/// This rank's reach into a block's counterparts in one group.
+class Mapping {
+ public:
+  Mapping() = default;
+  Mapping(const Mapping&) = delete;
+  Mapping& operator=(const Mapping&) = delete;
+  virtual ~Mapping() = default;
+
+  /// Tells the sharers that this rank will not touch their counterparts again. Never waits.
+  virtual void let_go() noexcept {}
+
+  /// The ranks of the group that are known still to hold this rank's block.
+  [[nodiscard]] virtual std::vector<int> holders() const { return {}; }
+
+  std::vector<std::byte*> buffers;  ///< By rank; null for a peer that only the network reaches.
+  std::vector<std::byte*> pads;     ///< Likewise.
+  const void* buffers_on_device = nullptr;  ///< `buffers`, where the device can read it.
+  const void* pads_on_device = nullptr;
+  void* multicast = nullptr;
+};
+
+/// Methods are called from any thread, concurrently. Those marked "locked" run under the heap's
+/// mutex, perhaps from a tensor's deleter: they must never wait for a peer or a device.
+///
+/// In a collective heap, `reserve`, `free` and `shut_down` are called on all ranks in the same
+/// order with the same sizes, outside that mutex, so they may be collective. Otherwise they are
+/// locked too.
+class Backend {
+ public:
+  Backend() = default;
+  Backend(const Backend&) = delete;
+  Backend& operator=(const Backend&) = delete;
+  /// Local: it must not enter a collective.
+  virtual ~Backend() = default;
+
+  /// Block sizes are multiples of this, which is a multiple of 256.
+  [[nodiscard]] virtual std::size_t granule() const noexcept = 0;
+
+  /// What the back end holds in order to serve its blocks. Locked.
+  [[nodiscard]] virtual std::size_t heap_bytes() const noexcept = 0;
+
+  /// Local. Throws an Error unless `reserve(size)` can be expected to succeed next.
+  virtual void make_room(std::size_t size) = 0;
+
+  virtual Block reserve(std::size_t size) = 0;
+
+  /// The heap gives back a block that no rank can reach any more.
+  virtual void free(const Block& block) noexcept = 0;
+
+  /// Zeroes a range, completely, before any peer can reach it.
+  virtual void zero(std::byte* begin, std::size_t size, Caller& caller) = 0;
+
+  /// Opens a block to peers. With `keep`, its contents must outlast its sharers, because the heap
+  /// may cache it or frees it only by agreement. Locked.
+  virtual Ticket share(Block& block, bool keep) = 0;
+
+  /// Local. Maps the counterparts that `tickets` describe, one for each rank of `group`.
+  virtual std::unique_ptr<Mapping> map(const Block& block, std::size_t pad_offset,
+                                       const Group& group, std::span<const Ticket> tickets,
+                                       Caller& caller) = 0;
+
+  /// This rank has released the block; or, again, has decided not to `keep` it after all. Locked.
+  virtual void release(Block& /*block*/, bool /*keep*/) noexcept {}
+
+  /// Takes notice of dead peers, so that they count as having released. Locked.
+  virtual void notice_deaths() noexcept {}
+
+  /// Whether no sharer holds a released block. Only asked where allocation is local. Locked.
+  [[nodiscard]] virtual bool unreachable(const Block& /*block*/) const noexcept { return true; }
+
+  /// Makes a block whose sharers have all gone private again, for the cache. Locked.
+  virtual void recycle(Block& /*block*/) noexcept {}
+
+  /// Waits until work queued on the device can no longer touch the blocks released so far.
+  virtual void quiesce(Caller& /*caller*/) {}
+
+  /// The orderly end, with every block freed. Skipped after a lost peer.
+  virtual void shut_down() noexcept {}
+};
+
+}  // namespace symmem

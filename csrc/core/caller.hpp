@@ -1,0 +1,44 @@
+// What a call that may wait needs to know about the thread that makes it.
+#pragma once
+
+#include <chrono>
+#include <string>
+
+namespace symmem {
+
+using Clock = std::chrono::steady_clock;
+using Seconds = std::chrono::duration<double>;
+
+/// The bindings subclass this to drop the GIL and to notice Ctrl-C, so that no layer below them
+/// knows Python. Never call its methods while holding a heap's mutex: they may run Python code,
+/// which may release a tensor.
+class Caller {
+ public:
+  explicit Caller(Seconds timeout) noexcept : timeout_(timeout) {}
+  Caller(const Caller&) = delete;
+  Caller& operator=(const Caller&) = delete;
+  virtual ~Caller() = default;
+
+  /// How long any one wait for a peer may last.
+  [[nodiscard]] Seconds timeout() const noexcept { return timeout_; }
+
+  /// The rest of the call may take a while: let the caller's other threads run.
+  virtual void will_block() noexcept {}
+
+  /// Throws if the caller has been interrupted.
+  virtual void check_interrupt() {}
+
+  /// "file:line" of the user's call, or nothing.
+  [[nodiscard]] virtual std::string site() { return {}; }
+
+  /// " at file:line", or nothing.
+  [[nodiscard]] std::string at() {
+    const std::string where = site();
+    return where.empty() ? where : " at " + where;
+  }
+
+ private:
+  Seconds timeout_;
+};
+
+}  // namespace symmem

@@ -1,0 +1,157 @@
+#include "core/collective.hpp"
+
+#include <algorithm>
+#include <array>
+#include <map>
+
+namespace symmem {
+namespace {
+
+constexpr std::uint64_t kRefusal = 0;
+constexpr std::uint8_t kNoError = 0xff;
+constexpr std::string_view kCallsDiffer = "ranks made different calls";
+
+constexpr std::uint64_t mix(std::uint64_t hash, std::uint64_t word) {
+  hash = (hash ^ word) * 0x9e3779b97f4a7c15U;
+  return hash ^ (hash >> 29U);
+}
+
+std::uint64_t mix(std::uint64_t hash, std::string_view text) {
+  std::uint64_t word = 0;
+  for (std::size_t i = 0; i < text.size(); ++i) {
+    word = word << 8U | static_cast<unsigned char>(text[i]);
+    if (i % 8 == 7) hash = mix(hash, word);
+  }
+  return mix(mix(hash, word), text.size());
+}
+
+/// A peer's want of memory or of a back end is this rank's too; its bad argument is not.
+ErrorKind as_seen_by_peers(ErrorKind kind) {
+  const bool shared = kind == ErrorKind::out_of_memory || kind == ErrorKind::backend_unavailable ||
+                      kind == ErrorKind::in_use || kind == ErrorKind::peer_lost;
+  return shared ? kind : ErrorKind::asymmetry;
+}
+
+}  // namespace
+
+std::string Call::text() const {
+  std::string terms;
+  const auto add = [&](std::string_view term) {
+    if (!term.empty()) terms += cat(terms.empty() ? "" : ", ", term);
+  };
+  if (nbytes) add(cat(*nbytes, " bytes"));
+  add(dtype);
+  add(mode);
+  if (root) add(cat("root ", *root));
+  return cat(name, "(", terms, ")");
+}
+
+std::uint64_t Call::fingerprint() const noexcept {
+  const std::uint64_t words = mix(mix(mix(1, name), dtype), mode);
+  return mix(mix(words, nbytes.value_or(~0ULL)), static_cast<std::uint64_t>(root.value_or(-1)));
+}
+
+Collective::Collective(Group& group, const Call& call, Caller& caller)
+    : group_(group),
+      call_(call),
+      caller_(caller),
+      exchange_(group.exchange()),
+      // The top bit is set and the next clear, so that counting rounds never reaches kRefusal.
+      fingerprint_((call.fingerprint() >> 2U) | (1ULL << 63U)) {
+  if (!exchange_) {
+    throw Error(ErrorKind::invalid_argument, call.name, ": the group ",
+                group.inherited() ? "belongs to the parent process" : "has been destroyed");
+  }
+  group.check_unspoiled();
+  take_turn();
+}
+
+Collective::~Collective() { group_.turn_.store({}, std::memory_order_release); }
+
+void Collective::take_turn() {
+  const std::thread::id self = std::this_thread::get_id();
+  std::optional<Clock::time_point> start;
+  for (std::thread::id holder;
+       !group_.turn_.compare_exchange_strong(holder, self, std::memory_order_acquire);
+       holder = {}) {
+    if (holder == self) {
+      throw Error(ErrorKind::usage, call_.name,
+                  " was called inside another collective on the same "
+                  "group, from a finalizer or a signal handler");
+    }
+    if (!start) start = Clock::now();
+    if (Clock::now() - *start > caller_.timeout()) {
+      const Error late(ErrorKind::peer_timeout, call_.text(), caller_.at(),
+                       " timed out behind another thread's collective on the same group");
+      group_.spoil(late);
+      throw Error(late);
+    }
+    caller_.will_block();
+    caller_.check_interrupt();
+    std::this_thread::sleep_for(std::chrono::microseconds(200));
+  }
+}
+
+Records Collective::all_gather(Parts record) {
+  try {
+    return exchange_->all_gather(record, caller_);
+  } catch (const Error& error) {
+    const Error failure(error.kind(), call_.text(), caller_.at(), " failed on rank ", group_.rank(),
+                        ": ", error.what());
+    group_.spoil(failure);
+    throw Error(failure);
+  } catch (...) {
+    group_.spoil(Error(ErrorKind::peer_timeout, call_.text(), " was interrupted"));
+    throw;
+  }
+}
+
+Records Collective::round(Bytes head, Bytes tail) {
+  ++fingerprint_;
+  const Records records = all_gather(std::array{bytes_of(fingerprint_), head, tail});
+  for (std::size_t rank = 0; rank < records.size(); ++rank) {
+    Bytes record = records[rank];
+    if (take<std::uint64_t>(record) != fingerprint_) explain(kCallsDiffer, {}, nullptr);
+    group_.payloads_[rank] = record;
+  }
+  return group_.payloads_;
+}
+
+void Collective::refuse(const Error& error) {
+  all_gather(std::array{bytes_of(kRefusal)});
+  explain(kCallsDiffer, cat("failed: ", error.what()), &error);
+}
+
+void Collective::disagree(std::string_view problem, std::string_view detail) {
+  explain(problem, detail, nullptr);
+}
+
+void Collective::explain(std::string_view problem, std::string_view detail, const Error* own) {
+  const std::uint8_t own_kind = own ? static_cast<std::uint8_t>(own->kind()) : kNoError;
+  const std::string account = cat(call_.text(), caller_.at(), detail.empty() ? "" : " ", detail);
+  const Records records = all_gather(std::array{bytes_of(own_kind), bytes_of_text(account)});
+
+  ErrorKind kind = ErrorKind::asymmetry;
+  std::vector<int> failed;
+  std::map<std::string_view, std::vector<int>> ranks_by_account;
+  for (int rank = 0; Bytes record : records) {
+    if (const auto theirs = take<std::uint8_t>(record); theirs != kNoError) {
+      if (failed.empty()) kind = as_seen_by_peers(static_cast<ErrorKind>(theirs));
+      failed.push_back(rank);
+    }
+    ranks_by_account[text_of(record)].push_back(rank++);
+  }
+  if (own && ranks_by_account.size() == 1) throw Error(*own);
+
+  // Ranks with the same account share a line, so that a thousand ranks give a short message.
+  std::map<int, std::string> lines;
+  for (const auto& [text, ranks] : ranks_by_account) {
+    lines[ranks.front()] = cat("\n  ", ranks_text(ranks), ": ", text);
+  }
+  std::string message =
+      failed.empty() ? cat(problem, ":") : cat(call_.name, " failed on ", ranks_text(failed), ":");
+  for (const auto& [rank, line] : lines) message += line;
+  throw Error(own ? own->kind() : kind, message);
+}
+
+}  // namespace symmem

@@ -1,0 +1,81 @@
+// One verdict: a collective call raises on all ranks or on none.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <string_view>
+
+#include "core/group.hpp"
+
+namespace symmem {
+
+/// What a rank asks for. Every field must be equal on all ranks.
+struct Call {
+  std::string_view name;
+  std::optional<std::uint64_t> nbytes{};
+  std::string_view dtype{};
+  std::string_view mode{};  ///< Such as a reduction's name.
+  std::optional<int> root{};
+
+  /// Such as "all_reduce(400 bytes, float32, sum)".
+  [[nodiscard]] std::string text() const;
+  [[nodiscard]] std::uint64_t fingerprint() const noexcept;
+};
+
+/// The rounds of one collective call, during which the calling thread has the group to itself.
+///
+/// Each record opens with a fingerprint of the call and of the round's number. All ranks see all
+/// fingerprints, so they agree on whether to go on. If they do not, one more round carries each
+/// rank's account in words, and every rank throws; the group stays usable. A round that does not
+/// complete spoils the group.
+class Collective {
+ public:
+  /// The bytes that precede the payload in each record.
+  static constexpr std::size_t kHeaderBytes = sizeof(std::uint64_t);
+
+  Collective(Group& group, const Call& call, Caller& caller);
+  Collective(const Collective&) = delete;
+  Collective& operator=(const Collective&) = delete;
+  ~Collective();
+
+  [[nodiscard]] Group& group() const noexcept { return group_; }
+  [[nodiscard]] Exchange& exchange() const noexcept { return *exchange_; }
+  [[nodiscard]] Caller& caller() const noexcept { return caller_; }
+
+  /// Runs a round and returns every rank's payload, which is `head` followed by `tail`.
+  Records round(Bytes head = {}, Bytes tail = {});
+
+  /// Takes this rank's place in the next round, to make all ranks throw because of `error`.
+  [[noreturn]] void refuse(const Error& error);
+
+  /// Returns `step()`; if that throws an Error, refuses the next round with it.
+  template <class Step>
+  decltype(auto) attempt(const Step& step) {
+    try {
+      return step();
+    } catch (const Error& error) {
+      refuse(error);
+    }
+  }
+
+  /// Throws on every rank, each of which must have found `problem` in the same records. `detail`
+  /// is this rank's side of it.
+  [[noreturn]] void disagree(std::string_view problem, std::string_view detail);
+
+  /// Numbers the group's rendezvous, equally on all ranks, from 1.
+  std::uint64_t next_rendezvous_serial() noexcept { return ++group_.rendezvous_count_; }
+
+ private:
+  void take_turn();
+  Records all_gather(Parts record);
+  [[noreturn]] void explain(std::string_view problem, std::string_view detail, const Error* own);
+
+  Group& group_;
+  Call call_;
+  Caller& caller_;
+  std::shared_ptr<Exchange> exchange_;
+  std::uint64_t fingerprint_;
+};
+
+}  // namespace symmem

@@ -1,0 +1,56 @@
+// The only way in which the core talks to other ranks.
+#pragma once
+
+#include <span>
+#include <vector>
+
+#include "core/bytes.hpp"
+#include "core/caller.hpp"
+
+namespace symmem {
+
+/// One record for each rank, in rank order. Valid until the next round on the same exchange.
+using Records = std::span<const Bytes>;
+
+/// A record, as the pieces to be joined.
+using Parts = std::span<const Bytes>;
+
+/// All-gathers records within a group. A Group lets one thread at a time run rounds.
+class Exchange {
+ public:
+  Exchange() = default;
+  Exchange(const Exchange&) = delete;
+  Exchange& operator=(const Exchange&) = delete;
+  virtual ~Exchange() = default;
+
+  /// One round. Records may differ in length. If a rank is late or lost, the round fails with
+  /// `peer_timeout` or `peer_lost` on every rank: it never completes for some and not for others.
+  virtual Records all_gather(Parts record, Caller& caller) = 0;
+
+  /// Tells the peers, without waiting, that this rank will join no further round, and ends a round
+  /// in progress here. `why` is `peer_timeout`, `peer_lost`, or `usage` for an orderly departure.
+  /// Any thread may call it.
+  virtual void abandon(ErrorKind why) noexcept = 0;
+
+  /// Throws if a peer is known to have abandoned the exchange after a failure. Never waits.
+  virtual void check_peers() const {}
+};
+
+/// The exchange of a world of one.
+class SoloExchange final : public Exchange {
+ public:
+  Records all_gather(Parts record, Caller& /*caller*/) override {
+    joined_.clear();
+    for (const Bytes part : record) append(joined_, part);
+    own_ = joined_;
+    return {&own_, 1};
+  }
+
+  void abandon(ErrorKind /*why*/) noexcept override {}
+
+ private:
+  std::vector<std::byte> joined_;
+  Bytes own_;
+};
+
+}  // namespace symmem

@@ -1,0 +1,39 @@
+#include "core/group.hpp"
+
+namespace symmem {
+
+Group::Group(int rank, std::vector<int> world_ranks, std::shared_ptr<Exchange> exchange)
+    : rank_(rank),
+      world_ranks_(std::move(world_ranks)),
+      exchange_(std::move(exchange)),
+      payloads_(world_ranks_.size()) {}
+
+std::shared_ptr<Exchange> Group::exchange() const {
+  if (inherited()) return nullptr;
+  const std::scoped_lock lock(mutex_);
+  return exchange_;
+}
+
+void Group::check_unspoiled() const {
+  if (!spoiled() || !cause_) return;
+  throw Error(cause_->kind(), "this group takes no more collectives; create a new one. Earlier, ",
+              cause_->what());
+}
+
+void Group::spoil(const Error& cause) {
+  const std::scoped_lock lock(mutex_);
+  if (cause_) return;
+  cause_ = cause;
+  spoiled_.store(true, std::memory_order_release);
+  if (exchange_) exchange_->abandon(cause.kind());
+}
+
+void Group::close() noexcept {
+  if (inherited()) return;
+  std::shared_ptr<Exchange> exchange;  // Destroyed after the lock: that may run Python code.
+  const std::scoped_lock lock(mutex_);
+  exchange.swap(exchange_);
+  if (exchange) exchange->abandon(ErrorKind::usage);
+}
+
+}  // namespace symmem

@@ -1,0 +1,62 @@
+// A set of ranks that make collective calls together.
+#pragma once
+
+#include <atomic>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <thread>
+
+#include "core/exchange.hpp"
+#include "core/process.hpp"
+
+namespace symmem {
+
+/// State is keyed by a Group object, never by a name. An allocation keeps the groups that share
+/// it, so a closed group is a small shell that holds no descriptor or mapping.
+class Group {
+ public:
+  /// `world_ranks` gives each member's rank in the world, for reports.
+  Group(int rank, std::vector<int> world_ranks, std::shared_ptr<Exchange> exchange);
+
+  [[nodiscard]] int rank() const noexcept { return rank_; }
+  [[nodiscard]] int size() const noexcept { return static_cast<int>(world_ranks_.size()); }
+  [[nodiscard]] int world_rank(int rank) const {
+    return world_ranks_.at(static_cast<std::size_t>(rank));
+  }
+  [[nodiscard]] bool inherited() const noexcept { return birthplace_.inherited(); }
+  [[nodiscard]] bool closed() const { return exchange() == nullptr; }
+  [[nodiscard]] bool spoiled() const noexcept { return spoiled_.load(std::memory_order_acquire); }
+
+  /// Null once the group is closed.
+  [[nodiscard]] std::shared_ptr<Exchange> exchange() const;
+
+  /// Throws if an earlier collective timed out, was interrupted or lost a peer.
+  void check_unspoiled() const;
+
+  /// Refuses all further collectives because of `cause`, and tells the peers.
+  void spoil(const Error& cause);
+
+  /// Leaves the group without waiting for anybody. Allocations shared in it stay valid.
+  void close() noexcept;
+
+ private:
+  friend class Collective;
+
+  const int rank_;
+  const std::vector<int> world_ranks_;
+  Birthplace birthplace_;
+
+  mutable std::mutex mutex_;  // Guards the next two; never held while waiting.
+  std::shared_ptr<Exchange> exchange_;
+  std::optional<Error> cause_;
+  std::atomic<bool> spoiled_{false};  // Release and acquire publish cause_, which is written once.
+
+  // The thread whose collective is in progress. Acquire and release hand it the exchange's state
+  // and the members below.
+  std::atomic<std::thread::id> turn_;
+  std::vector<Bytes> payloads_;
+  std::uint64_t rendezvous_count_ = 0;
+};
+
+}  // namespace symmem

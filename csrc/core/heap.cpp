@@ -1,0 +1,248 @@
+// A heap's life, local allocation, release and reclaim.
+#include "core/heap.hpp"
+
+#include <algorithm>
+
+namespace symmem {
+namespace {
+
+/// An allocation pays for looking at this many pending ones, on average.
+constexpr std::size_t kSweepBudget = 16;
+
+// Relaxed: the numbers only have to be unique.
+std::atomic<AllocationId> last_allocation_id{0};
+std::atomic<PoolId> last_pool_id{0};
+
+}  // namespace
+
+Lease::~Lease() {
+  if (allocation_) heap_->end_lease(*allocation_);
+}
+
+void Heap::open(std::shared_ptr<Backend> backend, const HeapOptions& options) {
+  const Lock lock(mutex_);
+  if (backend_) throw Error(ErrorKind::usage, "symmem is already initialised on ", device());
+  backend_ = std::move(backend);
+  options_ = options;
+}
+
+void Heap::close(bool together) {
+  Lock lock(mutex_);
+  if (!backend_) return;
+  // Ids rise with serials, so all ranks of a collective heap free in the same order.
+  const std::vector<Allocation*> remaining = registry_.all();
+  if (std::ranges::count(remaining, State::active, &Allocation::state) != 0) {
+    throw Error(ErrorKind::in_use, "symmetric memory is still active on ", device());
+  }
+  std::vector<Block> blocks;
+  for (Allocation* allocation : remaining) {
+    backend_->release(allocation->block, /*keep=*/false);
+    // What a sharer still holds is left to it.
+    const bool ours = options_.collective ? together : backend_->unreachable(allocation->block);
+    const Block block = registry_.remove(*allocation);
+    if (ours) blocks.push_back(block);
+  }
+  pending_.clear();
+  by_serial_.clear();
+  released_by_rank_.clear();
+  last_serial_ = 0;
+  for (auto& [pool, cache] : caches_) cache = Cache{};
+  registry_.reset_peaks();
+  const std::shared_ptr<Group> world = std::move(world_);
+  const std::shared_ptr<Backend> backend = std::move(backend_);
+  lock.unlock();
+  for (const Block& block : blocks) backend->free(block);
+  if (together) backend->shut_down();
+}
+
+std::optional<HeapOptions> Heap::options() const {
+  if (inherited()) return std::nullopt;
+  const Lock lock(mutex_);
+  return backend_ ? std::optional(options_) : std::nullopt;
+}
+
+std::shared_ptr<Backend> Heap::backend() const {
+  const Lock lock(mutex_);
+  return backend_;
+}
+
+Backend& Heap::open_backend() const {
+  if (!backend_) throw Error(ErrorKind::usage, "symmem has been finalized on ", device());
+  return *backend_;
+}
+
+Lease Heap::allocate(Request request) {
+  const Lock lock(mutex_);
+  Backend& backend = open_backend();
+  if (options_.collective)
+    throw Error(ErrorKind::usage, "allocating on ", device(), " is collective");
+  if (!pending_.empty() && ++allocations_since_sweep_ * kSweepBudget >= pending_.size()) sweep();
+
+  const std::size_t size = block_size(request);
+  std::optional<Block> block = reuse(request.pool, size);
+  if (!block && size > options_.limit - registry_.block_bytes()) {
+    sweep();
+    block = reuse(request.pool, size);
+  }
+  if (!block) {
+    try {
+      check_limit(size);
+      backend.make_room(size);
+      block = backend.reserve(size);
+    } catch (const Error& cause) {
+      throw out_of_memory(request, cause);
+    }
+  }
+  try {
+    return {*this, adopt(std::move(request), *block)};
+  } catch (...) {
+    backend.free(*block);
+    throw;
+  }
+}
+
+std::size_t Heap::block_size(const Request& request) const {
+  if (request.nbytes > Request::kMaxBytes || request.pad_size > Request::kMaxBytes) {
+    throw Error(ErrorKind::out_of_memory, "no machine holds ", bytes_text(request.nbytes));
+  }
+  // Never empty, so that even an allocation with no elements and no pad has its own address.
+  const std::size_t pad = std::max<std::size_t>(request.pad_size, 1);
+  return round_up(round_up(request.nbytes, Allocation::kAlignment) + pad, open_backend().granule());
+}
+
+void Heap::check_limit(std::size_t size) const {
+  if (size <= options_.limit - registry_.block_bytes()) return;
+  throw Error(ErrorKind::out_of_memory, "the heap limit is ", bytes_text(options_.limit),
+              " (see SYMMEM_HEAP_LIMIT)");
+}
+
+Cache* Heap::cache_of(PoolId pool) noexcept {
+  if (pool == 0) return nullptr;
+  const auto found = caches_.find(pool);
+  return found == caches_.end() ? nullptr : &found->second;
+}
+
+std::optional<Block> Heap::reuse(PoolId pool, std::size_t size) noexcept {
+  Cache* cache = cache_of(pool);
+  Allocation* previous = cache ? cache->take(size) : nullptr;
+  if (!previous) return std::nullopt;
+  if (options_.collective) by_serial_.erase(previous->serial);
+  return registry_.remove(*previous);
+}
+
+Allocation& Heap::adopt(Request&& request, const Block& block) {
+  // A release must not allocate, so its place in pending_ is made here.
+  if (const std::size_t needed = registry_.size() + 1; pending_.capacity() < needed) {
+    pending_.reserve(2 * needed);
+  }
+  return registry_.add(std::unique_ptr<Allocation>(new Allocation{
+      .id = last_allocation_id.fetch_add(1, std::memory_order_relaxed) + 1,
+      .nbytes = request.nbytes,
+      .pad_size = request.pad_size,
+      .internal = request.internal,
+      .origin = std::move(request.origin),
+      .block = block,
+      .pool = request.pool,
+  }));
+}
+
+Lease Heap::lease(AllocationId id) {
+  if (inherited()) return {};
+  const Lock lock(mutex_);
+  return lease_if_active(registry_.find(id));
+}
+
+Lease Heap::lease_at(const void* address) {
+  if (inherited()) return {};
+  const Lock lock(mutex_);
+  return lease_if_active(registry_.find_at(static_cast<const std::byte*>(address)));
+}
+
+Lease Heap::lease_if_active(Allocation* allocation) {
+  if (!allocation || allocation->state != State::active) return {};
+  return {*this, *allocation};
+}
+
+void Heap::end_lease(Allocation& allocation) noexcept {
+  if (inherited()) return;
+  const Lock lock(mutex_);
+  if (--allocation.leases != 0) return;
+
+  registry_.move_to(State::pending, allocation);
+  if (!cache_of(allocation.pool)) allocation.pool = 0;
+  if (!allocation.rendezvous.empty()) backend_->notice_deaths();
+  // Our own block first: a peer that sees its counterpart let go finds the whole release done.
+  backend_->release(allocation.block, keeps(allocation));
+  for (const auto& rendezvous : allocation.rendezvous) rendezvous->mapping->let_go();
+  if (options_.collective || !reclaim_if_unreachable(allocation)) pending_.push_back(&allocation);
+}
+
+bool Heap::keeps(const Allocation& allocation) const noexcept {
+  return options_.collective || allocation.pool != 0;
+}
+
+/// Ends a pending allocation that no rank can reach. Returns the block if it is to be freed.
+std::optional<Block> Heap::reclaim(Allocation& allocation) noexcept {
+  if (Cache* cache = cache_of(allocation.pool); cache && cache->put(allocation)) {
+    allocation.rendezvous.clear();
+    allocation.was_cached = true;
+    allocation.block.zeroed = false;
+    backend_->recycle(allocation.block);
+    registry_.move_to(State::cached, allocation);
+    return std::nullopt;
+  }
+  if (options_.collective) by_serial_.erase(allocation.serial);
+  return registry_.remove(allocation);
+}
+
+bool Heap::reclaim_if_unreachable(Allocation& allocation) noexcept {
+  if (!backend_->unreachable(allocation.block)) return false;
+  if (const std::optional<Block> block = reclaim(allocation)) backend_->free(*block);
+  return true;
+}
+
+void Heap::sweep() noexcept {
+  if (!backend_) return;
+  backend_->notice_deaths();
+  if (options_.collective) return;
+  allocations_since_sweep_ = 0;
+  std::erase_if(pending_, [this](Allocation* pending) { return reclaim_if_unreachable(*pending); });
+}
+
+PoolId Heap::add_pool() {
+  const Lock lock(mutex_);
+  const PoolId pool = last_pool_id.fetch_add(1, std::memory_order_relaxed) + 1;
+  caches_.try_emplace(pool);
+  return pool;
+}
+
+void Heap::empty_pool(PoolId pool, Cache::Wish wish) noexcept {
+  if (inherited()) return;
+  const Lock lock(mutex_);
+  if (Cache* cache = cache_of(pool)) cache->wish = wish;
+  grant_pool_wishes();
+}
+
+void Heap::grant_pool_wishes() noexcept {
+  if (pools_frozen_ != 0) return;
+  for (auto entry = caches_.begin(); entry != caches_.end();) {
+    auto& [pool, cache] = *entry;
+    const Cache::Wish wish = std::exchange(cache.wish, Cache::Wish::none);
+    if (wish != Cache::Wish::none) {
+      // A cached block goes back to pending, without its pool, and leaves as any other does.
+      cache.drain([this](Allocation& cached) {
+        registry_.move_to(State::pending, cached);
+        pending_.push_back(&cached);
+      });
+      for (Allocation* pending : pending_) {
+        if (pending->pool != pool) continue;
+        pending->pool = 0;
+        backend_->release(pending->block, keeps(*pending));
+      }
+    }
+    entry = wish == Cache::Wish::drop ? caches_.erase(entry) : std::next(entry);
+  }
+  sweep();
+}
+
+}  // namespace symmem

@@ -1,0 +1,176 @@
+// The ownership rules, once, for every back end. docs/ownership.md states them in full.
+//
+//            last lease ends             every sharer has released
+//   active ───────────────────▶ pending ───────────────────────────▶ freed
+//                                            └── from a MemPool ───▶ cached
+//
+// A heap learns that every sharer has released in one of two ways. Where allocation is local, it
+// asks the back end (heap.cpp). Where it is collective, the ranks vote (heap_agreement.cpp). Both
+// end in `reclaim`.
+#pragma once
+
+#include <limits>
+#include <mutex>
+#include <optional>
+#include <unordered_map>
+
+#include "core/collective.hpp"
+#include "core/lease.hpp"
+#include "core/pool.hpp"
+#include "core/registry.hpp"
+#include "core/serials.hpp"
+
+namespace symmem {
+
+struct HeapOptions {
+  std::size_t limit = std::numeric_limits<std::size_t>::max();  ///< Of all blocks together.
+  Seconds timeout{600};
+  bool collective = false;  ///< Whether blocks are reserved and freed by agreement of the world.
+};
+
+struct Request {
+  /// Larger sizes are refused before any arithmetic could overflow.
+  static constexpr std::size_t kMaxBytes = std::size_t{1} << 62U;
+
+  std::size_t nbytes = 0;
+  std::size_t pad_size = 0;
+  PoolId pool = 0;
+  bool internal = false;
+  Origin origin{};
+};
+
+/// A copy of what is known about an allocation. It keeps nothing alive.
+struct Snapshot {
+  AllocationId id;
+  State state;
+  std::size_t nbytes;
+  std::size_t block_size;
+  const std::byte* address;
+  std::size_t leases;
+  PoolId pool;
+  Origin origin;
+  std::vector<int> holders;  ///< If pending, the ranks of the world known to hold it.
+};
+
+/// One device's symmetric memory on this rank. It must outlive its leases and pools, and may be
+/// opened and closed any number of times. Thread-safe. Its mutex is never held while waiting for a
+/// peer or calling a Caller, which is why a release can come from anywhere.
+class Heap {
+ public:
+  explicit Heap(std::string device) : registry_(std::move(device)) {}
+
+  [[nodiscard]] const std::string& device() const noexcept { return registry_.device(); }
+  [[nodiscard]] std::string_view device_type() const noexcept {
+    return std::string_view(device()).substr(0, device().find(':'));
+  }
+  [[nodiscard]] bool inherited() const noexcept { return birthplace_.inherited(); }
+
+  void open(std::shared_ptr<Backend> backend, const HeapOptions& options);
+
+  /// Frees everything; `in_use` if an allocation is active. Pass `together` only when all ranks
+  /// do, after `collect`. Without it, no call that may be collective is made.
+  void close(bool together);
+
+  /// Empty while the heap is closed.
+  [[nodiscard]] std::optional<HeapOptions> options() const;
+  [[nodiscard]] std::shared_ptr<Backend> backend() const;
+
+  /// Ties a collective heap to its world until it is closed; throws if it has another. The first
+  /// allocation does this too.
+  void bind_world(const std::shared_ptr<Group>& world);
+  [[nodiscard]] bool bound_elsewhere(const Group& world) const;
+
+  /// Allocates without communicating. Not for a collective heap.
+  Lease allocate(Request request);
+
+  /// Allocates in a collective heap, together with all ranks of `world`.
+  Lease allocate(Request request, const std::shared_ptr<Group>& world, Caller& caller);
+
+  /// Collective. Reclaims, on every rank, what all sharers had released.
+  void collect(const std::shared_ptr<Group>& world, Caller& caller);
+
+  /// Another lease, or an empty one if there is no such active allocation.
+  Lease lease(AllocationId id);
+  Lease lease_at(const void* address);
+
+  /// The allocation's membership of `group`, if it has one. Valid while the allocation is active.
+  const Rendezvous* find_rendezvous(const Lease& lease, const Group& group) const;
+
+  /// Collective the first time for an allocation and a group, local afterwards.
+  const Rendezvous& rendezvous(const Lease& lease, const std::shared_ptr<Group>& group,
+                               Caller& caller);
+
+  /// The first rendezvous, as two rounds of a collective that is under way in `group`.
+  const Rendezvous& rendezvous(const Lease& lease, const std::shared_ptr<Group>& group,
+                               Collective& collective);
+
+  /// Notes that a group uses a signal channel, and returns the group. Throws if the channel is
+  /// outside the pad, or overlaps one that another group uses.
+  std::shared_ptr<Group> claim_channel(const Lease& lease, const Rendezvous& rendezvous,
+                                       std::int64_t channel);
+
+  [[nodiscard]] std::size_t active_allocations() const;
+
+  /// These two first reclaim whatever can be without communicating. Internal ones are not listed.
+  Stats stats();
+  std::vector<Snapshot> snapshot();
+  [[nodiscard]] Snapshot snapshot_of(const Lease& lease) const;
+
+  void reset_peaks();
+
+  /// Shows a workspace that is not a block as internal, outside the limit; negative to withdraw it.
+  void add_overhead(std::ptrdiff_t bytes) noexcept;
+
+ private:
+  friend class Lease;
+  friend class MemPool;
+  using Lock = std::unique_lock<std::mutex>;
+  struct Vote;
+  class FrozenPools;
+
+  // heap.cpp. All but the first three need the mutex.
+  void end_lease(Allocation& allocation) noexcept;
+  PoolId add_pool();
+  void empty_pool(PoolId pool, Cache::Wish wish) noexcept;
+  void grant_pool_wishes() noexcept;
+  Backend& open_backend() const;
+  std::size_t block_size(const Request& request) const;
+  void check_limit(std::size_t size) const;
+  Cache* cache_of(PoolId pool) noexcept;
+  std::optional<Block> reuse(PoolId pool, std::size_t size) noexcept;
+  Allocation& adopt(Request&& request, const Block& block);
+  Lease lease_if_active(Allocation* allocation);
+  bool keeps(const Allocation& allocation) const noexcept;
+  std::optional<Block> reclaim(Allocation& allocation) noexcept;
+  bool reclaim_if_unreachable(Allocation& allocation) noexcept;
+  void sweep() noexcept;
+
+  // heap_reports.cpp. These need the mutex.
+  Error out_of_memory(const Request& request, const Error& cause) const;
+  Snapshot describe(const Allocation& allocation) const;
+  std::vector<int> holders(const Allocation& pending) const;
+
+  // heap_agreement.cpp. These take the mutex themselves.
+  void make_room(std::size_t size);
+  Vote own_vote(const Request* request);
+  bool agree(Collective& collective, const Vote& own);
+  std::vector<Block> apply(const Vote& own, std::vector<Vote> votes);
+
+  Birthplace birthplace_;
+  mutable std::mutex mutex_;
+  std::shared_ptr<Backend> backend_;  // Shared only with calls in progress outside the mutex.
+  HeapOptions options_;
+  Registry registry_;
+  std::vector<Allocation*> pending_;
+  std::size_t allocations_since_sweep_ = 0;
+  std::unordered_map<PoolId, Cache> caches_;
+
+  // Only in a collective heap.
+  std::shared_ptr<Group> world_;
+  std::uint64_t last_serial_ = 0;
+  std::unordered_map<std::uint64_t, Allocation*> by_serial_;
+  std::vector<Serials> released_by_rank_;  // At the last vote.
+  std::size_t pools_frozen_ = 0;
+};
+
+}  // namespace symmem

@@ -1,0 +1,233 @@
+// Allocation and reclaim where the back end's own calls are collective.
+//
+// A release only marks an allocation pending. Before each allocation, and in collect(), every rank
+// votes: which allocations it has released, which of those it does not want cached, which pool it
+// is using, and whether it has room. All ranks read the same votes, so all free the same blocks in
+// the same order, keep equal caches, and enter the back end together or not at all.
+#include <algorithm>
+#include <set>
+
+#include "core/heap.hpp"
+
+namespace symmem {
+namespace {
+
+constexpr std::uint64_t kNoPool = 0;
+constexpr std::uint64_t kUnusedPool = ~std::uint64_t{0};
+
+/// What a vote says about the allocation that follows it.
+struct Ballot {
+  std::uint64_t pad_size = 0;
+  std::uint64_t pool = kNoPool;
+  std::uint64_t has_room = 0;
+
+  [[nodiscard]] std::string text() const {
+    const std::string pad = cat("with a signal pad of ", pad_size, " bytes, ");
+    if (pool == kNoPool) return pad + "outside any MemPool";
+    if (pool == kUnusedPool) return pad + "in a new MemPool";
+    return cat(pad, "in the MemPool first used by allocation ", pool);
+  }
+};
+
+}  // namespace
+
+struct Heap::Vote {
+  Ballot ballot;
+  Serials released;
+  Serials uncached;  ///< Among `released`. One rank's wish frees the block on all of them.
+};
+
+/// From a vote until its allocation is made, the caches must stay as the peers believe them to be.
+/// A pool that another thread or the garbage collector empties meanwhile is emptied afterwards.
+class Heap::FrozenPools {
+ public:
+  explicit FrozenPools(Heap& heap) : heap_(heap) {
+    const Lock lock(heap_.mutex_);
+    ++heap_.pools_frozen_;
+  }
+  FrozenPools(const FrozenPools&) = delete;
+  FrozenPools& operator=(const FrozenPools&) = delete;
+  ~FrozenPools() {
+    const Lock lock(heap_.mutex_);
+    --heap_.pools_frozen_;
+    heap_.grant_pool_wishes();
+  }
+
+ private:
+  Heap& heap_;
+};
+
+void Heap::bind_world(const std::shared_ptr<Group>& world) {
+  const Lock lock(mutex_);
+  if (!world_) world_ = world;
+  if (world_ == world) return;
+  throw Error(ErrorKind::usage, "symmetric memory on ", device(),
+              " belongs to an earlier world of ", world_->size(),
+              " ranks: drop its tensors and call symmem.finalize() first");
+}
+
+bool Heap::bound_elsewhere(const Group& world) const {
+  const Lock lock(mutex_);
+  return world_ && world_.get() != &world;
+}
+
+Lease Heap::allocate(Request request, const std::shared_ptr<Group>& world, Caller& caller) {
+  // The turn is held to the end, so that the back end's collectives keep the agreed order.
+  Collective collective(*world, {.name = "empty", .nbytes = request.nbytes}, caller);
+  const auto [backend, size] = collective.attempt([&] {
+    bind_world(world);
+    const Lock lock(mutex_);
+    return std::pair(backend_, block_size(request));
+  });
+
+  const FrozenPools frozen(*this);
+  Vote vote = own_vote(&request);
+  try {
+    make_room(size);
+    vote.ballot.has_room = 1;
+  } catch (const Error&) {
+    vote.ballot.has_room = 0;  // Not final: the vote may free enough, or the pool have a block.
+  }
+  const bool all_have_room = agree(collective, vote);
+
+  Lock lock(mutex_);
+  std::optional<Block> block = reuse(request.pool, size);
+  if (!block) {
+    lock.unlock();
+    const auto explained = [&](const Error& cause) {
+      const Lock reading(mutex_);
+      return out_of_memory(request, cause);
+    };
+    if (!all_have_room) {
+      try {
+        make_room(size);
+      } catch (const Error& cause) {
+        collective.refuse(explained(cause));
+      }
+      collective.round();
+    }
+    caller.will_block();
+    try {
+      block = backend->reserve(size);
+    } catch (const Error& cause) {
+      throw explained(cause);
+    }
+    lock.lock();
+  }
+
+  Cache* cache = cache_of(request.pool);
+  Allocation& allocation = adopt(std::move(request), *block);
+  allocation.serial = ++last_serial_;
+  by_serial_.emplace(allocation.serial, &allocation);
+  if (cache && cache->serial == 0) cache->serial = allocation.serial;
+  return {*this, allocation};
+}
+
+void Heap::collect(const std::shared_ptr<Group>& world, Caller& caller) {
+  Collective collective(*world, {.name = "collect", .mode = device_type()}, caller);
+  if (const auto current = options(); current && current->collective) {
+    collective.attempt([&] { bind_world(world); });
+  }
+  {
+    // Where allocation is local the vote is empty, and its round just says that all are here.
+    const FrozenPools frozen(*this);
+    agree(collective, own_vote(nullptr));
+  }  // Thawing sweeps.
+  collective.round();
+}
+
+void Heap::make_room(std::size_t size) {
+  Lock lock(mutex_);
+  open_backend();
+  check_limit(size);
+  const std::shared_ptr<Backend> backend = backend_;
+  lock.unlock();
+  backend->make_room(size);
+}
+
+Heap::Vote Heap::own_vote(const Request* request) {
+  const Lock lock(mutex_);
+  Vote vote;
+  if (request) {
+    vote.ballot.pad_size = request->pad_size;
+    if (const Cache* cache = cache_of(request->pool)) {
+      vote.ballot.pool = cache->serial == 0 ? kUnusedPool : cache->serial;
+    }
+  }
+  if (!options_.collective) return vote;
+  std::vector<std::uint64_t> released;
+  std::vector<std::uint64_t> uncached;
+  for (const Allocation* pending : pending_) {
+    released.push_back(pending->serial);
+    if (pending->pool == 0) uncached.push_back(pending->serial);
+  }
+  vote.released = Serials(std::move(released));
+  vote.uncached = Serials(std::move(uncached));
+  return vote;
+}
+
+/// Exchanges votes and carries out their result. Returns whether every rank had room.
+bool Heap::agree(Collective& collective, const Vote& own) {
+  const std::shared_ptr<Backend> backend = this->backend();
+  if (!own.released.empty()) collective.attempt([&] { backend->quiesce(collective.caller()); });
+
+  std::vector<std::byte> sets;
+  own.released.append_to(sets);
+  own.uncached.append_to(sets);
+  std::vector<Vote> votes;
+  bool all_have_room = true;
+  for (Bytes record : collective.round(bytes_of(own.ballot), sets)) {
+    const auto ballot = take<Ballot>(record);
+    if (ballot.pad_size != own.ballot.pad_size || ballot.pool != own.ballot.pool) {
+      collective.disagree("ranks made different allocations", own.ballot.text());
+    }
+    all_have_room = all_have_room && ballot.has_room != 0;
+    votes.push_back({ballot, Serials::take_from(record), Serials::take_from(record)});
+  }
+
+  const std::vector<Block> blocks = apply(own, std::move(votes));
+  if (!blocks.empty()) collective.caller().will_block();
+  for (const Block& block : blocks) backend->free(block);
+  return all_have_room;
+}
+
+/// Returns the blocks to free, in the order in which every rank will free them.
+std::vector<Block> Heap::apply(const Vote& own, std::vector<Vote> votes) {
+  std::vector<std::uint64_t> released_by_all = own.released.list();
+  std::set<std::uint64_t> uncached;
+  for (const Vote* previous = nullptr; const Vote& vote : votes) {
+    // Most ranks vote alike.
+    if (previous && vote.released == previous->released && vote.uncached == previous->uncached) {
+      continue;
+    }
+    previous = &vote;
+    std::erase_if(released_by_all, [&](auto serial) { return !vote.released.contains(serial); });
+    for (const std::uint64_t serial : vote.uncached.list()) uncached.insert(serial);
+  }
+
+  const Lock lock(mutex_);
+  if (!options_.collective) return {};
+  released_by_rank_.clear();
+  for (Vote& vote : votes) released_by_rank_.push_back(std::move(vote.released));
+
+  std::set<std::uint64_t> ending(released_by_all.begin(), released_by_all.end());
+  for (const std::uint64_t serial : uncached) {
+    // Emptying a pool is local, so other ranks may still have this one in their caches.
+    const auto known = by_serial_.find(serial);
+    if (known != by_serial_.end() && known->second->was_cached) ending.insert(serial);
+  }
+  std::erase_if(pending_, [&](Allocation* pending) { return ending.contains(pending->serial); });
+
+  std::vector<Block> blocks;
+  for (const std::uint64_t serial : ending) {
+    Allocation& allocation = *by_serial_.at(serial);
+    if (uncached.contains(serial)) {
+      if (allocation.state == State::cached) cache_of(allocation.pool)->erase(allocation);
+      allocation.pool = 0;
+    }
+    if (const std::optional<Block> block = reclaim(allocation)) blocks.push_back(*block);
+  }
+  return blocks;
+}
+
+}  // namespace symmem

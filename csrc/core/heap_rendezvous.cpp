@@ -1,0 +1,143 @@
+// How allocations come to be shared, and how their groups divide the signal pad.
+//
+// A first rendezvous takes two rounds. In the first, ranks compare sizes and swap tickets. Each
+// then maps its counterparts, which may fail locally; the second round makes that one verdict, and
+// keeps every owner's allocation active until all sharers hold it.
+#include <algorithm>
+
+#include "core/heap.hpp"
+
+namespace symmem {
+namespace {
+
+struct Offer {
+  std::uint64_t nbytes;
+  std::uint64_t pad_size;
+  std::uint64_t serial;  ///< In a collective heap, counterparts come from the same `empty`.
+  Ticket ticket;
+
+  [[nodiscard]] bool matches(const Offer& other) const noexcept {
+    return nbytes == other.nbytes && pad_size == other.pad_size && serial == other.serial;
+  }
+};
+
+/// The pad words of a channel, in torch's layout: one for each rank.
+struct Words {
+  std::size_t first;
+  std::size_t end;
+
+  Words(const Rendezvous& rendezvous, std::size_t channel)
+      : first(channel * rendezvous.mapping->pads.size()),
+        end(first + rendezvous.mapping->pads.size()) {}
+};
+
+void check_no_clash(const Allocation& allocation, const Rendezvous& own, std::size_t channel) {
+  const Words wanted(own, channel);
+  std::size_t end_of_used = 0;
+  std::optional<std::pair<std::size_t, int>> clash;
+  for (const auto& other : allocation.rendezvous) {
+    if (other.get() == &own || other->group->closed()) continue;
+    for (const std::size_t theirs : other->channels) {
+      const Words used(*other, theirs);
+      end_of_used = std::max(end_of_used, used.end);
+      if (used.first < wanted.end && wanted.first < used.end)
+        clash = {theirs, other->group->size()};
+    }
+  }
+  if (!clash) return;
+  const std::size_t width = wanted.end - wanted.first;
+  throw Error(ErrorKind::invalid_argument, "channel ", channel, " of this group of ", width,
+              " overlaps channel ", clash->first, " of another group, of ", clash->second,
+              ", in the signal pad of the tensor allocated at ", allocation.origin.site,
+              ". On this rank, channels from ", round_up(end_of_used, width) / width, " are free.");
+}
+
+}  // namespace
+
+const Rendezvous* Heap::find_rendezvous(const Lease& lease, const Group& group) const {
+  const Lock lock(mutex_);
+  for (const auto& rendezvous : lease->rendezvous) {
+    if (rendezvous->group.get() == &group) return rendezvous.get();
+  }
+  return nullptr;
+}
+
+const Rendezvous& Heap::rendezvous(const Lease& lease, const std::shared_ptr<Group>& group,
+                                   Caller& caller) {
+  if (const Rendezvous* known = find_rendezvous(lease, *group)) return *known;
+  Collective collective(
+      *group, {.name = "rendezvous", .nbytes = lease->nbytes, .mode = device_type()}, caller);
+  // Another thread may have done it while this one waited for its turn.
+  if (const Rendezvous* known = find_rendezvous(lease, *group)) return *known;
+  return rendezvous(lease, group, collective);
+}
+
+const Rendezvous& Heap::rendezvous(const Lease& lease, const std::shared_ptr<Group>& group,
+                                   Collective& collective) {
+  Allocation& allocation = *lease.allocation_;
+  const std::shared_ptr<Backend> backend = this->backend();
+  Block block;
+  const Offer offer = collective.attempt([&] {
+    Lock lock(mutex_);
+    const Ticket ticket = backend->share(allocation.block, keeps(allocation));
+    block = allocation.block;
+    // Nothing can reach the pad before the first rendezvous, so that is when it is cleared.
+    if (!block.zeroed && allocation.rendezvous.empty()) {
+      lock.unlock();
+      backend->zero(block.base + allocation.pad_offset(), allocation.pad_size, collective.caller());
+    }
+    return Offer{allocation.nbytes, allocation.pad_size, allocation.serial, ticket};
+  });
+
+  std::vector<Ticket> tickets;
+  tickets.reserve(static_cast<std::size_t>(group->size()));
+  for (const Bytes record : collective.round(bytes_of(offer))) {
+    const auto theirs = peek<Offer>(record);
+    if (!theirs.matches(offer)) {
+      collective.disagree("the tensors are not counterparts",
+                          cat("on ", offer.nbytes, " bytes with a signal pad of ", offer.pad_size,
+                              offer.serial == 0 ? "" : cat(", allocation ", offer.serial),
+                              ", from ", allocation.origin.site));
+    }
+    tickets.push_back(theirs.ticket);
+  }
+  auto joined = std::make_unique<Rendezvous>();
+  joined->group = group;
+  joined->mapping = collective.attempt([&] {
+    return backend->map(block, allocation.pad_offset(), *group, tickets, collective.caller());
+  });
+  collective.round();
+  joined->serial = collective.next_rendezvous_serial();
+
+  const Lock lock(mutex_);
+  // A long-lived tensor must not gather an entry for each short-lived group of the same ranks.
+  for (const auto& old : allocation.rendezvous) {
+    if (old->group->closed() && old->mapping->buffers == joined->mapping->buffers) {
+      old->group = group;
+      old->serial = joined->serial;
+      old->channels.clear();
+      return *old;
+    }
+  }
+  return *allocation.rendezvous.emplace_back(std::move(joined));
+}
+
+std::shared_ptr<Group> Heap::claim_channel(const Lease& lease, const Rendezvous& rendezvous,
+                                           std::int64_t channel) {
+  const std::size_t ranks = rendezvous.mapping->pads.size();
+  const std::size_t channels = lease->pad_size / sizeof(std::uint32_t) / ranks;
+  const auto index = static_cast<std::size_t>(channel);
+  if (channel < 0 || index >= channels) {
+    throw Error(ErrorKind::invalid_argument, "channel ", channel,
+                " is outside the signal pad, whose ", lease->pad_size, " bytes hold ", channels,
+                " channels for ", ranks, " ranks (see set_signal_pad_size)");
+  }
+  const Lock lock(mutex_);
+  if (ranks > 1 && std::ranges::find(rendezvous.channels, index) == rendezvous.channels.end()) {
+    check_no_clash(*lease.allocation_, rendezvous, index);
+    rendezvous.channels.push_back(index);
+  }
+  return rendezvous.group;
+}
+
+}  // namespace symmem

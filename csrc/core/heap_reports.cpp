@@ -1,0 +1,111 @@
+// What a heap tells its user: figures, snapshots, and why it is out of memory.
+#include <algorithm>
+
+#include "core/heap.hpp"
+
+namespace symmem {
+
+Error Heap::out_of_memory(const Request& request, const Error& cause) const {
+  if (cause.kind() != ErrorKind::out_of_memory) return cause;
+  constexpr std::size_t kSitesInOutOfMemory = 5;
+  struct Holder {
+    std::string_view site;
+    std::size_t bytes = 0;
+    std::size_t count = 0;
+  };
+  std::unordered_map<std::string_view, Holder> by_site;
+  for (const Allocation* allocation : registry_.all()) {
+    if (allocation->internal || allocation->state == State::cached) continue;
+    Holder& holder = by_site[allocation->origin.site];
+    holder = {allocation->origin.site, holder.bytes + allocation->nbytes, holder.count + 1};
+  }
+  std::vector<Holder> holders;
+  holders.reserve(by_site.size());
+  for (const auto& [site, holder] : by_site) holders.push_back(holder);
+  std::ranges::sort(holders, std::greater{}, &Holder::bytes);
+  holders.resize(std::min(holders.size(), kSitesInOutOfMemory));
+
+  const Stats& stats = registry_.stats();
+  std::string text =
+      cat("cannot allocate ", bytes_text(request.nbytes), " on ", device(), " at ",
+          request.origin.site, ": ", cause.what(), ". This rank has ",
+          bytes_text(stats.active_bytes), " active, ", bytes_text(stats.pending_bytes),
+          " pending on peers and ", bytes_text(stats.cached_bytes), " cached in MemPools.");
+  if (!holders.empty()) text += " Largest holders:";
+  for (const Holder& holder : holders) {
+    text += cat("\n    ", bytes_text(holder.bytes), " in ", holder.count, " from ", holder.site);
+  }
+  return Error(ErrorKind::out_of_memory, text);
+}
+
+std::size_t Heap::active_allocations() const {
+  if (inherited()) return 0;
+  const Lock lock(mutex_);
+  return registry_.stats().active_allocations;
+}
+
+Stats Heap::stats() {
+  if (inherited()) return {};
+  const Lock lock(mutex_);
+  sweep();
+  Stats stats = registry_.stats();
+  stats.heap_bytes = registry_.overhead() + (backend_ ? backend_->heap_bytes() : 0);
+  return stats;
+}
+
+void Heap::add_overhead(std::ptrdiff_t bytes) noexcept {
+  if (inherited()) return;
+  const Lock lock(mutex_);
+  registry_.add_overhead(bytes);
+}
+
+void Heap::reset_peaks() {
+  const Lock lock(mutex_);
+  sweep();
+  registry_.reset_peaks();
+}
+
+std::vector<int> Heap::holders(const Allocation& pending) const {
+  std::vector<int> ranks;
+  if (pending.state != State::pending || pending.was_cached) return ranks;
+  if (world_ && !released_by_rank_.empty() &&
+      released_by_rank_[static_cast<std::size_t>(world_->rank())].contains(pending.serial)) {
+    for (int rank = 0; const Serials& released : released_by_rank_) {
+      if (!released.contains(pending.serial)) ranks.push_back(rank);
+      ++rank;
+    }
+    return ranks;
+  }
+  for (const auto& rendezvous : pending.rendezvous) {
+    for (const int rank : rendezvous->mapping->holders()) {
+      ranks.push_back(rendezvous->group->world_rank(rank));
+    }
+  }
+  std::ranges::sort(ranks);
+  ranks.erase(std::ranges::unique(ranks).begin(), ranks.end());
+  return ranks;
+}
+
+std::vector<Snapshot> Heap::snapshot() {
+  if (inherited()) return {};
+  const Lock lock(mutex_);
+  sweep();
+  std::vector<Snapshot> snapshots;
+  for (const Allocation* allocation : registry_.all()) {
+    if (!allocation->internal) snapshots.push_back(describe(*allocation));
+  }
+  return snapshots;
+}
+
+Snapshot Heap::snapshot_of(const Lease& lease) const {
+  const Lock lock(mutex_);
+  return describe(*lease.allocation_);
+}
+
+Snapshot Heap::describe(const Allocation& allocation) const {
+  return {allocation.id,         allocation.state,      allocation.nbytes,
+          allocation.block.size, allocation.block.base, allocation.leases,
+          allocation.pool,       allocation.origin,     holders(allocation)};
+}
+
+}  // namespace symmem

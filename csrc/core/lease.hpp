@@ -1,0 +1,44 @@
+// The only thing that keeps an allocation active.
+#pragma once
+
+#include <utility>
+
+#include "core/allocation.hpp"
+
+namespace symmem {
+
+class Heap;
+
+/// Each tensor storage that refers to an allocation holds one, and so does a call that is using
+/// it. The end of the last one is the release: local, on any thread, and never waiting.
+class Lease {
+ public:
+  Lease() noexcept = default;
+  Lease(Lease&& other) noexcept
+      : heap_(other.heap_), allocation_(std::exchange(other.allocation_, nullptr)) {}
+  Lease& operator=(Lease&& other) noexcept {
+    std::swap(heap_, other.heap_);
+    std::swap(allocation_, other.allocation_);
+    return *this;
+  }
+  ~Lease();
+
+  explicit operator bool() const noexcept { return allocation_ != nullptr; }
+
+  /// Without the heap's mutex, only the allocation's const members may be read.
+  const Allocation* operator->() const noexcept { return allocation_; }
+
+  [[nodiscard]] std::byte* data() const noexcept { return allocation_->block.base; }
+  [[nodiscard]] Heap& heap() const noexcept { return *heap_; }
+
+ private:
+  friend class Heap;
+  Lease(Heap& heap, Allocation& allocation) noexcept : heap_(&heap), allocation_(&allocation) {
+    ++allocation.leases;
+  }
+
+  Heap* heap_ = nullptr;
+  Allocation* allocation_ = nullptr;
+};
+
+}  // namespace symmem

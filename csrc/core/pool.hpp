@@ -1,0 +1,62 @@
+// MemPool: the only thing that caches.
+#pragma once
+
+#include <map>
+#include <vector>
+
+#include "core/allocation.hpp"
+
+namespace symmem {
+
+class Heap;
+
+/// A pool's cached allocations, which the Registry still owns. The heap's mutex guards it.
+class Cache {
+ public:
+  /// False if the process has no memory left to note it in.
+  bool put(Allocation& allocation) noexcept;
+
+  /// Removes and returns the smallest block that holds `size` and wastes at most a quarter of
+  /// that; among equals, the one cached last. Equal histories give equal picks on all ranks.
+  Allocation* take(std::size_t size) noexcept;
+
+  void erase(const Allocation& allocation) noexcept;
+
+  template <class Visit>
+  void drain(const Visit& visit) noexcept {
+    for (const auto& [size, cached] : by_size_) {
+      for (Allocation* allocation : cached) visit(*allocation);
+    }
+    by_size_.clear();
+  }
+
+  /// In a collective heap: the serial of the pool's first allocation, which names it to all ranks.
+  std::uint64_t serial = 0;
+
+  /// What the user has asked for and the heap has yet to do.
+  enum class Wish : std::uint8_t { none, empty, drop } wish = Wish::none;
+
+ private:
+  std::map<std::size_t, std::vector<Allocation*>> by_size_;
+};
+
+/// The user's end of a pool. Dropping it empties the cache; live allocations stay valid.
+class MemPool {
+ public:
+  explicit MemPool(Heap& heap);
+  MemPool(const MemPool&) = delete;
+  MemPool& operator=(const MemPool&) = delete;
+  ~MemPool();
+
+  [[nodiscard]] Heap& heap() const noexcept { return heap_; }
+  [[nodiscard]] PoolId id() const noexcept { return id_; }
+
+  /// Gives up the cached blocks, and the pending ones that would have joined them. Local.
+  void empty_cache() const;
+
+ private:
+  Heap& heap_;
+  const PoolId id_;
+};
+
+}  // namespace symmem

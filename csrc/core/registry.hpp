@@ -1,0 +1,58 @@
+// The owner of every Allocation of one heap, and the only place where its figures change.
+#pragma once
+
+#include <map>
+#include <memory>
+#include <string>
+#include <unordered_map>
+
+#include "core/stats.hpp"
+
+namespace symmem {
+
+/// Not thread-safe: the Heap locks around it.
+class Registry {
+ public:
+  explicit Registry(std::string device) : device_(std::move(device)) {}
+
+  /// Takes ownership of a new, active allocation. If this throws, nothing has changed.
+  Allocation& add(std::unique_ptr<Allocation> allocation);
+
+  /// Moves an allocation to `pending` or `cached`.
+  void move_to(State state, Allocation& allocation) noexcept;
+
+  /// Destroys an allocation, and returns the block that it had.
+  Block remove(Allocation& allocation) noexcept;
+
+  [[nodiscard]] Allocation* find(AllocationId id) const noexcept;
+
+  /// The allocation whose data includes `address`, or ends at it.
+  [[nodiscard]] Allocation* find_at(const std::byte* address) const noexcept;
+
+  /// Every allocation, oldest first.
+  [[nodiscard]] std::vector<Allocation*> all() const;
+
+  [[nodiscard]] std::size_t size() const noexcept { return owned_.size(); }
+  [[nodiscard]] const std::string& device() const noexcept { return device_; }
+  [[nodiscard]] const Stats& stats() const noexcept { return stats_; }
+  void reset_peaks() noexcept;
+
+  /// Counts memory that the library holds outside any block; negative when it is given back.
+  void add_overhead(std::ptrdiff_t bytes) noexcept;
+  [[nodiscard]] std::size_t overhead() const noexcept { return overhead_; }
+  [[nodiscard]] std::size_t block_bytes() const noexcept {
+    return stats_.reserved_bytes - overhead_;
+  }
+
+ private:
+  void count(const Allocation& allocation, bool entering) noexcept;
+  void announce(const Allocation& allocation) const noexcept;
+
+  const std::string device_;
+  std::unordered_map<AllocationId, std::unique_ptr<Allocation>> owned_;
+  std::map<const std::byte*, Allocation*> by_address_;
+  Stats stats_;
+  std::size_t overhead_ = 0;
+};
+
+}  // namespace symmem

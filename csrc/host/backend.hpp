@@ -1,0 +1,74 @@
+// The back end for device="cpu": shared memory between the processes of one host.
+#pragma once
+
+#include <optional>
+
+#include "core/backend.hpp"
+#include "host/arena.hpp"
+#include "host/node.hpp"
+
+namespace symmem::host {
+
+class HostMapping final : public Mapping {
+ public:
+  HostMapping(std::shared_ptr<Node> node, std::vector<std::shared_ptr<Peer>> peers,
+              std::uint32_t own_entry);
+
+  void let_go() noexcept override { holds_.clear(); }
+  [[nodiscard]] std::vector<int> holders() const override;
+
+  /// Null for this rank itself.
+  [[nodiscard]] const Peer* peer(std::size_t rank) const noexcept { return peers_[rank].get(); }
+  [[nodiscard]] Doorbell& doorbell(std::size_t rank) const noexcept {
+    return (peers_[rank] ? peers_[rank]->ledger() : node_->ledger()).doorbell();
+  }
+
+  /// Whether another rank has released its counterpart.
+  [[nodiscard]] bool released_by(std::size_t rank) const noexcept {
+    return peers_[rank] && (node_->ledger().holders(own_entry_) & bit(peers_[rank]->seat())) == 0;
+  }
+
+ private:
+  friend class HostBackend;
+
+  std::shared_ptr<Node> node_;
+  std::vector<std::shared_ptr<Peer>> peers_;
+  std::uint32_t own_entry_;
+  std::vector<std::unique_ptr<Hold>> holds_;
+};
+
+class HostBackend final : public Backend {
+ public:
+  /// `machine_bytes` is all the memory that this process may use.
+  HostBackend(std::shared_ptr<Node> node, std::size_t machine_bytes);
+
+  [[nodiscard]] std::size_t granule() const noexcept override { return page_size_; }
+  [[nodiscard]] std::size_t heap_bytes() const noexcept override;
+  void make_room(std::size_t size) override;
+  Block reserve(std::size_t size) override;
+  void free(const Block& block) noexcept override;
+  void zero(std::byte* begin, std::size_t size, Caller& caller) override;
+  Ticket share(Block& block, bool keep) override;
+  std::unique_ptr<Mapping> map(const Block& block, std::size_t pad_offset, const Group& group,
+                               std::span<const Ticket> tickets, Caller& caller) override;
+  void release(Block& block, bool keep) noexcept override;
+  void notice_deaths() noexcept override { node_->notice_deaths(); }
+  [[nodiscard]] bool unreachable(const Block& block) const noexcept override;
+  void recycle(Block& block) noexcept override;
+
+ private:
+  void close_entry(std::uint32_t entry) noexcept;
+
+  const std::shared_ptr<Node> node_;
+  const Ledger& ledger_;
+  const std::size_t machine_bytes_;
+  const std::size_t page_size_ = page_size();
+  const bool commit_eagerly_ = overcommit_is_off();
+
+  mutable std::mutex mutex_;  // Guards the rest.
+  Arena arena_;
+  std::uint32_t entries_used_ = 0;
+  std::vector<std::uint32_t> spare_entries_;
+};
+
+}  // namespace symmem::host

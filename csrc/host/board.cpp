@@ -1,0 +1,221 @@
+#include "host/board.hpp"
+
+#include <algorithm>
+#include <bit>
+
+namespace symmem::host {
+
+/// Why no further round can complete. All zeros means that nothing is wrong.
+struct Board::Notice {
+  enum class Reason : std::uint16_t { none, late, dead, gave_up, lost_peer, left };
+  Reason reason;
+  std::uint16_t rank;
+};
+
+struct Board::Cell {
+  struct Stamp {
+    std::uint32_t round;
+    Notice notice;
+  };
+
+  // Sequentially consistent: it publishes the record, and pairs with the Doorbell.
+  alignas(64) std::atomic<std::uint64_t> stamp;
+  std::uint64_t length;  // Of the whole record, which may go on in later steps.
+  std::array<std::byte, kRecordBytes> record;
+
+  [[nodiscard]] Stamp read() const noexcept { return std::bit_cast<Stamp>(stamp.load()); }
+
+  bool replace(Stamp expected, Stamp desired) noexcept {
+    auto word = std::bit_cast<std::uint64_t>(expected);
+    return stamp.compare_exchange_strong(word, std::bit_cast<std::uint64_t>(desired));
+  }
+};
+
+SharedFile Board::create_file(std::size_t ranks) {
+  static_assert(2 * sizeof(Cell) == kBytesPerRank &&
+                (offsetof(Cell, record) + kAlignedAt) % 64 == 0);
+  SharedFile file = SharedFile::create("symmem-board", ranks * kBytesPerRank);
+  if (overcommit_is_off()) file.commit(0, ranks * kBytesPerRank);
+  return file;
+}
+
+Board::Board(std::shared_ptr<Node> node, std::vector<std::shared_ptr<Peer>> peers,
+             const SharedFile& file)
+    : node_(std::move(node)),
+      peers_(std::move(peers)),
+      rank_(static_cast<std::size_t>(std::ranges::find(peers_, nullptr) - peers_.begin())),
+      window_(file, 0, peers_.size() * kBytesPerRank),
+      records_(peers_.size()) {}
+
+Board::~Board() {
+  peers_.clear();
+  node_->notice_deaths();
+}
+
+Board::Cell& Board::cell(std::size_t rank, std::uint32_t round) const noexcept {
+  return reinterpret_cast<Cell*>(window_.base())[(2 * rank) + (round % 2)];
+}
+
+std::span<std::byte, Board::kRecordBytes> Board::draft() const noexcept {
+  return cell(rank_, round_ + 1).record;
+}
+
+Records Board::all_gather(Parts record, Caller& caller) {
+  std::size_t length = 0;
+  std::byte* const begin = draft().data();
+  for (const Bytes part : record) {
+    const std::size_t at = std::min(length, kRecordBytes);
+    const std::size_t count = std::min(part.size(), kRecordBytes - at);
+    if (count != 0 && part.data() != begin + at) std::memcpy(begin + at, part.data(), count);
+    length += part.size();
+  }
+  step(length, caller);
+  for (std::size_t rank = 0; rank < records_.size(); ++rank) {
+    const Cell& theirs = cell(rank, round_);
+    if (theirs.length > kRecordBytes) return gather_long(record, caller);
+    records_[rank] = Bytes(theirs.record).first(theirs.length);
+  }
+  long_records_.clear();
+  return records_;
+}
+
+/// Goes on from a first step that showed some record to be too long for its cell.
+Records Board::gather_long(Parts record, Caller& caller) {
+  std::vector<std::byte> own;
+  for (const Bytes part : record) append(own, part);
+  std::vector<std::vector<std::byte>> gathered(records_.size());
+  for (std::size_t done = kRecordBytes;; done += kRecordBytes) {
+    bool more = false;
+    for (std::size_t rank = 0; rank < gathered.size(); ++rank) {
+      const Cell& theirs = cell(rank, round_);
+      const std::size_t left = theirs.length - gathered[rank].size();
+      append(gathered[rank], Bytes(theirs.record).first(std::min(left, kRecordBytes)));
+      more = more || left > kRecordBytes;
+    }
+    if (!more) break;
+    if (done < own.size()) {
+      std::memcpy(draft().data(), &own[done], std::min(own.size() - done, kRecordBytes));
+    }
+    step(own.size(), caller);
+  }
+  long_records_ = std::move(gathered);
+  std::ranges::copy(long_records_, records_.begin());
+  return records_;
+}
+
+void Board::step(std::size_t length, Caller& caller) {
+  Cell& own = cell(rank_, round_ + 1);
+  own.length = length;
+  const std::uint32_t last = std::exchange(own_stamps_[(round_ + 1) % 2], round_ + 1);
+  ++round_;
+  if (!own.replace({last, {}}, {round_, {}})) fail(own.read().notice, nullptr);
+  ring_all();
+  for (std::size_t rank = 0; rank < peers_.size(); ++rank) {
+    if (rank != rank_) await(rank, caller);
+  }
+}
+
+void Board::await(std::size_t rank, Caller& caller) {
+  using Reason = Notice::Reason;
+  const Cell& theirs = cell(rank, round_);
+  const auto settled = [&] {
+    const Cell::Stamp stamp = theirs.read();
+    return stamp.round == round_ || stamp.notice.reason != Reason::none;
+  };
+  // A later rank's death must not wait behind an earlier rank's lateness.
+  const auto inspect = [&] {
+    if (abandoned_) bar(rank, {Reason::gave_up, static_cast<std::uint16_t>(rank_)});
+    for (std::size_t other = rank; other < peers_.size(); ++other) {
+      const Cell::Stamp stamp = cell(other, round_).read();
+      if (stamp.round == round_) continue;
+      if (stamp.notice.reason != Reason::none) {
+        bar(rank, stamp.notice);
+      } else if (peers_[other]->dead()) {
+        const Notice death{Reason::dead, static_cast<std::uint16_t>(other)};
+        if (bar(other, death)) bar(rank, death);
+      }
+    }
+  };
+  if (!node_->ledger().doorbell().wait(caller, settled, inspect)) {
+    if (bar(rank, {Reason::late, static_cast<std::uint16_t>(rank)})) {
+      fail(theirs.read().notice, &caller);
+    }
+  }
+  if (const Cell::Stamp stamp = theirs.read(); stamp.round != round_) fail(stamp.notice, nullptr);
+}
+
+/// Keeps `rank` out of this round, unless it is in already or has been barred. Says if it did.
+bool Board::bar(std::size_t rank, Notice notice) noexcept {
+  Cell& theirs = cell(rank, round_);
+  const Cell::Stamp stamp = theirs.read();
+  if (stamp.round == round_ || stamp.notice.reason != Notice::Reason::none) return false;
+  if (!theirs.replace(stamp, {stamp.round, notice})) return false;
+  ring_all();
+  return true;
+}
+
+void Board::abandon(ErrorKind why) noexcept {
+  using Reason = Notice::Reason;
+  Notice notice{Reason::left, static_cast<std::uint16_t>(rank_)};
+  if (why == ErrorKind::peer_timeout) notice.reason = Reason::gave_up;
+  if (why == ErrorKind::peer_lost) notice.reason = Reason::lost_peer;
+  // The stamps keep their rounds, so a round that this rank has joined still completes.
+  for (const std::uint32_t parity : {0U, 1U}) {
+    Cell& own = cell(rank_, parity);
+    Cell::Stamp stamp = own.read();
+    while (stamp.notice.reason == Reason::none && !own.replace(stamp, {stamp.round, notice})) {
+      stamp = own.read();
+    }
+  }
+  abandoned_ = true;
+  ring_all();
+  node_->ledger().doorbell().ring();
+}
+
+void Board::check_peers() const {
+  for (std::size_t rank = 0; rank < peers_.size(); ++rank) {
+    const Notice notice = cell(rank, 0).read().notice;
+    if (notice.reason != Notice::Reason::none && notice.reason != Notice::Reason::left) {
+      fail(notice, nullptr);
+    }
+  }
+}
+
+void Board::ring_all() const noexcept {
+  for (const auto& peer : peers_) {
+    if (peer) peer->ledger().doorbell().ring();
+  }
+}
+
+/// `timed_out` is the caller whose own deadline has passed, if that is the cause.
+void Board::fail(Notice notice, const Caller* timed_out) const {
+  using Reason = Notice::Reason;
+  std::vector<int> dead;
+  std::vector<int> missing;
+  for (std::size_t rank = 0; rank < peers_.size(); ++rank) {
+    if (rank == rank_) continue;
+    const Cell::Stamp stamp = cell(rank, round_).read();
+    if (stamp.round != round_) missing.push_back(static_cast<int>(rank));
+    // A rank that reported a failure and then exited is not the one to blame.
+    const bool reported = stamp.notice.rank == rank && stamp.notice.reason > Reason::dead;
+    if (!reported && peers_[rank]->dead()) dead.push_back(static_cast<int>(rank));
+  }
+  switch (notice.reason) {
+    case Reason::late:
+      if (!timed_out)
+        throw Error(ErrorKind::peer_timeout, "a peer timed out waiting for rank ", notice.rank);
+      throw Error(ErrorKind::peer_timeout, ranks_text(missing), " did not join within ",
+                  timed_out->timeout().count(), " s");
+    case Reason::gave_up:
+      throw Error(ErrorKind::peer_timeout, "rank ", notice.rank, " timed out or was interrupted");
+    case Reason::left:
+      throw Error(ErrorKind::peer_lost, "rank ", notice.rank, " has left the group");
+    case Reason::lost_peer:
+      if (dead.empty()) throw Error(ErrorKind::peer_lost, "rank ", notice.rank, " has lost a peer");
+      throw Error(ErrorKind::peer_lost, ranks_text(dead), " exited or was killed");
+    default:
+      throw Error(ErrorKind::peer_lost, "rank ", notice.rank, " exited or was killed");
+  }
+}
+
+}  // namespace symmem::host

@@ -1,0 +1,79 @@
+// How a rank waits for its peers on the same host: spin, then yield, then sleep.
+#pragma once
+
+#include <algorithm>
+#include <thread>
+
+#include "host/os.hpp"
+
+namespace symmem::host {
+
+inline void cpu_relax() noexcept {
+#if defined(__x86_64__)
+  __builtin_ia32_pause();
+#elif defined(__aarch64__)
+  asm volatile("yield");
+#endif
+}
+
+/// Each process has one, in shared memory, for all its waits. Whoever changes something that the
+/// process may be waiting for rings it, which costs one read unless a thread is asleep.
+///
+/// No wake-up is lost provided that the change, and the waiter's test for it, are sequentially
+/// consistent: either the ringer sees the sleeper, or the sleeper sees the change.
+class alignas(64) Doorbell {
+ public:
+  void ring() noexcept {
+    if (sleepers_.load() == 0) return;
+    rings_.fetch_add(1);
+    futex_wake_all(rings_);
+  }
+
+  /// Waits until `ready()`, which is not called again once true, or until the caller's timeout, and
+  /// says which. `inspect()` runs before each sleep, and may throw to give up.
+  template <class Ready, class Inspect>
+  [[nodiscard]] bool wait(Caller& caller, const Ready& ready, const Inspect& inspect) {
+    for (int spin = 0; spin < kSpins; ++spin) {
+      if (ready()) return true;
+      cpu_relax();
+    }
+    caller.will_block();
+    const Clock::time_point start = Clock::now();
+    // Yielding is a spin on an idle machine, and lets the awaited rank run on a crowded one.
+    while (Clock::now() - start < kYieldFor) {
+      if (ready()) return true;
+      std::this_thread::yield();
+    }
+    for (Seconds nap = kFirstNap;; nap = std::min(2 * nap, kLongestNap)) {
+      caller.check_interrupt();
+      inspect();
+      const Seconds left = caller.timeout() - (Clock::now() - start);
+      if (left <= Seconds::zero()) return ready();
+      const Sleeper sleeper(sleepers_);
+      const std::uint32_t rings = rings_.load();
+      if (ready()) return true;
+      futex_wait(rings_, rings, std::min(nap, left));
+      if (ready()) return true;
+    }
+  }
+
+ private:
+  static constexpr int kSpins = 100;
+  static constexpr Seconds kYieldFor{500e-6};
+  // A nap ends by itself, for what rings no bell: a death, or a user's own write to a signal pad.
+  static constexpr Seconds kFirstNap{1e-3};
+  static constexpr Seconds kLongestNap{50e-3};
+
+  struct Sleeper {
+    explicit Sleeper(std::atomic<std::uint32_t>& sleepers) noexcept : count(sleepers) { ++count; }
+    Sleeper(const Sleeper&) = delete;
+    Sleeper& operator=(const Sleeper&) = delete;
+    ~Sleeper() { --count; }
+    std::atomic<std::uint32_t>& count;
+  };
+
+  std::atomic<std::uint32_t> rings_;
+  std::atomic<std::uint32_t> sleepers_;
+};
+
+}  // namespace symmem::host

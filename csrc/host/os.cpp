@@ -1,0 +1,176 @@
+#include "host/os.hpp"
+
+#include <fcntl.h>
+#include <linux/futex.h>
+#include <poll.h>
+#include <pthread.h>
+#include <sys/mman.h>
+#include <sys/resource.h>
+#include <sys/stat.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+#include <cerrno>
+#include <climits>
+#include <fstream>
+#include <limits>
+#include <mutex>
+#include <random>
+#include <set>
+#include <system_error>
+
+#include "core/error.hpp"
+
+namespace symmem::host {
+namespace {
+
+template <class... Parts>
+[[noreturn]] void fail(const Parts&... action) {
+  const int code = errno;
+  const bool memory = code == ENOMEM || code == ENOSPC || code == EFBIG;
+  throw Error(memory ? ErrorKind::out_of_memory : ErrorKind::backend_unavailable, "cannot ",
+              action..., ": ", std::system_category().message(code),
+              code == EMFILE ? " (see ulimit -n)" : "");
+}
+
+/// The writing ends of this process's lifelines. Never destroyed: a thread may fork during exit.
+struct NearEnds {
+  std::mutex mutex;
+  std::set<int*> fds;
+
+  static NearEnds& get() {
+    static NearEnds* const instance = [] {
+      pthread_atfork([] { get().mutex.lock(); }, [] { get().mutex.unlock(); },
+                     [] {
+                       for (int* fd : get().fds) ::close(std::exchange(*fd, -1));
+                       get().mutex.unlock();
+                     });
+      return new NearEnds;
+    }();
+    return *instance;
+  }
+};
+
+}  // namespace
+
+Descriptor::~Descriptor() {
+  if (fd_ >= 0) ::close(fd_);
+}
+
+Descriptor Descriptor::duplicate(int fd) {
+  const int copy = ::fcntl(fd, F_DUPFD_CLOEXEC, 0);
+  if (copy < 0) fail("duplicate a descriptor");
+  return Descriptor(copy);
+}
+
+SharedFile SharedFile::create(const char* label, std::size_t size) {
+  const int fd = ::memfd_create(label, MFD_CLOEXEC);
+  if (fd < 0) fail("create shared memory");
+  SharedFile file{Descriptor(fd)};
+  file.grow_to(size);
+  return file;
+}
+
+std::size_t SharedFile::size() const noexcept {
+  struct stat status{};
+  return ::fstat(fd(), &status) == 0 ? static_cast<std::size_t>(status.st_size) : 0;
+}
+
+void SharedFile::grow_to(std::size_t size) const {
+  // Past this limit the kernel would also send SIGXFSZ.
+  if (rlimit limit{}; ::getrlimit(RLIMIT_FSIZE, &limit) == 0 && size > limit.rlim_cur) {
+    throw Error(ErrorKind::out_of_memory, "shared memory would grow to ", bytes_text(size),
+                ", past the limit on file sizes (see ulimit -f)");
+  }
+  if (::ftruncate(fd(), static_cast<off_t>(size)) != 0)
+    fail("grow shared memory to ", bytes_text(size));
+}
+
+void SharedFile::commit(std::size_t offset, std::size_t size) const {
+  while (::fallocate(fd(), 0, static_cast<off_t>(offset), static_cast<off_t>(size)) != 0) {
+    if (errno != EINTR) fail("commit ", bytes_text(size));
+  }
+}
+
+void SharedFile::discard(std::size_t offset, std::size_t size) const noexcept {
+  while (::fallocate(fd(), FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, static_cast<off_t>(offset),
+                     static_cast<off_t>(size)) != 0 &&
+         errno == EINTR) {
+  }
+}
+
+Window::Window(const SharedFile& file, std::size_t offset, std::size_t size)
+    : base_(static_cast<std::byte*>(::mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_SHARED,
+                                           file.fd(), static_cast<off_t>(offset)))),
+      size_(size) {
+  if (base_ == MAP_FAILED) fail("map ", bytes_text(size), " (see ulimit -v)");
+}
+
+Window::~Window() { ::munmap(base_, size_); }
+
+Lifeline::Lifeline() {
+  NearEnds& near_ends = NearEnds::get();
+  const std::scoped_lock lock(near_ends.mutex);
+  std::array<int, 2> ends{};
+  if (::pipe2(ends.data(), O_CLOEXEC) != 0) fail("create a pipe");
+  far_end_ = Descriptor(ends[0]);
+  near_end_ = ends[1];
+  near_ends.fds.insert(&near_end_);
+}
+
+Lifeline::~Lifeline() {
+  NearEnds& near_ends = NearEnds::get();
+  const std::scoped_lock lock(near_ends.mutex);
+  near_ends.fds.erase(&near_end_);
+  if (near_end_ >= 0) ::close(near_end_);
+}
+
+bool Lifeline::any_broken(std::span<const int> far_ends) noexcept {
+  std::array<pollfd, 16> batch{};
+  while (!far_ends.empty()) {
+    const std::size_t count = std::min(far_ends.size(), batch.size());
+    for (std::size_t i = 0; i < count; ++i) batch[i] = {far_ends[i], 0, 0};
+    const auto hung_up = [](const pollfd& polled) { return (polled.revents & POLLHUP) != 0; };
+    if (::poll(batch.data(), count, 0) > 0 && std::ranges::any_of(batch, hung_up)) return true;
+    far_ends = far_ends.subspan(count);
+  }
+  return false;
+}
+
+void futex_wait(std::atomic<std::uint32_t>& word, std::uint32_t expected, Seconds limit) noexcept {
+  const auto nanoseconds = std::chrono::duration_cast<std::chrono::nanoseconds>(limit).count();
+  const timespec span{nanoseconds / 1'000'000'000, nanoseconds % 1'000'000'000};
+  ::syscall(SYS_futex, &word, FUTEX_WAIT, expected, &span, nullptr, 0);
+}
+
+void futex_wake_all(std::atomic<std::uint32_t>& word) noexcept {
+  ::syscall(SYS_futex, &word, FUTEX_WAKE, INT_MAX, nullptr, nullptr, 0);
+}
+
+std::size_t page_size() noexcept { return static_cast<std::size_t>(::sysconf(_SC_PAGESIZE)); }
+
+std::uint64_t random_word() {
+  std::random_device source;
+  return std::uint64_t{source()} << 32U | source();
+}
+
+std::size_t available_memory() {
+  std::ifstream meminfo("/proc/meminfo");
+  std::size_t available = 0;
+  std::string name;
+  for (std::size_t kibibytes = 0; meminfo >> name >> kibibytes;
+       meminfo.ignore(std::numeric_limits<std::streamsize>::max(), '\n')) {
+    if (name == "MemAvailable:" || name == "SwapFree:") available += kibibytes * 1024;
+  }
+  return name.empty() ? std::numeric_limits<std::size_t>::max() : available;
+}
+
+bool overcommit_is_off() {
+  int policy = 0;
+  std::ifstream("/proc/sys/vm/overcommit_memory") >> policy;
+  return policy == 2;
+}
+
+}  // namespace symmem::host

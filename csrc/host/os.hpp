@@ -1,0 +1,102 @@
+// Every system call of the host back end.
+#pragma once
+
+#include <atomic>
+#include <cstddef>
+#include <cstdint>
+#include <span>
+#include <utility>
+
+#include "core/caller.hpp"
+
+namespace symmem::host {
+
+class Descriptor {
+ public:
+  Descriptor() noexcept = default;
+  explicit Descriptor(int fd) noexcept : fd_(fd) {}
+  Descriptor(Descriptor&& other) noexcept : fd_(std::exchange(other.fd_, -1)) {}
+  Descriptor& operator=(Descriptor&& other) noexcept {
+    std::swap(fd_, other.fd_);
+    return *this;
+  }
+  ~Descriptor();
+
+  static Descriptor duplicate(int fd);
+  [[nodiscard]] int get() const noexcept { return fd_; }
+
+ private:
+  int fd_ = -1;
+};
+
+/// Anonymous shared memory: it has no name to leave behind, and pages only where it was touched.
+class SharedFile {
+ public:
+  explicit SharedFile(Descriptor descriptor) noexcept : descriptor_(std::move(descriptor)) {}
+  static SharedFile create(const char* label, std::size_t size);
+
+  [[nodiscard]] int fd() const noexcept { return descriptor_.get(); }
+  [[nodiscard]] std::size_t size() const noexcept;
+  void grow_to(std::size_t size) const;
+
+  /// Gives a range its pages now, so that touching it cannot fail.
+  void commit(std::size_t offset, std::size_t size) const;
+
+  /// Returns a range's pages to the kernel. It reads as zeros afterwards, in every process.
+  void discard(std::size_t offset, std::size_t size) const noexcept;
+
+ private:
+  Descriptor descriptor_;
+};
+
+/// A range of a SharedFile, mapped.
+class Window {
+ public:
+  Window(const SharedFile& file, std::size_t offset, std::size_t size);
+  Window(const Window&) = delete;
+  Window& operator=(const Window&) = delete;
+  ~Window();
+
+  [[nodiscard]] std::byte* base() const noexcept { return base_; }
+  [[nodiscard]] std::size_t size() const noexcept { return size_; }
+
+ private:
+  std::byte* base_;
+  std::size_t size_;
+};
+
+/// A pipe whose writing end only this process holds, so that it breaks when the process ends,
+/// however that happens. Unlike a pid, it cannot be reused and means the same in every namespace.
+/// A forked child closes its copy at once, so it never hides the parent's death.
+class Lifeline {
+ public:
+  Lifeline();
+  Lifeline(const Lifeline&) = delete;
+  Lifeline& operator=(const Lifeline&) = delete;
+  ~Lifeline();
+
+  /// The end for peers to watch.
+  [[nodiscard]] int far_end() const noexcept { return far_end_.get(); }
+  static bool broken(int far_end) noexcept { return any_broken({&far_end, 1}); }
+  static bool any_broken(std::span<const int> far_ends) noexcept;
+
+ private:
+  Descriptor far_end_;
+  int near_end_ = -1;
+};
+
+/// Sleeps while `word`, which may be in shared memory, equals `expected`; a signal ends it early.
+void futex_wait(std::atomic<std::uint32_t>& word, std::uint32_t expected, Seconds limit) noexcept;
+void futex_wake_all(std::atomic<std::uint32_t>& word) noexcept;
+
+std::size_t page_size() noexcept;
+std::uint64_t random_word();
+
+/// Memory and swap that the kernel could provide now.
+std::size_t available_memory();
+
+/// Whether the kernel refuses to overcommit. It then charges shared pages when they are first
+/// touched, and answers a shortage with SIGBUS.
+bool overcommit_is_off();
+
+}  // namespace symmem::host

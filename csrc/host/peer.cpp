@@ -1,0 +1,55 @@
+#include "host/peer.hpp"
+
+#include "core/error.hpp"
+
+namespace symmem::host {
+namespace {
+
+void unmap_idle(std::map<std::uint64_t, std::shared_ptr<Window>>& segments) noexcept {
+  std::erase_if(segments, [](const auto& segment) { return segment.second.use_count() == 1; });
+}
+
+}  // namespace
+
+void Peer::trim() noexcept {
+  const std::scoped_lock lock(mutex_);
+  unmap_idle(segments_);
+}
+
+Hold::Hold(Peer& peer, NodeId self, const Location& location)
+    : peer_(peer), entry_(location.entry) {
+  const std::scoped_lock lock(peer.mutex_);
+  if (const auto mapped = peer.segments_.find(location.segment_offset);
+      mapped != peer.segments_.end()) {
+    segment_ = mapped->second;
+  } else {
+    // An owner retires its idle segments when it adds one, so this is the time to follow suit.
+    constexpr std::size_t kSegmentsWorthKeeping = 8;
+    if (peer.segments_.size() >= kSegmentsWorthKeeping) unmap_idle(peer.segments_);
+    segment_ = std::make_shared<Window>(peer.ledger_.file(), location.segment_offset,
+                                        location.segment_size);
+    peer.segments_.emplace(location.segment_offset, segment_);
+  }
+  base_ = segment_->base() + (location.offset - location.segment_offset);
+
+  const std::optional<Seat> seat = peer.ledger_.seat_of(self);
+  std::size_t& holds = peer.holds_[entry_];
+  if (!seat || !peer.ledger_.hold(entry_, location.generation, *seat)) {
+    if (holds == 0) peer.holds_.erase(entry_);
+    throw Error(ErrorKind::peer_lost, "a peer gave up its tensor in the middle of the rendezvous");
+  }
+  seat_ = *seat;
+  ++holds;
+}
+
+Hold::~Hold() {
+  const std::scoped_lock lock(peer_.mutex_);
+  segment_.reset();
+  const auto holds = peer_.holds_.find(entry_);
+  if (--holds->second != 0) return;
+  peer_.holds_.erase(holds);
+  peer_.ledger_.drop(entry_, seat_);
+  peer_.ledger_.doorbell().ring();  // It may be waiting for a signal that will now never come.
+}
+
+}  // namespace symmem::host

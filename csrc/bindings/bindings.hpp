@@ -1,0 +1,19 @@
+// The parts of symmem._C. This folder is the only code that knows Python.
+#pragma once
+
+#include <pybind11/pybind11.h>
+
+namespace symmem::bindings {
+
+namespace py = pybind11;
+
+void bind_errors(py::module_& module);
+void bind_context(py::module_& module);
+void bind_groups(py::module_& module);
+void bind_heaps(py::module_& module);
+void bind_host(py::module_& module);
+void bind_tensors(py::module_& module);
+void bind_empty(py::module_& module);
+void bind_handles(py::module_& module);
+
+}  // namespace symmem::bindings

@@ -1,0 +1,65 @@
+#include "bindings/context.hpp"
+
+#include <pybind11/stl.h>
+
+#include <algorithm>
+
+#include "bindings/bindings.hpp"
+#include "bindings/site.hpp"
+
+namespace symmem::bindings {
+namespace {
+
+/// By value, so that an entry is harmless after its pool has gone.
+struct PoolInUse {
+  const Heap* heap;
+  PoolId id;
+  bool operator==(const PoolInUse&) const = default;
+};
+
+struct ThreadContext {
+  std::vector<PoolInUse> pools;
+  std::shared_ptr<const Labels> labels;
+};
+thread_local ThreadContext context;
+
+std::size_t signal_pad_size = 9216;  // torch's default. The GIL guards it.
+
+}  // namespace
+
+Request request_in_context(const Heap& heap, std::size_t nbytes, const char* dtype,
+                           std::span<const std::int64_t> shape) {
+  const ThreadContext& thread = context;
+  Request request{
+      .nbytes = nbytes,
+      .pad_size = signal_pad_size,
+      .origin = {.dtype = dtype, .shape = {shape.begin(), shape.end()}, .labels = thread.labels}};
+  for (const PoolInUse& pool : thread.pools) {
+    if (pool.heap == &heap) request.pool = pool.id;
+  }
+  if (const char* site = find_site()) request.origin.site = site;
+  return request;
+}
+
+void bind_context(py::module_& module) {
+  module.def("set_library_folders", set_library_folders);
+  module.def("signal_pad_size", [] { return signal_pad_size; });
+  module.def("set_signal_pad_size", [](std::size_t size) { signal_pad_size = size; });
+
+  module.def("enter_pool",
+             [](const MemPool& pool) { context.pools.push_back({&pool.heap(), pool.id()}); });
+  module.def("leave_pool", [](const MemPool& pool) {
+    auto& pools = context.pools;
+    const auto last = std::find(pools.rbegin(), pools.rend(), PoolInUse{&pool.heap(), pool.id()});
+    if (last != pools.rend()) pools.erase(std::next(last).base());
+  });
+
+  module.def("set_persistent", [](bool persistent) {
+    Labels labels = context.labels ? *context.labels : Labels{};
+    const bool previous = std::exchange(labels.persistent, persistent);
+    context.labels = std::make_shared<const Labels>(std::move(labels));
+    return previous;
+  });
+}
+
+}  // namespace symmem::bindings

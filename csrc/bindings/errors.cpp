@@ -1,0 +1,84 @@
+#include "bindings/errors.hpp"
+
+#include <array>
+
+namespace symmem::bindings {
+namespace {
+
+/// By ErrorKind. The references are never dropped.
+std::array<py::handle, static_cast<std::size_t>(ErrorKind::backend_unavailable) + 1> error_types;
+
+void load_error_types() {
+  const py::module_ errors = py::module_::import("symmem._errors");
+  const auto map = [&](ErrorKind kind, const char* name) {
+    error_types.at(static_cast<std::size_t>(kind)) = py::object(errors.attr(name)).release();
+  };
+  map(ErrorKind::usage, "SymmemError");
+  map(ErrorKind::invalid_argument, "InvalidArgumentError");
+  map(ErrorKind::asymmetry, "AsymmetryError");
+  map(ErrorKind::out_of_memory, "OutOfMemoryError");
+  map(ErrorKind::stale_handle, "StaleHandleError");
+  map(ErrorKind::in_use, "InUseError");
+  map(ErrorKind::peer_timeout, "PeerTimeoutError");
+  map(ErrorKind::peer_lost, "PeerLostError");
+  map(ErrorKind::backend_unavailable, "BackendUnavailableError");
+  error_types[static_cast<std::size_t>(ErrorKind::wrong_type)] = PyExc_TypeError;
+}
+
+template <class T>
+T steal(PyObject* object) {
+  if (!object) throw py::error_already_set();
+  return py::reinterpret_steal<T>(object);
+}
+
+}  // namespace
+
+std::optional<Error> to_error(py::handle exception) {
+  // Backwards, so that the base class comes last.
+  for (std::size_t kind = error_types.size(); kind-- != 0;) {
+    if (py::isinstance(exception, error_types.at(kind))) {
+      return Error(static_cast<ErrorKind>(kind), to_string(py::str(exception)));
+    }
+  }
+  return std::nullopt;
+}
+
+void set_python_error(const Error& error) {
+  py::set_error(error_types.at(static_cast<std::size_t>(error.kind())), to_str(error.what()));
+}
+
+py::str to_str(std::string_view text) {
+  return steal<py::str>(
+      PyUnicode_DecodeUTF8(text.data(), static_cast<Py_ssize_t>(text.size()), "replace"));
+}
+
+std::string to_string(py::handle text) {
+  return steal<py::bytes>(PyUnicode_AsEncodedString(text.ptr(), "utf-8", "backslashreplace"));
+}
+
+std::int64_t to_integer(py::handle value, const char* name) {
+  int overflow = 0;
+  const bool indexable = PyIndex_Check(value.ptr()) != 0 && !PyBool_Check(value.ptr());
+  const long long number = indexable ? PyLong_AsLongLongAndOverflow(value.ptr(), &overflow) : -1;
+  if (number == -1 && (!indexable || PyErr_Occurred())) {
+    PyErr_Clear();
+    throw Error(ErrorKind::wrong_type, name, " must be an integer, not ",
+                Py_TYPE(value.ptr())->tp_name);
+  }
+  if (overflow != 0) throw Error(ErrorKind::invalid_argument, name, " does not fit in 64 bits");
+  return number;
+}
+
+void bind_errors(py::module_& /*module*/) {
+  load_error_types();
+  // NOLINTNEXTLINE(performance-unnecessary-value-param): pybind11 fixes the signature.
+  py::register_local_exception_translator([](std::exception_ptr thrown) {
+    try {
+      std::rethrow_exception(thrown);
+    } catch (const Error& error) {
+      set_python_error(error);
+    }
+  });
+}
+
+}  // namespace symmem::bindings

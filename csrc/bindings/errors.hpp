@@ -1,0 +1,24 @@
+// Errors and arguments, between C++ and Python. All of it needs the GIL.
+#pragma once
+
+#include <optional>
+
+#include "bindings/bindings.hpp"
+#include "core/error.hpp"
+
+namespace symmem::bindings {
+
+/// The Error that a Python exception stands for, if it is one of ours or a TypeError.
+std::optional<Error> to_error(py::handle exception);
+
+/// Sets the Python exception that an Error stands for.
+void set_python_error(const Error& error);
+
+/// Text that may hold a file name which is not UTF-8.
+py::str to_str(std::string_view text);
+std::string to_string(py::handle text);
+
+/// An integer argument; errors name it.
+std::int64_t to_integer(py::handle value, const char* name);
+
+}  // namespace symmem::bindings

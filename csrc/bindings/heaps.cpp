@@ -1,0 +1,120 @@
+#include "bindings/heaps.hpp"
+
+#include <pybind11/stl.h>
+
+#include "bindings/caller.hpp"
+#include "bindings/errors.hpp"
+#include "bindings/groups.hpp"
+
+namespace symmem::bindings {
+
+DeviceHeap* DeviceHeap::create(std::string name, dlpack::Device device) {
+  auto* heap = new DeviceHeap(std::move(name), device, newest.load(std::memory_order_acquire));
+  newest.store(heap, std::memory_order_release);
+  return heap;
+}
+
+Lease DeviceHeap::find(const void* address) {
+  for (DeviceHeap* heap = newest.load(std::memory_order_acquire); heap; heap = heap->older_) {
+    if (Lease lease = heap->lease_at(address)) return lease;
+  }
+  return {};
+}
+
+Seconds timeout_of(const Heap& heap) { return heap.options().value_or(HeapOptions{}).timeout; }
+
+namespace {
+
+void bind_figures(py::module_& module) {
+  py::class_<Stats>(module, "Stats")
+      .def_readonly("active_allocations", &Stats::active_allocations)
+      .def_readonly("pending_allocations", &Stats::pending_allocations)
+      .def_readonly("active_bytes", &Stats::active_bytes)
+      .def_readonly("peak_active_bytes", &Stats::peak_active_bytes)
+      .def_readonly("pending_bytes", &Stats::pending_bytes)
+      .def_readonly("cached_bytes", &Stats::cached_bytes)
+      .def_readonly("internal_bytes", &Stats::internal_bytes)
+      .def_readonly("reserved_bytes", &Stats::reserved_bytes)
+      .def_readonly("peak_reserved_bytes", &Stats::peak_reserved_bytes)
+      .def_readonly("heap_bytes", &Stats::heap_bytes);
+
+  static constexpr std::array kStates{"active", "pending", "cached", "freed"};
+  const auto labels = [](const Snapshot& of) {
+    return of.origin.labels ? *of.origin.labels : Labels{};
+  };
+  py::class_<Snapshot>(module, "Snapshot")
+      .def_readonly("id", &Snapshot::id)
+      .def_readonly("nbytes", &Snapshot::nbytes)
+      .def_readonly("block_size", &Snapshot::block_size)
+      .def_readonly("leases", &Snapshot::leases)
+      .def_readonly("pool", &Snapshot::pool)
+      .def_readonly("holders", &Snapshot::holders)
+      .def_property_readonly(
+          "state",
+          [](const Snapshot& of) { return kStates.at(static_cast<std::size_t>(of.state)); })
+      .def_property_readonly(
+          "address",
+          [](const Snapshot& of) { return reinterpret_cast<std::uintptr_t>(of.address); })
+      .def_property_readonly("site", [](const Snapshot& of) { return to_str(of.origin.site); })
+      .def_property_readonly("dtype", [](const Snapshot& of) { return of.origin.dtype; })
+      .def_property_readonly("shape", [](const Snapshot& of) { return of.origin.shape; })
+      .def_property_readonly("phase", [=](const Snapshot& of) { return to_str(labels(of).phase); })
+      .def_property_readonly("stack", [=](const Snapshot& of) { return to_str(labels(of).stack); })
+      .def_property_readonly("persistent",
+                             [=](const Snapshot& of) { return labels(of).persistent; });
+}
+
+}  // namespace
+
+void bind_heaps(py::module_& module) {
+  bind_figures(module);
+
+  py::class_<HeapOptions>(module, "HeapOptions")
+      .def(py::init([](std::size_t limit, double timeout, bool collective) {
+        return HeapOptions{limit, Seconds(timeout), collective};
+      }))
+      .def_readonly("limit", &HeapOptions::limit)
+      .def_property_readonly("timeout", [](const HeapOptions& of) { return of.timeout.count(); })
+      .def_readonly("collective", &HeapOptions::collective);
+
+  py::class_<DeviceHeap, std::unique_ptr<DeviceHeap, py::nodelete>>(module, "Heap")
+      .def(py::init([](std::string name, std::int32_t dlpack_type, std::int32_t dlpack_index) {
+        return DeviceHeap::create(std::move(name), {dlpack_type, dlpack_index});
+      }))
+      .def_property_readonly("device", &Heap::device)
+      .def_property_readonly("options", &Heap::options)
+      .def("close",
+           [](DeviceHeap& heap, bool together) {
+             PythonCaller caller(timeout_of(heap));
+             caller.will_block();
+             heap.close(together);
+           })
+      .def("bound_elsewhere",
+           [](const DeviceHeap& heap, const GroupOwner& world) {
+             return heap.bound_elsewhere(*world.group);
+           })
+      .def("collect",
+           [](DeviceHeap& heap, const GroupOwner& world, double timeout) {
+             PythonCaller caller{Seconds(timeout)};
+             heap.collect(world.group, caller);
+           })
+      .def("active_allocations", &Heap::active_allocations)
+      .def("stats", &Heap::stats)
+      .def("snapshot", &Heap::snapshot)
+      .def("reset_peaks", &Heap::reset_peaks);
+
+  py::class_<MemPool>(module, "MemPool")
+      .def(py::init([](DeviceHeap& heap) { return std::make_unique<MemPool>(heap); }))
+      .def_property_readonly("id", &MemPool::id)
+      .def("empty_cache", &MemPool::empty_cache);
+
+  module.def("locate", [](std::uintptr_t address) -> std::optional<Snapshot> {
+    const Lease lease = DeviceHeap::find(reinterpret_cast<const void*>(address));
+    if (!lease) return std::nullopt;
+    Snapshot snapshot = lease.heap().snapshot_of(lease);
+    --snapshot.leases;  // Not counting this one.
+    return snapshot;
+  });
+}
+
+}  // namespace symmem::bindings

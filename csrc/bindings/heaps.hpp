@@ -1,0 +1,37 @@
+// The process's heaps.
+#pragma once
+
+#include "bindings/dlpack.hpp"
+#include "core/heap.hpp"
+
+namespace symmem::bindings {
+
+/// A Heap whose tensors appear on a DLPack device. Never destroyed, so that a tensor's deleter can
+/// run at any time, even after static destructors.
+class DeviceHeap final : public Heap {
+ public:
+  static DeviceHeap* create(std::string name, dlpack::Device device);
+
+  /// Every Heap in the process is one of these.
+  static DeviceHeap& of(const Lease& lease) noexcept {
+    return static_cast<DeviceHeap&>(lease.heap());
+  }
+
+  /// A lease on the active allocation, in any heap, whose data includes `address`; or an empty one.
+  static Lease find(const void* address);
+
+  const dlpack::Device dlpack_device;
+
+ private:
+  DeviceHeap(std::string name, dlpack::Device device, DeviceHeap* older)
+      : Heap(std::move(name)), dlpack_device(device), older_(older) {}
+
+  DeviceHeap* const older_;
+  // Written under the GIL. Release and acquire publish a heap to threads without it.
+  static inline std::atomic<DeviceHeap*> newest{nullptr};
+};
+
+/// The configured timeout of an open heap.
+Seconds timeout_of(const Heap& heap);
+
+}  // namespace symmem::bindings

@@ -1,0 +1,14 @@
+#include "bindings/bindings.hpp"
+
+PYBIND11_MODULE(_C, module) {
+  using namespace symmem::bindings;
+  module.doc() = "The native part of symmem. Private: use the symmem package.";
+  bind_errors(module);
+  bind_groups(module);
+  bind_heaps(module);
+  bind_context(module);
+  bind_host(module);
+  bind_tensors(module);
+  bind_empty(module);
+  bind_handles(module);
+}

@@ -1,0 +1,126 @@
+#include "bindings/tensors.hpp"
+
+#include <pybind11/stl.h>
+
+#include <deque>
+
+#include "bindings/caller.hpp"
+#include "bindings/context.hpp"
+#include "bindings/groups.hpp"
+#include "bindings/heaps.hpp"
+
+namespace symmem::bindings {
+namespace {
+
+std::deque<Dtype>& dtypes() {
+  static auto* const all = new std::deque<Dtype>;
+  return *all;
+}
+
+const dlpack::ExchangeApi* api = nullptr;
+
+void load_torch_api(const py::capsule& capsule) {
+  const auto* table = capsule.get_pointer<const dlpack::ExchangeApi>();
+  while (table && table->version.major != 1) table = table->previous;
+  if (!table) throw Error(ErrorKind::backend_unavailable, "this torch does not speak DLPack 1");
+  api = table;
+}
+
+/// What a tensor's storage owns.
+struct Exported {
+  dlpack::ManagedTensor managed{};
+  Lease lease;
+  /// While torch is importing it: where to say that torch has called the deleter already.
+  bool* deleted = nullptr;
+
+  static void destroy(dlpack::ManagedTensor* managed) noexcept {
+    const std::unique_ptr<Exported> self(static_cast<Exported*>(managed->context));
+    if (self->deleted) *self->deleted = true;
+  }
+};
+
+py::object allocate(DeviceHeap& heap, const std::vector<std::int64_t>& shape,
+                    py::handle torch_dtype, const GroupOwner* world) {
+  const Dtype* dtype = find_dtype(torch_dtype);
+  const std::optional<std::size_t> nbytes = dtype ? bytes_in(shape, dtype->itemsize) : std::nullopt;
+  if (!nbytes) throw Error(ErrorKind::invalid_argument, "size or dtype is not valid");
+  Request request = request_in_context(heap, *nbytes, dtype->name.c_str(), shape);
+  Lease lease;
+  if (world) {
+    PythonCaller caller(timeout_of(heap));
+    lease = heap.allocate(std::move(request), world->group, caller);
+  } else {
+    lease = heap.allocate(std::move(request));
+  }
+  std::byte* data = lease.data();
+  return make_tensor(std::move(lease), data, shape, *dtype);
+}
+
+}  // namespace
+
+const Dtype* find_dtype(py::handle torch_dtype) noexcept {
+  for (const Dtype& dtype : dtypes()) {
+    if (dtype.torch_dtype.is(torch_dtype)) return &dtype;
+  }
+  return nullptr;
+}
+
+const dlpack::ExchangeApi& torch_api() { return *api; }
+
+std::optional<std::size_t> bytes_in(std::span<const std::int64_t> shape,
+                                    std::size_t itemsize) noexcept {
+  if (shape.size() > kMaxDimensions) return std::nullopt;
+  // The strides must not overflow either, and they treat a size of 0 as 1.
+  std::size_t extent = itemsize;
+  bool empty = false;
+  for (const std::int64_t size : shape) {
+    empty = empty || size == 0;
+    if (size < 0 || (size != 0 && __builtin_mul_overflow(extent, size, &extent)))
+      return std::nullopt;
+  }
+  if (extent > Request::kMaxBytes) return std::nullopt;
+  return empty ? 0 : extent;
+}
+
+py::object make_tensor(Lease lease, std::byte* data, std::span<const std::int64_t> shape,
+                       const Dtype& dtype) {
+  // torch copies the shape and strides while it imports them.
+  std::array<std::int64_t, kMaxDimensions> strides;  // NOLINT(*-member-init)
+  std::int64_t stride = 1;
+  for (std::size_t axis = shape.size(); axis-- != 0;) {
+    strides[axis] = stride;
+    stride *= std::max<std::int64_t>(shape[axis], 1);
+  }
+  const dlpack::Tensor tensor{data,
+                              DeviceHeap::of(lease).dlpack_device,
+                              static_cast<std::int32_t>(shape.size()),
+                              dtype.dlpack,
+                              shape.data(),
+                              strides.data(),
+                              0};
+  bool deleted = false;
+  auto* exported = new Exported{.lease = std::move(lease), .deleted = &deleted};
+  exported->managed = {{1, 0}, exported, Exported::destroy, 0, tensor};
+  void* imported = nullptr;
+  if (api->import_managed(&exported->managed, &imported) != 0) {
+    if (!deleted) delete exported;
+    throw py::error_already_set();
+  }
+  exported->deleted = nullptr;
+  return py::reinterpret_steal<py::object>(static_cast<PyObject*>(imported));
+}
+
+void bind_tensors(py::module_& module) {
+  module.attr("MAX_BYTES") = Request::kMaxBytes;
+  module.attr("MAX_DIMENSIONS") = kMaxDimensions;
+  module.def("load_torch_api", load_torch_api);
+  module.def("register_dtype", [](py::object torch_dtype, std::string name, std::size_t itemsize,
+                                  std::uint8_t code, std::uint16_t lanes, bool exact) {
+    const auto bits = static_cast<std::uint8_t>(8 * itemsize / lanes);
+    dtypes().push_back(
+        {torch_dtype.release(), std::move(name), itemsize, {code, bits, lanes}, exact});
+  });
+  module.def("allocate", allocate);
+}
+
+}  // namespace symmem::bindings

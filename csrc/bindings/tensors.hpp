@@ -1,0 +1,35 @@
+// Tensors leave symmem._C through DLPack, whose deleter is the release. Nothing links libtorch.
+#pragma once
+
+#include "bindings/bindings.hpp"
+#include "bindings/dlpack.hpp"
+#include "core/lease.hpp"
+
+namespace symmem::bindings {
+
+constexpr std::size_t kMaxDimensions = 64;
+
+struct Dtype {
+  py::handle torch_dtype;
+  std::string name;
+  std::size_t itemsize;
+  dlpack::DataType dlpack;
+  /// If not, `dlpack` is an unsigned integer of the same size, which Python then reinterprets.
+  bool exact;
+};
+
+/// Null if `torch_dtype` is not one that symmem._dtypes registered. Never destroyed.
+const Dtype* find_dtype(py::handle torch_dtype) noexcept;
+
+/// torch's DLPack functions.
+const dlpack::ExchangeApi& torch_api();
+
+/// The bytes of a contiguous tensor, or nothing if a size is negative or the total too large.
+std::optional<std::size_t> bytes_in(std::span<const std::int64_t> shape,
+                                    std::size_t itemsize) noexcept;
+
+/// A contiguous tensor at `data`, whose storage holds `lease`. `bytes_in` must accept the shape.
+py::object make_tensor(Lease lease, std::byte* data, std::span<const std::int64_t> shape,
+                       const Dtype& dtype);
+
+}  // namespace symmem::bindings

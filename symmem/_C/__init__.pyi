@@ -1,0 +1,168 @@
+from collections.abc import Callable, Sequence
+from types import ModuleType
+from typing import Literal, NoReturn, TypeVar, final
+
+import torch
+
+_F = TypeVar("_F", bound=Callable[..., torch.Tensor])
+
+MAX_BYTES: int
+MAX_DIMENSIONS: int
+MAX_PROCESSES_PER_HOST: int
+
+# groups.cpp
+
+@final
+class Group:
+    @staticmethod
+    def solo(world_rank: int, /) -> Group: ...
+    @staticmethod
+    def over(
+        rank: int,
+        world_ranks: Sequence[int],
+        all_gather: Callable[[bytes, float, Callable[[], bool]], list[bytes]],
+        /,
+    ) -> Group: ...
+    rank: int
+    size: int
+    closed: bool
+    spoiled: bool
+    def gather(self, name: str, payload: bytes, timeout: float, /) -> list[bytes]: ...
+    def refuse(self, name: str, error: Exception, timeout: float, /) -> NoReturn: ...
+    def close(self) -> None: ...
+
+# heaps.cpp
+
+@final
+class Stats:
+    active_allocations: int
+    pending_allocations: int
+    active_bytes: int
+    peak_active_bytes: int
+    pending_bytes: int
+    cached_bytes: int
+    internal_bytes: int
+    reserved_bytes: int
+    peak_reserved_bytes: int
+    heap_bytes: int
+
+@final
+class Snapshot:
+    id: int
+    state: Literal["active", "pending", "cached"]
+    nbytes: int
+    block_size: int
+    address: int
+    leases: int
+    pool: int
+    holders: list[int]
+    site: str
+    dtype: str
+    shape: list[int]
+    phase: str
+    stack: str
+    persistent: bool
+
+@final
+class HeapOptions:
+    def __init__(self, limit: int, timeout: float, collective: bool, /) -> None: ...
+    limit: int
+    timeout: float
+    collective: bool
+
+@final
+class Heap:
+    def __init__(self, name: str, dlpack_type: int, dlpack_index: int, /) -> None: ...
+    device: str
+    options: HeapOptions | None
+    def close(self, together: bool, /) -> None: ...
+    def bound_elsewhere(self, world: Group, /) -> bool: ...
+    def collect(self, world: Group, timeout: float, /) -> None: ...
+    def active_allocations(self) -> int: ...
+    def stats(self) -> Stats: ...
+    def snapshot(self) -> list[Snapshot]: ...
+    def reset_peaks(self) -> None: ...
+
+@final
+class MemPool:
+    def __init__(self, heap: Heap, /) -> None: ...
+    id: int
+    def empty_cache(self) -> None: ...
+
+def locate(address: int, /) -> Snapshot | None: ...
+
+# context.cpp
+
+def set_library_folders(folders: Sequence[bytes], /) -> None: ...
+def signal_pad_size() -> int: ...
+def set_signal_pad_size(size: int, /) -> None: ...
+def enter_pool(pool: MemPool, /) -> None: ...
+def leave_pool(pool: MemPool, /) -> None: ...
+def set_persistent(persistent: bool, /) -> bool: ...
+
+# host.cpp
+
+@final
+class Peer:
+    dead: bool
+
+@final
+class Node:
+    id: int
+    descriptors: list[int]
+    def meet(self, id: int, heap_fd: int, lifeline_fd: int, /) -> Peer: ...
+    def open_heap(self, heap: Heap, options: HeapOptions, machine_bytes: int, /) -> None: ...
+    def join(
+        self,
+        rank: int,
+        world_ranks: Sequence[int],
+        peers: Sequence[Peer | None],
+        board_fd: int,
+        accountant: Heap,
+        /,
+    ) -> Group: ...
+
+@final
+class BoardFile:
+    def __init__(self, ranks: int, /) -> None: ...
+    fd: int
+
+# tensors.cpp and empty.cpp
+
+def load_torch_api(capsule: object, /) -> None: ...
+def register_dtype(
+    dtype: torch.dtype, name: str, itemsize: int, code: int, lanes: int, exact: bool, /
+) -> None: ...
+def allocate(
+    heap: Heap, shape: Sequence[int], dtype: torch.dtype, world: Group | None, /
+) -> torch.Tensor: ...
+def accelerate_empty(general: _F, torch: ModuleType, /) -> _F: ...
+def set_local_cpu_heap(heap: Heap | None, /) -> None: ...
+
+# handles.cpp
+
+@final
+class Handle:
+    id: int
+    rank: int
+    world_size: int
+    buffer_size: int
+    pad_size: int
+    offset: int
+    site: str
+    device: str
+    is_valid: bool
+    buffers: list[int]
+    pads: list[int]
+    buffers_on_device: int
+    pads_on_device: int
+    multicast: int
+    def to_rank(self, value: object, name: str, /) -> int: ...
+    def view(
+        self, of_pad: bool, rank: int, shape: Sequence[int], dtype: torch.dtype, offset: int, /
+    ) -> torch.Tensor: ...
+    def barrier(self, channel: int, timeout_ms: int, /) -> None: ...
+    def put_signal(self, rank: int, channel: int, timeout_ms: int, /) -> None: ...
+    def wait_signal(self, rank: int, channel: int, timeout_ms: int, /) -> None: ...
+
+def rendezvous(storage: int, offset: int, group: Group, /) -> Handle | None: ...

@@ -1,0 +1,148 @@
+"""Starting and stopping symmem, and what it can run on."""
+
+import time
+from collections.abc import Callable
+from datetime import timedelta
+
+import torch
+
+from . import _C, _accounting, _arguments, _devices, _groups, _heaps
+from ._devices import DeviceLike
+from ._errors import InUseError, InvalidArgumentError, PeerLostError, SymmemError
+from ._groups import verdict
+from ._settings import Settings
+
+# torch's worker threads let go of a tensor a moment after its collective has returned.
+_SETTLE_SECONDS = 1.0
+
+#: What ``finalize`` calls first, so that the layers above give up their workspaces and groups.
+finalizers: list[Callable[[], None]] = []
+
+
+def init(
+    device: DeviceLike = None,
+    *,
+    heap_limit: int | str | None = None,
+    timeout: float | str | timedelta | None = None,
+    strict: bool | None = None,
+) -> None:
+    """Starts symmem on a device. Optional: the first use does it, with the environment's settings.
+
+    Args:
+        device: torch's default device if ``None``.
+        heap_limit: the most that this rank may reserve, in bytes or as text such as ``"4GiB"``.
+            Otherwise ``SYMMEM_HEAP_LIMIT``, or the memory that the process may use.
+        timeout: the seconds that any wait for a peer may last. Otherwise ``SYMMEM_TIMEOUT``, or 600.
+        strict: apply the GPU's rules on the CPU too. Otherwise ``SYMMEM_STRICT``.
+    """
+    open_heap(_devices.for_allocating(device), Settings.from_arguments(heap_limit, timeout, strict))
+
+
+def open_heap(device: torch.device, settings: Settings | None = None) -> _C.Heap:
+    """The device's heap, opened if need be."""
+    return _heaps.open_cpu(settings or Settings())
+
+
+def settle(done: Callable[[], bool]) -> bool:
+    """Gives other threads up to a second to make ``done()`` true, and says whether they did."""
+    deadline = time.monotonic() + _SETTLE_SECONDS
+    pause = 1e-4
+    while not done():
+        if time.monotonic() > deadline:
+            return False
+        time.sleep(pause)
+        pause = min(2 * pause, 0.05)
+    return True
+
+
+def collect(device: DeviceLike = None) -> None:
+    """Collective over the world. On return, what all sharers had released is reclaimed everywhere."""
+    collect_within(device, _heaps.timeout())
+
+
+def collect_within(device: DeviceLike, timeout: float) -> None:
+    world = _groups.resolve(None)
+    cpu = _heaps.of(_devices.CPU)
+    try:
+        # Ranks open the CPU heap one by one, so it takes part even while it is closed.
+        heaps = [heap for heap in _heaps.matching(device) if heap is cpu or heap.options]
+    except (SymmemError, TypeError) as error:
+        verdict.refuse(world, "collect", error, timeout)
+    for heap in heaps:
+        heap.collect(world, timeout)
+
+
+def finalize() -> None:
+    """Returns every mapping and descriptor; ``init`` may follow. Never required before exit.
+
+    Collective over the world, but local after a lost peer or ``destroy_process_group``. If any rank
+    has active allocations, all raise ``InUseError`` and nothing changes.
+    """
+    settle(lambda: _accounting.num_active_allocations() == 0)
+    held = _accounting.describe(_accounting.active_allocations())
+    timeout = _heaps.timeout()
+    world = None
+    reports = {"this rank": held}
+    try:
+        if not (candidate := _groups.resolve(None)).spoiled:
+            gathered = candidate.gather("finalize", held.encode(), timeout)
+            reports = {f"rank {rank}": report.decode() for rank, report in enumerate(gathered)}
+            world = candidate
+    except PeerLostError:
+        pass
+    if any(reports.values()):
+        listing = "".join(f"\n{who}:\n{report}" for who, report in reports.items() if report)
+        raise InUseError(f"cannot finalize while symmetric tensors are active:{listing}")
+
+    for finalizer in finalizers:
+        finalizer()
+    for heap in _heaps.matching(None):
+        options = heap.options
+        together = False
+        if world and options and options.collective and not heap.bound_elsewhere(world):
+            try:
+                heap.collect(world, timeout)
+                together = True
+            except PeerLostError:
+                world = None
+        _heaps.close(heap, together=together)
+    _groups.forget_all()
+    _heaps.drop_node()
+
+
+def get_backend(device: DeviceLike) -> str | None:
+    """``"HOST"``, ``"NVSHMEM"``, or ``None`` where no back end can run. Never raises."""
+    try:
+        kind = _devices.parse(torch.get_default_device() if device is None else device).type
+    except (SymmemError, TypeError):
+        return None
+    if kind == "cpu":
+        return "HOST"
+    return "NVSHMEM" if is_nvshmem_available() else None
+
+
+def is_nvshmem_available() -> bool:
+    """Whether the NVSHMEM back end can run here. Never raises, and never communicates."""
+    return False
+
+
+def set_backend(name: str) -> None:
+    """For ported code: accepts ``"HOST"`` and ``"NVSHMEM"``. The device decides the back end."""
+    if not isinstance(name, str):
+        raise TypeError(f"name must be a string, not {type(name).__name__}")
+    if name.strip().upper() not in ("HOST", "NVSHMEM"):
+        raise InvalidArgumentError(f'name is {name!r}, but the back ends are "HOST" and "NVSHMEM"')
+
+
+def enable_symm_mem_for_group(group_name: str) -> None:
+    """For ported code: does nothing, since every group is set up at its first use."""
+
+
+def get_signal_pad_size() -> int:
+    """The size in bytes of the signal pad that each new allocation gets."""
+    return _C.signal_pad_size()
+
+
+def set_signal_pad_size(size: int) -> None:
+    """Sets the signal pad's size in bytes for later allocations. Ranks must agree on it."""
+    _C.set_signal_pad_size(_arguments.extent(size, "size"))

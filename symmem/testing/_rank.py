@@ -1,0 +1,83 @@
+"""The life of one process under ``run_ranks``."""
+
+import contextlib
+import faulthandler
+import os
+import pickle
+import socket
+import sys
+import traceback
+from dataclasses import dataclass
+from datetime import timedelta
+from multiprocessing.connection import Connection
+
+import cloudpickle
+import torch
+import torch.distributed as dist
+
+from ._spawner import STACKS_SIGNAL
+
+#: The first byte of a rank's one message.
+RETURNED, RAISED = b"+", b"-"
+
+
+@dataclass(frozen=True)
+class Assignment:
+    rank: int
+    world_size: int
+    backend: str | None
+    timeout: float
+    environment: dict[str, str]
+    directory: str
+    path: list[str]
+    #: Where the rank writes its threads' stacks if it crashes or is about to be timed out.
+    stacks_file: str
+    #: The pickled function and arguments, which can be read only once ``path`` is in place.
+    call: bytes
+
+
+def main(channel: socket.socket) -> None:
+    connection = Connection(channel.detach())
+    assignment: Assignment = connection.recv()
+    pid = os.getpid()
+    try:
+        outcome = RETURNED + cloudpickle.dumps(_run(assignment))
+    except BaseException as error:
+        outcome = RAISED + pickle.dumps(_describe(error))
+    if os.getpid() != pid:
+        return  # A child that the function forked, and that did not exit by itself.
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(OSError, ValueError):
+            stream.flush()
+    connection.send_bytes(outcome)
+    if outcome.startswith(RETURNED):
+        # Stay for the others: Gloo can fail a peer whose last message is still in flight.
+        connection.poll(None)
+
+
+def _run(assignment: Assignment) -> object:
+    os.environ.clear()
+    os.environ.update(assignment.environment)
+    os.chdir(assignment.directory)
+    sys.path[:] = assignment.path
+    stacks = os.open(assignment.stacks_file, os.O_WRONLY | os.O_CREAT | os.O_CLOEXEC, 0o600)
+    faulthandler.enable(stacks)
+    faulthandler.register(STACKS_SIGNAL, stacks)
+    torch.seed()  # Or every fork would draw the same numbers.
+
+    function, arguments = pickle.loads(assignment.call)
+    if assignment.backend is not None:
+        dist.init_process_group(
+            assignment.backend,
+            rank=assignment.rank,
+            world_size=assignment.world_size,
+            timeout=timedelta(seconds=assignment.timeout),
+        )
+    return function(assignment.rank, *arguments)
+
+
+def _describe(error: BaseException) -> str:
+    frames = error.__traceback__
+    while frames and frames.tb_next and frames.tb_frame.f_globals is globals():
+        frames = frames.tb_next
+    return "".join(traceback.format_exception(type(error), error, frames)).rstrip()

@@ -1,0 +1,159 @@
+"""A server that has imported torch once, and forks a rank whenever it is asked to.
+
+Each request is a message with four descriptors: the rank's channel to its caller, a leash, and the
+caller's stdout and stderr. The server reports the rank's exit status on the leash, and kills the
+rank when the leash is dropped, as it is if the caller dies. Only the server signals its children,
+and never after reaping them, so a reused pid cannot be hit.
+"""
+
+import atexit
+import contextlib
+import os
+import selectors
+import signal
+import socket
+import subprocess
+import sys
+import threading
+from collections.abc import Callable
+from typing import NoReturn
+
+#: What a rank is sent when a byte arrives on its leash: a request to write down its stacks.
+STACKS_SIGNAL = signal.SIGRTMIN
+
+_lock = threading.Lock()
+_server: tuple["subprocess.Popen[bytes]", socket.socket] | None = None
+
+
+def spawn(channel: socket.socket, leash: socket.socket) -> None:
+    """Starts a rank that holds these two sockets."""
+    global _server
+    with _lock:
+        if _server is None or _server[0].poll() is not None:
+            _server = _start_server()
+        socket.send_fds(_server[1], [b"rank"], [channel.fileno(), leash.fileno(), 1, 2])
+
+
+def _start_server() -> tuple["subprocess.Popen[bytes]", socket.socket]:
+    ours, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+    program = (
+        "import sys; sys.path[:] = sys.argv[2:]; "
+        "from symmem.testing import _rank, _spawner; _spawner.serve(int(sys.argv[1]), _rank.main)"
+    )
+    with theirs:
+        process = subprocess.Popen(
+            [sys.executable, "-c", program, str(theirs.fileno()), *map(str, sys.path)],
+            pass_fds=[theirs.fileno()],
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.DEVNULL,
+            # As torchrun does. Thread pools would not survive the fork, either.
+            env={"OMP_NUM_THREADS": "1", **os.environ},
+            start_new_session=True,  # Ctrl-C is for the caller, which then drops the leashes.
+        )
+    return process, ours
+
+
+@atexit.register
+def _stop_server() -> None:
+    if _server is not None:
+        process, control = _server
+        control.close()
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            process.wait(10)
+
+
+def _disown_server() -> None:
+    global _lock, _server
+    if _server is not None:
+        _server[1].close()
+        _server[0].returncode = 0  # It is the parent's to wait for.
+    _lock, _server = threading.Lock(), None
+
+
+os.register_at_fork(after_in_child=_disown_server)
+
+
+def serve(control_fd: int, rank_main: Callable[[socket.socket], None]) -> NoReturn:
+    _Server(socket.socket(fileno=control_fd), rank_main).run()
+
+
+class _Server:
+    def __init__(self, control: socket.socket, rank_main: Callable[[socket.socket], None]) -> None:
+        self._control = control
+        self._rank_main = rank_main
+        self._leashes: dict[int, socket.socket] = {}
+        self._woken, self._waker = socket.socketpair()
+        self._waker.setblocking(False)
+        self._selector = selectors.PollSelector()
+        self._selector.register(control, selectors.EVENT_READ)
+        self._selector.register(self._woken, selectors.EVENT_READ)
+        signal.signal(signal.SIGCHLD, lambda *_: None)
+        signal.set_wakeup_fd(self._waker.fileno(), warn_on_full_buffer=False)
+
+    def run(self) -> NoReturn:
+        while True:
+            for key, _ in self._selector.select():
+                if key.fileobj is self._control:
+                    self._serve_request()
+                elif key.fileobj is self._woken:
+                    self._woken.recv(4096)
+                else:
+                    self._feel_leash(key.data)
+            for pid in list(self._leashes):
+                if os.waitid(os.P_PID, pid, os.WEXITED | os.WNOHANG | os.WNOWAIT):
+                    self._reap(pid)
+
+    def _feel_leash(self, pid: int) -> None:
+        with contextlib.suppress(ConnectionError):
+            if self._leashes[pid].recv(1):
+                os.kill(pid, STACKS_SIGNAL)
+                return
+        self._selector.unregister(self._leashes[pid])
+        _kill(pid)
+
+    def _serve_request(self) -> None:
+        message, descriptors, _, _ = socket.recv_fds(self._control, 16, 4)
+        if not message:
+            for pid in list(self._leashes):
+                self._reap(pid)
+            os._exit(0)
+        channel, leash, stdout, stderr = descriptors
+        if (pid := os.fork()) == 0:
+            self._become_rank(channel, leash, stdout, stderr)
+        for descriptor in (channel, stdout, stderr):
+            os.close(descriptor)
+        self._leashes[pid] = socket.socket(fileno=leash)
+        self._selector.register(self._leashes[pid], selectors.EVENT_READ, pid)
+
+    def _become_rank(self, channel: int, leash: int, stdout: int, stderr: int) -> NoReturn:
+        try:
+            os.setpgid(0, 0)
+            signal.set_wakeup_fd(-1)
+            signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+            signal.signal(signal.SIGINT, signal.default_int_handler)
+            for inherited in (self._control, self._woken, self._waker, *self._leashes.values()):
+                inherited.close()
+            os.dup2(stdout, 1)
+            os.dup2(stderr, 2)
+            for descriptor in (leash, stdout, stderr):
+                os.close(descriptor)
+            os.set_inheritable(channel, False)
+            self._rank_main(socket.socket(fileno=channel))
+            os._exit(0)
+        finally:
+            os._exit(1)
+
+    def _reap(self, pid: int) -> None:
+        _kill(pid)  # Whatever the rank started goes with it.
+        status = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+        with self._leashes.pop(pid) as leash:
+            with contextlib.suppress(KeyError):
+                self._selector.unregister(leash)
+            with contextlib.suppress(OSError):
+                leash.send(str(status).encode())
+
+
+def _kill(pid: int) -> None:
+    for send in (os.kill, os.killpg):
+        with contextlib.suppress(ProcessLookupError):
+            send(pid, signal.SIGKILL)

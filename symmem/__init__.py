@@ -1,6 +1,6 @@
 """Symmetric tensors for PyTorch that free themselves safely, and can prove it."""
 
-from . import testing
+from . import _bridge, _diagnostics, _distributed, testing  # noqa: F401
 from ._accounting import (
     AllocationRecord,
     MemoryStats,
@@ -9,6 +9,8 @@ from ._accounting import (
     num_active_allocations,
     reset_peak_memory_stats,
 )
+from ._bridge import *  # noqa: F403
+from ._diagnostics import *  # noqa: F403
 from ._errors import (
     AsymmetryError,
     BackendUnavailableError,
@@ -74,3 +76,5 @@ __all__ = [
     "use_mem_pool",
     "zeros",
 ]
+__all__ += _bridge.__all__
+__all__ += _diagnostics.__all__

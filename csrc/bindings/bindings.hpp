@@ -16,4 +16,9 @@ void bind_tensors(py::module_& module);
 void bind_empty(py::module_& module);
 void bind_handles(py::module_& module);
 
+void bind_nvshmem(py::module_& module);
+void bind_collectives(py::module_& module);
+void bind_messages(py::module_& module);
+void bind_diagnostics(py::module_& module);
+void bind_bridge(py::module_& module);
 }  // namespace symmem::bindings

@@ -11,4 +11,9 @@ PYBIND11_MODULE(_C, module) {
   bind_tensors(module);
   bind_empty(module);
   bind_handles(module);
+  bind_nvshmem(module);
+  bind_collectives(module);
+  bind_messages(module);
+  bind_diagnostics(module);
+  bind_bridge(module);
 }

@@ -4,6 +4,12 @@ from typing import Literal, NoReturn, TypeVar, final
 
 import torch
 
+from . import bridge as bridge
+from . import collectives as collectives
+from . import diagnostics as diagnostics
+from . import messages as messages
+from . import nvshmem as nvshmem
+
 _F = TypeVar("_F", bound=Callable[..., torch.Tensor])
 
 MAX_BYTES: int

@@ -1,0 +1,3 @@
+"""The loader of csrc/bridge."""
+
+__all__: list[str] = []

@@ -1,0 +1,3 @@
+"""Peaks, holders and traces."""
+
+__all__: list[str] = []

@@ -1,0 +1,1 @@
+"""The "symmem" backend of torch.distributed. Importing this package registers it."""

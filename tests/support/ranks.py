@@ -1,0 +1,47 @@
+"""Helpers for code that runs inside ranks."""
+
+import os
+import signal
+import subprocess
+import sys
+import time
+
+import torch.distributed as dist
+
+from symmem import _machine
+
+
+def pretend_host(name):
+    """Makes this process report another kernel, as one on a second machine would."""
+    _machine.host_identity = lambda: f"host {name}"
+
+
+def die():
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def eventually(condition, seconds=20):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "the condition never came true"
+        time.sleep(0.005)
+
+
+def launcher_store():
+    """A client of the store that run_ranks hosts, which outlives every rank and group."""
+    return dist.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))
+
+
+def torchrun(ranks, *arguments, timeout=180, **options):
+    """Runs a script under torchrun, on loopback, and returns its output."""
+    command = [
+        *(sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}"),
+        *("--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"),
+        *map(str, arguments),
+    ]
+    environment = {**os.environ, "GLOO_SOCKET_IFNAME": "lo", **options.pop("env", {})}
+    done = subprocess.run(
+        command, env=environment, capture_output=True, text=True, timeout=timeout, **options
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout

@@ -53,7 +53,7 @@ def checked(dtype: object) -> torch.dtype:
         raise TypeError(f"dtype must be a torch.dtype, not {type(dtype).__name__}")
     if dtype not in _SUPPORTED:
         raise InvalidArgumentError(
-            f"dtype {dtype} needs a quantizer, which plain memory cannot carry; use an integer dtype"
+            f"dtype {dtype} needs a quantizer, which plain memory lacks; use an integer dtype"
         )
     return dtype
 

@@ -32,7 +32,7 @@ def init(
         device: torch's default device if ``None``.
         heap_limit: the most that this rank may reserve, in bytes or as text such as ``"4GiB"``.
             Otherwise ``SYMMEM_HEAP_LIMIT``, or the memory that the process may use.
-        timeout: the seconds that any wait for a peer may last. Otherwise ``SYMMEM_TIMEOUT``, or 600.
+        timeout: the seconds that a wait for a peer may last. Otherwise ``SYMMEM_TIMEOUT``, or 600.
         strict: apply the GPU's rules on the CPU too. Otherwise ``SYMMEM_STRICT``.
     """
     open_heap(_devices.for_allocating(device), Settings.from_arguments(heap_limit, timeout, strict))
@@ -56,7 +56,7 @@ def settle(done: Callable[[], bool]) -> bool:
 
 
 def collect(device: DeviceLike = None) -> None:
-    """Collective over the world. On return, what all sharers had released is reclaimed everywhere."""
+    """Collective over the world: reclaims, on every rank, what all sharers had released."""
     collect_within(device, _heaps.timeout())
 
 

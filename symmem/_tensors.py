@@ -101,7 +101,7 @@ def full(
     dtype: torch.dtype | None = None,
     device: DeviceLike = None,
 ) -> torch.Tensor:
-    """As ``empty``, filled with ``fill_value``, whose type decides the dtype as in ``torch.full``."""
+    """As ``empty``, filled with ``fill_value``, whose type decides the default dtype."""
     if dtype is None:
         with contextlib.suppress(TypeError, RuntimeError, OverflowError, ValueError):
             dtype = torch.full((), fill_value, device="cpu").dtype
@@ -142,7 +142,7 @@ def not_symmetric(name: str) -> InvalidArgumentError:
 
 
 def is_symm_mem_tensor(tensor: torch.Tensor) -> bool:
-    """Whether ``tensor`` is one of this rank's symmetric tensors, or a view of one. Never raises."""
+    """Whether ``tensor`` is a symmetric tensor of this rank, or a view of one. Never raises."""
     return isinstance(tensor, torch.Tensor) and locate(tensor) is not None
 
 
@@ -191,6 +191,6 @@ def _other_holder(tensor: torch.Tensor) -> str | None:
         return "a view or a NumPy array"
     if references > usual_references:
         return "its storage object"
-    if tensor._use_count() > alone._use_count():
+    if tensor._use_count() > alone._use_count():  # type: ignore[attr-defined]
         return "autograd, a DLPack export or an unfinished collective"
     return None

@@ -65,7 +65,7 @@ def parse_seconds(value: object, name: str) -> float:
     if hasattr(value, "total_seconds"):
         value = value.total_seconds()
     seconds = _positive(value, name, _TIME_UNITS, 'time, such as 30, "500 ms" or "2min"')
-    return float(min(seconds, _LONGEST_TIMEOUT))
+    return float(min(seconds, Fraction(_LONGEST_TIMEOUT)))
 
 
 def parse_switch(value: object, name: str) -> bool:

@@ -62,7 +62,7 @@ def _without_collector() -> Iterator[None]:
 def assert_no_active_allocations(
     device: DeviceLike = None, *, ignore: Iterable[torch.Tensor] = ()
 ) -> None:
-    """Raises ``LeakError`` if this rank has active allocations. Does not run the garbage collector."""
+    """Raises ``LeakError`` if this rank has active allocations. Runs no garbage collection."""
     __tracebackhide__ = True
     with _without_collector():
         if report := _still_active(device, _ids_of(ignore)):
@@ -115,7 +115,7 @@ def assert_no_leaks(
 ) -> Iterator[None]:
     """Context manager and decorator: what the body allocates must be released when it ends.
 
-    The cycle collector is paused meanwhile. ``ignore`` is read at the end, so the body may add to it.
+    The cycle collector is paused meanwhile. ``ignore`` is read at the end, so it may grow.
     """
     __tracebackhide__ = True
     if track != "symmetric":

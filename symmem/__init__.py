@@ -1,6 +1,6 @@
 """Symmetric tensors for PyTorch that free themselves safely, and can prove it."""
 
-from . import _bridge, _diagnostics, _distributed, testing  # noqa: F401
+from . import _bridge, _diagnostics, _distributed, ops, testing  # noqa: F401
 from ._accounting import (
     AllocationRecord,
     MemoryStats,
@@ -36,6 +36,7 @@ from ._runtime import (
     set_signal_pad_size,
 )
 from ._tensors import empty, empty_like, free, full, is_symm_mem_tensor, zeros
+from .ops import get
 
 __version__ = "0.1.0"
 
@@ -61,6 +62,7 @@ __all__ = [
     "finalize",
     "free",
     "full",
+    "get",
     "get_backend",
     "get_signal_pad_size",
     "init",
@@ -68,6 +70,7 @@ __all__ = [
     "is_symm_mem_tensor",
     "memory_stats",
     "num_active_allocations",
+    "ops",
     "rendezvous",
     "reset_peak_memory_stats",
     "set_backend",

@@ -19,6 +19,12 @@ struct Device {
 };
 
 struct DataType {
+  static constexpr std::uint8_t kInt = 0;
+  static constexpr std::uint8_t kUnsigned = 1;
+  static constexpr std::uint8_t kFloat = 2;
+  static constexpr std::uint8_t kBfloat = 4;
+  static constexpr std::uint8_t kComplex = 5;
+  static constexpr std::uint8_t kBool = 6;
   std::uint8_t code;
   std::uint8_t bits;
   std::uint16_t lanes;

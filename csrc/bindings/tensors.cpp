@@ -65,6 +65,13 @@ const Dtype* find_dtype(py::handle torch_dtype) noexcept {
   return nullptr;
 }
 
+const Dtype* find_dtype(dlpack::DataType type) noexcept {
+  for (const Dtype& dtype : dtypes()) {
+    if (dtype.exact && dtype.dlpack == type) return &dtype;
+  }
+  return nullptr;
+}
+
 const dlpack::ExchangeApi& torch_api() { return *api; }
 
 std::optional<std::size_t> bytes_in(std::span<const std::int64_t> shape,

@@ -20,6 +20,7 @@ struct Dtype {
 
 /// Null if `torch_dtype` is not one that symmem._dtypes registered. Never destroyed.
 const Dtype* find_dtype(py::handle torch_dtype) noexcept;
+const Dtype* find_dtype(dlpack::DataType type) noexcept;
 
 /// torch's DLPack functions.
 const dlpack::ExchangeApi& torch_api();

@@ -96,6 +96,9 @@ class Heap {
   /// The allocation's membership of `group`, if it has one. Valid while the allocation is active.
   const Rendezvous* find_rendezvous(const Lease& lease, const Group& group) const;
 
+  /// All of the allocation's memberships. Valid while it is active.
+  std::vector<const Rendezvous*> all_rendezvous(const Lease& lease) const;
+
   /// Collective the first time for an allocation and a group, local afterwards.
   const Rendezvous& rendezvous(const Lease& lease, const std::shared_ptr<Group>& group,
                                Caller& caller);

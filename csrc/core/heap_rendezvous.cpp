@@ -62,6 +62,14 @@ const Rendezvous* Heap::find_rendezvous(const Lease& lease, const Group& group) 
   return nullptr;
 }
 
+std::vector<const Rendezvous*> Heap::all_rendezvous(const Lease& lease) const {
+  const Lock lock(mutex_);
+  std::vector<const Rendezvous*> all;
+  all.reserve(lease->rendezvous.size());
+  for (const auto& rendezvous : lease->rendezvous) all.push_back(rendezvous.get());
+  return all;
+}
+
 const Rendezvous& Heap::rendezvous(const Lease& lease, const std::shared_ptr<Group>& group,
                                    Caller& caller) {
   if (const Rendezvous* known = find_rendezvous(lease, *group)) return *known;

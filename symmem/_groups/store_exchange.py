@@ -48,7 +48,7 @@ class StoreExchange:
     def connection(self) -> dist.Store:
         """A client of our own, since waiting on a store blocks its other users."""
         if self._connection is None:
-            self._connection = self.store.clone()
+            self._connection = self.store.clone()  # type: ignore[attr-defined]
         return self._connection
 
     def all_gather(
@@ -88,7 +88,7 @@ class _Round:
     def take_part(self, record: bytes, timeout: float) -> None:
         try:
             store = self._exchange.connection()
-            store.append(self._in, _HEADER.pack(self._exchange.rank, len(record)) + record)  # type: ignore[arg-type]
+            store.append(self._in, _HEADER.pack(self._exchange.rank, len(record)) + record)  # type: ignore[attr-defined]
             if store.add(self._count, 1) == self._exchange.size:
                 verdict = _set_once(store, self._out, _RECORDS + _pack(store.get(self._in)))
             else:

@@ -2,6 +2,9 @@
 
 import contextlib
 import faulthandler
+import importlib
+import io
+import marshal
 import os
 import pickle
 import socket
@@ -10,6 +13,7 @@ import traceback
 from dataclasses import dataclass
 from datetime import timedelta
 from multiprocessing.connection import Connection
+from types import CodeType, ModuleType
 
 import cloudpickle
 import torch
@@ -36,12 +40,32 @@ class Assignment:
     call: bytes
 
 
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    def reducer_override(self, obj: object) -> object:
+        if isinstance(obj, CodeType):
+            # cloudpickle would drop the file name, which tracebacks and allocation sites need.
+            return marshal.loads, (marshal.dumps(obj),)
+        # Some of torch's modules are instances of subclasses, which cloudpickle cannot name. It
+        # meets torch.ops in any function that mentions both `torch` and `symmem.ops`.
+        special = isinstance(obj, ModuleType) and type(obj) is not ModuleType
+        if special and sys.modules.get(name := getattr(obj, "__name__", "")) is obj:
+            return importlib.import_module, (name,)
+        return super().reducer_override(obj)
+
+
+def pickled(value: object) -> bytes:
+    """Takes lambdas and local functions too."""
+    with io.BytesIO() as file:
+        _Pickler(file).dump(value)
+        return file.getvalue()
+
+
 def main(channel: socket.socket) -> None:
     connection = Connection(channel.detach())
     assignment: Assignment = connection.recv()
     pid = os.getpid()
     try:
-        outcome = RETURNED + cloudpickle.dumps(_run(assignment))
+        outcome = RETURNED + pickled(_run(assignment))
     except BaseException as error:
         outcome = RAISED + pickle.dumps(_describe(error))
     if os.getpid() != pid:

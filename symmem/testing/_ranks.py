@@ -13,7 +13,6 @@ from multiprocessing.connection import Connection, wait
 from pathlib import Path
 from typing import Any, TypeVar
 
-import cloudpickle
 import torch.distributed as dist
 
 from .. import _arguments
@@ -121,7 +120,7 @@ def run_ranks(
     seconds = parse_seconds(timeout, "timeout")
     environment = _environment(world_size, strict=parse_switch(strict, "strict"))
     try:
-        call = cloudpickle.dumps((fn, args))
+        call = _rank.pickled((fn, args))
     except (TypeError, pickle.PicklingError) as error:
         raise TypeError(f"fn and args must be picklable: {error}") from error
 

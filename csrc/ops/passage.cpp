@@ -1,0 +1,60 @@
+#include "ops/passage.hpp"
+
+#include <algorithm>
+
+namespace symmem::ops {
+namespace {
+
+host::Board& board_of(Collective& collective) {
+  if (auto* board = dynamic_cast<host::Board*>(&collective.exchange())) return *board;
+  throw Error(ErrorKind::backend_unavailable,
+              "collectives over CPU memory need all ranks of the group on one host, but these are "
+              "on different hosts; torch.distributed's \"symmem\" backend can span hosts");
+}
+
+}  // namespace
+
+Passage::Passage(const std::shared_ptr<Group>& group, const Call& call, Caller& caller)
+    : group_(group),
+      collective_(*group, call, caller),
+      board_(board_of(collective_)),
+      rank_(static_cast<std::size_t>(group->rank())),
+      size_(static_cast<std::size_t>(group->size())) {
+  // Below this, copying takes less time than handing the GIL over and back can.
+  constexpr std::size_t kBriefBytes = std::size_t{64} << 10U;
+  if (call.nbytes.value_or(kBriefBytes + 1) > kBriefBytes) caller.will_block();
+}
+
+bool Passage::round(std::size_t nbytes, const Offer& offer) {
+  records_ = collective_.round(bytes_of(offer), {draft(), nbytes});
+  return std::ranges::all_of(records_, [](Bytes record) { return peek<Offer>(record).role == 0; });
+}
+
+bool Passage::go_direct(const Operand& operand, std::uint8_t role, Addresses<std::byte>& operands) {
+  const Lease& lease = operand.lease;
+  if (!lease) return false;
+  const Rendezvous* joined = lease.heap().find_rendezvous(lease, *group_);
+  const Offer own{.role = role,
+                  .rendezvous = joined ? joined->serial : 0,
+                  .offset = static_cast<std::uint64_t>(operand.data - lease.data()),
+                  .nbytes = lease->nbytes,
+                  .identity = (lease->serial << 32U) ^ lease->pad_size};
+  round(0, own);
+
+  std::array<std::size_t, host::Ledger::kSeats> offsets;  // NOLINT(*-member-init)
+  for (std::size_t rank = 0; rank < size_; ++rank) {
+    const auto theirs = peek<Offer>(records_[rank]);
+    if (theirs.role != own.role || theirs.rendezvous != own.rendezvous ||
+        theirs.nbytes != own.nbytes || theirs.identity != own.identity) {
+      return false;
+    }
+    offsets[rank] = theirs.offset;
+  }
+  if (!joined) joined = &lease.heap().rendezvous(lease, group_, collective_);
+  for (std::size_t rank = 0; rank < size_; ++rank) {
+    operands[rank] = joined->mapping->buffers[rank] + offsets[rank];
+  }
+  return true;
+}
+
+}  // namespace symmem::ops

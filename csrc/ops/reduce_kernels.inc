@@ -1,0 +1,204 @@
+// The reducers, written once over the compiler's vector types. Each reduce*.cpp includes this
+// inside its own namespace, after defining kVectorBytes and choosing an instruction set.
+
+namespace {
+
+template <class T, std::size_t Lanes>
+struct VectorOf {
+  // NOLINTNEXTLINE(modernize-use-using): GCC ignores the attribute on a dependent alias.
+  typedef T Type __attribute__((vector_size(Lanes * sizeof(T))));
+};
+template <class T, std::size_t Lanes = kVectorBytes / sizeof(T)>
+using Vector = typename VectorOf<T, Lanes>::Type;
+
+using Floats = Vector<float>;
+using Words = Vector<std::int32_t>;
+using UnsignedWords = Vector<std::uint32_t>;
+using Halves = Vector<std::uint16_t, kVectorBytes / sizeof(float)>;
+
+// A format says how elements are stored, and how they are widened for arithmetic.
+template <class T>
+struct Native {
+  using Element = T;
+  using Stored = Vector<T>;
+  using Wide = Stored;
+  static Wide widen(Stored stored) { return stored; }
+  static Stored narrow(Wide wide) { return wide; }
+};
+
+struct BFloat16 {
+  using Element = float;
+  using Stored = Halves;
+  using Wide = Floats;
+  static Wide widen(Stored stored) {
+    return __builtin_bit_cast(Floats, __builtin_convertvector(stored, UnsignedWords) << 16);
+  }
+  static Stored narrow(Wide wide) {
+    const auto bits = __builtin_bit_cast(UnsignedWords, wide);
+    const UnsignedWords to_even = (bits + 0x7fff + ((bits >> 16) & 1)) >> 16;
+    const Words not_a_number = __builtin_bit_cast(Words, bits & 0x7fffffff) > 0x7f800000;
+    return __builtin_convertvector(not_a_number ? UnsignedWords{} + 0x7fc0 : to_even, Halves);
+  }
+};
+
+struct Float16 {
+  using Element = float;
+  using Stored = Halves;
+  using Wide = Floats;
+  static constexpr std::int32_t kExponentUnit = 1 << 23;
+  static constexpr std::int32_t kRebias = (127 - 15) * kExponentUnit;
+
+  static Wide widen(Stored stored) {
+    const auto half = __builtin_convertvector(stored, Words);
+    const Words exponent = half & 0x7c00;
+    const Words normal = ((half & 0x7fff) << 13) + kRebias;
+    // A subnormal is read as a normal number with a leading 1, which is then taken away.
+    const Floats tiny = __builtin_bit_cast(Floats, normal + kExponentUnit) - 0x1p-14F;
+    const Words finite = exponent == 0 ? __builtin_bit_cast(Words, tiny) : normal;
+    const Words magnitude = exponent == 0x7c00 ? normal + kRebias : finite;
+    const auto sign = __builtin_bit_cast(UnsignedWords, half & 0x8000) << 16;
+    return __builtin_bit_cast(Floats, __builtin_bit_cast(UnsignedWords, magnitude) | sign);
+  }
+  static Stored narrow(Wide wide) {
+    const auto bits = __builtin_bit_cast(Words, wide);
+    const Words magnitude = bits & 0x7fffffff;
+    const Words normal = (magnitude - kRebias + 0xfff + ((magnitude >> 13) & 1)) >> 13;
+    // Adding 0.5 makes the processor round to a multiple of 2^-24, the subnormals' step.
+    const Words tiny =
+        __builtin_bit_cast(Words, __builtin_bit_cast(Floats, magnitude) + 0.5F) - 0x3f000000;
+    const Words finite = magnitude < kRebias + kExponentUnit ? tiny : normal;
+    const Words special = magnitude > 0x7f800000 ? Words{} + 0x7e00 : Words{} + 0x7c00;
+    const Words half = magnitude >= kRebias + (31 * kExponentUnit) ? special : finite;
+    return __builtin_convertvector(half | ((bits >> 16) & 0x8000), Halves);
+  }
+};
+
+template <Reduction R, class Element, class Wide>
+Wide combine(Wide a, Wide b) {
+  if constexpr (R == Reduction::min || R == Reduction::max) {
+    const Wide better = (R == Reduction::min ? b < a : b > a) ? b : a;
+    // NOLINTNEXTLINE(misc-redundant-expression): the test for a NaN.
+    if constexpr (std::is_floating_point_v<Element>) return b != b ? b : better;
+    return better;
+  } else if constexpr (std::is_integral_v<Element> && std::is_signed_v<Element>) {
+    // Only unsigned arithmetic is allowed to wrap.
+    using Unsigned = std::make_unsigned_t<Element>;
+    return __builtin_bit_cast(Wide,
+                              (combine<R, Unsigned>(__builtin_bit_cast(Vector<Unsigned>, a),
+                                                    __builtin_bit_cast(Vector<Unsigned>, b))));
+  } else if constexpr (R == Reduction::prod) {
+    return a * b;
+  } else if constexpr (R == Reduction::band) {
+    return a & b;
+  } else if constexpr (R == Reduction::bor) {
+    return a | b;
+  } else if constexpr (R == Reduction::bxor) {
+    return a ^ b;
+  } else {
+    return a + b;
+  }
+}
+
+/// Reduces `nbytes`, at most one vector's worth, at offset `at`.
+template <class Format, Reduction R>
+[[gnu::always_inline]] inline void reduce_vector(std::byte* const* outputs,
+                                                 std::size_t output_count,
+                                                 const std::byte* const* inputs,
+                                                 std::size_t input_count, std::size_t at,
+                                                 std::size_t nbytes) {
+  typename Format::Stored stored{};
+  std::memcpy(&stored, inputs[0] + at, nbytes);
+  auto total = Format::widen(stored);
+  for (std::size_t input = 1; input < input_count; ++input) {
+    std::memcpy(&stored, inputs[input] + at, nbytes);
+    total = combine<R, typename Format::Element>(total, Format::widen(stored));
+  }
+  if constexpr (R == Reduction::avg) total /= static_cast<typename Format::Element>(input_count);
+  stored = Format::narrow(total);
+  for (std::size_t output = 0; output < output_count; ++output) {
+    std::memcpy(outputs[output] + at, &stored, nbytes);
+  }
+}
+
+/// Two ranks are common enough to have a loop with the pointers in registers.
+template <class Format, Reduction R, std::size_t Outputs>
+void reduce_pair(std::byte* const* outputs, const std::byte* const* inputs, std::size_t nbytes) {
+  constexpr std::size_t kStep = sizeof(typename Format::Stored);
+  std::byte* const to[] = {outputs[0], outputs[Outputs - 1]};  // NOLINT(*-avoid-c-arrays)
+  const std::byte* const from[] = {inputs[0], inputs[1]};      // NOLINT(*-avoid-c-arrays)
+  for (std::size_t at = 0; at < nbytes; at += kStep) {
+    reduce_vector<Format, R>(to, Outputs, from, 2, at, kStep);
+  }
+}
+
+template <class Format, Reduction R>
+void reduce(std::span<std::byte* const> outputs, std::span<const std::byte* const> inputs,
+            std::size_t nbytes) {
+  constexpr std::size_t kStep = sizeof(typename Format::Stored);
+  const std::size_t whole = nbytes - (nbytes % kStep);
+  std::size_t at = 0;
+  if constexpr (R == Reduction::sum && std::is_floating_point_v<typename Format::Element>) {
+    if (inputs.size() == 2 && outputs.size() <= 2) {
+      if (outputs.size() == 1) reduce_pair<Format, R, 1>(outputs.data(), inputs.data(), whole);
+      if (outputs.size() == 2) reduce_pair<Format, R, 2>(outputs.data(), inputs.data(), whole);
+      at = whole;
+    }
+  }
+  for (; at < whole; at += kStep) {
+    reduce_vector<Format, R>(outputs.data(), outputs.size(), inputs.data(), inputs.size(), at,
+                             kStep);
+  }
+  if (at < nbytes) {
+    reduce_vector<Format, R>(outputs.data(), outputs.size(), inputs.data(), inputs.size(), at,
+                             nbytes - at);
+  }
+}
+
+template <class Format>
+Reducer reducer_for(Reduction reduction) {
+  using enum Reduction;
+  if (reduction == sum) return reduce<Format, sum>;
+  if (reduction == avg) return reduce<Format, avg>;
+  if (reduction == prod) return reduce<Format, prod>;
+  if (reduction == min) return reduce<Format, min>;
+  if (reduction == max) return reduce<Format, max>;
+  if constexpr (std::is_integral_v<typename Format::Element>) {
+    using Bits = Native<std::uint8_t>;
+    if (reduction == band) return reduce<Bits, band>;
+    if (reduction == bor) return reduce<Bits, bor>;
+    return reduce<Bits, bxor>;
+  }
+  return nullptr;
+}
+
+}  // namespace
+
+Reducer find_reducer(Scalar scalar, Reduction reduction) {
+  switch (scalar) {
+    case Scalar::f16:
+      return reducer_for<Float16>(reduction);
+    case Scalar::bf16:
+      return reducer_for<BFloat16>(reduction);
+    case Scalar::f32:
+      return reducer_for<Native<float>>(reduction);
+    case Scalar::f64:
+      return reducer_for<Native<double>>(reduction);
+    case Scalar::i8:
+      return reducer_for<Native<std::int8_t>>(reduction);
+    case Scalar::i16:
+      return reducer_for<Native<std::int16_t>>(reduction);
+    case Scalar::i32:
+      return reducer_for<Native<std::int32_t>>(reduction);
+    case Scalar::i64:
+      return reducer_for<Native<std::int64_t>>(reduction);
+    case Scalar::u8:
+      return reducer_for<Native<std::uint8_t>>(reduction);
+    case Scalar::u16:
+      return reducer_for<Native<std::uint16_t>>(reduction);
+    case Scalar::u32:
+      return reducer_for<Native<std::uint32_t>>(reduction);
+    case Scalar::u64:
+      return reducer_for<Native<std::uint64_t>>(reduction);
+  }
+  return nullptr;
+}

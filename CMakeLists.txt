@@ -41,7 +41,23 @@ endfunction()
 
 symmem_layer(core Threads::Threads)
 symmem_layer(host symmem_core)
-symmem_layer(ops symmem_host)
+symmem_layer(nvshmem symmem_core ${CMAKE_DL_LIBS})
+symmem_layer(ops symmem_host symmem_nvshmem)
+
+# The CUDA kernel travels as text, for NVRTC to compile, so that building needs no CUDA toolkit.
+set(kernel_sources "")
+foreach(name ops/device_kernel.cu ops/device_job.hpp ops/signal_protocol.hpp nvshmem/mailbox.hpp)
+  file(READ "csrc/${name}" text)
+  string(APPEND kernel_sources "{\"${name}\", R\"source(${text})source\"},\n")
+  set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS "csrc/${name}")
+endforeach()
+file(CONFIGURE OUTPUT device_sources.cpp @ONLY CONTENT [[
+#include "ops/device_sources.hpp"
+std::vector<std::pair<std::string_view, std::string_view>> symmem::ops::kernel_sources() {
+  return {@kernel_sources@};
+}
+]])
+target_sources(symmem_ops PRIVATE "${PROJECT_BINARY_DIR}/device_sources.cpp")
 
 if(SYMMEM_PYTHON)
   find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)

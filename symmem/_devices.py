@@ -4,6 +4,7 @@ from typing import TypeAlias
 
 import torch
 
+from ._cuda import platform
 from ._errors import BackendUnavailableError, InvalidArgumentError
 
 DeviceLike: TypeAlias = torch.device | str | int | None
@@ -26,11 +27,27 @@ def parse(device: object) -> torch.device:
     return CPU if parsed.type == "cpu" else parsed
 
 
+def or_default(device: object) -> torch.device:
+    """As ``parse``; ``None`` is torch's default."""
+    return parse(torch.get_default_device() if device is None else device)
+
+
 def for_allocating(device: object) -> torch.device:
-    """One device; ``None`` is torch's default."""
-    parsed = parse(torch.get_default_device() if device is None else device)
-    if parsed.type == "cuda":
-        raise BackendUnavailableError('device "cuda" has no back end in this build')
+    """One device that exists; ``None`` is torch's default, and ``"cuda"`` its current GPU."""
+    parsed = or_default(device)
+    if parsed.type == "cpu":
+        return parsed
+    if why := platform.problem():
+        raise BackendUnavailableError(
+            f'device "{parsed}" cannot be used: {why}. `symmem doctor` says more.'
+        )
+    current = platform.current_device()
+    if parsed.index is None:
+        return torch.device("cuda", current)
+    if not 0 <= parsed.index < platform.device_count():
+        raise InvalidArgumentError(
+            f"device is {parsed}, but the last GPU is cuda:{platform.device_count() - 1}"
+        )
     return parsed
 
 

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 import torch
 
-from . import _C, _arguments, _dtypes, _groups, _heaps, _tensors
+from . import _C, _arguments, _dtypes, _groups, _heaps, _tensors, _uses
+from ._cuda import runtime as _gpu
 from ._errors import InvalidArgumentError
 from ._groups import GroupLike, verdict
 
@@ -15,6 +16,9 @@ class Handle:
     A handle does not keep memory alive, and neither does a raw pointer: keep the tensor. Tensors
     taken from a handle do. Once the allocation is released, methods and pointers raise
     ``StaleHandleError``.
+
+    On CUDA, barriers and signals are queued on the current stream. One that times out there is
+    raised by a later call.
     """
 
     __slots__ = ("__weakref__", "_native")
@@ -128,19 +132,32 @@ class Handle:
     def barrier(self, channel: int = 0, timeout_ms: int = 0) -> None:
         """Waits for all ranks of the group. A timeout of 0 means the configured one."""
         self._native.barrier(channel, timeout_ms)
+        if _uses.hooks:
+            _uses.note(self._native.id)
 
     def put_signal(self, dst_rank: int, channel: int = 0, timeout_ms: int = 0) -> None:
         """Signals ``dst_rank``, once it has taken the previous signal on this channel."""
         self._native.put_signal(dst_rank, channel, timeout_ms)
+        if _uses.hooks:
+            _uses.note(self._native.id)
 
     def wait_signal(self, src_rank: int, channel: int = 0, timeout_ms: int = 0) -> None:
         """Takes a signal from ``src_rank``. Its writes before the signal are visible afterwards."""
         self._native.wait_signal(src_rank, channel, timeout_ms)
+        if _uses.hooks:
+            _uses.note(self._native.id)
 
 
 def _in_bytes(storage_offset: object, dtype: object) -> int:
     elements = _arguments.extent(storage_offset, "storage_offset")
     return _arguments.extent(elements * _dtypes.checked(dtype).itemsize, "storage_offset")
+
+
+def join(address: int, offset: int, members: _C.Group) -> _C.Handle | None:
+    """The rendezvous of the allocation at ``address``, if there is one."""
+    if _gpu.current:
+        _gpu.current.before_rendezvous(address, members)
+    return _C.rendezvous(address, offset, members)
 
 
 def rendezvous(tensor: torch.Tensor, group: GroupLike = None) -> Handle:
@@ -152,7 +169,7 @@ def rendezvous(tensor: torch.Tensor, group: GroupLike = None) -> Handle:
     if not isinstance(tensor, torch.Tensor):
         error: Exception = TypeError(f"tensor must be a torch.Tensor, not {type(tensor).__name__}")
     elif (address := _tensors.storage_address(tensor)) and (
-        native := _C.rendezvous(address, int(tensor.storage_offset()) * tensor.itemsize, members)
+        native := join(address, int(tensor.storage_offset()) * tensor.itemsize, members)
     ):
         return Handle(native)
     else:

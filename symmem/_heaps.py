@@ -6,10 +6,11 @@ import threading
 import torch
 
 from . import _C, _devices, _machine
+from ._cuda import platform
 from ._errors import InvalidArgumentError
 from ._settings import DEFAULT_TIMEOUT, Settings
 
-_DLPACK_DEVICE_TYPES = {"cpu": 1, "cuda": 2}
+_DLPACK_CPU = 1
 
 _lock = threading.RLock()
 _heaps: dict[torch.device, _C.Heap] = {}
@@ -28,9 +29,8 @@ def of(device: torch.device) -> _C.Heap:
     """The device's heap, which may be closed."""
     with _lock:
         if device not in _heaps:
-            _heaps[device] = _C.Heap(
-                str(device), _DLPACK_DEVICE_TYPES[device.type], device.index or 0
-            )
+            kind = _DLPACK_CPU if device.type == "cpu" else platform.DLPACK_DEVICE_TYPE
+            _heaps[device] = _C.Heap(str(device), kind, device.index or 0)
         return _heaps[device]
 
 

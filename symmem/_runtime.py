@@ -3,10 +3,14 @@
 import time
 from collections.abc import Callable
 from datetime import timedelta
+from functools import partial
 
 import torch
 
 from . import _C, _accounting, _arguments, _devices, _groups, _heaps
+from ._cuda import libraries as _libraries
+from ._cuda import runtime as _gpu
+from ._cuda import start as _start
 from ._devices import DeviceLike
 from ._errors import InUseError, InvalidArgumentError, PeerLostError, SymmemError
 from ._groups import verdict
@@ -34,13 +38,31 @@ def init(
             Otherwise ``SYMMEM_HEAP_LIMIT``, or the memory that the process may use.
         timeout: the seconds that a wait for a peer may last. Otherwise ``SYMMEM_TIMEOUT``, or 600.
         strict: apply the GPU's rules on the CPU too. Otherwise ``SYMMEM_STRICT``.
+
+    On CUDA it is collective over the world.
     """
-    open_heap(_devices.for_allocating(device), Settings.from_arguments(heap_limit, timeout, strict))
+    open_heap(_devices.or_default(device), Settings.from_arguments(heap_limit, timeout, strict))
 
 
 def open_heap(device: torch.device, settings: Settings | None = None) -> _C.Heap:
     """The device's heap, opened if need be."""
-    return _heaps.open_cpu(settings or Settings())
+    opener = _heaps.open_cpu if device.type == "cpu" else partial(_start.open_heap, device)
+    return opener(settings or Settings())
+
+
+def prepare_to_allocate(device: object) -> tuple[_C.Heap, _C.Group | None]:
+    """The open heap, and the world if allocation is collective. On CUDA, so is this call."""
+    asked = _devices.or_default(device)
+    if asked.type == "cpu":
+        heap = _heaps.open_cpu(Settings())
+        options = heap.options
+        return heap, _groups.resolve(None) if options and options.collective else None
+    if _gpu.current is None:
+        _start.open_heap(asked, Settings())
+    assert _gpu.current is not None
+    world = _groups.resolve(None)
+    _gpu.current.admit(world, "empty", asked)
+    return _gpu.current.heap, world
 
 
 def settle(done: Callable[[], bool]) -> bool:
@@ -69,6 +91,8 @@ def collect_within(device: DeviceLike, timeout: float) -> None:
     except (SymmemError, TypeError) as error:
         verdict.refuse(world, "collect", error, timeout)
     for heap in heaps:
+        if _gpu.current and heap is _gpu.current.heap:
+            _gpu.current.admit(world, "collect")
         heap.collect(world, timeout)
 
 
@@ -85,6 +109,8 @@ def finalize() -> None:
     reports = {"this rank": held}
     try:
         if not (candidate := _groups.resolve(None)).spoiled:
+            if _gpu.current and not _gpu.current.heap.bound_elsewhere(candidate):
+                _gpu.current.admit(candidate, "finalize")
             gathered = candidate.gather("finalize", held.encode(), timeout)
             reports = {f"rank {rank}": report.decode() for rank, report in enumerate(gathered)}
             world = candidate
@@ -106,6 +132,8 @@ def finalize() -> None:
             except PeerLostError:
                 world = None
         _heaps.close(heap, together=together)
+        if _gpu.current and heap is _gpu.current.heap:
+            _start.closed(together=together)
     _groups.forget_all()
     _heaps.drop_node()
 
@@ -113,7 +141,7 @@ def finalize() -> None:
 def get_backend(device: DeviceLike) -> str | None:
     """``"HOST"``, ``"NVSHMEM"``, or ``None`` where no back end can run. Never raises."""
     try:
-        kind = _devices.parse(torch.get_default_device() if device is None else device).type
+        kind = _devices.or_default(device).type
     except (SymmemError, TypeError):
         return None
     if kind == "cpu":
@@ -123,7 +151,7 @@ def get_backend(device: DeviceLike) -> str | None:
 
 def is_nvshmem_available() -> bool:
     """Whether the NVSHMEM back end can run here. Never raises, and never communicates."""
-    return False
+    return _libraries.problem() is None
 
 
 def set_backend(name: str) -> None:

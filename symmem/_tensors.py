@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from . import _C, _arguments, _devices, _dtypes, _groups, _runtime
+from . import _C, _arguments, _dtypes, _runtime
 from ._devices import DeviceLike
 from ._errors import InUseError, InvalidArgumentError, SymmemError
 from ._groups import verdict
@@ -23,15 +23,13 @@ _C.set_library_folders(
 
 
 def _allocate(sizes: object, dtype: object, device: object, fill: object = None) -> torch.Tensor:
-    heap = _runtime.open_heap(_devices.for_allocating(device))
-    options = heap.options
-    world = _groups.resolve(None) if options and options.collective else None
+    heap, world = _runtime.prepare_to_allocate(device)
     try:
         checked = _dtypes.checked(torch.get_default_dtype() if dtype is None else dtype)
         shape = _arguments.shape(_no_default(sizes, "size"), checked, "size")
         pattern = None if fill is None else _bytes_of(fill, checked)
     except (SymmemError, TypeError) as error:
-        if options and world:
+        if world and (options := heap.options):
             verdict.refuse(world, "empty", error, options.timeout)
         raise
     tensor = _dtypes.restored(_C.allocate(heap, shape, checked, world), checked)

@@ -6,7 +6,10 @@
 #include "bindings/errors.hpp"
 #include "bindings/groups.hpp"
 #include "bindings/heaps.hpp"
+#include "bindings/nvshmem.hpp"
+#include "bindings/site.hpp"
 #include "bindings/tensors.hpp"
+#include "ops/device_signals.hpp"
 #include "ops/host_signals.hpp"
 
 namespace symmem::bindings {
@@ -22,6 +25,7 @@ Handle::Handle(const Lease& lease, const Rendezvous& joined, const Group& group,
       pad_size(lease->pad_size),
       offset(view_offset),
       timeout(timeout_of(*heap)),
+      on_gpu(heap->device_type() != "cpu"),
       rendezvous_(&joined) {}
 
 Lease Handle::lease() const {
@@ -106,7 +110,11 @@ void signal(const Handle& handle, py::handle channel, py::handle timeout_ms, con
   const std::int64_t number = to_integer(channel, "channel");
   PythonCaller caller(handle.to_timeout(timeout_ms));
   const Lease lease = handle.lease();
-  action(ops::HostSignals(lease, handle.rendezvous(lease), number, caller));
+  const Rendezvous& joined = handle.rendezvous(lease);
+  if (!handle.on_gpu) return action(ops::HostSignals(lease, joined, number, caller));
+  const char* site = find_site();
+  action(ops::DeviceSignals(lease, joined, number, current_stream(DeviceHeap::of(lease)),
+                            site ? site : "<unknown>", caller));
 }
 
 }  // namespace

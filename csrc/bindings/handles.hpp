@@ -33,6 +33,7 @@ struct Handle {
   std::size_t pad_size;
   std::size_t offset;
   Seconds timeout;
+  bool on_gpu;
 
  private:
   const Rendezvous* rendezvous_;

@@ -1,0 +1,138 @@
+#include "nvshmem/backend.hpp"
+
+#include <algorithm>
+
+namespace symmem::nvshmem {
+namespace {
+
+constexpr std::size_t kTablesInSlab = 256;
+constexpr auto kWorkspace = static_cast<std::ptrdiff_t>(Session::kWorkspaceBytes);
+
+/// 16 bytes for each channel and rank: as many as a default pad holds, and at least 4 channels.
+std::size_t link_bytes(std::size_t ranks) {
+  return round_up(16 * std::max<std::size_t>(2304, 4 * ranks), 512);
+}
+
+}  // namespace
+
+Tables::Tables(Device& device, std::size_t ranks, Heap& accountant)
+    : device_(device), accountant_(accountant), table_bytes_(2 * ranks * sizeof(void*)) {
+  grow();
+}
+
+Tables::~Tables() { accountant_.add_overhead(-static_cast<std::ptrdiff_t>(count_ * table_bytes_)); }
+
+void Tables::GiveBack::operator()(std::byte* table) const noexcept {
+  const std::scoped_lock lock(tables->mutex_);
+  tables->spare_.push_back(table);
+}
+
+Tables::Table Tables::take() {
+  for (;; grow()) {
+    const std::scoped_lock lock(mutex_);
+    if (spare_.empty()) continue;
+    std::byte* table = spare_.back();
+    spare_.pop_back();
+    return {table, {this}};
+  }
+}
+
+void Tables::grow() {
+  std::byte* slab = device_.allocate(kTablesInSlab * table_bytes_);
+  std::unique_lock lock(mutex_);
+  spare_.reserve(count_ + kTablesInSlab);  // Room for all, so that giving back never allocates.
+  count_ += kTablesInSlab;
+  for (std::size_t i = 0; i < kTablesInSlab; ++i) spare_.push_back(slab + (i * table_bytes_));
+  lock.unlock();
+  accountant_.add_overhead(static_cast<std::ptrdiff_t>(kTablesInSlab * table_bytes_));
+}
+
+CudaBackend::CudaBackend(std::shared_ptr<Session> session, bool networked, Heap& accountant)
+    : session_(std::move(session)),
+      accountant_(accountant),
+      link_bytes_(networked ? link_bytes(session_->mapped().size()) : 0),
+      reach_(std::hash<std::vector<bool>>{}(session_->mapped())),
+      tables_(session_->device(), session_->mapped().size(), accountant) {
+  accountant_.add_overhead(kWorkspace);
+}
+
+CudaBackend::~CudaBackend() {
+  session_->abandon();
+  accountant_.add_overhead(-kWorkspace);
+}
+
+std::size_t CudaBackend::heap_bytes() const noexcept {
+  return session_->backed_bytes() - Session::kWorkspaceBytes;
+}
+
+Block CudaBackend::reserve(std::size_t size) {
+  std::byte* base = session_->allocate(size + link_bytes_);
+  if (base) return {.base = base, .size = size};
+  throw Error(ErrorKind::out_of_memory, "NVSHMEM's heap is full (see NVSHMEM_SYMMETRIC_SIZE)");
+}
+
+void CudaBackend::zero(std::byte* begin, std::size_t size, Caller& caller) {
+  caller.will_block();
+  session_->device().zero(begin, size);
+  // The links are the network's share of the pad.
+  const std::span<std::byte> links = session_->block_at(begin).last(link_bytes_);
+  session_->device().zero(links.data(), links.size());
+}
+
+Ticket CudaBackend::share(Block& /*block*/, bool /*keep*/) { return {{reach_}}; }
+
+std::unique_ptr<Mapping> CudaBackend::map(const Block& block, std::size_t pad_offset,
+                                          const Group& group, std::span<const Ticket> tickets,
+                                          Caller& caller) {
+  caller.will_block();
+  auto mapping = std::make_unique<CudaMapping>();
+  mapping->session = session_.get();
+  mapping->links = {block.base + block.size, link_bytes_};
+  {
+    const Session::Entry nvshmem(*session_);
+    for (int rank = 0; rank < group.size(); ++rank) {
+      const int pe = mapping->pes.emplace_back(group.world_rank(rank));
+      if (static_cast<std::size_t>(pe) >= session_->mapped().size()) {
+        throw Error(ErrorKind::usage, "rank ", pe, " is outside NVSHMEM's world");
+      }
+      auto* base = static_cast<std::byte*>(nvshmem->pointer(block.base, pe));
+      mapping->buffers.push_back(rank == group.rank() ? block.base : base);
+      mapping->pads.push_back(base ? mapping->buffers.back() + pad_offset : nullptr);
+    }
+    if (const std::optional<Team> team = session_->team_of(group)) {
+      mapping->multicast = nvshmem->multicast_pointer(*team, block.base);
+    }
+  }
+  // Ranks that reach the same set of peers reach the same members.
+  mapping->all_mapped =
+      std::ranges::count(mapping->buffers, nullptr) == 0 &&
+      std::ranges::all_of(tickets, [&](const Ticket& each) { return each.words[0] == reach_; });
+
+  std::vector<std::byte*> both = mapping->buffers;
+  both.insert(both.end(), mapping->pads.begin(), mapping->pads.end());
+  mapping->table = tables_.take();
+  session_->device().upload(mapping->table.get(), std::as_bytes(std::span(both)));
+  mapping->buffers_on_device = mapping->table.get();
+  mapping->pads_on_device = mapping->table.get() + (mapping->buffers.size() * sizeof(void*));
+  return mapping;
+}
+
+// This runs in a tensor's deleter, so it must not call CUDA: any call might wait, or spoil a graph
+// that is being captured.
+void CudaBackend::release(Block& /*block*/, bool /*keep*/) noexcept {
+  released_.store(true, std::memory_order_relaxed);
+}
+
+void CudaBackend::quiesce(Caller& caller) {
+  // Nobody knows which streams have used a block, so all of them are waited for.
+  if (!released_.exchange(false, std::memory_order_relaxed)) return;
+  try {
+    session_->drain(caller);
+    session_->check_faults();
+  } catch (...) {
+    released_.store(true, std::memory_order_relaxed);
+    throw;
+  }
+}
+
+}  // namespace symmem::nvshmem

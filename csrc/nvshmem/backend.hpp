@@ -1,0 +1,82 @@
+// The back end for device="cuda": blocks from NVSHMEM, for a collective Heap.
+#pragma once
+
+#include "core/heap.hpp"
+#include "nvshmem/session.hpp"
+
+namespace symmem::nvshmem {
+
+/// The arrays of peer pointers that kernels read. They are cut from slabs, so that giving one back,
+/// which happens under the heap's mutex, is no CUDA call.
+class Tables {
+ public:
+  /// Each has room for two pointers a rank. Slabs show as internal in `accountant`.
+  Tables(Device& device, std::size_t ranks, Heap& accountant);
+  Tables(const Tables&) = delete;
+  Tables& operator=(const Tables&) = delete;
+  ~Tables();
+
+  struct GiveBack {
+    Tables* tables;
+    void operator()(std::byte* table) const noexcept;
+  };
+  using Table = std::unique_ptr<std::byte, GiveBack>;
+
+  Table take();
+
+ private:
+  void grow();
+
+  Device& device_;
+  Heap& accountant_;
+  const std::size_t table_bytes_;
+  std::mutex mutex_;  // Guards the rest.
+  std::size_t count_ = 0;
+  std::vector<std::byte*> spare_;
+};
+
+class CudaMapping final : public Mapping {
+ public:
+  Session* session = nullptr;
+  std::vector<int> pes;  ///< NVSHMEM's number for each rank of the group.
+  /// Whether every member has addresses for every other. All members get the same answer.
+  bool all_mapped = false;
+  /// Behind the block, if the world has peers that only the network reaches: their signals' state.
+  std::span<std::byte> links;
+  Tables::Table table{nullptr, {}};
+};
+
+class CudaBackend final : public Backend {
+ public:
+  /// `networked` says whether any rank of the world lacks addresses for another.
+  CudaBackend(std::shared_ptr<Session> session, bool networked, Heap& accountant);
+  CudaBackend(const CudaBackend&) = delete;
+  CudaBackend& operator=(const CudaBackend&) = delete;
+  ~CudaBackend() override;
+
+  /// NVSHMEM's own unit.
+  [[nodiscard]] std::size_t granule() const noexcept override { return 512; }
+  [[nodiscard]] std::size_t heap_bytes() const noexcept override;
+  void make_room(std::size_t size) override { session_->check_room(size + link_bytes_); }
+  Block reserve(std::size_t size) override;
+  void free(const Block& block) noexcept override { session_->free(block.base); }
+  void zero(std::byte* begin, std::size_t size, Caller& caller) override;
+  Ticket share(Block& block, bool keep) override;
+  std::unique_ptr<Mapping> map(const Block& block, std::size_t pad_offset, const Group& group,
+                               std::span<const Ticket> tickets, Caller& caller) override;
+  void release(Block& block, bool keep) noexcept override;
+  void quiesce(Caller& caller) override;
+  void shut_down() noexcept override { session_->end(); }
+
+ private:
+  const std::shared_ptr<Session> session_;
+  Heap& accountant_;
+  const std::size_t link_bytes_;
+  const std::uint64_t reach_;
+  Tables tables_;
+  // Whether a block has been released since the device was last drained. Relaxed: the heap's mutex
+  // orders a release before the vote that reports it.
+  std::atomic<bool> released_{false};
+};
+
+}  // namespace symmem::nvshmem

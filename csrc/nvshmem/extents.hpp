@@ -1,0 +1,41 @@
+// What symmem knows of NVSHMEM's heap, which has no call that says how much room it has.
+//
+// That heap is one range of addresses, served first fit. When nothing fits, it grows by the whole
+// request, rounded up to a granule, and never shrinks. Growth that fails ends the process.
+#pragma once
+
+#include <cstddef>
+#include <map>
+#include <span>
+#include <vector>
+
+namespace symmem::nvshmem {
+
+/// Not thread-safe.
+class Extents {
+ public:
+  /// Notes a block, and that the heap is backed at least as far as `backed_to`.
+  void add(std::span<std::byte> block, const std::byte* backed_to);
+  void remove(std::byte* base) noexcept { blocks_.erase(base); }
+
+  /// The block that includes `address`, which one must.
+  [[nodiscard]] std::span<std::byte> block_at(std::byte* address) const noexcept;
+
+  /// In address order, which is the same on every rank.
+  [[nodiscard]] std::vector<std::byte*> bases() const;
+
+  /// Whether `size` bytes fit without growth, provided that nobody else allocates from the heap.
+  [[nodiscard]] bool has_gap(std::size_t size) const noexcept;
+
+  /// A lower bound on the heap's physical size.
+  [[nodiscard]] std::size_t backed_bytes() const noexcept {
+    return static_cast<std::size_t>(end_ - begin_);
+  }
+
+ private:
+  std::map<std::byte*, std::size_t> blocks_;
+  const std::byte* begin_ = nullptr;
+  const std::byte* end_ = nullptr;
+};
+
+}  // namespace symmem::nvshmem

@@ -1,0 +1,89 @@
+#include "nvshmem/libraries.hpp"
+
+#include <dlfcn.h>
+
+#include "core/error.hpp"
+
+namespace symmem::nvshmem {
+namespace {
+
+class SharedObject {
+ public:
+  explicit SharedObject(const std::string& path)
+      : path_(path), handle_(::dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL | RTLD_NODELETE)) {
+    if (!handle_) throw Error(ErrorKind::backend_unavailable, "cannot load ", ::dlerror());
+  }
+  SharedObject(const SharedObject&) = delete;
+  SharedObject& operator=(const SharedObject&) = delete;
+  ~SharedObject() { ::dlclose(handle_); }
+
+  template <class Signature>
+  void find(Signature*& function, const char* symbol) const {
+    function = reinterpret_cast<Signature*>(::dlsym(handle_, symbol));
+    if (function) return;
+    throw Error(ErrorKind::backend_unavailable, path_, " is too old: it has no ", symbol);
+  }
+
+ private:
+  std::string path_;
+  void* handle_;
+};
+
+#define SYMMEM_FIND(member, symbol, ...) object.find(calls.member, #symbol);
+
+std::string name_of(const DriverCalls& calls, int result) {
+  const char* name = nullptr;
+  return calls.error_name(result, &name) == 0 && name ? name : cat("error ", result);
+}
+
+DriverCalls open_driver() {
+  const SharedObject object("libcuda.so.1");
+  DriverCalls calls;
+  SYMMEM_DRIVER_CALLS(SYMMEM_FIND)
+  if (const int result = calls.init(0); result != 0) {
+    throw Error(ErrorKind::backend_unavailable,
+                "the CUDA driver does not start: ", name_of(calls, result));
+  }
+  return calls;
+}
+
+}  // namespace
+
+const DriverCalls& driver() {
+  static const DriverCalls calls = open_driver();
+  return calls;
+}
+
+void check(int result, const char* doing) {
+  if (result == 0) return;
+  throw Error(result == kOutOfMemory ? ErrorKind::out_of_memory : ErrorKind::backend_unavailable,
+              "CUDA failed while ", doing, ": ", name_of(driver(), result));
+}
+
+DeviceFacts describe_device(int ordinal) {
+  constexpr const char* kDoing = "describing the device";
+  constexpr int kLength = 256;
+  const DriverCalls& cuda = driver();
+  int device = 0;
+  int major = 0;
+  int minor = 0;
+  std::size_t memory = 0;
+  std::array<char, kLength + 1> name{};
+  std::array<char, kLength + 1> bus{};
+  check(cuda.device(&device, ordinal), "looking for the device");
+  check(cuda.device_name(name.data(), kLength, device), kDoing);
+  check(cuda.device_bus(bus.data(), kLength, device), kDoing);
+  check(cuda.device_attribute(&major, kCapabilityMajor, device), kDoing);
+  check(cuda.device_attribute(&minor, kCapabilityMinor, device), kDoing);
+  check(cuda.device_memory(&memory, device), kDoing);
+  return {name.data(), bus.data(), (10 * major) + minor, memory};
+}
+
+NvshmemCalls open_nvshmem(const std::string& path) {
+  const SharedObject object(path);
+  NvshmemCalls calls;
+  SYMMEM_NVSHMEM_CALLS(SYMMEM_FIND)
+  return calls;
+}
+
+}  // namespace symmem::nvshmem

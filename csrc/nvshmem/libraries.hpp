@@ -1,0 +1,29 @@
+// The CUDA driver and NVSHMEM's host library, opened at run time. Neither is ever closed, since
+// both keep threads of their own.
+#pragma once
+
+#include <string>
+
+#include "nvshmem/abi.hpp"
+
+namespace symmem::nvshmem {
+
+/// The process's driver, initialised. Throws `backend_unavailable` if there is none.
+const DriverCalls& driver();
+
+/// Throws unless a driver call succeeded. `doing` completes "CUDA failed while ...".
+void check(int result, const char* doing);
+
+struct DeviceFacts {
+  std::string name;
+  std::string bus;  ///< Equal for processes on one host that use the same card.
+  int capability;   ///< Such as 90.
+  std::size_t memory;
+};
+
+DeviceFacts describe_device(int ordinal);
+
+/// Opens NVSHMEM's host library, which starts nothing. Throws `backend_unavailable`.
+NvshmemCalls open_nvshmem(const std::string& path);
+
+}  // namespace symmem::nvshmem

@@ -1,0 +1,313 @@
+#include "nvshmem/session.hpp"
+
+#include <algorithm>
+#include <future>
+#include <numeric>
+#include <utility>
+
+namespace symmem::nvshmem {
+namespace {
+
+/// Growth also takes page tables and the transports' registrations.
+constexpr std::size_t kGrowthMargin = std::size_t{32} << 20U;
+
+/// Set if a bootstrap has outlasted its caller: its thread may hold NVSHMEM's lock for ever.
+/// Relaxed, since it guards no data.
+std::atomic<bool> bootstrap_stuck{false};
+
+/// Runs `work`, which cannot be interrupted, on a thread of its own, and says whether it finished
+/// within the caller's timeout. `inspect` may throw to give up. The thread is then left to itself.
+template <class Work, class Inspect>
+bool finishes(Work work, Caller& caller, const Inspect& inspect) {
+  caller.will_block();
+  std::packaged_task<void()> task(std::move(work));
+  std::future<void> done = task.get_future();
+  std::thread thread(std::move(task));
+  const Clock::time_point start = Clock::now();
+  try {
+    while (done.wait_for(std::chrono::milliseconds(20)) != std::future_status::ready) {
+      caller.check_interrupt();
+      inspect();
+      if (Clock::now() - start > caller.timeout()) {
+        thread.detach();
+        return false;
+      }
+    }
+  } catch (...) {
+    thread.detach();
+    throw;
+  }
+  thread.join();
+  done.get();
+  return true;
+}
+
+std::vector<int> members_of(const Group& group) {
+  std::vector<int> members(static_cast<std::size_t>(group.size()));
+  for (int rank = 0; int& member : members) member = group.world_rank(rank++);
+  return members;
+}
+
+/// Keeps the device's resources until the process ends: freeing them could wait for a kernel.
+void keep_for_ever(std::shared_ptr<Device> device) noexcept {
+  union Immortal {
+    std::shared_ptr<Device> kept;
+    ~Immortal() {}  // NOLINT(modernize-use-equals-default): a union's would be deleted.
+  };
+  const Immortal immortal{std::move(device)};
+}
+
+}  // namespace
+
+Session::Session(const NvshmemCalls& calls, std::shared_ptr<Device> device, const Growth& growth)
+    : calls_(calls), device_(std::move(device)), growth_(growth) {
+  if (bootstrap_stuck.load(std::memory_order_relaxed)) {
+    throw Error(ErrorKind::backend_unavailable,
+                "an earlier NVSHMEM bootstrap in this process never returned; restart the process");
+  }
+}
+
+Session::~Session() {
+  if (joined_ || birthplace_.inherited()) keep_for_ever(std::move(device_));
+}
+
+void Session::join(const UniqueId& id, int rank, int ranks, Caller& caller) {
+  const auto bootstrap = [calls = calls_, device = device_, id, rank, ranks] {
+    const std::scoped_lock lock(Entry::serial);
+    const Device::Scope scope(*device);
+    InitAttributes attributes;
+    int result = calls.set_unique_id(rank, ranks, &id, &attributes);
+    if (result == 0) result = calls.init(kInitWithUniqueId, &attributes);
+    // Some releases return 0 though they could not set the device up.
+    const int status = calls.status();
+    if (result == 0 && status >= static_cast<int>(Status::ready)) return;
+    throw Error(ErrorKind::backend_unavailable, "NVSHMEM ",
+                status == static_cast<int>(Status::bootstrapped)
+                    ? "found its peers but could not set up the GPU"
+                    : "could not reach its peers",
+                " (result ", result, "); NVSHMEM_DEBUG=INFO makes it say why");
+  };
+  bootstrap_stuck.store(true, std::memory_order_relaxed);
+  try {
+    joined_ = finishes(bootstrap, caller, [] {});
+  } catch (const Error&) {
+    bootstrap_stuck.store(false, std::memory_order_relaxed);
+    throw;
+  }
+  if (!joined_) {
+    throw Error(
+        ErrorKind::backend_unavailable, "NVSHMEM's bootstrap did not finish within ",
+        caller.timeout().count(),
+        " s; NVSHMEM_BOOTSTRAP_UID_SOCK_IFNAME must name an interface that all ranks reach");
+  }
+  bootstrap_stuck.store(false, std::memory_order_relaxed);
+  limited_ = calls_.status() == static_cast<int>(Status::limited);
+}
+
+void Session::start(std::shared_ptr<Group> world, std::function<std::optional<int>()> find_dead) {
+  workspace_ = allocate(kWorkspaceBytes);
+  if (!workspace_) {
+    throw Error(ErrorKind::out_of_memory, "NVSHMEM's heap has no room for a workspace of ",
+                bytes_text(kWorkspaceBytes), " (see NVSHMEM_SYMMETRIC_SIZE)");
+  }
+  const Entry nvshmem(*this);
+  for (int pe = 0; pe < world->size(); ++pe) {
+    mapped_.push_back(nvshmem->pointer(workspace_, pe) != nullptr);
+  }
+  const std::scoped_lock lock(mutex_);
+  teams_.emplace(members_of(*world), kWorldTeam);
+  world_ = std::move(world);
+  find_dead_ = std::move(find_dead);
+}
+
+void Session::end() noexcept {
+  if (!joined_) return;
+  abandon();
+  collective_queued_.store(true, std::memory_order_relaxed);
+  finish_collectives();
+  {
+    const Entry nvshmem(*this);
+    // Both are in an order that all ranks share. Another library may keep NVSHMEM running, so its
+    // finalize cannot be left to return them.
+    for (const auto& [members, team] : teams_) {
+      if (team != kWorldTeam) nvshmem->destroy_team(team);
+    }
+    for (std::byte* base : extents_.bases()) nvshmem->free(base);
+    nvshmem->finalize();
+  }
+  joined_ = false;
+  device_.reset();
+}
+
+void Session::abandon() noexcept {
+  if (!device_ || birthplace_.inherited()) return;
+  // Relaxed: the kernels only need to see it in the end.
+  std::atomic_ref(device_->mailbox().cancelled).store(1, std::memory_order_relaxed);
+  std::shared_ptr<Group> world;  // Destroyed after the lock: that may run Python code.
+  const std::scoped_lock lock(mutex_);
+  world.swap(world_);
+  find_dead_ = nullptr;
+}
+
+std::optional<int> Session::dead_rank() const {
+  const std::scoped_lock lock(mutex_);
+  return find_dead_ ? find_dead_() : std::nullopt;
+}
+
+void Session::check_faults() {
+  Mailbox& mailbox = device_->mailbox();
+  // Acquire pairs with the kernel's release of the report; the release below hands the space back.
+  const std::atomic_ref state(mailbox.state);
+  if (state.load(std::memory_order_acquire) != Mailbox::kFull) return;
+  std::unique_lock lock(mutex_);
+  if (state.load(std::memory_order_acquire) != Mailbox::kFull) return;
+  const Blame blame = mailbox.blame;
+  const std::uint32_t late = mailbox.late_rank;
+  state.store(Mailbox::kEmpty, std::memory_order_release);
+  const auto named = named_groups_.find(blame.spoils);
+  const std::shared_ptr<Group> group =
+      named == named_groups_.end() ? nullptr : named->second.lock();
+  lock.unlock();
+
+  const std::optional<int> dead = dead_rank();
+  const Error fault(dead ? ErrorKind::peer_lost : ErrorKind::peer_timeout, blame.call, "(channel ",
+                    blame.channel, ") at ", blame.site, " failed on rank ", blame.rank, ": rank ",
+                    late, " did not answer within ", static_cast<double>(blame.timeout_ns) / 1e9,
+                    " s", dead ? cat(", and rank ", *dead, " of the world has exited") : "",
+                    ". The work queued after it ran without waiting, so discard its results.");
+  if (group) group->spoil(fault);
+  throw Error(fault);
+}
+
+void Session::check_usable() {
+  check_faults();
+  device_->check_health();
+  std::unique_lock lock(mutex_);
+  const std::shared_ptr<Group> world = world_;
+  lock.unlock();
+  if (world) world->check_unspoiled();
+  if (const std::optional<int> dead = dead_rank()) {
+    throw Error(ErrorKind::peer_lost, "rank ", *dead,
+                " exited or was killed, and NVSHMEM cannot go on without it");
+  }
+}
+
+std::uint64_t Session::name_for_faults(const std::shared_ptr<Group>& group) {
+  const std::scoped_lock lock(mutex_);
+  for (const auto& [name, known] : named_groups_) {
+    if (!known.owner_before(group) && !group.owner_before(known)) return name;
+  }
+  std::erase_if(named_groups_, [](const auto& entry) { return entry.second.expired(); });
+  named_groups_.emplace(++last_name_, group);
+  return last_name_;
+}
+
+void Session::drain(Caller& caller) {
+  const auto inspect = [this] {
+    const std::optional<int> dead = dead_rank();
+    if (!dead) return;
+    // Relaxed: the kernels only need to see it in the end.
+    std::atomic_ref(device_->mailbox().cancelled).store(1, std::memory_order_relaxed);
+    throw Error(ErrorKind::peer_lost, "rank ", *dead, " exited or was killed");
+  };
+  if (finishes([device = device_] { device->synchronize(); }, caller, inspect)) return;
+  throw Error(ErrorKind::peer_timeout, "the work queued on the GPU did not finish within ",
+              caller.timeout().count(),
+              " s; is it waiting for something that a peer does only after this call?");
+}
+
+void Session::check_room(std::size_t size) const {
+  if (growth_.fixed) return;
+  std::unique_lock lock(mutex_);
+  if (!growth_.shared && extents_.has_gap(size)) return;
+  const std::size_t backed = round_up(extents_.backed_bytes(), growth_.granule);
+  lock.unlock();
+
+  const std::size_t step = round_up(size, growth_.granule);
+  if (backed + step >= growth_.ceiling) {
+    throw Error(ErrorKind::out_of_memory, "NVSHMEM's heap of ", bytes_text(backed),
+                " would have to grow by ", bytes_text(step), ", and must stay under ",
+                bytes_text(growth_.ceiling), " (see NVSHMEM_MAX_MEMORY_PER_GPU)");
+  }
+  const std::size_t free = device_->free_memory();
+  if (step + kGrowthMargin > free / growth_.ranks_on_card) {
+    throw Error(
+        ErrorKind::out_of_memory, "NVSHMEM's heap would have to grow by ", bytes_text(step),
+        growth_.ranks_on_card > 1 ? cat(" for each of ", growth_.ranks_on_card, " ranks") : "",
+        ", and the GPU has ", bytes_text(free),
+        " free (torch.cuda.empty_cache() may release more)");
+  }
+}
+
+void Session::note_collective(bool captured) noexcept {
+  (captured ? collective_captured_ : collective_queued_).store(true, std::memory_order_relaxed);
+}
+
+/// The barrier inside malloc and free shares a counter with the collectives on streams. Every rank
+/// has queued the same ones by now, so they will finish.
+void Session::finish_collectives() noexcept {
+  if (!collective_queued_.exchange(false, std::memory_order_relaxed) &&
+      !collective_captured_.load(std::memory_order_relaxed)) {
+    return;
+  }
+  const Device::Scope scope(*device_);
+  driver().synchronize_context();  // The peers are committed, so a failure must not stop this rank.
+}
+
+std::byte* Session::allocate(std::size_t size) {
+  finish_collectives();
+  auto* base = static_cast<std::byte*>(Entry(*this)->malloc(size));
+  if (!base) return nullptr;
+  const std::byte* end = base + size;
+  const std::byte* backed_to = device_->end_of_mapping(end - 1);
+  // Growth leaves less than two granules beyond the block; anything more is not believed.
+  if (!backed_to || backed_to < end ||
+      (!growth_.fixed && static_cast<std::size_t>(backed_to - end) >= 2 * growth_.granule)) {
+    backed_to = end;
+  }
+  const std::scoped_lock lock(mutex_);
+  extents_.add({base, size}, backed_to);
+  return base;
+}
+
+void Session::free(std::byte* base) noexcept {
+  finish_collectives();
+  Entry(*this)->free(base);
+  const std::scoped_lock lock(mutex_);
+  extents_.remove(base);
+}
+
+std::span<std::byte> Session::block_at(std::byte* address) const {
+  const std::scoped_lock lock(mutex_);
+  return extents_.block_at(address);
+}
+
+std::size_t Session::backed_bytes() const noexcept {
+  const std::scoped_lock lock(mutex_);
+  return extents_.backed_bytes();
+}
+
+std::optional<Team> Session::team_of(const Group& group) const {
+  const std::vector<int> members = members_of(group);
+  const std::scoped_lock lock(mutex_);
+  const auto found = teams_.find(members);
+  return found == teams_.end() ? std::nullopt : std::optional(found->second);
+}
+
+std::size_t Session::teams_created() const {
+  const std::scoped_lock lock(mutex_);
+  return teams_.size() - 1;
+}
+
+bool Session::create_team(const Group& group, std::uint64_t id) {
+  TeamConfig config{.unique_id = id};
+  Team team = -1;
+  const int result =
+      Entry(*this)->create_team(&team, &config, kTeamConfigHasUniqueId, group.size(), group.rank());
+  if (result != 0 || team < 0) return false;
+  const std::scoped_lock lock(mutex_);
+  teams_.emplace(members_of(group), team);
+  return true;
+}
+
+}  // namespace symmem::nvshmem

@@ -1,0 +1,135 @@
+// One reference to NVSHMEM, from its bootstrap to its finalize, and everything made under it.
+#pragma once
+
+#include <atomic>
+#include <functional>
+#include <map>
+#include <optional>
+
+#include "core/group.hpp"
+#include "nvshmem/device.hpp"
+#include "nvshmem/extents.hpp"
+
+namespace symmem::nvshmem {
+
+/// How NVSHMEM's heap grows, as its options and the placement of ranks decide.
+struct Growth {
+  std::size_t granule;
+  std::size_t ceiling;
+  std::size_t ranks_on_card;  ///< They all grow at once.
+  bool fixed;                 ///< The heap never grows, and refuses harmlessly when it is full.
+  bool shared;                ///< Another library allocates from it too.
+};
+
+/// Nothing here checks that the ranks agree: each "collective" method must follow a round that has
+/// shown it. Callers drop the GIL before anything that enters NVSHMEM, whose lock may be held by a
+/// thread that waits for peers.
+///
+/// A session that is destroyed without `end` abandons what it holds, since NVSHMEM can give it back
+/// only together with all ranks.
+class Session {
+ public:
+  /// For staging what is not symmetric. A subgroup could not allocate it later by itself.
+  static constexpr std::size_t kWorkspaceBytes = std::size_t{16} << 20U;
+
+  /// NVSHMEM's calls, which it lets one thread make at a time, in the device's context.
+  class Entry {
+   public:
+    explicit Entry(const Session& session)
+        : calls_(session.calls_), lock_(serial), scope_(session.device()) {}
+    const NvshmemCalls* operator->() const noexcept { return &calls_; }
+
+   private:
+    friend class Session;
+    static inline std::mutex serial;
+    const NvshmemCalls& calls_;
+    std::scoped_lock<std::mutex> lock_;
+    Device::Scope scope_;
+  };
+
+  Session(const NvshmemCalls& calls, std::shared_ptr<Device> device, const Growth& growth);
+  Session(const Session&) = delete;
+  Session& operator=(const Session&) = delete;
+  ~Session();
+
+  /// Collective. Takes the reference, within the caller's timeout.
+  void join(const UniqueId& id, int rank, int ranks, Caller& caller);
+
+  /// Collective, once every rank has joined. `find_dead` names a rank that is known to have died.
+  void start(std::shared_ptr<Group> world, std::function<std::optional<int>()> find_dead);
+
+  /// Collective. Returns every block and team, the reference and the device.
+  void end() noexcept;
+
+  /// Ends this rank's waits on the device, and lets go of the world. Local; `end` may follow.
+  void abandon() noexcept;
+
+  [[nodiscard]] bool joined() const noexcept { return joined_; }
+  [[nodiscard]] bool limited() const noexcept { return limited_; }
+  [[nodiscard]] Device& device() const noexcept { return *device_; }
+  [[nodiscard]] std::byte* workspace() const noexcept { return workspace_; }
+
+  /// For each rank of the world, whether its memory has addresses here.
+  [[nodiscard]] const std::vector<bool>& mapped() const noexcept { return mapped_; }
+
+  /// Throws the timeout that a kernel has reported since the last call, if there is one.
+  void check_faults();
+
+  /// Throws if entering NVSHMEM could hang or end the process.
+  void check_usable();
+
+  /// A number by which a kernel's fault can name the group to spoil.
+  std::uint64_t name_for_faults(const std::shared_ptr<Group>& group);
+
+  /// Waits for every stream, within the caller's timeout.
+  void drain(Caller& caller);
+
+  /// Throws `out_of_memory` unless `allocate(size)` is safe.
+  void check_room(std::size_t size) const;
+
+  /// Collective. Null, on every rank, if the heap is full and NVSHMEM survives that.
+  std::byte* allocate(std::size_t size);
+  void free(std::byte* base) noexcept;
+
+  [[nodiscard]] std::span<std::byte> block_at(std::byte* address) const;
+  [[nodiscard]] std::size_t backed_bytes() const noexcept;
+
+  /// The team of the group's ranks, in its order. Groups of the same ranks share one.
+  [[nodiscard]] std::optional<Team> team_of(const Group& group) const;
+  [[nodiscard]] std::size_t teams_created() const;
+
+  /// Collective over the group, with an id from one member's `team_unique_id`. False if it fails.
+  bool create_team(const Group& group, std::uint64_t id);
+
+  /// A collective has been queued on a stream, or captured, so that it may run at any later time.
+  void note_collective(bool captured) noexcept;
+
+ private:
+  void finish_collectives() noexcept;
+  [[nodiscard]] std::optional<int> dead_rank() const;
+
+  const NvshmemCalls calls_;
+  std::shared_ptr<Device> device_;  // Shared only with a thread that outlasts its deadline.
+  const Growth growth_;
+  Birthplace birthplace_;
+
+  // Set by `join` and `start`, before any other thread can use the session.
+  bool joined_ = false;
+  bool limited_ = false;
+  std::byte* workspace_ = nullptr;
+  std::vector<bool> mapped_;
+
+  // Relaxed: callers order a collective and the next allocation themselves.
+  std::atomic<bool> collective_queued_{false};
+  std::atomic<bool> collective_captured_{false};
+
+  mutable std::mutex mutex_;  // Guards the rest. Never held while waiting.
+  std::shared_ptr<Group> world_;
+  std::function<std::optional<int>()> find_dead_;
+  Extents extents_;
+  std::map<std::vector<int>, Team> teams_;
+  std::map<std::uint64_t, std::weak_ptr<Group>> named_groups_;
+  std::uint64_t last_name_ = 0;
+};
+
+}  // namespace symmem::nvshmem

@@ -7,7 +7,9 @@ from fractions import Fraction
 
 from ._errors import InvalidArgumentError
 
-_QUANTITY = re.compile(r"\+?((?:\d[\d_]*\.?\d*|\.\d+)(?:e[+-]?\d{1,2})?)\s*([a-z]*)", re.ASCII)
+_QUANTITY = re.compile(
+    r"\+?((?:\d[\d_]{0,30}(?:\.\d{0,30})?|\.\d{1,30})(?:e[+-]?\d\d?)?)\s*([a-z]*)"
+)
 
 _BYTE_UNITS: dict[str, Fraction] = {"": Fraction(1)} | {
     unit: Fraction(scale)
@@ -48,7 +50,7 @@ def _positive(value: object, name: str, units: dict[str, Fraction], example: str
             amount = Fraction(value)
         elif math.isfinite(value):
             amount = Fraction(float(value))
-    elif (match := _QUANTITY.fullmatch(value.strip().lower()[:100])) and match[2] in units:
+    elif (match := _QUANTITY.fullmatch(value.strip().lower())) and match[2] in units:
         amount = Fraction(match[1].replace("_", "")) * units[match[2]]
     if amount <= 0:
         raise InvalidArgumentError(f"{name} is {value!r}; expected a positive {example}")

@@ -59,6 +59,9 @@ TensorOperand Operands::read(py::handle tensor, const char* name, bool written) 
     plain = tensor.attr("is_contiguous")().cast<bool>();
   } else if (operand.dtype->dlpack.code == dlpack::DataType::kComplex) {
     plain = plain && !tensor.attr("is_conj")().cast<bool>();
+  } else if (operand.nbytes == operand.dtype->itemsize) {
+    // The imaginary part of a conjugate is negated lazily, and contiguous only if it is this short.
+    plain = !tensor.attr("is_neg")().cast<bool>();
   }
   operand.on_gpu = described.device.type != dlpack::Device::kCpu;
   if (operand.nbytes == 0) {
@@ -98,8 +101,7 @@ void Operands::keep_apart(TensorOperand& input, const ops::Operand& output) {
 
 void Operands::write_back() const {
   for (const auto& [copy, target] : stand_ins_) {
-    // Through `data`, as a collective's own writes go: unseen by autograd and inference mode.
-    if (target) target.attr("data").attr("copy_")(copy);
+    if (target) py::module_::import("symmem._raw").attr("overwrite")(target, copy);
   }
 }
 

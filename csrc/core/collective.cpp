@@ -43,6 +43,7 @@ std::string Call::text() const {
   add(dtype);
   add(mode);
   if (root) add(cat("root ", *root));
+  if (terms.empty() && name.ends_with(')')) return std::string(name);  // It brought its own.
   return cat(name, "(", terms, ")");
 }
 

@@ -120,6 +120,23 @@ def test_ordinary_tensors_three_and_a_half_times_the_workspace(world):
     run_ranks(body, world)
 
 
+def test_tensors_that_are_not_what_their_memory_says():
+    def body(rank):
+        with torch.inference_mode():
+            frozen = torch.ones(4)[::2]
+        for tensor, total in [
+            (frozen, [2, 2]),
+            (torch.tensor([1j, 2j]).conj(), [-2j, -4j]),
+            (torch.tensor([3j]).conj().imag, [-6]),
+            (torch.ones(4, requires_grad=True)[::2], [2, 2]),
+        ]:
+            operand = tensor if rank == 0 else tensor.detach().clone()
+            _C.collectives.all_reduce(_groups.resolve(None), operand, "sum", 30.0)
+            assert operand.tolist() == total
+
+    run_ranks(body, 2)
+
+
 def test_views_overlaps_and_changing_partners():
     def body(rank):
         buffer = symmem.zeros(4, 100)

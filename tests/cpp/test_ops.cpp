@@ -1,0 +1,60 @@
+#include <random>
+
+#include "ops/collectives.hpp"
+#include "world.hpp"
+
+namespace symmem::test {
+namespace {
+
+using ops::Reduction;
+using ops::Scalar;
+
+/// The Python suite holds the fastest set to torch's results; this holds the others to the same.
+TEST(every_instruction_set_gives_the_same_bits) {
+  std::vector<decltype(&ops::find_reducer)> sets{ops::portable::find_reducer};
+#if defined(__x86_64__)
+  if (ops::avx2::supported()) sets.push_back(ops::avx2::find_reducer);
+#endif
+  std::mt19937 random(3);
+  constexpr std::size_t kBytes = 1000;
+  std::array<std::array<std::byte, kBytes>, 3> data{};
+  for (auto& input : data) {
+    // With this bit clear no float is a NaN, whose payload would depend on the operands' order.
+    for (std::byte& each : input) each = static_cast<std::byte>(random() & 0xbfU);
+  }
+  const std::array<const std::byte*, 3> inputs{data[0].data(), data[1].data(), data[2].data()};
+  for (int scalar = 0; scalar <= static_cast<int>(Scalar::u64); ++scalar) {
+    for (int reduction = 0; reduction <= static_cast<int>(Reduction::bxor); ++reduction) {
+      for (const std::size_t count : {2U, 3U}) {
+        const auto result = [&](auto find) {
+          std::vector<std::byte> out(kBytes);
+          const ops::Reducer reducer =
+              find(static_cast<Scalar>(scalar), static_cast<Reduction>(reduction));
+          if (reducer) reducer(std::array{out.data()}, std::span(inputs).first(count), kBytes);
+          return out;
+        };
+        for (const auto find : sets) CHECK(result(find) == result(ops::find_reducer));
+      }
+    }
+  }
+}
+
+TEST(all_reduce_stays_inside_its_operands) {
+  World(3).run([](Rank& rank) {
+    for (const std::size_t count : {0U, 1U, 1001U, 150001U}) {
+      std::vector<std::int32_t> plain(count, rank.number + 1);
+      Lease lease = rank.allocate(4 * count);
+      const std::span shared(reinterpret_cast<std::int32_t*>(lease.data()), count);
+      std::ranges::copy(plain, shared.begin());
+      const Call call{.name = "all_reduce", .nbytes = 4 * count};
+      const ops::Invocation invocation{rank.group, call, rank.caller};
+      const ops::Reducer sum = ops::find_reducer(Scalar::i32, Reduction::sum);
+      ops::all_reduce(invocation, {reinterpret_cast<std::byte*>(plain.data()), 4 * count}, sum);
+      ops::all_reduce(invocation, {lease.data(), 4 * count, rank.heap.lease(lease->id)}, sum);
+      CHECK(std::ranges::count(plain, 6) == std::ssize(plain) && std::ranges::equal(plain, shared));
+    }
+  });
+}
+
+}  // namespace
+}  // namespace symmem::test

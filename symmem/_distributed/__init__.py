@@ -1,1 +1,18 @@
-"""The "symmem" backend of torch.distributed. Importing this package registers it."""
+"""The ``"symmem"`` backend of torch.distributed. Importing this registers it.
+
+From the top: ``adapters`` are the classes that torch sees, and ``communicator`` turns their calls
+into ``forms``, which a ``scheduler`` keeps in order. A form runs over a ``transport``: shared
+memory on one host, or ``hosts``, which adds ``gloo``. Sends and receives go through ``messages``.
+"""
+
+import torch.distributed as dist
+
+from . import adapters
+
+
+def register() -> None:
+    """Also the ``torch.distributed.backends`` entry point, with which no import is needed."""
+    dist.Backend.register_backend(adapters.NAME, adapters.create, True, ["cpu"])
+
+
+register()

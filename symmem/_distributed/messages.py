@@ -1,0 +1,197 @@
+"""Sends and receives: over shared memory on one host, and over Gloo on several."""
+
+import abc
+import itertools
+import threading
+from dataclasses import dataclass
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from .. import _C
+from .._errors import InvalidArgumentError, PeerTimeoutError, SymmemError
+from . import threads
+from .gloo import FOREVER, Gloo, as_bytes
+from .transport import unusable
+from .work import Work
+
+
+@dataclass(slots=True)
+class _Message:
+    work: Work
+    #: The memory that travels.
+    buffer: Tensor
+    #: The tensor that a receive is for, if that is not contiguous.
+    target: Tensor | None
+
+
+class Messages(abc.ABC):
+    def __init__(self, rank: int, size: int) -> None:
+        self._rank = rank
+        self._size = size
+        self._tickets = itertools.count(1)
+        self._pending: dict[int, _Message] = {}
+
+    def post(self, sending: bool, tensor: Tensor, peer: int | None, tag: int, limit: float) -> Work:
+        """``limit`` is how long a wait may last before the message is given up."""
+        if problem := unusable(tensor):
+            raise InvalidArgumentError(problem)
+        if peer is not None and not 0 <= peer < self._size:
+            raise InvalidArgumentError(
+                f"the peer is {peer}, but the ranks are 0 to {self._size - 1}"
+            )
+        if not 0 <= tag < 2**31:
+            raise InvalidArgumentError(f"tag is {tag}; expected 0 to {2**31 - 1}")
+        ticket = next(self._tickets)
+
+        def wait(work: Work, timeout: float | None) -> None:
+            why = None
+            try:
+                if self._wait(ticket, timeout or limit):
+                    return
+                why = None if timeout else work.late(limit)
+            except BaseException:
+                why = PeerTimeoutError(f"{work.name} was interrupted")
+                raise
+            finally:
+                if why:
+                    self._withdraw(ticket, PeerTimeoutError(str(why).removeprefix(f"{name} ")))
+            if timeout:
+                raise work.late(timeout)
+
+        whom = "any rank" if peer is None else f"rank {peer}"
+        verb, way = ("send", "to") if sending else ("recv", "from")
+        name = f"{verb}({tensor.nbytes} bytes, {way} {whom}, tag {tag})"
+        work = Work(name, () if sending else (tensor,), wait)
+        plain = tensor.is_contiguous() and not (tensor.is_neg() or tensor.is_conj())
+        buffer = tensor if plain else _copy_of(tensor)
+        self._pending[ticket] = _Message(work, buffer, None if plain or sending else tensor)
+        try:
+            self._start(ticket, sending, buffer, peer, tag)
+        except SymmemError:
+            del self._pending[ticket]
+            raise
+        return work
+
+    def _finish(self, ticket: int, peer: int, error: Exception | None) -> None:
+        message = self._pending.pop(ticket)
+        work = message.work
+        if error:
+            error = type(error)(f"{work.name} failed on rank {self._rank}: {error}")
+        elif message.target is not None:
+            try:
+                with torch.inference_mode():
+                    message.target.copy_(message.buffer)
+            except RuntimeError as refusal:  # Its elements overlap.
+                error = InvalidArgumentError(f"{work.name} cannot write to its tensor: {refusal}")
+        del message
+        work.finish(error, peer)
+
+    @abc.abstractmethod
+    def _start(
+        self, ticket: int, sending: bool, buffer: Tensor, peer: int | None, tag: int
+    ) -> None:
+        """Sees to it that ``_finish`` is called."""
+
+    @abc.abstractmethod
+    def _wait(self, ticket: int, timeout: float) -> bool:
+        """Says whether the message ended in time."""
+
+    @abc.abstractmethod
+    def _withdraw(self, ticket: int, why: SymmemError) -> None: ...
+
+    @abc.abstractmethod
+    def close(self, why: SymmemError) -> None:
+        """Fails what is pending."""
+
+
+class SharedMessages(Messages):
+    def __init__(self, rank: int, size: int, messenger: _C.messages.Messenger) -> None:
+        super().__init__(rank, size)
+        self._messenger = messenger
+        self._serving = False
+
+    def _start(
+        self, ticket: int, sending: bool, buffer: Tensor, peer: int | None, tag: int
+    ) -> None:
+        if sending and peer is not None:
+            self._messenger.send(ticket, peer, tag, buffer.data_ptr(), buffer.nbytes)
+        else:
+            self._messenger.receive(ticket, peer, tag, buffer.data_ptr(), buffer.nbytes)
+        self._collect()
+        if not self._serving and self._pending:
+            self._serving = True
+            threads.start(self._serve)
+
+    def _serve(self) -> None:
+        while self._messenger.serve():
+            self._collect()
+        self._collect()
+
+    def _collect(self) -> None:
+        for outcome in self._messenger.take_outcomes():
+            self._finish(*outcome)
+
+    def _wait(self, ticket: int, timeout: float) -> bool:
+        ended = self._messenger.wait(ticket, timeout)
+        self._collect()
+        return ended
+
+    def _withdraw(self, ticket: int, why: SymmemError) -> None:
+        self._messenger.withdraw(ticket, why)
+        self._collect()
+
+    def close(self, why: SymmemError) -> None:
+        self._messenger.close(why)
+        self._collect()
+
+
+class GlooMessages(Messages):
+    """Only a blocking wait finds out that Gloo has finished a message, so each has a thread."""
+
+    def __init__(self, gloo: Gloo) -> None:
+        super().__init__(gloo.rank, gloo.size)
+        self._gloo = gloo
+        self._ended: dict[int, threading.Event] = {}
+
+    def _start(
+        self, ticket: int, sending: bool, buffer: Tensor, peer: int | None, tag: int
+    ) -> None:
+        if peer == self._rank:
+            raise InvalidArgumentError("a rank cannot be its own peer in a group on several hosts")
+
+        def start(backend: dist.ProcessGroup) -> dist.Work:
+            if peer is None:
+                return backend.recv_anysource([as_bytes(buffer)], tag)
+            return (backend.send if sending else backend.recv)([as_bytes(buffer)], peer, tag)
+
+        posted = [self._gloo.post(start)]
+        self._ended[ticket] = threading.Event()
+        threads.start(lambda posted=posted: self._watch(ticket, posted, peer))  # type: ignore[misc]
+
+    def _watch(self, ticket: int, posted: list[dist.Work], peer: int | None) -> None:
+        source, error = -1, None
+        try:
+            posted[0].wait(FOREVER)
+            source = posted[0]._source_rank() if peer is None else peer
+        except RuntimeError as raised:
+            error = self._gloo.failure(raised)
+        posted.clear()  # Gloo's Work holds the tensor.
+        self._finish(ticket, source, error)
+        self._ended.pop(ticket).set()
+
+    def _wait(self, ticket: int, timeout: float) -> bool:
+        ended = self._ended.get(ticket)
+        return ended is None or ended.wait(min(timeout, threading.TIMEOUT_MAX))
+
+    def _withdraw(self, ticket: int, why: SymmemError) -> None:
+        self._gloo.close(why, sever=True)
+
+    def close(self, why: SymmemError) -> None:
+        self._gloo.close(why, sever=bool(self._pending))
+
+
+@torch.inference_mode()
+def _copy_of(tensor: Tensor) -> Tensor:
+    return tensor.new_empty(tensor.shape).copy_(tensor)

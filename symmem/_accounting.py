@@ -2,7 +2,7 @@
 
 import collections
 import dataclasses
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 import torch
 
@@ -42,6 +42,8 @@ class AllocationRecord:
     site: str
     #: The innermost ``report_peak_memory`` phase in which it was made.
     phase: str | None
+    #: Under ``capture_stacks``: ``site``, and then the sites of its callers.
+    stack: tuple[str, ...] = ()
 
 
 def num_active_allocations(device: DeviceLike = None) -> int:
@@ -68,31 +70,64 @@ def active_allocations(device: DeviceLike = None) -> list[AllocationRecord]:
     return [record for record, snapshot in snapshots(device) if snapshot.state == "active"]
 
 
+def reserved_bytes() -> int:
+    return sum(heap.stats().reserved_bytes for heap in _heaps.matching(None))
+
+
 def snapshots(device: DeviceLike = None) -> Iterator[tuple[AllocationRecord, _C.Snapshot]]:
     """Active, pending and cached allocations alike, oldest first."""
     found = [(each, heap) for heap in _heaps.matching(device) for each in heap.snapshot()]
     for each, heap in sorted(found, key=lambda pair: pair[0].id):
-        dtype = getattr(torch, each.dtype)
-        where = torch.device(heap.device)
-        shape = tuple(each.shape)
-        yield (
-            AllocationRecord(
-                each.id, each.nbytes, shape, dtype, where, each.site, each.phase or None
-            ),
-            each,
-        )
+        yield _record(each, heap.device), each
 
 
-def describe(records: Iterable[AllocationRecord]) -> str:
-    """Indented lines, largest first; allocations that are alike share one."""
-    alike = collections.Counter(dataclasses.replace(record, id=0) for record in records)
-    ranked = sorted(alike.items(), key=lambda pair: -pair[0].nbytes * pair[1])
-    lines = [
-        f"  {f'{count} x ' if count > 1 else ''}{format_bytes(record.nbytes)} "
-        f"{_dtypes.name_of(record.dtype)}{list(record.shape)} on {record.device}, "
-        f"allocated at {record.site}{f' in phase {record.phase!r}' if record.phase else ''}"
-        for record, count in ranked[:_LINES_IN_A_LISTING]
-    ]
-    if rest := sum(count for _, count in ranked[_LINES_IN_A_LISTING:]):
-        lines.append(f"  and {count_of(rest, 'smaller allocation')}")
-    return "\n".join(lines)
+def record_of(life: _C.diagnostics.Life) -> AllocationRecord:
+    return _record(life, life.device)
+
+
+def _record(of: _C.Snapshot | _C.diagnostics.Life, device: str) -> AllocationRecord:
+    return AllocationRecord(
+        of.id,
+        of.nbytes,
+        tuple(of.shape),
+        getattr(torch, of.dtype),
+        torch.device(device),
+        of.site,
+        of.phase or None,
+        tuple(of.stack.splitlines()),
+    )
+
+
+def headline(record: AllocationRecord) -> str:
+    return (
+        f"{format_bytes(record.nbytes)} {_dtypes.name_of(record.dtype)}{list(record.shape)} "
+        f"on {record.device}, allocated at {record.site}"
+        f"{f' in phase {record.phase!r}' if record.phase else ''}"
+    )
+
+
+def listed(records: Iterable[AllocationRecord]) -> list[list[AllocationRecord]]:
+    """The groups of alike allocations that ``describe`` gives a line, largest first."""
+    alike = collections.defaultdict(list)
+    for record in records:
+        alike[dataclasses.replace(record, id=0)].append(record)
+    ranked = sorted(alike.values(), key=lambda group: -group[0].nbytes * len(group))
+    return ranked[:_LINES_IN_A_LISTING]
+
+
+def describe(
+    records: Iterable[AllocationRecord],
+    notes: Callable[[list[AllocationRecord]], list[str]] = lambda _: [],
+    indent: str = "  ",
+) -> str:
+    """Indented lines, largest first. Allocations that are alike share one, with its ``notes``."""
+    records = list(records)
+    groups = listed(records)
+    lines = []
+    for group in groups:
+        lines.append(f"{f'{len(group)} x ' if len(group) > 1 else ''}{headline(group[0])}")
+        lines += [f"    called from {site}" for site in group[0].stack[1:]]
+        lines += [f"  {note}" for note in notes(group)]
+    if rest := len(records) - sum(map(len, groups)):
+        lines.append(f"and {count_of(rest, 'smaller allocation')}")
+    return "\n".join(indent + line for line in lines)

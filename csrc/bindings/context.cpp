@@ -24,22 +24,52 @@ struct ThreadContext {
 thread_local ThreadContext context;
 
 std::size_t signal_pad_size = 9216;  // torch's default. The GIL guards it.
+int stacks_wanted = 0;               // Likewise.
+
+Labels current_labels() { return context.labels ? *context.labels : Labels{}; }
+
+void relabel(Labels labels) {
+  // Without labels, an allocation does not pay for sharing them.
+  const bool blank = labels.phase.empty() && !labels.persistent;
+  context.labels = blank ? nullptr : std::make_shared<const Labels>(std::move(labels));
+}
+
+Origin origin_in(const ThreadContext& thread, const char* dtype,
+                 std::span<const std::int64_t> shape) {
+  Origin origin{.dtype = dtype, .shape = {shape.begin(), shape.end()}, .labels = thread.labels};
+  if (const char* site = find_site()) origin.site = site;
+  if (stacks_wanted != 0) [[unlikely]] {
+    Labels labels = current_labels();
+    labels.stack = find_stack();
+    origin.labels = std::make_shared<const Labels>(std::move(labels));
+  }
+  return origin;
+}
 
 }  // namespace
+
+Origin origin_in_context(const char* dtype, std::span<const std::int64_t> shape) {
+  return origin_in(context, dtype, shape);
+}
 
 Request request_in_context(const Heap& heap, std::size_t nbytes, const char* dtype,
                            std::span<const std::int64_t> shape) {
   const ThreadContext& thread = context;
   Request request{
-      .nbytes = nbytes,
-      .pad_size = signal_pad_size,
-      .origin = {.dtype = dtype, .shape = {shape.begin(), shape.end()}, .labels = thread.labels}};
+      .nbytes = nbytes, .pad_size = signal_pad_size, .origin = origin_in(thread, dtype, shape)};
   for (const PoolInUse& pool : thread.pools) {
     if (pool.heap == &heap) request.pool = pool.id;
   }
-  if (const char* site = find_site()) request.origin.site = site;
   return request;
 }
+
+void set_phase(std::string phase) {
+  Labels labels = current_labels();
+  labels.phase = std::move(phase);
+  relabel(std::move(labels));
+}
+
+void want_stacks(bool wanted) noexcept { stacks_wanted += wanted ? 1 : -1; }
 
 void bind_context(py::module_& module) {
   module.def("set_library_folders", set_library_folders);
@@ -55,9 +85,9 @@ void bind_context(py::module_& module) {
   });
 
   module.def("set_persistent", [](bool persistent) {
-    Labels labels = context.labels ? *context.labels : Labels{};
+    Labels labels = current_labels();
     const bool previous = std::exchange(labels.persistent, persistent);
-    context.labels = std::make_shared<const Labels>(std::move(labels));
+    relabel(std::move(labels));
     return previous;
   });
 }

@@ -9,4 +9,13 @@ namespace symmem::bindings {
 Request request_in_context(const Heap& heap, std::size_t nbytes, const char* dtype,
                            std::span<const std::int64_t> shape);
 
+/// The part of that which describes the allocation. `dtype` must live as long as the process.
+Origin origin_in_context(const char* dtype, std::span<const std::int64_t> shape);
+
+/// Labels what the calling thread allocates from now on. Empty for no phase.
+void set_phase(std::string phase);
+
+/// While more calls have passed true than false, all threads' allocations note their stacks.
+void want_stacks(bool wanted) noexcept;
+
 }  // namespace symmem::bindings

@@ -1,8 +1,124 @@
 // Phases, traces and stacks.
-#include "bindings/bindings.hpp"
+#include <pybind11/stl.h>
+
+#include "bindings/context.hpp"
+#include "bindings/errors.hpp"
+#include "bindings/heaps.hpp"
+#include "bindings/site.hpp"
+#include "core/watch.hpp"
 
 namespace symmem::bindings {
+namespace {
 
-void bind_diagnostics(py::module_& module) { module.def_submodule("diagnostics"); }
+/// The allocation that a view from a handle holds, the rank of the world whose memory the view
+/// shows, and whether that is its signal pad.
+using View = std::tuple<AllocationId, int, bool>;
+
+std::optional<View> find_view(DeviceHeap& heap, std::uintptr_t address) {
+  const auto offset_in = [address](const std::byte* start) {
+    return start ? address - reinterpret_cast<std::uintptr_t>(start) : ~std::uintptr_t{0};
+  };
+  for (const Snapshot& snapshot : heap.snapshot()) {
+    const Lease lease = heap.lease(snapshot.id);
+    if (!lease) continue;
+    for (const Rendezvous* rendezvous : heap.all_rendezvous(lease)) {
+      const Mapping& mapping = *rendezvous->mapping;
+      for (std::size_t rank = 0; rank < mapping.buffers.size(); ++rank) {
+        const bool pad = offset_in(mapping.pads[rank]) < lease->pad_size;
+        if (pad || offset_in(mapping.buffers[rank]) <= lease->nbytes) {
+          return View{lease->id, rendezvous->group->world_rank(static_cast<int>(rank)), pad};
+        }
+      }
+    }
+  }
+  return std::nullopt;
+}
+
+py::object text_or_none(const char* text) { return text ? py::object(to_str(text)) : py::none(); }
+
+const Labels& labels_of(const Life& life) {
+  static const Labels none;
+  return life.origin.labels ? *life.origin.labels : none;
+}
+
+void bind_summary(py::module_& module) {
+  py::class_<Moment>(module, "Moment")
+      .def_readonly("nanoseconds", &Moment::nanoseconds)
+      .def_readonly("step", &Moment::step);
+
+  py::class_<Life>(module, "Life")
+      .def_readonly("id", &Life::id)
+      .def_readonly("nbytes", &Life::nbytes)
+      .def_readonly("device", &Life::device)
+      .def_readonly("born", &Life::born)
+      .def_readonly("used", &Life::used)
+      .def_readonly("released", &Life::released)
+      .def_property_readonly("site", [](const Life& of) { return to_str(of.origin.site); })
+      .def_property_readonly("dtype", [](const Life& of) { return of.origin.dtype; })
+      .def_property_readonly("shape", [](const Life& of) { return of.origin.shape; })
+      .def_property_readonly("phase", [](const Life& of) { return to_str(labels_of(of).phase); })
+      .def_property_readonly("stack", [](const Life& of) { return to_str(labels_of(of).stack); })
+      .def_property_readonly("persistent", [](const Life& of) { return labels_of(of).persistent; })
+      .def_property_readonly("use_site",
+                             [](const Life& of) { return text_or_none(of.last_use.site); })
+      .def_property_readonly("use_operation",
+                             [](const Life& of) { return text_or_none(of.last_use.operation); });
+
+  py::class_<Summary>(module, "Summary")
+      .def_readonly("now", &Summary::now)
+      .def_readonly("peak", &Summary::peak)
+      .def_readonly("peak_active", &Summary::peak_active)
+      .def_readonly("peak_reserved", &Summary::peak_reserved)
+      .def_readonly("dropped", &Summary::dropped)
+      .def("lives", [](const Summary& of) { return of.lives; })
+      .def("levels", [](const Summary& of) {
+        py::list levels;
+        for (const auto& [nanoseconds, symmetric, ordinary, reserved] : of.levels) {
+          levels.append(py::make_tuple(nanoseconds, symmetric, ordinary, reserved));
+        }
+        return levels;
+      });
+}
+
+// No Python runs under a Watch's mutex: a collection there could release a tensor, and deadlock.
+void bind_watch(py::module_& module) {
+  py::class_<Watch>(module, "Watch")
+      .def(py::init<std::size_t>())
+      .def("seed", [](Watch& watch, DeviceHeap& heap) { watch.seed(heap.device(), heap.stats()); })
+      .def("step",
+           [](Watch& watch, const std::vector<LifeId>& used, std::string operation) {
+             const Use use{find_site(), intern(std::move(operation))};
+             watch.edit([&](Journal& journal) { journal.step(used, use); });
+           })
+      .def("begin",
+           [](Watch& watch, LifeId id, std::size_t nbytes, std::string dtype,
+              const std::vector<std::int64_t>& shape, std::string device) {
+             Life life{.id = id,
+                       .nbytes = nbytes,
+                       .device = std::move(device),
+                       .origin = origin_in_context(intern(std::move(dtype)), shape)};
+             watch.edit([&](Journal& journal) { journal.begin(std::move(life)); });
+           })
+      .def("resize",
+           [](Watch& watch, LifeId id, std::size_t nbytes) {
+             watch.edit([&](Journal& journal) { journal.resize(id, nbytes); });
+           })
+      .def("end",
+           [](Watch& watch, LifeId id) { watch.edit([&](Journal& journal) { journal.end(id); }); })
+      .def("close", &Watch::close)
+      .def("summary", &Watch::summary);
+}
+
+}  // namespace
+
+void bind_diagnostics(py::module_& module) {
+  py::module_ diagnostics = module.def_submodule("diagnostics");
+  bind_summary(diagnostics);
+  bind_watch(diagnostics);
+  diagnostics.def("find_view", find_view);
+  diagnostics.def("find_site", [] { return text_or_none(find_site()); });
+  diagnostics.def("set_phase", [](const py::str& phase) { set_phase(to_string(phase)); });
+  diagnostics.def("want_stacks", want_stacks);
+}
 
 }  // namespace symmem::bindings

@@ -26,9 +26,13 @@ std::vector<std::string>& library_folders() {
   return *folders;
 }
 
-const char* intern(std::string site) {
-  static auto* const sites = new std::unordered_set<std::string>;
-  return sites->insert(std::move(site)).first->c_str();
+constexpr std::size_t kFramesInAStack = 32;
+
+/// torch.fx and Inductor write the code that they run. The user's line is the call into it.
+bool is_generated(py::handle frame, std::string_view file) {
+  const py::object name = py::dict(frame.attr("f_globals")).attr("get")("__name__");
+  return file.starts_with("<eval_with_key>") ||
+         (py::isinstance<py::str>(name) && to_string(name).starts_with("torch._inductor."));
 }
 
 int instruction_of(PyFrameObject* frame) {
@@ -51,22 +55,49 @@ const char* site_of(PyFrameObject* frame) {
   const std::string file = to_string(reinterpret_cast<PyCodeObject*>(code.ptr())->co_filename);
   const bool library = std::ranges::any_of(
       library_folders(), [&](const std::string& folder) { return file.starts_with(folder); });
-  const char* site = library ? nullptr : intern(cat(file, ":", PyFrame_GetLineNumber(frame)));
+  const char* site = library || is_generated(reinterpret_cast<PyObject*>(frame), file)
+                         ? nullptr
+                         : intern(cat(file, ":", PyFrame_GetLineNumber(frame)));
   Py_XDECREF(std::exchange(entry, {code.release().ptr(), instruction, site}).code);
   return site;
+}
+
+/// Passes the user's sites to `visit`, innermost first, for as long as it returns true.
+template <class Visit>
+void visit_sites(const Visit& visit) {
+  auto frame = py::reinterpret_borrow<py::object>(reinterpret_cast<PyObject*>(PyEval_GetFrame()));
+  while (frame) {
+    auto* current = reinterpret_cast<PyFrameObject*>(frame.ptr());
+    if (const char* site = site_of(current); site && !visit(site)) return;
+    frame =
+        py::reinterpret_steal<py::object>(reinterpret_cast<PyObject*>(PyFrame_GetBack(current)));
+  }
 }
 
 }  // namespace
 
 const char* find_site() {
-  auto frame = py::reinterpret_borrow<py::object>(reinterpret_cast<PyObject*>(PyEval_GetFrame()));
-  while (frame) {
-    auto* current = reinterpret_cast<PyFrameObject*>(frame.ptr());
-    if (const char* site = site_of(current)) return site;
-    frame =
-        py::reinterpret_steal<py::object>(reinterpret_cast<PyObject*>(PyFrame_GetBack(current)));
-  }
-  return nullptr;
+  const char* found = nullptr;
+  visit_sites([&](const char* site) {
+    found = site;
+    return false;
+  });
+  return found;
+}
+
+std::string find_stack() {
+  std::string stack;
+  std::size_t frames = 0;
+  visit_sites([&](const char* site) {
+    stack.append(site).push_back('\n');
+    return ++frames < kFramesInAStack;
+  });
+  return stack;
+}
+
+const char* intern(std::string text) {
+  static auto* const texts = new std::unordered_set<std::string>;
+  return texts->insert(std::move(text)).first->c_str();
 }
 
 void set_library_folders(std::vector<std::string> folders) {

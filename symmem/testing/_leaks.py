@@ -1,18 +1,26 @@
 """The leak checks."""
 
+import collections
 import contextlib
 import gc
-from collections.abc import Iterable, Iterator
-from typing import Literal
+import json
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
 
 import torch
 
-from .. import _C, _accounting, _arguments, _groups, _heaps, _pool, _runtime, _tensors
+from .. import _C, _accounting, _arguments, _groups, _heaps, _runtime
 from .._accounting import AllocationRecord
 from .._devices import DeviceLike
-from .._errors import InvalidArgumentError
+from .._diagnostics import explanations
+from .._diagnostics.scope import Scope
+from .._diagnostics.watching import Track, Watcher, tracks_all
+from .._errors import SymmemError
 from .._groups import verdict
 from .._units import count_of, format_bytes, parse_seconds
+
+Ignored = torch.Tensor | Iterable[torch.Tensor]
 
 
 class LeakError(AssertionError):
@@ -21,110 +29,175 @@ class LeakError(AssertionError):
     __module__ = "symmem.testing"
 
 
-def _ids_of(ignore: Iterable[torch.Tensor]) -> set[int]:
-    tensors = [ignore] if isinstance(ignore, torch.Tensor) else ignore
-    found = (_tensors.locate(_arguments.tensor(tensor, "each of ignore")) for tensor in tensors)
-    return {allocation.id for allocation in found if allocation}
+class _CollectorPause:
+    """A cycle must be reported every time, not only when the collector has yet to run.
+
+    Checks on several threads end in any order, so the last one out starts it again.
+    """
+
+    def __init__(self) -> None:
+        self._lock = threading.RLock()
+        self._checks = 0
+        self._was_enabled = False
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if self._checks == 0:
+                self._was_enabled = gc.isenabled()
+            self._checks += 1
+            gc.disable()
+
+    def __exit__(self, *_: object) -> None:
+        with self._lock:
+            self._checks -= 1
+            if self._checks == 0 and self._was_enabled:
+                gc.enable()
 
 
-def _held(
-    device: DeviceLike, state: str, excused: set[int]
-) -> list[tuple[AllocationRecord, _C.Snapshot]]:
+_without_collector = _CollectorPause()
+
+
+def _tensors_in(ignore: Ignored) -> list[torch.Tensor]:
+    if isinstance(ignore, torch.Tensor):
+        return [ignore]
+    if not isinstance(ignore, Iterable):
+        raise TypeError(f"ignore must be tensors, not {type(ignore).__name__}")
+    return [_arguments.tensor(tensor, "each of ignore") for tensor in ignore]
+
+
+def _ids_of(ignore: Ignored) -> set[int]:
+    return {found for tensor in _tensors_in(ignore) if (found := explanations.buffer_of(tensor))}
+
+
+def _active(device: DeviceLike, excused: set[int]) -> list[AllocationRecord]:
     return [
-        (record, snapshot)
+        record
         for record, snapshot in _accounting.snapshots(device)
-        if snapshot.state == state and not snapshot.persistent and record.id not in excused
+        if snapshot.state == "active" and not snapshot.persistent and record.id not in excused
     ]
 
 
-def _still_active(device: DeviceLike, excused: set[int]) -> str:
-    """Empty if nothing is."""
-    if _runtime.settle(lambda: not _held(device, "active", excused)):
+def _report(suspects: Callable[[], list[AllocationRecord]]) -> str:
+    """Empty if they all go within the moment that torch's worker threads may need."""
+    if _runtime.settle(lambda: not suspects()) or not (records := suspects()):
         return ""
-    records = [record for record, _ in _held(device, "active", excused)]
+    symmetric = sum(record.id > 0 for record in records)
+    counts = [(symmetric, "symmetric allocation"), (len(records) - symmetric, "ordinary tensor")]
+    what = " and ".join(count_of(*pair) for pair in counts if pair[0])
     total = format_bytes(sum(record.nbytes for record in records))
-    heading = f"{count_of(len(records), 'symmetric allocation')} still active ({total}):"
-    return f"{heading}\n{_accounting.describe(records)}" if records else ""
+    return f"{what} still active ({total}):\n{explanations.listing(records)}"
 
 
-@contextlib.contextmanager
-def _without_collector() -> Iterator[None]:
-    """A cycle must be reported every time, not only when the collector has yet to run."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
-
-
-def assert_no_active_allocations(
-    device: DeviceLike = None, *, ignore: Iterable[torch.Tensor] = ()
-) -> None:
+def assert_no_active_allocations(device: DeviceLike = None, *, ignore: Ignored = ()) -> None:
     """Raises ``LeakError`` if this rank has active allocations. Runs no garbage collection."""
     __tracebackhide__ = True
-    with _without_collector():
-        if report := _still_active(device, _ids_of(ignore)):
+    with _without_collector:
+        excused = _ids_of(ignore)
+        del ignore  # The error's traceback will hold this frame.
+        if report := _report(lambda: _active(device, excused)):
             raise LeakError(report)
 
 
 def assert_all_freed(
-    device: DeviceLike = None, *, ignore: Iterable[torch.Tensor] = (), timeout: float | None = None
+    device: DeviceLike = None, *, ignore: Ignored = (), timeout: float | None = None
 ) -> None:
-    """Collective: raises ``LeakError`` on all ranks if any has active, pending or cached memory."""
-    __tracebackhide__ = True
-    seconds = _heaps.timeout() if timeout is None else parse_seconds(timeout, "timeout")
-    world = _groups.resolve(None, seconds)
+    """Collective: raises ``LeakError`` on all ranks if any has active, pending or cached memory.
 
-    def gather(step: verdict.Step) -> list[str]:
-        return [each.decode() for each in verdict.gather(world, "assert_all_freed", step, seconds)]
-
-    with _without_collector():
-        reports = gather(lambda: _still_active(device, _ids_of(ignore)).encode())
-    _runtime.collect_within(device, seconds)
-    # With no rank at fault, what is pending waits for a tensor that its holder has excused.
-    leaked = any(reports)
-    unfreed = gather(lambda: _unfreed(device, with_pending=leaked).encode())
-    findings = [
-        f"rank {rank}: {finding}"
-        for rank, pair in enumerate(zip(reports, unfreed, strict=True))
-        for finding in pair
-        if finding
-    ]
-    if findings:
-        raise LeakError("\n".join(findings))
-
-
-def _unfreed(device: DeviceLike, *, with_pending: bool) -> str:
-    causes: dict[str, list[AllocationRecord]] = {}
-    for record, snapshot in _held(device, "pending", set()) if with_pending else []:
-        ranks = ", ".join(f"rank {rank}" for rank in snapshot.holders) or "a peer"
-        causes.setdefault(f"pending, held by {ranks}:", []).append(record)
-    for record, snapshot in _held(device, "cached", set()):
-        pool = _pool.pools.get(snapshot.pool, "a MemPool")
-        causes.setdefault(f"cached by {pool}; call its empty_cache():", []).append(record)
-    return "\n".join(
-        f"{cause}\n{_accounting.describe(records)}" for cause, records in causes.items()
-    )
-
-
-@contextlib.contextmanager
-def assert_no_leaks(
-    *, track: Literal["symmetric", "all"] = "symmetric", ignore: Iterable[torch.Tensor] = ()
-) -> Iterator[None]:
-    """Context manager and decorator: what the body allocates must be released when it ends.
-
-    The cycle collector is paused meanwhile. ``ignore`` is read at the end, so it may grow.
+    ``timeout`` is the seconds to wait for the other ranks to make the call.
     """
     __tracebackhide__ = True
-    if track != "symmetric":
-        raise InvalidArgumentError(f'track is {track!r}; expected "symmetric"')
-    earlier = {record.id for record in _accounting.active_allocations()}
-    with _without_collector():
-        yield
-        if report := _still_active(None, earlier | _ids_of(ignore)):
-            raise LeakError(report)
+    patience = seconds = _heaps.timeout()
+    with _without_collector:
+        try:
+            seconds = patience if timeout is None else parse_seconds(timeout, "timeout")
+            _heaps.matching(device)
+            excused = _ids_of(ignore)
+        except (SymmemError, TypeError) as error:
+            verdict.refuse(_groups.resolve(None, seconds), "assert_all_freed", error, seconds)
+        del ignore  # The error's traceback will hold this frame.
+        world = _groups.resolve(None, seconds)
+
+        def gather(value: object, wait: float) -> list[Any]:
+            gathered = world.gather("assert_all_freed", json.dumps(value).encode(), wait)
+            return [json.loads(each) for each in gathered]
+
+        gather(None, seconds)
+        # All are here. A rank that has a leak takes a while to explain it.
+        patience = max(patience, seconds)
+        own = _report(lambda: _active(device, excused))
+        states = gather([own, _accounting.num_active_allocations(device)], patience)
+        _runtime.collect_within(device, patience)
+        excusing = {rank for rank, (leak, active) in enumerate(states) if active and not leak}
+        unfreed = gather(_unfreed(device, excusing), patience)
+
+    findings = collections.defaultdict(list)
+    for rank, (leak, _) in enumerate(states):
+        findings[leak].append(rank)
+    for rank, reports in enumerate(unfreed):
+        for report in reports:
+            findings[report].append(rank)
+    findings.pop("", None)
+    if findings:
+        raise LeakError(
+            "\n".join(f"{explanations.name_ranks(who)}: {what}" for what, who in findings.items())
+        )
+
+
+def _unfreed(device: DeviceLike, excusing: set[int]) -> list[str]:
+    """``excusing`` are the ranks whose active allocations are all ignored or persistent."""
+    causes = collections.defaultdict(list)
+    for record, snapshot in _accounting.snapshots(device):
+        waits_for_excused = snapshot.holders and excusing.issuperset(snapshot.holders)
+        if snapshot.state != "active" and not snapshot.persistent and not waits_for_excused:
+            causes[explanations.why_unfreed(snapshot)].append(record)
+    return [f"{cause}:\n{_accounting.describe(records)}" for cause, records in causes.items()]
+
+
+class LeakCheck(Scope[None]):
+    """``assert_no_leaks``, in the pieces that the pytest plugin needs."""
+
+    def __init__(self, track: Track, ignore: Ignored = ()) -> None:
+        self._ordinary = tracks_all(track)
+        tensors = _tensors_in(ignore)
+        self._ignore = tensors if isinstance(ignore, Iterator) else ignore
+
+    def open(self) -> None:
+        self.excused: set[int] = set()
+        self._watcher = Watcher(ordinary=self._ordinary)
+        _without_collector.__enter__()
+
+    def suspects(self) -> list[AllocationRecord]:
+        return [
+            _accounting.record_of(life)
+            for life in self._watcher.summary().lives()
+            if not life.persistent and life.id not in self.excused and (life.nbytes or life.id > 0)
+        ]
+
+    def close(self, error: BaseException | None) -> None:
+        __tracebackhide__ = True
+        try:
+            if error is None:
+                self.excused |= _ids_of(self._ignore)
+                if report := _report(self.suspects):
+                    raise LeakError(report)
+        finally:
+            self.abandon()
+
+    def abandon(self) -> None:
+        self._watcher.close()
+        _without_collector.__exit__()
+
+
+def assert_no_leaks(*, track: Track = "symmetric", ignore: Ignored = ()) -> Scope[None]:
+    """Context manager and decorator: what the body allocates must be released when it ends.
+
+    The cycle collector is paused meanwhile. The body's own exception passes unchanged.
+
+    Args:
+        track: ``"all"`` adds the ordinary tensors that the body creates, backward pass included.
+        ignore: tensors that may stay. A list is read at the end, so the body may add to it.
+    """
+    return LeakCheck(track, ignore)
 
 
 @contextlib.contextmanager

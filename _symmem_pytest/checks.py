@@ -1,0 +1,133 @@
+"""What the markers and options ask of one test, and the checking of it."""
+
+import contextlib
+import dataclasses
+import gc
+import inspect
+from collections.abc import Callable, Iterator
+from types import FrameType
+from typing import TypeVar
+
+import pytest
+
+import symmem
+from symmem import _accounting
+from symmem._diagnostics.watching import Track, Watcher, tracks_all
+from symmem._units import format_bytes, parse_bytes
+from symmem.testing._leaks import LeakCheck, LeakError
+
+T = TypeVar("T")
+
+# Enough to say what was active at the peak of most tests. The peak itself is always exact.
+_BUFFERS_REMEMBERED = 10_000
+
+
+def read_marker(marker: pytest.Mark, reader: Callable[..., T]) -> T:
+    """Calls ``reader`` with the marker's arguments. A mistake in them fails the test."""
+    try:
+        inspect.signature(reader).bind(*marker.args, **marker.kwargs)
+        return reader(*marker.args, **marker.kwargs)
+    except (TypeError, symmem.SymmemError) as error:
+        raise pytest.fail.Exception(f"{marker.name}: {error}", pytrace=False) from None
+
+
+def _no_leaks(track: Track = "symmetric") -> Track:
+    return "all" if tracks_all(track) else "symmetric"
+
+
+def _limit(size: int | str, track: Track = "symmetric") -> tuple[int, bool]:
+    return parse_bytes(size, "size"), tracks_all(track)
+
+
+@dataclasses.dataclass(frozen=True)
+class Rules:
+    #: What the leak check tracks, if there is one.
+    leaks: Track | None
+    #: The bytes, and whether ordinary tensors count.
+    limit: tuple[int, bool] | None
+    stacks: bool
+
+    @staticmethod
+    def of(item: pytest.Item) -> "Rules":
+        leaks: Track | None = "symmetric" if item.config.option.symmem_check_leaks else None
+        for marker in item.iter_markers():  # Closest first.
+            if marker.name in ("symmem_no_leaks", "symmem_allow_leaks"):
+                allowed = marker.name == "symmem_allow_leaks"
+                leaks = None if allowed else read_marker(marker, _no_leaks)
+                break
+        limit = item.get_closest_marker("symmem_limit")
+        stacks = item.config.option.symmem_stacks
+        return Rules(leaks, read_marker(limit, _limit) if limit else None, stacks)
+
+
+class Checks:
+    """Under way from its making until ``finish``."""
+
+    def __init__(self, rules: Rules) -> None:
+        self.test_failed = False
+        self._rules = rules
+        self._excused: set[int] = set()
+        self._open = contextlib.ExitStack()
+        if rules.stacks:
+            self._open.enter_context(symmem.capture_stacks())
+        if rules.limit:
+            self._usage = Watcher(ordinary=rules.limit[1], capacity=_BUFFERS_REMEMBERED)
+            self._open.callback(self._usage.close)
+            self._baseline = self._usage.summary().peak_active
+        self._leaks = LeakCheck(rules.leaks) if rules.leaks else None
+        if self._leaks:
+            self._leaks.open()
+
+    @contextlib.contextmanager
+    def excusing(self) -> Iterator[None]:
+        """What is allocated inside is not the test's."""
+        limit = self._rules.limit
+        watcher = Watcher(ordinary=self._rules.leaks == "all" or bool(limit and limit[1]))
+        try:
+            yield
+        finally:
+            self._excused.update(life.id for life in watcher.close().lives())
+
+    def check_limit(self) -> None:
+        if not self._rules.limit:
+            return
+        summary = self._usage.summary()
+        peak = summary.peak.step
+        at_peak = [
+            life
+            for life in summary.lives()
+            if life.born.step <= peak <= (life.released or summary.now).step
+        ]
+        excused = sum(life.nbytes for life in at_peak if life.id in self._excused)
+        used, limit = summary.peak_active - self._baseline - excused, self._rules.limit[0]
+        if used > limit:
+            own = (_accounting.record_of(life) for life in at_peak if life.id not in self._excused)
+            pytest.fail(
+                f"the limit is {format_bytes(limit)}, but the test held {format_bytes(used)} "
+                f"({used - limit} bytes more). Active at its peak:\n{_accounting.describe(own)}",
+                pytrace=False,
+            )
+
+    def finish(self, forget_arguments: Callable[[], None]) -> None:
+        with self._open:
+            if not self._leaks:
+                return
+            if self.test_failed:  # Its traceback holds its variables.
+                self._leaks.abandon()
+                return
+            self._leaks.excused |= self._excused
+            if self._leaks.suspects():
+                forget_arguments()
+                _clear_frames_with_exception_info()
+            try:
+                self._leaks.close(None)
+            except LeakError as error:
+                raise pytest.fail.Exception(f"LeakError: {error}", pytrace=False) from None
+
+
+def _clear_frames_with_exception_info() -> None:
+    """``with pytest.raises(...) as info`` ties the test's frame, and its tensors, into a cycle."""
+    for frame in [each for each in gc.get_objects() if type(each) is FrameType]:
+        if any(type(each) is pytest.ExceptionInfo for each in gc.get_referents(frame)):
+            with contextlib.suppress(RuntimeError):  # It is still running.
+                frame.clear()

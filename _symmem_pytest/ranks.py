@@ -1,0 +1,82 @@
+"""symmem_ranks: a test's body, run on real ranks."""
+
+import contextlib
+import functools
+import inspect
+import pickle
+import sys
+from collections.abc import Callable
+
+import cloudpickle
+import pytest
+
+import symmem
+from symmem.testing import RankError, _rank, run_ranks
+
+from .checks import Checks, Rules, read_marker
+
+
+def _launcher(
+    n: int, backend: str | None = "gloo", strict: bool = False, timeout: float = 60
+) -> Callable[..., list[tuple[str, str] | None]]:
+    return functools.partial(
+        run_ranks, _on_rank, n, backend=backend, strict=strict, timeout=timeout
+    )
+
+
+def run(item: pytest.Function, marker: pytest.Mark) -> None:
+    launch = read_marker(marker, _launcher)
+    if inspect.iscoroutinefunction(item.obj) or inspect.isasyncgenfunction(item.obj):
+        pytest.fail("symmem_ranks cannot run an async test", pytrace=False)
+    try:
+        outcomes = launch(_pickled_call(item), Rules.of(item))
+    except RankError as error:
+        # A rank that skips leaves the others waiting, so its reason belongs in the report.
+        early = [
+            f"\n\nrank {rank} called pytest.{o[0]}: {o[1]}"
+            for rank, o in error.results.items()
+            if o
+        ]
+        raise pytest.fail.Exception(f"{error}{''.join(early)}", pytrace=False) from None
+    except (TypeError, symmem.InvalidArgumentError) as error:
+        raise pytest.fail.Exception(f"symmem_ranks: {error}", pytrace=False) from None
+    for verb, reason in filter(None, outcomes):
+        getattr(pytest, verb)(reason)
+
+
+def _pickled_call(item: pytest.Function) -> bytes:
+    arguments = {name: item.funcargs[name] for name in item._fixtureinfo.argnames}
+    # By value, the test keeps its rewritten asserts, and its module need not be importable. If it
+    # uses a global that cannot be copied, the ranks import the module instead.
+    module = item.module
+    if module and sys.modules.get(module.__name__) is module:
+        already = module.__name__ in cloudpickle.list_registry_pickle_by_value()
+        cloudpickle.register_pickle_by_value(module)
+        try:
+            with contextlib.suppress(Exception):
+                return _rank.pickled((item.obj, arguments))
+        finally:
+            if not already:
+                cloudpickle.unregister_pickle_by_value(module)
+    for name, value in arguments.items():
+        try:
+            _rank.pickled(value)
+        except Exception as error:
+            raise TypeError(f"{name} cannot be sent to the ranks: {error}") from None
+    return _rank.pickled((item.obj, arguments))
+
+
+def _on_rank(rank: int, call: bytes, rules: Rules) -> tuple[str, str] | None:
+    """Returns the verb and the reason if the test skips or xfails."""
+    test, arguments = pickle.loads(call)
+    checks = Checks(rules)
+    try:
+        test(**arguments)
+    except pytest.skip.Exception as skipped:
+        return "skip", skipped.msg or ""
+    except pytest.xfail.Exception as expected:
+        return "xfail", expected.msg or ""
+    checks.check_limit()
+    instance = getattr(getattr(test, "__self__", None), "__dict__", {})
+    checks.finish(instance.clear)
+    return None

@@ -1,0 +1,94 @@
+// What happened to memory over a stretch of time, kept in bounded space.
+#pragma once
+
+#include <deque>
+#include <optional>
+#include <span>
+#include <unordered_map>
+
+#include "core/allocation.hpp"
+
+namespace symmem {
+
+/// An AllocationId, or a negative number for the storage of an ordinary tensor.
+using LifeId = std::int64_t;
+
+struct Moment {
+  std::int64_t nanoseconds = 0;  ///< Of the steady clock.
+  std::uint64_t step = 0;        ///< Operations and symmetric allocations so far.
+};
+
+/// The two texts live as long as the process. Both are null if there has been no use.
+struct Use {
+  const char* site = nullptr;
+  const char* operation = nullptr;
+};
+
+/// One buffer, from its allocation to its release.
+struct Life {
+  LifeId id = 0;
+  std::size_t nbytes = 0;
+  std::string device{};
+  Origin origin{};
+  Moment born{};
+  Moment used{};  ///< `born`, until the first use.
+  Use last_use{};
+  std::optional<Moment> released{};
+};
+
+/// The bytes in use, over all devices, from one instant on.
+struct Level {
+  std::int64_t nanoseconds = 0;
+  std::size_t symmetric = 0;
+  std::size_t ordinary = 0;
+  std::size_t reserved = 0;
+
+  [[nodiscard]] std::size_t active() const noexcept { return symmetric + ordinary; }
+};
+
+struct Summary {
+  Moment now{};
+  Moment peak{};
+  std::size_t peak_active = 0;
+  std::size_t peak_reserved = 0;
+  std::size_t dropped = 0;  ///< Lives that are no longer in `lives`.
+  std::vector<Life> lives{};
+  std::vector<Level> levels{};
+};
+
+/// Peaks are exact, and every buffer that is still active is known. Of the rest it keeps the latest
+/// `capacity` lives, the worst idlers among the earlier ones, and an outline of the levels.
+/// Not thread-safe: a Watch locks around it.
+class Journal {
+ public:
+  explicit Journal(std::size_t capacity) noexcept : capacity_(capacity) {}
+
+  /// Counts a step, in which these buffers were used. Ids that it does not know are passed over.
+  void step(std::span<const LifeId> used, Use use) noexcept;
+
+  /// These change only the ordinary level; `set_symmetric` gives the other two.
+  void begin(Life life);
+  void resize(LifeId id, std::size_t nbytes);
+  void end(LifeId id);
+
+  void set_symmetric(std::size_t active, std::size_t reserved);
+
+  [[nodiscard]] Summary summary() const;
+
+ private:
+  [[nodiscard]] Moment now() const noexcept;
+  void level_changed();
+  void thin_levels() noexcept;
+  void retire(Life life);
+
+  const std::size_t capacity_;
+  std::uint64_t steps_ = 0;
+  Level level_;
+  Summary figures_;  // Only its peaks and `dropped`.
+  std::unordered_map<LifeId, Life> active_;
+  std::deque<Life> released_;
+  std::vector<Life> idlers_;  // A heap, with the mildest on top.
+  std::vector<Level> levels_;
+};
+
+}  // namespace symmem

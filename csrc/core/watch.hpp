@@ -1,0 +1,58 @@
+// A Journal that every heap reports to.
+#pragma once
+
+#include <map>
+#include <mutex>
+
+#include "core/caller.hpp"
+#include "core/journal.hpp"
+#include "core/process.hpp"
+#include "core/stats.hpp"
+
+namespace symmem {
+
+/// Thread-safe. While none is open, no observer is installed and allocation pays nothing. A forked
+/// child finds the inherited ones closed and empty.
+class Watch {
+ public:
+  explicit Watch(std::size_t capacity);
+  Watch(const Watch&) = delete;
+  Watch& operator=(const Watch&) = delete;
+  ~Watch() { close(); }
+
+  /// Gives the figures of a heap, read after this Watch was made. If the heap has reported since,
+  /// that report stands.
+  void seed(const std::string& device, const Stats& stats);
+
+  /// Calls `edit` with the journal, unless the Watch is closed. It must not touch a heap.
+  template <class Edit>
+  void edit(const Edit& edit) {
+    if (birthplace_.inherited()) return;
+    const std::lock_guard lock(mutex_);
+    if (!closed_at_) edit(journal_);
+  }
+
+  void close() noexcept;
+
+  /// Up to now, or to `close`.
+  [[nodiscard]] Summary summary() const;
+
+ private:
+  class Hub;
+  struct Figures {
+    std::size_t active = 0;
+    std::size_t reserved = 0;
+  };
+
+  void changed(const std::string& device, const Allocation& allocation, const Stats& stats);
+  void add_up_devices();
+
+  Birthplace birthplace_;
+  Hub& hub_;
+  mutable std::mutex mutex_;  // Taken after a heap's and the hub's, never before.
+  Journal journal_;
+  std::map<std::string, Figures> devices_;
+  std::optional<Clock::time_point> closed_at_;
+};
+
+}  // namespace symmem

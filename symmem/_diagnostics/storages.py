@@ -1,0 +1,80 @@
+"""Which buffer a tensor's storage is: a symmetric allocation, or a followed ordinary one."""
+
+import dataclasses
+import itertools
+import weakref
+from collections.abc import Callable
+
+import torch
+
+from .. import _C, _heaps
+
+_ordinary_ids = itertools.count(-1, -1)
+
+
+class Entry(weakref.ref[torch.UntypedStorage]):
+    """What is known of one storage. torch keeps a storage's Python object while the memory lives,
+    so this reference dies with the memory.
+    """
+
+    __slots__ = ("borrowed", "id", "key", "nbytes", "unwaited")
+
+    key: int
+    #: An allocation's id, or a negative number for an ordinary storage.
+    id: int
+    nbytes: int
+    #: The functional collective that wrote it, until that is waited on.
+    unwaited: str | None
+    #: Followed only for as long as ``unwaited`` is set.
+    borrowed: bool
+
+
+#: By the ``id`` of the storage object.
+entries: dict[int, Entry] = {}
+
+
+@dataclasses.dataclass(frozen=True)
+class Place:
+    """Where in symmetric memory a storage is."""
+
+    allocation: int
+    #: Such as "a peer view of rank 1"; empty for the allocation's own data.
+    kind: str
+
+
+def storage_of(tensor: torch.Tensor) -> torch.UntypedStorage | None:
+    """``None`` for a sparse, fake or wrapper tensor, which has no memory of its own."""
+    if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+        return None
+    try:
+        return torch._C.TensorBase.untyped_storage(tensor)
+    except (RuntimeError, ValueError):
+        return None
+
+
+def place_of(storage: torch.UntypedStorage) -> Place | None:
+    if storage.resizable():  # Symmetric memory never is.
+        return None
+    try:
+        address = storage.data_ptr()
+    except RuntimeError:
+        return None
+    if own := _C.locate(address):
+        return Place(own.id, "")
+    for heap in _heaps.matching(None):
+        if view := _C.diagnostics.find_view(heap, address):
+            allocation, rank, pad = view
+            return Place(allocation, f"a {'signal-pad' if pad else 'peer'} view of rank {rank}")
+    return None
+
+
+def new_ordinary_id() -> int:
+    return next(_ordinary_ids)
+
+
+def follow(storage: torch.UntypedStorage, identity: int, died: Callable[[Entry], None]) -> Entry:
+    entry = Entry(storage, died)
+    entry.key, entry.id, entry.nbytes = id(storage), identity, storage.nbytes()
+    entry.unwaited, entry.borrowed = None, False
+    entries[entry.key] = entry
+    return entry

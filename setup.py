@@ -1,20 +1,27 @@
-"""Hands the build of symmem._C to CMake. Everything else is in pyproject.toml."""
+"""Hands the build of symmem._C to CMake, and ships the bridge's sources.
+
+Everything else is in pyproject.toml.
+"""
 
 import os
 import shlex
+import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
+from setuptools.command.build_py import build_py
+
+ROOT = Path(__file__).resolve().parent
 
 
 class CMakeBuild(build_ext):
     def build_extension(self, ext: Extension) -> None:
         output = Path(self.get_ext_fullpath(ext.name)).resolve().parent
         configure = [
-            f"-S{Path(__file__).resolve().parent}",
+            f"-S{ROOT}",
             f"-B{self.build_temp}",
             "-GNinja",
             "--fresh",  # An earlier build's cache would name the tools of its isolated environment.
@@ -27,4 +34,18 @@ class CMakeBuild(build_ext):
         subprocess.run(["cmake", "--build", self.build_temp], check=True)
 
 
-setup(ext_modules=[Extension("symmem._C", sources=[])], cmdclass={"build_ext": CMakeBuild})
+class BuildWithBridge(build_py):
+    """The bridge is compiled on the user's machine. An editable install reads it from csrc/."""
+
+    def run(self) -> None:
+        super().run()
+        if not self.editable_mode:
+            shipped = Path(self.build_lib, "symmem", "_bridge", "csrc")
+            shutil.rmtree(shipped, ignore_errors=True)
+            shutil.copytree(ROOT / "csrc" / "bridge", shipped)
+
+
+setup(
+    ext_modules=[Extension("symmem._C", sources=[])],
+    cmdclass={"build_ext": CMakeBuild, "build_py": BuildWithBridge},
+)

@@ -1,0 +1,25 @@
+"""CPU kernels for ``torch.ops.symm_mem``. Each function has the name of the op that it serves.
+
+They refuse what torch's GPU kernels refuse, so that a program which passes here can run there.
+"""
+
+import torch
+
+from . import all_to_all, gathers, one_sided, reductions
+
+KERNELS = {
+    kernel.__name__: kernel
+    for module in (all_to_all, gathers, one_sided, reductions)
+    for kernel in module.KERNELS
+}
+
+# Dropping a Library withdraws its kernels.
+_libraries: list[torch.library.Library] = []
+
+
+def register() -> None:
+    library = torch.library.Library("symm_mem", "IMPL")
+    _libraries.append(library)
+    for name, kernel in KERNELS.items():
+        if hasattr(torch.ops.symm_mem, name):
+            library.impl(name, kernel, "CPU")

@@ -47,6 +47,11 @@ class Holdings {
     lock.unlock();  // Returning pages may take a while.
   }
 
+  bool has(const void* data) {
+    const std::scoped_lock lock(mutex_);
+    return held_.contains(data);
+  }
+
   /// The group that was named when the allocation was made.
   std::optional<std::string> group_of(const void* data) {
     const std::scoped_lock lock(mutex_);
@@ -217,6 +222,9 @@ void bind_bridge(py::module_& module) {
     return reinterpret_cast<std::uintptr_t>(&kTable);
   });
   bridge.def("hold", hold);
+  bridge.def("holds", [](std::uintptr_t address) {
+    return Holdings::get().has(reinterpret_cast<const void*>(address));
+  });
   bind_bridge_words(bridge);
 }
 

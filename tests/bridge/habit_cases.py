@@ -3,6 +3,7 @@
 import ctypes
 import inspect
 import threading
+import warnings
 
 import torch
 import torch.distributed as dist
@@ -193,6 +194,33 @@ def case_symmems_pool_and_tensors_serve_torchs_calls(rank):
     tensor = symmem.full((4,), float(rank))
     assert symm_mem.rendezvous(tensor, world()).get_buffer(2, [4], tensor.dtype).eq(2).all()
     assert ops.one_shot_all_reduce(tensor, "sum", world()).eq(6).all()
+
+
+def case_parameters_leave_no_trace_in_autograd(rank):
+    weight, buffer = torch.nn.Parameter(numbers(4, 4)), symm_mem.empty(4, 4)
+    results = [
+        ops.one_shot_all_reduce_copy(buffer, weight, "sum", world()),
+        ops.fused_matmul_reduce_scatter(weight, weight, "sum", 0, world()),
+        *ops.fused_all_gather_matmul(weight, [weight], 0, world())[1],
+    ]
+    assert not buffer.requires_grad
+    for result in results:  # As on a GPU, there is no formula, and torch says so.
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            result.sum().backward()
+        assert "autograd kernel was not registered" in str(caught[0].message)
+    assert weight.grad is None
+
+
+def case_a_trace_sees_torchs_tensors(rank):
+    with symmem.record() as trace:
+        tensor = symm_mem.empty(1000)
+        ops.two_shot_all_reduce_(tensor.zero_(), "sum", world())
+        for _ in range(3):
+            torch.ones(1)
+        del tensor
+    assert trace.peak_bytes == 4000
+    assert [each.nbytes for each in trace.held_after_last_use()] == [4000]
 
 
 def case_persistent_alloc_ids(rank):

@@ -3,6 +3,9 @@
 They refuse what torch's GPU kernels refuse, so that a program which passes here can run there.
 """
 
+from collections.abc import Callable
+from typing import Any
+
 import torch
 
 from . import all_to_all, gathers, one_sided, reductions
@@ -22,4 +25,14 @@ def register() -> None:
     _libraries.append(library)
     for name, kernel in KERNELS.items():
         if hasattr(torch.ops.symm_mem, name):
-            library.impl(name, kernel, "CPU")
+            library.impl(name, _opaque(kernel), "CPU")
+
+
+def _opaque(kernel: Callable[..., Any]) -> Callable[..., Any]:
+    """Hides a kernel's steps from autograd, which would find gradients that leave out the peers."""
+
+    def run(*arguments: Any, **keywords: Any) -> Any:
+        with torch._C._AutoDispatchBelowAutograd():
+            return kernel(*arguments, **keywords)
+
+    return run

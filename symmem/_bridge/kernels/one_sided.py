@@ -20,7 +20,7 @@ def _warn_if_offset(op: str, tensor: Tensor) -> None:
             f"{op} was given a view that starts inside its storage. symmem uses the same view on "
             "the peer, but torch's GPU kernel uses the start of the peer's storage.",
             RuntimeWarning,
-            stacklevel=4,  # Past the kernel and torch's wrapper.
+            stacklevel=5,  # Past the kernel, its wrapper and torch's.
         )
 
 

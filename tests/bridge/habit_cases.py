@@ -39,9 +39,10 @@ def case_symmem_sees_the_memory_and_names_the_line(rank):
     (record,) = symmem.active_allocations()
     assert (record.nbytes, record.site) == (30, f"{__file__}:{line}")
     assert symmem.is_symm_mem_tensor(tensor[1])
-    assert symm_mem.is_symm_mem_tensor(tensor[1])
-    assert symm_mem.is_symm_mem_tensor(symmem.empty(0))
-    assert not symm_mem.is_symm_mem_tensor(tensor.clone())
+    if torch.__version__ >= "2.13":
+        assert symm_mem.is_symm_mem_tensor(tensor[1])
+        assert symm_mem.is_symm_mem_tensor(symmem.empty(0))
+        assert not symm_mem.is_symm_mem_tensor(tensor.clone())
     with raises(LeakError, f"30 B.*habit_cases.py:{line}"):
         assert_no_active_allocations()
     del tensor

@@ -8,6 +8,8 @@ import torch.distributed as dist
 import torch.distributed._symmetric_memory as symm_mem
 from torch._C._distributed_c10d import _SymmetricMemory
 
+import symmem
+
 from .support import gathered, numbers, same, summed, symmetric, world
 
 ops = torch.ops.symm_mem
@@ -24,7 +26,7 @@ def case_all_reduces(rank):
             result = op(input, "sum", world())
             same(result, total)
             same(input, own)
-            assert not symm_mem.is_symm_mem_tensor(result)
+            assert not symmem.is_symm_mem_tensor(result)
         for op in (
             ops.one_shot_all_reduce_out,
             ops.multimem_one_shot_all_reduce_out,

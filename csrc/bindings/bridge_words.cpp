@@ -45,17 +45,14 @@ class Word {
 std::optional<std::pair<Handle, int>> route(std::uintptr_t address, std::int64_t world_rank) {
   const Lease lease = DeviceHeap::find(reinterpret_cast<const void*>(address));
   if (!lease) return std::nullopt;
-  std::optional<std::pair<Handle, int>> found;
   for (const Rendezvous* joined : lease.heap().all_rendezvous(lease)) {
     const Group& group = *joined->group;
-    // A group that has been destroyed may have counted its ranks in an earlier world.
-    if (found && group.closed()) continue;
+    if (group.closed()) continue;  // It may have counted its ranks in an earlier world.
     for (int rank = 0; rank < group.size(); ++rank) {
-      if (group.world_rank(rank) == world_rank)
-        found.emplace(Handle(lease, *joined, group, 0), rank);
+      if (group.world_rank(rank) == world_rank) return {{Handle(lease, *joined, group, 0), rank}};
     }
   }
-  return found;
+  return std::nullopt;
 }
 
 void check_word(const Handle& handle, std::size_t offset) { const Word word(handle, offset); }

@@ -63,10 +63,14 @@ def test_the_world_can_be_made_again():
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", FutureWarning)
             symm_mem.enable_symm_mem_for_group(world())
+        first = dist.group.WORLD
         dist.destroy_process_group()
         # The new world has the same name, and its ranks are the other way round.
         store = dist.PrefixStore("second", launcher_store())
         dist.init_process_group("gloo", store=store, rank=1 - rank, world_size=2)
+        assert world() == first.group_name
+        with raises(symmem.InvalidArgumentError, "no rendezvous in a live group"):
+            torch.ops.symm_mem.nvshmem_put_with_signal(kept, old.get_signal_pad(rank), 1, 0)
         new = _SymmetricMemory.rendezvous(kept)
         assert (old.rank, new.rank) == (rank, 1 - rank)
         new.barrier()

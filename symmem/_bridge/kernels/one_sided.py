@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch._C._distributed_c10d import _SymmetricMemory
 
-from ... import _C, _tensors, ops
+from ... import _C, _groups, _tensors, ops
 from ..._errors import InvalidArgumentError
 from ..._handle import Handle, rendezvous
 from .call import Call
@@ -59,11 +59,12 @@ def nvshmem_get(tensor: Tensor, peer: int) -> None:
 
 def _route(op: str, allocation: _C.Snapshot, peer: int) -> tuple[_C.Handle, int]:
     """The signal ops name no group and cannot rendezvous, so any earlier rendezvous serves."""
+    _groups.forget_destroyed()
     route = _C.bridge.route(allocation.address, peer)
     if route is None:
         raise InvalidArgumentError(
             f"{op}: peer is {peer}, but the tensor allocated at {allocation.site} has had no "
-            "rendezvous in a group that includes that rank of the world"
+            "rendezvous in a live group that includes that rank of the world"
         )
     return route
 

@@ -279,7 +279,7 @@ def _one_sided(tensor: torch.Tensor, hdl: Handle, peer: int, start: int, *, send
     session.check_usable()
     if not tensor.numel():
         return
-    if peer == hdl.rank:
+    if peer == hdl.rank and _overlap(own, local):
         _copy(*((own, local) if sending else (local, own)))
         return
     pe = _C.nvshmem.world_rank(hdl._native, peer)

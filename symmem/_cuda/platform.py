@@ -2,6 +2,8 @@
 
 import torch
 
+from .._errors import BackendUnavailableError
+
 #: DLPack's number for the kind of device on which the CUDA heap's tensors appear.
 DLPACK_DEVICE_TYPE = 2
 
@@ -29,6 +31,14 @@ def device_count() -> int:
 def current_device() -> int:
     """This also starts torch's own CUDA state, which its tensors need."""
     return torch.cuda.current_device()
+
+
+def hold_context(index: int) -> None:
+    """Makes torch open the device, so that its context outlasts symmem's use of it."""
+    try:
+        torch.cuda.mem_get_info(index)
+    except RuntimeError as error:
+        raise BackendUnavailableError(f"torch cannot open cuda:{index}: {error}") from None
 
 
 def current_stream(index: int) -> int:

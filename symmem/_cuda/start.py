@@ -114,6 +114,7 @@ class _Start:
         self._device = _devices.for_allocating(self._asked)
         if platform.is_capturing():
             raise SymmemError("symmem cannot start while a CUDA graph is being captured")
+        platform.hold_context(self._device.index)
         self._facts = _C.nvshmem.DeviceFacts(self._device.index)
         self._library = libraries.load_nvshmem()
         self._image = kernel.image(libraries.find_nvrtc().path, self._facts.capability)

@@ -258,7 +258,8 @@ class BackendContract:
             # A hundred heaps' worth, with nothing but the allocations themselves to reclaim it.
             for _ in range(320):
                 symmem.rendezvous(symmem.empty(5 * MIB, dtype=torch.uint8, device=backend.device))
-            assert symmem.memory_stats().peak_reserved_bytes < 17 * MIB
+            stats = symmem.memory_stats()
+            assert stats.peak_reserved_bytes - stats.internal_bytes < 17 * MIB
             assert_all_freed()
 
         run(backend, body, world)

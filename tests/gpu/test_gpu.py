@@ -1,0 +1,116 @@
+import pytest
+import torch
+import torch.distributed._symmetric_memory as torch_api
+
+import symmem
+from symmem import ops
+from symmem._cli import main
+from symmem._cuda import platform
+from symmem.testing import assert_all_freed
+from tests.contract import BackendContract
+from tests.contract.suite import run
+from tests.nvshmem.ops_suite import OpsContract, run_collectives
+from tests.nvshmem.suite import SignalContract, StreamContract
+
+from . import rig
+
+# With a GPU but no usable NVSHMEM, the tests fail rather than skip.
+pytestmark = [
+    pytest.mark.gpu,
+    pytest.mark.skipif(bool(platform.problem()), reason=f"needs a GPU: {platform.problem()}"),
+]
+
+MIB = 1 << 20
+
+
+class Hardware(BackendContract, SignalContract, StreamContract, OpsContract):
+    """With what the double cannot show."""
+
+    @pytest.mark.parametrize("world", [1, 2])
+    def test_tensors_are_ordinary_cuda_tensors(self, backend, world):
+        def body(rank):
+            for dtype in (torch.float32, torch.bfloat16, torch.float8_e4m3fn, torch.bool):
+                tensor = symmem.zeros(3, 5, dtype=dtype, device="cuda")
+                assert tensor.device == torch.device("cuda", torch.cuda.current_device())
+                assert not tensor.view(torch.uint8).any()
+            with torch.device("cuda"):
+                weight = symmem.full((8, 8), 2.0).requires_grad_()
+            (weight @ weight).sum().backward()
+            assert weight.grad.eq(32).all()
+            symmem.free(tensor)
+            del weight
+            assert_all_freed()
+
+        run(backend, body, world)
+
+    @pytest.mark.parametrize("world", [1, 2])
+    def test_the_driver_confirms_that_memory_is_reused_and_returned(self, backend, world):
+        def body(rank):
+            def free():
+                torch.cuda.synchronize()
+                torch.distributed.barrier()
+                figure = torch.cuda.mem_get_info()[0]
+                torch.distributed.barrier()
+                return figure
+
+            symmem.zeros(1024 * MIB, dtype=torch.uint8, device="cuda")
+            grown = free()
+            for _ in range(200):
+                symmem.rendezvous(symmem.zeros(1024 * MIB, dtype=torch.uint8, device="cuda"))
+            assert free() > grown - 256 * MIB
+            symmem.finalize()
+            assert free() > grown + 1024 * MIB
+
+        run(backend, body, world)
+
+    def test_a_staged_reduction_is_captured(self, backend):
+        def body(rank):
+            tensor = symmem.zeros(3 * MIB, device="cuda")
+            ops.all_reduce(tensor)
+            replay = backend.capture(lambda: ops.all_reduce(tensor))
+            for step in range(3):
+                tensor.fill_(step + rank)
+                replay()
+                assert tensor.eq(2 * step + 1).all()
+
+        run_collectives(backend, body, 2)
+
+
+class TestOneRank(Hardware):
+    @pytest.fixture
+    def backend(self):
+        return rig.gpu((1,))
+
+    def test_the_doctor_agrees(self, backend):
+        assert backend.launch(lambda rank: main(["doctor", "--require=cuda"]), 1) == [0]
+
+
+class TestTwoRanksOnOneCard(Hardware):
+    """Without MPS, NVSHMEM has no collectives here, and the ranks' kernels take turns."""
+
+    @pytest.fixture
+    def backend(self):
+        return rig.gpu((2,), one_card=True)
+
+
+class TestOneRankACard(Hardware):
+    @pytest.fixture
+    def backend(self):
+        if torch.cuda.device_count() < 2:
+            pytest.skip("needs two GPUs")
+        return rig.gpu(tuple(range(2, torch.cuda.device_count() + 1)))
+
+    def test_nvshmem_is_shared_with_torchs_back_end(self, backend):
+        if not torch_api.is_nvshmem_available():
+            pytest.skip("this torch has no NVSHMEM back end")
+
+        def body(rank):
+            torch_api.set_backend("NVSHMEM")
+            theirs = torch_api.empty(1024, device="cuda").fill_(rank)
+            ours = symmem.full((1024,), 10.0 + rank, device="cuda")
+            assert ops.all_reduce(ours).eq(21).all()
+            del ours
+            symmem.finalize()
+            assert theirs.eq(rank).all()
+
+        run(backend, body, 2)

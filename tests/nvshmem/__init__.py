@@ -1,0 +1,5 @@
+"""The NVSHMEM back end without a GPU: over a double, and against NVIDIA's real libraries."""
+
+import pytest
+
+pytest.register_assert_rewrite(*(f"{__name__}.{name}" for name in ("rig", "suite", "ops_suite")))

@@ -1,0 +1,336 @@
+// The CUDA driver.
+#include <atomic>
+#include <condition_variable>
+#include <cstring>
+#include <deque>
+#include <memory>
+#include <mutex>
+#include <thread>
+#include <vector>
+
+#include "double.hpp"
+
+namespace {
+
+constexpr int kInvalidValue = 1, kOutOfMemory = 2, kInvalidDevice = 101, kInvalidImage = 200;
+constexpr int kNotFound = 500, kNotReady = 600, kIllegalAddress = 700;
+constexpr int kDevices = 8, kGlobalCapture = 0;
+
+class Stream {
+ public:
+  Stream() { std::thread(&Stream::serve, this).detach(); }
+
+  void add(Work work) {
+    const std::scoped_lock lock(mutex_);
+    if (graph) return graph->push_back(std::move(work));
+    queue_.push_back(std::move(work));
+    ++added_;
+    changed_.notify_all();
+  }
+
+  std::size_t added() {
+    const std::scoped_lock lock(mutex_);
+    return added_;
+  }
+
+  bool idle() {
+    const std::scoped_lock lock(mutex_);
+    return done_ == added_;
+  }
+
+  void wait_for(std::size_t count) {
+    std::unique_lock lock(mutex_);
+    changed_.wait(lock, [&] { return done_ >= count; });
+  }
+
+  std::vector<Work>* graph = nullptr;  ///< While it is being captured.
+
+ private:
+  void serve() {
+    for (std::unique_lock lock(mutex_);; ++done_, changed_.notify_all()) {
+      changed_.wait(lock, [&] { return !queue_.empty(); });
+      const Work work = std::move(queue_.front());
+      queue_.pop_front();
+      lock.unlock();
+      work();
+      lock.lock();
+    }
+  }
+
+  std::mutex mutex_;
+  std::condition_variable changed_;
+  std::deque<Work> queue_;
+  std::size_t added_ = 0, done_ = 0;
+};
+
+struct Event {
+  Stream* stream = nullptr;
+  std::size_t count = 0;
+};
+
+std::mutex streams_mutex;
+auto& streams = *new std::vector<Stream*>;  // Never destroyed: their threads outlive main.
+
+std::atomic<long> calls, resources, retained, captures, used_memory, synchronizations;
+std::atomic<bool> faulted;
+thread_local int contexts = 0;
+thread_local int capture_mode = kGlobalCapture;
+
+Stream* new_stream() {
+  const std::scoped_lock lock(streams_mutex);
+  return streams.emplace_back(new Stream);
+}
+
+Stream& stream_of(void* handle) {
+  static Stream* const legacy = new_stream();
+  return handle ? *static_cast<Stream*>(handle) : *legacy;
+}
+
+long total_memory() { return setting("DOUBLE_MEMORY_MIB", 4096) << 20; }
+
+/// Opens each call that needs a context. A fault is sticky.
+int enter() {
+  ++calls;
+  require_context();
+  return faulted ? kIllegalAddress : 0;
+}
+
+/// Likewise, for the calls that CUDA forbids to all threads during a capture, unless they opt out.
+int enter_unsafe() {
+  require(captures == 0 || capture_mode != kGlobalCapture, "an unsafe call spoiled a capture");
+  return enter();
+}
+
+template <class Handle>
+int create(Handle* handle, Handle value) {
+  ++resources;
+  *handle = value;
+  return 0;
+}
+
+int destroy(void* memory = nullptr) {
+  enter();
+  require(resources-- > 0, "something was destroyed twice");
+  std::free(memory);
+  return 0;
+}
+
+}  // namespace
+
+void require_context() { require(contexts > 0 && retained > 0, "no CUDA context is current"); }
+void enqueue(void* stream, Work work) { stream_of(stream).add(std::move(work)); }
+bool is_capturing(void* stream) { return stream_of(stream).graph != nullptr; }
+void require_no_capture() { require(captures == 0, "the device was synchronized in a capture"); }
+bool is_faulted() { return faulted; }
+
+void synchronize_device() {
+  require_no_capture();
+  std::vector<Event> ends;
+  {
+    const std::scoped_lock lock(streams_mutex);
+    for (Stream* stream : streams) ends.push_back({stream, stream->added()});
+  }
+  for (const Event& end : ends) end.stream->wait_for(end.count);
+}
+
+bool take_device_memory(long bytes) {
+  if (used_memory + bytes > total_memory()) return false;
+  used_memory += bytes;
+  return true;
+}
+
+EXPORT int cuInit(unsigned flags) { return flags == 0 ? 0 : kInvalidValue; }
+EXPORT int cuDriverGetVersion(int* version) { return *version = 13000, 0; }
+
+EXPORT int cuGetErrorName(int error, const char** name) {
+  *name = error == kIllegalAddress ? "CUDA_ERROR_ILLEGAL_ADDRESS" : nullptr;
+  return *name ? 0 : kInvalidValue;
+}
+
+EXPORT int cuDeviceGet(int* device, int ordinal) {
+  return *device = ordinal, ordinal >= 0 && ordinal < kDevices ? 0 : kInvalidDevice;
+}
+
+EXPORT int cuDeviceGetAttribute(int* value, int attribute, int) {
+  return *value = attribute == 75 ? 9 : 0, attribute == 75 || attribute == 76 ? 0 : kInvalidValue;
+}
+
+EXPORT int cuDeviceGetName(char* name, int size, int) {
+  return std::snprintf(name, size, "Double"), 0;
+}
+
+EXPORT int cuDeviceGetPCIBusId(char* id, int size, int device) {
+  return std::snprintf(id, size, "0000:%02x:00.0", device), 0;
+}
+
+EXPORT int cuDeviceTotalMem_v2(std::size_t* bytes, int) { return *bytes = total_memory(), 0; }
+
+EXPORT int cuDevicePrimaryCtxRetain(void** context, int) {
+  ++retained;
+  return create<void*>(context, &retained);
+}
+
+EXPORT int cuDevicePrimaryCtxRelease_v2(int) {
+  require(retained-- > 0, "the primary context was released too often");
+  return --resources, 0;
+}
+
+EXPORT int cuCtxPushCurrent_v2(void* context) {
+  require(context == &retained, "an unknown context was pushed");
+  return ++calls, ++contexts, 0;
+}
+
+EXPORT int cuCtxPopCurrent_v2(void**) {
+  require(contexts-- > 0, "no context to pop");
+  return 0;
+}
+
+EXPORT int cuCtxSynchronize() {
+  if (const int error = enter()) return error;
+  ++synchronizations;
+  return synchronize_device(), 0;
+}
+
+EXPORT int cuThreadExchangeStreamCaptureMode(int* mode) {
+  return std::swap(*mode, capture_mode), 0;
+}
+
+EXPORT int cuMemGetInfo_v2(std::size_t* free, std::size_t* total) {
+  *total = total_memory();
+  *free = *total - used_memory;
+  return enter();
+}
+
+EXPORT int cuMemGetAddressRange_v2(std::uintptr_t* base, std::size_t* size, std::uintptr_t at) {
+  if (const int error = enter()) return error;
+  return find_mapping(at, base, size) ? 0 : kNotFound;
+}
+
+EXPORT int cuMemAlloc_v2(void** memory, std::size_t size) {
+  if (const int error = enter_unsafe()) return error;
+  if (used_memory + static_cast<long>(size) > total_memory()) return kOutOfMemory;
+  return create(memory, std::memset(std::malloc(size), 0xCD, size));
+}
+
+EXPORT int cuMemFree_v2(void* memory) { return synchronize_device(), destroy(memory); }
+
+EXPORT int cuMemHostAlloc(void** memory, std::size_t size, unsigned flags) {
+  require(flags == 2, "host memory that a kernel uses must be mapped");
+  return cuMemAlloc_v2(memory, size);
+}
+
+EXPORT int cuMemFreeHost(void* memory) { return cuMemFree_v2(memory); }
+EXPORT int cuMemHostGetDevicePointer_v2(void** to, void* host, unsigned) {
+  return *to = host, enter();
+}
+
+EXPORT int cuMemsetD8Async(void* to, unsigned char value, std::size_t size, void* stream) {
+  if (const int error = enter()) return error;
+  enqueue(stream, [=] { require_live(to, size), std::memset(to, value, size); });
+  return 0;
+}
+
+EXPORT int cuMemcpyHtoDAsync_v2(void* to, const void* from, std::size_t size, void* stream) {
+  if (const int error = enter()) return error;
+  enqueue(stream, [=] { std::memcpy(to, from, size); });
+  return 0;
+}
+
+EXPORT int cuStreamCreate(void** stream, unsigned flags) {
+  require(flags == 1, "a blocking stream would wait for the user's default stream");
+  return enter(), create<void*>(stream, new_stream());
+}
+
+EXPORT int cuStreamDestroy_v2(void*) { return destroy(); }
+
+EXPORT int cuStreamQuery(void* stream) {
+  if (const int error = enter_unsafe()) return error;
+  return stream_of(stream).idle() ? 0 : kNotReady;
+}
+
+EXPORT int cuStreamSynchronize(void* stream) {
+  if (const int error = enter_unsafe()) return error;
+  require(!is_capturing(stream), "a stream was synchronized while it was being captured");
+  return stream_of(stream).wait_for(stream_of(stream).added()), 0;
+}
+
+EXPORT int cuStreamIsCapturing(void* stream, int* status) {
+  return *status = is_capturing(stream), enter();
+}
+
+EXPORT int cuEventCreate(Event** event, unsigned) {
+  return enter(), create(event, new (std::malloc(sizeof(Event))) Event);
+}
+
+EXPORT int cuEventDestroy_v2(Event* event) { return destroy(event); }
+
+EXPORT int cuEventRecord(Event* event, void* stream) {
+  require(!is_capturing(stream), "an event in a capture cannot be waited for outside it");
+  *event = {&stream_of(stream), stream_of(stream).added()};
+  return enter();
+}
+
+EXPORT int cuStreamWaitEvent(void* stream, Event* event, unsigned) {
+  require(!is_capturing(stream), "a capture cannot wait for an event from outside it");
+  if (event->stream) enqueue(stream, [end = *event] { end.stream->wait_for(end.count); });
+  return enter();
+}
+
+EXPORT int cuModuleLoadData(void** module, const char* image) {
+  if (const int error = enter_unsafe()) return error;
+  return is_compiled_kernel(image) ? create<void*>(module, &calls) : kInvalidImage;
+}
+
+EXPORT int cuModuleUnload(void*) { return synchronize_device(), destroy(); }
+
+EXPORT int cuModuleGetFunction(void** function, void* module, const char* name) {
+  return *function = module, std::strcmp(name, "symmem_signal") == 0 ? enter() : kNotFound;
+}
+
+EXPORT int cuLaunchKernel(void* function, unsigned grid_x, unsigned grid_y, unsigned grid_z,
+                          unsigned block_x, unsigned block_y, unsigned block_z, unsigned,
+                          void* stream, void** arguments, void** extra) {
+  if (const int error = enter()) return error;
+  const bool one_block = grid_x * grid_y * grid_z * block_y * block_z == 1;
+  if (function != &calls || !one_block || block_x == 0 || block_x > 1024 || extra) {
+    return kInvalidValue;
+  }
+  return enqueue(stream, bind_kernel(block_x, arguments[0])), 0;
+}
+
+// What the tests do in torch's place.
+
+EXPORT long double_driver_calls() { return calls; }
+EXPORT long double_resources() { return resources; }
+EXPORT long double_synchronizations() { return synchronizations; }
+EXPORT long double_free_memory() { return total_memory() - used_memory; }
+EXPORT long double_take_memory(long bytes) { return take_device_memory(bytes); }
+EXPORT long double_fault() { return faulted = true; }
+EXPORT long double_synchronize() { return synchronize_device(), 0; }
+EXPORT void* double_new_stream() { return new_stream(); }
+EXPORT long double_is_capturing(void* stream) { return is_capturing(stream); }
+
+EXPORT long double_catch_up(void* stream) {
+  return stream_of(stream).wait_for(stream_of(stream).added()), 0;
+}
+
+EXPORT long double_delay(void* stream, long microseconds) {
+  return enqueue(stream, [=] { ::usleep(microseconds); }), 0;
+}
+
+EXPORT long double_fill(void* stream, void* to, long value, long size) {
+  return enqueue(stream, [=] { require_live(to, size), std::memset(to, value, size); }), 0;
+}
+
+EXPORT void* double_begin_capture(void* stream) {
+  return ++captures, stream_of(stream).graph = new std::vector<Work>;
+}
+
+EXPORT long double_end_capture(void* stream) {
+  return stream_of(stream).graph = nullptr, --captures;
+}
+
+EXPORT long double_replay(void* stream, const std::vector<Work>* graph) {
+  for (const Work& work : *graph) enqueue(stream, work);
+  return 0;
+}

@@ -1,0 +1,429 @@
+// NVSHMEM's host library, as harsh as release 3.4.5. All ranks' heaps are in one memfd.
+#include <fcntl.h>
+#include <sched.h>
+#include <sys/mman.h>
+
+#include <algorithm>
+#include <array>
+#include <atomic>
+#include <cstring>
+#include <map>
+#include <mutex>
+#include <random>
+#include <vector>
+
+#include "double.hpp"
+
+namespace {
+
+using Signature = std::array<std::size_t, 4>;
+
+constexpr int kMostRanks = 8, kWorld = 0, kPredefinedTeams = 6, kTeamSlots = 256;
+constexpr int kBootstrapped = 1, kReady = 2, kLimited = 3;
+constexpr std::size_t kStride = std::size_t{8} << 30;  // From one rank's heap to the next.
+constexpr std::size_t kUnit = 512, kOwnUse = 1 << 20, kScribble = 64 << 10;
+
+struct Team {
+  std::atomic<std::uint64_t> id;
+  std::atomic<unsigned> arrivals, generation;
+  int members[kMostRanks];
+  Signature calls[kMostRanks];
+};
+
+struct Membership {
+  int rank, size;
+};
+
+struct Put {
+  char* to;
+  std::vector<char> data;
+};
+
+struct State {
+  int status = 0, references = 0, pe = 0, pes = 0;
+  char* file = nullptr;  ///< The teams, and then the heaps.
+  std::map<int, Membership> teams;
+  std::atomic<int> world_collectives{0};  ///< Queued on streams, and unfinished.
+
+  std::mutex mutex;                           // Guards the rest.
+  std::map<std::size_t, std::size_t> blocks;  ///< Offset and size.
+  std::vector<std::size_t> mappings;          ///< The end of each physical piece.
+  std::vector<Put> in_flight;
+  std::string log;
+}& state = *new State;
+
+char* heap_of(int pe) { return state.file + kStride * (pe + 1); }
+std::size_t heap_size() { return state.mappings.empty() ? 0 : state.mappings.back(); }
+std::size_t offset_of(const void* at) { return static_cast<const char*>(at) - heap_of(state.pe); }
+std::size_t round_up(std::size_t size, std::size_t unit) { return (size + unit - 1) / unit * unit; }
+bool is_fixed() { return setting("NVSHMEM_DISABLE_CUDA_VMM") != 0; }
+Team& shared(int team) { return reinterpret_cast<Team*>(state.file)[team]; }
+
+bool is_mapped(int pe) {
+  const long on_host = setting("DOUBLE_RANKS_PER_HOST", kMostRanks);
+  return pe / on_host == state.pe / on_host;
+}
+
+void note(const std::string& call, std::size_t first = 0, std::size_t second = 0) {
+  const std::scoped_lock lock(state.mutex);
+  state.log += call + " " + std::to_string(first) + " " + std::to_string(second) + "\n";
+}
+
+/// Opens each call that needs a running library.
+struct Entry {
+  static inline std::atomic<bool> taken;
+  Entry() {
+    require(state.status >= kReady, "NVSHMEM is not running");
+    require(!taken.exchange(true), "two threads are inside NVSHMEM");
+    require(!is_faulted(), "a CUDA call inside NVSHMEM failed");
+    require_context();
+  }
+  ~Entry() { taken = false; }
+};
+
+void require_own_gpu() {
+  require(state.status != kLimited, "this call is not supported while ranks share a GPU");
+}
+
+void require_symmetric(const void* address, std::size_t size) {
+  require(offset_of(address) < kStride, "an address is not symmetric");
+  require_live(address, size);
+}
+
+/// Network puts land only now, and not in their order.
+void deliver() {
+  std::vector<Put> puts;
+  {
+    const std::scoped_lock lock(state.mutex);
+    puts.swap(state.in_flight);
+  }
+  for (auto put = puts.rbegin(); put != puts.rend(); ++put) {
+    require_live(put->to, put->data.size());
+    std::atomic_thread_fence(std::memory_order_seq_cst);
+    std::memcpy(put->to, put->data.data(), put->data.size());
+  }
+}
+
+/// A barrier, at which all members must have made the same call. It waits for ever.
+void meet(int team, Membership self, const Signature& call) {
+  Team& slot = shared(team);
+  const auto barrier = [&] {
+    const unsigned generation = slot.generation;
+    if (++slot.arrivals == static_cast<unsigned>(self.size)) slot.arrivals = 0, ++slot.generation;
+    for (int tries = 0; slot.generation == generation; ++tries) {
+      tries < 4 ? ::sched_yield() : ::usleep(100);
+    }
+  };
+  deliver();
+  slot.calls[self.rank] = call;
+  barrier();
+  require(std::count(slot.calls, slot.calls + self.size, call) == self.size,
+          "ranks made different collective calls");
+  barrier();
+}
+
+void host_barrier(const Signature& call) {
+  require_no_capture();
+  require(state.world_collectives == 0, "a host barrier overlaps a collective on a stream");
+  meet(kWorld, {state.pe, state.pes}, call);
+}
+
+void grow(std::size_t size) {
+  const std::size_t step = round_up(size, setting("NVSHMEM_CUMEM_GRANULARITY", 512 << 20));
+  const std::size_t ceiling = setting("NVSHMEM_MAX_MEMORY_PER_GPU", kStride);
+  require(heap_size() + step < ceiling && take_device_memory(step), "the heap could not grow");
+  state.mappings.push_back(heap_size() + step);
+}
+
+/// Leaves a block's pages returned, and both its ends unlike zero and unlike what they held.
+void scribble(std::size_t offset, std::size_t size, int value) {
+  char* base = heap_of(state.pe) + offset;
+  const std::size_t end = std::min(size, kScribble);
+  const std::size_t first = round_up(offset + end, 4096),
+                    last = (offset + size - end) / 4096 * 4096;
+  if (first < last) ::madvise(heap_of(state.pe) + first, last - first, MADV_REMOVE);
+  std::memset(base, value, end);
+  std::memset(base + size - end, value, end);
+}
+
+/// Queues a collective. `send(member, its heap minus ours)` writes to a peer without waiting for
+/// it.
+template <class Send>
+int collective(const char* name, int team, Signature call, void* stream, Send send) {
+  const Entry entry;
+  require_own_gpu();
+  require(state.teams.contains(team), "an unknown team");
+  note(name, call[2]);
+  const Membership self = state.teams[team];
+  const int counted = team == kWorld && !is_capturing(stream);
+  state.world_collectives += counted;
+  call[3] = call[3] * 256 + name[0] + name[1];
+  enqueue(stream, [=] {
+    for (int rank = 0; rank < self.size; ++rank) {
+      send(self, rank, heap_of(shared(team).members[rank]) - heap_of(state.pe));
+    }
+    meet(team, self, call);
+    state.world_collectives -= counted;
+  });
+  return 0;
+}
+
+void copy(char* to, const char* from, std::size_t size, std::ptrdiff_t shift) {
+  require_symmetric(to, size);
+  require_symmetric(from, size);
+  if (to + shift != from) std::memcpy(to + shift, from, size);
+}
+
+void require_apart(int team, const char* to, const char* from, std::size_t size,
+                   bool from_is_whole) {
+  const std::size_t whole = size * state.teams[team].size;
+  require(to + whole <= from || from + (from_is_whole ? whole : size) <= to,
+          "the operands overlap");
+}
+
+struct Attributes {
+  int version;
+  void* communicator;
+  alignas(8) int arguments_version;
+  alignas(8) int id_version;
+  const char* id;
+  int rank, ranks;
+};
+
+}  // namespace
+
+bool find_mapping(std::uintptr_t address, std::uintptr_t* base, std::size_t* size) {
+  const std::scoped_lock lock(state.mutex);
+  const auto heap = reinterpret_cast<std::uintptr_t>(heap_of(state.pe));
+  const auto end = std::ranges::upper_bound(state.mappings, address - heap);
+  if (end == state.mappings.end()) return false;
+  const std::size_t begin = end == state.mappings.begin() ? 0 : end[-1];
+  return *base = heap + begin, *size = *end - begin, true;
+}
+
+void require_live(const void* address, std::size_t size) {
+  const std::size_t from_first = static_cast<const char*>(address) - heap_of(0);
+  if (!state.file || from_first >= kStride * kMostRanks) return;
+  const std::size_t offset = from_first % kStride;
+  const std::scoped_lock lock(state.mutex);
+  auto block = state.blocks.upper_bound(offset);
+  require(block != state.blocks.begin() && (--block, offset + size <= block->first + block->second),
+          "the device touched memory that is not allocated");
+}
+
+EXPORT void nvshmemx_vendor_get_version_info(int* major, int* minor, int* patch) {
+  *major = 3, *minor = setting("DOUBLE_MINOR_VERSION", 4), *patch = 5;
+}
+
+EXPORT int nvshmemx_init_status() { return state.status; }
+EXPORT int nvshmem_my_pe() { return state.pe; }
+EXPORT int nvshmem_n_pes() { return state.pes; }
+
+EXPORT int nvshmemx_get_uniqueid(char* id) {
+  const int file = ::memfd_create("double", MFD_CLOEXEC);
+  require(file >= 0 && ::ftruncate(file, kStride * (kMostRanks + 1)) == 0, "no memfd");
+  std::snprintf(id + 4, 124, "/proc/%d/fd/%d", ::getpid(), file);
+  return 0;
+}
+
+EXPORT int nvshmemx_set_attr_uniqueid_args(int rank, int ranks, const char* id, Attributes* to) {
+  return to->id = id, to->rank = rank, to->ranks = ranks, 0;
+}
+
+EXPORT int nvshmemx_hostlib_init_attr(unsigned flags, const Attributes* attributes) {
+  require(flags == 8 && attributes->version == 0x10090 &&
+              attributes->arguments_version == 0x10080 && attributes->id_version == 0x10018,
+          "the init attributes are malformed");
+  note("init");
+  if (state.references++ > 0) return 0;  // Whatever the attributes say.
+  while (setting("DOUBLE_BOOTSTRAP_HANGS")) ::pause();
+  const int file = ::open(attributes->id + 4, O_RDWR | O_CLOEXEC);
+  require(file >= 0, "the unique id is not from nvshmemx_get_uniqueid");
+  state.file = static_cast<char*>(
+      ::mmap(nullptr, kStride * (kMostRanks + 1), PROT_READ | PROT_WRITE, MAP_SHARED, file, 0));
+  ::close(file);
+  state.pe = attributes->rank, state.pes = attributes->ranks;
+  state.teams[kWorld] = {state.pe, state.pes};
+  shared(kWorld).members[state.pe] = state.pe;
+  host_barrier({'i'});
+  state.status = kBootstrapped;
+  if (setting("DOUBLE_DEVICE_SETUP_FAILS")) return 0;
+  require_context();
+  grow(is_fixed() ? setting("NVSHMEM_SYMMETRIC_SIZE", 1 << 30) : 1);
+  state.status = setting("DOUBLE_ONE_CARD") ? kLimited : kReady;
+  return 0;
+}
+
+EXPORT void nvshmemx_hostlib_finalize() {
+  const Entry entry;
+  note("finalize");
+  if (--state.references > 0) return;
+  synchronize_device();
+  host_barrier({'e'});
+  take_device_memory(-static_cast<long>(heap_size()));
+  ::munmap(state.file, kStride * (kMostRanks + 1));
+  state.file = nullptr, state.status = state.pe = state.pes = 0;
+  state.blocks.clear(), state.mappings.clear(), state.teams.clear();
+}
+
+EXPORT void* nvshmem_malloc(std::size_t requested) {
+  const Entry entry;
+  require(requested != 0, "malloc(0) skips the barrier");
+  const std::size_t size = round_up(requested, kUnit);
+  std::size_t offset = kOwnUse;
+  bool fits = true;
+  {
+    const std::scoped_lock lock(state.mutex);
+    for (const auto& [at, taken] : state.blocks) {
+      if (at - offset >= size) break;
+      offset = at + taken;
+    }
+    if (offset + size > heap_size() && (fits = !is_fixed())) grow(size);
+    if (fits) state.blocks[offset] = size;
+  }
+  if (fits) scribble(offset, size, 0xCD), note("malloc", offset, size);
+  host_barrier({'m', requested, offset});
+  return fits ? heap_of(state.pe) + offset : nullptr;
+}
+
+EXPORT void nvshmem_free(void* base) {
+  const Entry entry;
+  const std::size_t offset = offset_of(base);
+  require(state.blocks.contains(offset), "free of an unknown pointer");
+  host_barrier({'f', offset});
+  scribble(offset, state.blocks[offset], 0xDD);
+  note("free", offset, state.blocks[offset]);
+  const std::scoped_lock lock(state.mutex);
+  state.blocks.erase(offset);
+}
+
+EXPORT void* nvshmem_ptr(const void* address, int pe) {
+  const Entry entry;
+  require(pe >= 0 && pe < state.pes, "nvshmem_ptr of an unknown PE");
+  const bool reachable = offset_of(address) < heap_size() && is_mapped(pe);
+  return reachable ? heap_of(pe) + offset_of(address) : nullptr;
+}
+
+/// Only a number: nothing can be stored through it.
+EXPORT std::uintptr_t nvshmemx_mc_ptr(int team, const void* address) {
+  const Entry entry;
+  require(team == 1 || state.teams.contains(team), "nvshmemx_mc_ptr of an unknown team");
+  if (!setting("DOUBLE_MULTICAST") || state.pes == 1) return 0;
+  return (std::uintptr_t{1} << 60) + kStride * team + offset_of(address);
+}
+
+EXPORT int nvshmemx_team_get_uniqueid(std::uint64_t* id) {
+  const Entry entry;
+  require_own_gpu();
+  return *id = (std::uint64_t{std::random_device{}()} << 32) + ::getpid(), 0;
+}
+
+EXPORT int nvshmemx_team_init(int* team, const std::uint64_t* config, long mask, int size,
+                              int rank) {
+  const Entry entry;
+  require_own_gpu();
+  require(static_cast<int>(config[0]) == 0x20040 && mask == 2, "the team's config is malformed");
+  const std::size_t each = setting("DOUBLE_MULTICAST") ? 18 : 3;
+  require(kPredefinedTeams + each * (state.teams.size() + 1) <=
+              static_cast<std::size_t>(setting("NVSHMEM_MAX_TEAMS", 32)),
+          "no more teams");
+  synchronize_device();
+  for (*team = kPredefinedTeams;; ++*team) {
+    require(*team < kTeamSlots, "the double has no more slots for teams");
+    std::uint64_t id = 0;
+    if (shared(*team).id.compare_exchange_strong(id, config[1]) || id == config[1]) break;
+  }
+  shared(*team).members[rank] = state.pe;
+  meet(*team, state.teams[*team] = {rank, size}, {'t', static_cast<std::size_t>(size)});
+  return note("create_team", size), 0;
+}
+
+EXPORT void nvshmem_team_destroy(int team) {
+  const Entry entry;
+  require(team != kWorld && state.teams.contains(team), "this team cannot be destroyed");
+  synchronize_device();
+  meet(team, state.teams[team], {'d'});
+  note("destroy_team", state.teams[team].size);
+  state.teams.erase(team);
+}
+
+EXPORT void nvshmemx_putmem_on_stream(char* to, const char* from, std::size_t size, int pe,
+                                      void* stream) {
+  const Entry entry;
+  require(pe >= 0 && pe < state.pes, "put to an unknown PE");
+  enqueue(stream, [=] {
+    require_symmetric(to, size);
+    is_mapped(pe) ? require_live(from, size) : require_symmetric(from, size);
+    char* there = heap_of(pe) + offset_of(to);
+    if (is_mapped(pe)) return static_cast<void>(std::memcpy(there, from, size));
+    const std::scoped_lock lock(state.mutex);
+    state.in_flight.push_back({there, {from, from + size}});
+  });
+}
+
+EXPORT void nvshmemx_getmem_on_stream(char* to, const char* from, std::size_t size, int pe,
+                                      void* stream) {
+  const Entry entry;
+  require(pe >= 0 && pe < state.pes, "get from an unknown PE");
+  enqueue(stream, [=] {
+    require_symmetric(from, size);
+    is_mapped(pe) ? require_live(to, size) : require_symmetric(to, size);
+    std::memcpy(to, heap_of(pe) + offset_of(from), size);
+  });
+}
+
+EXPORT void nvshmemx_quiet_on_stream(void* stream) {
+  const Entry entry;
+  enqueue(stream, deliver);
+}
+
+EXPORT void nvshmemx_int32_wait_until_on_stream(int* word, int compare, int value, void* stream) {
+  const Entry entry;
+  require_own_gpu();
+  require(compare == 5, "the double only knows NVSHMEM_CMP_GE");
+  enqueue(stream, [=] {
+    require_symmetric(word, sizeof(int));
+    while (std::atomic_ref(*word) < value) ::usleep(100);
+  });
+}
+
+EXPORT int nvshmemx_barrier_on_stream(int team, void* stream) {
+  return collective("barrier", team, {}, stream, [](Membership, int, std::ptrdiff_t) {});
+}
+
+EXPORT int nvshmemx_broadcastmem_on_stream(int team, char* to, const char* from, std::size_t size,
+                                           int root, void* stream) {
+  require(root >= 0 && root < state.teams[team].size, "the root is not in the team");
+  return collective("broadcast", team, {offset_of(to), offset_of(from), size, std::size_t(root)},
+                    stream, [=](Membership self, int, std::ptrdiff_t shift) {
+                      if (self.rank == root) copy(to, from, size, shift);
+                    });
+}
+
+EXPORT int nvshmemx_fcollectmem_on_stream(int team, char* to, const char* from, std::size_t size,
+                                          void* stream) {
+  require_apart(team, to, from, size, false);
+  return collective("fcollect", team, {offset_of(to), offset_of(from), size}, stream,
+                    [=](Membership self, int, std::ptrdiff_t shift) {
+                      copy(to + self.rank * size, from, size, shift);
+                    });
+}
+
+EXPORT int nvshmemx_alltoallmem_on_stream(int team, char* to, const char* from, std::size_t size,
+                                          void* stream) {
+  require_apart(team, to, from, size, true);
+  return collective("alltoall", team, {offset_of(to), offset_of(from), size}, stream,
+                    [=](Membership self, int rank, std::ptrdiff_t shift) {
+                      copy(to + self.rank * size, from + rank * size, size, shift);
+                    });
+}
+
+/// The collective calls so far, a line each: a name and two numbers.
+EXPORT const char* double_log() { return state.log.c_str(); }
+
+EXPORT long double_held_bytes() {
+  const std::scoped_lock lock(state.mutex);
+  long held = 0;
+  for (const auto& [offset, size] : state.blocks) held += size;
+  return held;
+}

@@ -6,6 +6,7 @@ import threading
 import weakref
 from collections.abc import Callable, Sequence
 from datetime import timedelta
+from typing import NoReturn
 
 import torch
 import torch.distributed as dist
@@ -69,7 +70,8 @@ class Work(dist.Work):
 
     def _resolve(self, future: Future[Results], results: Results) -> None:
         if self._error:
-            future.set_exception(copy.copy(self._error))  # type: ignore[arg-type]
+            future._set_unwrap_func(_Failure.throw)  # type: ignore[arg-type]
+            future.set_result(_Failure(self._error))  # type: ignore[arg-type]
         else:
             future.set_result(list(results))
 
@@ -132,6 +134,23 @@ class _Done(Work):
 
     def wait(self, timeout: timedelta | None = None) -> bool:
         return True
+
+
+class _Failure:
+    """The value of a future whose call failed.
+
+    C++ takes even ``set_exception``'s value for a success, and pickles it to find its tensors. DDP
+    crashes if there are none, so pickling this raises the error too.
+    """
+
+    def __init__(self, error: Exception) -> None:
+        self._error = error
+
+    def throw(self) -> NoReturn:
+        raise copy.copy(self._error)
+
+    def __reduce__(self) -> NoReturn:
+        self.throw()
 
 
 class _Remembered:

@@ -1,0 +1,194 @@
+"""Sends and receives."""
+
+import random
+import time
+from datetime import timedelta
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import symmem
+from symmem.testing import run_ranks
+from tests.support.ranks import eventually, launcher_store, pretend_host
+
+# Around the longest message that travels whole, and past the size of a ring.
+SIZES = [0, 1, 65_496, 65_497, 262_144, 917_509]
+
+
+def pattern(size, seed):
+    return (torch.arange(size, dtype=torch.int32) * 7 + seed).to(torch.uint8)
+
+
+@pytest.mark.parametrize("hosts", ["aaa", "aab"])
+def test_tags_match_in_any_order_and_equal_tags_in_turn(hosts):
+    def body(rank):
+        pretend_host(hosts[rank])
+        dist.init_process_group("symmem")
+        others = [other for other in range(3) if other != rank]
+        messages = [(tag, size) for tag, size in enumerate(SIZES) for _ in range(2)]
+        sends = [
+            dist.isend(pattern(size, 16 * rank + turn), other, tag=tag)
+            for other in others
+            for turn, (tag, size) in enumerate(messages)
+        ]
+        wanted = [(other, tag) for other in others for tag in range(len(SIZES))]
+        random.Random(rank).shuffle(wanted)
+        for other, tag in wanted:
+            for turn in (2 * tag, 2 * tag + 1):
+                out = torch.empty(SIZES[tag], dtype=torch.uint8)
+                assert dist.recv(out, other, tag=tag) == other
+                assert torch.equal(out, pattern(SIZES[tag], 16 * other + turn))
+        for work in sends:
+            work.wait()
+
+    run_ranks(body, 3, backend=None)
+
+
+@pytest.mark.every_torch
+@pytest.mark.parametrize("hosts", ["aaaa", "aabb"])
+def test_any_source_names_the_sender(hosts):
+    def body(rank):
+        pretend_host(hosts[rank])
+        dist.init_process_group("symmem")
+        group = dist.new_group([1, 2, 3])
+        senders = []
+        for size in (1, 100_000):
+            if rank in (1, 2):
+                dist.send(torch.full((size,), rank), 3, group)
+            for _ in range(2 * (rank == 3)):
+                out = torch.zeros(size, 2, dtype=torch.int64)[:, 0]
+                senders.append(dist.recv(out, group=group))
+                assert out.unique().tolist() == senders[-1:]
+            dist.barrier()
+        return sorted(senders)
+
+    assert run_ranks(body, 4, backend=None)[3] == [1, 1, 2, 2]
+
+
+def test_messages_move_while_nobody_waits_for_them():
+    def body(rank):
+        store = launcher_store()
+        for quiet in (0, 0.3):  # Long enough for the background thread to park.
+            time.sleep(quiet)
+            tensor = pattern(3_000_000, 1) * (rank == 0)
+            for poster in (0, 1):
+                if rank == poster:
+                    work = (dist.irecv if rank else dist.isend)(tensor, 1 - rank)
+                    store.wait([f"{quiet} {poster}"])
+                    eventually(work.is_completed)
+                else:
+                    (dist.recv if rank else dist.send)(tensor, 1 - rank)
+                    store.set(f"{quiet} {poster}", "")
+            assert torch.equal(tensor, pattern(3_000_000, 1))
+
+    run_ranks(body, 2, backend="symmem")
+
+
+def test_a_flood_of_early_messages_stays_with_its_sender():
+    def body(rank):
+        count, size = 300, 30_000
+        if rank == 0:
+            works = [dist.isend(pattern(size, tag), 1, tag=tag) for tag in range(count)]
+            dist.send(torch.ones(1), 1, tag=count)
+            delivered = sum(work.is_completed() for work in works)
+            dist.barrier()
+            for work in works:
+                work.wait()
+            return delivered * size
+        dist.recv(torch.ones(1), 0, tag=count)
+        dist.barrier()
+        for tag in reversed(range(count)):
+            dist.recv(out := torch.empty(size, dtype=torch.uint8), 0, tag=tag)
+            assert torch.equal(out, pattern(size, tag))
+
+    assert 0 < run_ranks(body, 2, backend="symmem")[0] <= 256 << 10
+
+
+def test_bad_messages_are_errors_and_the_group_goes_on():
+    def body(rank):
+        world, other = dist.group.WORLD, 1 - rank
+        for peer, tag, message in [(2, 0, "peer is 2"), (-1, 0, "peer is -1"), (0, -1, "tag is")]:
+            for call in (world.send, world.recv):
+                with pytest.raises(symmem.InvalidArgumentError, match=message):
+                    call([torch.ones(1)], peer, tag)
+        with pytest.raises(symmem.InvalidArgumentError, match="is on meta"):
+            dist.send(torch.ones(1, device="meta"), other)
+
+        both = r"rank 0: send\(400000 bytes, tag 0\)\n  rank 1: recv\(8 bytes, tag 0\)"
+        with pytest.raises(symmem.AsymmetryError, match=both):
+            dist.recv(torch.ones(2), 0) if rank else dist.send(torch.ones(100_000), 1)
+
+        out = torch.zeros(3)
+        if rank == 0:
+            dist.send(torch.ones(4), 1)
+            dist.send(torch.ones(2), 1)
+        else:
+            with pytest.raises(symmem.AsymmetryError, match=r"send\(16 bytes"):
+                dist.recv(out, 0)
+            dist.recv(out, 0)
+            assert out.tolist() == [1, 1, 0]  # As in Gloo, a receive may have room to spare.
+
+        works = [world.recv([out], rank, 5), world.send([torch.full((3,), 7.0)], rank, 5)]
+        assert all(work.wait() for work in works)
+        assert out.tolist() == [7, 7, 7]
+
+    run_ranks(body, 2, backend="symmem")
+
+
+def test_deadlines():
+    def body(rank):
+        group, out = dist.new_group(), torch.zeros(1)
+        if rank == 0:
+            work = dist.irecv(out, 1, group)
+            with pytest.raises(symmem.PeerTimeoutError, match=r"recv\(4 bytes, from rank 1"):
+                work.wait(timedelta(milliseconds=20))
+            group.set_timeout(timedelta(milliseconds=50))
+            with pytest.raises(symmem.PeerTimeoutError, match=r"any rank, tag 3.* within 0.05 s"):
+                dist.recv(torch.zeros(1), group=group, tag=3)
+            group.set_timeout(timedelta(seconds=60))
+        dist.barrier()
+        if rank == 0:
+            work.wait()  # A wait's own timeout leaves the receive in place.
+            assert out.item() == 1
+            dist.recv(out, 1, group, tag=3)  # The group's withdraws it.
+            assert out.item() == 2
+            group.set_timeout(timedelta(milliseconds=50))
+            with pytest.raises(symmem.PeerTimeoutError, match=r"send\(400000 bytes, to rank 1"):
+                dist.send(torch.ones(100_000), 1, group)
+            with pytest.raises(symmem.PeerTimeoutError, match="takes no more messages"):
+                dist.send(out, 1, group)
+        else:
+            dist.send(out + 1, 0, group)
+            dist.send(out + 2, 0, group, tag=3)
+        dist.barrier()
+        if rank == 1:
+            with pytest.raises(symmem.PeerTimeoutError, match="rank 0 timed out"):
+                dist.recv(torch.ones(100_000), 0, group)
+
+    run_ranks(body, 2, backend="symmem")
+
+
+def test_a_rank_that_has_left_is_still_heard():
+    def body(rank):
+        store, out = launcher_store(), torch.zeros(1)
+        if rank == 0:
+            store.wait(["1 left"])
+            assert dist.recv(out) == 1
+            with pytest.raises(symmem.PeerLostError, match="rank 1 has left"):
+                dist.recv(out, 1)
+            work = dist.irecv(out)
+            with pytest.raises(symmem.PeerTimeoutError):
+                work.wait(timedelta(milliseconds=20))
+            store.set("2 may send", "")
+            work.wait()
+            assert (work.source_rank(), out.item()) == (2, 2)
+            with pytest.raises(symmem.PeerLostError, match="has left"):
+                dist.recv(out)
+        else:
+            store.wait(["2 may send"] * (rank == 2))
+            dist.send(out + rank, 0)
+            dist.destroy_process_group()
+            store.set(f"{rank} left", "")
+
+    run_ranks(body, 3, backend="symmem")

@@ -10,6 +10,7 @@ from functools import partial
 from typing import Any
 
 import torch.distributed as dist
+from torch import Tensor
 from torch._C import _distributed_c10d as native
 
 from .. import _runtime
@@ -47,7 +48,7 @@ class Communicator:
         timeout = self.timeout if limit.days < 0 else limit.total_seconds() or self.timeout
         scheduler = self._scheduler
         if options.asyncOp:
-            call = partial(form, transport, *args, timeout)
+            call = partial(form, transport, *map(_aliased, args), timeout)
             return registered(scheduler.submit(form.__name__, results, call), results)
         with scheduler.turn:
             if scheduler.queue:
@@ -99,6 +100,15 @@ class Communicator:
         connection, self._connection = self._connection, None
         if connection:
             connection.close(InvalidArgumentError(why))
+
+
+def _aliased(argument: object) -> object:
+    """A queued call holds memory and not just tensor objects, so that ``free`` sees it."""
+    if isinstance(argument, list):
+        return [_aliased(each) for each in argument]
+    if isinstance(argument, Tensor) and not argument.is_sparse:
+        return argument.detach()
+    return argument
 
 
 def registered(work: Work, results: Results) -> Work:

@@ -28,6 +28,7 @@ class Gloo:
         self._backend: Any = dist.ProcessGroupGloo(store, rank, size, timedelta(seconds=timeout))
         self._backend.set_timeout(FOREVER)
         self._failure: SymmemError | None = None
+        self._running = False
 
     def post(self, start: Callable[..., dist.Work]) -> dist.Work:
         """Calls ``start`` with Gloo's backend."""
@@ -41,12 +42,14 @@ class Gloo:
     def run(self, start: Callable[..., dist.Work], timeout: float) -> None:
         """Runs a collective. Gloo lets go of its tensors late, so give it none of the user's."""
         deadline = time.monotonic() + timeout
+        self._running = True
         work = self.post(start)
         while not work.is_completed():
             if time.monotonic() > deadline:
                 raise PeerTimeoutError(f"a rank on another host did not join within {timeout:g} s")
             with contextlib.suppress(RuntimeError):
                 work.wait(_POLL)
+        self._running = False
         try:
             work.wait()
         except RuntimeError as error:
@@ -58,10 +61,10 @@ class Gloo:
         return PeerLostError(f"a peer exited, was killed or gave up; Gloo says: {error}")
 
     def close(self, why: SymmemError, *, sever: bool) -> None:
-        """``sever`` ends the calls in progress, on this rank and on those that wait for it."""
+        """Ends a collective in progress, here and on its peers; with ``sever``, messages too."""
         self._failure = self._failure or type(why)(*why.args)
         backend, self._backend = self._backend, None
-        if backend is not None and sever:
+        if backend is not None and (sever or self._running):
             # Gloo has no abort, but it closes every connection when a receive times out.
             nothing = torch.empty(1, device="cpu")
             for peer in set(range(self.size)) - {self.rank}:

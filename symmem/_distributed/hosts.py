@@ -72,12 +72,11 @@ class Hosts:
         self._here = OneHost(here)
         self._leaders = leaders
         self._everyone = everyone
-        self._busy = False
         self._failure: SymmemError | None = None
         self.group = _C.Group.over(rank, world_ranks, self._exchange)
 
     def close(self) -> None:
-        self._disconnect(InvalidArgumentError("the group has been destroyed"), sever=self._busy)
+        self._disconnect(InvalidArgumentError("the group has been destroyed"), sever=False)
         self.group.close()
 
     def barrier(self, timeout: float) -> None:
@@ -254,7 +253,6 @@ class Hosts:
             raise type(earlier)(
                 f"this group takes no more collectives; create a new one. Earlier, {earlier}"
             )
-        self._busy = True
         try:
             yield
         except SymmemError as error:
@@ -265,8 +263,6 @@ class Hosts:
         except BaseException:
             self._disconnect(PeerTimeoutError("a collective was interrupted"), sever=True)
             raise
-        finally:
-            self._busy = False
 
     def _disconnect(self, why: SymmemError, *, sever: bool) -> None:
         self._failure = self._failure or why

@@ -4,6 +4,7 @@ import abc
 import itertools
 import threading
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 import torch.distributed as dist
@@ -44,35 +45,31 @@ class Messages(abc.ABC):
         if not 0 <= tag < 2**31:
             raise InvalidArgumentError(f"tag is {tag}; expected 0 to {2**31 - 1}")
         ticket = next(self._tickets)
-
-        def wait(work: Work, timeout: float | None) -> None:
-            why = None
-            try:
-                if self._wait(ticket, timeout or limit):
-                    return
-                why = None if timeout else work.late(limit)
-            except BaseException:
-                why = PeerTimeoutError(f"{work.name} was interrupted")
-                raise
-            finally:
-                if why:
-                    self._withdraw(ticket, PeerTimeoutError(str(why).removeprefix(f"{name} ")))
-            if timeout:
-                raise work.late(timeout)
-
         whom = "any rank" if peer is None else f"rank {peer}"
         verb, way = ("send", "to") if sending else ("recv", "from")
         name = f"{verb}({tensor.nbytes} bytes, {way} {whom}, tag {tag})"
-        work = Work(name, () if sending else (tensor,), wait)
+        work = Work(name, () if sending else (tensor,), partial(self._help, ticket, limit))
         plain = tensor.is_contiguous() and not (tensor.is_neg() or tensor.is_conj())
-        buffer = tensor if plain else _copy_of(tensor)
+        # An alias, so that the memory stays whatever becomes of the tensor object.
+        buffer = tensor.detach() if plain else _copy_of(tensor)
         self._pending[ticket] = _Message(work, buffer, None if plain or sending else tensor)
         try:
             self._start(ticket, sending, buffer, peer, tag)
-        except SymmemError:
+        except (SymmemError, TypeError):
             del self._pending[ticket]
             raise
         return work
+
+    def _help(self, ticket: int, limit: float, work: Work, timeout: float | None) -> None:
+        try:
+            if self._wait(ticket, timeout or limit):
+                return
+        except BaseException:
+            self._withdraw(ticket, PeerTimeoutError("a wait for a message was interrupted"))
+            raise
+        if timeout:
+            raise work.late(timeout)
+        self._withdraw(ticket, PeerTimeoutError(f"the peer did not answer within {limit:g} s"))
 
     def _finish(self, ticket: int, peer: int, error: Exception | None) -> None:
         message = self._pending.pop(ticket)
@@ -111,6 +108,7 @@ class SharedMessages(Messages):
         super().__init__(rank, size)
         self._messenger = messenger
         self._serving = False
+        self._served = threading.Event()
 
     def _start(
         self, ticket: int, sending: bool, buffer: Tensor, peer: int | None, tag: int
@@ -127,7 +125,7 @@ class SharedMessages(Messages):
     def _serve(self) -> None:
         while self._messenger.serve():
             self._collect()
-        self._collect()
+        self._served.set()
 
     def _collect(self) -> None:
         for outcome in self._messenger.take_outcomes():
@@ -145,6 +143,8 @@ class SharedMessages(Messages):
     def close(self, why: SymmemError) -> None:
         self._messenger.close(why)
         self._collect()
+        if self._serving:
+            self._served.wait(1)  # The file stays mapped until that thread has let go.
 
 
 class GlooMessages(Messages):
@@ -168,7 +168,7 @@ class GlooMessages(Messages):
 
         posted = [self._gloo.post(start)]
         self._ended[ticket] = threading.Event()
-        threads.start(lambda posted=posted: self._watch(ticket, posted, peer))  # type: ignore[misc]
+        threads.start(partial(self._watch, ticket, posted, peer))
 
     def _watch(self, ticket: int, posted: list[dist.Work], peer: int | None) -> None:
         source, error = -1, None

@@ -49,7 +49,10 @@ class Work(dist.Work):
             self._error = error and copy.copy(error)
             self._source = source
             rescue = not (self._waited_for or self._futures)
-            self._remembered = [_Remembered(tensor, rescue) for tensor in self._results]
+            if error is None:
+                self._remembered = [_Remembered(tensor, rescue) for tensor in self._results]
+            if error or not self._futures:
+                self._results = ()
             self._helper = None
             self.finished = True
         if self._futures:
@@ -70,7 +73,7 @@ class Work(dist.Work):
 
     def _resolve(self, future: Future[Results], results: Results) -> None:
         if self._error:
-            future._set_unwrap_func(_Failure.throw)  # type: ignore[arg-type]
+            future._set_unwrap_func(_Failure.throw)
             future.set_result(_Failure(self._error))  # type: ignore[arg-type]
         else:
             future.set_result(list(results))
@@ -111,7 +114,7 @@ class Work(dist.Work):
         return [remembered.recall() for remembered in self._remembered]
 
     def is_completed(self) -> bool:
-        return self._announced
+        return self.finished
 
     def is_success(self) -> bool:
         return self._error is None
@@ -184,12 +187,15 @@ class _Remembered:
 
 class _WeakView:
     def __init__(self, tensor: Tensor) -> None:
-        self.storage = weakref.ref(tensor.untyped_storage())
+        storage = tensor.untyped_storage()
+        self.storage = weakref.ref(storage)
+        self._nbytes = storage.nbytes()
         self._dtype = tensor.dtype
         self._layout = (tensor.storage_offset(), tensor.shape, tensor.stride())
 
     def __call__(self) -> Tensor | None:
-        if (storage := self.storage()) is None:
+        storage = self.storage()
+        if storage is None or storage.nbytes() < self._nbytes:  # FSDP frees by resizing.
             return None
         return torch.empty(0, dtype=self._dtype, device="cpu").set_(storage, *self._layout)
 
@@ -197,14 +203,10 @@ class _WeakView:
 def _rescue(view: _WeakView, copies: list[Tensor], _: object) -> None:
     """Runs while a tensor is dying, before it has let go of its storage."""
     storage = view.storage()
-    # The two users are the dying tensor and the storage object. One that was resized is no result.
-    if (
-        storage is not None
-        and storage.nbytes()
-        and torch._C._storage_Use_Count(storage._cdata) <= 2
-    ):
-        tensor = view()
-        copies.extend([] if tensor is None else [tensor.clone()])
+    # The two users are the dying tensor and the storage object.
+    dying = storage is not None and torch._C._storage_Use_Count(storage._cdata) <= 2
+    if dying and (tensor := view()) is not None:
+        copies.append(tensor.clone())
 
 
 DONE = _Done()

@@ -41,7 +41,7 @@ def test_two_hundred_groups_leave_nothing():
             assert symmem.memory_stats().internal_bytes == 2 * before[2] > 0
             dist.destroy_process_group(group)
         dist.barrier()
-        eventually(lambda: all(now <= then for now, then in zip(footprint(), before, strict=True)))
+        assert all(now <= then for now, then in zip(footprint(), before, strict=True))
         assert store.num_keys() <= keys
         eventually(lambda: threading.active_count() <= 2)  # The world's own, for messages.
 
@@ -69,7 +69,7 @@ def test_the_world_is_made_again_before_and_after_its_tensors_are_freed(hosts):
             with pytest.raises(symmem.InvalidArgumentError, match="destroyed"):
                 world.allreduce([torch.ones(1)], dist.AllreduceOptions())
         symmem.finalize()
-        eventually(lambda: kernel.mappings() == 0)
+        assert kernel.mappings() == 0
 
     run_ranks(body, 3, backend=None)
 
@@ -113,7 +113,7 @@ def test_finalize_returns_everything_and_the_group_goes_on(hosts):
             symmem.finalize()
             assert (work.is_completed(), count.item()) == (True, len(hosts))
             assert symmem.memory_stats().internal_bytes == 0
-            eventually(lambda: kernel.mappings() == 0)
+            assert kernel.mappings() == 0
             assert not [name for name in kernel.descriptors().values() if "memfd:symmem" in name]
 
     run_ranks(body, len(hosts), backend=None)

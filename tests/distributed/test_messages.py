@@ -2,6 +2,7 @@
 
 import random
 import time
+from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 
 import pytest
@@ -192,3 +193,26 @@ def test_a_rank_that_has_left_is_still_heard():
             store.set(f"{rank} left", "")
 
     run_ranks(body, 3, backend="symmem")
+
+
+def test_threads_share_a_group():
+    def body(rank):
+        def exchange(tag):
+            dice = random.Random(tag)
+            for turn in range(40):
+                size = dice.choice(SIZES)
+                out = torch.empty(size, dtype=torch.uint8)
+                works = [
+                    dist.isend(torch.full_like(out, turn + rank), (rank + 1) % 3, tag=tag),
+                    dist.irecv(out, dice.choice([None, (rank - 1) % 3]), tag=tag),
+                ]
+                assert all(work.wait() for work in dice.sample(works, 2))
+                assert torch.equal(out, torch.full_like(out, turn + (rank - 1) % 3))
+
+        with ThreadPoolExecutor(3) as pool:
+            exchanges = pool.map(exchange, range(3))
+            for _ in range(40):
+                dist.barrier()
+            return len(list(exchanges))
+
+    assert run_ranks(body, 3, backend="symmem") == [3] * 3

@@ -134,3 +134,20 @@ def test_a_finished_work_holds_no_tensor(hosts):
         symmem.testing.assert_all_freed()
 
     run_ranks(body, 2, backend=None)
+
+
+def test_a_pending_call_keeps_its_tensors_from_being_freed():
+    def body(rank):
+        store, tensors = launcher_store(), [symmem.full((100_000,), 1.0) for _ in range(3)]
+        store.wait(["refused"] * rank)
+        works = [dist.all_reduce(tensor, async_op=True) for tensor in tensors[:2]]
+        works.append((dist.irecv if rank else dist.isend)(tensors[2], 1 - rank))
+        if rank == 0:
+            for queued in tensors[1:]:
+                with pytest.raises(symmem.InUseError):
+                    symmem.free(queued)
+            store.set("refused", "")
+        assert all(work.wait() for work in works)
+        return [tensor[-1].item() for tensor in tensors]
+
+    assert run_ranks(body, 2, backend="symmem") == [[2, 2, 1]] * 2

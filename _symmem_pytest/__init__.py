@@ -40,7 +40,7 @@ def pytest_configure(config: pytest.Config) -> None:
     for name in ("symmem_check_leaks", "symmem_stacks"):
         try:
             setattr(config.option, name, config.getoption(name) or config.getini(name))
-        except (ValueError, TypeError) as error:
+        except (ValueError, TypeError, pytest.UsageError) as error:
             raise pytest.UsageError(f"{name} must be true or false: {error}") from None
 
 

@@ -48,7 +48,7 @@ def _pickled_call(item: pytest.Function) -> bytes:
     arguments = {name: item.funcargs[name] for name in item._fixtureinfo.argnames}
     # By value, the test keeps its rewritten asserts, and its module need not be importable. If it
     # uses a global that cannot be copied, the ranks import the module instead.
-    module = item.module
+    module = inspect.getmodule(item.function)
     if module and sys.modules.get(module.__name__) is module:
         already = module.__name__ in cloudpickle.list_registry_pickle_by_value()
         cloudpickle.register_pickle_by_value(module)

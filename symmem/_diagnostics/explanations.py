@@ -63,18 +63,11 @@ def _ordinary_ids() -> set[int]:
     return {entry.id for entry in storages.entries.copy().values() if entry.id < 0}
 
 
-def _identify(storage: torch.UntypedStorage) -> tuple[int, str] | None:
-    if (entry := storages.entries.get(id(storage))) is not None and entry.id < 0:
-        return entry.id, ""
-    place = storages.place_of(storage)
-    return (place.allocation, place.kind) if place else None
-
-
 def buffer_of(tensor: torch.Tensor) -> int | None:
     """The id of the allocation or followed ordinary storage that ``tensor`` holds."""
     storage = storages.storage_of(tensor)
-    identity = None if storage is None else _identify(storage)
-    return identity[0] if identity else None
+    place = None if storage is None else storages.identify(storage)
+    return place.buffer if place else None
 
 
 def listing(records: Sequence[AllocationRecord], indent: str = "  ") -> str:
@@ -82,7 +75,7 @@ def listing(records: Sequence[AllocationRecord], indent: str = "  ") -> str:
     snapshots = {record.id: snapshot for record, snapshot in _accounting.snapshots()}
     sampled = [record.id for group in _accounting.listed(records) for record in _sample(group)]
     active = [each for each in sampled if each < 0 or _state(snapshots.get(each)) == "active"]
-    found = holders.find(active, _identify) if active else {}
+    found = holders.find(active) if active else {}
 
     def notes(group: list[AllocationRecord]) -> list[str]:
         causes = [
@@ -119,7 +112,7 @@ def _causes(buffer: int, snapshot: _C.Snapshot | None, found: holders.Holders | 
         for entry in storages.entries.copy().values()
         if entry.id == buffer and entry.unwaited and unwaited
     ]
-    if not collectives and (not causes or (snapshot and snapshot.leases > len(found.storages))):
+    if not collectives and (not causes or (snapshot and snapshot.leases > len(found.leases))):
         causes.append(_UNSEEN)
         if unwaited:
             causes.append(

@@ -6,6 +6,7 @@ to a reference cycle or to native code; following references backwards tells whi
 """
 
 import collections
+import contextlib
 import dataclasses
 import gc
 import os
@@ -17,6 +18,7 @@ from typing import Any
 
 import torch
 
+from .. import _C
 from . import paths, references, storages
 from .paths import Link
 from .references import Kind
@@ -34,34 +36,33 @@ class Holders:
 
     #: Each is the lines of one path, to follow "held by".
     paths: list[list[str]] = dataclasses.field(default_factory=list)
-    #: The ``id`` of each storage object that one of the holders leads to.
-    storages: set[int] = dataclasses.field(default_factory=set)
+    #: The ``id`` of each storage or handle that was found: those are what hold leases.
+    leases: set[int] = dataclasses.field(default_factory=set)
     #: Whether there were more paths than these.
     more: bool = False
 
 
-#: For a storage of interest: its buffer's id, and words for the kind of view that it is.
-Identify = Callable[[torch.UntypedStorage], tuple[int, str] | None]
+#: Variables, the words for them, and the file of their code.
+Root = tuple[dict[str, Any], Link, str]
 
 
-def find(wanted: Collection[int], identify: Identify) -> dict[int, Holders]:
+def find(wanted: Collection[int]) -> dict[int, Holders]:
+    def search(with_hooks: bool) -> tuple[dict[int, Holders], bool]:
+        # In this order, so that the list of objects has none of the search's own.
+        frames, everything = list(_variables_of_running_frames()), gc.get_objects()
+        return _Search(everything, wanted, with_hooks).run(frames)
+
     with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
-        found, met_hooks = _Search(gc.get_objects(), wanted, identify, with_hooks=False).run()
-        if (
-            met_hooks
-        ):  # Looking into a node's hooks leaves it an empty table, so it is a last resort.
-            found, _ = _Search(gc.get_objects(), wanted, identify, with_hooks=True).run()
-    return found
+        found, met_hooks = search(with_hooks=False)
+        # Looking into a node's hooks leaves it an empty table, so that is a last resort.
+        return search(with_hooks=True)[0] if met_hooks else found
 
 
 class _Search:
     """Objects are keyed by ``id``, and held in ``objects`` so that no id is reused."""
 
-    def __init__(
-        self, everything: list[Any], wanted: Collection[int], identify: Identify, with_hooks: bool
-    ) -> None:
+    def __init__(self, everything: list[Any], wanted: Collection[int], with_hooks: bool) -> None:
         self.everything = everything
-        self.identify = identify
         self.with_hooks = with_hooks
         self.found = {buffer: Holders() for buffer in wanted}
         self.met_hooks = False
@@ -69,19 +70,19 @@ class _Search:
         self.objects: list[object] = []
         self.parents: dict[int, object] = {}
         self.roots: dict[int, Link] = {}
-        #: For each object that is a wanted buffer's tensor or storage.
+        #: For each object that owns a wanted buffer: the buffer, words for it, and its lease.
         self.targets: dict[int, tuple[int, str, int]] = {}
         self.arrivals: list[tuple[object, object]] = []
 
-    def run(self) -> tuple[dict[int, Holders], bool]:
-        for roots in self.gather_roots():
+    def run(self, frames: list[Root]) -> tuple[dict[int, Holders], bool]:
+        for roots in self.gather_roots(frames):
             self.spread(roots)
         for parent, target in self.arrivals:
             self.add_path(parent, target)
         self.search_unnamed()
         return self.found, self.met_hooks
 
-    def gather_roots(self) -> tuple[list[object], list[object]]:
+    def gather_roots(self, frames: list[Root]) -> tuple[list[object], list[object]]:
         libraries = (
             *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")),
             *(_PACKAGE, os.path.dirname(torch.__file__), "<frozen"),
@@ -94,15 +95,8 @@ class _Search:
                 self.parents[id(variables)] = None
                 tiers[type(file) is not str or file.startswith(libraries)].append(variables)
 
-        for frame in _running_frames():
-            file = frame.f_code.co_filename
-            # symmem's frames hold only what the user passed or, in a decorator, what was returned.
-            if frame.f_locals is not frame.f_globals:
-                variables = references.variables_of(frame)
-                if file.startswith(_PACKAGE):
-                    variables = {name: variables[name] for name in {"return_value"} & {*variables}}
-                add(variables, paths.local(frame), file)
-            add(frame.f_globals, paths.global_in(frame.f_globals), file)
+        for root in frames:
+            add(*root)
         for name, module in sys.modules.copy().items():
             if issubclass(type(module), types.ModuleType):
                 self.parents[id(module)] = None
@@ -127,39 +121,43 @@ class _Search:
         return held
 
     def consider(self, thing: Any, kind: Kind) -> None:
-        storage = storages.storage_of(thing) if kind is Kind.TENSOR else thing
-        if storage is None or not (identity := self.identify(storage)):
-            return
-        buffer, view = identity
-        if buffer in self.found:
-            if kind is Kind.STORAGE:
-                view = view or "its storage"
-            elif thing._is_view() or thing.numel() * thing.element_size() < storage.nbytes():
-                view = view or "a view"
-            self.targets[id(thing)] = buffer, view, id(storage)
+        if kind is Kind.HANDLE:
+            with contextlib.suppress(RuntimeError):  # It is stale in a forked child.
+                if (own := _C.locate(thing.buffer_ptrs[thing.rank])) and own.id in self.found:
+                    self.targets[id(thing)] = own.id, "a handle from torch's rendezvous", id(thing)
+        elif kind is Kind.TENSOR or kind is Kind.STORAGE:
+            storage = storages.storage_of(thing) if kind is Kind.TENSOR else thing
+            if storage is None or not (place := storages.identify(storage)):
+                return
+            if place.buffer in self.found:
+                words = place.kind or _words_for(thing, storage)
+                self.targets[id(thing)] = place.buffer, words, id(storage)
 
     def spread(self, roots: list[object]) -> None:
         parents, targets, kinds = self.parents, self.targets, self.kinds
-        leaf, tensor, storage = Kind.LEAF, Kind.TENSOR, Kind.STORAGE
+        leaf, other = Kind.LEAF, Kind.OTHER
         queue = list(roots)
         self.objects.append(queue)
         for holder in queue:
-            for held in self.held_by(holder):
+            plain = kinds.get(id(type(holder))) is other
+            for held in gc.get_referents(holder) if plain else self.held_by(holder):
+                if type(held) is str or held is None:  # Half of all references.
+                    continue
                 if (key := id(held)) not in parents:
                     kind = kinds.get(id(type(held))) or self.kind_of(held)
                     if kind is leaf:
                         continue
                     parents[key] = holder
                     queue.append(held)
-                    if kind is tensor or kind is storage:
+                    if kind is not other:
                         self.consider(held, kind)
                 if key in targets:
                     self.arrivals.append((holder, held))
 
     def report(self, target: object, lines: Callable[[], list[str]]) -> None:
-        buffer, view, storage = self.targets[id(target)]
+        buffer, view, lease = self.targets[id(target)]
         holders = self.found[buffer]
-        holders.storages.add(storage)
+        holders.leases.add(lease)
         if len(holders.paths) == _PATHS_FOR_A_BUFFER:
             holders.more = True
         elif path := lines():
@@ -183,7 +181,7 @@ class _Search:
             return paths.spell(first, chain, with_hooks=self.with_hooks)
 
         if self.is_part_of(parent, target):
-            self.found[self.targets[id(target)][0]].storages.add(self.targets[id(target)][2])
+            self.found[self.targets[id(target)][0]].leases.add(self.targets[id(target)][2])
         else:
             self.report(target, lines)
 
@@ -193,8 +191,7 @@ class _Search:
         below: dict[int, list[object]] = collections.defaultdict(list)
         above: dict[int, list[object]] = collections.defaultdict(list)
         for holder in rest:
-            if (kind := self.kind_of(holder)) is Kind.TENSOR or kind is Kind.STORAGE:
-                self.consider(holder, kind)
+            self.consider(holder, self.kind_of(holder))
             for held in self.held_by(holder):
                 if id(held) not in self.parents and self.kind_of(held) is not Kind.LEAF:
                     below[id(holder)].append(held)
@@ -230,7 +227,9 @@ class _Search:
             lines = paths.spell(hook, chain[1:], with_hooks=self.with_hooks)
             return ["an autograd graph whose owner Python cannot see", *lines]
 
-        cycle = [each for each, _ in ancestors.values()]
+        # Nearest to the memory first.
+        cycle = [target] if id(target) in ancestors else []
+        cycle += [each for key, (each, _) in _reach(target, above).items() if key in ancestors]
         hooks = [
             hook
             for table in filter(references.is_hook_table, cycle)
@@ -253,13 +252,27 @@ class _Search:
         return lines
 
 
-def _running_frames() -> Iterator[types.FrameType]:
-    for innermost in sys._current_frames().values():
+def _words_for(owner: torch.Tensor | torch.UntypedStorage, storage: torch.UntypedStorage) -> str:
+    if not isinstance(owner, torch.Tensor):
+        return "its storage"
+    return "a view" if owner._is_view() or owner.nbytes < storage.nbytes() else ""
+
+
+def _variables_of_running_frames() -> Iterator[Root]:
+    for innermost in list(sys._current_frames().values()):
         frame: types.FrameType | None = innermost
         while frame is not None:
-            if frame.f_globals is not globals():
-                yield frame
+            file = frame.f_code.co_filename
+            # symmem's frames hold only what the user passed or, in a decorator, what was returned.
+            if not file.startswith(_PACKAGE):
+                if frame.f_locals is not frame.f_globals:
+                    yield references.variables_of(frame), paths.local(frame), file
+                yield frame.f_globals, paths.global_in(frame.f_globals), file
+            elif "return_value" in frame.f_code.co_varnames:
+                result = references.variables_of(frame).get("return_value")
+                yield {"return_value": result}, paths.local(frame), file
             frame = frame.f_back
+    del innermost  # It may be this very frame, and so close a cycle.
 
 
 def _reach(start: object, edges: dict[int, list[object]]) -> dict[int, tuple[object, object]]:

@@ -118,7 +118,7 @@ def _plot(contents: Contents) -> str:
     header = contents.header
     drawn = chart.columns(contents)
     highest = max(header.peak_bytes, 4, *(max(column.active, column.reserved) for column in drawn))
-    tick = 1 << (highest // 6).bit_length()
+    tick = 1 << (highest // 4).bit_length()
     ceiling = math.ceil(highest * 1.12)
     grid = "".join(
         f'<div class="grid" style="bottom:{100 * value / ceiling:.2f}%">'

@@ -54,6 +54,8 @@ def noun(thing: Any) -> str:
     if type(thing) is types.FunctionType:
         code = thing.__code__
         return f"{thing.__qualname__} ({code.co_filename}:{code.co_firstlineno})"
+    if type(thing) is types.FrameType:
+        return f"a finished call of {thing.f_code.co_name}()"
     if issubclass(type(thing), type):
         return f"class {thing.__qualname__}"
     name = type(thing).__qualname__
@@ -104,7 +106,7 @@ def _step(chain: Sequence[Any], previous: Link, with_hooks: bool) -> tuple[Link 
         return _through_frame(chain)
     if cls is types.TracebackType:
         return "", 1
-    if type(held) is types.TracebackType:
+    if type(held) is types.TracebackType and issubclass(cls, BaseException):
         return Link(f"the traceback of {noun(holder)}"), 1
 
     attributes = _attributes_of(holder)
@@ -140,7 +142,8 @@ def _through_frame(chain: Sequence[Any]) -> tuple[Link | str, int]:
     frame = holder if type(holder) is types.FrameType else getattr(holder, _FRAMES[type(holder)])
     if frame is None or type(held) is types.FrameType:
         return "", 1
-    variables = references.variables_of(frame)
+    # A generator will run again, and the search itself shares its copy of the variables.
+    variables = references.variables_of(frame, spare_shared=frame is holder)
     # The variable may be behind a cell, or in the copy that locals() makes.
     for length, value in enumerate(chain[1:3], 1):
         if names := names_of(value, variables):

@@ -24,6 +24,8 @@ class Kind(enum.Enum):
     LEAF = enum.auto()
     TENSOR = enum.auto()
     STORAGE = enum.auto()
+    #: What torch's own ``rendezvous`` returns. Under ``symmem.install()`` it holds its allocation.
+    HANDLE = enum.auto()
     NODE = enum.auto()
     ARRAY = enum.auto()
     OTHER = enum.auto()
@@ -36,6 +38,8 @@ def kind_of(cls: type) -> Kind:
         return Kind.TENSOR
     if issubclass(cls, torch.UntypedStorage):
         return Kind.STORAGE
+    if cls is torch._C._distributed_c10d._SymmetricMemory:
+        return Kind.HANDLE
     if issubclass(cls, torch._C._FunctionBase) or (
         "next_functions" in vars(cls) and cls.__module__ == "builtins"
     ):
@@ -96,7 +100,7 @@ def is_hook_table(candidate: Any) -> bool:
     )
 
 
-def variables_of(frame: FrameType) -> dict[str, object]:
+def variables_of(frame: FrameType, *, spare_shared: bool = True) -> dict[str, object]:
     code, view = frame.f_code, frame.f_locals
     variables = dict(view) if type(view) is dict or code.co_flags & inspect.CO_OPTIMIZED else {}
     # Before Python 3.13, reading f_locals leaves a copy in the frame, which would keep a tensor
@@ -105,7 +109,7 @@ def variables_of(frame: FrameType) -> dict[str, object]:
         type(view) is dict
         and code.co_flags & inspect.CO_OPTIMIZED
         and frame.f_trace is None
-        and sys.getrefcount(view) <= 3
+        and (not spare_shared or sys.getrefcount(view) <= 3)
     ):
         for name in (*code.co_varnames, *code.co_cellvars, *code.co_freevars):
             view.pop(name, None)

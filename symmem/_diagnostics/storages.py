@@ -35,9 +35,9 @@ entries: dict[int, Entry] = {}
 
 @dataclasses.dataclass(frozen=True)
 class Place:
-    """Where in symmetric memory a storage is."""
+    """The buffer that a storage holds."""
 
-    allocation: int
+    buffer: int
     #: Such as "a peer view of rank 1"; empty for the allocation's own data.
     kind: str
 
@@ -53,6 +53,7 @@ def storage_of(tensor: torch.Tensor) -> torch.UntypedStorage | None:
 
 
 def place_of(storage: torch.UntypedStorage) -> Place | None:
+    """``None`` outside symmetric memory."""
     if storage.resizable():  # Symmetric memory never is.
         return None
     try:
@@ -66,6 +67,12 @@ def place_of(storage: torch.UntypedStorage) -> Place | None:
             allocation, rank, pad = view
             return Place(allocation, f"a {'signal-pad' if pad else 'peer'} view of rank {rank}")
     return None
+
+
+def identify(storage: torch.UntypedStorage) -> Place | None:
+    """As ``place_of``, for a followed ordinary storage too."""
+    entry = entries.get(id(storage))
+    return Place(entry.id, "") if entry is not None and entry.id < 0 else place_of(storage)
 
 
 def new_ordinary_id() -> int:

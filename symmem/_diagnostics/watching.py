@@ -19,6 +19,8 @@ from . import storages
 from .storages import Entry, entries
 
 Track: TypeAlias = Literal["symmetric", "all"]
+#: By the ``id`` of the storage.
+_Found: TypeAlias = dict[int, tuple[torch.Tensor, torch.UntypedStorage]]
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _FRESH = "aten::lift_fresh"  # How torch.tensor() shows its result to a mode.
@@ -114,15 +116,15 @@ class _Mode(TorchDispatchMode):
             return NotImplemented  # A DTensor or the like comes back as the tensors inside it.
         result = func(*args, **kwargs) if kwargs else func(*args)
         name = func.name()
-        if name == _FRESH:
-            self._note(name, (), result)
-        elif not getattr(func, "is_view", False):
-            self._note(name, (args, kwargs), result)
+        inputs = {} if name == _FRESH else _storages_in((args, kwargs) if kwargs else args, {})
+        outputs = _storages_in((result,), {})
+        # Making a view is not a use. In inference mode, though, reshape() and to() may have copied.
+        if not (getattr(func, "is_view", False) and outputs.keys() <= inputs.keys()):
+            self._note(name, inputs, outputs)
         return result
 
-    def _note(self, name: str, arguments: object, result: object) -> None:
-        inputs, outputs = _storages_in((arguments,), {}), _storages_in((result,), {})
-        used = [entry for tensor, storage in inputs.values() if (entry := _entry_of(storage))]
+    def _note(self, name: str, inputs: _Found, outputs: _Found) -> None:
+        used = [entry for _, storage in inputs.values() if (entry := _entry_of(storage))]
         caller = sys._getframe(1).f_back
         if caller and caller.f_code.co_filename.startswith(_PACKAGE):
             outputs = {}  # symmem's own scratch tensors, and its work on them, are not the user's.
@@ -163,9 +165,6 @@ class _Mode(TorchDispatchMode):
                     entry.unwaited = name.rstrip("_") + (f" at {site}" if site else "")
 
 
-_Found: TypeAlias = dict[int, tuple[torch.Tensor, torch.UntypedStorage]]
-
-
 def _storages_in(values: Iterable[object], found: _Found) -> _Found:
     for value in values:
         if isinstance(value, torch.Tensor):
@@ -184,7 +183,7 @@ def _entry_of(storage: torch.UntypedStorage) -> Entry | None:
         _check_size(entry, storage)
         return entry
     place = storages.place_of(storage)
-    return storages.follow(storage, place.allocation, _died) if place else None
+    return storages.follow(storage, place.buffer, _died) if place else None
 
 
 def _check_size(entry: Entry, storage: torch.UntypedStorage) -> None:

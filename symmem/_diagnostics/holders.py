@@ -255,7 +255,8 @@ class _Search:
 def _words_for(owner: torch.Tensor | torch.UntypedStorage, storage: torch.UntypedStorage) -> str:
     if not isinstance(owner, torch.Tensor):
         return "its storage"
-    return "a view" if owner._is_view() or owner.nbytes < storage.nbytes() else ""
+    partial = owner.numel() * owner.element_size() < storage.nbytes()
+    return "a view" if partial or owner._is_view() else ""
 
 
 def _variables_of_running_frames() -> Iterator[Root]:

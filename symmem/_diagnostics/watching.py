@@ -144,8 +144,9 @@ class _Mode(TorchDispatchMode):
             return None
         entry = storages.follow(storage, storages.new_ordinary_id(), _died)
         dtype, device = _dtypes.name_of(tensor.dtype), str(storage.device)
+        shape = [tensor.numel()] if tensor.is_nested else tensor.shape
         for watcher in watchers:
-            watcher.watch.begin(entry.id, entry.nbytes, dtype, tensor.shape, device)
+            watcher.watch.begin(entry.id, entry.nbytes, dtype, shape, device)
         return entry
 
     def _note_collective(

@@ -66,7 +66,12 @@ def _tensors_in(ignore: Ignored) -> list[torch.Tensor]:
 
 
 def _ids_of(ignore: Ignored) -> set[int]:
-    return {found for tensor in _tensors_in(ignore) if (found := explanations.buffer_of(tensor))}
+    tensors = _tensors_in(ignore)
+    for tensor in tensors:
+        if flatten := getattr(tensor, "__tensor_flatten__", None):  # A DTensor, say.
+            parts = (getattr(tensor, name) for name in flatten()[0])
+            tensors.extend(part for part in parts if isinstance(part, torch.Tensor))
+    return {found for tensor in tensors if (found := explanations.buffer_of(tensor))}
 
 
 def _active(device: DeviceLike, excused: set[int]) -> list[AllocationRecord]:

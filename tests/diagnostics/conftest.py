@@ -2,17 +2,18 @@ import gc
 
 import pytest
 
+import symmem
 from symmem import _runtime
 
 
 @pytest.fixture(autouse=True)
 def _planted_leaks_go_with_the_test():
     yield
-    if any(each.active_allocations() for each in _runtime._heaps.matching(None)):
+    if symmem.num_active_allocations():
         gc.collect()
 
 
 @pytest.fixture
 def impatient(monkeypatch):
-    """A failing check first waits a second for torch's worker threads, and these tests have none."""
+    """A failing check would first wait a second for torch's worker threads."""
     monkeypatch.setattr(_runtime, "_SETTLE_SECONDS", 0)

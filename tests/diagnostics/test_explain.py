@@ -13,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 import symmem
 from symmem.testing import run_ranks
+from tests.bridge.support import on_ranks
 
 from .lines import here
 
@@ -293,3 +294,17 @@ def test_peer_views_and_pending_allocations(strict):
         ("held[1]", "a signal-pad view of rank 0)"),
         ("held[0]", "a peer view of rank 0)"),
     ]
+
+
+@pytest.mark.slow
+def test_a_handle_from_torchs_rendezvous():
+    def case(rank):
+        import torch.distributed._symmetric_memory as symm_mem
+
+        layer = types.SimpleNamespace()
+        layer.handle = symm_mem.rendezvous(symm_mem.empty(4), dist.group.WORLD)
+        _, holder = symmem.explain().splitlines()
+        assert holder.startswith("  held by local layer.handle of case()")
+        assert holder.endswith("(a handle from torch's rendezvous)")
+
+    on_ranks([case], 1)

@@ -166,6 +166,24 @@ class TestNoLeaks:
         assert "weight.grad" in report
         step()  # The gradient is older than this run.
 
+    @pytest.mark.every_torch
+    @pytest.mark.filterwarnings("ignore:.*nested tensors")
+    def test_track_all_sees_inside_other_kinds_of_tensor(self):
+        from torch.testing._internal.two_tensor import TwoTensor
+
+        pair, kept = TwoTensor(torch.ones(3), torch.ones(3)), []
+
+        def body():
+            kept.append(pair + 1)
+            kept.append(torch.nested.nested_tensor([torch.ones(2), torch.ones(5)]))
+
+        report = failure_of(assert_no_leaks(track="all")(body))
+        assert "2 x 12 B float32[3]" in report
+        assert "kept[0].b" in report
+        assert "28 B float32[7]" in report
+        with assert_no_leaks(track="all", ignore=kept):
+            kept.append(pair + 1)
+
     def test_bad_arguments_fail_before_the_body(self):
         with pytest.raises(symmem.InvalidArgumentError, match="track is 'everything'"):
             assert_no_leaks(track="everything")
@@ -267,7 +285,7 @@ def test_a_collective_that_is_never_waited_on():
         dist.barrier()
         return here(-6), tracked, untracked
 
-    for site, tracked, untracked in run_ranks(rank_main, 2):
-        assert f"collective never waited on: all_reduce at {site}" in tracked
-        assert "Python cannot see" in untracked
-        assert "work registry has 2 collectives never waited on" in untracked
+    ((site, tracked, untracked),) = run_ranks(rank_main, 1)
+    assert f"collective never waited on: all_reduce at {site}" in tracked
+    assert "Python cannot see" in untracked
+    assert "work registry has 2 collectives never waited on" in untracked

@@ -19,6 +19,7 @@ T = TypeVar("T")
 
 NAME = "symmem"
 
+# A ReduceOp's hash is the number of its kind, and much quicker to get than the kind itself.
 _OPS = {
     kind.value: {"PRODUCT": "prod"}.get(name, name.lower())
     for name, kind in dist.ReduceOp.RedOpType.__members__.items()
@@ -29,10 +30,10 @@ class Calls:
     _communicator: Communicator
 
     def allreduce(self, tensors: list[Tensor], opts: Any) -> Work:
-        if len(tensors) != 1 or type(tensors[0]) is not Tensor:
-            tensors = [_one(tensors)]
-        op = _OPS[opts.reduceOp.op.value]
-        return self._communicator.start(opts, [*tensors], forms.all_reduce, tensors[0], op)
+        # The call that matters most, so its usual case enters no helper.
+        tensor = tensors[0] if len(tensors) == 1 and type(tensors[0]) is Tensor else _one(tensors)
+        op = _OPS[hash(opts.reduceOp)]
+        return self._communicator.start(opts, (tensor,), forms.all_reduce, tensor, op)
 
     def allreduce_coalesced(self, tensors: list[Tensor], opts: Any) -> Work:
         tensors = _each(tensors)
@@ -182,7 +183,7 @@ class Calls:
 
 
 def _op(options: Any) -> str:
-    return _OPS[options.reduceOp.op.value]
+    return _OPS[hash(options.reduceOp)]
 
 
 def _plain(tensor: Tensor) -> Tensor:

@@ -1,9 +1,12 @@
 """Runs a group's collectives one at a time, in the order in which they were called."""
 
 import collections
+import functools
 import threading
+import types
 from collections.abc import Callable
 
+from .. import _C
 from .._errors import PeerTimeoutError
 from . import threads
 from .work import Results, Work
@@ -20,7 +23,7 @@ class Scheduler:
 
     def submit(self, name: str, results: Results, call: Callable[[], None]) -> Work:
         work = Work(name, results, self._help)
-        self.queue.append((work, call))
+        self.queue.append((work, functools.partial(_caller_at(_C.diagnostics.find_site()), call)))
         if not self._draining:
             self._draining = True
             threads.start(self._drain)
@@ -60,3 +63,11 @@ class Scheduler:
         finally:
             del call
             work.finish(error)
+
+
+@functools.lru_cache(256)
+def _caller_at(site: str | None) -> Callable[[Callable[[], None]], None]:
+    """Makes a call from a frame that stands at ``site``, for errors and stack dumps to name."""
+    file, _, line = (site or "<unknown>:0").rpartition(":")
+    code = (lambda call: call()).__code__.replace(co_filename=file, co_firstlineno=int(line))
+    return types.FunctionType(code, {})

@@ -8,9 +8,8 @@ from symmem.testing import run_ranks
 from tests.distributed import programs
 from tests.support.ranks import pretend_host
 
-pytestmark = [pytest.mark.every_torch, pytest.mark.filterwarnings("ignore::FutureWarning")]
 
-
+@pytest.mark.every_torch
 @pytest.mark.parametrize(
     "groups", [[[0, 1], [1]], [[0, 1, 2]], [[0, 1, 2, 3], [1, 3]]], ids=["2", "3", "4"]
 )
@@ -23,7 +22,7 @@ def test_seeded_calls_agree(groups):
     assert min(run_ranks(body, len(groups[0]), backend="symmem", timeout=180)) > 150
 
 
-@pytest.mark.parametrize("hosts", ["aabb", "aba"])
+@pytest.mark.parametrize("hosts", [pytest.param("aabb", marks=pytest.mark.every_torch), "aba"])
 def test_seeded_calls_agree_on_two_hosts(hosts):
     def body(rank):
         pretend_host(hosts[rank])

@@ -174,14 +174,15 @@ def test_collectives_several_times_the_workspace(hosts):
 
         for strided in (False, rank == 1):
             tensor, part, other = new(values, strided), new(share, strided), new(values, strided)
-            with torch.profiler.profile(profile_memory=True) as profile:
+            with torch.autograd.profiler.profile(profile_memory=True, use_kineto=True) as profile:
                 dist.all_reduce(tensor)
                 dist.broadcast(other.add_(rank), 1)
                 dist.reduce(other, 1)
                 reduce_scatter_single(part, tensor)
                 all_gather_single(tensor, part)
-            events = profile.profiler.kineto_results.events()
-            assert max((event.nbytes() for event in events), default=0) <= pieces.PIECE_BYTES * 1.5
+            events = profile.kineto_results.events()
+            largest = max((event.nbytes() for event in events), default=0)
+            assert strided * pieces.PIECE_BYTES / 2 <= largest <= pieces.PIECE_BYTES * 1.5
             assert torch.equal(tensor, values * size * size)
             assert torch.equal(other, (values + 1) * (size if rank == 1 else 1))
         assert symmem.memory_stats().internal_bytes == workspace

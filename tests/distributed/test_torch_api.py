@@ -3,6 +3,7 @@
 import subprocess
 import sys
 from datetime import timedelta
+from importlib.metadata import entry_points
 
 import pytest
 import torch
@@ -118,8 +119,9 @@ def test_a_group_with_a_second_backend():
 
 def test_a_program_that_leaves_calls_pending_exits_cleanly():
     """From torch 2.14 the entry point finds the backend, and no import is needed."""
+    installed = "symmem" in entry_points(group="torch.distributed.backends").names
     program = f"""
-import torch, torch.distributed as dist{"" if HAS_BACKENDS else ", symmem"}
+import torch, torch.distributed as dist{"" if HAS_BACKENDS and installed else ", symmem"}
 dist.init_process_group("symmem", store=dist.HashStore(), rank=0, world_size=1)
 dist.irecv(torch.ones(1))
 work = dist.all_reduce(torch.ones(1 << 20), async_op=True)

@@ -57,7 +57,8 @@ def test_ddp_reports_a_killed_rank():
 
 @pytest.mark.slow
 def test_the_example_learns():
-    lines = torchrun(2, ROOT / "examples" / "train.py").splitlines()
+    found_here = {"PYTHONPATH": str(Path(symmem.__file__).parents[1])}
+    lines = torchrun(2, ROOT / "examples" / "train.py", env=found_here).splitlines()
     losses = [float(line.split()[-1]) for line in lines if line.startswith("step")]
     assert len(losses) == 6
     assert losses[-1] < losses[0] / 5

@@ -84,7 +84,7 @@ def test_futures_give_results_and_their_callbacks_may_communicate():
             work.get_future()
 
         failing = dist.all_reduce(torch.ones(rank + 1), async_op=True)
-        with pytest.raises(symmem.AsymmetryError):
+        with pytest.raises(symmem.AsymmetryError, match=r"rank 1: .* at .*test_work.py:\d+"):
             failing.get_future().wait()
         assert failing.is_completed()
         assert not failing.is_success()

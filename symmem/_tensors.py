@@ -156,7 +156,10 @@ def free(tensor: torch.Tensor) -> None:
         storage_address(tensor) == allocation.address
         and tensor.nbytes == allocation.nbytes
         and tensor.is_contiguous()
-        and _dtypes.name_of(tensor.dtype) == allocation.dtype
+        # What torch allocates through the bridge is recorded as bytes.
+        and (
+            _dtypes.name_of(tensor.dtype) == allocation.dtype or _C.bridge.holds(allocation.address)
+        )
     )
     if tensor._is_view() or not whole:
         raise InvalidArgumentError(
@@ -180,7 +183,7 @@ def _storage_counts(tensor: torch.Tensor) -> tuple[int, int]:
 def _other_holder(tensor: torch.Tensor) -> str | None:
     allocation = locate(tensor)
     if allocation is not None and allocation.leases > 1:
-        return "a peer or signal-pad view from its handle"
+        return "a peer or signal-pad view, or one of torch's handles,"
     # What these counts are for a tensor that nothing else holds depends on torch's version.
     alone = torch.empty(1, device="cpu")
     users, references = _storage_counts(tensor)

@@ -154,6 +154,8 @@ void bind_teams(py::class_<Session, std::shared_ptr<Session>>& session) {
              if (blocking([&] { return Session::Entry(of)->team_unique_id(&id); }) == 0) return id;
              throw Error(ErrorKind::backend_unavailable, "NVSHMEM could not name a new team");
            })
+      .def("forget_team",
+           [](Session& of, const GroupOwner& owner) { of.forget_team(*owner.group); })
       .def("create_team", [](Session& of, const GroupOwner& owner, std::uint64_t id) {
         return blocking([&] { return of.create_team(*owner.group, id); });
       });

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <future>
-#include <numeric>
 #include <utility>
 
 namespace symmem::nvshmem {
@@ -141,12 +140,16 @@ void Session::end() noexcept {
 
 void Session::abandon() noexcept {
   if (!device_ || birthplace_.inherited()) return;
-  // Relaxed: the kernels only need to see it in the end.
-  std::atomic_ref(device_->mailbox().cancelled).store(1, std::memory_order_relaxed);
+  cancel_waits();
   std::shared_ptr<Group> world;  // Destroyed after the lock: that may run Python code.
   const std::scoped_lock lock(mutex_);
   world.swap(world_);
   find_dead_ = nullptr;
+}
+
+void Session::cancel_waits() const noexcept {
+  // Relaxed: the kernels only need to see it in the end.
+  std::atomic_ref(device_->mailbox().cancelled).store(1, std::memory_order_relaxed);
 }
 
 std::optional<int> Session::dead_rank() const {
@@ -179,17 +182,22 @@ void Session::check_faults() {
   throw Error(fault);
 }
 
+void Session::check_neighbours() {
+  const std::optional<int> dead = dead_rank();
+  if (!dead) return;
+  cancel_waits();
+  throw Error(ErrorKind::peer_lost, "rank ", *dead,
+              " exited or was killed, and NVSHMEM cannot go on without it");
+}
+
 void Session::check_usable() {
+  check_neighbours();
   check_faults();
   device_->check_health();
   std::unique_lock lock(mutex_);
   const std::shared_ptr<Group> world = world_;
   lock.unlock();
   if (world) world->check_unspoiled();
-  if (const std::optional<int> dead = dead_rank()) {
-    throw Error(ErrorKind::peer_lost, "rank ", *dead,
-                " exited or was killed, and NVSHMEM cannot go on without it");
-  }
 }
 
 std::uint64_t Session::name_for_faults(const std::shared_ptr<Group>& group) {
@@ -203,13 +211,7 @@ std::uint64_t Session::name_for_faults(const std::shared_ptr<Group>& group) {
 }
 
 void Session::drain(Caller& caller) {
-  const auto inspect = [this] {
-    const std::optional<int> dead = dead_rank();
-    if (!dead) return;
-    // Relaxed: the kernels only need to see it in the end.
-    std::atomic_ref(device_->mailbox().cancelled).store(1, std::memory_order_relaxed);
-    throw Error(ErrorKind::peer_lost, "rank ", *dead, " exited or was killed");
-  };
+  const auto inspect = [this] { check_neighbours(); };
   if (finishes([device = device_] { device->synchronize(); }, caller, inspect)) return;
   throw Error(ErrorKind::peer_timeout, "the work queued on the GPU did not finish within ",
               caller.timeout().count(),
@@ -308,6 +310,12 @@ bool Session::create_team(const Group& group, std::uint64_t id) {
   const std::scoped_lock lock(mutex_);
   teams_.emplace(members_of(group), team);
   return true;
+}
+
+void Session::forget_team(const Group& group) {
+  const std::vector<int> members = members_of(group);
+  const std::scoped_lock lock(mutex_);
+  teams_.erase(members);
 }
 
 }  // namespace symmem::nvshmem

@@ -101,11 +101,17 @@ class Session {
   /// Collective over the group, with an id from one member's `team_unique_id`. False if it fails.
   bool create_team(const Group& group, std::uint64_t id);
 
+  /// Gives up a team that other members failed to create.
+  void forget_team(const Group& group);
+
   /// A collective has been queued on a stream, or captured, so that it may run at any later time.
   void note_collective(bool captured) noexcept;
 
  private:
   void finish_collectives() noexcept;
+  void cancel_waits() const noexcept;
+  /// If a rank on this host has died, ends the kernels' waits and throws.
+  void check_neighbours();
   [[nodiscard]] std::optional<int> dead_rank() const;
 
   const NvshmemCalls calls_;

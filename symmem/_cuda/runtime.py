@@ -111,7 +111,11 @@ class Runtime:
         offers = verdict.gather(group, "creating a team", offer, self.timeout)
         if not all(offers):
             return None
-        verdict.gather(group, "creating a team", create, self.timeout)
+        try:
+            verdict.gather(group, "creating a team", create, self.timeout)
+        except SymmemError:
+            session.forget_team(group)  # The members must agree on whether there is one.
+            raise
         return session.team_of(group)
 
 

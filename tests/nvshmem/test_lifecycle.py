@@ -4,6 +4,7 @@ import ctypes
 import gc
 import os
 import signal
+import subprocess
 import sys
 import threading
 import time
@@ -245,16 +246,17 @@ def test_a_bootstrap_that_never_returns_meets_the_deadline():
     rig.run(body, 2, DOUBLE_BOOTSTRAP_HANGS=1)
 
 
-@pytest.mark.parametrize("waiting_on_gpu", [False, True])
-def test_after_a_lost_peer_nothing_enters_nvshmem(waiting_on_gpu):
+@pytest.mark.parametrize("dies", ["before the call", "while the call waits for the GPU"])
+def test_after_a_lost_peer_nothing_enters_nvshmem(dies):
     def body(rank):
         tensor, other = empty(), empty()
         handle = symmem.rendezvous(tensor)
         dist.barrier()
         if rank == 1:
+            time.sleep(0 if dies == "before the call" else 0.5)
             die()
-        if waiting_on_gpu:
-            handle.barrier()
+        handle.barrier()
+        time.sleep(0.5 if dies == "before the call" else 0)
         del other
         calls = rig.log()
         for call in (empty, symmem.collect, lambda: ops.put(tensor, handle, 1)):
@@ -316,6 +318,17 @@ def test_a_forked_child_leaves_the_gpu_alone():
         assert tensor.eq(4).all()
 
     rig.run_audited(body, 2)
+
+
+def test_a_program_may_exit_with_live_tensors_and_a_kernel_still_waiting():
+    program = (
+        "import pathlib, sys, symmem; from tests.nvshmem import rig;"
+        "rig.install(pathlib.Path(sys.argv[1]), 0);"
+        "tensor = symmem.empty(4, device='cuda'); symmem.rendezvous(tensor).wait_signal(0)"
+    )
+    subprocess.run(
+        [sys.executable, "-c", program, rig.build()], cwd=rig.ROOT, check=True, timeout=120
+    )
 
 
 def test_the_double_ends_the_process_as_the_real_library_does():

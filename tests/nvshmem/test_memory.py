@@ -1,5 +1,6 @@
 """Room, reclaim and teams, as the double's log and figures show them."""
 
+import os
 import threading
 
 import pytest
@@ -156,6 +157,19 @@ def test_multicast_belongs_to_the_groups_team_and_teams_run_out_harmlessly():
         ops.all_reduce(tensor)
 
     rig.run_audited(body, 3, DOUBLE_MULTICAST=1, NVSHMEM_MAX_TEAMS=50)
+
+
+def test_a_team_that_fails_on_one_member_exists_on_none():
+    def body(rank):
+        tensor, group = empty(16), dist.new_group([0, 1])
+        if rank < 2:
+            os.environ["DOUBLE_TEAM_FAILS"] = str(rank)
+            with pytest.raises(symmem.BackendUnavailableError, match="could not create a team"):
+                ops.all_reduce(tensor, group=group)
+            del os.environ["DOUBLE_TEAM_FAILS"]
+            assert ops.all_reduce(tensor.fill_(2), group=group).eq(4).all()
+
+    rig.run_audited(body, 3)
 
 
 def test_a_network_peer_has_no_address_and_few_channels():

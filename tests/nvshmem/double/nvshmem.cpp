@@ -335,7 +335,7 @@ EXPORT int nvshmemx_team_init(int* team, const std::uint64_t* config, long mask,
   }
   shared(*team).members[rank] = state.pe;
   meet(*team, state.teams[*team] = {rank, size}, {'t', static_cast<std::size_t>(size)});
-  return note("create_team", size), 0;
+  return note("create_team", size), setting("DOUBLE_TEAM_FAILS");
 }
 
 EXPORT void nvshmem_team_destroy(int team) {

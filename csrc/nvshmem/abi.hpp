@@ -81,7 +81,7 @@ constexpr int kAtLeast = 5;  ///< NVSHMEM_CMP_GE.
 enum class Status : std::uint8_t { none, bootstrapped, ready, limited, shared_card };
 
 /// Each structure opens with its version and size. Later releases still take these versions.
-constexpr int version_field(int version, int size) { return (version << 16) + size; }
+constexpr int version_field(int version, int size) { return (version * 0x10000) + size; }
 
 struct UniqueId {
   int version = version_field(1, 128);

@@ -11,6 +11,7 @@ class SharedObject {
  public:
   explicit SharedObject(const std::string& path)
       : path_(path), handle_(::dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL | RTLD_NODELETE)) {
+    // NOLINTNEXTLINE(concurrency-mt-unsafe): glibc keeps the message for each thread.
     if (!handle_) throw Error(ErrorKind::backend_unavailable, "cannot load ", ::dlerror());
   }
   SharedObject(const SharedObject&) = delete;

@@ -197,6 +197,16 @@ def case_symmems_pool_and_tensors_serve_torchs_calls(rank):
     assert ops.one_shot_all_reduce(tensor, "sum", world()).eq(6).all()
 
 
+def case_free_takes_torchs_tensors(rank):
+    tensor = symm_mem.empty(2, 3)
+    handle = symm_mem.rendezvous(tensor, world())
+    with raises(symmem.InUseError, "torch's handles"):
+        symmem.free(tensor)
+    del handle
+    symmem.free(tensor)
+    assert (tensor.numel(), symmem.num_active_allocations()) == (0, 0)
+
+
 def case_parameters_leave_no_trace_in_autograd(rank):
     weight, buffer = torch.nn.Parameter(numbers(4, 4)), symm_mem.empty(4, 4)
     results = [

@@ -73,6 +73,7 @@ def measure(rank: int, heads_per_stage: int, fixed: bool, path: str | None = Non
 
     expected = shard(scaled_dot_product_attention(query, key, value, is_causal=True))
     shards = shard(query), shard(key), shard(value)
+    dist.barrier()
     with symmem.record() as trace:
         result = attention(*shards, heads_per_stage, fixed)
     if path:

@@ -77,8 +77,8 @@ def _idle_at(time: float, buffer: Buffer) -> bool:
 
 
 def _duration(microseconds: float) -> str:
-    if microseconds >= 1e6:
-        return f"{microseconds / 1e6:.4g} s"
+    if microseconds >= 999_000:
+        return f"{microseconds / 1e6:,.2f} s"
     return f"{microseconds / 1e3:.3g} ms" if microseconds else "0"
 
 
@@ -117,7 +117,10 @@ def _percent(time: float, duration: float) -> float:
 def _plot(contents: Contents) -> str:
     header = contents.header
     drawn = chart.columns(contents)
-    highest = max(header.peak_bytes, 4, *(max(column.active, column.reserved) for column in drawn))
+    highest = max(header.peak_bytes, *(column.active for column in drawn))
+    # Large workspaces or caches leave the top of the chart, rather than flatten the rest.
+    reserved = max(column.reserved for column in drawn)
+    highest = max(highest, min(reserved, 3 * highest or reserved), 4)
     tick = 1 << (highest // 4).bit_length()
     ceiling = math.ceil(highest * 1.12)
     grid = "".join(

@@ -167,7 +167,7 @@ def _load(path: str) -> Any:
     try:
         if data.startswith(b"\x1f\x8b"):
             data = gzip.decompress(data)
-        return json.loads(data)  # It knows UTF-16 and byte-order marks.
+        return json.loads(data, parse_float=_number)  # It knows UTF-16 and byte-order marks.
     except (EOFError, OSError, zlib.error) as error:
         raise InvalidArgumentError(f"{path} is cut short or damaged: {error}") from None
     except (ValueError, RecursionError) as error:
@@ -178,6 +178,12 @@ def _load(path: str) -> Any:
         raise InvalidArgumentError(
             f"{path} is not a symmem trace: it is not JSON ({error})"
         ) from None
+
+
+def _number(text: str) -> float:
+    """Other tools write 1 as 1.0."""
+    number = float(text)
+    return int(number) if number.is_integer() else number
 
 
 def _parse(header: dict[str, Any], events: list[dict[str, Any]]) -> Contents:
@@ -195,6 +201,8 @@ def _parse(header: dict[str, Any], events: list[dict[str, Any]]) -> Contents:
             contents.phases.append(_checked(Phase, event["args"] | times | names))
         elif kind in (("buffer", "b"), ("buffer", "e")):
             edges[event["ph"]][event["id2"]["local"]] = event
+        elif event["ph"] != "M":
+            raise ValueError(f"it has an event of the unknown kind {kind!r:.60}")
     if edges["b"].keys() != edges["e"].keys():
         raise ValueError("a buffer lacks its beginning or its end")
     for key, event in edges["b"].items():

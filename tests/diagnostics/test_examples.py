@@ -39,7 +39,7 @@ def test_unwaited_collective():
     def both(rank):
         return [example.measure(rank, fixed) for fixed in (True, False)]
 
-    fixed, leaky = run_ranks(both, 1, timeout=300)[0]
+    fixed, leaky = run_ranks(both, 2, timeout=300)[0]
     site = site_of(example, "def step")
     assert f"collective never waited on: all_reduce at {site}" in leaky.leak_report
     unread = leaky.idle[: example.STEPS]

@@ -54,6 +54,7 @@ def test_version_1_opens_whole():
     [
         lambda text: gzip.compress(text.encode()),
         lambda text: text.encode("utf-16"),
+        lambda text: text.replace(":4096,", ":4096.0,").encode(),
         lambda text: text.replace("\n", "\r\n").encode("utf-8-sig"),
         lambda text: json.dumps(json.loads(text), indent=2, sort_keys=True).encode(),
         lambda text: text.replace('"rank"', '"added_later": 1, "rank"').encode(),
@@ -78,7 +79,8 @@ def test_a_trace_may_be_saved_again_by_other_tools(tmp_path, resaved):
         (lambda data: data.replace(b'"nbytes":4096', b'"nbytes":-1'), "nbytes is -1"),
         (lambda data: data.replace(b'"duration": ', b'"duration": NaN, "x": '), "duration is nan"),
         (lambda data: data.replace(b'"site"', b'"place"'), "'site' is missing"),
-        (lambda data: data.replace(b'"ph":"e"', b'"ph":"n"', 1), "lacks its beginning or its end"),
+        (lambda data: data.replace(b'"ph":"e"', b'"ph":"M"', 1), "lacks its beginning or its end"),
+        (lambda data: data.replace(b'"cat":"level"', b'"cat":"other"'), "unknown kind"),
     ],
 )
 def test_a_bad_file_gets_a_clear_error_and_no_page(tmp_path, capsys, spoil, message):

@@ -10,7 +10,7 @@
 namespace symmem::ops {
 
 struct Frame {
-  enum class Kind : std::uint32_t {
+  enum class Kind : std::uint8_t {
     whole,    ///< A small message, with its payload.
     offer,    ///< A message that stays with its sender until a receive matches it.
     accept,   ///< To the sender of an offer: go ahead.

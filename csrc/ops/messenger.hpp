@@ -31,8 +31,8 @@ class Messenger {
   static constexpr int kAnyRank = -1;
 
   struct Outcome {
-    Ticket ticket;
-    int peer;
+    Ticket ticket = 0;
+    int peer = kAnyRank;
     std::optional<Error> error;
   };
 
@@ -70,7 +70,7 @@ class Messenger {
   void leave(const Error& why);
 
  private:
-  enum class Presence : std::uint32_t { present, left, gave_up };
+  enum class Presence : std::uint8_t { present, left, gave_up };
   struct Desk;
   class Visit;
 

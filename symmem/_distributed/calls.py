@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 import torch.distributed as dist
 from torch import Tensor
 
+from .. import _uses
 from .._errors import InvalidArgumentError
 from . import forms
 from .communicator import Communicator, registered
@@ -146,6 +147,8 @@ class Calls:
         work = communicator.connection().messages.post(
             sending, tensor, peer, tag, communicator.timeout
         )
+        if _uses.hooks:
+            _uses.note(tensor)
         return registered(work, [tensor])
 
     def monitored_barrier(self, timeout: Any = None, wait_all_ranks: bool = False) -> None:

@@ -5,7 +5,7 @@ import os
 import sys
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import Any
 
@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch._C import _distributed_c10d as native
 
-from .. import _runtime
+from .. import _runtime, _uses
 from .._errors import InvalidArgumentError
 from . import threads
 from .connection import Connection, connect
@@ -49,12 +49,16 @@ class Communicator:
         scheduler = self._scheduler
         if options.asyncOp:
             call = partial(form, transport, *map(_aliased, args), timeout)
-            return registered(scheduler.submit(form.__name__, results, call), results)
-        with scheduler.turn:
-            if scheduler.queue:
-                scheduler.flush()
-            form(transport, *args, timeout)
-        return DONE
+            work = registered(scheduler.submit(form.__name__, results, call), results)
+        else:
+            with scheduler.turn:
+                if scheduler.queue:
+                    scheduler.flush()
+                form(transport, *args, timeout)
+            work = DONE
+        if _uses.hooks:
+            _uses.note(*_tensors_in(args))
+        return work
 
     def connection(self) -> Connection:
         """Collective at the first use after ``symmem.finalize()``."""
@@ -109,6 +113,14 @@ def _aliased(argument: object) -> object:
     if isinstance(argument, Tensor) and not argument.is_sparse:
         return argument.detach()
     return argument
+
+
+def _tensors_in(arguments: Iterable[object]) -> Iterator[Tensor]:
+    for argument in arguments:
+        if isinstance(argument, list):
+            yield from _tensors_in(argument)
+        elif isinstance(argument, Tensor):
+            yield argument
 
 
 def registered(work: Work, results: Results) -> Work:

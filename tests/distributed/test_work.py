@@ -151,3 +151,17 @@ def test_a_pending_call_keeps_its_tensors_from_being_freed():
         return [tensor[-1].item() for tensor in tensors]
 
     assert run_ranks(body, 2, backend="symmem") == [[2, 2, 1]] * 2
+
+
+def test_a_recording_sees_the_backend_use_a_tensor():
+    def body(rank):
+        with symmem.record() as trace:
+            reduced, gathered, sent = (symmem.zeros(size) for size in (1, 2, 3))
+            dist.all_reduce(reduced)
+            dist.all_gather(list(gathered.chunk(2)), torch.ones(1), async_op=True).wait()
+            (dist.recv if rank else dist.send)(sent, 1 - rank)
+            torch.ones(1)
+        return {record.nbytes: record.last_operation for record in trace.held_after_last_use()}
+
+    expected = dict.fromkeys((4, 8, 12), "a symmem operation")
+    assert run_ranks(body, 2, backend="symmem") == [expected] * 2

@@ -11,7 +11,7 @@ from collections.abc import Iterable
 from typing import Any, Literal, TypeAlias
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
 
 from .. import _C, _dtypes, _heaps, _uses
 from .._errors import InvalidArgumentError
@@ -29,7 +29,6 @@ _FUNCTIONAL = "_c10d_functional::"
 #: Those of every thread that use the mode. Replaced rather than changed, as other threads read it.
 _dispatching: tuple["Watcher", ...] = ()
 _changing = threading.RLock()
-_this_thread = threading.local()
 
 
 def tracks_all(track: object) -> bool:
@@ -86,8 +85,12 @@ class _Mode(TorchDispatchMode):
     @staticmethod
     def join(watcher: Watcher) -> "_Mode":
         global _dispatching
-        mode: _Mode = vars(_this_thread).setdefault("mode", _Mode())
-        if not mode.watchers:
+        # From torch's stack rather than a thread-local: on a GPU, backward has threads of its own.
+        mode = next(
+            (each for each in _get_current_dispatch_mode_stack() if isinstance(each, _Mode)), None
+        )
+        if mode is None:
+            mode = _Mode()
             _hide_from_compiler()
             mode.__enter__()  # type: ignore[no-untyped-call]
         mode.watchers += (watcher,)
@@ -101,13 +104,26 @@ class _Mode(TorchDispatchMode):
         global _dispatching
         self.watchers = tuple(each for each in self.watchers if each is not watcher)
         if not self.watchers:
-            self.__exit__(None, None, None)  # type: ignore[no-untyped-call]
+            self._withdraw()
         with _changing:
             _dispatching = tuple(each for each in _dispatching if each is not watcher)
             if not _dispatching:
                 _uses.hooks.remove(_note_native_use)
                 for entry in entries.copy().values():
                     _note_wait(entry)  # From here on, a wait would go unseen.
+
+    def _withdraw(self) -> None:
+        """Leaves other modes as they are, wherever this one is on the stack, if at all: autograd
+        discards a mode that a hook has pushed.
+        """
+        above = []
+        if any(each is self for each in _get_current_dispatch_mode_stack()):
+            while (top := torch._C._pop_torch_dispatch_stack(None)) is not self:
+                above.append(top)
+        torch._C._push_on_torch_dispatch_stack(self)
+        self.__exit__(None, None, None)  # type: ignore[no-untyped-call]
+        for mode in reversed(above):
+            torch._C._push_on_torch_dispatch_stack(mode)
 
     def __torch_dispatch__(
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None

@@ -7,10 +7,14 @@ from symmem import _runtime
 
 
 @pytest.fixture(autouse=True)
-def _planted_leaks_go_with_the_test():
+def _no_cycles_from_other_tests():
+    def sweep():
+        if symmem.num_active_allocations():
+            gc.collect()
+
+    sweep()
     yield
-    if symmem.num_active_allocations():
-        gc.collect()
+    sweep()
 
 
 @pytest.fixture

@@ -8,8 +8,6 @@ from examples import log_probs_peak, pipeline_hooks, ulysses_attention, unwaited
 from symmem.testing import run_ranks
 from tests.support.kernel import MIB
 
-pytestmark = pytest.mark.every_torch
-
 
 def site_of(module, text):
     lines = inspect.getsource(module).splitlines()
@@ -33,6 +31,7 @@ def test_pipeline_hooks():
 
 
 @pytest.mark.slow
+@pytest.mark.every_torch
 def test_unwaited_collective():
     example = unwaited_collective
 

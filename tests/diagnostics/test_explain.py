@@ -17,8 +17,6 @@ from tests.bridge.support import on_ranks
 
 from .lines import here
 
-pytestmark = pytest.mark.every_torch
-
 REGISTRY = {}
 
 
@@ -90,6 +88,7 @@ def test_names_attributes_and_containers():
     del plain, alias, queue, callback, bound, members
 
 
+@pytest.mark.every_torch
 def test_views_exports_and_tracebacks():
     def fail():
         doomed = symmem.empty(5)
@@ -121,6 +120,7 @@ def test_views_exports_and_tracebacks():
     del row, storage, array, capsule
 
 
+@pytest.mark.every_torch
 def test_autograd():
     class Keep(torch.autograd.Function):
         @staticmethod
@@ -163,6 +163,7 @@ def test_autograd():
     del custom
 
 
+@pytest.mark.every_torch
 def test_cycles():
     class Stage:
         def __init__(self):

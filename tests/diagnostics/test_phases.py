@@ -144,6 +144,17 @@ def test_track_all_includes_backward_and_changes_no_result():
     assert torch.equal(model.weight.grad, expected)
 
 
+@pytest.mark.every_torch
+def test_a_phase_may_begin_in_one_backward_hook_and_end_in_another():
+    phase, weight = report_peak_memory("hooks", track="all"), torch.ones(4, requires_grad=True)
+    loss = weight.sum()
+    loss.register_hook(lambda _: phase.__enter__() and None)
+    weight.register_hook(lambda _: phase.__exit__(None, None, None))
+    loss.backward()
+    assert torch._C._len_torch_dispatch_stack() == 0
+    assert not torch.utils._python_dispatch.is_in_torch_dispatch_mode()
+
+
 class Allocator:
     """Stands in for torch's caching allocator on an accelerator."""
 

@@ -75,6 +75,12 @@ def test_collectives_and_peer_views_are_uses():
         uses = {buffer.nbytes: buffer.last_use for buffer in trace.held_after_last_use()}
         assert uses == {4: here(-4), 8: here(-3)}
 
+        with symmem.record() as trace:
+            signalled = symmem.empty(3)
+            symmem.rendezvous(signalled).barrier()
+            torch.ones(1)
+        assert [buffer.last_use for buffer in trace.held_after_last_use()] == [here(-2)]
+
     run_ranks(rank_main, 2)
 
 

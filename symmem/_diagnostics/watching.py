@@ -153,6 +153,9 @@ class _Mode(TorchDispatchMode):
                 self._begin(tensor, storage)
         if name.startswith(_FUNCTIONAL):
             self._note_collective(name.removeprefix(_FUNCTIONAL), outputs.values())
+        elif name == "c10d::barrier":
+            for entry in used:  # Its one-byte placeholder, which torch 2.11 keeps until the next.
+                _died(entry)
 
     def _begin(self, tensor: torch.Tensor, storage: torch.UntypedStorage) -> Entry | None:
         watchers = [watcher for watcher in self.watchers if watcher.ordinary]

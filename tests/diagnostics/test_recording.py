@@ -6,6 +6,7 @@ import random
 
 import pytest
 import torch
+import torch.distributed as dist
 
 import symmem
 from symmem import _uses
@@ -78,10 +79,13 @@ def test_collectives_and_peer_views_are_uses():
         with symmem.record() as trace:
             signalled = symmem.empty(3)
             symmem.rendezvous(signalled).barrier()
+            summed = symmem.zeros(4)
+            dist.all_reduce(summed)
             torch.ones(1)
-        assert [buffer.last_use for buffer in trace.held_after_last_use()] == [here(-2)]
+        uses = {buffer.nbytes: buffer.last_use for buffer in trace.held_after_last_use()}
+        assert uses == {12: here(-5), 16: here(-3)}
 
-    run_ranks(rank_main, 2)
+    run_ranks(rank_main, 2, backend="symmem")
 
 
 def test_a_long_recording_stays_bounded_and_keeps_its_peak_and_worst_idler(tmp_path):

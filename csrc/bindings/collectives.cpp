@@ -20,8 +20,7 @@ namespace {
 
 using Timeout = std::optional<double>;
 
-constexpr std::array<std::string_view, 8> kReductions{"sum", "avg",  "prod", "min",
-                                                      "max", "band", "bor",  "bxor"};
+constexpr std::array kReductions{"sum", "avg", "prod", "min", "max", "band", "bor", "bxor"};
 constexpr std::size_t kPublicReductions = 5;
 
 std::optional<ops::Scalar> scalar_of(const Dtype& dtype, ops::Reduction reduction) {
@@ -168,7 +167,7 @@ class Frame {
       const py::object name =
           as_typed ? py::reinterpret_borrow<py::object>(op) : op.attr("strip")().attr("lower")();
       for (std::size_t index = 0; index < known; ++index) {
-        if (PyUnicode_CompareWithASCIIString(name.ptr(), kReductions.at(index).data()) == 0) {
+        if (PyUnicode_CompareWithASCIIString(name.ptr(), kReductions.at(index)) == 0) {
           return static_cast<ops::Reduction>(index);
         }
       }
@@ -277,7 +276,7 @@ void transfer(const GroupOwner& owner, std::string_view name, const std::vector<
     }
     for (std::size_t rank = 0; rank < frame.ranks(); ++rank) {
       if (!receives[rank].is_none())
-        to[rank] = frame.operands.output(receives[rank], "each output");
+        to[rank] = frame.operands.output(receives[rank], "each output").plain();
     }
     for (std::size_t rank = 0; rank < frame.ranks(); ++rank) {
       if (sends[rank].is_none()) continue;
@@ -289,7 +288,7 @@ void transfer(const GroupOwner& owner, std::string_view name, const std::vector<
                                sends[rank].is(sends[static_cast<std::size_t>(owner.group->rank())]);
         if (!unchanged) frame.operands.keep_apart(input, output);
       }
-      from[rank] = std::move(input);
+      from[rank] = std::move(input).plain();
     }
   });
   frame.run([&](const auto& invocation) { ops::transfer(invocation, to, from); });

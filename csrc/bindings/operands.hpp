@@ -10,6 +10,8 @@ struct TensorOperand : ops::Operand {
   const Dtype* dtype = nullptr;
   py::handle tensor;
   bool on_gpu = false;  ///< In a CUDA tensor, or in a CUDA heap.
+
+  ops::Operand plain() && { return {data, nbytes, std::move(lease)}; }
 };
 
 /// Reads the tensors of one call, and stands contiguous copies in for those that need it. Needs the

@@ -59,11 +59,11 @@ Collective::Collective(Group& group, const Call& call, Caller& caller)
       exchange_(group.exchange()),
       // The top bit is set and the next clear, so that counting rounds never reaches kRefusal.
       fingerprint_((call.fingerprint() >> 2U) | (1ULL << 63U)) {
+  if (!group.inherited()) group.check_unspoiled();
   if (!exchange_) {
     throw Error(ErrorKind::invalid_argument, call.name, ": the group ",
                 group.inherited() ? "belongs to the parent process" : "has been destroyed");
   }
-  group.check_unspoiled();
   take_turn();
 }
 

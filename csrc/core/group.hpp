@@ -28,6 +28,10 @@ class Group {
   [[nodiscard]] bool closed() const { return exchange() == nullptr; }
   [[nodiscard]] bool spoiled() const noexcept { return spoiled_.load(std::memory_order_acquire); }
 
+  [[nodiscard]] bool lost_a_peer() const noexcept {
+    return spoiled() && cause_ && cause_->kind() == ErrorKind::peer_lost;
+  }
+
   /// Null once the group is closed.
   [[nodiscard]] std::shared_ptr<Exchange> exchange() const;
 

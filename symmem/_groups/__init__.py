@@ -112,8 +112,11 @@ def forget_destroyed() -> None:
 
 def forget_all() -> None:
     global _alone
-    for key in list(_entries):
-        _forget(key)
+    for key, entry in _entries.copy().items():
+        if entry.link and entry.link.group.lost_a_peer:
+            entry.link.close()  # Remembered, since setting it up again would wait for the dead.
+        else:
+            _forget(key)
     _alone = solo()
 
 

@@ -52,6 +52,10 @@ def test_a_killed_rank_is_named_to_those_that_wait(wait):
         assert handle.get_buffer(2, [10], tensor.dtype).eq(2).all()
         del tensor
         symmem.finalize()
+        symmem.finalize()
+        with pytest.raises(symmem.PeerLostError):
+            symmem.rendezvous(symmem.empty(1))
+        symmem.finalize()
         return kernel.mappings()
 
     before = set(os.listdir("/dev/shm"))

@@ -1,0 +1,97 @@
+# Each target sets up what it needs, in .venv and build/. It takes Linux, Python 3.10+ and g++ 12+.
+
+PYTHON ?= python3
+TORCH ?= torch==2.13.0
+NEWEST_TORCH ?= torch==2.14.1
+JOBS ?= $(shell nproc)
+
+BIN := $(CURDIR)/.venv/bin
+NEWEST := $(CURDIR)/.venv-newest/bin
+SOURCES := $(shell find csrc -type f) CMakeLists.txt setup.py pyproject.toml
+CPP_FILES := $(shell find csrc tests -regex '.*\.\(cpp\|hpp\|h\|cu\|cuh\|inc\)')
+
+export PATH := $(BIN):$(PATH)
+
+.PHONY: demo test test-cpp test-newest test-package test-gpu lint bench soak clean
+
+demo: .venv/installed
+	symmem demo
+
+test: .venv/installed
+	python -m pytest -n $(JOBS) $(PYTEST_ARGS)
+
+# The C++ tests, under AddressSanitizer with UBSan and under ThreadSanitizer.
+test-cpp: test-cpp-address,undefined test-cpp-thread
+
+test-cpp-%: .venv/tools
+	cmake -S . -B build/$(subst $(comma),-,$*) -G Ninja --log-level=WARNING -DSYMMEM_PYTHON=OFF \
+	  -DSYMMEM_TESTS=ON -DSYMMEM_WERROR=ON -DSYMMEM_SANITIZE=$*
+	cmake --build build/$(subst $(comma),-,$*) -j $(JOBS) -- --quiet
+	build/$(subst $(comma),-,$*)/tests/cpp/symmem_tests
+comma := ,
+
+# The tests that depend on torch's version, on the newest. The extension is the same file.
+test-newest: .venv/installed .venv-newest/ready build/wheel
+	$(NEWEST)/pip install -q --no-deps --force-reinstall dist/*.whl
+	$(NEWEST)/python -m pytest -n $(JOBS) -m every_torch $(PYTEST_ARGS)
+
+# One wheel, built from the sdist in isolation, runs outside the checkout beside each torch.
+test-package: .venv/installed .venv-newest/ready build/wheel
+	tests/packaging/check.sh dist/*.whl $(BIN)/python $(NEWEST)/python
+
+# Uses $(PYTHON) as it is, so needs no network: it must have a CUDA build of torch, and pytest,
+# cloudpickle, setuptools, pybind11, cmake and ninja. See docs/gpu.md.
+test-gpu: export PATH := $(subst $(BIN):,,$(PATH))
+test-gpu:
+	$(PYTHON) setup.py -q build_ext --inplace --build-temp build/gpu
+	PYTHONPATH=$(CURDIR) $(PYTHON) -m pytest tests/gpu $(PYTEST_ARGS)
+	PYTHONPATH=$(CURDIR) $(PYTHON) benchmarks/gpu_allocation.py
+
+lint: .venv/installed
+	ruff format --check .
+	ruff check .
+	mypy
+	clang-format --dry-run -Werror $(CPP_FILES)
+	cmake -S . -B build/tidy -G Ninja --log-level=WARNING -DCMAKE_DISABLE_PRECOMPILE_HEADERS=ON \
+	  -DPython_EXECUTABLE=$(BIN)/python
+	find csrc -name '*.cpp' -not -path 'csrc/bridge/*' | \
+	  xargs -P $(JOBS) -n 4 clang-tidy --quiet -p build/tidy
+
+# Open MPI and OpenSHMEM take part if they are installed: see docs/performance.md.
+bench: .venv/installed
+	pip install -q matplotlib
+	if command -v mpicc >/dev/null; then pip install -q mpi4py || true; fi
+	if command -v oshcc >/dev/null; then pip install -q shmem4py || true; fi
+	python benchmarks/compare.py --plot docs/images/all_reduce.png
+	python benchmarks/growth.py
+	python benchmarks/diagnostics.py
+
+soak: .venv/installed
+	python -m tests.soak $(SOAK_ARGS)
+
+clean:
+	rm -rf .venv .venv-newest build dist symmem.egg-info symmem/*.so
+
+.venv/tools: requirements-dev.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install -q --no-compile '$(TORCH)' -r requirements-dev.txt
+	touch $@
+
+.venv/installed: .venv/tools $(SOURCES)
+	$(BIN)/pip install -q --no-build-isolation -e .
+	touch $@
+
+.venv-newest/ready:
+	$(PYTHON) -m venv .venv-newest
+	$(NEWEST)/pip install -q --no-compile '$(NEWEST_TORCH)' cloudpickle numpy pytest pytest-xdist
+	touch $@
+
+# NVIDIA's own library, headers and compiler, which tests/nvshmem checks our code against.
+build/nvidia: tests/nvshmem/requirements.txt .venv/tools
+	$(BIN)/pip install -q --no-deps --upgrade --target $@ -r $<
+	touch $@
+
+build/wheel: .venv/tools $(SOURCES) $(shell find symmem _symmem_pytest -name '*.py')
+	rm -rf dist
+	python -m build --quiet
+	mkdir -p build && touch $@

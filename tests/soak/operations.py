@@ -1,0 +1,100 @@
+"""The contract suite's random programs, with a second thread that drops tensors at any moment."""
+
+import gc
+import queue
+import threading
+
+import torch
+
+import symmem
+from symmem.testing import assert_all_freed, run_ranks
+
+from ..contract import Backend
+from ..contract.model import Program
+from ..support import kernel
+
+
+class ThreadedProgram(Program):
+    """References are checked and dropped by a thread, a third of them through the collector."""
+
+    def __init__(self, *arguments):
+        super().__init__(*arguments)
+        self.doomed = queue.Queue()
+        self.wrong = []
+        self.checked = 0
+
+    def run(self, steps):
+        gc.freeze()  # So that a collection looks only at what the program makes.
+        threading.Thread(target=self.reap, daemon=True).start()
+        actions = [self.allocate, self.rendezvous, self.view, self.drop, self.pool, self.gather]
+        for step in range(1, steps + 1):
+            self.random.choices(actions, [4, 4, 8, 32, 1, 1])[0]()
+            if step % 1000 == 0:
+                self.audit()
+        self.audit()
+        self.references.clear()
+        self.pools.clear()
+        assert_all_freed()
+        assert kernel.heap_pages() < kernel.MIB
+        return self.made, self.checked
+
+    def reap(self):
+        while True:
+            box = self.doomed.get()
+            try:
+                self.check(*box)
+            except AssertionError as error:
+                self.wrong.append(str(error))
+            if self.checked % 3 == 0:
+                box.append(box)
+            else:
+                box.clear()
+            del box
+            self.doomed.task_done()
+
+    def drop(self):
+        rank, draw = self.random.randrange(self.world), self.random.randrange(1 << 20)
+        chosen = self.pick(lambda each: each.references[rank])
+        if chosen is None or len(self.tracked) < 12:
+            return
+        chosen.references[rank] -= 1
+        if rank == self.rank:
+            held = self.references[chosen.number]
+            self.doomed.put([chosen, *held.pop(draw % len(held))])
+        if not any(chosen.references):
+            self.tracked.remove(chosen)
+            del self.references[chosen.number]
+            for group in chosen.groups:
+                self.handles.pop((chosen.number, group), None)
+
+    def gather(self):
+        index = self.random.randrange(len(self.groups))
+        mine = symmem.full((self.random.randint(1, 5000),), self.made + self.rank)
+        if self.rank in (members := self.members[index]):
+            out = torch.empty(len(members), len(mine), dtype=mine.dtype)
+            symmem.ops.all_gather(out, mine, self.groups[index])
+            assert out.eq(self.made + torch.tensor(members)[:, None]).all()
+
+    def check(self, *arguments):
+        self.checked += 1
+        super().check(*arguments)
+
+    def audit(self):
+        self.doomed.join()
+        gc.collect()
+        assert not self.wrong
+        active = sum(bool(each.references[self.rank]) for each in self.tracked)
+        assert symmem.num_active_allocations() == active
+        super().audit()
+
+
+def soak(steps, seed, *, strict):
+    """Returns how many tensors each rank made, and how many views all ranks checked."""
+    backend = Backend("cpu", strict, kernel.heap_pages)
+    results = run_ranks(
+        lambda rank: ThreadedProgram(backend, seed, rank).run(steps),
+        4,
+        strict=strict,
+        timeout=120 + steps / 200,
+    )
+    return results[0][0], sum(checked for _, checked in results)

@@ -71,10 +71,7 @@ class Frame {
       if (!raised.matches(PyExc_Exception)) throw;
       refusal.emplace(ErrorKind::invalid_argument, to_string(py::str(raised.value())));
     }
-    const auto configured = [] {
-      return py::module_::import("symmem._heaps").attr("timeout")().cast<double>();
-    };
-    PythonCaller caller(Seconds(timeout_ ? *timeout_ : configured()));
+    PythonCaller caller(patience());
     Collective(*group_, call, caller).refuse(*refusal);
   }
 
@@ -146,7 +143,7 @@ class Frame {
   bool run(const Operation& operation) {
     if (on_gpu_) return false;
     {
-      PythonCaller caller(timeout_ ? Seconds(*timeout_) : heap_timeout_);
+      PythonCaller caller(patience());
       operation(ops::Invocation{group_, call, caller});
     }
     operands.write_back();
@@ -157,6 +154,12 @@ class Frame {
   Call call;
 
  private:
+  [[nodiscard]] Seconds patience() const {
+    if (timeout_) return Seconds(*timeout_);
+    if (heap_timeout_) return *heap_timeout_;
+    return Seconds(py::module_::import("symmem._heaps").attr("timeout")().cast<double>());
+  }
+
   [[nodiscard]] ops::Reduction reduction_named(py::handle op) const {
     if (!PyUnicode_Check(op.ptr())) {
       throw Error(ErrorKind::wrong_type, "op must be a string such as \"sum\", not ",
@@ -178,7 +181,7 @@ class Frame {
 
   const std::shared_ptr<Group>& group_;
   const Timeout timeout_;
-  Seconds heap_timeout_ = HeapOptions{}.timeout;
+  std::optional<Seconds> heap_timeout_;
   bool on_gpu_ = false;
 };
 

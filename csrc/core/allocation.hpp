@@ -42,6 +42,9 @@ struct Origin {
 struct Rendezvous {
   std::shared_ptr<Group> group;
   std::uint64_t serial = 0;  ///< Equal for counterparts, and for no other allocation in the group.
+  /// A collective made it, from operands that the user may never have meant as counterparts. It
+  /// serves later collectives, but no handle.
+  bool provisional = false;
   std::unique_ptr<Mapping> mapping;
   mutable std::vector<std::size_t> channels{};  ///< The signal channels that the group has used.
 };

@@ -65,6 +65,10 @@ Collective::Collective(Group& group, const Call& call, Caller& caller)
                 group.inherited() ? "belongs to the parent process" : "has been destroyed");
   }
   take_turn();
+  if (group.spoiled()) {  // By the collective that this one queued behind.
+    group.turn_.store({}, std::memory_order_release);
+    group.check_unspoiled();
+  }
 }
 
 Collective::~Collective() { group_.turn_.store({}, std::memory_order_release); }

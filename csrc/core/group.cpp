@@ -20,6 +20,14 @@ void Group::check_unspoiled() const {
               cause_->what());
 }
 
+void Group::hear_from_peers() {
+  try {
+    if (const std::shared_ptr<Exchange> open = exchange()) open->check_peers();
+  } catch (const Error& error) {
+    spoil(error);
+  }
+}
+
 void Group::spoil(const Error& cause) {
   const std::scoped_lock lock(mutex_);
   if (cause_) return;

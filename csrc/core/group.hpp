@@ -38,6 +38,9 @@ class Group {
   /// Throws if an earlier collective timed out, was interrupted or lost a peer.
   void check_unspoiled() const;
 
+  /// Spoils the group here too, if a peer is known to have given up on it. Never waits.
+  void hear_from_peers();
+
   /// Refuses all further collectives because of `cause`, and tells the peers.
   void spoil(const Error& cause);
 

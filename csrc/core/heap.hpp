@@ -93,7 +93,8 @@ class Heap {
   Lease lease(AllocationId id);
   Lease lease_at(const void* address);
 
-  /// The allocation's membership of `group`, if it has one. Valid while the allocation is active.
+  /// The allocation's membership of `group`, if it has one; a provisional one only for want of
+  /// another. Valid while the allocation is active.
   const Rendezvous* find_rendezvous(const Lease& lease, const Group& group) const;
 
   /// All of the allocation's memberships. Valid while it is active.
@@ -105,7 +106,7 @@ class Heap {
 
   /// The first rendezvous, as two rounds of a collective that is under way in `group`.
   const Rendezvous& rendezvous(const Lease& lease, const std::shared_ptr<Group>& group,
-                               Collective& collective);
+                               Collective& collective, bool provisional);
 
   /// Notes that a group uses a signal channel, and returns the group. Throws if the channel is
   /// outside the pad, or overlaps one that another group uses.

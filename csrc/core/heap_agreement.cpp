@@ -91,6 +91,8 @@ Lease Heap::allocate(Request request, const std::shared_ptr<Group>& world, Calle
   const bool all_have_room = agree(collective, vote);
 
   Lock lock(mutex_);
+  // Spent even if the back end then fails, so that the ranks' numbers stay in step.
+  const std::uint64_t serial = ++last_serial_;
   std::optional<Block> block = reuse(request.pool, size);
   if (!block) {
     lock.unlock();
@@ -117,7 +119,7 @@ Lease Heap::allocate(Request request, const std::shared_ptr<Group>& world, Calle
 
   Cache* cache = cache_of(request.pool);
   Allocation& allocation = adopt(std::move(request), *block);
-  allocation.serial = ++last_serial_;
+  allocation.serial = serial;
   by_serial_.emplace(allocation.serial, &allocation);
   if (cache && cache->serial == 0) cache->serial = allocation.serial;
   return {*this, allocation};

@@ -56,10 +56,12 @@ void check_no_clash(const Allocation& allocation, const Rendezvous& own, std::si
 
 const Rendezvous* Heap::find_rendezvous(const Lease& lease, const Group& group) const {
   const Lock lock(mutex_);
+  const Rendezvous* found = nullptr;
   for (const auto& rendezvous : lease->rendezvous) {
-    if (rendezvous->group.get() == &group) return rendezvous.get();
+    if (rendezvous->group.get() == &group && (!found || found->provisional))
+      found = rendezvous.get();
   }
-  return nullptr;
+  return found;
 }
 
 std::vector<const Rendezvous*> Heap::all_rendezvous(const Lease& lease) const {
@@ -72,16 +74,20 @@ std::vector<const Rendezvous*> Heap::all_rendezvous(const Lease& lease) const {
 
 const Rendezvous& Heap::rendezvous(const Lease& lease, const std::shared_ptr<Group>& group,
                                    Caller& caller) {
-  if (const Rendezvous* known = find_rendezvous(lease, *group)) return *known;
+  const auto find = [&] {
+    const Rendezvous* found = find_rendezvous(lease, *group);
+    return found && !found->provisional ? found : nullptr;
+  };
+  if (const Rendezvous* known = find()) return *known;
   Collective collective(
       *group, {.name = "rendezvous", .nbytes = lease->nbytes, .mode = device_type()}, caller);
   // Another thread may have done it while this one waited for its turn.
-  if (const Rendezvous* known = find_rendezvous(lease, *group)) return *known;
-  return rendezvous(lease, group, collective);
+  if (const Rendezvous* known = find()) return *known;
+  return rendezvous(lease, group, collective, /*provisional=*/false);
 }
 
 const Rendezvous& Heap::rendezvous(const Lease& lease, const std::shared_ptr<Group>& group,
-                                   Collective& collective) {
+                                   Collective& collective, bool provisional) {
   Allocation& allocation = *lease.allocation_;
   const std::shared_ptr<Backend> backend = this->backend();
   Block block;
@@ -111,6 +117,7 @@ const Rendezvous& Heap::rendezvous(const Lease& lease, const std::shared_ptr<Gro
   }
   auto joined = std::make_unique<Rendezvous>();
   joined->group = group;
+  joined->provisional = provisional;
   joined->mapping = collective.attempt([&] {
     return backend->map(block, allocation.pad_offset(), *group, tickets, collective.caller());
   });
@@ -120,7 +127,8 @@ const Rendezvous& Heap::rendezvous(const Lease& lease, const std::shared_ptr<Gro
   const Lock lock(mutex_);
   // A long-lived tensor must not gather an entry for each short-lived group of the same ranks.
   for (const auto& old : allocation.rendezvous) {
-    if (old->group->closed() && old->mapping->buffers == joined->mapping->buffers) {
+    if (old->group->closed() && old->provisional == provisional &&
+        old->mapping->buffers == joined->mapping->buffers) {
       old->group = group;
       old->serial = joined->serial;
       old->channels.clear();

@@ -110,8 +110,18 @@ void Board::step(std::size_t length, Caller& caller) {
   ++round_;
   if (!own.replace({last, {}}, {round_, {}})) fail(own.read().notice, nullptr);
   ring_all();
-  for (std::size_t rank = 0; rank < peers_.size(); ++rank) {
-    if (rank != rank_) await(rank, caller);
+  try {
+    for (std::size_t rank = 0; rank < peers_.size(); ++rank) {
+      if (rank != rank_) await(rank, caller);
+    }
+  } catch (const Error&) {
+    throw;
+  } catch (...) {
+    // Interrupted. A latecomer must not complete the round, and go on to write this rank's memory.
+    for (std::size_t rank = 0; rank < peers_.size(); ++rank) {
+      bar(rank, {Notice::Reason::gave_up, static_cast<std::uint16_t>(rank_)});
+    }
+    throw;
   }
 }
 

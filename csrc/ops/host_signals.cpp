@@ -65,34 +65,30 @@ void HostSignals::insist(const char* call, std::size_t peer, const Attempt& atte
     return Error(kind, call, "(channel ", channel_, ")", caller_.at(), " failed on rank ", rank_,
                  ": rank ", culprit, what...);
   };
-  const auto dead = [&](std::size_t rank) {
-    return mapping_.peer(rank) && mapping_.peer(rank)->dead();
-  };
   bool done = false;
   const auto ready = [&] { return done = done || attempt(); };
-  const auto inspect = [&] {
-    // The peer's fate is read first: whatever it did before then, `ready` will see.
-    const bool released = mapping_.released_by(peer);
-    const bool gone = dead(peer);
-    if (ready()) return;
-    if (in_barrier_) {
-      group_->check_unspoiled();
-      if (const auto exchange = group_->exchange()) exchange->check_peers();
-      // A rank that is dead and never signalled has not been through this barrier. Those before
-      // `peer` have; of the later ones, the signal would still be here.
-      for (std::size_t other = peer + 1; other < mapping_.pads.size(); ++other) {
-        if (dead(other) && std::atomic_ref(*word(rank_, other)).load() == 0) {
-          throw failure(ErrorKind::peer_lost, other, " exited or was killed");
-        }
-      }
-    }
-    if (gone) throw failure(ErrorKind::peer_lost, peer, " exited or was killed");
+  // A rank's fate is read first: whatever it did before then, `answered` will see.
+  const auto check_fate = [&](std::size_t rank, const auto& answered) {
+    const bool released = mapping_.released_by(rank);
+    const bool dead = mapping_.peer(rank) && mapping_.peer(rank)->dead();
+    if (answered()) return;
+    if (dead) throw failure(ErrorKind::peer_lost, rank, " exited or was killed");
     if (released) {
-      throw failure(ErrorKind::stale_handle, peer,
-                    " has released its counterpart of the tensor "
-                    "allocated at ",
+      throw failure(ErrorKind::stale_handle, rank,
+                    " has released its counterpart of the tensor allocated at ",
                     lease_->origin.site, ", so it will not answer");
     }
+  };
+  const auto inspect = [&] {
+    if (in_barrier_ && !ready()) {
+      group_->hear_from_peers();
+      group_->check_unspoiled();
+      // `peer` may have given up because of a later rank, whose signal would still be here.
+      for (std::size_t other = peer + 1; other < mapping_.pads.size(); ++other) {
+        check_fate(other, [&] { return std::atomic_ref(*word(rank_, other)).load() != 0; });
+      }
+    }
+    check_fate(peer, ready);
   };
   if (!mapping_.doorbell(rank_).wait(caller_, ready, inspect)) {
     throw failure(ErrorKind::peer_timeout, peer, " did not answer within ",

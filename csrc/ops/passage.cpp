@@ -12,6 +12,11 @@ host::Board& board_of(Collective& collective) {
               "on different hosts; torch.distributed's \"symmem\" backend can span hosts");
 }
 
+/// Equal on ranks that run the same program and pass the same tensor.
+std::uint32_t birth_of(const Lease& lease) {
+  return static_cast<std::uint32_t>(std::hash<std::string_view>{}(lease->origin.site) + lease->id);
+}
+
 }  // namespace
 
 Passage::Passage(const std::shared_ptr<Group>& group, const Call& call, Caller& caller)
@@ -35,6 +40,7 @@ bool Passage::go_direct(const Operand& operand, std::uint8_t role, Addresses<std
   if (!lease) return false;
   const Rendezvous* joined = lease.heap().find_rendezvous(lease, *group_);
   const Offer own{.role = role,
+                  .birth = joined ? 0 : birth_of(lease),
                   .rendezvous = joined ? joined->serial : 0,
                   .offset = static_cast<std::uint64_t>(operand.data - lease.data()),
                   .nbytes = lease->nbytes,
@@ -42,6 +48,7 @@ bool Passage::go_direct(const Operand& operand, std::uint8_t role, Addresses<std
   round(0, own);
 
   std::array<std::size_t, host::Ledger::kSeats> offsets;  // NOLINT(*-member-init)
+  bool twins = true;
   for (std::size_t rank = 0; rank < size_; ++rank) {
     const auto theirs = peek<Offer>(records_[rank]);
     if (theirs.role != own.role || theirs.rendezvous != own.rendezvous ||
@@ -49,8 +56,10 @@ bool Passage::go_direct(const Operand& operand, std::uint8_t role, Addresses<std
       return false;
     }
     offsets[rank] = theirs.offset;
+    twins = twins && theirs.birth == own.birth;
   }
-  if (!joined) joined = &lease.heap().rendezvous(lease, group_, collective_);
+  // A broadcast from one tensor into another must not make those each other's counterparts.
+  if (!joined) joined = &lease.heap().rendezvous(lease, group_, collective_, !twins);
   for (std::size_t rank = 0; rank < size_; ++rank) {
     operands[rank] = joined->mapping->buffers[rank] + offsets[rank];
   }

@@ -60,7 +60,8 @@ class Passage {
 
  private:
   struct Offer {
-    std::uint64_t role = 0;        ///< 0 for no offer.
+    std::uint32_t role = 0;        ///< 0 for no offer.
+    std::uint32_t birth = 0;       ///< Before a rendezvous: a hash of the allocation's id and site.
     std::uint64_t rendezvous = 0;  ///< Its serial, or 0 if there has been none.
     std::uint64_t offset = 0;      ///< Of the operand in its allocation.
     std::uint64_t nbytes = 0;      ///< Of the allocation.

@@ -22,6 +22,7 @@ class _Entry:
     def __init__(self, process_group: dist.ProcessGroup) -> None:
         key = id(process_group)
         self.process_group = weakref.ref(process_group, lambda _: _forget(key))
+        self.world_ranks = dist.get_process_group_ranks(process_group)
         self.connecting = threading.Lock()
         self.link: Link | None = None
 
@@ -76,13 +77,13 @@ def _connect(process_group: dist.ProcessGroup, timeout: float) -> Link:
     entry = _entries.setdefault(id(process_group), _Entry(process_group))
     with entry.connecting:
         if entry.link is None:
-            ranks = dist.get_process_group_ranks(process_group)
+            ranks = entry.world_ranks
             connector = Connector(
                 c10d._get_process_group_store(process_group),
                 process_group.rank(),
                 ranks,
                 timeout,
-                lambda: [ranks.index(rank) for rank in _dead_in_world() if rank in ranks],
+                lambda: [ranks.index(rank) for rank in sorted(dead_in_world()) if rank in ranks],
             )
             try:
                 entry.link = connector.connect()
@@ -92,9 +93,11 @@ def _connect(process_group: dist.ProcessGroup, timeout: float) -> Link:
         return entry.link
 
 
-def _dead_in_world() -> list[int]:
-    entry = _entries.get(id(c10d._world.default_pg))
-    return entry.link.dead_ranks() if entry and entry.link else []
+def dead_in_world() -> set[int]:
+    """The ranks that any group on this host knows to have ended."""
+    forget_destroyed()
+    links = [(entry.world_ranks, entry.link) for entry in _entries.copy().values() if entry.link]
+    return {ranks[rank] for ranks, link in links for rank in link.dead_ranks()}
 
 
 def _forget(key: int) -> None:

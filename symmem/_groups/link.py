@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 import torch.distributed as dist
 
 from .. import _C, _devices, _heaps, _machine
-from .._errors import PeerLostError
+from .._errors import PeerLostError, SymmemError
 from . import verdict
 from .mailbox import Mailbox
 from .store_exchange import StoreExchange
@@ -70,11 +70,12 @@ class Connector:
     def connect(self) -> Link:
         """Collective."""
         if len(self._world_ranks) == 1:
+            self.link.close()
             return solo(self._world_ranks[0])
         try:
             return self._connect()
         except BaseException:
-            self.link.neighbours = {}
+            self.link.close()  # Only closing ends the cycle through the native group.
             raise
         finally:
             self._mailbox.close()
@@ -84,8 +85,7 @@ class Connector:
         return verdict.gather(self.link.group, _SET_UP, step, self._timeout)
 
     def _connect(self) -> Link:
-        self._hellos = [json.loads(hello) for hello in self._round(self._hello)]
-        self._exchange.move_to(self._hellos[0]["address"])
+        self._greet()
         hosts: dict[str, list[int]] = collections.defaultdict(list)
         for rank, hello in enumerate(self._hellos):
             hosts[hello["host"]].append(rank)
@@ -131,15 +131,27 @@ class Connector:
         result.leaders = leaders
         return result
 
-    def _hello(self) -> bytes:
-        self._mailbox.listen()
+    def _greet(self) -> None:
+        """The only round under fixed keys. A refusal takes two, so it waits for the new keys."""
         hello = {
-            "host": _machine.host_identity(),
-            "node": str(_heaps.node().id),
             "address": self._mailbox.address,
             "secret": secrets.token_hex(16) if self._rank == 0 else "",
         }
-        return json.dumps(hello).encode()
+        failures = []
+        try:
+            self._mailbox.listen()
+            hello |= {"host": _machine.host_identity(), "node": str(_heaps.node().id)}
+        except (OSError, SymmemError) as error:
+            failures.append(error)
+        self._hellos = [json.loads(each) for each in self._round(json.dumps(hello).encode)]
+        self._exchange.move_to(self._hellos[0]["address"])
+
+        def report() -> None:
+            if failures:
+                raise failures.pop()
+
+        if not all("node" in each for each in self._hellos):
+            self._round(report)
 
     def _secret(self) -> bytes:
         return self._hellos[0]["secret"].encode()

@@ -54,7 +54,7 @@ class StoreExchange:
     def all_gather(
         self, record: bytes, timeout: float, abandoned: Callable[[], bool]
     ) -> list[bytes]:
-        # Before there is a namespace, every round has the same keys; a failed one must not linger.
+        # The one round before there is a namespace has every set-up's keys, so it must not linger.
         first = self._namespace is None
         key = "symmem/hello" if first else f"symmem/{self._namespace}/{self._rounds}"
         self._rounds += not first

@@ -195,6 +195,34 @@ def test_one_ranks_failed_set_up_is_an_error_on_all_and_can_be_retried():
     run_ranks(body, 2)
 
 
+def test_a_failure_before_the_first_round_is_one_verdict_too():
+    def body(rank):
+        limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+        if rank == 1:
+            resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 20, limits[1]))
+        for _ in range(3):
+            with pytest.raises(symmem.OutOfMemoryError, match=r"(?s)failed on rank 1.*ulimit -f"):
+                symmem.collect()
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+        assert values_seen(symmem.full((1,), rank)) == [0, 1, 2]
+
+    run_ranks(body, 3)
+
+
+def test_a_world_of_one_lets_go_of_its_store():
+    def body(rank):
+        counts = set()
+        for cycle in range(4):
+            new_world(0, 1, str(cycle))
+            symmem.rendezvous(symmem.empty(1))
+            dist.destroy_process_group()
+            symmem.finalize()
+            counts.add(len(kernel.descriptors()))
+        assert len(counts) == 1
+
+    run_ranks(body, 1, backend=None)
+
+
 def test_ranks_on_different_hosts_get_a_prompt_error_and_still_agree():
     def body(rank):
         pretend_host(rank // 2)

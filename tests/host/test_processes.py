@@ -31,6 +31,7 @@ WAITS = {
     "wait_signal": lambda handle, group: handle.wait_signal(2),
     "rendezvous": lambda handle, group: symmem.rendezvous(symmem.empty(1)),
     "all_reduce": lambda handle, group: symmem.ops.all_reduce(symmem.empty(1)),
+    "collect": lambda handle, group: symmem.collect(),
     "group set-up": lambda handle, group: symmem.rendezvous(symmem.empty(1), group),
 }
 
@@ -145,7 +146,7 @@ def test_a_forked_child_leaves_its_parent_unharmed(strict):
     run_ranks(body, 2, strict=strict)
 
 
-@pytest.mark.parametrize("wait", ["barrier", "rendezvous", "group set-up"])
+@pytest.mark.parametrize("wait", ["barrier", "rendezvous", "collect", "group set-up"])
 def test_ctrl_c_ends_a_wait_during_which_other_threads_ran(wait):
     def body(rank):
         group = dist.new_group([0, 1])
@@ -166,6 +167,21 @@ def test_ctrl_c_ends_a_wait_during_which_other_threads_ran(wait):
         return tensor.fill_(1).item()
 
     assert run_ranks(body, 2) == [1, 1]
+
+
+def test_a_latecomer_does_not_write_into_an_interrupted_ranks_tensor():
+    def body(rank):
+        tensor = symmem.ops.all_reduce(symmem.full((64,), 1))
+        if rank == 0:
+            threading.Timer(0.2, os.kill, [os.getpid(), signal.SIGINT]).start()
+        for turn, error in enumerate([KeyboardInterrupt, symmem.PeerTimeoutError]):
+            if rank == turn:
+                with pytest.raises(error):
+                    symmem.ops.all_reduce(tensor)
+            dist.barrier()
+        assert tensor.eq(2).all()
+
+    run_ranks(body, 2)
 
 
 def test_a_collective_inside_a_signal_handler_is_an_error_not_a_deadlock():

@@ -91,6 +91,20 @@ def test_a_signal_that_can_no_longer_come_is_stale_but_one_sent_is_kept():
     run_ranks(body, 2)
 
 
+def test_a_barrier_blames_the_rank_that_released_not_one_that_gave_up():
+    def body(rank):
+        handle = symmem.rendezvous(tensor := symmem.empty(1))
+        for turn in (1, 0, 2):
+            if rank == turn == 1:
+                del tensor
+            elif rank == turn:
+                with pytest.raises(symmem.StaleHandleError, match="rank 1 has released"):
+                    handle.barrier()
+            dist.barrier()
+
+    run_ranks(body, 3)
+
+
 def test_groups_whose_channels_overlap_are_told_so():
     def body(rank):
         pair = dist.new_group([0, 1])

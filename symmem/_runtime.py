@@ -3,7 +3,6 @@
 import time
 from collections.abc import Callable
 from datetime import timedelta
-from functools import partial
 
 import torch
 
@@ -44,15 +43,22 @@ def init(
     open_heap(_devices.or_default(device), Settings.from_arguments(heap_limit, timeout, strict))
 
 
-def open_heap(device: torch.device, settings: Settings | None = None) -> _C.Heap:
+def open_heap(device: torch.device, settings: Settings) -> _C.Heap:
     """The device's heap, opened if need be."""
-    opener = _heaps.open_cpu if device.type == "cpu" else partial(_start.open_heap, device)
-    return opener(settings or Settings())
+    if device.type == "cpu":
+        return _heaps.open_cpu(settings)
+    return _start.open_heap(device, settings)
 
 
 def prepare_to_allocate(device: object) -> tuple[_C.Heap, _C.Group | None]:
     """The open heap, and the world if allocation is collective. On CUDA, so is this call."""
-    asked = _devices.or_default(device)
+    try:
+        asked = _devices.or_default(device)
+    except (SymmemError, TypeError) as error:
+        # Wherever this was meant for, the peers may be waiting for this rank's vote.
+        if any(heap.options and heap.options.collective for heap in _heaps.matching(None)):
+            verdict.refuse(_groups.resolve(None), "empty", error, _heaps.timeout())
+        raise
     if asked.type == "cpu":
         heap = _heaps.open_cpu(Settings())
         options = heap.options
@@ -105,17 +111,7 @@ def finalize() -> None:
     settle(lambda: _accounting.num_active_allocations() == 0)
     held = _accounting.describe(_accounting.active_allocations())
     timeout = _heaps.timeout()
-    world = None
-    reports = {"this rank": held}
-    try:
-        if not (candidate := _groups.resolve(None)).spoiled:
-            if _gpu.current and not _gpu.current.heap.bound_elsewhere(candidate):
-                _gpu.current.admit(candidate, "finalize")
-            gathered = candidate.gather("finalize", held.encode(), timeout)
-            reports = {f"rank {rank}": report.decode() for rank, report in enumerate(gathered)}
-            world = candidate
-    except PeerLostError:
-        pass
+    world, reports = _reports_of_all(held, timeout) or (None, {"this rank": held})
     if any(reports.values()):
         listing = "".join(f"\n{who}:\n{report}" for who, report in reports.items() if report)
         raise InUseError(f"cannot finalize while symmetric tensors are active:{listing}")
@@ -136,6 +132,19 @@ def finalize() -> None:
             _start.closed(together=together)
     _groups.forget_all()
     _heaps.drop_node()
+
+
+def _reports_of_all(own: str, timeout: float) -> tuple[_C.Group, dict[str, str]] | None:
+    """The world and each rank's report, unless the world can no longer act together."""
+    try:
+        if _groups.dead_in_world() or (world := _groups.resolve(None)).spoiled:
+            return None
+        if _gpu.current and not _gpu.current.heap.bound_elsewhere(world):
+            _gpu.current.admit(world, "finalize")
+        gathered = world.gather("finalize", own.encode(), timeout)
+    except PeerLostError:
+        return None
+    return world, {f"rank {rank}": report.decode() for rank, report in enumerate(gathered)}
 
 
 def get_backend(device: DeviceLike) -> str | None:

@@ -67,6 +67,12 @@ struct Allocation {
 
   static constexpr std::size_t kAlignment = 256;
   [[nodiscard]] std::size_t pad_offset() const noexcept { return round_up(nbytes, kAlignment); }
+
+  /// A fingerprint of what counterparts have in common: their sizes and, in a collective heap, the
+  /// call that made them.
+  [[nodiscard]] std::uint64_t terms() const noexcept {
+    return mix(mix(mix(1, nbytes), pad_size), serial);
+  }
 };
 
 }  // namespace symmem

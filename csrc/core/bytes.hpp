@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 #include <cstring>
 #include <span>
 #include <string_view>
@@ -52,6 +53,12 @@ T take(Bytes& bytes) {
 template <Plain T>
 T peek(Bytes bytes) {
   return take<T>(bytes);
+}
+
+/// Folds a word into a fingerprint.
+constexpr std::uint64_t mix(std::uint64_t hash, std::uint64_t word) {
+  hash = (hash ^ word) * 0x9e3779b97f4a7c15U;
+  return hash ^ (hash >> 29U);
 }
 
 constexpr std::size_t round_up(std::size_t value, std::size_t unit) {

@@ -11,12 +11,7 @@ constexpr std::uint64_t kRefusal = 0;
 constexpr std::uint8_t kNoError = 0xff;
 constexpr std::string_view kCallsDiffer = "ranks made different calls";
 
-constexpr std::uint64_t mix(std::uint64_t hash, std::uint64_t word) {
-  hash = (hash ^ word) * 0x9e3779b97f4a7c15U;
-  return hash ^ (hash >> 29U);
-}
-
-std::uint64_t mix(std::uint64_t hash, std::string_view text) {
+std::uint64_t mix_text(std::uint64_t hash, std::string_view text) {
   std::uint64_t word = 0;
   for (std::size_t i = 0; i < text.size(); ++i) {
     word = word << 8U | static_cast<unsigned char>(text[i]);
@@ -48,7 +43,7 @@ std::string Call::text() const {
 }
 
 std::uint64_t Call::fingerprint() const noexcept {
-  const std::uint64_t words = mix(mix(mix(1, name), dtype), mode);
+  const std::uint64_t words = mix_text(mix_text(mix_text(1, name), dtype), mode);
   return mix(mix(words, nbytes.value_or(~0ULL)), static_cast<std::uint64_t>(root.value_or(-1)));
 }
 

@@ -8,6 +8,7 @@ namespace {
 
 /// An allocation pays for looking at this many pending ones, on average.
 constexpr std::size_t kSweepBudget = 16;
+constexpr std::chrono::microseconds kGlanceInterval{100};
 
 // Relaxed: the numbers only have to be unique.
 std::atomic<AllocationId> last_allocation_id{0};
@@ -76,7 +77,10 @@ Lease Heap::allocate(Request request) {
   Backend& backend = open_backend();
   if (options_.collective)
     throw Error(ErrorKind::usage, "allocating on ", device(), " is collective");
-  if (!pending_.empty() && ++allocations_since_sweep_ * kSweepBudget >= pending_.size()) sweep();
+  if (!pending_.empty() && ++allocations_since_sweep_ * kSweepBudget >= pending_.size()) {
+    glance_at_peers();
+    reclaim_unreachable();
+  }
 
   const std::size_t size = block_size(request);
   std::optional<Block> block = reuse(request.pool, size);
@@ -170,7 +174,7 @@ void Heap::end_lease(Allocation& allocation) noexcept {
 
   registry_.move_to(State::pending, allocation);
   if (!cache_of(allocation.pool)) allocation.pool = 0;
-  if (!allocation.rendezvous.empty()) backend_->notice_deaths();
+  if (!allocation.rendezvous.empty()) glance_at_peers();
   // Our own block first: a peer that sees its counterpart let go finds the whole release done.
   backend_->release(allocation.block, keeps(allocation));
   for (const auto& rendezvous : allocation.rendezvous) rendezvous->mapping->let_go();
@@ -204,7 +208,18 @@ bool Heap::reclaim_if_unreachable(Allocation& allocation) noexcept {
 void Heap::sweep() noexcept {
   if (!backend_) return;
   backend_->notice_deaths();
-  if (options_.collective) return;
+  if (!options_.collective) reclaim_unreachable();
+}
+
+/// Looking for deaths takes a system call, which a tight loop should not pay every time.
+void Heap::glance_at_peers() noexcept {
+  const Clock::time_point now = Clock::now();
+  if (now - last_glance_ < kGlanceInterval) return;
+  last_glance_ = now;
+  backend_->notice_deaths();
+}
+
+void Heap::reclaim_unreachable() noexcept {
   allocations_since_sweep_ = 0;
   std::erase_if(pending_, [this](Allocation* pending) { return reclaim_if_unreachable(*pending); });
 }

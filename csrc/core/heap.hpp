@@ -148,6 +148,8 @@ class Heap {
   std::optional<Block> reclaim(Allocation& allocation) noexcept;
   bool reclaim_if_unreachable(Allocation& allocation) noexcept;
   void sweep() noexcept;
+  void glance_at_peers() noexcept;
+  void reclaim_unreachable() noexcept;
 
   // heap_reports.cpp. These need the mutex.
   Error out_of_memory(const Request& request, const Error& cause) const;
@@ -167,6 +169,7 @@ class Heap {
   Registry registry_;
   std::vector<Allocation*> pending_;
   std::size_t allocations_since_sweep_ = 0;
+  Clock::time_point last_glance_;
   std::unordered_map<PoolId, Cache> caches_;
 
   // Only in a collective heap.

@@ -10,15 +10,10 @@
 namespace symmem {
 namespace {
 
+/// Small enough to share a cache line with the stamp of its round.
 struct Offer {
-  std::uint64_t nbytes;
-  std::uint64_t pad_size;
-  std::uint64_t serial;  ///< In a collective heap, counterparts come from the same `empty`.
+  std::uint64_t terms;
   Ticket ticket;
-
-  [[nodiscard]] bool matches(const Offer& other) const noexcept {
-    return nbytes == other.nbytes && pad_size == other.pad_size && serial == other.serial;
-  }
 };
 
 /// The pad words of a channel, in torch's layout: one for each rank.
@@ -100,18 +95,19 @@ const Rendezvous& Heap::rendezvous(const Lease& lease, const std::shared_ptr<Gro
       lock.unlock();
       backend->zero(block.base + allocation.pad_offset(), allocation.pad_size, collective.caller());
     }
-    return Offer{allocation.nbytes, allocation.pad_size, allocation.serial, ticket};
+    return Offer{allocation.terms(), ticket};
   });
 
   std::vector<Ticket> tickets;
   tickets.reserve(static_cast<std::size_t>(group->size()));
   for (const Bytes record : collective.round(bytes_of(offer))) {
     const auto theirs = peek<Offer>(record);
-    if (!theirs.matches(offer)) {
-      collective.disagree("the tensors are not counterparts",
-                          cat("on ", offer.nbytes, " bytes with a signal pad of ", offer.pad_size,
-                              offer.serial == 0 ? "" : cat(", allocation ", offer.serial),
-                              ", from ", allocation.origin.site));
+    if (theirs.terms != offer.terms) {
+      collective.disagree(
+          "the tensors are not counterparts",
+          cat("on ", allocation.nbytes, " bytes with a signal pad of ", allocation.pad_size,
+              allocation.serial == 0 ? "" : cat(", allocation ", allocation.serial), ", from ",
+              allocation.origin.site));
     }
     tickets.push_back(theirs.ticket);
   }

@@ -50,12 +50,15 @@ bool Ledger::holds_anything(Seat seat) const noexcept {
 }
 
 void Ledger::drop_all(Seat dead) const noexcept {
-  for (std::uint32_t entry = 0; entry < shared_->entries_used; ++entry) drop(entry, dead);
+  for (std::uint32_t entry = 0; entry < shared_->entries_used; ++entry) {
+    if ((holders(entry) & bit(dead)) != 0) drop(entry, dead);
+  }
 }
 
 bool Ledger::hold(std::uint32_t entry, std::uint32_t generation, Seat seat) const noexcept {
   Entry& held = shared_->entries[entry];
-  Seats holders = held.holders;
+  // A guess, not a read: right or wrong, the swap fetches the cache line once instead of twice.
+  Seats holders = bit(kOwner);
   do {
     if ((holders & bit(kOwner)) == 0) return false;
   } while (!held.holders.compare_exchange_weak(holders, holders | bit(seat)));
@@ -67,7 +70,7 @@ bool Ledger::hold(std::uint32_t entry, std::uint32_t generation, Seat seat) cons
 
 void Ledger::drop(std::uint32_t entry, Seat seat) const noexcept {
   Entry& held = shared_->entries[entry];
-  Seats holders = held.holders;
+  Seats holders = bit(kOwner) | bit(seat);  // A guess, as in hold().
   while (holders != bit(seat)) {
     if ((holders & bit(seat)) == 0) return;
     if (held.holders.compare_exchange_weak(holders, holders & ~bit(seat))) return;

@@ -95,6 +95,13 @@ void SharedFile::commit(std::size_t offset, std::size_t size) const {
 }
 
 void SharedFile::discard(std::size_t offset, std::size_t size) const noexcept {
+  // Asking whether there is anything to return costs a quarter of returning nothing, and takes no
+  // lock that the other ranks want. Pages that were committed and never written do not show.
+  static const bool commits = overcommit_is_off();
+  if (!commits) {
+    const off_t data = ::lseek(fd(), static_cast<off_t>(offset), SEEK_DATA);
+    if (data < 0 ? errno == ENXIO : static_cast<std::size_t>(data) >= offset + size) return;
+  }
   while (::fallocate(fd(), FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, static_cast<off_t>(offset),
                      static_cast<off_t>(size)) != 0 &&
          errno == EINTR) {

@@ -43,8 +43,7 @@ bool Passage::go_direct(const Operand& operand, std::uint8_t role, Addresses<std
                   .birth = joined ? 0 : birth_of(lease),
                   .rendezvous = joined ? joined->serial : 0,
                   .offset = static_cast<std::uint64_t>(operand.data - lease.data()),
-                  .nbytes = lease->nbytes,
-                  .identity = (lease->serial << 32U) ^ lease->pad_size};
+                  .terms = lease->terms()};
   round(0, own);
 
   std::array<std::size_t, host::Ledger::kSeats> offsets;  // NOLINT(*-member-init)
@@ -52,7 +51,7 @@ bool Passage::go_direct(const Operand& operand, std::uint8_t role, Addresses<std
   for (std::size_t rank = 0; rank < size_; ++rank) {
     const auto theirs = peek<Offer>(records_[rank]);
     if (theirs.role != own.role || theirs.rendezvous != own.rendezvous ||
-        theirs.nbytes != own.nbytes || theirs.identity != own.identity) {
+        theirs.terms != own.terms) {
       return false;
     }
     offsets[rank] = theirs.offset;

@@ -64,8 +64,8 @@ class Passage {
     std::uint32_t birth = 0;       ///< Before a rendezvous: a hash of the allocation's id and site.
     std::uint64_t rendezvous = 0;  ///< Its serial, or 0 if there has been none.
     std::uint64_t offset = 0;      ///< Of the operand in its allocation.
-    std::uint64_t nbytes = 0;      ///< Of the allocation.
-    std::uint64_t identity = 0;    ///< What else a rendezvous would compare.
+    std::uint64_t terms = 0;       ///< Of the allocation.
+    std::uint64_t unused = 0;      ///< So that staged data begins on a cache line.
   };
   static_assert(Collective::kHeaderBytes + sizeof(Offer) == host::Board::kAlignedAt);
 

@@ -35,6 +35,9 @@ _inherited: list[object] = []
 
 def resolve(group: GroupLike, timeout: float | None = None) -> _C.Group:
     """Collective at a group's first use."""
+    # The usual case, without a further call.
+    if group is None and (entry := _entries.get(id(c10d._world.default_pg))) and entry.link:
+        return entry.link.group
     return link_of(group, timeout).group
 
 

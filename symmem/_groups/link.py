@@ -69,11 +69,11 @@ class Connector:
 
     def connect(self) -> Link:
         """Collective."""
-        if len(self._world_ranks) == 1:
+        try:
+            if len(self._world_ranks) > 1:
+                return self._connect()
             self.link.close()
             return solo(self._world_ranks[0])
-        try:
-            return self._connect()
         except BaseException:
             self.link.close()  # Only closing ends the cycle through the native group.
             raise

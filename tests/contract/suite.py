@@ -195,6 +195,8 @@ class BackendContract:
             ):
                 symmem.rendezvous(tensor if rank else torch.ones(10))
             if backend.collective:
+                with pytest.raises(expected, match="not a device"):
+                    symmem.empty(10, device=backend.device if rank else "gpu")
                 with pytest.raises(expected, match="size is negative"):
                     symmem.empty(10 if rank else -10, device=backend.device)
             symmem.rendezvous(tensor).barrier()

@@ -9,10 +9,10 @@ import torch
 import torch.distributed as dist
 
 import symmem
-from symmem.testing import assert_all_freed, run_ranks
+from symmem.testing import RankError, assert_all_freed, run_ranks
 
 from ..support import kernel
-from ..support.ranks import launcher_store, pretend_host
+from ..support.ranks import die, launcher_store, pretend_host
 
 pytestmark = pytest.mark.every_torch
 
@@ -207,6 +207,35 @@ def test_a_failure_before_the_first_round_is_one_verdict_too():
         assert values_seen(symmem.full((1,), rank)) == [0, 1, 2]
 
     run_ranks(body, 3)
+
+
+def test_finalize_is_local_on_every_rank_after_a_timeout_and_the_world_recovers():
+    def body(rank):
+        symmem.collect()
+        symmem.init(timeout=0.1)
+        if rank == 0:
+            with pytest.raises(symmem.PeerTimeoutError):
+                symmem.collect()
+        dist.barrier()
+        symmem.finalize()
+        assert values_seen(symmem.full((1,), rank)) == [0, 1]
+
+    run_ranks(body, 2)
+
+
+def test_finalize_is_local_after_a_death_that_only_a_subgroup_saw():
+    def body(rank):
+        symmem.rendezvous(symmem.empty(1), group := dist.new_group([0, 1]))
+        if rank == 1:
+            die()
+        with pytest.raises(symmem.PeerLostError):
+            symmem.rendezvous(symmem.empty(1), group)
+        symmem.finalize()
+        return kernel.mappings()
+
+    with pytest.raises(RankError) as caught:
+        run_ranks(body, 2)
+    assert caught.value.results == {0: 0}
 
 
 def test_a_world_of_one_lets_go_of_its_store():

@@ -18,6 +18,9 @@ set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+# Compiling a layer's files together is several times quicker, and lets them inline each other.
+set(CMAKE_UNITY_BUILD ON)
+set(CMAKE_UNITY_BUILD_BATCH_SIZE 16)
 set(CMAKE_CXX_FLAGS_RELEASE "-O2 -DNDEBUG")
 
 add_compile_options(-Wall -Wextra -Wpedantic -Wshadow -Wconversion)
@@ -43,6 +46,9 @@ symmem_layer(core Threads::Threads)
 symmem_layer(host symmem_core)
 symmem_layer(nvshmem symmem_core ${CMAKE_DL_LIBS})
 symmem_layer(ops symmem_host symmem_nvshmem)
+# Each of these is compiled for an instruction set of its own.
+set_source_files_properties(csrc/ops/reduce_avx2.cpp csrc/ops/reduce_avx512.cpp
+                            PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 
 # The CUDA kernel travels as text, for NVRTC to compile, so that building needs no CUDA toolkit.
 set(kernel_sources "")
@@ -70,7 +76,7 @@ if(SYMMEM_PYTHON)
   file(GLOB sources CONFIGURE_DEPENDS csrc/bindings/*.cpp)
   pybind11_add_module(_C NO_EXTRAS ${sources})
   target_link_libraries(_C PRIVATE symmem_ops)
-  target_precompile_headers(_C PRIVATE <pybind11/pybind11.h> <pybind11/stl.h>)
+  set_target_properties(_C PROPERTIES UNITY_BUILD_BATCH_SIZE 10)
   target_link_options(_C PRIVATE LINKER:--exclude-libs,ALL)
 endif()
 

@@ -17,7 +17,7 @@ export PATH := $(BIN):$(PATH)
 demo: .venv/installed
 	symmem demo
 
-test: .venv/installed
+test: .venv/installed build/nvidia
 	python -m pytest -n $(JOBS) $(PYTEST_ARGS)
 
 # The C++ tests, under AddressSanitizer with UBSan and under ThreadSanitizer.
@@ -31,7 +31,7 @@ test-cpp-%: .venv/tools
 comma := ,
 
 # The tests that depend on torch's version, on the newest. The extension is the same file.
-test-newest: .venv/installed .venv-newest/ready build/wheel
+test-newest: .venv/installed build/nvidia .venv-newest/ready build/wheel
 	$(NEWEST)/pip install -q --no-deps --force-reinstall dist/*.whl
 	$(NEWEST)/python -m pytest -n $(JOBS) -m every_torch $(PYTEST_ARGS)
 
@@ -52,10 +52,12 @@ lint: .venv/installed
 	ruff check .
 	mypy
 	clang-format --dry-run -Werror $(CPP_FILES)
-	cmake -S . -B build/tidy -G Ninja --log-level=WARNING -DCMAKE_DISABLE_PRECOMPILE_HEADERS=ON \
-	  -DPython_EXECUTABLE=$(BIN)/python
-	find csrc -name '*.cpp' -not -path 'csrc/bridge/*' | \
-	  xargs -P $(JOBS) -n 4 clang-tidy --quiet -p build/tidy
+	cmake -S . -B build/tidy -G Ninja --log-level=WARNING -DPython_EXECUTABLE=$(BIN)/python
+	sed -n 's/.*"file": "\(.*\)".*/\1/p' build/tidy/compile_commands.json | \
+	  xargs -P $(JOBS) -n 1 clang-tidy --quiet -p build/tidy
+	clang-tidy --quiet csrc/bridge/bridge.cpp -- -std=c++20 -Icsrc/bridge/lean \
+	  $$(python -c "import sysconfig as s; print('-isystem', s.get_path('include'), \
+	                '-isystem', s.get_path('platlib') + '/torch/include')")
 
 # Open MPI and OpenSHMEM take part if they are installed: see docs/performance.md.
 bench: .venv/installed

@@ -1,6 +1,6 @@
 """Symmetric tensors for PyTorch that free themselves safely, and can prove it."""
 
-from . import _bridge, _diagnostics, _distributed, ops, testing  # noqa: F401
+from . import _distributed, ops, testing  # noqa: F401  (the first registers the backend)
 from ._accounting import (
     AllocationRecord,
     MemoryStats,
@@ -9,8 +9,16 @@ from ._accounting import (
     num_active_allocations,
     reset_peak_memory_stats,
 )
-from ._bridge import *  # noqa: F403
-from ._diagnostics import *  # noqa: F403
+from ._bridge import install
+from ._diagnostics import (
+    IdleBuffer,
+    PeakMemory,
+    Trace,
+    capture_stacks,
+    explain,
+    record,
+    report_peak_memory,
+)
 from ._errors import (
     AsymmetryError,
     BackendUnavailableError,
@@ -45,20 +53,25 @@ __all__ = [
     "AsymmetryError",
     "BackendUnavailableError",
     "Handle",
+    "IdleBuffer",
     "InUseError",
     "InvalidArgumentError",
     "MemPool",
     "MemoryStats",
     "OutOfMemoryError",
+    "PeakMemory",
     "PeerLostError",
     "PeerTimeoutError",
     "StaleHandleError",
     "SymmemError",
+    "Trace",
     "active_allocations",
+    "capture_stacks",
     "collect",
     "empty",
     "empty_like",
     "enable_symm_mem_for_group",
+    "explain",
     "finalize",
     "free",
     "full",
@@ -66,12 +79,15 @@ __all__ = [
     "get_backend",
     "get_signal_pad_size",
     "init",
+    "install",
     "is_nvshmem_available",
     "is_symm_mem_tensor",
     "memory_stats",
     "num_active_allocations",
     "ops",
+    "record",
     "rendezvous",
+    "report_peak_memory",
     "reset_peak_memory_stats",
     "set_backend",
     "set_signal_pad_size",
@@ -79,5 +95,3 @@ __all__ = [
     "use_mem_pool",
     "zeros",
 ]
-__all__ += _bridge.__all__
-__all__ += _diagnostics.__all__

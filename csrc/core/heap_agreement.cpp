@@ -15,23 +15,23 @@ namespace {
 constexpr std::uint64_t kNoPool = 0;
 constexpr std::uint64_t kUnusedPool = ~std::uint64_t{0};
 
-/// What a vote says about the allocation that follows it.
-struct Ballot {
-  std::uint64_t pad_size = 0;
-  std::uint64_t pool = kNoPool;
-  std::uint64_t has_room = 0;
-
-  [[nodiscard]] std::string text() const {
-    const std::string pad = cat("with a signal pad of ", pad_size, " bytes, ");
-    if (pool == kNoPool) return pad + "outside any MemPool";
-    if (pool == kUnusedPool) return pad + "in a new MemPool";
-    return cat(pad, "in the MemPool first used by allocation ", pool);
-  }
-};
-
 }  // namespace
 
 struct Heap::Vote {
+  /// What a vote says about the allocation that follows it.
+  struct Ballot {
+    std::uint64_t pad_size = 0;
+    std::uint64_t pool = kNoPool;
+    std::uint64_t has_room = 0;
+
+    [[nodiscard]] std::string text() const {
+      const std::string pad = cat("with a signal pad of ", pad_size, " bytes, ");
+      if (pool == kNoPool) return pad + "outside any MemPool";
+      if (pool == kUnusedPool) return pad + "in a new MemPool";
+      return cat(pad, "in the MemPool first used by allocation ", pool);
+    }
+  };
+
   Ballot ballot;
   Serials released;
   Serials uncached;  ///< Among `released`. One rank's wish frees the block on all of them.
@@ -179,7 +179,7 @@ bool Heap::agree(Collective& collective, const Vote& own) {
   std::vector<Vote> votes;
   bool all_have_room = true;
   for (Bytes record : collective.round(bytes_of(own.ballot), sets)) {
-    const auto ballot = take<Ballot>(record);
+    const auto ballot = take<Vote::Ballot>(record);
     if (ballot.pad_size != own.ballot.pad_size || ballot.pool != own.ballot.pool) {
       collective.disagree("ranks made different allocations", own.ballot.text());
     }

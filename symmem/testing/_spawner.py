@@ -38,6 +38,8 @@ def _start_server() -> tuple["subprocess.Popen[bytes]", socket.socket]:
     ours, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
     program = (
         "import sys; sys.path[:] = sys.argv[2:]; "
+        # Test modules need it, and it takes longer to import than a rank takes to start.
+        f"{'import pytest; ' if 'pytest' in sys.modules else ''}"
         "from symmem.testing import _rank, _spawner; _spawner.serve(int(sys.argv[1]), _rank.main)"
     )
     with theirs:

@@ -80,7 +80,7 @@ clean:
 	touch $@
 
 .venv/installed: .venv/tools $(SOURCES)
-	$(BIN)/pip install -q --no-build-isolation -e .
+	MAKEFLAGS= $(BIN)/pip install -q --no-build-isolation -e .
 	touch $@
 
 .venv-newest/ready:

@@ -54,8 +54,8 @@ namespace {
 std::uintptr_t number_of(const void* pointer) { return reinterpret_cast<std::uintptr_t>(pointer); }
 
 /// Nothing if no allocation is at `storage`. `offset` is in bytes from there.
-std::optional<Handle> rendezvous(std::uintptr_t storage, std::size_t offset,
-                                 const GroupOwner& owner) {
+std::optional<Handle> make_handle(std::uintptr_t storage, std::size_t offset,
+                                  const GroupOwner& owner) {
   const Lease lease = DeviceHeap::find(reinterpret_cast<const void*>(storage));
   if (!lease) return std::nullopt;
   PythonCaller caller(timeout_of(lease.heap()));
@@ -153,7 +153,7 @@ void bind_handles(py::module_& module) {
              signal(handle, channel, timeout_ms, [peer](auto&& signals) { signals.wait(peer); });
            });
 
-  module.def("rendezvous", rendezvous);
+  module.def("rendezvous", make_handle);
 }
 
 }  // namespace symmem::bindings

@@ -85,7 +85,7 @@ def find_nvshmem() -> Found:
         return found
     raise BackendUnavailableError(
         f"{NVSHMEM} is not loaded, in a wheel, under NVSHMEM_HOME or on the system; "
-        f'pip install "symmem[cu{platform.cuda_major() or 13}]" provides it'
+        f"pip install nvidia-nvshmem-cu{platform.cuda_major() or 13} provides it"
     )
 
 

@@ -68,20 +68,8 @@ class Communicator:
             if self._store is None:
                 raise InvalidArgumentError(self._ended)
             if self._connection is None:
-                self._connection = connect(
-                    self._store, self._rank, self._world_ranks, self.timeout, self._known_dead
-                )
+                self._connection = connect(self._store, self._rank, self._world_ranks, self.timeout)
             return self._connection
-
-    def _known_dead(self) -> list[int]:
-        """The members that the other groups have seen die."""
-        dead = {
-            other._world_ranks[rank]
-            for other in list(_living)
-            if (connection := other._connection)
-            for rank in connection.link.dead_ranks()
-        }
-        return [rank for rank, world_rank in enumerate(self._world_ranks) if world_rank in dead]
 
     def flush(self) -> None:
         self._scheduler.flush()

@@ -3,12 +3,11 @@
 import collections
 import contextlib
 import secrets
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch.distributed as dist
 
-from .. import _C, _devices, _heaps
+from .. import _C, _devices, _groups, _heaps
 from .._errors import PeerLostError, SymmemError
 from .._groups import verdict
 from .._groups.link import Connector, Link
@@ -33,19 +32,11 @@ class Connection:
         self.transport.close()
 
 
-def connect(
-    store: dist.Store,
-    rank: int,
-    world_ranks: list[int],
-    timeout: float,
-    known_dead: Callable[[], list[int]],
-) -> Connection:
+def connect(store: dist.Store, rank: int, world_ranks: list[int], timeout: float) -> Connection:
     """Collective."""
+    _groups.forget_destroyed()  # Their ranks are numbered for a world that may be gone.
     with contextlib.ExitStack() as undo:
-        connector = Connector(
-            dist.PrefixStore("all", store), rank, world_ranks, timeout, known_dead
-        )
-        undo.callback(connector.link.close)
+        connector = Connector(dist.PrefixStore("all", store), rank, world_ranks, timeout)
         link = connector.connect()
         undo.callback(link.close)
         if link.on_one_host:

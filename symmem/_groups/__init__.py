@@ -13,7 +13,7 @@ from torch.distributed import distributed_c10d as c10d
 
 from .. import _C, _heaps
 from .._errors import InvalidArgumentError
-from .link import Connector, Link, solo
+from .link import Connector, Link, dead_in_world, solo
 
 GroupLike: TypeAlias = dist.ProcessGroup | str | None
 
@@ -22,7 +22,6 @@ class _Entry:
     def __init__(self, process_group: dist.ProcessGroup) -> None:
         key = id(process_group)
         self.process_group = weakref.ref(process_group, lambda _: _forget(key))
-        self.world_ranks = dist.get_process_group_ranks(process_group)
         self.connecting = threading.Lock()
         self.link: Link | None = None
 
@@ -80,13 +79,11 @@ def _connect(process_group: dist.ProcessGroup, timeout: float) -> Link:
     entry = _entries.setdefault(id(process_group), _Entry(process_group))
     with entry.connecting:
         if entry.link is None:
-            ranks = entry.world_ranks
             connector = Connector(
                 c10d._get_process_group_store(process_group),
                 process_group.rank(),
-                ranks,
+                dist.get_process_group_ranks(process_group),
                 timeout,
-                lambda: [ranks.index(rank) for rank in sorted(dead_in_world()) if rank in ranks],
             )
             try:
                 entry.link = connector.connect()
@@ -96,11 +93,10 @@ def _connect(process_group: dist.ProcessGroup, timeout: float) -> Link:
         return entry.link
 
 
-def dead_in_world() -> set[int]:
-    """The ranks that any group on this host knows to have ended."""
+def any_rank_is_dead() -> bool:
+    """As far as the groups that this process has set up can tell."""
     forget_destroyed()
-    links = [(entry.world_ranks, entry.link) for entry in _entries.copy().values() if entry.link]
-    return {ranks[rank] for ranks, link in links for rank in link.dead_ranks()}
+    return bool(dead_in_world())
 
 
 def _forget(key: int) -> None:

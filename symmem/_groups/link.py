@@ -3,8 +3,9 @@
 import collections
 import functools
 import json
+import os
 import secrets
-from collections.abc import Callable
+import weakref
 from dataclasses import dataclass, field
 
 import torch.distributed as dist
@@ -21,17 +22,21 @@ _SET_UP = "symmem's group set-up"
 _SENDS_PER_ROUND = 3
 
 
-@dataclass
+@dataclass(eq=False)
 class Link:
     """A native group, and what its set-up found out."""
 
     group: _C.Group
+    world_ranks: list[int]
     #: For each rank, the lowest rank on its host. Empty if the set-up was cut short.
     leaders: list[int] = field(default_factory=list)
     #: The other ranks on this host.
     neighbours: dict[int, _C.Peer] = field(default_factory=dict)
     #: Whether ``group`` runs over shared memory, and can therefore share CPU tensors.
     on_one_host: bool = False
+
+    def __post_init__(self) -> None:
+        _links[id(self)] = self
 
     def dead_ranks(self) -> list[int]:
         return [rank for rank, peer in self.neighbours.items() if peer.dead]
@@ -41,29 +46,34 @@ class Link:
         self.group.close()
 
 
+_links: "weakref.WeakValueDictionary[int, Link]" = weakref.WeakValueDictionary()
+os.register_at_fork(after_in_child=_links.clear)
+
+
+def dead_in_world() -> set[int]:
+    """The ranks of the world that any open link knows to have ended."""
+    links = filter(None, (reference() for reference in _links.valuerefs()))
+    return {link.world_ranks[rank] for link in links for rank in link.dead_ranks()}
+
+
 def solo(world_rank: int = 0) -> Link:
-    return Link(_C.Group.solo(world_rank), [0], on_one_host=True)
+    return Link(_C.Group.solo(world_rank), [world_rank], [0], on_one_host=True)
 
 
 class Connector:
     """One attempt to link the ranks that share ``store``, which nothing else may be linking."""
 
     def __init__(
-        self,
-        store: dist.Store,
-        rank: int,
-        world_ranks: list[int],
-        timeout: float,
-        known_dead: Callable[[], list[int]] = list,
+        self, store: dist.Store, rank: int, world_ranks: list[int], timeout: float
     ) -> None:
         self._rank = rank
         self._world_ranks = world_ranks
         self._timeout = timeout
         self._mailbox = Mailbox(rank)
         self._exchange = StoreExchange(store, rank, len(world_ranks))
-        self._exchange.find_dead = lambda: known_dead() or self._mailbox.hung_up()
+        self._exchange.find_dead = self._find_dead
         #: Runs over the store. If ``connect`` times out or loses a peer, its group is spoiled.
-        self.link = Link(_C.Group.over(rank, world_ranks, self._exchange.all_gather))
+        self.link = Link(_C.Group.over(rank, world_ranks, self._exchange.all_gather), world_ranks)
         self._hellos: list[dict[str, str]] = []
         self._board: int | None = None
 
@@ -80,6 +90,11 @@ class Connector:
         finally:
             self._mailbox.close()
             self._exchange.find_dead = self.link.dead_ranks
+
+    def _find_dead(self) -> list[int]:
+        dead = dead_in_world()
+        known = [rank for rank, world_rank in enumerate(self._world_ranks) if world_rank in dead]
+        return known or self._mailbox.hung_up()
 
     def _round(self, step: verdict.Step) -> list[bytes]:
         return verdict.gather(self.link.group, _SET_UP, step, self._timeout)
@@ -123,7 +138,12 @@ class Connector:
             if silent := set(others) - self.link.neighbours.keys():
                 raise PeerLostError(f"rank {min(silent)} did not send its descriptors")
             if one_host:
-                result = Link(self._join(), neighbours=self.link.neighbours, on_one_host=True)
+                result = Link(
+                    self._join(),
+                    self._world_ranks,
+                    neighbours=self.link.neighbours,
+                    on_one_host=True,
+                )
 
         self._round(attach)
         if result is not self.link:

@@ -64,6 +64,17 @@ def test_a_killed_rank_is_named_to_those_that_wait(wait):
     assert not [name for name in set(os.listdir("/dev/shm")) - before if "symmem" in name]
 
 
+def test_the_symmem_backend_lets_even_a_first_rendezvous_notice_a_death():
+    def body(rank):
+        dist.barrier()
+        if rank == 1:
+            die()
+        with pytest.raises(symmem.PeerLostError, match="rank 1 exited"):
+            symmem.rendezvous(symmem.empty(1))
+
+    assert survivors(body, 2, [1], backend="symmem") == {0: None}
+
+
 def test_survivors_return_a_dead_ranks_pages_but_not_those_in_view():
     def body(rank):
         store = launcher_store()

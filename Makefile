@@ -51,7 +51,7 @@ lint: .venv/installed
 	ruff format --check .
 	ruff check .
 	mypy
-	clang-format --dry-run -Werror $(CPP_FILES)
+	@echo clang-format; clang-format --dry-run -Werror $(CPP_FILES)
 	cmake -S . -B build/tidy -G Ninja --log-level=WARNING -DPython_EXECUTABLE=$(BIN)/python
 	sed -n 's/.*"file": "\(.*\)".*/\1/p' build/tidy/compile_commands.json | \
 	  xargs -P $(JOBS) -n 1 clang-tidy --quiet -p build/tidy

@@ -110,7 +110,7 @@ py::object accelerate_empty(py::function general, const py::module_& torch) {
   static auto* const doc = new std::string;
   *doc = "empty(*size, dtype=None, device=None)\n--\n\n" + to_string(py::str(general.doc()));
   static PyMethodDef definition{"empty",
-                                reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(empty)),
+                                reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(empty)),
                                 METH_FASTCALL | METH_KEYWORDS, nullptr};
   definition.ml_doc = doc->c_str();
 

@@ -71,10 +71,9 @@ std::int64_t to_integer(py::handle value, const char* name) {
 
 void bind_errors(py::module_& /*module*/) {
   load_error_types();
-  // NOLINTNEXTLINE(performance-unnecessary-value-param): pybind11 fixes the signature.
   py::register_local_exception_translator([](std::exception_ptr thrown) {
     try {
-      std::rethrow_exception(thrown);
+      std::rethrow_exception(std::move(thrown));
     } catch (const Error& error) {
       set_python_error(error);
     }

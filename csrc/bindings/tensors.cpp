@@ -39,8 +39,8 @@ struct Exported {
   }
 };
 
-py::object allocate(DeviceHeap& heap, const std::vector<std::int64_t>& shape,
-                    py::handle torch_dtype, const GroupOwner* world) {
+py::object allocate_tensor(DeviceHeap& heap, const std::vector<std::int64_t>& shape,
+                           py::handle torch_dtype, const GroupOwner* world) {
   const Dtype* dtype = find_dtype(torch_dtype);
   const std::optional<std::size_t> nbytes = dtype ? bytes_in(shape, dtype->itemsize) : std::nullopt;
   if (!nbytes) throw Error(ErrorKind::invalid_argument, "size or dtype is not valid");
@@ -127,7 +127,7 @@ void bind_tensors(py::module_& module) {
     dtypes().push_back(
         {torch_dtype.release(), std::move(name), itemsize, {code, bits, lanes}, exact});
   });
-  module.def("allocate", allocate);
+  module.def("allocate", allocate_tensor);
 }
 
 }  // namespace symmem::bindings

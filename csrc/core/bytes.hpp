@@ -43,7 +43,7 @@ T take(Bytes& bytes) {
                 "a peer's record is cut short: do all ranks run the same "
                 "version of symmem?");
   }
-  T value;
+  T value{};
   std::memcpy(&value, bytes.data(), sizeof(T));
   bytes = bytes.subspan(sizeof(T));
   return value;

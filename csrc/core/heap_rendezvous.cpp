@@ -12,7 +12,7 @@ namespace {
 
 /// Small enough to share a cache line with the stamp of its round.
 struct Offer {
-  std::uint64_t terms;
+  std::uint64_t terms = 0;
   Ticket ticket;
 };
 

@@ -157,8 +157,8 @@ std::unique_ptr<Mapping> HostBackend::map(const Block& block, std::size_t pad_of
     mapping->buffers.push_back(base);
     mapping->pads.push_back(base + pad_offset);
   }
-  mapping->buffers_on_device = mapping->buffers.data();
-  mapping->pads_on_device = mapping->pads.data();
+  mapping->buffers_on_device = static_cast<const void*>(mapping->buffers.data());
+  mapping->pads_on_device = static_cast<const void*>(mapping->pads.data());
   return mapping;
 }
 

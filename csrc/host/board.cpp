@@ -7,6 +7,7 @@ namespace symmem::host {
 
 /// Why no further round can complete. All zeros means that nothing is wrong.
 struct Board::Notice {
+  // NOLINTNEXTLINE(performance-enum-size): a stamp is compared as one word, so it has no padding.
   enum class Reason : std::uint16_t { none, late, dead, gave_up, lost_peer, left };
   Reason reason;
   std::uint16_t rank;

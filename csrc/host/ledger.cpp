@@ -88,7 +88,8 @@ void Ledger::settle_estate(Seats dead) const {
   for (std::uint32_t index = 0; index < shared_->entries_used; ++index) {
     Entry& entry = shared_->entries[index];
     entry.keep = false;
-    if ((entry.holders &= ~(dead | bit(kOwner))) != 0) still_held[entry.offset] = entry.size;
+    const Seats living = entry.holders &= ~(dead | bit(kOwner));
+    if (living != 0) still_held[entry.offset] = entry.size;
   }
   still_held[file_.size()] = 0;
   std::size_t begin = kBytes;

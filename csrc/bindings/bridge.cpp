@@ -136,9 +136,7 @@ std::uintptr_t hold(DeviceHeap& heap, std::size_t nbytes, std::size_t pad_size,
   const std::array shape{static_cast<std::int64_t>(nbytes)};
   Request request = request_in_context(heap, nbytes, "uint8", shape);
   request.pad_size = pad_size;
-  PythonCaller caller(timeout_of(heap));
-  Lease lease = world ? heap.allocate(std::move(request), world->group, caller)
-                      : heap.allocate(std::move(request));
+  Lease lease = heap.allocate_for_python(std::move(request), world);
   const auto address = reinterpret_cast<std::uintptr_t>(lease.data());
   Holdings::get().add(std::move(lease), std::move(group));
   return address;

@@ -88,7 +88,8 @@ py::object try_empty(PyObject* const* arguments, std::size_t positional, PyObjec
   DeviceHeap* heap = shortcut.heap;
   if (!nbytes || !heap || heap->inherited()) return {};
 
-  Lease lease = heap->allocate(request_in_context(*heap, *nbytes, dtype->name.c_str(), sizes));
+  Lease lease = heap->allocate_for_python(
+      request_in_context(*heap, *nbytes, dtype->name.c_str(), sizes), nullptr);
   std::byte* data = lease.data();
   return make_tensor(std::move(lease), data, sizes, *dtype);
 }

@@ -21,6 +21,12 @@ Lease DeviceHeap::find(const void* address) {
   return {};
 }
 
+Lease DeviceHeap::allocate_for_python(Request request, const GroupOwner* world) {
+  PythonCaller caller(world ? timeout_of(*this) : Seconds::zero());
+  return world ? allocate(std::move(request), world->group, caller)
+               : allocate(std::move(request), caller);
+}
+
 Seconds timeout_of(const Heap& heap) { return heap.options().value_or(HeapOptions{}).timeout; }
 
 namespace {

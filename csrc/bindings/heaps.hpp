@@ -2,6 +2,7 @@
 #pragma once
 
 #include "bindings/dlpack.hpp"
+#include "bindings/groups.hpp"
 #include "core/heap.hpp"
 
 namespace symmem::bindings {
@@ -19,6 +20,9 @@ class DeviceHeap final : public Heap {
 
   /// A lease on the active allocation, in any heap, whose data includes `address`; or an empty one.
   static Lease find(const void* address);
+
+  /// Allocates for the Python thread that calls: together with `world`, if there is one.
+  Lease allocate_for_python(Request request, const GroupOwner* world);
 
   const dlpack::Device dlpack_device;
 

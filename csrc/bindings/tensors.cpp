@@ -4,7 +4,6 @@
 
 #include <deque>
 
-#include "bindings/caller.hpp"
 #include "bindings/context.hpp"
 #include "bindings/groups.hpp"
 #include "bindings/heaps.hpp"
@@ -44,14 +43,8 @@ py::object allocate_tensor(DeviceHeap& heap, const std::vector<std::int64_t>& sh
   const Dtype* dtype = find_dtype(torch_dtype);
   const std::optional<std::size_t> nbytes = dtype ? bytes_in(shape, dtype->itemsize) : std::nullopt;
   if (!nbytes) throw Error(ErrorKind::invalid_argument, "size or dtype is not valid");
-  Request request = request_in_context(heap, *nbytes, dtype->name.c_str(), shape);
-  Lease lease;
-  if (world) {
-    PythonCaller caller(timeout_of(heap));
-    lease = heap.allocate(std::move(request), world->group, caller);
-  } else {
-    lease = heap.allocate(std::move(request));
-  }
+  Lease lease = heap.allocate_for_python(
+      request_in_context(heap, *nbytes, dtype->name.c_str(), shape), world);
   std::byte* data = lease.data();
   return make_tensor(std::move(lease), data, shape, *dtype);
 }

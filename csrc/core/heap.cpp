@@ -9,6 +9,8 @@ namespace {
 /// An allocation pays for looking at this many pending ones, on average.
 constexpr std::size_t kSweepBudget = 16;
 constexpr std::chrono::microseconds kGlanceInterval{100};
+constexpr int kLooksAtTheLimit = 1000;
+constexpr std::chrono::milliseconds kBetweenLooks{1};
 
 // Relaxed: the numbers only have to be unique.
 std::atomic<AllocationId> last_allocation_id{0};
@@ -72,11 +74,11 @@ Backend& Heap::open_backend() const {
   return *backend_;
 }
 
-Lease Heap::allocate(Request request) {
-  const Lock lock(mutex_);
-  Backend& backend = open_backend();
-  if (options_.collective)
+Lease Heap::allocate(Request request, Caller& caller) {
+  Lock lock(mutex_);
+  if (options_.collective) {
     throw Error(ErrorKind::usage, "allocating on ", device(), " is collective");
+  }
   if (!pending_.empty() && ++allocations_since_sweep_ * kSweepBudget >= pending_.size()) {
     glance_at_peers();
     reclaim_unreachable();
@@ -84,16 +86,26 @@ Lease Heap::allocate(Request request) {
 
   const std::size_t size = block_size(request);
   std::optional<Block> block = reuse(request.pool, size);
-  if (!block && size > options_.limit - registry_.block_bytes()) {
+  // In a loop near the limit, a slower peer is about to release what this rank needs.
+  for (int look = 0; !block && look < kLooksAtTheLimit && fits_but_for_pending(size); ++look) {
+    if (look != 0) {
+      lock.unlock();
+      caller.will_block();
+      caller.check_interrupt();
+      std::this_thread::sleep_for(kBetweenLooks);
+      lock.lock();
+    }
     sweep();
     block = reuse(request.pool, size);
   }
+  Backend& backend = open_backend();
   if (!block) {
     try {
       check_limit(size);
       backend.make_room(size);
       block = backend.reserve(size);
     } catch (const Error& cause) {
+      sweep();  // So that the report is up to date.
       throw out_of_memory(request, cause);
     }
   }
@@ -112,6 +124,11 @@ std::size_t Heap::block_size(const Request& request) const {
   // Never empty, so that even an allocation with no elements and no pad has its own address.
   const std::size_t pad = std::max<std::size_t>(request.pad_size, 1);
   return round_up(round_up(request.nbytes, Allocation::kAlignment) + pad, open_backend().granule());
+}
+
+bool Heap::fits_but_for_pending(std::size_t size) const noexcept {
+  const std::size_t room = options_.limit - registry_.block_bytes();
+  return size > room && size - room <= registry_.stats().pending_bytes;
 }
 
 void Heap::check_limit(std::size_t size) const {

@@ -80,8 +80,9 @@ class Heap {
   void bind_world(const std::shared_ptr<Group>& world);
   [[nodiscard]] bool bound_elsewhere(const Group& world) const;
 
-  /// Allocates without communicating. Not for a collective heap.
-  Lease allocate(Request request);
+  /// Allocates without communicating; not for a collective heap. If only pending blocks stand
+  /// between the request and the limit, their sharers get a second to release them.
+  Lease allocate(Request request, Caller& caller);
 
   /// Allocates in a collective heap, together with all ranks of `world`.
   Lease allocate(Request request, const std::shared_ptr<Group>& world, Caller& caller);
@@ -139,6 +140,7 @@ class Heap {
   void grant_pool_wishes() noexcept;
   Backend& open_backend() const;
   std::size_t block_size(const Request& request) const;
+  bool fits_but_for_pending(std::size_t size) const noexcept;
   void check_limit(std::size_t size) const;
   Cache* cache_of(PoolId pool) noexcept;
   std::optional<Block> reuse(PoolId pool, std::size_t size) noexcept;

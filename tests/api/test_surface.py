@@ -37,7 +37,7 @@ def describe_class(name, kind):
 
 def surface():
     for module in (symmem, symmem.ops, symmem.testing):
-        assert sorted(module.__all__) == [name for name in dir(module) if name[0] != "_"]
+        assert sorted(module.__all__) == [name for name in dir(module) if name[0].isalpha()]
         for name in sorted(module.__all__):
             value, full_name = getattr(module, name), f"{module.__name__}.{name}"
             if inspect.isclass(value):

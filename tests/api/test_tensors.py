@@ -34,7 +34,7 @@ def test_sizes_are_read_as_torch_reads_them():
     assert list(inspect.signature(symmem.empty).parameters) == ["size", "dtype", "device"]
 
 
-@pytest.mark.filterwarnings("ignore:ComplexHalf")
+@pytest.mark.filterwarnings("ignore:.*Complex.* support is experimental")
 def test_every_dtype():
     for dtype in DTYPES:
         if str(dtype).startswith("torch.q"):

@@ -158,6 +158,7 @@ class BackendContract:
                 assert make(99).data_ptr() != address
             assert symmem.memory_stats().pending_allocations >= 1 - rank
             assert view is None or view.eq(1).all()
+            dist.barrier()
             del view
             symmem.collect()
 

@@ -22,7 +22,7 @@ struct Rank {
   Lease allocate(std::size_t nbytes, PoolId pool = 0) {
     Request request{.nbytes = nbytes, .pad_size = 1024, .pool = pool};
     return heap.options()->collective ? heap.allocate(std::move(request), group, caller)
-                                      : heap.allocate(std::move(request));
+                                      : heap.allocate(std::move(request), caller);
   }
 
   const Rendezvous& rendezvous(const Lease& lease) { return heap.rendezvous(lease, group, caller); }

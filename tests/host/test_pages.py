@@ -2,6 +2,7 @@
 
 import os
 import resource
+import time
 
 import pytest
 import torch
@@ -95,6 +96,23 @@ def test_a_hundred_heaps_worth_leaves_everything_flat():
             )
 
         assert churn(10) == churn(400)
+
+    run_ranks(body, 2)
+
+
+def test_a_tensor_of_most_of_the_heap_waits_for_a_slower_peer_to_release_the_last():
+    def body(rank):
+        symmem.init(heap_limit="8 MiB")
+        for _ in range(3):
+            symmem.rendezvous(tensor := symmem.empty(6 * MIB, dtype=torch.uint8))
+            time.sleep(0.05 * rank)
+            del tensor
+        symmem.rendezvous(tensor := symmem.empty(6 * MIB, dtype=torch.uint8))
+        if rank == 0:
+            del tensor
+            with pytest.raises(symmem.OutOfMemoryError, match=r"6\.0 MiB\) pending on peers"):
+                symmem.empty(6 * MIB, dtype=torch.uint8)
+        dist.barrier()
 
     run_ranks(body, 2)
 

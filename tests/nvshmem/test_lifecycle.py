@@ -180,7 +180,7 @@ def without_library():
     ("mishap", "error", "message"),
     [
         (without_gpu, symmem.BackendUnavailableError, "fell off the bus"),
-        (without_library, symmem.BackendUnavailableError, r'pip install "symmem\[cu13\]"'),
+        (without_library, symmem.BackendUnavailableError, "pip install nvidia-nvshmem-cu13"),
         (
             lambda: os.environ.update(DOUBLE_MINOR_VERSION="3"),
             symmem.BackendUnavailableError,

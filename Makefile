@@ -65,7 +65,7 @@ bench: .venv/installed
 	if command -v mpicc >/dev/null; then pip install -q mpi4py || true; fi
 	if command -v oshcc >/dev/null; then pip install -q shmem4py || true; fi
 	python benchmarks/compare.py --plot docs/images/all_reduce.png
-	python benchmarks/growth.py
+	TORCH_CPP_LOG_LEVEL=ERROR python benchmarks/growth.py
 	python benchmarks/diagnostics.py
 
 soak: .venv/installed

@@ -4,9 +4,9 @@ import argparse
 import collections
 import ctypes
 import gc
+import os
 import random
 import resource
-import socket
 import statistics
 import threading
 import time
@@ -22,6 +22,8 @@ from symmem._groups.store_exchange import StoreExchange
 from symmem.testing import run_ranks
 
 BATCH = 500
+LEDGER_ENTRY = 32
+PROCESSES = 16
 
 
 def malloc_bytes() -> int:
@@ -34,16 +36,21 @@ def malloc_bytes() -> int:
     return int(words[4] + words[7])  # In use by mmap and in the arenas.
 
 
-def with_live_tensors(rank: int, count: int) -> dict[str, float]:
-    """Microseconds for each operation, on tensors picked at random from ``count`` shared ones."""
+def with_live_tensors(rank: int, count: int, shared: bool) -> dict[str, float]:
+    """Microseconds for each operation, on tensors picked at random from ``count`` live ones.
+
+    Without ``shared`` they are torch's own, with no data, which shows what is not symmem's doing.
+    """
+    empty: Any = symmem.empty if shared else torch.empty
+    look_up: Any = symmem.rendezvous if shared else torch.Tensor.untyped_storage
+    size = 1024 if shared else 0
+    os.sched_setaffinity(0, {sorted(os.sched_getaffinity(0))[-rank]})
     gc.disable()
     symmem.rendezvous(symmem.empty(1))
     before = malloc_bytes()
-    live: list[Any] = [symmem.empty(1024) for _ in range(count)]
-    for tensor in live:
-        symmem.rendezvous(tensor)
-    del tensor
-    figures = {"bookkeeping": (malloc_bytes() - before) / count + 32}  # And its ledger entry.
+    live: list[Any] = [empty(size) for _ in range(count)]
+    collections.deque(map(look_up, live), 0)
+    figures = {"bytes": (malloc_bytes() - before) / count + LEDGER_ENTRY * shared}
 
     generator = random.Random(0)
     samples = collections.defaultdict(list)
@@ -56,7 +63,7 @@ def with_live_tensors(rank: int, count: int) -> dict[str, float]:
     for _ in range(40):
         places = generator.sample(range(count), BATCH)
         picked = [live[place] for place in places]
-        timed("lookup", lambda: collections.deque(map(symmem.rendezvous, picked), 0))  # noqa: B023
+        timed("lookup", lambda: collections.deque(map(look_up, picked), 0))  # noqa: B023
         for place in places:
             live[place] = None
         # In turn, so that each rank is the first to release in every sample, or the last.
@@ -64,10 +71,10 @@ def with_live_tensors(rank: int, count: int) -> dict[str, float]:
             if turn == rank:
                 timed("release", picked.clear)
             symmem.collect()
-        timed("allocation", lambda: picked.extend(map(symmem.empty, [1024] * BATCH)))  # noqa: B023
+        timed("allocation", lambda: picked.extend(map(empty, [size] * BATCH)))  # noqa: B023
         for place in places:
             live[place] = picked.pop()
-            symmem.rendezvous(live[place])
+            look_up(live[place])
     return figures | {name: statistics.median(times) for name, times in samples.items()}
 
 
@@ -98,22 +105,21 @@ class Metered:
         return call
 
 
-def agreement(rank: int, size: int, rounds: int = 5) -> str:
+def agreement(process: int, size: int, rounds: int) -> dict[str, float]:
     """Each simulated rank is a thread with its own strict heap and its own store connection."""
-    hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-    resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
-    listener = socket.create_server(("127.0.0.1", 0), backlog=size)
-    port = listener.getsockname()[1]
-    store = dist.TCPStore(
-        "127.0.0.1", port, None, True, wait_for_workers=False, master_listen_fd=listener.detach()
-    )
-    counts = [collections.Counter[str]() for _ in range(size)]
-    marks: list[float] = []
-    line = threading.Barrier(size, lambda: marks.append(time.perf_counter()), timeout=300)
+    store = dist.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))
+    keys = store.num_keys()
+    numbers = range(process, size, dist.get_world_size())
+    counts = {number: collections.Counter[str]() for number in numbers}
+    marks: list[tuple[float, float]] = []
 
-    def simulate(number: int) -> None:
-        exchange = StoreExchange(Metered(store, counts[number]), number, size)  # type: ignore[arg-type]
-        exchange.move_to("growth")
+    def mark() -> None:
+        dist.barrier()
+        marks.append((time.perf_counter(), time.process_time()))
+
+    line = threading.Barrier(len(numbers), mark, timeout=300)
+
+    def simulate(number: int, exchange: StoreExchange) -> None:
         world = _C.Group.over(number, range(size), exchange.all_gather)
         heap = _C.Heap("cpu", 1, 0)
         _C.Node().open_heap(heap, _C.HeapOptions(1 << 30, 300, True), 1 << 30)
@@ -124,16 +130,31 @@ def agreement(rank: int, size: int, rounds: int = 5) -> str:
             _C.allocate(heap, [1024], torch.float32, world)
         line.wait()
 
-    threads = [threading.Thread(target=simulate, args=[number]) for number in range(size)]
+    dist.barrier()
+    threads = []
+    for number in numbers:
+        exchange = StoreExchange(Metered(store, counts[number]), number, size)  # type: ignore[arg-type]
+        exchange.move_to("growth")
+        exchange.connection()
+        threads.append(threading.Thread(target=simulate, args=[number, exchange]))
     for thread in threads:
         thread.start()
     for thread in threads:
         thread.join()
-    seconds = (marks[1] - marks[0]) / rounds
-    each = {name: sum(count[name] for count in counts) / size / rounds for name in counts[0]}
+    wall, cpu = (end - start for start, end in zip(*marks, strict=True))
+    totals = sum(counts.values(), collections.Counter[str]())
+    return {"wall": wall, "cpu": cpu, "keys": store.num_keys() - keys, **totals}
+
+
+def agreement_row(size: int, rounds: int = 5) -> str:
+    results = run_ranks(agreement, min(size, PROCESSES), size, rounds, timeout=600)
+    cpu, requests, nbytes = (
+        sum(result[name] for result in results) / size / rounds
+        for name in ("cpu", "requests", "bytes")
+    )
     return (
-        f"| {size:,} | {seconds * 1e3:,.1f} | {seconds / size * 1e6:,.0f} "
-        f"| {each['requests']:.1f} | {each['bytes']:,.0f} | {store.num_keys()} |"
+        f"| {size:,} | {requests:.1f} | {nbytes:,.0f} | {cpu * 1e3:.2f} "
+        f"| {results[0]['wall'] / rounds * 1e3:,.0f} | {results[0]['keys']} |"
     )
 
 
@@ -142,25 +163,37 @@ def main() -> None:
     parser.add_argument("--most-tensors", type=int, default=100_000)
     parser.add_argument("--most-ranks", type=int, default=1024)
     arguments = parser.parse_args()
+    # torch looks up the name of each store connection's address. These keep a thousand such
+    # queries from leaving the machine, and the ranks from warning that they failed.
+    os.environ |= {"RES_OPTIONS": "attempts:0", "TORCH_CPP_LOG_LEVEL": "ERROR"}
+    most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))  # The store lives here.
 
-    few, many = (
-        run_ranks(with_live_tensors, 2, count, timeout=600)[1]
+    few, many, torch_few, torch_many = (
+        run_ranks(with_live_tensors, 2, count, shared, timeout=600)[1]
+        for shared in (True, False)
         for count in (1000, arguments.most_tensors)
     )
-    print(f"| Microseconds | 1,000 live | {arguments.most_tensors:,} live | Ratio | Target |")
-    print("|---|--:|--:|--:|---|")
+    print(f"| us | 1,000 live | {arguments.most_tensors:,} live | Ratio | Target | torch alone |")
+    print("|---|--:|--:|--:|---|--:|")
     for name in ("allocation", "release", "lookup"):
         ratio = many[name] / few[name]
-        verdict = "met" if ratio <= 2 else "**missed**"
-        print(f"| {name} | {few[name]:.2f} | {many[name]:.2f} | {ratio:.2f} | 2: {verdict} |")
-    print(f"\nBookkeeping, with torch's C++ objects: {many['bookkeeping']:.0f} bytes an allocation")
+        print(
+            f"| {name} | {few[name]:.2f} | {many[name]:.2f} | {ratio:.2f} "
+            f"| 2: {'met' if ratio <= 2 else '**missed**'} "
+            f"| {torch_few[name]:.2f} to {torch_many[name]:.2f} |"
+        )
+    print(
+        f"\nBookkeeping for an allocation that two ranks share: "
+        f"{many['bytes'] - torch_many['bytes']:.0f} bytes, beside torch's {torch_many['bytes']:.0f}"
+    )
     print(f"A rank that waits for 3 s uses {run_ranks(waiting, 2)[0]:.2%} of a core\n")
 
-    print("| Ranks | ms for all | us a rank | Requests a rank | Bytes read a rank | Keys left |")
+    print("| Ranks | Requests each | Bytes read each | CPU ms each | ms for all | Keys left |")
     print("|--:|--:|--:|--:|--:|--:|")
     for size in (8, 32, 128, 512, 1024):
         if size <= arguments.most_ranks:
-            print(run_ranks(agreement, 1, size, backend=None, timeout=900)[0], flush=True)
+            print(agreement_row(size), flush=True)
 
 
 if __name__ == "__main__":

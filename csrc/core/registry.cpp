@@ -3,14 +3,22 @@
 #include <algorithm>
 
 namespace symmem {
+namespace {
+
+std::uintptr_t key_of(const std::byte* address) noexcept {
+  return reinterpret_cast<std::uintptr_t>(address);
+}
+
+}  // namespace
 
 Allocation& Registry::add(std::unique_ptr<Allocation> allocation) {
   Allocation& added = *allocation;
-  const auto indexed = by_address_.emplace(added.block.base, &added).first;
+  const std::uintptr_t address = key_of(added.block.base);
+  by_address_.insert(address, &added);
   try {
-    owned_.emplace(added.id, std::move(allocation));
+    owned_.insert(added.id, std::move(allocation));
   } catch (...) {
-    by_address_.erase(indexed);
+    by_address_.erase(address);
     throw;
   }
   count(added, true);
@@ -32,31 +40,25 @@ Block Registry::remove(Allocation& allocation) noexcept {
   allocation.state = State::freed;
   announce(allocation);
   const Block block = allocation.block;
-  by_address_.erase(block.base);
-  owned_.erase(AllocationId{allocation.id});
+  by_address_.erase(key_of(block.base));
+  owned_.erase(allocation.id);
   return block;
 }
 
 Allocation* Registry::find(AllocationId id) const noexcept {
-  const auto found = owned_.find(id);
-  return found == owned_.end() ? nullptr : found->second.get();
+  const auto* found = owned_.floor(id);
+  return found && found->key == id ? found->value.get() : nullptr;
 }
 
 Allocation* Registry::find_at(const std::byte* address) const noexcept {
-  const auto after = by_address_.upper_bound(address);
-  if (after == by_address_.begin()) return nullptr;
-  Allocation* before = std::prev(after)->second;
-  return std::less_equal{}(address,
-                           static_cast<const std::byte*>(before->block.base) + before->nbytes)
-             ? before
-             : nullptr;
+  const auto* found = by_address_.floor(key_of(address));
+  return found && key_of(address) - found->key <= found->value->nbytes ? found->value : nullptr;
 }
 
 std::vector<Allocation*> Registry::all() const {
   std::vector<Allocation*> allocations;
   allocations.reserve(owned_.size());
-  for (const auto& [id, allocation] : owned_) allocations.push_back(allocation.get());
-  std::ranges::sort(allocations, {}, &Allocation::id);
+  owned_.for_each([&](const auto& allocation) { allocations.push_back(allocation.get()); });
   return allocations;
 }
 

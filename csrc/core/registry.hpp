@@ -1,11 +1,10 @@
 // The owner of every Allocation of one heap, and the only place where its figures change.
 #pragma once
 
-#include <map>
 #include <memory>
 #include <string>
-#include <unordered_map>
 
+#include "core/bucket_map.hpp"
 #include "core/stats.hpp"
 
 namespace symmem {
@@ -49,8 +48,8 @@ class Registry {
   void announce(const Allocation& allocation) const noexcept;
 
   const std::string device_;
-  std::unordered_map<AllocationId, std::unique_ptr<Allocation>> owned_;
-  std::map<const std::byte*, Allocation*> by_address_;
+  BucketMap<std::unique_ptr<Allocation>, 7> owned_;  // By id, 128 to a bucket.
+  BucketMap<Allocation*, 20> by_address_;            // 1 MiB to a bucket.
   Stats stats_;
   std::size_t overhead_ = 0;
 };

@@ -32,14 +32,10 @@ auto with_second_chance(Node& node, const Step& step) {
 
 }  // namespace
 
-HostMapping::HostMapping(std::shared_ptr<Node> node, std::vector<std::shared_ptr<Peer>> peers,
-                         std::uint32_t own_entry)
-    : node_(std::move(node)), peers_(std::move(peers)), own_entry_(own_entry) {}
-
 std::vector<int> HostMapping::holders() const {
   std::vector<int> ranks;
-  for (std::size_t rank = 0; rank < peers_.size(); ++rank) {
-    if (peers_[rank] && !released_by(rank)) ranks.push_back(static_cast<int>(rank));
+  for (std::size_t rank = 0; rank < buffers.size(); ++rank) {
+    if (peer(rank) && !released_by(rank)) ranks.push_back(static_cast<int>(rank));
   }
   return ranks;
 }
@@ -142,17 +138,18 @@ std::unique_ptr<Mapping> HostBackend::map(const Block& block, std::size_t pad_of
   }
   const auto own = std::bit_cast<Location>(tickets[static_cast<std::size_t>(group.rank())]);
   auto mapping = std::make_unique<HostMapping>(
-      node_, board ? board->peers() : std::vector<std::shared_ptr<Peer>>(1), own.entry);
+      board ? board->roster() : std::make_shared<const Roster>(Roster{node_, {nullptr}}),
+      own.entry);
   mapping->buffers.reserve(tickets.size());
   mapping->pads.reserve(tickets.size());
   mapping->holds_.reserve(tickets.size() - 1);
   for (std::size_t rank = 0; rank < tickets.size(); ++rank) {
     std::byte* base = block.base;
-    if (Peer* peer = mapping->peers_[rank].get()) {
+    if (Peer* peer = mapping->roster_->peers[rank].get()) {
       mapping->holds_.push_back(with_second_chance(*node_, [&] {
-        return std::make_unique<Hold>(*peer, node_->id(), std::bit_cast<Location>(tickets[rank]));
+        return Hold(*peer, node_->id(), std::bit_cast<Location>(tickets[rank]));
       }));
-      base = mapping->holds_.back()->base();
+      base = mapping->holds_.back().base();
     }
     mapping->buffers.push_back(base);
     mapping->pads.push_back(base + pad_offset);

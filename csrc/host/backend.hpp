@@ -11,30 +11,32 @@ namespace symmem::host {
 
 class HostMapping final : public Mapping {
  public:
-  HostMapping(std::shared_ptr<Node> node, std::vector<std::shared_ptr<Peer>> peers,
-              std::uint32_t own_entry);
+  HostMapping(std::shared_ptr<const Roster> roster, std::uint32_t own_entry) noexcept
+      : roster_(std::move(roster)), own_entry_(own_entry) {}
 
   void let_go() noexcept override { holds_.clear(); }
   [[nodiscard]] std::vector<int> holders() const override;
 
   /// Null for this rank itself.
-  [[nodiscard]] const Peer* peer(std::size_t rank) const noexcept { return peers_[rank].get(); }
+  [[nodiscard]] const Peer* peer(std::size_t rank) const noexcept {
+    return roster_->peers[rank].get();
+  }
   [[nodiscard]] Doorbell& doorbell(std::size_t rank) const noexcept {
-    return (peers_[rank] ? peers_[rank]->ledger() : node_->ledger()).doorbell();
+    return (peer(rank) ? peer(rank)->ledger() : roster_->node->ledger()).doorbell();
   }
 
   /// Whether another rank has released its counterpart.
   [[nodiscard]] bool released_by(std::size_t rank) const noexcept {
-    return peers_[rank] && (node_->ledger().holders(own_entry_) & bit(peers_[rank]->seat())) == 0;
+    return peer(rank) &&
+           (roster_->node->ledger().holders(own_entry_) & bit(peer(rank)->seat())) == 0;
   }
 
  private:
   friend class HostBackend;
 
-  std::shared_ptr<Node> node_;
-  std::vector<std::shared_ptr<Peer>> peers_;
+  std::shared_ptr<const Roster> roster_;
   std::uint32_t own_entry_;
-  std::vector<std::unique_ptr<Hold>> holds_;
+  std::vector<Hold> holds_;
 };
 
 class HostBackend final : public Backend {

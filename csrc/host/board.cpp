@@ -43,13 +43,14 @@ SharedFile Board::create_file(std::size_t ranks) {
 Board::Board(std::shared_ptr<Node> node, std::vector<std::shared_ptr<Peer>> peers,
              const SharedFile& file)
     : node_(std::move(node)),
-      peers_(std::move(peers)),
+      roster_(std::make_shared<const Roster>(Roster{node_, std::move(peers)})),
+      peers_(roster_->peers),
       rank_(static_cast<std::size_t>(std::ranges::find(peers_, nullptr) - peers_.begin())),
       window_(file, 0, peers_.size() * kBytesPerRank),
       records_(peers_.size()) {}
 
 Board::~Board() {
-  peers_.clear();
+  roster_.reset();  // So that the node can forget the peers that only this group needed.
   node_->notice_deaths();
 }
 

@@ -39,8 +39,7 @@ class Board final : public Exchange {
   /// Where this rank's next record goes, for a caller that would compute it in place.
   [[nodiscard]] std::span<std::byte, kRecordBytes> draft() const noexcept;
 
-  [[nodiscard]] Node& node() const noexcept { return *node_; }
-  [[nodiscard]] const std::vector<std::shared_ptr<Peer>>& peers() const noexcept { return peers_; }
+  [[nodiscard]] const std::shared_ptr<const Roster>& roster() const noexcept { return roster_; }
 
  private:
   struct Cell;
@@ -55,7 +54,8 @@ class Board final : public Exchange {
   [[noreturn]] void fail(Notice notice, const Caller* timed_out) const;
 
   std::shared_ptr<Node> node_;
-  std::vector<std::shared_ptr<Peer>> peers_;
+  std::shared_ptr<const Roster> roster_;
+  std::span<const std::shared_ptr<Peer>> peers_;  // The roster's.
   std::size_t rank_;
   Window window_;
   std::uint32_t round_ = 0;  // It may wrap: only equality is tested.

@@ -44,4 +44,10 @@ class Node {
   Seat last_seat_ = Ledger::kOwner;
 };
 
+/// A group's ranks on this host. Its board and all its mappings share one.
+struct Roster {
+  std::shared_ptr<Node> node;
+  std::vector<std::shared_ptr<Peer>> peers;  ///< In rank order, with null in this rank's own place.
+};
+
 }  // namespace symmem::host

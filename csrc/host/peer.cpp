@@ -33,21 +33,19 @@ Hold::Hold(Peer& peer, NodeId self, const Location& location)
   base_ = segment_->base() + (location.offset - location.segment_offset);
 
   const std::optional<Seat> seat = peer.ledger_.seat_of(self);
-  std::size_t& holds = peer.holds_[entry_];
+  if (entry_ >= peer.holds_.size()) peer.holds_.resize(entry_ + std::size_t{1});
   if (!seat || !peer.ledger_.hold(entry_, location.generation, *seat)) {
-    if (holds == 0) peer.holds_.erase(entry_);
     throw Error(ErrorKind::peer_lost, "a peer gave up its tensor in the middle of the rendezvous");
   }
   seat_ = *seat;
-  ++holds;
+  ++peer.holds_[entry_];
 }
 
 Hold::~Hold() {
+  if (!segment_) return;
   const std::scoped_lock lock(peer_.mutex_);
   segment_.reset();
-  const auto holds = peer_.holds_.find(entry_);
-  if (--holds->second != 0) return;
-  peer_.holds_.erase(holds);
+  if (--peer_.holds_[entry_] != 0) return;
   peer_.ledger_.drop(entry_, seat_);
   peer_.ledger_.doorbell().ring();  // It may be waiting for a signal that will now never come.
 }

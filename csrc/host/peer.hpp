@@ -4,7 +4,7 @@
 #include <map>
 #include <memory>
 #include <mutex>
-#include <unordered_map>
+#include <vector>
 
 #include "host/ledger.hpp"
 
@@ -47,7 +47,7 @@ class Peer {
   std::mutex mutex_;  // Guards the next two.
   std::map<std::uint64_t, std::shared_ptr<Window>> segments_;
   // By ledger entry. Two allocations here may have the same counterpart, in different groups.
-  std::unordered_map<std::uint32_t, std::size_t> holds_;
+  std::vector<std::uint32_t> holds_;
 };
 
 /// Keeps one of a peer's blocks mapped here, and unreclaimed there.
@@ -55,15 +55,15 @@ class Hold {
  public:
   /// Throws if the block cannot be mapped, or if its owner has already let it go.
   Hold(Peer& peer, NodeId self, const Location& location);
-  Hold(const Hold&) = delete;
-  Hold& operator=(const Hold&) = delete;
+  Hold(Hold&&) noexcept = default;
+  Hold& operator=(Hold&&) = delete;
   ~Hold();
 
   [[nodiscard]] std::byte* base() const noexcept { return base_; }
 
  private:
   Peer& peer_;
-  std::shared_ptr<Window> segment_;
+  std::shared_ptr<Window> segment_;  // Null once moved from.
   std::byte* base_;
   std::uint32_t entry_;
   Seat seat_;

@@ -141,6 +141,25 @@ TEST(collective_heaps_make_the_same_calls_whatever_the_threads_do) {
   CHECK(logs[0].size() > 400 && logs[0] == logs[1] && logs[0] == logs[2]);
 }
 
+TEST(a_bucket_map_answers_as_a_tree_does) {
+  BucketMap<int, 4> buckets;
+  std::map<std::uint64_t, int> tree;
+  std::mt19937 random(4);
+  for (int step = 0; step < 20000; ++step) {
+    const std::uint64_t key = random() % 300;
+    if (tree.erase(key) != 0) {
+      buckets.erase(key);
+    } else if (tree.size() < 40) {
+      buckets.insert(key, tree[key] = step);
+    }
+    const std::uint64_t asked = random() % 320;
+    const auto next = tree.upper_bound(asked);
+    const auto* found = buckets.floor(asked);
+    CHECK(next == tree.begin() ? !found : found && found->value == std::prev(next)->second);
+    CHECK(buckets.size() == tree.size());
+  }
+}
+
 TEST(serials_survive_the_wire) {
   const Serials serials({9, 3, 4, 5, 1});
   std::vector<std::byte> record;

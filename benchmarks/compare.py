@@ -127,7 +127,7 @@ def plot(times: dict[str, dict[str, float]], path: Path) -> None:
     axes.set_title("all_reduce of float32 on 2 ranks, called from Python", loc="left")
     axes.grid(axis="y", color="#e4e4e4")
     axes.spines[["top", "right"]].set_visible(False)
-    axes.legend(frameon=False, loc="lower right")
+    figure.legend(frameon=False, loc="outside lower center", ncols=4, fontsize="small")
     figure.savefig(path, dpi=110)
 
 

@@ -8,6 +8,7 @@ import os
 import random
 import resource
 import statistics
+import sys
 import threading
 import time
 from collections.abc import Callable
@@ -36,8 +37,8 @@ def malloc_bytes() -> int:
     return int(words[4] + words[7])  # In use by mmap and in the arenas.
 
 
-def with_live_tensors(rank: int, count: int, shared: bool) -> dict[str, float]:
-    """Microseconds for each operation, on tensors picked at random from ``count`` live ones.
+def with_live_tensors(rank: int, count: int, among: int, shared: bool) -> dict[str, float]:
+    """Microseconds for each operation, on tensors picked from ``among`` of ``count`` live ones.
 
     Without ``shared`` they are torch's own, with no data, which shows what is not symmem's doing.
     """
@@ -61,7 +62,7 @@ def with_live_tensors(rank: int, count: int, shared: bool) -> dict[str, float]:
         samples[name].append((time.perf_counter() - start) / BATCH * 1e6)
 
     for _ in range(40):
-        places = generator.sample(range(count), BATCH)
+        places = generator.sample(range(among), BATCH)
         picked = [live[place] for place in places]
         timed("lookup", lambda: collections.deque(map(look_up, picked), 0))  # noqa: B023
         for place in places:
@@ -107,6 +108,9 @@ class Metered:
 
 def agreement(process: int, size: int, rounds: int) -> dict[str, float]:
     """Each simulated rank is a thread with its own strict heap and its own store connection."""
+    # Real ranks share no GIL. Here hundreds of threads would wake every 5 ms to ask for one.
+    sys.setswitchinterval(1)
+    gc.freeze()
     store = dist.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))
     keys = store.num_keys()
     numbers = range(process, size, dist.get_world_size())
@@ -169,19 +173,25 @@ def main() -> None:
     most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))  # The store lives here.
 
-    few, many, torch_few, torch_many = (
-        run_ranks(with_live_tensors, 2, count, shared, timeout=600)[1]
-        for shared in (True, False)
-        for count in (1000, arguments.most_tensors)
+    most = arguments.most_tensors
+    few, many, near, torch_few, torch_many = (
+        run_ranks(with_live_tensors, 2, *case, timeout=600)[1]
+        for case in [
+            (1000, 1000, True),
+            (most, most, True),
+            (most, 1000, True),
+            (1000, 1000, False),
+            (most, most, False),
+        ]
     )
-    print(f"| us | 1,000 live | {arguments.most_tensors:,} live | Ratio | Target | torch alone |")
-    print("|---|--:|--:|--:|---|--:|")
+    print(f"| us | 1,000 live | {most:,} live | Ratio | Target | Using 1,000 | torch alone |")
+    print("|---|--:|--:|--:|---|--:|--:|")
     for name in ("allocation", "release", "lookup"):
         ratio = many[name] / few[name]
         print(
             f"| {name} | {few[name]:.2f} | {many[name]:.2f} | {ratio:.2f} "
             f"| 2: {'met' if ratio <= 2 else '**missed**'} "
-            f"| {torch_few[name]:.2f} to {torch_many[name]:.2f} |"
+            f"| {near[name]:.2f} | {torch_few[name]:.2f} to {torch_many[name]:.2f} |"
         )
     print(
         f"\nBookkeeping for an allocation that two ranks share: "

@@ -194,7 +194,9 @@ void bind_streams(py::class_<Session, std::shared_ptr<Session>>& session) {
 }  // namespace
 
 nvshmem::Stream current_stream(const DeviceHeap& heap) {
-  static const py::handle platform = py::module_::import("symmem._cuda.platform").release();
+  static PyObject* module = nullptr;  // The GIL guards it; a guarded initializer could deadlock.
+  if (!module) module = py::module_::import("symmem._cuda.platform").release().ptr();
+  const py::handle platform = module;
   return to_stream(
       platform.attr("current_stream")(heap.dlpack_device.index).cast<std::uintptr_t>());
 }

@@ -39,8 +39,10 @@ const Dtype& describe(py::handle tensor, const char* name, dlpack::Tensor& descr
 }  // namespace
 
 TensorOperand Operands::read(py::handle tensor, const char* name, bool written) {
-  static const py::handle tensor_type = torch_attribute("Tensor");
-  if (!PyObject_TypeCheck(tensor.ptr(), reinterpret_cast<PyTypeObject*>(tensor_type.ptr()))) {
+  // The GIL guards it. A guarded initializer could deadlock with the GIL, or across a fork.
+  static PyObject* tensor_type = nullptr;
+  if (!tensor_type) tensor_type = torch_attribute("Tensor").ptr();
+  if (!PyObject_TypeCheck(tensor.ptr(), reinterpret_cast<PyTypeObject*>(tensor_type))) {
     throw Error(ErrorKind::wrong_type, name, " must be a torch.Tensor, not ",
                 Py_TYPE(tensor.ptr())->tp_name);
   }

@@ -65,6 +65,9 @@ Descriptor Descriptor::duplicate(int fd) {
   return Descriptor(copy);
 }
 
+SharedFile::SharedFile(Descriptor descriptor)
+    : descriptor_(std::move(descriptor)), may_be_committed_(overcommit_is_off()) {}
+
 SharedFile SharedFile::create(const char* label, std::size_t size) {
   const int fd = ::memfd_create(label, MFD_CLOEXEC);
   if (fd < 0) fail("create shared memory");
@@ -97,8 +100,7 @@ void SharedFile::commit(std::size_t offset, std::size_t size) const {
 void SharedFile::discard(std::size_t offset, std::size_t size) const noexcept {
   // Asking whether there is anything to return costs a quarter of returning nothing, and takes no
   // lock that the other ranks want. Pages that were committed and never written do not show.
-  static const bool commits = overcommit_is_off();
-  if (!commits) {
+  if (!may_be_committed_) {
     const off_t data = ::lseek(fd(), static_cast<off_t>(offset), SEEK_DATA);
     if (data < 0 ? errno == ENXIO : static_cast<std::size_t>(data) >= offset + size) return;
   }

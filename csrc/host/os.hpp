@@ -32,7 +32,7 @@ class Descriptor {
 /// Anonymous shared memory: it has no name to leave behind, and pages only where it was touched.
 class SharedFile {
  public:
-  explicit SharedFile(Descriptor descriptor) noexcept : descriptor_(std::move(descriptor)) {}
+  explicit SharedFile(Descriptor descriptor);
   static SharedFile create(const char* label, std::size_t size);
 
   [[nodiscard]] int fd() const noexcept { return descriptor_.get(); }
@@ -47,6 +47,8 @@ class SharedFile {
 
  private:
   Descriptor descriptor_;
+  // Not a lazy static: a fork during its first use would leave the child waiting on its guard.
+  bool may_be_committed_;
 };
 
 /// A range of a SharedFile, mapped.

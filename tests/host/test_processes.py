@@ -180,6 +180,19 @@ def test_ctrl_c_ends_a_wait_during_which_other_threads_ran(wait):
     assert run_ranks(body, 2) == [1, 1]
 
 
+def test_a_fork_during_another_threads_first_release_leaves_the_child_able_to_release():
+    def body(rank):
+        symmem.init()
+        threading.Thread(target=lambda: [symmem.empty(0).numel() for _ in range(2000)]).start()
+        if (child := os.fork()) == 0:
+            symmem.empty(10)
+            os._exit(0)
+        return os.waitpid(child, 0)[1]
+
+    for _ in range(8):  # Only a process's first release is in question.
+        assert run_ranks(body, 2, backend=None, timeout=30) == [0, 0]
+
+
 def test_a_latecomer_does_not_write_into_an_interrupted_ranks_tensor():
     def body(rank):
         tensor = symmem.ops.all_reduce(symmem.full((64,), 1))

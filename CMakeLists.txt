@@ -45,25 +45,27 @@ endfunction()
 symmem_layer(core Threads::Threads)
 symmem_layer(host symmem_core)
 symmem_layer(nvshmem symmem_core ${CMAKE_DL_LIBS})
-symmem_layer(ops symmem_host symmem_nvshmem)
+symmem_layer(collectives symmem_host symmem_nvshmem)
+symmem_layer(p2p symmem_host)
+symmem_layer(signals symmem_host symmem_nvshmem)
 # Each of these is compiled for an instruction set of its own.
-set_source_files_properties(csrc/ops/reduce_avx2.cpp csrc/ops/reduce_avx512.cpp
+set_source_files_properties(csrc/collectives/reduce_avx2.cpp csrc/collectives/reduce_avx512.cpp
                             PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 
 # The CUDA kernel travels as text, for NVRTC to compile, so that building needs no CUDA toolkit.
 set(kernel_sources "")
-foreach(name ops/device_kernel.cu ops/device_job.hpp ops/signal_protocol.hpp nvshmem/mailbox.hpp)
+foreach(name signals/device_kernel.cu signals/device_job.hpp signals/protocol.hpp nvshmem/status_page.hpp)
   file(READ "csrc/${name}" text)
   string(APPEND kernel_sources "{\"${name}\", R\"source(${text})source\"},\n")
   set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS "csrc/${name}")
 endforeach()
 file(CONFIGURE OUTPUT device_sources.cpp @ONLY CONTENT [[
-#include "ops/device_sources.hpp"
-std::vector<std::pair<std::string_view, std::string_view>> symmem::ops::kernel_sources() {
+#include "signals/device_sources.hpp"
+std::vector<std::pair<std::string_view, std::string_view>> symmem::signals::kernel_sources() {
   return {@kernel_sources@};
 }
 ]])
-target_sources(symmem_ops PRIVATE "${PROJECT_BINARY_DIR}/device_sources.cpp")
+target_sources(symmem_signals PRIVATE "${PROJECT_BINARY_DIR}/device_sources.cpp")
 
 if(SYMMEM_PYTHON)
   find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
@@ -75,7 +77,7 @@ if(SYMMEM_PYTHON)
 
   file(GLOB sources CONFIGURE_DEPENDS csrc/bindings/*.cpp)
   pybind11_add_module(_C NO_EXTRAS ${sources})
-  target_link_libraries(_C PRIVATE symmem_ops)
+  target_link_libraries(_C PRIVATE symmem_collectives symmem_p2p symmem_signals)
   set_target_properties(_C PROPERTIES UNITY_BUILD_BATCH_SIZE 10)
   target_link_options(_C PRIVATE LINKER:--exclude-libs,ALL)
 endif()

@@ -42,7 +42,8 @@ class BuildWithBridge(build_py):
         if not self.editable_mode:
             shipped = Path(self.build_lib, "symmem", "_bridge", "csrc")
             shutil.rmtree(shipped, ignore_errors=True)
-            shutil.copytree(ROOT / "csrc" / "bridge", shipped)
+            for folder in ("capi", "torch"):
+                shutil.copytree(ROOT / "csrc" / folder, shipped / folder)
 
 
 setup(

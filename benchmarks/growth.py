@@ -126,7 +126,7 @@ def agreement(process: int, size: int, rounds: int) -> dict[str, float]:
     def simulate(number: int, exchange: StoreExchange) -> None:
         world = _C.Group.over(number, range(size), exchange.all_gather)
         heap = _C.Heap("cpu", 1, 0)
-        _C.Node().open_heap(heap, _C.HeapOptions(1 << 30, 300, True), 1 << 30)
+        _C.Endpoint().open_heap(heap, _C.HeapOptions(1 << 30, 300, True), 1 << 30)
         _C.allocate(heap, [1024], torch.float32, world)
         counts[number].clear()
         line.wait()

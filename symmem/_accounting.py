@@ -81,11 +81,11 @@ def snapshots(device: DeviceLike = None) -> Iterator[tuple[AllocationRecord, _C.
         yield _record(each, heap.device), each
 
 
-def record_of(life: _C.diagnostics.Life) -> AllocationRecord:
+def record_of(life: _C.diagnostics.Lifetime) -> AllocationRecord:
     return _record(life, life.device)
 
 
-def _record(of: _C.Snapshot | _C.diagnostics.Life, device: str) -> AllocationRecord:
+def _record(of: _C.Snapshot | _C.diagnostics.Lifetime, device: str) -> AllocationRecord:
     return AllocationRecord(
         of.id,
         of.nbytes,

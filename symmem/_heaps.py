@@ -14,14 +14,14 @@ _DLPACK_CPU = 1
 
 _lock = threading.RLock()
 _heaps: dict[torch.device, _C.Heap] = {}
-_node: _C.Node | None = None
+_node: _C.Endpoint | None = None
 
 
-def node() -> _C.Node:
+def node() -> _C.Endpoint:
     global _node
     with _lock:
         if _node is None:
-            _node = _C.Node()
+            _node = _C.Endpoint()
         return _node
 
 

@@ -137,7 +137,7 @@ def finalize() -> None:
 def _reports_of_all(own: str, timeout: float) -> tuple[_C.Group, dict[str, str]] | None:
     """The world and each rank's report, unless the world can no longer act together."""
     try:
-        if _groups.any_rank_is_dead() or (world := _groups.resolve(None)).spoiled:
+        if _groups.any_rank_is_dead() or (world := _groups.resolve(None)).poisoned:
             return None
         if _gpu.current and not _gpu.current.heap.bound_elsewhere(world):
             _gpu.current.admit(world, "finalize")

@@ -8,7 +8,7 @@ namespace symmem::bindings {
 namespace py = pybind11;
 
 void bind_errors(py::module_& module);
-void bind_context(py::module_& module);
+void bind_thread_state(py::module_& module);
 void bind_groups(py::module_& module);
 void bind_heaps(py::module_& module);
 void bind_host(py::module_& module);
@@ -18,7 +18,7 @@ void bind_handles(py::module_& module);
 
 void bind_nvshmem(py::module_& module);
 void bind_collectives(py::module_& module);
-void bind_messages(py::module_& module);
+void bind_p2p(py::module_& module);
 void bind_diagnostics(py::module_& module);
 void bind_bridge(py::module_& module);
 }  // namespace symmem::bindings

@@ -6,39 +6,39 @@
 #include <pybind11/stl.h>
 
 #include "bindings/caller.hpp"
-#include "bindings/context.hpp"
 #include "bindings/groups.hpp"
 #include "bindings/handles.hpp"
 #include "bindings/heaps.hpp"
-#include "bridge/table.hpp"
+#include "bindings/thread_state.hpp"
+#include "capi/table.hpp"
 
 namespace symmem::bindings {
 namespace {
 
-using bridge::Failure;
-using bridge::Signal;
+using capi::Failure;
+using capi::Signal;
 
 /// symmem._bridge.hooks. The reference is never dropped.
 py::handle hooks;
 
 /// The leases of torch's tensors, whose deleter is given only an address.
-class Holdings {
+class TorchAllocations {
  public:
   /// Never destroyed: tensors can outlive static destructors.
-  static Holdings& get() {
-    static Holdings* const holdings = [] {
+  static TorchAllocations& get() {
+    static TorchAllocations* const allocations = [] {
       // A forked child drops inherited tensors, so it must not inherit the mutex locked.
       const auto unlock = [] { get().mutex_.unlock(); };
       ::pthread_atfork([] { get().mutex_.lock(); }, unlock, unlock);
-      return new Holdings;
+      return new TorchAllocations;
     }();
-    return *holdings;
+    return *allocations;
   }
 
   void add(Lease lease, std::optional<std::string> group) {
     const void* data = lease.data();
     const std::scoped_lock lock(mutex_);
-    held_.insert_or_assign(data, Holding{std::move(lease), std::move(group)});
+    held_.insert_or_assign(data, Held{std::move(lease), std::move(group)});
   }
 
   void remove(const void* data) noexcept {
@@ -60,18 +60,18 @@ class Holdings {
   }
 
  private:
-  struct Holding {
+  struct Held {
     Lease lease;
     std::optional<std::string> group;
   };
 
   std::mutex mutex_;
-  std::unordered_map<const void*, Holding> held_;
+  std::unordered_map<const void*, Held> held_;
 };
 
 /// What is behind one of torch's handles. It holds no Python object, so it may end without the GIL.
-struct Joined : bridge::Membership {
-  Joined(const Handle& native, std::shared_ptr<Group> of, bool padless)
+struct TorchHandle : capi::Membership {
+  TorchHandle(const Handle& native, std::shared_ptr<Group> of, bool padless)
       : Membership{},
         handle(native),
         lease(native.lease()),
@@ -102,8 +102,8 @@ struct Joined : bridge::Membership {
   std::vector<int> ranks;
 };
 
-const Joined& joined_of(const bridge::Membership* membership) {
-  return *static_cast<const Joined*>(membership);
+const TorchHandle& handle_of(const capi::Membership* membership) {
+  return *static_cast<const TorchHandle*>(membership);
 }
 
 /// Runs `step` under the GIL, and turns what it throws into a Python exception.
@@ -134,37 +134,38 @@ std::uintptr_t hold(DeviceHeap& heap, std::size_t nbytes, std::size_t pad_size,
                     const GroupOwner* world, std::optional<std::string> group) {
   // torch tells its allocator neither the shape nor the dtype.
   const std::array shape{static_cast<std::int64_t>(nbytes)};
-  Request request = request_in_context(heap, nbytes, "uint8", shape);
+  AllocationRequest request = make_request(heap, nbytes, "uint8", shape);
   request.pad_size = pad_size;
   Lease lease = heap.allocate_for_python(std::move(request), world);
   const auto address = reinterpret_cast<std::uintptr_t>(lease.data());
-  Holdings::get().add(std::move(lease), std::move(group));
+  TorchAllocations::get().add(std::move(lease), std::move(group));
   return address;
 }
 
-void release(void* data) noexcept { Holdings::get().remove(data); }
+void release(void* data) noexcept { TorchAllocations::get().remove(data); }
 
 std::int64_t size_at(const void* address) noexcept {
   const Lease lease = DeviceHeap::find(address);
   return lease ? static_cast<std::int64_t>(lease->nbytes) : -1;
 }
 
-Failure rendezvous(const void* address, const char* group, const bridge::Membership** joined) {
+Failure rendezvous(const void* address, const char* group, const capi::Membership** joined) {
   const Lease lease = DeviceHeap::find(address);
   if (!lease) return nullptr;
   return attempt([&] {
-    const std::optional<std::string> name = group ? group : Holdings::get().group_of(lease.data());
+    const std::optional<std::string> name =
+        group ? group : TorchAllocations::get().group_of(lease.data());
     const py::tuple found =
         hooks.attr("rendezvous")(reinterpret_cast<std::uintptr_t>(address), name);
-    *joined = new Joined(found[0].cast<const Handle&>(), found[1].cast<const GroupOwner&>().group,
-                         found[2].cast<bool>());
+    *joined = new TorchHandle(found[0].cast<const Handle&>(),
+                              found[1].cast<const GroupOwner&>().group, found[2].cast<bool>());
   });
 }
 
-void drop(const bridge::Membership* membership) noexcept { delete &joined_of(membership); }
+void drop(const capi::Membership* membership) noexcept { delete &handle_of(membership); }
 
-Failure check(const bridge::Membership* membership, std::size_t pad_size) {
-  const Handle& handle = joined_of(membership).handle;
+Failure check(const capi::Membership* membership, std::size_t pad_size) {
+  const Handle& handle = handle_of(membership).handle;
   if (!handle.heap->inherited() && pad_size <= handle.pad_size) return nullptr;
   return attempt([&] {
     const Lease unless_inherited = handle.lease();
@@ -175,7 +176,7 @@ Failure check(const bridge::Membership* membership, std::size_t pad_size) {
 }
 
 /// A barrier as a round of the group, which can clash with no other group's use of the pad.
-void barrier_without_pad(const Joined& joined, int channel, std::size_t timeout_ms) {
+void barrier_without_pad(const TorchHandle& joined, int channel, std::size_t timeout_ms) {
   const Handle& handle = joined.handle;
   const Lease unless_inherited = handle.lease();
   const std::size_t channels = handle.pad_size / sizeof(std::uint32_t) / joined.ranks.size();
@@ -189,9 +190,9 @@ void barrier_without_pad(const Joined& joined, int channel, std::size_t timeout_
   collective.round();
 }
 
-Failure signal(const bridge::Membership* membership, Signal kind, int peer, int channel,
+Failure signal(const capi::Membership* membership, Signal kind, int peer, int channel,
                std::size_t timeout_ms) {
-  const Joined& joined = joined_of(membership);
+  const TorchHandle& joined = handle_of(membership);
   return attempt([&] {
     if (kind == Signal::barrier && joined.padless_barrier) {
       barrier_without_pad(joined, channel, timeout_ms);
@@ -207,8 +208,8 @@ Failure signal(const bridge::Membership* membership, Signal kind, int peer, int 
   });
 }
 
-constexpr bridge::Table kTable{
-    bridge::Table::kVersion, allocate, release, size_at, rendezvous, drop, check, signal};
+constexpr capi::Table kTable{
+    capi::Table::kVersion, allocate, release, size_at, rendezvous, drop, check, signal};
 
 }  // namespace
 
@@ -216,12 +217,12 @@ void bind_bridge(py::module_& module) {
   py::module_ bridge = module.def_submodule("bridge");
   bridge.def("table", [](py::module_ given) {
     hooks = given.release();
-    Holdings::get();  // Made here, since a release must not allocate.
+    TorchAllocations::get();  // Made here, since a release must not allocate.
     return reinterpret_cast<std::uintptr_t>(&kTable);
   });
   bridge.def("hold", hold);
   bridge.def("holds", [](std::uintptr_t address) {
-    return Holdings::get().has(reinterpret_cast<const void*>(address));
+    return TorchAllocations::get().has(reinterpret_cast<const void*>(address));
   });
   bind_bridge_words(bridge);
 }

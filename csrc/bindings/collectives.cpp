@@ -3,7 +3,7 @@
 // With a timeout, a function serves the backend, and takes any CPU tensor. With None it serves
 // symmem.ops: an operand must be symmetric and all contiguous, the heap's timeout applies, and for
 // operands on a GPU it returns False after the checks, having done nothing.
-#include "ops/collectives.hpp"
+#include "collectives/collectives.hpp"
 
 #include <pybind11/stl.h>
 
@@ -23,11 +23,11 @@ using Timeout = std::optional<double>;
 constexpr std::array kReductions{"sum", "avg", "prod", "min", "max", "band", "bor", "bxor"};
 constexpr std::size_t kPublicReductions = 5;
 
-std::optional<ops::Scalar> scalar_of(const Dtype& dtype, ops::Reduction reduction) {
-  using enum ops::Scalar;
+std::optional<collectives::Scalar> scalar_of(const Dtype& dtype, collectives::Reduction reduction) {
+  using enum collectives::Scalar;
   using Type = dlpack::DataType;
   if (!dtype.exact) return std::nullopt;
-  const auto of_size = [](std::size_t itemsize, std::array<ops::Scalar, 4> by_size) {
+  const auto of_size = [](std::size_t itemsize, std::array<collectives::Scalar, 4> by_size) {
     return by_size.at(static_cast<std::size_t>(std::countr_zero(itemsize)));
   };
   switch (dtype.dlpack.code) {
@@ -41,7 +41,7 @@ std::optional<ops::Scalar> scalar_of(const Dtype& dtype, ops::Reduction reductio
     case Type::kBfloat:
       return bf16;
     case Type::kComplex:
-      if (reduction > ops::Reduction::avg) return std::nullopt;
+      if (reduction > collectives::Reduction::avg) return std::nullopt;
       return of_size(dtype.itemsize / 2, {f16, f16, f32, f64});
     default:
       return std::nullopt;
@@ -49,10 +49,13 @@ std::optional<ops::Scalar> scalar_of(const Dtype& dtype, ops::Reduction reductio
 }
 
 /// One call, from its arguments to its result.
-class Frame {
+class Arguments {
  public:
-  Frame(const GroupOwner& owner, std::string_view name, Timeout timeout)
-      : operands(timeout.has_value()), call{.name = name}, group_(owner.group), timeout_(timeout) {}
+  Arguments(const GroupOwner& owner, std::string_view name, Timeout timeout)
+      : operands(timeout.has_value()),
+        signature{.name = name},
+        group_(owner.group),
+        timeout_(timeout) {}
 
   [[nodiscard]] std::size_t ranks() const noexcept {
     return static_cast<std::size_t>(group_->size());
@@ -71,14 +74,14 @@ class Frame {
       if (!raised.matches(PyExc_Exception)) throw;
       refusal.emplace(ErrorKind::invalid_argument, to_string(py::str(raised.value())));
     }
-    PythonCaller caller(patience());
-    Collective(*group_, call, caller).refuse(*refusal);
+    PythonCaller caller(effective_timeout());
+    Collective(*group_, signature, caller).refuse(*refusal);
   }
 
   /// Notes the operands, of which `out` may be `tensor` itself.
   void take(const TensorOperand& out, const TensorOperand& tensor) {
-    call.nbytes = tensor.nbytes;
-    call.dtype = tensor.dtype->name;
+    signature.nbytes = tensor.nbytes;
+    signature.dtype = tensor.dtype->name;
     if (out.dtype != tensor.dtype) {
       throw Error(ErrorKind::invalid_argument, "out is ", out.dtype->name, ", but tensor is ",
                   tensor.dtype->name);
@@ -112,20 +115,21 @@ class Frame {
     if (!in_place && !on_gpu_) operands.keep_apart(tensor, out);
   }
 
-  ops::Reducer reducer(py::handle op, const Dtype& dtype) {
+  collectives::Reducer reducer(py::handle op, const Dtype& dtype) {
     const auto reduction = reduction_named(op);
-    call.mode = kReductions.at(static_cast<std::size_t>(reduction));
+    signature.mode = kReductions.at(static_cast<std::size_t>(reduction));
     auto effective = reduction;
-    if (dtype.dlpack.code == dlpack::DataType::kBool && reduction == ops::Reduction::sum) {
-      effective = ops::Reduction::max;  // A bool must stay 0 or 1.
+    if (dtype.dlpack.code == dlpack::DataType::kBool && reduction == collectives::Reduction::sum) {
+      effective = collectives::Reduction::max;  // A bool must stay 0 or 1.
     }
-    const std::optional<ops::Scalar> scalar = scalar_of(dtype, reduction);
+    const std::optional<collectives::Scalar> scalar = scalar_of(dtype, reduction);
     const bool mean_of_bools =
-        dtype.dlpack.code == dlpack::DataType::kBool && reduction == ops::Reduction::avg;
-    if (const ops::Reducer found =
-            scalar && !mean_of_bools ? ops::find_reducer(*scalar, effective) : nullptr)
+        dtype.dlpack.code == dlpack::DataType::kBool && reduction == collectives::Reduction::avg;
+    if (const collectives::Reducer found =
+            scalar && !mean_of_bools ? collectives::find_reducer(*scalar, effective) : nullptr)
       return found;
-    throw Error(ErrorKind::invalid_argument, "op \"", call.mode, "\" cannot reduce ", dtype.name);
+    throw Error(ErrorKind::invalid_argument, "op \"", signature.mode, "\" cannot reduce ",
+                dtype.name);
   }
 
   std::size_t root(py::handle value) {
@@ -134,7 +138,7 @@ class Frame {
       throw Error(ErrorKind::invalid_argument, "root is ", number,
                   ", but the group has ranks 0 to ", ranks() - 1);
     }
-    call.root = static_cast<int>(number);
+    signature.root = static_cast<int>(number);
     return static_cast<std::size_t>(number);
   }
 
@@ -143,24 +147,24 @@ class Frame {
   bool run(const Operation& operation) {
     if (on_gpu_) return false;
     {
-      PythonCaller caller(patience());
-      operation(ops::Invocation{group_, call, caller});
+      PythonCaller caller(effective_timeout());
+      operation(collectives::Invocation{group_, signature, caller});
     }
     operands.write_back();
     return true;
   }
 
   Operands operands;
-  Call call;
+  Signature signature;
 
  private:
-  [[nodiscard]] Seconds patience() const {
+  [[nodiscard]] Seconds effective_timeout() const {
     if (timeout_) return Seconds(*timeout_);
     if (heap_timeout_) return *heap_timeout_;
     return Seconds(py::module_::import("symmem._heaps").attr("timeout")().cast<double>());
   }
 
-  [[nodiscard]] ops::Reduction reduction_named(py::handle op) const {
+  [[nodiscard]] collectives::Reduction reduction_named(py::handle op) const {
     if (!PyUnicode_Check(op.ptr())) {
       throw Error(ErrorKind::wrong_type, "op must be a string such as \"sum\", not ",
                   Py_TYPE(op.ptr())->tp_name);
@@ -171,7 +175,7 @@ class Frame {
           as_typed ? py::reinterpret_borrow<py::object>(op) : op.attr("strip")().attr("lower")();
       for (std::size_t index = 0; index < known; ++index) {
         if (PyUnicode_CompareWithASCIIString(name.ptr(), kReductions.at(index)) == 0) {
-          return static_cast<ops::Reduction>(index);
+          return static_cast<collectives::Reduction>(index);
         }
       }
     }
@@ -193,108 +197,112 @@ void barrier(const GroupOwner& owner, double timeout) {
 /// With a null `root`, an all_reduce.
 bool reduce(const GroupOwner& owner, py::handle tensor, py::handle op, py::handle root,
             Timeout timeout) {
-  Frame frame(owner, root ? "reduce" : "all_reduce", timeout);
+  Arguments arguments(owner, root ? "reduce" : "all_reduce", timeout);
   TensorOperand data;
-  ops::Reducer reducer = nullptr;
-  frame.check([&] {
-    data = frame.operands.output(tensor, "tensor");
-    frame.take(data, data);
-    reducer = frame.reducer(op, *data.dtype);
-    if (root) frame.root(root);
+  collectives::Reducer reducer = nullptr;
+  arguments.check([&] {
+    data = arguments.operands.output(tensor, "tensor");
+    arguments.take(data, data);
+    reducer = arguments.reducer(op, *data.dtype);
+    if (root) arguments.root(root);
   });
-  return frame.run([&](const auto& invocation) { ops::all_reduce(invocation, data, reducer); });
+  return arguments.run(
+      [&](const auto& invocation) { collectives::all_reduce(invocation, data, reducer); });
 }
 
 bool broadcast(const GroupOwner& owner, py::handle tensor, py::handle root, Timeout timeout) {
-  Frame frame(owner, "broadcast", timeout);
+  Arguments arguments(owner, "broadcast", timeout);
   TensorOperand data;
   std::size_t source = 0;
-  frame.check([&] {
-    source = frame.root(root);
-    const bool sending = frame.call.root == owner.group->rank();
-    data =
-        sending ? frame.operands.input(tensor, "tensor") : frame.operands.output(tensor, "tensor");
-    frame.take(data, data);
+  arguments.check([&] {
+    source = arguments.root(root);
+    const bool sending = arguments.signature.root == owner.group->rank();
+    data = sending ? arguments.operands.input(tensor, "tensor")
+                   : arguments.operands.output(tensor, "tensor");
+    arguments.take(data, data);
   });
-  return frame.run([&](const auto& invocation) { ops::broadcast(invocation, data, source); });
+  return arguments.run(
+      [&](const auto& invocation) { collectives::broadcast(invocation, data, source); });
 }
 
 bool all_gather(const GroupOwner& owner, py::handle out, py::handle tensor, Timeout timeout) {
-  Frame frame(owner, "all_gather", timeout);
+  Arguments arguments(owner, "all_gather", timeout);
   TensorOperand to;
   TensorOperand from;
-  frame.check([&] {
-    to = frame.operands.output(out, "out");
-    from = frame.operands.input(tensor, "tensor");
-    frame.take_pieces(to, from, /*whole=*/to, /*piece=*/from);
+  arguments.check([&] {
+    to = arguments.operands.output(out, "out");
+    from = arguments.operands.input(tensor, "tensor");
+    arguments.take_pieces(to, from, /*whole=*/to, /*piece=*/from);
   });
-  return frame.run([&](const auto& invocation) { ops::all_gather(invocation, to, from); });
+  return arguments.run(
+      [&](const auto& invocation) { collectives::all_gather(invocation, to, from); });
 }
 
 bool reduce_scatter(const GroupOwner& owner, py::handle out, py::handle tensor, py::handle op,
                     Timeout timeout) {
-  Frame frame(owner, "reduce_scatter", timeout);
+  Arguments arguments(owner, "reduce_scatter", timeout);
   TensorOperand to;
   TensorOperand from;
-  ops::Reducer reducer = nullptr;
-  frame.check([&] {
-    to = frame.operands.output(out, "out");
-    from = frame.operands.input(tensor, "tensor");
-    frame.take_pieces(to, from, /*whole=*/from, /*piece=*/to);
-    reducer = frame.reducer(op, *from.dtype);
+  collectives::Reducer reducer = nullptr;
+  arguments.check([&] {
+    to = arguments.operands.output(out, "out");
+    from = arguments.operands.input(tensor, "tensor");
+    arguments.take_pieces(to, from, /*whole=*/from, /*piece=*/to);
+    reducer = arguments.reducer(op, *from.dtype);
   });
-  return frame.run(
-      [&](const auto& invocation) { ops::reduce_scatter(invocation, to, from, reducer); });
+  return arguments.run(
+      [&](const auto& invocation) { collectives::reduce_scatter(invocation, to, from, reducer); });
 }
 
 bool all_to_all(const GroupOwner& owner, py::handle out, py::handle tensor, Timeout timeout) {
-  Frame frame(owner, "all_to_all", timeout);
+  Arguments arguments(owner, "all_to_all", timeout);
   TensorOperand to;
   TensorOperand from;
-  frame.check([&] {
-    to = frame.operands.output(out, "out");
-    from = frame.operands.input(tensor, "tensor");
-    frame.take(to, from);
+  arguments.check([&] {
+    to = arguments.operands.output(out, "out");
+    from = arguments.operands.input(tensor, "tensor");
+    arguments.take(to, from);
     const std::size_t elements = from.nbytes / from.dtype->itemsize;
-    if (to.nbytes != from.nbytes || elements % frame.ranks() != 0) {
+    if (to.nbytes != from.nbytes || elements % arguments.ranks() != 0) {
       throw Error(ErrorKind::invalid_argument, "out and tensor have ",
                   to.nbytes / to.dtype->itemsize, " and ", elements,
-                  " elements; they need the same number, a multiple of the ", frame.ranks(),
+                  " elements; they need the same number, a multiple of the ", arguments.ranks(),
                   " ranks");
     }
-    if (!from.on_gpu) frame.operands.keep_apart(from, to);
+    if (!from.on_gpu) arguments.operands.keep_apart(from, to);
   });
-  return frame.run([&](const auto& invocation) { ops::all_to_all(invocation, to, from); });
+  return arguments.run(
+      [&](const auto& invocation) { collectives::all_to_all(invocation, to, from); });
 }
 
-void transfer(const GroupOwner& owner, std::string_view name, const std::vector<py::object>& sends,
-              const std::vector<py::object>& receives, double timeout) {
-  Frame frame(owner, name, timeout);
-  std::vector<ops::Operand> to(frame.ranks());
-  std::vector<ops::Operand> from(frame.ranks());
-  frame.check([&] {
-    if (sends.size() != frame.ranks() || receives.size() != frame.ranks()) {
+void alltoallv(const GroupOwner& owner, std::string_view name, const std::vector<py::object>& sends,
+               const std::vector<py::object>& receives, double timeout) {
+  Arguments arguments(owner, name, timeout);
+  std::vector<collectives::Operand> to(arguments.ranks());
+  std::vector<collectives::Operand> from(arguments.ranks());
+  arguments.check([&] {
+    if (sends.size() != arguments.ranks() || receives.size() != arguments.ranks()) {
       throw Error(ErrorKind::invalid_argument, "each list needs one tensor for each of the ",
-                  frame.ranks(), " ranks");
+                  arguments.ranks(), " ranks");
     }
-    for (std::size_t rank = 0; rank < frame.ranks(); ++rank) {
+    for (std::size_t rank = 0; rank < arguments.ranks(); ++rank) {
       if (!receives[rank].is_none())
-        to[rank] = frame.operands.output(receives[rank], "each output").plain();
+        to[rank] = arguments.operands.output(receives[rank], "each output").plain();
     }
-    for (std::size_t rank = 0; rank < frame.ranks(); ++rank) {
+    for (std::size_t rank = 0; rank < arguments.ranks(); ++rank) {
       if (sends[rank].is_none()) continue;
-      TensorOperand input = frame.operands.input(sends[rank], "each input");
-      const ops::Operand& own = to[static_cast<std::size_t>(owner.group->rank())];
-      for (const ops::Operand& output : to) {
+      TensorOperand input = arguments.operands.input(sends[rank], "each input");
+      const collectives::Operand& own = to[static_cast<std::size_t>(owner.group->rank())];
+      for (const collectives::Operand& output : to) {
         // What is sent from the very place where this rank's own piece lands stays as it is.
         const bool unchanged = &output == &own && input.data == own.data &&
                                sends[rank].is(sends[static_cast<std::size_t>(owner.group->rank())]);
-        if (!unchanged) frame.operands.keep_apart(input, output);
+        if (!unchanged) arguments.operands.keep_apart(input, output);
       }
       from[rank] = std::move(input).plain();
     }
   });
-  frame.run([&](const auto& invocation) { ops::transfer(invocation, to, from); });
+  arguments.run([&](const auto& invocation) { collectives::alltoallv(invocation, to, from); });
 }
 
 }  // namespace
@@ -309,7 +317,7 @@ void bind_collectives(py::module_& module) {
       .def("all_gather", all_gather)
       .def("reduce_scatter", reduce_scatter)
       .def("all_to_all", all_to_all)
-      .def("transfer", transfer);
+      .def("alltoallv", alltoallv);
 }
 
 }  // namespace symmem::bindings

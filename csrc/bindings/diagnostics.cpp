@@ -1,10 +1,10 @@
 // Phases, traces and stacks.
 #include <pybind11/stl.h>
 
-#include "bindings/context.hpp"
 #include "bindings/errors.hpp"
 #include "bindings/heaps.hpp"
 #include "bindings/site.hpp"
+#include "bindings/thread_state.hpp"
 #include "core/watch.hpp"
 
 namespace symmem::bindings {
@@ -36,7 +36,7 @@ std::optional<View> find_view(DeviceHeap& heap, std::uintptr_t address) {
 
 py::object text_or_none(const char* text) { return text ? py::object(to_str(text)) : py::none(); }
 
-const Labels& labels_of(const Life& life) {
+const Labels& labels_of(const Lifetime& life) {
   static const Labels none;
   return life.origin.labels ? *life.origin.labels : none;
 }
@@ -46,23 +46,26 @@ void bind_summary(py::module_& module) {
       .def_readonly("nanoseconds", &Moment::nanoseconds)
       .def_readonly("step", &Moment::step);
 
-  py::class_<Life>(module, "Life")
-      .def_readonly("id", &Life::id)
-      .def_readonly("nbytes", &Life::nbytes)
-      .def_readonly("device", &Life::device)
-      .def_readonly("born", &Life::born)
-      .def_readonly("used", &Life::used)
-      .def_readonly("released", &Life::released)
-      .def_property_readonly("site", [](const Life& of) { return to_str(of.origin.site); })
-      .def_property_readonly("dtype", [](const Life& of) { return of.origin.dtype; })
-      .def_property_readonly("shape", [](const Life& of) { return of.origin.shape; })
-      .def_property_readonly("phase", [](const Life& of) { return to_str(labels_of(of).phase); })
-      .def_property_readonly("stack", [](const Life& of) { return to_str(labels_of(of).stack); })
-      .def_property_readonly("persistent", [](const Life& of) { return labels_of(of).persistent; })
+  py::class_<Lifetime>(module, "Lifetime")
+      .def_readonly("id", &Lifetime::id)
+      .def_readonly("nbytes", &Lifetime::nbytes)
+      .def_readonly("device", &Lifetime::device)
+      .def_readonly("born", &Lifetime::born)
+      .def_readonly("used", &Lifetime::used)
+      .def_readonly("released", &Lifetime::released)
+      .def_property_readonly("site", [](const Lifetime& of) { return to_str(of.origin.site); })
+      .def_property_readonly("dtype", [](const Lifetime& of) { return of.origin.dtype; })
+      .def_property_readonly("shape", [](const Lifetime& of) { return of.origin.shape; })
+      .def_property_readonly("phase",
+                             [](const Lifetime& of) { return to_str(labels_of(of).phase); })
+      .def_property_readonly("stack",
+                             [](const Lifetime& of) { return to_str(labels_of(of).stack); })
+      .def_property_readonly("persistent",
+                             [](const Lifetime& of) { return labels_of(of).persistent; })
       .def_property_readonly("use_site",
-                             [](const Life& of) { return text_or_none(of.last_use.site); })
-      .def_property_readonly("use_operation",
-                             [](const Life& of) { return text_or_none(of.last_use.operation); });
+                             [](const Lifetime& of) { return text_or_none(of.last_use.site); })
+      .def_property_readonly(
+          "use_operation", [](const Lifetime& of) { return text_or_none(of.last_use.operation); });
 
   py::class_<Summary>(module, "Summary")
       .def_readonly("now", &Summary::now)
@@ -86,25 +89,25 @@ void bind_watch(py::module_& module) {
       .def(py::init<std::size_t>())
       .def("seed", [](Watch& watch, DeviceHeap& heap) { watch.seed(heap.device(), heap.stats()); })
       .def("step",
-           [](Watch& watch, const std::vector<LifeId>& used, std::string operation) {
+           [](Watch& watch, const std::vector<BufferId>& used, std::string operation) {
              const Use use{find_site(), intern(std::move(operation))};
              watch.edit([&](Journal& journal) { journal.step(used, use); });
            })
       .def("begin",
-           [](Watch& watch, LifeId id, std::size_t nbytes, std::string dtype,
+           [](Watch& watch, BufferId id, std::size_t nbytes, std::string dtype,
               const std::vector<std::int64_t>& shape, std::string device) {
-             Life life{.id = id,
-                       .nbytes = nbytes,
-                       .device = std::move(device),
-                       .origin = origin_in_context(intern(std::move(dtype)), shape)};
+             Lifetime life{.id = id,
+                           .nbytes = nbytes,
+                           .device = std::move(device),
+                           .origin = make_origin(intern(std::move(dtype)), shape)};
              watch.edit([&](Journal& journal) { journal.begin(std::move(life)); });
            })
       .def("resize",
-           [](Watch& watch, LifeId id, std::size_t nbytes) {
+           [](Watch& watch, BufferId id, std::size_t nbytes) {
              watch.edit([&](Journal& journal) { journal.resize(id, nbytes); });
            })
-      .def("end",
-           [](Watch& watch, LifeId id) { watch.edit([&](Journal& journal) { journal.end(id); }); })
+      .def("end", [](Watch& watch,
+                     BufferId id) { watch.edit([&](Journal& journal) { journal.end(id); }); })
       .def("close", &Watch::close)
       .def("summary", &Watch::summary);
 }

@@ -2,10 +2,10 @@
 //
 // It serves only the common case: a valid request to the open, local CPU heap. Everything else,
 // including every mistake, goes to the Python function that it wraps.
-#include "bindings/context.hpp"
 #include "bindings/errors.hpp"
 #include "bindings/heaps.hpp"
 #include "bindings/tensors.hpp"
+#include "bindings/thread_state.hpp"
 
 namespace symmem::bindings {
 namespace {
@@ -88,8 +88,8 @@ py::object try_empty(PyObject* const* arguments, std::size_t positional, PyObjec
   DeviceHeap* heap = shortcut.heap;
   if (!nbytes || !heap || heap->inherited()) return {};
 
-  Lease lease = heap->allocate_for_python(
-      request_in_context(*heap, *nbytes, dtype->name.c_str(), sizes), nullptr);
+  Lease lease =
+      heap->allocate_for_python(make_request(*heap, *nbytes, dtype->name.c_str(), sizes), nullptr);
   std::byte* data = lease.data();
   return make_tensor(std::move(lease), data, sizes, *dtype);
 }

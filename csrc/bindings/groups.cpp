@@ -100,10 +100,10 @@ void bind_groups(py::module_& module) {
       .def_property_readonly("rank", [](const GroupOwner& of) { return of.group->rank(); })
       .def_property_readonly("size", [](const GroupOwner& of) { return of.group->size(); })
       .def_property_readonly("closed", [](const GroupOwner& of) { return of.group->closed(); })
-      .def_property_readonly("spoiled",
+      .def_property_readonly("poisoned",
                              [](const GroupOwner& of) {
-                               of.group->hear_from_peers();
-                               return of.group->spoiled();
+                               of.group->poll_peers();
+                               return of.group->poisoned();
                              })
       .def_property_readonly("lost_a_peer",
                              [](const GroupOwner& of) { return of.group->lost_a_peer(); })

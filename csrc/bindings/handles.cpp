@@ -9,8 +9,8 @@
 #include "bindings/nvshmem.hpp"
 #include "bindings/site.hpp"
 #include "bindings/tensors.hpp"
-#include "ops/device_signals.hpp"
-#include "ops/host_signals.hpp"
+#include "signals/device_signals.hpp"
+#include "signals/host_signals.hpp"
 
 namespace symmem::bindings {
 
@@ -111,10 +111,10 @@ void signal(const Handle& handle, py::handle channel, py::handle timeout_ms, con
   PythonCaller caller(handle.to_timeout(timeout_ms));
   const Lease lease = handle.lease();
   const Rendezvous& joined = handle.rendezvous(lease);
-  if (!handle.on_gpu) return action(ops::HostSignals(lease, joined, number, caller));
+  if (!handle.on_gpu) return action(signals::HostSignals(lease, joined, number, caller));
   const char* site = find_site();
-  action(ops::DeviceSignals(lease, joined, number, current_stream(DeviceHeap::of(lease)),
-                            site ? site : "<unknown>", caller));
+  action(signals::DeviceSignals(lease, joined, number, current_stream(DeviceHeap::of(lease)),
+                                site ? site : "<unknown>", caller));
 }
 
 }  // namespace
@@ -140,17 +140,17 @@ void bind_handles(py::module_& module) {
       .def("view", view)
       .def("barrier",
            [](const Handle& handle, py::handle channel, py::handle timeout_ms) {
-             signal(handle, channel, timeout_ms, [](auto&& signals) { signals.barrier(); });
+             signal(handle, channel, timeout_ms, [](auto&& pad) { pad.barrier(); });
            })
       .def("put_signal",
            [](const Handle& handle, py::handle rank, py::handle channel, py::handle timeout_ms) {
              const std::size_t peer = handle.to_rank(rank, "dst_rank");
-             signal(handle, channel, timeout_ms, [peer](auto&& signals) { signals.put(peer); });
+             signal(handle, channel, timeout_ms, [peer](auto&& pad) { pad.put(peer); });
            })
       .def("wait_signal",
            [](const Handle& handle, py::handle rank, py::handle channel, py::handle timeout_ms) {
              const std::size_t peer = handle.to_rank(rank, "src_rank");
-             signal(handle, channel, timeout_ms, [peer](auto&& signals) { signals.wait(peer); });
+             signal(handle, channel, timeout_ms, [peer](auto&& pad) { pad.wait(peer); });
            });
 
   module.def("rendezvous", make_handle);

@@ -21,7 +21,7 @@ Lease DeviceHeap::find(const void* address) {
   return {};
 }
 
-Lease DeviceHeap::allocate_for_python(Request request, const GroupOwner* world) {
+Lease DeviceHeap::allocate_for_python(AllocationRequest request, const GroupOwner* world) {
   PythonCaller caller(world ? timeout_of(*this) : Seconds::zero());
   return world ? allocate(std::move(request), world->group, caller)
                : allocate(std::move(request), caller);

@@ -22,7 +22,7 @@ class DeviceHeap final : public Heap {
   static Lease find(const void* address);
 
   /// Allocates for the Python thread that calls: together with `world`, if there is one.
-  Lease allocate_for_python(Request request, const GroupOwner* world);
+  Lease allocate_for_python(AllocationRequest request, const GroupOwner* world);
 
   const dlpack::Device dlpack_device;
 

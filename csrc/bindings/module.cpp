@@ -6,14 +6,14 @@ PYBIND11_MODULE(_C, module) {
   bind_errors(module);
   bind_groups(module);
   bind_heaps(module);
-  bind_context(module);
+  bind_thread_state(module);
   bind_host(module);
   bind_tensors(module);
   bind_empty(module);
   bind_handles(module);
   bind_nvshmem(module);
   bind_collectives(module);
-  bind_messages(module);
+  bind_p2p(module);
   bind_diagnostics(module);
   bind_bridge(module);
 }

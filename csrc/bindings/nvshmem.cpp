@@ -7,10 +7,10 @@
 #include "bindings/groups.hpp"
 #include "bindings/handles.hpp"
 #include "bindings/tensors.hpp"
+#include "collectives/cuda_transfers.hpp"
 #include "host/peer.hpp"
-#include "ops/cuda_transfers.hpp"
-#include "ops/device_signals.hpp"
-#include "ops/device_sources.hpp"
+#include "signals/device_signals.hpp"
+#include "signals/device_sources.hpp"
 
 namespace symmem::bindings {
 namespace {
@@ -91,11 +91,12 @@ bool has_joined(Address storage, const GroupOwner& owner) {
   return lease && lease.heap().find_rendezvous(lease, *owner.group) != nullptr;
 }
 
-ops::Transfer transfer(Address to, Address from, std::size_t nbytes, std::uintptr_t stream) {
+collectives::Transfer transfer(Address to, Address from, std::size_t nbytes,
+                               std::uintptr_t stream) {
   return {nvshmem::pointer_to(to), nvshmem::pointer_to(from), nbytes, to_stream(stream)};
 }
 
-auto one_sided(void (*call)(Session&, const ops::Transfer&, int)) {
+auto one_sided(void (*call)(Session&, const collectives::Transfer&, int)) {
   return [call](Session& session, Address to, Address from, std::size_t nbytes, int pe,
                 std::uintptr_t stream) {
     blocking([&] { call(session, transfer(to, from, nbytes, stream), pe); });
@@ -103,7 +104,7 @@ auto one_sided(void (*call)(Session&, const ops::Transfer&, int)) {
 }
 
 void bind_libraries(py::module_& module) {
-  module.def("kernel_sources", ops::kernel_sources);
+  module.def("kernel_sources", signals::kernel_sources);
   module.def("driver_version", [] {
     int version = 0;
     nvshmem::check(nvshmem::driver().version(&version), "reading its version");
@@ -142,7 +143,7 @@ void bind_teams(py::class_<Session, std::shared_ptr<Session>>& session) {
       .def_property_readonly("has_multicast",
                              [](const Session& of) {
                                return blocking([&] {
-                                 return Session::Entry(of)->multicast_pointer(
+                                 return Session::LockedApi(of)->multicast_pointer(
                                             nvshmem::kSharedTeam, of.workspace()) != nullptr;
                                });
                              })
@@ -151,7 +152,8 @@ void bind_teams(py::class_<Session, std::shared_ptr<Session>>& session) {
       .def("team_id",
            [](const Session& of) {
              std::uint64_t id = 0;
-             if (blocking([&] { return Session::Entry(of)->team_unique_id(&id); }) == 0) return id;
+             if (blocking([&] { return Session::LockedApi(of)->team_unique_id(&id); }) == 0)
+               return id;
              throw Error(ErrorKind::backend_unavailable, "NVSHMEM could not name a new team");
            })
       .def("forget_team",
@@ -181,14 +183,15 @@ void bind_streams(py::class_<Session, std::shared_ptr<Session>>& session) {
              of.drain(caller);
            })
       .def("move",
-           [](Session& of, ops::Movement movement, nvshmem::Team team, Address to, Address from,
-              std::size_t nbytes, int root, std::uintptr_t stream) {
+           [](Session& of, collectives::Movement movement, nvshmem::Team team, Address to,
+              Address from, std::size_t nbytes, int root, std::uintptr_t stream) {
              blocking([&] {
-               ops::move_on_stream(of, team, movement, transfer(to, from, nbytes, stream), root);
+               collectives::move_on_stream(of, team, movement, transfer(to, from, nbytes, stream),
+                                           root);
              });
            })
-      .def("put", one_sided(ops::put_on_stream))
-      .def("get", one_sided(ops::get_on_stream));
+      .def("put", one_sided(collectives::put_on_stream))
+      .def("get", one_sided(collectives::get_on_stream));
 }
 
 }  // namespace
@@ -216,17 +219,17 @@ void bind_nvshmem(py::module_& parent) {
         .pes.at(static_cast<std::size_t>(rank));
   });
 
-  py::enum_<ops::Movement>(module, "Movement")
-      .value("broadcast", ops::Movement::broadcast)
-      .value("all_gather", ops::Movement::all_gather)
-      .value("all_to_all", ops::Movement::all_to_all);
+  py::enum_<collectives::Movement>(module, "Movement")
+      .value("broadcast", collectives::Movement::broadcast)
+      .value("all_gather", collectives::Movement::all_gather)
+      .value("all_to_all", collectives::Movement::all_to_all);
 
   py::class_<Session, std::shared_ptr<Session>> session(module, "Session");
   session
       .def(py::init([](const NvshmemCalls& calls, int ordinal, const std::string& image,
                        const nvshmem::Growth& growth) {
         return blocking([&] {
-          auto device = std::make_shared<nvshmem::Device>(ordinal, image, ops::kSignalKernel);
+          auto device = std::make_shared<nvshmem::Device>(ordinal, image, signals::kSignalKernel);
           return std::make_shared<Session>(calls, std::move(device), growth);
         });
       }))

@@ -92,7 +92,7 @@ TensorOperand Operands::read(py::handle tensor, const char* name, bool written) 
   return operand;
 }
 
-void Operands::keep_apart(TensorOperand& input, const ops::Operand& output) {
+void Operands::keep_apart(TensorOperand& input, const collectives::Operand& output) {
   const std::less<const std::byte*> before;
   if (!before(input.data, output.data + output.nbytes) ||
       !before(output.data, input.data + input.nbytes))

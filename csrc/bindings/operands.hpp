@@ -2,16 +2,16 @@
 #pragma once
 
 #include "bindings/tensors.hpp"
-#include "ops/collectives.hpp"
+#include "collectives/collectives.hpp"
 
 namespace symmem::bindings {
 
-struct TensorOperand : ops::Operand {
+struct TensorOperand : collectives::Operand {
   const Dtype* dtype = nullptr;
   py::handle tensor;
   bool on_gpu = false;  ///< In a CUDA tensor, or in a CUDA heap.
 
-  ops::Operand plain() && { return {data, nbytes, std::move(lease)}; }
+  collectives::Operand plain() && { return {data, nbytes, std::move(lease)}; }
 };
 
 /// Reads the tensors of one call, and stands contiguous copies in for those that need it. Needs the
@@ -24,8 +24,8 @@ class Operands {
   TensorOperand input(py::handle tensor, const char* name) { return read(tensor, name, false); }
   TensorOperand output(py::handle tensor, const char* name) { return read(tensor, name, true); }
 
-  /// Replaces `input` with a private copy if writing `output` could spoil it.
-  void keep_apart(TensorOperand& input, const ops::Operand& output);
+  /// Replaces `input` with a private copy if writing `output` could poison it.
+  void keep_apart(TensorOperand& input, const collectives::Operand& output);
 
   /// Copies the results from the stand-ins into the tensors that they stood in for.
   void write_back() const;

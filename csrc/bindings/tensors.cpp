@@ -4,9 +4,9 @@
 
 #include <deque>
 
-#include "bindings/context.hpp"
 #include "bindings/groups.hpp"
 #include "bindings/heaps.hpp"
+#include "bindings/thread_state.hpp"
 
 namespace symmem::bindings {
 namespace {
@@ -43,8 +43,8 @@ py::object allocate_tensor(DeviceHeap& heap, const std::vector<std::int64_t>& sh
   const Dtype* dtype = find_dtype(torch_dtype);
   const std::optional<std::size_t> nbytes = dtype ? bytes_in(shape, dtype->itemsize) : std::nullopt;
   if (!nbytes) throw Error(ErrorKind::invalid_argument, "size or dtype is not valid");
-  Lease lease = heap.allocate_for_python(
-      request_in_context(heap, *nbytes, dtype->name.c_str(), shape), world);
+  Lease lease =
+      heap.allocate_for_python(make_request(heap, *nbytes, dtype->name.c_str(), shape), world);
   std::byte* data = lease.data();
   return make_tensor(std::move(lease), data, shape, *dtype);
 }
@@ -78,7 +78,7 @@ std::optional<std::size_t> bytes_in(std::span<const std::int64_t> shape,
     if (size < 0 || (size != 0 && __builtin_mul_overflow(extent, size, &extent)))
       return std::nullopt;
   }
-  if (extent > Request::kMaxBytes) return std::nullopt;
+  if (extent > AllocationRequest::kMaxBytes) return std::nullopt;
   return empty ? 0 : extent;
 }
 
@@ -111,7 +111,7 @@ py::object make_tensor(Lease lease, std::byte* data, std::span<const std::int64_
 }
 
 void bind_tensors(py::module_& module) {
-  module.attr("MAX_BYTES") = Request::kMaxBytes;
+  module.attr("MAX_BYTES") = AllocationRequest::kMaxBytes;
   module.attr("MAX_DIMENSIONS") = kMaxDimensions;
   module.def("load_torch_api", load_torch_api);
   module.def("register_dtype", [](py::object torch_dtype, std::string name, std::size_t itemsize,

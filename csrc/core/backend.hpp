@@ -20,7 +20,7 @@ struct Block {
 };
 
 /// What a peer needs in order to reach a block. Only the back end reads it.
-struct Ticket {
+struct RemoteKey {
   std::array<std::uint64_t, 4> words{};
 };
 
@@ -78,11 +78,11 @@ class Backend {
 
   /// Opens a block to peers. With `keep`, its contents must outlast its sharers, because the heap
   /// may cache it or frees it only by agreement. Locked.
-  virtual Ticket share(Block& block, bool keep) = 0;
+  virtual RemoteKey share(Block& block, bool keep) = 0;
 
-  /// Local. Maps the counterparts that `tickets` describe, one for each rank of `group`.
+  /// Local. Maps the counterparts that `keys` describe, one for each rank of `group`.
   virtual std::unique_ptr<Mapping> map(const Block& block, std::size_t pad_offset,
-                                       const Group& group, std::span<const Ticket> tickets,
+                                       const Group& group, std::span<const RemoteKey> keys,
                                        Caller& caller) = 0;
 
   /// This rank has released the block; or, again, has decided not to `keep` it after all. Locked.

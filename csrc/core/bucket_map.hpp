@@ -35,16 +35,16 @@ class BucketMap {
     --size_;
   }
 
-  struct Entry {
+  struct Item {
     std::uint64_t key;
     Value value;
   };
 
-  /// The entry with the greatest key that is at most `key`, or null.
-  [[nodiscard]] const Entry* floor(std::uint64_t key) const noexcept {
+  /// The item with the greatest key that is at most `key`, or null.
+  [[nodiscard]] const Item* floor(std::uint64_t key) const noexcept {
     for (auto bucket = buckets_.upper_bound(key >> Shift); bucket != buckets_.begin();) {
-      const Bucket& entries = (--bucket)->second;
-      if (const auto next = after(entries, key); next != entries.begin()) return &*(next - 1);
+      const Bucket& items = (--bucket)->second;
+      if (const auto next = after(items, key); next != items.begin()) return &*(next - 1);
     }
     return nullptr;
   }
@@ -52,16 +52,16 @@ class BucketMap {
   /// In the order of the keys.
   template <class Visit>
   void for_each(const Visit& visit) const {
-    for (const auto& [prefix, entries] : buckets_) {
-      for (const Entry& entry : entries) visit(entry.value);
+    for (const auto& [prefix, items] : buckets_) {
+      for (const Item& item : items) visit(item.value);
     }
   }
 
  private:
-  using Bucket = std::vector<Entry>;
+  using Bucket = std::vector<Item>;
 
-  static auto after(const Bucket& entries, std::uint64_t key) noexcept {
-    return std::ranges::upper_bound(entries, key, {}, &Entry::key);
+  static auto after(const Bucket& items, std::uint64_t key) noexcept {
+    return std::ranges::upper_bound(items, key, {}, &Item::key);
   }
 
   std::map<std::uint64_t, Bucket> buckets_;  // None is empty.

@@ -29,7 +29,7 @@ ErrorKind as_seen_by_peers(ErrorKind kind) {
 
 }  // namespace
 
-std::string Call::text() const {
+std::string Signature::text() const {
   std::string terms;
   const auto add = [&](std::string_view term) {
     if (!term.empty()) terms += cat(terms.empty() ? "" : ", ", term);
@@ -42,48 +42,48 @@ std::string Call::text() const {
   return cat(name, "(", terms, ")");
 }
 
-std::uint64_t Call::fingerprint() const noexcept {
+std::uint64_t Signature::fingerprint() const noexcept {
   const std::uint64_t words = mix_text(mix_text(mix_text(1, name), dtype), mode);
   return mix(mix(words, nbytes.value_or(~0ULL)), static_cast<std::uint64_t>(root.value_or(-1)));
 }
 
-Collective::Collective(Group& group, const Call& call, Caller& caller)
+Collective::Collective(Group& group, const Signature& signature, Caller& caller)
     : group_(group),
-      call_(call),
+      signature_(signature),
       caller_(caller),
       exchange_(group.exchange()),
       // The top bit is set and the next clear, so that counting rounds never reaches kRefusal.
-      fingerprint_((call.fingerprint() >> 2U) | (1ULL << 63U)) {
-  if (!group.inherited()) group.check_unspoiled();
+      fingerprint_((signature.fingerprint() >> 2U) | (1ULL << 63U)) {
+  if (!group.inherited()) group.check_not_poisoned();
   if (!exchange_) {
-    throw Error(ErrorKind::invalid_argument, call.name, ": the group ",
+    throw Error(ErrorKind::invalid_argument, signature.name, ": the group ",
                 group.inherited() ? "belongs to the parent process" : "has been destroyed");
   }
-  take_turn();
-  if (group.spoiled()) {  // By the collective that this one queued behind.
-    group.turn_.store({}, std::memory_order_release);
-    group.check_unspoiled();
+  lock_group();
+  if (group.poisoned()) {  // By the collective that this one queued behind.
+    group.lock_owner_.store({}, std::memory_order_release);
+    group.check_not_poisoned();
   }
 }
 
-Collective::~Collective() { group_.turn_.store({}, std::memory_order_release); }
+Collective::~Collective() { group_.lock_owner_.store({}, std::memory_order_release); }
 
-void Collective::take_turn() {
+void Collective::lock_group() {
   const std::thread::id self = std::this_thread::get_id();
   std::optional<Clock::time_point> start;
   for (std::thread::id holder;
-       !group_.turn_.compare_exchange_strong(holder, self, std::memory_order_acquire);
+       !group_.lock_owner_.compare_exchange_strong(holder, self, std::memory_order_acquire);
        holder = {}) {
     if (holder == self) {
-      throw Error(ErrorKind::usage, call_.name,
+      throw Error(ErrorKind::usage, signature_.name,
                   " was called inside another collective on the same "
                   "group, from a finalizer or a signal handler");
     }
     if (!start) start = Clock::now();
     if (Clock::now() - *start > caller_.timeout()) {
-      const Error late(ErrorKind::peer_timeout, call_.text(), caller_.at(),
+      const Error late(ErrorKind::peer_timeout, signature_.text(), caller_.at(),
                        " timed out behind another thread's collective on the same group");
-      group_.spoil(late);
+      group_.poison(late);
       throw Error(late);
     }
     caller_.will_block();
@@ -96,12 +96,12 @@ Records Collective::all_gather(Parts record) {
   try {
     return exchange_->all_gather(record, caller_);
   } catch (const Error& error) {
-    const Error failure(error.kind(), call_.text(), caller_.at(), " failed on rank ", group_.rank(),
-                        ": ", error.what());
-    group_.spoil(failure);
+    const Error failure(error.kind(), signature_.text(), caller_.at(), " failed on rank ",
+                        group_.rank(), ": ", error.what());
+    group_.poison(failure);
     throw Error(failure);
   } catch (...) {
-    group_.spoil(Error(ErrorKind::peer_timeout, call_.text(), " was interrupted"));
+    group_.poison(Error(ErrorKind::peer_timeout, signature_.text(), " was interrupted"));
     throw;
   }
 }
@@ -128,7 +128,8 @@ void Collective::disagree(std::string_view problem, std::string_view detail) {
 
 void Collective::explain(std::string_view problem, std::string_view detail, const Error* own) {
   const std::uint8_t own_kind = own ? static_cast<std::uint8_t>(own->kind()) : kNoError;
-  const std::string account = cat(call_.text(), caller_.at(), detail.empty() ? "" : " ", detail);
+  const std::string account =
+      cat(signature_.text(), caller_.at(), detail.empty() ? "" : " ", detail);
   const Records records = all_gather(std::array{bytes_of(own_kind), bytes_of_text(account)});
 
   ErrorKind kind = ErrorKind::asymmetry;
@@ -148,8 +149,9 @@ void Collective::explain(std::string_view problem, std::string_view detail, cons
   for (const auto& [text, ranks] : ranks_by_account) {
     lines[ranks.front()] = cat("\n  ", ranks_text(ranks), ": ", text);
   }
-  std::string message =
-      failed.empty() ? cat(problem, ":") : cat(call_.name, " failed on ", ranks_text(failed), ":");
+  std::string message = failed.empty()
+                            ? cat(problem, ":")
+                            : cat(signature_.name, " failed on ", ranks_text(failed), ":");
   for (const auto& [rank, line] : lines) message += line;
   throw Error(own ? own->kind() : kind, message);
 }

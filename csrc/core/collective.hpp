@@ -11,7 +11,7 @@
 namespace symmem {
 
 /// What a rank asks for. Every field must be equal on all ranks.
-struct Call {
+struct Signature {
   std::string_view name;
   std::optional<std::uint64_t> nbytes{};
   std::string_view dtype{};
@@ -28,13 +28,13 @@ struct Call {
 /// Each record opens with a fingerprint of the call and of the round's number. All ranks see all
 /// fingerprints, so they agree on whether to go on. If they do not, one more round carries each
 /// rank's account in words, and every rank throws; the group stays usable. A round that does not
-/// complete spoils the group.
+/// complete poisons the group.
 class Collective {
  public:
   /// The bytes that precede the payload in each record.
   static constexpr std::size_t kHeaderBytes = sizeof(std::uint64_t);
 
-  Collective(Group& group, const Call& call, Caller& caller);
+  Collective(Group& group, const Signature& signature, Caller& caller);
   Collective(const Collective&) = delete;
   Collective& operator=(const Collective&) = delete;
   ~Collective();
@@ -67,12 +67,12 @@ class Collective {
   std::uint64_t next_rendezvous_serial() noexcept { return ++group_.rendezvous_count_; }
 
  private:
-  void take_turn();
+  void lock_group();
   Records all_gather(Parts record);
   [[noreturn]] void explain(std::string_view problem, std::string_view detail, const Error* own);
 
   Group& group_;
-  Call call_;
+  Signature signature_;
   Caller& caller_;
   std::shared_ptr<Exchange> exchange_;
   std::uint64_t fingerprint_;

@@ -14,25 +14,25 @@ std::shared_ptr<Exchange> Group::exchange() const {
   return exchange_;
 }
 
-void Group::check_unspoiled() const {
-  if (!spoiled() || !cause_) return;
+void Group::check_not_poisoned() const {
+  if (!poisoned() || !cause_) return;
   throw Error(cause_->kind(), "this group takes no more collectives; create a new one. Earlier, ",
               cause_->what());
 }
 
-void Group::hear_from_peers() {
+void Group::poll_peers() {
   try {
     if (const std::shared_ptr<Exchange> open = exchange()) open->check_peers();
   } catch (const Error& error) {
-    spoil(error);
+    poison(error);
   }
 }
 
-void Group::spoil(const Error& cause) {
+void Group::poison(const Error& cause) {
   const std::scoped_lock lock(mutex_);
   if (cause_) return;
   cause_ = cause;
-  spoiled_.store(true, std::memory_order_release);
+  poisoned_.store(true, std::memory_order_release);
   if (exchange_) exchange_->abandon(cause.kind());
 }
 

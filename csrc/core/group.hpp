@@ -24,25 +24,25 @@ class Group {
   [[nodiscard]] int world_rank(int rank) const {
     return world_ranks_.at(static_cast<std::size_t>(rank));
   }
-  [[nodiscard]] bool inherited() const noexcept { return birthplace_.inherited(); }
+  [[nodiscard]] bool inherited() const noexcept { return fork_guard_.inherited(); }
   [[nodiscard]] bool closed() const { return exchange() == nullptr; }
-  [[nodiscard]] bool spoiled() const noexcept { return spoiled_.load(std::memory_order_acquire); }
+  [[nodiscard]] bool poisoned() const noexcept { return poisoned_.load(std::memory_order_acquire); }
 
   [[nodiscard]] bool lost_a_peer() const noexcept {
-    return spoiled() && cause_ && cause_->kind() == ErrorKind::peer_lost;
+    return poisoned() && cause_ && cause_->kind() == ErrorKind::peer_lost;
   }
 
   /// Null once the group is closed.
   [[nodiscard]] std::shared_ptr<Exchange> exchange() const;
 
   /// Throws if an earlier collective timed out, was interrupted or lost a peer.
-  void check_unspoiled() const;
+  void check_not_poisoned() const;
 
   /// Spoils the group here too, if a peer is known to have given up on it. Never waits.
-  void hear_from_peers();
+  void poll_peers();
 
   /// Refuses all further collectives because of `cause`, and tells the peers.
-  void spoil(const Error& cause);
+  void poison(const Error& cause);
 
   /// Leaves the group without waiting for anybody. Allocations shared in it stay valid.
   void close() noexcept;
@@ -52,16 +52,16 @@ class Group {
 
   const int rank_;
   const std::vector<int> world_ranks_;
-  Birthplace birthplace_;
+  ForkGuard fork_guard_;
 
   mutable std::mutex mutex_;  // Guards the next two; never held while waiting.
   std::shared_ptr<Exchange> exchange_;
   std::optional<Error> cause_;
-  std::atomic<bool> spoiled_{false};  // Release and acquire publish cause_, which is written once.
+  std::atomic<bool> poisoned_{false};  // Release and acquire publish cause_, which is written once.
 
   // The thread whose collective is in progress. Acquire and release hand it the exchange's state
   // and the members below.
-  std::atomic<std::thread::id> turn_;
+  std::atomic<std::thread::id> lock_owner_;
   std::vector<Bytes> payloads_;
   std::uint64_t rendezvous_count_ = 0;
 };

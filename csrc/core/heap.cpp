@@ -8,9 +8,9 @@ namespace {
 
 /// An allocation pays for looking at this many pending ones, on average.
 constexpr std::size_t kSweepBudget = 16;
-constexpr std::chrono::microseconds kGlanceInterval{100};
-constexpr int kLooksAtTheLimit = 1000;
-constexpr std::chrono::milliseconds kBetweenLooks{1};
+constexpr std::chrono::microseconds kLivenessPollInterval{100};
+constexpr int kRetriesAtTheLimit = 1000;
+constexpr std::chrono::milliseconds kRetryInterval{1};
 
 // Relaxed: the numbers only have to be unique.
 std::atomic<AllocationId> last_allocation_id{0};
@@ -74,25 +74,25 @@ Backend& Heap::open_backend() const {
   return *backend_;
 }
 
-Lease Heap::allocate(Request request, Caller& caller) {
+Lease Heap::allocate(AllocationRequest request, Caller& caller) {
   Lock lock(mutex_);
   if (options_.collective) {
     throw Error(ErrorKind::usage, "allocating on ", device(), " is collective");
   }
   if (!pending_.empty() && ++allocations_since_sweep_ * kSweepBudget >= pending_.size()) {
-    glance_at_peers();
+    poll_liveness();
     reclaim_unreachable();
   }
 
   const std::size_t size = block_size(request);
   std::optional<Block> block = reuse(request.pool, size);
   // In a loop near the limit, a slower peer is about to release what this rank needs.
-  for (int look = 0; !block && look < kLooksAtTheLimit && fits_but_for_pending(size); ++look) {
-    if (look != 0) {
+  for (int retry = 0; !block && retry < kRetriesAtTheLimit && fits_but_for_pending(size); ++retry) {
+    if (retry != 0) {
       lock.unlock();
       caller.will_block();
       caller.check_interrupt();
-      std::this_thread::sleep_for(kBetweenLooks);
+      std::this_thread::sleep_for(kRetryInterval);
       lock.lock();
     }
     sweep();
@@ -117,8 +117,9 @@ Lease Heap::allocate(Request request, Caller& caller) {
   }
 }
 
-std::size_t Heap::block_size(const Request& request) const {
-  if (request.nbytes > Request::kMaxBytes || request.pad_size > Request::kMaxBytes) {
+std::size_t Heap::block_size(const AllocationRequest& request) const {
+  if (request.nbytes > AllocationRequest::kMaxBytes ||
+      request.pad_size > AllocationRequest::kMaxBytes) {
     throw Error(ErrorKind::out_of_memory, "no machine holds ", bytes_text(request.nbytes));
   }
   // Never empty, so that even an allocation with no elements and no pad has its own address.
@@ -151,7 +152,7 @@ std::optional<Block> Heap::reuse(PoolId pool, std::size_t size) noexcept {
   return registry_.remove(*previous);
 }
 
-Allocation& Heap::adopt(Request&& request, const Block& block) {
+Allocation& Heap::adopt(AllocationRequest&& request, const Block& block) {
   // A release must not allocate, so its place in pending_ is made here.
   if (const std::size_t needed = registry_.size() + 1; pending_.capacity() < needed) {
     pending_.reserve(2 * needed);
@@ -191,7 +192,7 @@ void Heap::end_lease(Allocation& allocation) noexcept {
 
   registry_.move_to(State::pending, allocation);
   if (!cache_of(allocation.pool)) allocation.pool = 0;
-  if (!allocation.rendezvous.empty()) glance_at_peers();
+  if (!allocation.rendezvous.empty()) poll_liveness();
   // Our own block first: a peer that sees its counterpart let go finds the whole release done.
   backend_->release(allocation.block, keeps(allocation));
   for (const auto& rendezvous : allocation.rendezvous) rendezvous->mapping->let_go();
@@ -229,10 +230,10 @@ void Heap::sweep() noexcept {
 }
 
 /// Looking for deaths takes a system call, which a tight loop should not pay every time.
-void Heap::glance_at_peers() noexcept {
+void Heap::poll_liveness() noexcept {
   const Clock::time_point now = Clock::now();
-  if (now - last_glance_ < kGlanceInterval) return;
-  last_glance_ = now;
+  if (now - last_liveness_poll_ < kLivenessPollInterval) return;
+  last_liveness_poll_ = now;
   backend_->notice_deaths();
 }
 
@@ -248,19 +249,20 @@ PoolId Heap::add_pool() {
   return pool;
 }
 
-void Heap::empty_pool(PoolId pool, Cache::Wish wish) noexcept {
+void Heap::empty_pool(PoolId pool, Cache::PendingAction action) noexcept {
   if (inherited()) return;
   const Lock lock(mutex_);
-  if (Cache* cache = cache_of(pool)) cache->wish = wish;
-  grant_pool_wishes();
+  if (Cache* cache = cache_of(pool)) cache->pending_action = action;
+  run_pending_pool_actions();
 }
 
-void Heap::grant_pool_wishes() noexcept {
+void Heap::run_pending_pool_actions() noexcept {
   if (pools_frozen_ != 0) return;
   for (auto entry = caches_.begin(); entry != caches_.end();) {
     auto& [pool, cache] = *entry;
-    const Cache::Wish wish = std::exchange(cache.wish, Cache::Wish::none);
-    if (wish != Cache::Wish::none) {
+    const Cache::PendingAction action =
+        std::exchange(cache.pending_action, Cache::PendingAction::none);
+    if (action != Cache::PendingAction::none) {
       // A cached block goes back to pending, without its pool, and leaves as any other does.
       cache.drain([this](Allocation& cached) {
         registry_.move_to(State::pending, cached);
@@ -272,7 +274,7 @@ void Heap::grant_pool_wishes() noexcept {
         backend_->release(pending->block, keeps(*pending));
       }
     }
-    entry = wish == Cache::Wish::drop ? caches_.erase(entry) : std::next(entry);
+    entry = action == Cache::PendingAction::drop ? caches_.erase(entry) : std::next(entry);
   }
   sweep();
 }

@@ -28,7 +28,7 @@ struct HeapOptions {
   bool collective = false;  ///< Whether blocks are reserved and freed by agreement of the world.
 };
 
-struct Request {
+struct AllocationRequest {
   /// Larger sizes are refused before any arithmetic could overflow.
   static constexpr std::size_t kMaxBytes = std::size_t{1} << 62U;
 
@@ -63,7 +63,7 @@ class Heap {
   [[nodiscard]] std::string_view device_type() const noexcept {
     return std::string_view(device()).substr(0, device().find(':'));
   }
-  [[nodiscard]] bool inherited() const noexcept { return birthplace_.inherited(); }
+  [[nodiscard]] bool inherited() const noexcept { return fork_guard_.inherited(); }
 
   void open(std::shared_ptr<Backend> backend, const HeapOptions& options);
 
@@ -82,10 +82,10 @@ class Heap {
 
   /// Allocates without communicating; not for a collective heap. If only pending blocks stand
   /// between the request and the limit, their sharers get a second to release them.
-  Lease allocate(Request request, Caller& caller);
+  Lease allocate(AllocationRequest request, Caller& caller);
 
   /// Allocates in a collective heap, together with all ranks of `world`.
-  Lease allocate(Request request, const std::shared_ptr<Group>& world, Caller& caller);
+  Lease allocate(AllocationRequest request, const std::shared_ptr<Group>& world, Caller& caller);
 
   /// Collective. Reclaims, on every rank, what all sharers had released.
   void collect(const std::shared_ptr<Group>& world, Caller& caller);
@@ -136,42 +136,42 @@ class Heap {
   // heap.cpp. All but the first three need the mutex.
   void end_lease(Allocation& allocation) noexcept;
   PoolId add_pool();
-  void empty_pool(PoolId pool, Cache::Wish wish) noexcept;
-  void grant_pool_wishes() noexcept;
+  void empty_pool(PoolId pool, Cache::PendingAction action) noexcept;
+  void run_pending_pool_actions() noexcept;
   Backend& open_backend() const;
-  std::size_t block_size(const Request& request) const;
+  std::size_t block_size(const AllocationRequest& request) const;
   bool fits_but_for_pending(std::size_t size) const noexcept;
   void check_limit(std::size_t size) const;
   Cache* cache_of(PoolId pool) noexcept;
   std::optional<Block> reuse(PoolId pool, std::size_t size) noexcept;
-  Allocation& adopt(Request&& request, const Block& block);
+  Allocation& adopt(AllocationRequest&& request, const Block& block);
   Lease lease_if_active(Allocation* allocation);
   bool keeps(const Allocation& allocation) const noexcept;
   std::optional<Block> reclaim(Allocation& allocation) noexcept;
   bool reclaim_if_unreachable(Allocation& allocation) noexcept;
   void sweep() noexcept;
-  void glance_at_peers() noexcept;
+  void poll_liveness() noexcept;
   void reclaim_unreachable() noexcept;
 
   // heap_reports.cpp. These need the mutex.
-  Error out_of_memory(const Request& request, const Error& cause) const;
+  Error out_of_memory(const AllocationRequest& request, const Error& cause) const;
   Snapshot describe(const Allocation& allocation) const;
   std::vector<int> holders(const Allocation& pending) const;
 
   // heap_agreement.cpp. These take the mutex themselves.
   void make_room(std::size_t size);
-  Vote own_vote(const Request* request);
+  Vote own_vote(const AllocationRequest* request);
   bool agree(Collective& collective, const Vote& own);
   std::vector<Block> apply(const Vote& own, std::vector<Vote> votes);
 
-  Birthplace birthplace_;
+  ForkGuard fork_guard_;
   mutable std::mutex mutex_;
   std::shared_ptr<Backend> backend_;  // Shared only with calls in progress outside the mutex.
   HeapOptions options_;
   Registry registry_;
   std::vector<Allocation*> pending_;
   std::size_t allocations_since_sweep_ = 0;
-  Clock::time_point last_glance_;
+  Clock::time_point last_liveness_poll_;
   std::unordered_map<PoolId, Cache> caches_;
 
   // Only in a collective heap.

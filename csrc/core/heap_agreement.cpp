@@ -50,7 +50,7 @@ class Heap::FrozenPools {
   ~FrozenPools() {
     const Lock lock(heap_.mutex_);
     --heap_.pools_frozen_;
-    heap_.grant_pool_wishes();
+    heap_.run_pending_pool_actions();
   }
 
  private:
@@ -71,7 +71,8 @@ bool Heap::bound_elsewhere(const Group& world) const {
   return world_ && world_.get() != &world;
 }
 
-Lease Heap::allocate(Request request, const std::shared_ptr<Group>& world, Caller& caller) {
+Lease Heap::allocate(AllocationRequest request, const std::shared_ptr<Group>& world,
+                     Caller& caller) {
   // The turn is held to the end, so that the back end's collectives keep the agreed order.
   Collective collective(*world, {.name = "empty", .nbytes = request.nbytes}, caller);
   const auto [backend, size] = collective.attempt([&] {
@@ -147,7 +148,7 @@ void Heap::make_room(std::size_t size) {
   backend->make_room(size);
 }
 
-Heap::Vote Heap::own_vote(const Request* request) {
+Heap::Vote Heap::own_vote(const AllocationRequest* request) {
   const Lock lock(mutex_);
   Vote vote;
   if (request) {

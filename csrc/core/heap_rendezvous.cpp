@@ -1,6 +1,6 @@
 // How allocations come to be shared, and how their groups divide the signal pad.
 //
-// A first rendezvous takes two rounds. In the first, ranks compare sizes and swap tickets. Each
+// A first rendezvous takes two rounds. In the first, ranks compare sizes and swap keys. Each
 // then maps its counterparts, which may fail locally; the second round makes that one verdict, and
 // keeps every owner's allocation active until all sharers hold it.
 #include <algorithm>
@@ -11,29 +11,29 @@ namespace symmem {
 namespace {
 
 /// Small enough to share a cache line with the stamp of its round.
-struct Offer {
+struct RendezvousRecord {
   std::uint64_t terms = 0;
-  Ticket ticket;
+  RemoteKey key;
 };
 
 /// The pad words of a channel, in torch's layout: one for each rank.
-struct Words {
+struct ChannelRange {
   std::size_t first;
   std::size_t end;
 
-  Words(const Rendezvous& rendezvous, std::size_t channel)
+  ChannelRange(const Rendezvous& rendezvous, std::size_t channel)
       : first(channel * rendezvous.mapping->pads.size()),
         end(first + rendezvous.mapping->pads.size()) {}
 };
 
 void check_no_clash(const Allocation& allocation, const Rendezvous& own, std::size_t channel) {
-  const Words wanted(own, channel);
+  const ChannelRange wanted(own, channel);
   std::size_t end_of_used = 0;
   std::optional<std::pair<std::size_t, int>> clash;
   for (const auto& other : allocation.rendezvous) {
     if (other.get() == &own || other->group->closed()) continue;
     for (const std::size_t theirs : other->channels) {
-      const Words used(*other, theirs);
+      const ChannelRange used(*other, theirs);
       end_of_used = std::max(end_of_used, used.end);
       if (used.first < wanted.end && wanted.first < used.end)
         clash = {theirs, other->group->size()};
@@ -86,36 +86,36 @@ const Rendezvous& Heap::rendezvous(const Lease& lease, const std::shared_ptr<Gro
   Allocation& allocation = *lease.allocation_;
   const std::shared_ptr<Backend> backend = this->backend();
   Block block;
-  const Offer offer = collective.attempt([&] {
+  const RendezvousRecord own = collective.attempt([&] {
     Lock lock(mutex_);
-    const Ticket ticket = backend->share(allocation.block, keeps(allocation));
+    const RemoteKey key = backend->share(allocation.block, keeps(allocation));
     block = allocation.block;
     // Nothing can reach the pad before the first rendezvous, so that is when it is cleared.
     if (!block.zeroed && allocation.rendezvous.empty()) {
       lock.unlock();
       backend->zero(block.base + allocation.pad_offset(), allocation.pad_size, collective.caller());
     }
-    return Offer{allocation.terms(), ticket};
+    return RendezvousRecord{allocation.terms(), key};
   });
 
-  std::vector<Ticket> tickets;
-  tickets.reserve(static_cast<std::size_t>(group->size()));
-  for (const Bytes record : collective.round(bytes_of(offer))) {
-    const auto theirs = peek<Offer>(record);
-    if (theirs.terms != offer.terms) {
+  std::vector<RemoteKey> keys;
+  keys.reserve(static_cast<std::size_t>(group->size()));
+  for (const Bytes record : collective.round(bytes_of(own))) {
+    const auto theirs = peek<RendezvousRecord>(record);
+    if (theirs.terms != own.terms) {
       collective.disagree(
           "the tensors are not counterparts",
           cat("on ", allocation.nbytes, " bytes with a signal pad of ", allocation.pad_size,
               allocation.serial == 0 ? "" : cat(", allocation ", allocation.serial), ", from ",
               allocation.origin.site));
     }
-    tickets.push_back(theirs.ticket);
+    keys.push_back(theirs.key);
   }
   auto joined = std::make_unique<Rendezvous>();
   joined->group = group;
   joined->provisional = provisional;
   joined->mapping = collective.attempt([&] {
-    return backend->map(block, allocation.pad_offset(), *group, tickets, collective.caller());
+    return backend->map(block, allocation.pad_offset(), *group, keys, collective.caller());
   });
   collective.round();
   joined->serial = collective.next_rendezvous_serial();

@@ -5,7 +5,7 @@
 
 namespace symmem {
 
-Error Heap::out_of_memory(const Request& request, const Error& cause) const {
+Error Heap::out_of_memory(const AllocationRequest& request, const Error& cause) const {
   if (cause.kind() != ErrorKind::out_of_memory) return cause;
   constexpr std::size_t kSitesInOutOfMemory = 5;
   struct Holder {

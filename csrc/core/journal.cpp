@@ -13,7 +13,7 @@ constexpr std::size_t kIdlersKept = 256;
 /// Levels are thinned in runs of this many, to the lowest and the highest.
 constexpr std::size_t kRun = 4;
 
-double waste(const Life& life) noexcept {
+double waste(const Lifetime& life) noexcept {
   const std::uint64_t idle = life.released.value_or(life.used).step - life.used.step;
   return static_cast<double>(life.nbytes) * static_cast<double>(idle);
 }
@@ -24,9 +24,9 @@ Moment Journal::now() const noexcept {
   return {std::chrono::nanoseconds(Clock::now().time_since_epoch()).count(), steps_};
 }
 
-void Journal::step(std::span<const LifeId> used, Use use) noexcept {
+void Journal::step(std::span<const BufferId> used, Use use) noexcept {
   ++steps_;
-  for (const LifeId id : used) {
+  for (const BufferId id : used) {
     if (const auto found = active_.find(id); found != active_.end()) {
       found->second.used = now();
       found->second.last_use = use;
@@ -34,26 +34,26 @@ void Journal::step(std::span<const LifeId> used, Use use) noexcept {
   }
 }
 
-void Journal::begin(Life life) {
+void Journal::begin(Lifetime life) {
   life.born = life.used = now();
-  const LifeId id = life.id;
-  const Life& begun = active_.emplace(id, std::move(life)).first->second;
+  const BufferId id = life.id;
+  const Lifetime& begun = active_.emplace(id, std::move(life)).first->second;
   if (id >= 0) return;
   level_.ordinary += begun.nbytes;
   level_changed();
 }
 
-void Journal::resize(LifeId id, std::size_t nbytes) {
+void Journal::resize(BufferId id, std::size_t nbytes) {
   const auto found = active_.find(id);
   if (id >= 0 || found == active_.end()) return;
   level_.ordinary += nbytes - std::exchange(found->second.nbytes, nbytes);
   level_changed();
 }
 
-void Journal::end(LifeId id) {
+void Journal::end(BufferId id) {
   auto entry = active_.extract(id);
   if (!entry) return;
-  Life& life = entry.mapped();
+  Lifetime& life = entry.mapped();
   life.released = now();
   if (id < 0) {
     level_.ordinary -= life.nbytes;
@@ -95,7 +95,7 @@ void Journal::thin_levels() noexcept {
   levels_.erase(kept, run);
 }
 
-void Journal::retire(Life life) {
+void Journal::retire(Lifetime life) {
   released_.push_back(std::move(life));
   if (released_.size() <= capacity_) return;
   idlers_.push_back(std::move(released_.front()));
@@ -115,7 +115,7 @@ Summary Journal::summary() const {
   summary.lives = idlers_;
   summary.lives.insert(summary.lives.end(), released_.begin(), released_.end());
   for (const auto& [id, life] : active_) summary.lives.push_back(life);
-  std::ranges::sort(summary.lives, {}, [](const Life& life) { return life.born.nanoseconds; });
+  std::ranges::sort(summary.lives, {}, [](const Lifetime& life) { return life.born.nanoseconds; });
   return summary;
 }
 

@@ -11,7 +11,7 @@
 namespace symmem {
 
 /// An AllocationId, or a negative number for the storage of an ordinary tensor.
-using LifeId = std::int64_t;
+using BufferId = std::int64_t;
 
 struct Moment {
   std::int64_t nanoseconds = 0;  ///< Of the steady clock.
@@ -25,8 +25,8 @@ struct Use {
 };
 
 /// One buffer, from its allocation to its release.
-struct Life {
-  LifeId id = 0;
+struct Lifetime {
+  BufferId id = 0;
   std::size_t nbytes = 0;
   std::string device{};
   Origin origin{};
@@ -52,7 +52,7 @@ struct Summary {
   std::size_t peak_active = 0;
   std::size_t peak_reserved = 0;
   std::size_t dropped = 0;  ///< Lives that are no longer in `lives`.
-  std::vector<Life> lives{};
+  std::vector<Lifetime> lives{};
   std::vector<Level> levels{};
 };
 
@@ -64,12 +64,12 @@ class Journal {
   explicit Journal(std::size_t capacity) noexcept : capacity_(capacity) {}
 
   /// Counts a step, in which these buffers were used. Ids that it does not know are passed over.
-  void step(std::span<const LifeId> used, Use use) noexcept;
+  void step(std::span<const BufferId> used, Use use) noexcept;
 
   /// These change only the ordinary level; `set_symmetric` gives the other two.
-  void begin(Life life);
-  void resize(LifeId id, std::size_t nbytes);
-  void end(LifeId id);
+  void begin(Lifetime life);
+  void resize(BufferId id, std::size_t nbytes);
+  void end(BufferId id);
 
   void set_symmetric(std::size_t active, std::size_t reserved);
 
@@ -79,15 +79,15 @@ class Journal {
   [[nodiscard]] Moment now() const noexcept;
   void level_changed();
   void thin_levels() noexcept;
-  void retire(Life life);
+  void retire(Lifetime life);
 
   const std::size_t capacity_;
   std::uint64_t steps_ = 0;
   Level level_;
   Summary figures_;  // Only its peaks and `dropped`.
-  std::unordered_map<LifeId, Life> active_;
-  std::deque<Life> released_;
-  std::vector<Life> idlers_;  // A heap, with the mildest on top.
+  std::unordered_map<BufferId, Lifetime> active_;
+  std::deque<Lifetime> released_;
+  std::vector<Lifetime> idlers_;  // A heap, with the mildest on top.
   std::vector<Level> levels_;
 };
 

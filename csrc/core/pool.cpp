@@ -32,8 +32,8 @@ void Cache::erase(const Allocation& allocation) noexcept {
 
 MemPool::MemPool(Heap& heap) : heap_(heap), id_(heap.add_pool()) {}
 
-MemPool::~MemPool() { heap_.empty_pool(id_, Cache::Wish::drop); }
+MemPool::~MemPool() { heap_.empty_pool(id_, Cache::PendingAction::drop); }
 
-void MemPool::empty_cache() const { heap_.empty_pool(id_, Cache::Wish::empty); }
+void MemPool::empty_cache() const { heap_.empty_pool(id_, Cache::PendingAction::empty); }
 
 }  // namespace symmem

@@ -34,7 +34,11 @@ class Cache {
   std::uint64_t serial = 0;
 
   /// What the user has asked for and the heap has yet to do.
-  enum class Wish : std::uint8_t { none, empty, drop } wish = Wish::none;
+  enum class PendingAction : std::uint8_t {
+    none,
+    empty,
+    drop
+  } pending_action = PendingAction::none;
 
  private:
   std::map<std::size_t, std::vector<Allocation*>> by_size_;

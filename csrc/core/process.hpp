@@ -7,9 +7,9 @@ namespace symmem {
 
 /// An inherited object describes the parent's memory, and its mutexes may be locked for ever, so
 /// the child must leave it alone.
-class Birthplace {
+class ForkGuard {
  public:
-  Birthplace() noexcept;
+  ForkGuard() noexcept;
 
   [[nodiscard]] bool inherited() const noexcept {
     return forks_at_birth_ != forks.load(std::memory_order_relaxed);

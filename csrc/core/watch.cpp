@@ -12,7 +12,7 @@ class Watch::Hub final : public Observer {
     // Release and acquire publish a hub. An inherited one is abandoned: its mutex may be locked.
     static std::atomic<Hub*> current{nullptr};
     Hub* known = current.load(std::memory_order_acquire);
-    if (known && !known->birthplace_.inherited()) return *known;
+    if (known && !known->fork_guard_.inherited()) return *known;
     auto fresh = std::make_unique<Hub>();
     const bool first =
         current.compare_exchange_strong(known, fresh.get(), std::memory_order_acq_rel);
@@ -33,7 +33,7 @@ class Watch::Hub final : public Observer {
 
   void changed(const std::string& device, const Allocation& allocation,
                const Stats& stats) noexcept override {
-    if (birthplace_.inherited()) return;
+    if (fork_guard_.inherited()) return;
     const std::lock_guard lock(mutex_);
     for (Watch* watch : watches_) {
       try {
@@ -44,7 +44,7 @@ class Watch::Hub final : public Observer {
   }
 
  private:
-  Birthplace birthplace_;
+  ForkGuard fork_guard_;
   std::mutex mutex_;
   std::vector<Watch*> watches_;
 };
@@ -62,7 +62,7 @@ void Watch::seed(const std::string& device, const Stats& stats) {
 
 void Watch::changed(const std::string& device, const Allocation& allocation, const Stats& stats) {
   edit([&](Journal& journal) {
-    const auto id = static_cast<LifeId>(allocation.id);
+    const auto id = static_cast<BufferId>(allocation.id);
     if (allocation.state != State::active) {
       journal.end(id);
     } else if (!allocation.internal) {
@@ -84,13 +84,13 @@ void Watch::add_up_devices() {
 }
 
 void Watch::close() noexcept {
-  if (birthplace_.inherited()) return;
+  if (fork_guard_.inherited()) return;
   hub_.remove(*this);
   edit([this](Journal&) { closed_at_ = Clock::now(); });
 }
 
 Summary Watch::summary() const {
-  if (birthplace_.inherited()) return {};
+  if (fork_guard_.inherited()) return {};
   const std::lock_guard lock(mutex_);
   Summary summary = journal_.summary();
   if (closed_at_) {

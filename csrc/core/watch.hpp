@@ -27,7 +27,7 @@ class Watch {
   /// Calls `edit` with the journal, unless the Watch is closed. It must not touch a heap.
   template <class Edit>
   void edit(const Edit& edit) {
-    if (birthplace_.inherited()) return;
+    if (fork_guard_.inherited()) return;
     const std::lock_guard lock(mutex_);
     if (!closed_at_) edit(journal_);
   }
@@ -47,7 +47,7 @@ class Watch {
   void changed(const std::string& device, const Allocation& allocation, const Stats& stats);
   void add_up_devices();
 
-  Birthplace birthplace_;
+  ForkGuard fork_guard_;
   Hub& hub_;
   mutable std::mutex mutex_;  // Taken after a heap's and the hub's, never before.
   Journal journal_;

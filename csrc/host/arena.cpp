@@ -19,7 +19,7 @@ void Arena::make_room(std::size_t size) {
   const std::size_t wanted = std::clamp(in_use_ / 2, kSmallestSegment, kLargestSurplus);
   const std::size_t length = round_up(std::max(size, wanted), page_size());
   file_.grow_to(end_ + length);
-  segments_.emplace(end_, Segment{end_, std::make_unique<Window>(file_, end_, length)});
+  segments_.emplace(end_, Segment{end_, std::make_unique<MappedRange>(file_, end_, length)});
   add_free(end_, length);
   // The gap keeps free ranges of different segments from ever being neighbours.
   end_ += length + page_size();
@@ -78,9 +78,9 @@ void Arena::reshape_free(Free::iterator range, std::size_t offset, std::size_t s
 }
 
 void Arena::retire_idle_segments() noexcept {
-  std::erase_if(segments_, [this](const auto& entry) {
-    const auto range = free_.find(entry.first);
-    if (range == free_.end() || range->second != entry.second.size()) return false;
+  std::erase_if(segments_, [this](const auto& row) {
+    const auto range = free_.find(row.first);
+    if (range == free_.end() || range->second != row.second.size()) return false;
     remove_free(range);
     return true;
   });

@@ -16,9 +16,9 @@ class Arena {
  public:
   struct Segment {
     std::size_t offset;
-    std::unique_ptr<Window> window;
+    std::unique_ptr<MappedRange> mapped;
 
-    [[nodiscard]] std::size_t size() const noexcept { return window->size(); }
+    [[nodiscard]] std::size_t size() const noexcept { return mapped->size(); }
   };
 
   /// Uses `file` from `begin` on.
@@ -27,7 +27,7 @@ class Arena {
   /// Ensures a free range of `size` bytes.
   void make_room(std::size_t size);
 
-  /// Returns the offset of a range. Call `make_room` first.
+  /// Returns the offset of a range. Signature `make_room` first.
   std::size_t take(std::size_t size);
   void give_back(std::size_t offset, std::size_t size);
 

@@ -2,7 +2,7 @@
 
 #include <bit>
 
-#include "host/board.hpp"
+#include "host/exchange.hpp"
 
 namespace symmem::host {
 namespace {
@@ -10,22 +10,22 @@ namespace {
 /// Asking the kernel what it has left costs more than a small block is worth.
 constexpr std::size_t kAskKernelFrom = std::size_t{64} << 20U;
 
-// A block's cookie: its offset in the file, and its ledger entry plus one while it is shared.
+// A block's cookie: its offset in the file, and its holder table row plus one while it is shared.
 std::size_t offset_of(const Block& block) noexcept { return block.cookie[0]; }
 
-std::optional<std::uint32_t> entry_of(const Block& block) noexcept {
+std::optional<std::uint32_t> row_of(const Block& block) noexcept {
   if (block.cookie[1] == 0) return std::nullopt;
   return static_cast<std::uint32_t>(block.cookie[1] - 1);
 }
 
 /// Runs `step` again, with more address space, if it runs out of memory.
 template <class Step>
-auto with_second_chance(Node& node, const Step& step) {
+auto with_second_chance(Endpoint& endpoint, const Step& step) {
   try {
     return step();
   } catch (const Error& error) {
     if (error.kind() != ErrorKind::out_of_memory) throw;
-    node.trim();
+    endpoint.trim();
     return step();
   }
 }
@@ -40,11 +40,11 @@ std::vector<int> HostMapping::holders() const {
   return ranks;
 }
 
-HostBackend::HostBackend(std::shared_ptr<Node> node, std::size_t machine_bytes)
-    : node_(std::move(node)),
-      ledger_(node_->ledger()),
+HostBackend::HostBackend(std::shared_ptr<Endpoint> endpoint, std::size_t machine_bytes)
+    : endpoint_(std::move(endpoint)),
+      holder_table_(endpoint_->holder_table()),
       machine_bytes_(machine_bytes),
-      arena_(ledger_.file(), std::max(Ledger::kBytes, ledger_.file().size())) {}
+      arena_(holder_table_.file(), std::max(HolderTable::kBytes, holder_table_.file().size())) {}
 
 std::size_t HostBackend::heap_bytes() const noexcept {
   const std::scoped_lock lock(mutex_);
@@ -63,7 +63,7 @@ void HostBackend::make_room(std::size_t size) {
                   " available");
     }
   }
-  with_second_chance(*node_, [&] { arena_.make_room(size); });
+  with_second_chance(*endpoint_, [&] { arena_.make_room(size); });
 }
 
 Block HostBackend::reserve(std::size_t size) {
@@ -71,23 +71,23 @@ Block HostBackend::reserve(std::size_t size) {
   arena_.make_room(size);
   const std::size_t offset = arena_.take(size);
   try {
-    if (commit_eagerly_) ledger_.file().commit(offset, size);
+    if (commit_eagerly_) holder_table_.file().commit(offset, size);
   } catch (const Error&) {
     arena_.give_back(offset, size);
     throw;
   }
   const Arena::Segment& segment = arena_.segment_at(offset);
-  return {.base = segment.window->base() + (offset - segment.offset),
+  return {.base = segment.mapped->base() + (offset - segment.offset),
           .size = size,
           .zeroed = true,
           .cookie = {offset, 0}};
 }
 
 void HostBackend::free(const Block& block) noexcept {
-  const std::optional<std::uint32_t> entry = entry_of(block);
-  if (!entry || !ledger_.pages_returned(*entry))
-    ledger_.file().discard(offset_of(block), block.size);
-  if (entry) close_entry(*entry);
+  const std::optional<std::uint32_t> row = row_of(block);
+  if (!row || !holder_table_.pages_returned(*row))
+    holder_table_.file().discard(offset_of(block), block.size);
+  if (row) close_row(*row);
   const std::scoped_lock lock(mutex_);
   try {
     arena_.give_back(offset_of(block), block.size);
@@ -100,54 +100,55 @@ void HostBackend::zero(std::byte* begin, std::size_t size, Caller& /*caller*/) {
   std::memset(begin, 0, size);
 }
 
-Ticket HostBackend::share(Block& block, bool keep) {
+RemoteKey HostBackend::share(Block& block, bool keep) {
   const std::scoped_lock lock(mutex_);
-  std::uint32_t entry = 0;
-  if (const auto opened = entry_of(block)) {
-    entry = *opened;
+  std::uint32_t row = 0;
+  if (const auto opened = row_of(block)) {
+    row = *opened;
   } else {
-    if (spare_entries_.empty()) {
-      if (entries_used_ == Ledger::kEntries) {
-        throw Error(ErrorKind::out_of_memory, "a rank can share at most ", Ledger::kEntries,
+    if (spare_rows_.empty()) {
+      if (rows_used_ == HolderTable::kRows) {
+        throw Error(ErrorKind::out_of_memory, "a rank can share at most ", HolderTable::kRows,
                     " allocations at a time");
       }
-      // Room for every entry, so that closing one never allocates.
-      if (spare_entries_.capacity() <= entries_used_)
-        spare_entries_.reserve(2 * (entries_used_ + std::size_t{1}));
-      spare_entries_.push_back(entries_used_++);
+      // Room for every row, so that closing one never allocates.
+      if (spare_rows_.capacity() <= rows_used_)
+        spare_rows_.reserve(2 * (rows_used_ + std::size_t{1}));
+      spare_rows_.push_back(rows_used_++);
     }
-    entry = spare_entries_.back();
-    spare_entries_.pop_back();
-    ledger_.open(entry, offset_of(block), block.size, keep);
-    block.cookie[1] = entry + std::uint64_t{1};
+    row = spare_rows_.back();
+    spare_rows_.pop_back();
+    holder_table_.open(row, offset_of(block), block.size, keep);
+    block.cookie[1] = row + std::uint64_t{1};
   }
   const Arena::Segment& segment = arena_.segment_at(offset_of(block));
-  return std::bit_cast<Ticket>(
-      Location{segment.offset, segment.size(), offset_of(block), entry, ledger_.generation(entry)});
+  return std::bit_cast<RemoteKey>(Location{segment.offset, segment.size(), offset_of(block), row,
+                                           holder_table_.generation(row)});
 }
 
 std::unique_ptr<Mapping> HostBackend::map(const Block& block, std::size_t pad_offset,
-                                          const Group& group, std::span<const Ticket> tickets,
+                                          const Group& group, std::span<const RemoteKey> keys,
                                           Caller& /*caller*/) {
   const std::shared_ptr<Exchange> exchange = group.exchange();
-  const auto* board = dynamic_cast<const Board*>(exchange.get());
-  if (!board && group.size() > 1) {
+  const auto* shared = dynamic_cast<const SharedMemoryExchange*>(exchange.get());
+  if (!shared && group.size() > 1) {
     throw Error(ErrorKind::backend_unavailable,
                 "symmetric CPU memory needs all ranks of the group on one host (and at most ",
-                Ledger::kSeats, " of them), but these are on different hosts");
+                HolderTable::kSlots, " of them), but these are on different hosts");
   }
-  const auto own = std::bit_cast<Location>(tickets[static_cast<std::size_t>(group.rank())]);
+  const auto own = std::bit_cast<Location>(keys[static_cast<std::size_t>(group.rank())]);
   auto mapping = std::make_unique<HostMapping>(
-      board ? board->roster() : std::make_shared<const Roster>(Roster{node_, {nullptr}}),
-      own.entry);
-  mapping->buffers.reserve(tickets.size());
-  mapping->pads.reserve(tickets.size());
-  mapping->holds_.reserve(tickets.size() - 1);
-  for (std::size_t rank = 0; rank < tickets.size(); ++rank) {
+      shared ? shared->local_ranks()
+             : std::make_shared<const LocalRanks>(LocalRanks{endpoint_, {nullptr}}),
+      own.row);
+  mapping->buffers.reserve(keys.size());
+  mapping->pads.reserve(keys.size());
+  mapping->holds_.reserve(keys.size() - 1);
+  for (std::size_t rank = 0; rank < keys.size(); ++rank) {
     std::byte* base = block.base;
-    if (Peer* peer = mapping->roster_->peers[rank].get()) {
-      mapping->holds_.push_back(with_second_chance(*node_, [&] {
-        return Hold(*peer, node_->id(), std::bit_cast<Location>(tickets[rank]));
+    if (Peer* peer = mapping->local_ranks_->peers[rank].get()) {
+      mapping->holds_.push_back(with_second_chance(*endpoint_, [&] {
+        return Hold(*peer, endpoint_->id(), std::bit_cast<Location>(keys[rank]));
       }));
       base = mapping->holds_.back().base();
     }
@@ -160,22 +161,22 @@ std::unique_ptr<Mapping> HostBackend::map(const Block& block, std::size_t pad_of
 }
 
 void HostBackend::release(Block& block, bool keep) noexcept {
-  if (const auto entry = entry_of(block)) ledger_.release(*entry, keep);
+  if (const auto row = row_of(block)) holder_table_.release(*row, keep);
 }
 
 bool HostBackend::unreachable(const Block& block) const noexcept {
-  const auto entry = entry_of(block);
-  return !entry || ledger_.holders(*entry) == 0;
+  const auto row = row_of(block);
+  return !row || holder_table_.holders(*row) == 0;
 }
 
 void HostBackend::recycle(Block& block) noexcept {
-  if (const auto entry = entry_of(block)) close_entry(*entry);
+  if (const auto row = row_of(block)) close_row(*row);
   block.cookie[1] = 0;
 }
 
-void HostBackend::close_entry(std::uint32_t entry) noexcept {
+void HostBackend::close_row(std::uint32_t row) noexcept {
   const std::scoped_lock lock(mutex_);
-  spare_entries_.push_back(entry);
+  spare_rows_.push_back(row);
 }
 
 }  // namespace symmem::host

@@ -5,44 +5,45 @@
 
 #include "core/backend.hpp"
 #include "host/arena.hpp"
-#include "host/node.hpp"
+#include "host/endpoint.hpp"
 
 namespace symmem::host {
 
 class HostMapping final : public Mapping {
  public:
-  HostMapping(std::shared_ptr<const Roster> roster, std::uint32_t own_entry) noexcept
-      : roster_(std::move(roster)), own_entry_(own_entry) {}
+  HostMapping(std::shared_ptr<const LocalRanks> local_ranks, std::uint32_t own_row) noexcept
+      : local_ranks_(std::move(local_ranks)), own_row_(own_row) {}
 
   void let_go() noexcept override { holds_.clear(); }
   [[nodiscard]] std::vector<int> holders() const override;
 
   /// Null for this rank itself.
   [[nodiscard]] const Peer* peer(std::size_t rank) const noexcept {
-    return roster_->peers[rank].get();
+    return local_ranks_->peers[rank].get();
   }
   [[nodiscard]] Doorbell& doorbell(std::size_t rank) const noexcept {
-    return (peer(rank) ? peer(rank)->ledger() : roster_->node->ledger()).doorbell();
+    return (peer(rank) ? peer(rank)->holder_table() : local_ranks_->endpoint->holder_table())
+        .doorbell();
   }
 
   /// Whether another rank has released its counterpart.
   [[nodiscard]] bool released_by(std::size_t rank) const noexcept {
-    return peer(rank) &&
-           (roster_->node->ledger().holders(own_entry_) & bit(peer(rank)->seat())) == 0;
+    return peer(rank) && (local_ranks_->endpoint->holder_table().holders(own_row_) &
+                          bit(peer(rank)->slot())) == 0;
   }
 
  private:
   friend class HostBackend;
 
-  std::shared_ptr<const Roster> roster_;
-  std::uint32_t own_entry_;
+  std::shared_ptr<const LocalRanks> local_ranks_;
+  std::uint32_t own_row_;
   std::vector<Hold> holds_;
 };
 
 class HostBackend final : public Backend {
  public:
   /// `machine_bytes` is all the memory that this process may use.
-  HostBackend(std::shared_ptr<Node> node, std::size_t machine_bytes);
+  HostBackend(std::shared_ptr<Endpoint> endpoint, std::size_t machine_bytes);
 
   [[nodiscard]] std::size_t granule() const noexcept override { return page_size_; }
   [[nodiscard]] std::size_t heap_bytes() const noexcept override;
@@ -50,27 +51,27 @@ class HostBackend final : public Backend {
   Block reserve(std::size_t size) override;
   void free(const Block& block) noexcept override;
   void zero(std::byte* begin, std::size_t size, Caller& caller) override;
-  Ticket share(Block& block, bool keep) override;
+  RemoteKey share(Block& block, bool keep) override;
   std::unique_ptr<Mapping> map(const Block& block, std::size_t pad_offset, const Group& group,
-                               std::span<const Ticket> tickets, Caller& caller) override;
+                               std::span<const RemoteKey> keys, Caller& caller) override;
   void release(Block& block, bool keep) noexcept override;
-  void notice_deaths() noexcept override { node_->notice_deaths(); }
+  void notice_deaths() noexcept override { endpoint_->notice_deaths(); }
   [[nodiscard]] bool unreachable(const Block& block) const noexcept override;
   void recycle(Block& block) noexcept override;
 
  private:
-  void close_entry(std::uint32_t entry) noexcept;
+  void close_row(std::uint32_t row) noexcept;
 
-  const std::shared_ptr<Node> node_;
-  const Ledger& ledger_;
+  const std::shared_ptr<Endpoint> endpoint_;
+  const HolderTable& holder_table_;
   const std::size_t machine_bytes_;
   const std::size_t page_size_ = page_size();
   const bool commit_eagerly_ = overcommit_is_off();
 
   mutable std::mutex mutex_;  // Guards the rest.
   Arena arena_;
-  std::uint32_t entries_used_ = 0;
-  std::vector<std::uint32_t> spare_entries_;
+  std::uint32_t rows_used_ = 0;
+  std::vector<std::uint32_t> spare_rows_;
 };
 
 }  // namespace symmem::host

@@ -110,14 +110,14 @@ void SharedFile::discard(std::size_t offset, std::size_t size) const noexcept {
   }
 }
 
-Window::Window(const SharedFile& file, std::size_t offset, std::size_t size)
+MappedRange::MappedRange(const SharedFile& file, std::size_t offset, std::size_t size)
     : base_(static_cast<std::byte*>(::mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_SHARED,
                                            file.fd(), static_cast<off_t>(offset)))),
       size_(size) {
   if (base_ == MAP_FAILED) fail("map ", bytes_text(size), " (see ulimit -v)");
 }
 
-Window::~Window() { ::munmap(base_, size_); }
+MappedRange::~MappedRange() { ::munmap(base_, size_); }
 
 Lifeline::Lifeline() {
   NearEnds& near_ends = NearEnds::get();

@@ -52,12 +52,12 @@ class SharedFile {
 };
 
 /// A range of a SharedFile, mapped.
-class Window {
+class MappedRange {
  public:
-  Window(const SharedFile& file, std::size_t offset, std::size_t size);
-  Window(const Window&) = delete;
-  Window& operator=(const Window&) = delete;
-  ~Window();
+  MappedRange(const SharedFile& file, std::size_t offset, std::size_t size);
+  MappedRange(const MappedRange&) = delete;
+  MappedRange& operator=(const MappedRange&) = delete;
+  ~MappedRange();
 
   [[nodiscard]] std::byte* base() const noexcept { return base_; }
   [[nodiscard]] std::size_t size() const noexcept { return size_; }

@@ -5,7 +5,7 @@
 namespace symmem::host {
 namespace {
 
-void unmap_idle(std::map<std::uint64_t, std::shared_ptr<Window>>& segments) noexcept {
+void unmap_idle(std::map<std::uint64_t, std::shared_ptr<MappedRange>>& segments) noexcept {
   std::erase_if(segments, [](const auto& segment) { return segment.second.use_count() == 1; });
 }
 
@@ -16,8 +16,8 @@ void Peer::trim() noexcept {
   unmap_idle(segments_);
 }
 
-Hold::Hold(Peer& peer, NodeId self, const Location& location)
-    : peer_(peer), entry_(location.entry) {
+Hold::Hold(Peer& peer, EndpointId self, const Location& location)
+    : peer_(peer), row_(location.row) {
   const std::scoped_lock lock(peer.mutex_);
   if (const auto mapped = peer.segments_.find(location.segment_offset);
       mapped != peer.segments_.end()) {
@@ -26,28 +26,29 @@ Hold::Hold(Peer& peer, NodeId self, const Location& location)
     // An owner retires its idle segments when it adds one, so this is the time to follow suit.
     constexpr std::size_t kSegmentsWorthKeeping = 8;
     if (peer.segments_.size() >= kSegmentsWorthKeeping) unmap_idle(peer.segments_);
-    segment_ = std::make_shared<Window>(peer.ledger_.file(), location.segment_offset,
-                                        location.segment_size);
+    segment_ = std::make_shared<MappedRange>(peer.holder_table_.file(), location.segment_offset,
+                                             location.segment_size);
     peer.segments_.emplace(location.segment_offset, segment_);
   }
   base_ = segment_->base() + (location.offset - location.segment_offset);
 
-  const std::optional<Seat> seat = peer.ledger_.seat_of(self);
-  if (entry_ >= peer.holds_.size()) peer.holds_.resize(entry_ + std::size_t{1});
-  if (!seat || !peer.ledger_.hold(entry_, location.generation, *seat)) {
+  const std::optional<Slot> slot = peer.holder_table_.slot_of(self);
+  if (row_ >= peer.holds_.size()) peer.holds_.resize(row_ + std::size_t{1});
+  if (!slot || !peer.holder_table_.hold(row_, location.generation, *slot)) {
     throw Error(ErrorKind::peer_lost, "a peer gave up its tensor in the middle of the rendezvous");
   }
-  seat_ = *seat;
-  ++peer.holds_[entry_];
+  slot_ = *slot;
+  ++peer.holds_[row_];
 }
 
 Hold::~Hold() {
   if (!segment_) return;
   const std::scoped_lock lock(peer_.mutex_);
   segment_.reset();
-  if (--peer_.holds_[entry_] != 0) return;
-  peer_.ledger_.drop(entry_, seat_);
-  peer_.ledger_.doorbell().ring();  // It may be waiting for a signal that will now never come.
+  if (--peer_.holds_[row_] != 0) return;
+  peer_.holder_table_.drop(row_, slot_);
+  peer_.holder_table_.doorbell()
+      .ring();  // It may be waiting for a signal that will now never come.
 }
 
 }  // namespace symmem::host

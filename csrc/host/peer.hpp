@@ -6,28 +6,28 @@
 #include <mutex>
 #include <vector>
 
-#include "host/ledger.hpp"
+#include "host/holder_table.hpp"
 
 namespace symmem::host {
 
-/// Where a shared block lies in its owner's file. The host back end's Ticket.
+/// Where a shared block lies in its owner's file. The host back end's RemoteKey.
 struct Location {
   std::uint64_t segment_offset;
   std::uint64_t segment_size;
   std::uint64_t offset;
-  std::uint32_t entry;
+  std::uint32_t row;
   std::uint32_t generation;
 };
 
 class Peer {
  public:
-  Peer(NodeId id, Seat seat, SharedFile heap, Descriptor lifeline)
-      : id_(id), seat_(seat), ledger_(std::move(heap)), lifeline_(std::move(lifeline)) {}
+  Peer(EndpointId id, Slot slot, SharedFile heap, Descriptor lifeline)
+      : id_(id), slot_(slot), holder_table_(std::move(heap)), lifeline_(std::move(lifeline)) {}
 
-  [[nodiscard]] NodeId id() const noexcept { return id_; }
-  /// Its seat in this process's ledger.
-  [[nodiscard]] Seat seat() const noexcept { return seat_; }
-  [[nodiscard]] const Ledger& ledger() const noexcept { return ledger_; }
+  [[nodiscard]] EndpointId id() const noexcept { return id_; }
+  /// Its slot in this process's holder table.
+  [[nodiscard]] Slot slot() const noexcept { return slot_; }
+  [[nodiscard]] const HolderTable& holder_table() const noexcept { return holder_table_; }
   [[nodiscard]] int lifeline() const noexcept { return lifeline_.get(); }
 
   /// Whether it has exited or finalized. What it wrote before then is visible afterwards.
@@ -39,14 +39,14 @@ class Peer {
  private:
   friend class Hold;
 
-  const NodeId id_;
-  const Seat seat_;
-  const Ledger ledger_;
+  const EndpointId id_;
+  const Slot slot_;
+  const HolderTable holder_table_;
   const Descriptor lifeline_;
 
   std::mutex mutex_;  // Guards the next two.
-  std::map<std::uint64_t, std::shared_ptr<Window>> segments_;
-  // By ledger entry. Two allocations here may have the same counterpart, in different groups.
+  std::map<std::uint64_t, std::shared_ptr<MappedRange>> segments_;
+  // By holder table row. Two allocations here may have the same counterpart, in different groups.
   std::vector<std::uint32_t> holds_;
 };
 
@@ -54,7 +54,7 @@ class Peer {
 class Hold {
  public:
   /// Throws if the block cannot be mapped, or if its owner has already let it go.
-  Hold(Peer& peer, NodeId self, const Location& location);
+  Hold(Peer& peer, EndpointId self, const Location& location);
   Hold(Hold&&) noexcept = default;
   Hold& operator=(Hold&&) = delete;
   ~Hold();
@@ -63,10 +63,10 @@ class Hold {
 
  private:
   Peer& peer_;
-  std::shared_ptr<Window> segment_;  // Null once moved from.
+  std::shared_ptr<MappedRange> segment_;  // Null once moved from.
   std::byte* base_;
-  std::uint32_t entry_;
-  Seat seat_;
+  std::uint32_t row_;
+  Slot slot_;
 };
 
 }  // namespace symmem::host

@@ -140,8 +140,8 @@ struct TeamConfig {
   X(all_to_all, nvshmemx_alltoallmem_on_stream, int(Team, void*, const void*, std::size_t, Stream))
 // clang-format on
 
-template <class Signature>
-using Pointer = Signature*;
+template <class Prototype>
+using Pointer = Prototype*;
 
 // NOLINTNEXTLINE(bugprone-macro-parentheses): these are a type and a name.
 #define SYMMEM_MEMBER(member, symbol, ...) Pointer<__VA_ARGS__> member = nullptr;

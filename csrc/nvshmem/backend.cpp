@@ -9,7 +9,7 @@ constexpr std::size_t kTablesInSlab = 256;
 constexpr auto kWorkspace = static_cast<std::ptrdiff_t>(Session::kWorkspaceBytes);
 
 /// 16 bytes for each channel and rank: as many as a default pad holds, and at least 4 channels.
-std::size_t link_bytes(std::size_t ranks) {
+std::size_t network_bytes(std::size_t ranks) {
   return round_up(16 * std::max<std::size_t>(2304, 4 * ranks), 512);
 }
 
@@ -50,7 +50,7 @@ void Tables::grow() {
 CudaBackend::CudaBackend(std::shared_ptr<Session> session, bool networked, Heap& accountant)
     : session_(std::move(session)),
       accountant_(accountant),
-      link_bytes_(networked ? link_bytes(session_->mapped().size()) : 0),
+      network_bytes_(networked ? network_bytes(session_->mapped().size()) : 0),
       reach_(std::hash<std::vector<bool>>{}(session_->mapped())),
       tables_(session_->device(), session_->mapped().size(), accountant) {
   accountant_.add_overhead(kWorkspace);
@@ -66,7 +66,7 @@ std::size_t CudaBackend::heap_bytes() const noexcept {
 }
 
 Block CudaBackend::reserve(std::size_t size) {
-  std::byte* base = session_->allocate(size + link_bytes_);
+  std::byte* base = session_->allocate(size + network_bytes_);
   if (base) return {.base = base, .size = size};
   throw Error(ErrorKind::out_of_memory, "NVSHMEM's heap is full (see NVSHMEM_SYMMETRIC_SIZE)");
 }
@@ -74,22 +74,22 @@ Block CudaBackend::reserve(std::size_t size) {
 void CudaBackend::zero(std::byte* begin, std::size_t size, Caller& caller) {
   caller.will_block();
   session_->device().zero(begin, size);
-  // The links are the network's share of the pad.
-  const std::span<std::byte> links = session_->block_at(begin).last(link_bytes_);
-  session_->device().zero(links.data(), links.size());
+  // The network_channels are the network's share of the pad.
+  const std::span<std::byte> network_channels = session_->block_at(begin).last(network_bytes_);
+  session_->device().zero(network_channels.data(), network_channels.size());
 }
 
-Ticket CudaBackend::share(Block& /*block*/, bool /*keep*/) { return {{reach_}}; }
+RemoteKey CudaBackend::share(Block& /*block*/, bool /*keep*/) { return {{reach_}}; }
 
 std::unique_ptr<Mapping> CudaBackend::map(const Block& block, std::size_t pad_offset,
-                                          const Group& group, std::span<const Ticket> tickets,
+                                          const Group& group, std::span<const RemoteKey> keys,
                                           Caller& caller) {
   caller.will_block();
   auto mapping = std::make_unique<CudaMapping>();
   mapping->session = session_.get();
-  mapping->links = {block.base + block.size, link_bytes_};
+  mapping->network_channels = {block.base + block.size, network_bytes_};
   {
-    const Session::Entry nvshmem(*session_);
+    const Session::LockedApi nvshmem(*session_);
     for (int rank = 0; rank < group.size(); ++rank) {
       const int pe = mapping->pes.emplace_back(group.world_rank(rank));
       if (static_cast<std::size_t>(pe) >= session_->mapped().size()) {
@@ -106,7 +106,7 @@ std::unique_ptr<Mapping> CudaBackend::map(const Block& block, std::size_t pad_of
   // Ranks that reach the same set of peers reach the same members.
   mapping->all_mapped =
       std::ranges::count(mapping->buffers, nullptr) == 0 &&
-      std::ranges::all_of(tickets, [&](const Ticket& each) { return each.words[0] == reach_; });
+      std::ranges::all_of(keys, [&](const RemoteKey& each) { return each.words[0] == reach_; });
 
   std::vector<std::byte*> both = mapping->buffers;
   both.insert(both.end(), mapping->pads.begin(), mapping->pads.end());
@@ -117,7 +117,7 @@ std::unique_ptr<Mapping> CudaBackend::map(const Block& block, std::size_t pad_of
   return mapping;
 }
 
-// This runs in a tensor's deleter, so it must not call CUDA: any call might wait, or spoil a graph
+// This runs in a tensor's deleter, so it must not call CUDA: any call might wait, or poison a graph
 // that is being captured.
 void CudaBackend::release(Block& /*block*/, bool /*keep*/) noexcept {
   released_.store(true, std::memory_order_relaxed);

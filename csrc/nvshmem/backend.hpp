@@ -42,7 +42,7 @@ class CudaMapping final : public Mapping {
   /// Whether every member has addresses for every other. All members get the same answer.
   bool all_mapped = false;
   /// Behind the block, if the world has peers that only the network reaches: their signals' state.
-  std::span<std::byte> links;
+  std::span<std::byte> network_channels;
   Tables::Table table{nullptr, {}};
 };
 
@@ -57,13 +57,13 @@ class CudaBackend final : public Backend {
   /// NVSHMEM's own unit.
   [[nodiscard]] std::size_t granule() const noexcept override { return 512; }
   [[nodiscard]] std::size_t heap_bytes() const noexcept override;
-  void make_room(std::size_t size) override { session_->check_room(size + link_bytes_); }
+  void make_room(std::size_t size) override { session_->check_room(size + network_bytes_); }
   Block reserve(std::size_t size) override;
   void free(const Block& block) noexcept override { session_->free(block.base); }
   void zero(std::byte* begin, std::size_t size, Caller& caller) override;
-  Ticket share(Block& block, bool keep) override;
+  RemoteKey share(Block& block, bool keep) override;
   std::unique_ptr<Mapping> map(const Block& block, std::size_t pad_offset, const Group& group,
-                               std::span<const Ticket> tickets, Caller& caller) override;
+                               std::span<const RemoteKey> keys, Caller& caller) override;
   void release(Block& block, bool keep) noexcept override;
   void quiesce(Caller& caller) override;
   void shut_down() noexcept override { session_->end(); }
@@ -71,7 +71,7 @@ class CudaBackend final : public Backend {
  private:
   const std::shared_ptr<Session> session_;
   Heap& accountant_;
-  const std::size_t link_bytes_;
+  const std::size_t network_bytes_;
   const std::uint64_t reach_;
   Tables tables_;
   // Whether a block has been released since the device was last drained. Relaxed: the heap's mutex

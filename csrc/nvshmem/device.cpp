@@ -33,9 +33,9 @@ void Device::Destroy::operator()(Module module) const noexcept {
   driver().unload_module(module);
 }
 
-void Device::Destroy::operator()(Mailbox* mailbox) const noexcept {
+void Device::Destroy::operator()(StatusPage* status_page) const noexcept {
   const Scope scope(context);
-  driver().free_host(mailbox);
+  driver().free_host(status_page);
 }
 
 void Device::Destroy::operator()(std::byte* memory) const noexcept {
@@ -67,10 +67,10 @@ Device::Device(int ordinal, const std::string& image, const char* kernel) {
 
   void* page = nullptr;
   Address mapped = 0;
-  check(cuda_.allocate_host(&page, sizeof(Mailbox), kHostMemoryMapped), "pinning host memory");
-  mailbox_ = own(new (page) Mailbox{});
+  check(cuda_.allocate_host(&page, sizeof(StatusPage), kHostMemoryMapped), "pinning host memory");
+  status_page_ = own(new (page) StatusPage{});
   check(cuda_.host_on_device(&mapped, page, 0), "mapping host memory");
-  mailbox_on_device_ = reinterpret_cast<Mailbox*>(pointer_to(mapped));
+  status_page_on_device_ = reinterpret_cast<StatusPage*>(pointer_to(mapped));
 }
 
 void Device::check_health() const {

@@ -7,7 +7,7 @@
 
 #include "core/bytes.hpp"
 #include "nvshmem/libraries.hpp"
-#include "nvshmem/mailbox.hpp"
+#include "nvshmem/status_page.hpp"
 
 namespace symmem::nvshmem {
 
@@ -66,8 +66,10 @@ class Device {
   void follow_mark(Stream stream) const;
   void mark(Stream stream) const;
 
-  [[nodiscard]] Mailbox& mailbox() const noexcept { return *mailbox_; }
-  [[nodiscard]] Mailbox* mailbox_on_device() const noexcept { return mailbox_on_device_; }
+  [[nodiscard]] StatusPage& status_page() const noexcept { return *status_page_; }
+  [[nodiscard]] StatusPage* status_page_on_device() const noexcept {
+    return status_page_on_device_;
+  }
 
  private:
   struct ReleaseContext {
@@ -79,7 +81,7 @@ class Device {
     void operator()(Stream stream) const noexcept;
     void operator()(Event event) const noexcept;
     void operator()(Module module) const noexcept;
-    void operator()(Mailbox* mailbox) const noexcept;
+    void operator()(StatusPage* status_page) const noexcept;
     void operator()(std::byte* memory) const noexcept;
   };
   template <class Resource>
@@ -95,8 +97,8 @@ class Device {
   Owned<OpaqueStream> stream_{nullptr, {}};
   Owned<OpaqueEvent> mark_{nullptr, {}};
   Owned<OpaqueModule> module_{nullptr, {}};
-  Owned<Mailbox> mailbox_{nullptr, {}};
-  Mailbox* mailbox_on_device_ = nullptr;
+  Owned<StatusPage> status_page_{nullptr, {}};
+  StatusPage* status_page_on_device_ = nullptr;
   Function kernel_ = nullptr;
 
   std::mutex mutex_;  // Guards memory_.

@@ -18,9 +18,9 @@ class SharedObject {
   SharedObject& operator=(const SharedObject&) = delete;
   ~SharedObject() { ::dlclose(handle_); }
 
-  template <class Signature>
-  void find(Signature*& function, const char* symbol) const {
-    function = reinterpret_cast<Signature*>(::dlsym(handle_, symbol));
+  template <class Prototype>
+  void find(Prototype*& function, const char* symbol) const {
+    function = reinterpret_cast<Prototype*>(::dlsym(handle_, symbol));
     if (function) return;
     throw Error(ErrorKind::backend_unavailable, path_, " is too old: it has no ", symbol);
   }

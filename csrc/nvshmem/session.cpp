@@ -67,12 +67,12 @@ Session::Session(const NvshmemCalls& calls, std::shared_ptr<Device> device, cons
 }
 
 Session::~Session() {
-  if (joined_ || birthplace_.inherited()) keep_for_ever(std::move(device_));
+  if (joined_ || fork_guard_.inherited()) keep_for_ever(std::move(device_));
 }
 
 void Session::join(const UniqueId& id, int rank, int ranks, Caller& caller) {
   const auto bootstrap = [calls = calls_, device = device_, id, rank, ranks] {
-    const std::scoped_lock lock(Entry::serial);
+    const std::scoped_lock lock(LockedApi::serial);
     const Device::Scope scope(*device);
     InitAttributes attributes;
     int result = calls.set_unique_id(rank, ranks, &id, &attributes);
@@ -109,7 +109,7 @@ void Session::start(std::shared_ptr<Group> world, std::function<std::optional<in
     throw Error(ErrorKind::out_of_memory, "NVSHMEM's heap has no room for a workspace of ",
                 bytes_text(kWorkspaceBytes), " (see NVSHMEM_SYMMETRIC_SIZE)");
   }
-  const Entry nvshmem(*this);
+  const LockedApi nvshmem(*this);
   for (int pe = 0; pe < world->size(); ++pe) {
     mapped_.push_back(nvshmem->pointer(workspace_, pe) != nullptr);
   }
@@ -125,7 +125,7 @@ void Session::end() noexcept {
   collective_queued_.store(true, std::memory_order_relaxed);
   finish_collectives();
   {
-    const Entry nvshmem(*this);
+    const LockedApi nvshmem(*this);
     // Both are in an order that all ranks share. Another library may keep NVSHMEM running, so its
     // finalize cannot be left to return them.
     for (const auto& [members, team] : teams_) {
@@ -139,7 +139,7 @@ void Session::end() noexcept {
 }
 
 void Session::abandon() noexcept {
-  if (!device_ || birthplace_.inherited()) return;
+  if (!device_ || fork_guard_.inherited()) return;
   cancel_waits();
   std::shared_ptr<Group> world;  // Destroyed after the lock: that may run Python code.
   const std::scoped_lock lock(mutex_);
@@ -149,7 +149,7 @@ void Session::abandon() noexcept {
 
 void Session::cancel_waits() const noexcept {
   // Relaxed: the kernels only need to see it in the end.
-  std::atomic_ref(device_->mailbox().cancelled).store(1, std::memory_order_relaxed);
+  std::atomic_ref(device_->status_page().cancelled).store(1, std::memory_order_relaxed);
 }
 
 std::optional<int> Session::dead_rank() const {
@@ -158,27 +158,27 @@ std::optional<int> Session::dead_rank() const {
 }
 
 void Session::check_faults() {
-  Mailbox& mailbox = device_->mailbox();
+  StatusPage& status_page = device_->status_page();
   // Acquire pairs with the kernel's release of the report; the release below hands the space back.
-  const std::atomic_ref state(mailbox.state);
-  if (state.load(std::memory_order_acquire) != Mailbox::kFull) return;
+  const std::atomic_ref state(status_page.state);
+  if (state.load(std::memory_order_acquire) != StatusPage::kFull) return;
   std::unique_lock lock(mutex_);
-  if (state.load(std::memory_order_acquire) != Mailbox::kFull) return;
-  const Blame blame = mailbox.blame;
-  const std::uint32_t late = mailbox.late_rank;
-  state.store(Mailbox::kEmpty, std::memory_order_release);
-  const auto named = named_groups_.find(blame.spoils);
+  if (state.load(std::memory_order_acquire) != StatusPage::kFull) return;
+  const WaitInfo wait = status_page.wait;
+  const std::uint32_t late = status_page.late_rank;
+  state.store(StatusPage::kEmpty, std::memory_order_release);
+  const auto named = named_groups_.find(wait.poisons);
   const std::shared_ptr<Group> group =
       named == named_groups_.end() ? nullptr : named->second.lock();
   lock.unlock();
 
   const std::optional<int> dead = dead_rank();
-  const Error fault(dead ? ErrorKind::peer_lost : ErrorKind::peer_timeout, blame.call, "(channel ",
-                    blame.channel, ") at ", blame.site, " failed on rank ", blame.rank, ": rank ",
-                    late, " did not answer within ", static_cast<double>(blame.timeout_ns) / 1e9,
+  const Error fault(dead ? ErrorKind::peer_lost : ErrorKind::peer_timeout, wait.call, "(channel ",
+                    wait.channel, ") at ", wait.site, " failed on rank ", wait.rank, ": rank ",
+                    late, " did not answer within ", static_cast<double>(wait.timeout_ns) / 1e9,
                     " s", dead ? cat(", and rank ", *dead, " of the world has exited") : "",
                     ". The work queued after it ran without waiting, so discard its results.");
-  if (group) group->spoil(fault);
+  if (group) group->poison(fault);
   throw Error(fault);
 }
 
@@ -197,7 +197,7 @@ void Session::check_usable() {
   std::unique_lock lock(mutex_);
   const std::shared_ptr<Group> world = world_;
   lock.unlock();
-  if (world) world->check_unspoiled();
+  if (world) world->check_not_poisoned();
 }
 
 std::uint64_t Session::name_for_faults(const std::shared_ptr<Group>& group) {
@@ -258,7 +258,7 @@ void Session::finish_collectives() noexcept {
 
 std::byte* Session::allocate(std::size_t size) {
   finish_collectives();
-  auto* base = static_cast<std::byte*>(Entry(*this)->malloc(size));
+  auto* base = static_cast<std::byte*>(LockedApi(*this)->malloc(size));
   if (!base) return nullptr;
   const std::byte* end = base + size;
   const std::byte* backed_to = device_->end_of_mapping(end - 1);
@@ -274,7 +274,7 @@ std::byte* Session::allocate(std::size_t size) {
 
 void Session::free(std::byte* base) noexcept {
   finish_collectives();
-  Entry(*this)->free(base);
+  LockedApi(*this)->free(base);
   const std::scoped_lock lock(mutex_);
   extents_.remove(base);
 }
@@ -304,8 +304,8 @@ std::size_t Session::teams_created() const {
 bool Session::create_team(const Group& group, std::uint64_t id) {
   TeamConfig config{.unique_id = id};
   Team team = -1;
-  const int result =
-      Entry(*this)->create_team(&team, &config, kTeamConfigHasUniqueId, group.size(), group.rank());
+  const int result = LockedApi(*this)->create_team(&team, &config, kTeamConfigHasUniqueId,
+                                                   group.size(), group.rank());
   if (result != 0 || team < 0) return false;
   const std::scoped_lock lock(mutex_);
   teams_.emplace(members_of(group), team);

@@ -33,9 +33,9 @@ class Session {
   static constexpr std::size_t kWorkspaceBytes = std::size_t{16} << 20U;
 
   /// NVSHMEM's calls, which it lets one thread make at a time, in the device's context.
-  class Entry {
+  class LockedApi {
    public:
-    explicit Entry(const Session& session)
+    explicit LockedApi(const Session& session)
         : calls_(session.calls_), lock_(serial), scope_(session.device()) {}
     const NvshmemCalls* operator->() const noexcept { return &calls_; }
 
@@ -78,7 +78,7 @@ class Session {
   /// Throws if entering NVSHMEM could hang or end the process.
   void check_usable();
 
-  /// A number by which a kernel's fault can name the group to spoil.
+  /// A number by which a kernel's fault can name the group to poison.
   std::uint64_t name_for_faults(const std::shared_ptr<Group>& group);
 
   /// Waits for every stream, within the caller's timeout.
@@ -117,7 +117,7 @@ class Session {
   const NvshmemCalls calls_;
   std::shared_ptr<Device> device_;  // Shared only with a thread that outlasts its deadline.
   const Growth growth_;
-  Birthplace birthplace_;
+  ForkGuard fork_guard_;
 
   // Set by `join` and `start`, before any other thread can use the session.
   bool joined_ = false;

@@ -7,7 +7,7 @@ import torch
 from . import bridge as bridge
 from . import collectives as collectives
 from . import diagnostics as diagnostics
-from . import messages as messages
+from . import p2p as p2p
 from . import nvshmem as nvshmem
 
 _F = TypeVar("_F", bound=Callable[..., torch.Tensor])
@@ -32,7 +32,7 @@ class Group:
     rank: int
     size: int
     closed: bool
-    spoiled: bool
+    poisoned: bool
     lost_a_peer: bool
     def gather(self, name: str, payload: bytes, timeout: float, /) -> list[bytes]: ...
     def refuse(self, name: str, error: Exception, timeout: float, /) -> NoReturn: ...
@@ -114,10 +114,10 @@ class Peer:
     dead: bool
 
 @final
-class Node:
+class Endpoint:
     id: int
     descriptors: list[int]
-    def meet(self, id: int, heap_fd: int, lifeline_fd: int, /) -> Peer: ...
+    def attach(self, id: int, heap_fd: int, lifeline_fd: int, /) -> Peer: ...
     def open_heap(self, heap: Heap, options: HeapOptions, machine_bytes: int, /) -> None: ...
     def join(
         self,
@@ -130,7 +130,7 @@ class Node:
     ) -> Group: ...
 
 @final
-class BoardFile:
+class ExchangeFile:
     def __init__(self, ranks: int, /) -> None: ...
     fd: int
 

@@ -17,7 +17,7 @@ def reduce_scatter(
 def all_to_all(group: Group, out: Tensor, tensor: Tensor, timeout: float | None, /) -> bool: ...
 
 # One tensor or None for each rank. Ranks compare `name` and the sizes in bytes, but not dtypes.
-def transfer(
+def alltoallv(
     group: Group,
     name: str,
     sends: Sequence[Tensor | None],

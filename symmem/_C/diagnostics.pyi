@@ -9,7 +9,7 @@ class Moment:
     step: int
 
 @final
-class Life:
+class Lifetime:
     id: int
     nbytes: int
     device: str
@@ -32,7 +32,7 @@ class Summary:
     peak_active: int
     peak_reserved: int
     dropped: int
-    def lives(self) -> list[Life]: ...
+    def lives(self) -> list[Lifetime]: ...
     def levels(self) -> list[tuple[int, int, int, int]]: ...
 
 @final

@@ -1,4 +1,4 @@
-"""Compiles csrc/bridge against the installed torch, once, into a cache that many ranks share.
+"""Compiles csrc/torch against the installed torch, once, into a cache that many ranks share.
 
 A library appears in the cache by an atomic rename and ends in its own checksum, so it is whole or
 it is not used. The lock only saves work: builds that overlap in spite of it do no harm.
@@ -29,6 +29,9 @@ _TORCH_HEADER = _TORCH / "include/torch/csrc/distributed/c10d/symm_mem/Symmetric
 _FLAGS = ["-std=c++20", "-O1", "-DNDEBUG", "-fPIC", "-fvisibility=hidden", "-shared", "-s", "-w"]
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
 _LINES_OF_COMPILER_OUTPUT = 30
+
+#: The folders of csrc/ that the bridge is made from.
+SOURCE_FOLDERS = ("capi", "torch")
 
 #: How long to wait for another process's build, which may be stopped, before starting one's own.
 PATIENCE_SECONDS = 300.0
@@ -67,8 +70,8 @@ def cache_folder() -> Path:
 def sources() -> Path:
     """A wheel has them in this package, and an editable install in the checkout."""
     package = Path(__file__).resolve().parent
-    for folder in (package / "csrc", package.parents[1] / "csrc/bridge"):
-        if (folder / "bridge.cpp").is_file():
+    for folder in (package / "csrc", package.parents[1] / "csrc"):
+        if (folder / "torch/allocator.cpp").is_file():
             return folder
     raise BackendUnavailableError(f"the bridge's sources are missing from {package}; reinstall")
 
@@ -81,7 +84,8 @@ def _file_name() -> str:
         )
     build = (torch.version.git_version, torch.version.cuda, torch.version.hip, _flags())
     digest = hashlib.sha256(repr((build, sysconfig.get_config_var("SOABI"))).encode())
-    for file in [_TORCH_HEADER, *sorted(sources().rglob("*.[ch]*"))]:
+    ours = [file for name in SOURCE_FOLDERS for file in (sources() / name).rglob("*.[ch]*")]
+    for file in [_TORCH_HEADER, *sorted(ours)]:
         digest.update(file.read_bytes())
     version = re.sub(r"[^\w.+]", "_", torch.__version__)
     return f"bridge-torch{version}-{digest.hexdigest()[:16]}.so"
@@ -172,7 +176,8 @@ def _build(path: Path) -> None:
         *_compiler(),
         *_flags(),
         *(f"-isystem{folder}" for folder in include_folders()),
-        str(sources() / "bridge.cpp"),
+        f"-iquote{sources()}",
+        str(sources() / "torch/allocator.cpp"),
         # No run path: torch has loaded these by the time the bridge is.
         *(f"-L{_TORCH / 'lib'}", "-ltorch_cpu", "-lc10"),
     ]
@@ -182,7 +187,7 @@ def _build(path: Path) -> None:
         output = scratch / path.name
         command += ["-o", str(output)]
         # A later torch may come to need more of its own headers than the lean ones give it.
-        if _failure_of([*command, f"-I{sources() / 'lean'}"], scratch) and (
+        if _failure_of([*command, f"-I{sources() / 'torch/lean'}"], scratch) and (
             failure := _failure_of(command, scratch)
         ):
             raise BackendUnavailableError(

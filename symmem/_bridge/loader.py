@@ -34,7 +34,7 @@ def install(device: DeviceLike) -> None:
 def choose(kind: str) -> None:
     bridge = _load()
     table = ctypes.c_void_p(_C.bridge.table(hooks))
-    if not bridge.symmem_bridge_offer(table, kind.encode()):
+    if not bridge.symmem_bridge_register(table, kind.encode()):
         raise BackendUnavailableError("symmem._C is older or newer than its sources; reinstall")
     try:
         _SymmetricMemory.set_backend(BACKEND)
@@ -65,6 +65,6 @@ def _load() -> ctypes.PyDLL:
             f"cannot load the bridge: {error}. If it was built for another system, run `symmem "
             "build-bridge --force`; if its folder is mounted noexec, set SYMMEM_CACHE_DIR"
         ) from None
-    bridge.symmem_bridge_offer.restype = ctypes.c_bool
+    bridge.symmem_bridge_register.restype = ctypes.c_bool
     bridge.symmem_bridge_absorb.restype = None
     return bridge

@@ -148,7 +148,9 @@ class Trace:
         )
 
 
-def _idle_buffer(life: _C.diagnostics.Life, summary: _C.diagnostics.Summary) -> IdleBuffer | None:
+def _idle_buffer(
+    life: _C.diagnostics.Lifetime, summary: _C.diagnostics.Summary
+) -> IdleBuffer | None:
     used, end = life.used, life.released or summary.now
     if end.step == used.step or life.persistent or not life.nbytes:
         return None

@@ -48,16 +48,16 @@ def connect(store: dist.Store, rank: int, world_ranks: list[int], timeout: float
         return connection
 
 
-def _share_messenger(link: Link, timeout: float) -> _C.messages.Messenger:
+def _share_messenger(link: Link, timeout: float) -> _C.p2p.Engine:
     """Rank 0 makes the file, and passes it to the others."""
     rank, size = link.group.rank, link.group.size
     mailbox = Mailbox(rank)
-    files: list[_C.messages.File] = []
-    made: list[_C.messages.Messenger] = []
+    files: list[_C.p2p.File] = []
+    made: list[_C.p2p.Engine] = []
 
     def introduce() -> bytes:
         if rank == 0:
-            files.append(_C.messages.File(size))
+            files.append(_C.p2p.File(size))
             return secrets.token_hex(16).encode()
         mailbox.listen()
         return mailbox.address.encode()
@@ -73,7 +73,7 @@ def _share_messenger(link: Link, timeout: float) -> _C.messages.Messenger:
             raise PeerLostError("rank 0 did not send its descriptor")
         peers = [link.neighbours.get(other) for other in range(size)]
         heap = _heaps.of(_devices.CPU)
-        made.append(_C.messages.Messenger(_heaps.node(), peers, descriptors[0], heap))
+        made.append(_C.p2p.Engine(_heaps.node(), peers, descriptors[0], heap))
 
     try:
         secret, *addresses = verdict.gather(link.group, _SET_UP, introduce, timeout)

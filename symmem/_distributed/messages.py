@@ -104,7 +104,7 @@ class Messages(abc.ABC):
 
 
 class SharedMessages(Messages):
-    def __init__(self, rank: int, size: int, messenger: _C.messages.Messenger) -> None:
+    def __init__(self, rank: int, size: int, messenger: _C.p2p.Engine) -> None:
         super().__init__(rank, size)
         self._messenger = messenger
         self._serving = False
@@ -128,7 +128,7 @@ class SharedMessages(Messages):
         self._served.set()
 
     def _collect(self) -> None:
-        for outcome in self._messenger.take_outcomes():
+        for outcome in self._messenger.take_completions():
             self._finish(*outcome)
 
     def _wait(self, ticket: int, timeout: float) -> bool:

@@ -47,7 +47,7 @@ class OneHost:
         self.broadcast = partial(_C.collectives.broadcast, group)
         self.all_gather = partial(_C.collectives.all_gather, group)
         self.reduce_scatter = partial(_C.collectives.reduce_scatter, group)
-        self.transfer = partial(_C.collectives.transfer, group)
+        self.transfer = partial(_C.collectives.alltoallv, group)
 
     def close(self) -> None:
         self.group.close()

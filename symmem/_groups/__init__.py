@@ -88,7 +88,7 @@ def _connect(process_group: dist.ProcessGroup, timeout: float) -> Link:
             try:
                 entry.link = connector.connect()
             finally:
-                if connector.link.group.spoiled:
+                if connector.link.group.poisoned:
                     entry.link = connector.link
         return entry.link
 

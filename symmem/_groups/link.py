@@ -72,7 +72,7 @@ class Connector:
         self._mailbox = Mailbox(rank)
         self._exchange = StoreExchange(store, rank, len(world_ranks))
         self._exchange.find_dead = self._find_dead
-        #: Runs over the store. If ``connect`` times out or loses a peer, its group is spoiled.
+        #: Runs over the store. If ``connect`` times out or loses a peer, its group is poisoned.
         self.link = Link(_C.Group.over(rank, world_ranks, self._exchange.all_gather), world_ranks)
         self._hellos: list[dict[str, str]] = []
         self._board: int | None = None
@@ -113,12 +113,12 @@ class Connector:
         if crowd > _C.MAX_PROCESSES_PER_HOST:
             others, crowd = [], 1
         one_host = crowd == len(leaders)
-        board_files: list[_C.BoardFile] = []  # Rank 0's must stay open until it is mapped.
+        board_files: list[_C.ExchangeFile] = []  # Rank 0's must stay open until it is mapped.
 
         def swap(first: int) -> None:
             if first == 0:
                 if one_host and self._rank == 0:
-                    board_files.append(_C.BoardFile(len(leaders)))
+                    board_files.append(_C.ExchangeFile(len(leaders)))
                     self._board = board_files[0].fd
                 for rank in others:
                     self._mailbox.connect(rank, self._hellos[rank]["address"])
@@ -179,7 +179,7 @@ class Connector:
     def _receive(self) -> None:
         for rank, (heap, lifeline, *board) in self._mailbox.receive(self._secret()):
             node = int(self._hellos[rank]["node"])
-            self.link.neighbours[rank] = _heaps.node().meet(node, heap, lifeline)
+            self.link.neighbours[rank] = _heaps.node().attach(node, heap, lifeline)
             if board:
                 (self._board,) = board
 

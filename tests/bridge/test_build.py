@@ -70,7 +70,7 @@ def test_another_torch_or_other_sources_get_their_own(compiler, monkeypatch, tmp
     moved = shutil.copytree(build.sources(), tmp_path / "sources")
     monkeypatch.setattr(build, "sources", lambda: moved)
     assert build.library() in paths
-    for file in ("table.hpp", "lean/ATen/ATen.h"):
+    for file in ("capi/table.hpp", "torch/allocator.cpp", "torch/lean/ATen/ATen.h"):
         (moved / file).write_text("// Changed.")
         paths.add(build.library())
     monkeypatch.setattr(torch.version, "git_version", "another")
@@ -154,13 +154,13 @@ def test_a_truncated_library_is_built_again(compiler, length):
 
 
 def test_torchs_full_headers_are_the_second_try(compiler):
-    compiler.refuse(str(build.sources() / "lean"))
+    compiler.refuse(str(build.sources() / "torch/lean"))
     assert build.library().read_bytes().startswith(WHOLE)
     assert compiler.runs() == 2
 
 
 def test_a_failure_shows_the_command_and_its_output(compiler):
-    compiler.refuse("bridge.cpp")
+    compiler.refuse("allocator.cpp")
     with pytest.raises(BackendUnavailableError, match=r"(?s)\$ sh .*out of luck.*exit status 3"):
         build.library()
     assert compiler.suffixes_in_cache() == [".lock"]

@@ -35,4 +35,5 @@ def test_the_sdist_is_complete_and_the_wheel_has_the_bridge(tmp_path, monkeypatc
 
     monkeypatch.setattr(build, "__file__", str(built / "symmem/_bridge/build.py"))
     assert build.sources().is_relative_to(built.resolve())
-    assert files_in(build.sources()) == files_in(ROOT / "csrc/bridge")
+    for folder in build.SOURCE_FOLDERS:
+        assert files_in(build.sources() / folder) == files_in(ROOT / "csrc" / folder) != set()

@@ -43,17 +43,17 @@ TEST(a_block_is_pending_until_its_last_sharer_releases) {
 
 TEST(a_sharer_that_vanishes_counts_as_released) {
   World world(2);
-  std::optional<host::Node> stranger(std::in_place);
+  std::optional<host::Endpoint> stranger(std::in_place);
   Rank& owner = world.ranks[0];
   Lease lease = owner.allocate(100);
   world.run([&](Rank& rank) {
     rank.rendezvous(rank.number == 0 ? lease : static_cast<const Lease&>(rank.allocate(100)));
   });
-  const auto peer =
-      owner.node->meet(stranger->id(), stranger->ledger().file().fd(), stranger->lifeline());
-  const host::Ledger& ledger = owner.node->ledger();
-  CHECK(!ledger.hold(0, ledger.generation(0) + 1, peer->seat()));
-  CHECK(ledger.hold(0, ledger.generation(0), peer->seat()));
+  const auto peer = owner.endpoint->attach(stranger->id(), stranger->holder_table().file().fd(),
+                                           stranger->lifeline());
+  const host::HolderTable& holder table = owner.endpoint->holder_table();
+  CHECK(!holder table.hold(0, holder table.generation(0) + 1, peer->slot()));
+  CHECK(holder table.hold(0, holder table.generation(0), peer->slot()));
   lease = Lease{};
   CHECK(owner.heap.stats().pending_allocations == 1);
   stranger.reset();
@@ -115,10 +115,10 @@ class Logged final : public Backend {
   void zero(std::byte* begin, std::size_t size, Caller& caller) override {
     inner_->zero(begin, size, caller);
   }
-  Ticket share(Block& block, bool keep) override { return inner_->share(block, keep); }
+  RemoteKey share(Block& block, bool keep) override { return inner_->share(block, keep); }
   std::unique_ptr<Mapping> map(const Block& block, std::size_t pad_offset, const Group& group,
-                               std::span<const Ticket> tickets, Caller& caller) override {
-    return inner_->map(block, pad_offset, group, tickets, caller);
+                               std::span<const RemoteKey> keys, Caller& caller) override {
+    return inner_->map(block, pad_offset, group, keys, caller);
   }
   void release(Block& block, bool keep) noexcept override { inner_->release(block, keep); }
   void recycle(Block& block) noexcept override { inner_->recycle(block); }

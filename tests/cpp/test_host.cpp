@@ -1,6 +1,6 @@
 #include <random>
 
-#include "ops/host_signals.hpp"
+#include "signals/host_signals.hpp"
 #include "world.hpp"
 
 namespace symmem::test {
@@ -36,7 +36,7 @@ TEST(the_arena_never_overlaps_and_coalesces_completely) {
 TEST(records_may_be_longer_than_a_cell) {
   World(3).run([](Rank& rank) {
     const auto record_of = [](std::size_t number) {
-      std::vector<std::byte> record(number * (host::Board::kRecordBytes + 7));
+      std::vector<std::byte> record(number * (host::SharedMemoryExchange::kRecordBytes + 7));
       for (std::size_t at = 0; at < record.size(); at += 101)
         record[at] = static_cast<std::byte>(at + number);
       return record;
@@ -85,7 +85,7 @@ TEST(threads_signal_on_channels_of_their_own) {
     const auto barriers = [&](int channel) {
       Caller caller(Seconds(60));
       for (int step = 0; step < 300; ++step)
-        ops::HostSignals(lease, joined, channel, caller).barrier();
+        signals::HostSignals(lease, joined, channel, caller).barrier();
     };
     auto other = std::async(std::launch::async, barriers, 1);
     barriers(0);

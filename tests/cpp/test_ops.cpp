@@ -1,19 +1,19 @@
 #include <random>
 
-#include "ops/collectives.hpp"
+#include "collectives/collectives.hpp"
 #include "world.hpp"
 
 namespace symmem::test {
 namespace {
 
-using ops::Reduction;
-using ops::Scalar;
+using collectives::Reduction;
+using collectives::Scalar;
 
 /// The Python suite holds the fastest set to torch's results; this holds the others to the same.
 TEST(every_instruction_set_gives_the_same_bits) {
-  std::vector<decltype(&ops::find_reducer)> sets{ops::portable::find_reducer};
+  std::vector<decltype(&collectives::find_reducer)> sets{collectives::portable::find_reducer};
 #if defined(__x86_64__)
-  if (ops::avx2::supported()) sets.push_back(ops::avx2::find_reducer);
+  if (collectives::avx2::supported()) sets.push_back(collectives::avx2::find_reducer);
 #endif
   std::mt19937 random(3);
   constexpr std::size_t kBytes = 1000;
@@ -28,12 +28,12 @@ TEST(every_instruction_set_gives_the_same_bits) {
       for (const std::size_t count : {2U, 3U}) {
         const auto result = [&](auto find) {
           std::vector<std::byte> out(kBytes);
-          const ops::Reducer reducer =
+          const collectives::Reducer reducer =
               find(static_cast<Scalar>(scalar), static_cast<Reduction>(reduction));
           if (reducer) reducer(std::array{out.data()}, std::span(inputs).first(count), kBytes);
           return out;
         };
-        for (const auto find : sets) CHECK(result(find) == result(ops::find_reducer));
+        for (const auto find : sets) CHECK(result(find) == result(collectives::find_reducer));
       }
     }
   }
@@ -46,11 +46,13 @@ TEST(all_reduce_stays_inside_its_operands) {
       Lease lease = rank.allocate(4 * count);
       const std::span shared(reinterpret_cast<std::int32_t*>(lease.data()), count);
       std::ranges::copy(plain, shared.begin());
-      const Call call{.name = "all_reduce", .nbytes = 4 * count};
-      const ops::Invocation invocation{rank.group, call, rank.caller};
-      const ops::Reducer sum = ops::find_reducer(Scalar::i32, Reduction::sum);
-      ops::all_reduce(invocation, {reinterpret_cast<std::byte*>(plain.data()), 4 * count}, sum);
-      ops::all_reduce(invocation, {lease.data(), 4 * count, rank.heap.lease(lease->id)}, sum);
+      const Signature signature{.name = "all_reduce", .nbytes = 4 * count};
+      const collectives::Invocation invocation{rank.group, signature, rank.caller};
+      const collectives::Reducer sum = collectives::find_reducer(Scalar::i32, Reduction::sum);
+      collectives::all_reduce(invocation, {reinterpret_cast<std::byte*>(plain.data()), 4 * count},
+                              sum);
+      collectives::all_reduce(invocation, {lease.data(), 4 * count, rank.heap.lease(lease->id)},
+                              sum);
       CHECK(std::ranges::count(plain, 6) == std::ssize(plain) && std::ranges::equal(plain, shared));
     }
   });

@@ -1,5 +1,5 @@
-// Ranks as threads, each with a node and a heap of its own, so that one sanitizer sees them all.
-// The Python suite runs the same code on real processes.
+// Ranks as threads, each with an endpoint and a heap of its own, so that one sanitizer sees them
+// all. The Python suite runs the same code on real processes.
 #pragma once
 
 #include <future>
@@ -8,19 +8,19 @@
 #include "check.hpp"
 #include "core/heap.hpp"
 #include "host/backend.hpp"
-#include "host/board.hpp"
+#include "host/exchange.hpp"
 
 namespace symmem::test {
 
 struct Rank {
   int number = 0;
-  std::shared_ptr<host::Node> node = std::make_shared<host::Node>();
+  std::shared_ptr<host::Endpoint> endpoint = std::make_shared<host::Endpoint>();
   Heap heap{"cpu"};
   std::shared_ptr<Group> group;
   Caller caller{Seconds(60)};
 
   Lease allocate(std::size_t nbytes, PoolId pool = 0) {
-    Request request{.nbytes = nbytes, .pad_size = 1024, .pool = pool};
+    AllocationRequest request{.nbytes = nbytes, .pad_size = 1024, .pool = pool};
     return heap.options()->collective ? heap.allocate(std::move(request), group, caller)
                                       : heap.allocate(std::move(request), caller);
   }
@@ -34,25 +34,27 @@ class World {
   using MakeBackend = std::function<std::shared_ptr<Backend>(Rank&)>;
 
   static std::shared_ptr<Backend> host_backend(Rank& rank) {
-    return std::make_shared<host::HostBackend>(rank.node, std::size_t{1} << 32U);
+    return std::make_shared<host::HostBackend>(rank.endpoint, std::size_t{1} << 32U);
   }
 
   explicit World(std::size_t size, bool collective = false, const MakeBackend& make = host_backend)
       : ranks(size) {
-    const host::SharedFile board = host::Board::create_file(size);
+    const host::SharedFile shared = host::SharedMemoryExchange::create_file(size);
     std::vector<int> numbers(size);
     std::iota(numbers.begin(), numbers.end(), 0);
     for (int number = 0; Rank& rank : ranks) {
       std::vector<std::shared_ptr<host::Peer>> peers;
       for (const Rank& other : ranks) {
-        const host::Node& node = *other.node;
+        const host::Endpoint& endpoint = *other.endpoint;
         peers.push_back(&other == &rank ? nullptr
-                                        : rank.node->meet(node.id(), node.ledger().file().fd(),
-                                                          node.lifeline()));
+                                        : rank.endpoint->attach(endpoint.id(),
+                                                                endpoint.holder_table().file().fd(),
+                                                                endpoint.lifeline()));
       }
       rank.number = number++;
-      rank.group = std::make_shared<Group>(rank.number, numbers,
-                                           std::make_shared<host::Board>(rank.node, peers, board));
+      rank.group = std::make_shared<Group>(
+          rank.number, numbers,
+          std::make_shared<host::SharedMemoryExchange>(rank.endpoint, peers, shared));
       rank.heap.open(make(rank), {.collective = collective});
     }
   }

@@ -66,7 +66,7 @@ def rank_main(rank, world, victim, fault, delay, timeout):
     store.wait([f"answered {each}" for each in living])
     try:
         symmem.finalize()
-    except symmem.PeerTimeoutError:  # This rank had yet to learn that the group is spoiled.
+    except symmem.PeerTimeoutError:  # This rank had yet to learn that the group is poisoned.
         symmem.finalize()
     assert (symmem.memory_stats().reserved_bytes, kernel.mappings()) == (0, 0)
     return answer, seconds, [int(store.get(f"pid {each}")) for each in range(world)]

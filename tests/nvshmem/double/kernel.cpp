@@ -15,13 +15,13 @@ static thread_local struct {
 } threadIdx, blockDim;
 static void __nanosleep(unsigned) { ::usleep(100); }
 
-namespace symmem::ops::kernel {
+namespace symmem::signals::kernel {
 static std::uint64_t nanoseconds() {
   return std::chrono::nanoseconds(std::chrono::steady_clock::now().time_since_epoch()).count();
 }
-}  // namespace symmem::ops::kernel
+}  // namespace symmem::signals::kernel
 
-#include "ops/device_kernel.cu"
+#include "signals/device_kernel.cu"
 
 namespace {
 
@@ -39,15 +39,15 @@ void require_current(const char* name, const char* text) {
 bool is_compiled_kernel(const char* image) { return std::strcmp(image, kImage) == 0; }
 
 Work bind_kernel(unsigned threads, const void* argument) {
-  return [threads, job = *static_cast<const symmem::ops::DeviceJob*>(argument)] {
+  return [threads, job = *static_cast<const symmem::signals::DeviceJob*>(argument)] {
     const auto run = [&](unsigned index) {
       threadIdx.x = index;
       blockDim.x = threads;
       symmem_signal(job);
     };
     const auto require_memory = [&] {
-      require_live(job.link, sizeof(*job.link));
-      require_live(job.pads[job.blame.rank], 1);
+      require_live(job.network, sizeof(*job.network));
+      require_live(job.pads[job.wait.rank], 1);
     };
     require_memory();
     {

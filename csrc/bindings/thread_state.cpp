@@ -1,0 +1,95 @@
+#include "bindings/thread_state.hpp"
+
+#include <pybind11/stl.h>
+
+#include <algorithm>
+
+#include "bindings/bindings.hpp"
+#include "bindings/site.hpp"
+
+namespace symmem::bindings {
+namespace {
+
+/// By value, so that an entry is harmless after its pool has gone.
+struct PoolInUse {
+  const Heap* heap;
+  PoolId id;
+  bool operator==(const PoolInUse&) const = default;
+};
+
+struct ThreadState {
+  std::vector<PoolInUse> pools;
+  std::shared_ptr<const Labels> labels;
+};
+thread_local ThreadState this_thread;
+
+std::size_t signal_pad_size = 9216;  // torch's default. The GIL guards it.
+int stacks_wanted = 0;               // Likewise.
+
+Labels current_labels() { return this_thread.labels ? *this_thread.labels : Labels{}; }
+
+void relabel(Labels labels) {
+  // Without labels, an allocation does not pay for sharing them.
+  const bool blank = labels.phase.empty() && !labels.persistent;
+  this_thread.labels = blank ? nullptr : std::make_shared<const Labels>(std::move(labels));
+}
+
+Origin origin_in(const ThreadState& thread, const char* dtype,
+                 std::span<const std::int64_t> shape) {
+  Origin origin{.dtype = dtype, .shape = {shape.begin(), shape.end()}, .labels = thread.labels};
+  if (const char* site = find_site()) origin.site = site;
+  if (stacks_wanted != 0) [[unlikely]] {
+    Labels labels = current_labels();
+    labels.stack = find_stack();
+    origin.labels = std::make_shared<const Labels>(std::move(labels));
+  }
+  return origin;
+}
+
+}  // namespace
+
+Origin make_origin(const char* dtype, std::span<const std::int64_t> shape) {
+  return origin_in(this_thread, dtype, shape);
+}
+
+AllocationRequest make_request(const Heap& heap, std::size_t nbytes, const char* dtype,
+                               std::span<const std::int64_t> shape) {
+  const ThreadState& thread = this_thread;
+  AllocationRequest request{
+      .nbytes = nbytes, .pad_size = signal_pad_size, .origin = origin_in(thread, dtype, shape)};
+  for (const PoolInUse& pool : thread.pools) {
+    if (pool.heap == &heap) request.pool = pool.id;
+  }
+  return request;
+}
+
+void set_phase(std::string phase) {
+  Labels labels = current_labels();
+  labels.phase = std::move(phase);
+  relabel(std::move(labels));
+}
+
+void want_stacks(bool wanted) noexcept { stacks_wanted += wanted ? 1 : -1; }
+
+void bind_thread_state(py::module_& module) {
+  module.def("set_library_folders", set_library_folders);
+  module.def("signal_pad_size", [] { return signal_pad_size; });
+  module.def("set_signal_pad_size", [](std::size_t size) { signal_pad_size = size; });
+
+  module.def("enter_pool",
+             [](const MemPool& pool) { this_thread.pools.push_back({&pool.heap(), pool.id()}); });
+  module.def("leave_pool", [](const MemPool& pool) {
+    auto& pools = this_thread.pools;
+    const auto last = std::find(pools.rbegin(), pools.rend(), PoolInUse{&pool.heap(), pool.id()});
+    if (last != pools.rend()) pools.erase(std::next(last).base());
+  });
+
+  module.def("set_persistent", [](bool persistent) {
+    Labels labels = current_labels();
+    const bool previous = std::exchange(labels.persistent, persistent);
+    relabel(std::move(labels));
+    return previous;
+  });
+}
+
+}  // namespace symmem::bindings

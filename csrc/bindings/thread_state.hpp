@@ -1,0 +1,21 @@
+// What an allocation takes from its surroundings: the pool, the pad size, the labels and the site.
+#pragma once
+
+#include "core/heap.hpp"
+
+namespace symmem::bindings {
+
+/// A request as the calling thread would make it on `heap`. Needs the GIL.
+AllocationRequest make_request(const Heap& heap, std::size_t nbytes, const char* dtype,
+                               std::span<const std::int64_t> shape);
+
+/// The part of that which describes the allocation. `dtype` must live as long as the process.
+Origin make_origin(const char* dtype, std::span<const std::int64_t> shape);
+
+/// Labels what the calling thread allocates from now on. Empty for no phase.
+void set_phase(std::string phase);
+
+/// While more calls have passed true than false, all threads' allocations note their stacks.
+void want_stacks(bool wanted) noexcept;
+
+}  // namespace symmem::bindings

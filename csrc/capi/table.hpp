@@ -1,0 +1,58 @@
+// All that the bridge and symmem._C know of each other. They are built at different times, perhaps
+// by different compilers, so only C types cross, and no exception does.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+namespace symmem::capi {
+
+/// An owned reference to the Python exception that a call ended in; null if it succeeded.
+using Failure = void*;
+
+/// One allocation's counterparts in one group. It keeps the allocation active until it is dropped.
+struct Membership {
+  std::uint64_t allocation;  ///< With `group`, tells memberships apart for as long as they exist.
+  const void* group;
+  int rank;
+  int world_size;
+  int device_index;  ///< -1 on the CPU.
+  std::size_t buffer_size;
+  std::size_t offset;
+  const int* world_ranks;
+  void* const* buffers;
+  void* const* pads;
+  void** buffers_on_device;
+  void** pads_on_device;
+  void* multicast;
+};
+
+enum class Signal : std::uint8_t { barrier, put, wait };
+
+/// Any thread may call these, with or without the GIL. Those that cannot fail never take it, and
+/// never wait for a peer.
+struct Table {
+  /// Changes whenever this file does.
+  static constexpr std::uint32_t kVersion = 1;
+  std::uint32_t version;
+
+  /// `group`, which may be null, is the one that a rendezvous without a name means.
+  Failure (*allocate)(const char* device_type, int device_index, std::size_t nbytes,
+                      std::size_t pad_size, const char* group, void** data);
+  void (*release)(void* data) noexcept;
+
+  /// The size of the active allocation that includes `address`, or -1.
+  std::int64_t (*size_at)(const void* address) noexcept;
+
+  /// Leaves `joined` alone, and does not communicate, if `address` is not symmetric.
+  Failure (*rendezvous)(const void* address, const char* group, const Membership** joined);
+  void (*drop)(const Membership* joined) noexcept;
+
+  /// Fails unless the pointers may be used, and the pads have `pad_size` bytes.
+  Failure (*check)(const Membership* joined, std::size_t pad_size);
+
+  Failure (*signal)(const Membership* joined, Signal signal, int peer, int channel,
+                    std::size_t timeout_ms);
+};
+
+}  // namespace symmem::capi

@@ -1,0 +1,37 @@
+// Elementwise reductions over several buffers, with vector code chosen at run time.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <span>
+
+namespace symmem::collectives {
+
+enum class Scalar : std::uint8_t { f16, bf16, f32, f64, i8, i16, i32, i64, u8, u16, u32, u64 };
+enum class Reduction : std::uint8_t { sum, avg, prod, min, max, band, bor, bxor };
+
+/// Combines `inputs` in their order and writes the result to each of `outputs`, which may be among
+/// the inputs. 16-bit floats accumulate in float32 and are rounded once. Integers wrap, and their
+/// average rounds toward zero. `min` and `max` keep a NaN.
+using Reducer = void (*)(std::span<std::byte* const> outputs,
+                         std::span<const std::byte* const> inputs, std::size_t nbytes);
+
+/// The fastest that this processor runs. Null for a bitwise reduction of floats.
+Reducer find_reducer(Scalar scalar, Reduction reduction);
+
+// The same for each instruction set.
+namespace portable {
+Reducer find_reducer(Scalar scalar, Reduction reduction);
+}
+#if defined(__x86_64__)
+namespace avx2 {
+bool supported();
+Reducer find_reducer(Scalar scalar, Reduction reduction);
+}  // namespace avx2
+namespace avx512 {
+bool supported();
+Reducer find_reducer(Scalar scalar, Reduction reduction);
+}  // namespace avx512
+#endif
+
+}  // namespace symmem::collectives

@@ -1,0 +1,82 @@
+#include "host/endpoint.hpp"
+
+#include "core/error.hpp"
+
+namespace symmem::host {
+
+Endpoint::Endpoint()
+    : id_(random_word() | 1U),
+      holder_table_(SharedFile::create("symmem-heap", HolderTable::kBytes)) {
+  holder_table_.set_occupant(HolderTable::kOwner, id_);
+}
+
+std::shared_ptr<Peer> Endpoint::attach(EndpointId id, int heap_fd, int lifeline_fd) {
+  const std::scoped_lock lock(mutex_);
+  for (const auto& peer : peers_) {
+    if (peer->id() == id) return peer;
+  }
+  // SlotMask are taken in turn, so that a vacated one rests as long as possible.
+  for (Slot step = 1; step <= HolderTable::kSlots; ++step) {
+    const Slot slot = (last_slot_ + step) % HolderTable::kSlots;
+    if (holder_table_.occupant(slot) != 0) continue;
+    peers_.push_back(std::make_shared<Peer>(id, slot, SharedFile(Descriptor::duplicate(heap_fd)),
+                                            Descriptor::duplicate(lifeline_fd)));
+    holder_table_.set_occupant(slot, id);
+    last_slot_ = slot;
+    return peers_.back();
+  }
+  throw Error(ErrorKind::backend_unavailable, "at most ", HolderTable::kSlots,
+              " processes on one host can share memory");
+}
+
+void Endpoint::notice_deaths() noexcept {
+  if (inherited()) return;
+  const std::scoped_lock lock(mutex_);
+  std::array<int, HolderTable::kSlots> lifelines{};
+  std::size_t living = 0;
+  for (const auto& peer : peers_) {
+    if ((known_dead_ & bit(peer->slot())) == 0) lifelines[living++] = peer->lifeline();
+  }
+  try {
+    if (Lifeline::any_broken({lifelines.data(), living})) release_for_dead_peers();
+  } catch (const std::bad_alloc&) {
+    return;  // Nobody was marked as buried, so the next call tries again.
+  }
+  detach_unused_peers();
+}
+
+void Endpoint::release_for_dead_peers() {
+  std::vector<const Peer*> dead;
+  for (const auto& peer : peers_) {
+    if (peer->dead()) dead.push_back(peer.get());
+  }
+  // The earlier dead too: the latest may have been the last to hold their blocks.
+  for (const Peer* owner : dead) {
+    SlotMask dead_slots = 0;
+    for (const Peer* sharer : dead) {
+      if (const auto slot = owner->holder_table().slot_of(sharer->id())) dead_slots |= bit(*slot);
+    }
+    owner->holder_table().return_pages_of_dead_owner(dead_slots);
+  }
+  for (const Peer* sharer : dead) {
+    holder_table_.drop_all(sharer->slot());
+    known_dead_ |= bit(sharer->slot());
+  }
+}
+
+void Endpoint::detach_unused_peers() noexcept {
+  std::erase_if(peers_, [this](const std::shared_ptr<Peer>& peer) {
+    // A peer that holds a block of ours must be watched, even if the group is gone.
+    if (peer.use_count() > 1 || holder_table_.holds_anything(peer->slot())) return false;
+    holder_table_.set_occupant(peer->slot(), 0);
+    known_dead_ &= ~bit(peer->slot());
+    return true;
+  });
+}
+
+void Endpoint::trim() noexcept {
+  const std::scoped_lock lock(mutex_);
+  for (const auto& peer : peers_) peer->trim();
+}
+
+}  // namespace symmem::host

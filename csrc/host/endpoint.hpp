@@ -1,0 +1,53 @@
+// This process among the others on its host.
+#pragma once
+
+#include <vector>
+
+#include "core/process.hpp"
+#include "host/peer.hpp"
+
+namespace symmem::host {
+
+/// The heap file and lifeline that this process shows to others, and the peers that it has met. The
+/// host back end and every group on this host share one. Thread-safe.
+class Endpoint {
+ public:
+  Endpoint();
+
+  [[nodiscard]] EndpointId id() const noexcept { return id_; }
+  [[nodiscard]] const HolderTable& holder_table() const noexcept { return holder_table_; }
+  [[nodiscard]] int lifeline() const noexcept { return lifeline_.far_end(); }
+  [[nodiscard]] bool inherited() const noexcept { return fork_guard_.inherited(); }
+
+  /// Returns the peer with this id, attaching to it if it is new. The descriptors are borrowed.
+  std::shared_ptr<Peer> attach(EndpointId id, int heap_fd, int lifeline_fd);
+
+  /// Counts dead peers as having released, returns the pages that only they held, and forgets the
+  /// peers that nothing refers to any more.
+  void notice_deaths() noexcept;
+
+  /// Gives back the address space of peers' segments that are not in use.
+  void trim() noexcept;
+
+ private:
+  void release_for_dead_peers();
+  void detach_unused_peers() noexcept;
+
+  ForkGuard fork_guard_;
+  const EndpointId id_;
+  const HolderTable holder_table_;
+  const Lifeline lifeline_;
+
+  std::mutex mutex_;  // Guards the rest.
+  std::vector<std::shared_ptr<Peer>> peers_;
+  SlotMask known_dead_ = 0;
+  Slot last_slot_ = HolderTable::kOwner;
+};
+
+/// A group's ranks on this host. Its shared and all its mappings share one.
+struct LocalRanks {
+  std::shared_ptr<Endpoint> endpoint;
+  std::vector<std::shared_ptr<Peer>> peers;  ///< In rank order, with null in this rank's own place.
+};
+
+}  // namespace symmem::host

@@ -1,0 +1,236 @@
+#include "host/exchange.hpp"
+
+#include <algorithm>
+#include <bit>
+
+namespace symmem::host {
+
+/// Why no further round can complete. All zeros means that nothing is wrong.
+struct SharedMemoryExchange::Abort {
+  // NOLINTNEXTLINE(performance-enum-size): a stamp is compared as one word, so it has no padding.
+  enum class Reason : std::uint16_t { none, late, dead, gave_up, lost_peer, left };
+  Reason reason;
+  std::uint16_t rank;
+};
+
+struct SharedMemoryExchange::Cell {
+  struct Stamp {
+    std::uint32_t round;
+    Abort abort;
+  };
+
+  // Sequentially consistent: it publishes the record, and pairs with the Doorbell.
+  alignas(64) std::atomic<std::uint64_t> stamp;
+  std::uint64_t length;  // Of the whole record, which may go on in later steps.
+  std::array<std::byte, kRecordBytes> record;
+
+  [[nodiscard]] Stamp read() const noexcept { return std::bit_cast<Stamp>(stamp.load()); }
+
+  bool replace(Stamp expected, Stamp desired) noexcept {
+    auto word = std::bit_cast<std::uint64_t>(expected);
+    return stamp.compare_exchange_strong(word, std::bit_cast<std::uint64_t>(desired));
+  }
+};
+
+SharedFile SharedMemoryExchange::create_file(std::size_t ranks) {
+  static_assert(2 * sizeof(Cell) == kBytesPerRank &&
+                (offsetof(Cell, record) + kAlignedAt) % 64 == 0);
+  SharedFile file = SharedFile::create("symmem-exchange", ranks * kBytesPerRank);
+  if (overcommit_is_off()) file.commit(0, ranks * kBytesPerRank);
+  return file;
+}
+
+SharedMemoryExchange::SharedMemoryExchange(std::shared_ptr<Endpoint> endpoint,
+                                           std::vector<std::shared_ptr<Peer>> peers,
+                                           const SharedFile& file)
+    : endpoint_(std::move(endpoint)),
+      local_ranks_(std::make_shared<const LocalRanks>(LocalRanks{endpoint_, std::move(peers)})),
+      peers_(local_ranks_->peers),
+      rank_(static_cast<std::size_t>(std::ranges::find(peers_, nullptr) - peers_.begin())),
+      mapped_(file, 0, peers_.size() * kBytesPerRank),
+      records_(peers_.size()) {}
+
+SharedMemoryExchange::~SharedMemoryExchange() {
+  local_ranks_.reset();  // So that the endpoint can forget the peers that only this group needed.
+  endpoint_->notice_deaths();
+}
+
+SharedMemoryExchange::Cell& SharedMemoryExchange::cell(std::size_t rank,
+                                                       std::uint32_t round) const noexcept {
+  return reinterpret_cast<Cell*>(mapped_.base())[(2 * rank) + (round % 2)];
+}
+
+std::span<std::byte, SharedMemoryExchange::kRecordBytes> SharedMemoryExchange::next_record()
+    const noexcept {
+  return cell(rank_, round_ + 1).record;
+}
+
+Records SharedMemoryExchange::all_gather(Parts record, Caller& caller) {
+  std::size_t length = 0;
+  std::byte* const begin = next_record().data();
+  for (const Bytes part : record) {
+    const std::size_t at = std::min(length, kRecordBytes);
+    const std::size_t count = std::min(part.size(), kRecordBytes - at);
+    if (count != 0 && part.data() != begin + at) std::memcpy(begin + at, part.data(), count);
+    length += part.size();
+  }
+  step(length, caller);
+  for (std::size_t rank = 0; rank < records_.size(); ++rank) {
+    const Cell& theirs = cell(rank, round_);
+    if (theirs.length > kRecordBytes) return gather_long(record, caller);
+    records_[rank] = Bytes(theirs.record).first(theirs.length);
+  }
+  long_records_.clear();
+  return records_;
+}
+
+/// Goes on from a first step that showed some record to be too long for its cell.
+Records SharedMemoryExchange::gather_long(Parts record, Caller& caller) {
+  std::vector<std::byte> own;
+  for (const Bytes part : record) append(own, part);
+  std::vector<std::vector<std::byte>> gathered(records_.size());
+  for (std::size_t done = kRecordBytes;; done += kRecordBytes) {
+    bool more = false;
+    for (std::size_t rank = 0; rank < gathered.size(); ++rank) {
+      const Cell& theirs = cell(rank, round_);
+      const std::size_t left = theirs.length - gathered[rank].size();
+      append(gathered[rank], Bytes(theirs.record).first(std::min(left, kRecordBytes)));
+      more = more || left > kRecordBytes;
+    }
+    if (!more) break;
+    if (done < own.size()) {
+      std::memcpy(next_record().data(), &own[done], std::min(own.size() - done, kRecordBytes));
+    }
+    step(own.size(), caller);
+  }
+  long_records_ = std::move(gathered);
+  std::ranges::copy(long_records_, records_.begin());
+  return records_;
+}
+
+void SharedMemoryExchange::step(std::size_t length, Caller& caller) {
+  Cell& own = cell(rank_, round_ + 1);
+  own.length = length;
+  const std::uint32_t last = std::exchange(own_stamps_[(round_ + 1) % 2], round_ + 1);
+  ++round_;
+  if (!own.replace({last, {}}, {round_, {}})) fail(own.read().abort, nullptr);
+  ring_all();
+  try {
+    for (std::size_t rank = 0; rank < peers_.size(); ++rank) {
+      if (rank != rank_) await(rank, caller);
+    }
+  } catch (const Error&) {
+    throw;
+  } catch (...) {
+    // Interrupted. A latecomer must not complete the round, and go on to write this rank's memory.
+    for (std::size_t rank = 0; rank < peers_.size(); ++rank) {
+      exclude(rank, {Abort::Reason::gave_up, static_cast<std::uint16_t>(rank_)});
+    }
+    throw;
+  }
+}
+
+void SharedMemoryExchange::await(std::size_t rank, Caller& caller) {
+  using Reason = Abort::Reason;
+  const Cell& theirs = cell(rank, round_);
+  const auto settled = [&] {
+    const Cell::Stamp stamp = theirs.read();
+    return stamp.round == round_ || stamp.abort.reason != Reason::none;
+  };
+  // A later rank's death must not wait behind an earlier rank's lateness.
+  const auto inspect = [&] {
+    if (abandoned_) exclude(rank, {Reason::gave_up, static_cast<std::uint16_t>(rank_)});
+    for (std::size_t other = rank; other < peers_.size(); ++other) {
+      const Cell::Stamp stamp = cell(other, round_).read();
+      if (stamp.round == round_) continue;
+      if (stamp.abort.reason != Reason::none) {
+        exclude(rank, stamp.abort);
+      } else if (peers_[other]->dead()) {
+        const Abort death{Reason::dead, static_cast<std::uint16_t>(other)};
+        if (exclude(other, death)) exclude(rank, death);
+      }
+    }
+  };
+  if (!endpoint_->holder_table().doorbell().wait(caller, settled, inspect)) {
+    if (exclude(rank, {Reason::late, static_cast<std::uint16_t>(rank)})) {
+      fail(theirs.read().abort, &caller);
+    }
+  }
+  if (const Cell::Stamp stamp = theirs.read(); stamp.round != round_) fail(stamp.abort, nullptr);
+}
+
+/// Keeps `rank` out of this round, unless it is in already or has been excluded. Says if it did.
+bool SharedMemoryExchange::exclude(std::size_t rank, Abort abort) noexcept {
+  Cell& theirs = cell(rank, round_);
+  const Cell::Stamp stamp = theirs.read();
+  if (stamp.round == round_ || stamp.abort.reason != Abort::Reason::none) return false;
+  if (!theirs.replace(stamp, {stamp.round, abort})) return false;
+  ring_all();
+  return true;
+}
+
+void SharedMemoryExchange::abandon(ErrorKind why) noexcept {
+  using Reason = Abort::Reason;
+  Abort abort{Reason::left, static_cast<std::uint16_t>(rank_)};
+  if (why == ErrorKind::peer_timeout) abort.reason = Reason::gave_up;
+  if (why == ErrorKind::peer_lost) abort.reason = Reason::lost_peer;
+  // The stamps keep their rounds, so a round that this rank has joined still completes.
+  for (const std::uint32_t parity : {0U, 1U}) {
+    Cell& own = cell(rank_, parity);
+    Cell::Stamp stamp = own.read();
+    while (stamp.abort.reason == Reason::none && !own.replace(stamp, {stamp.round, abort})) {
+      stamp = own.read();
+    }
+  }
+  abandoned_ = true;
+  ring_all();
+  endpoint_->holder_table().doorbell().ring();
+}
+
+void SharedMemoryExchange::check_peers() const {
+  for (std::size_t rank = 0; rank < peers_.size(); ++rank) {
+    const Abort abort = cell(rank, 0).read().abort;
+    if (abort.reason != Abort::Reason::none && abort.reason != Abort::Reason::left) {
+      fail(abort, nullptr);
+    }
+  }
+}
+
+void SharedMemoryExchange::ring_all() const noexcept {
+  for (const auto& peer : peers_) {
+    if (peer) peer->holder_table().doorbell().ring();
+  }
+}
+
+/// `timed_out` is the caller whose own deadline has passed, if that is the cause.
+void SharedMemoryExchange::fail(Abort abort, const Caller* timed_out) const {
+  using Reason = Abort::Reason;
+  std::vector<int> dead;
+  std::vector<int> missing;
+  for (std::size_t rank = 0; rank < peers_.size(); ++rank) {
+    if (rank == rank_) continue;
+    const Cell::Stamp stamp = cell(rank, round_).read();
+    if (stamp.round != round_) missing.push_back(static_cast<int>(rank));
+    // A rank that reported a failure and then exited is not the one to blame.
+    const bool reported = stamp.abort.rank == rank && stamp.abort.reason > Reason::dead;
+    if (!reported && peers_[rank]->dead()) dead.push_back(static_cast<int>(rank));
+  }
+  switch (abort.reason) {
+    case Reason::late:
+      if (!timed_out)
+        throw Error(ErrorKind::peer_timeout, "a peer timed out waiting for rank ", abort.rank);
+      throw Error(ErrorKind::peer_timeout, ranks_text(missing), " did not join within ",
+                  timed_out->timeout().count(), " s");
+    case Reason::gave_up:
+      throw Error(ErrorKind::peer_timeout, "rank ", abort.rank, " timed out or was interrupted");
+    case Reason::left:
+      throw Error(ErrorKind::peer_lost, "rank ", abort.rank, " has left the group");
+    case Reason::lost_peer:
+      if (dead.empty()) throw Error(ErrorKind::peer_lost, "rank ", abort.rank, " has lost a peer");
+      throw Error(ErrorKind::peer_lost, ranks_text(dead), " exited or was killed");
+    default:
+      throw Error(ErrorKind::peer_lost, "rank ", abort.rank, " exited or was killed");
+  }
+}
+
+}  // namespace symmem::host

@@ -1,0 +1,70 @@
+// The Exchange of a group whose ranks are all on one host.
+#pragma once
+
+#include <vector>
+
+#include "core/exchange.hpp"
+#include "host/endpoint.hpp"
+
+namespace symmem::host {
+
+/// A shared file with two cells for each rank, used in alternate rounds. A rank writes its record
+/// into its cell, stamps it with the round's number, and waits for the others' stamps; nobody can
+/// get two rounds ahead, so a record is read in place. The cells are large enough to be the
+/// workspace through which collectives stage ordinary tensors.
+///
+/// A rank that gives up on a late one poisons that rank's stamp, by the same compare-and-swap with
+/// which the late one would set it. So a round completes for all ranks or for none.
+class SharedMemoryExchange final : public Exchange {
+ public:
+  /// The longest record that fits one cell. Longer ones take several steps and a copy.
+  static constexpr std::size_t kRecordBytes = (std::size_t{256} << 10U) + 48;
+  /// Byte 48 of a record starts a cache line, and what precedes it arrives with the stamp.
+  static constexpr std::size_t kAlignedAt = 48;
+  /// Each rank's share of the file.
+  static constexpr std::size_t kBytesPerRank = 2 * (kRecordBytes + 16);
+
+  static SharedFile create_file(std::size_t ranks);
+
+  /// `peers` is in rank order, with null in this rank's own place.
+  SharedMemoryExchange(std::shared_ptr<Endpoint> endpoint, std::vector<std::shared_ptr<Peer>> peers,
+                       const SharedFile& file);
+  ~SharedMemoryExchange() override;
+
+  /// A part that already lies where it belongs in `next_record()` is not copied.
+  Records all_gather(Parts record, Caller& caller) override;
+  void abandon(ErrorKind why) noexcept override;
+  void check_peers() const override;
+
+  /// Where this rank's next record goes, for a caller that would compute it in place.
+  [[nodiscard]] std::span<std::byte, kRecordBytes> next_record() const noexcept;
+
+  [[nodiscard]] const std::shared_ptr<const LocalRanks>& local_ranks() const noexcept {
+    return local_ranks_;
+  }
+
+ private:
+  struct Cell;
+  struct Abort;
+
+  [[nodiscard]] Cell& cell(std::size_t rank, std::uint32_t round) const noexcept;
+  void step(std::size_t length, Caller& caller);
+  void await(std::size_t rank, Caller& caller);
+  Records gather_long(Parts record, Caller& caller);
+  bool exclude(std::size_t rank, Abort abort) noexcept;
+  void ring_all() const noexcept;
+  [[noreturn]] void fail(Abort abort, const Caller* timed_out) const;
+
+  std::shared_ptr<Endpoint> endpoint_;
+  std::shared_ptr<const LocalRanks> local_ranks_;
+  std::span<const std::shared_ptr<Peer>> peers_;  // The local_ranks's.
+  std::size_t rank_;
+  MappedRange mapped_;
+  std::uint32_t round_ = 0;  // It may wrap: only equality is tested.
+  std::array<std::uint32_t, 2> own_stamps_{};
+  std::atomic<bool> abandoned_{false};  // Set by any thread, to end a wait in progress.
+  std::vector<Bytes> records_;
+  std::vector<std::vector<std::byte>> long_records_;
+};
+
+}  // namespace symmem::host

@@ -1,0 +1,91 @@
+// Who still holds each shared block of one process's heap, in memory that all its peers map.
+//
+// Every process that shares with the owner has a slot; the owner has slot 0. A shared block has an
+// row, whose `holders` word has a bit for each slot that may still touch it. The rules:
+//
+//  * A bit is set only while the owner's is, so a word without the owner's bit only shrinks.
+//  * A peer that finds itself the last holder returns the pages first and clears its bit after.
+//    So 0 means that the owner may reuse the range, and a peer that dies half-way leaves its bit.
+//  * While the owner lives, only the owner clears a dead peer's bit. Two helpers could otherwise
+//    both return the pages, the slower one under the range's next tenant.
+#pragma once
+
+#include <array>
+#include <optional>
+
+#include "host/doorbell.hpp"
+
+namespace symmem::host {
+
+/// Names a process's heap for as long as it exists. Random, and never 0.
+using EndpointId = std::uint64_t;
+using Slot = unsigned;
+using SlotMask = std::uint64_t;
+
+constexpr SlotMask bit(Slot slot) noexcept { return SlotMask{1} << slot; }
+
+/// A heap's file, with the holder table at its start mapped. The same class serves owner and peers.
+class HolderTable {
+ public:
+  static constexpr Slot kOwner = 0;
+  static constexpr Slot kSlots = 64;
+  static constexpr std::uint32_t kRows = 1U << 20U;
+  /// Where blocks may begin. A multiple of every page size.
+  static constexpr std::size_t kBytes = (std::size_t{32} * kRows) + (std::size_t{1} << 16U);
+
+  explicit HolderTable(SharedFile file);
+
+  [[nodiscard]] const SharedFile& file() const noexcept { return file_; }
+  [[nodiscard]] Doorbell& doorbell() const noexcept { return shared_->doorbell; }
+  [[nodiscard]] EndpointId occupant(Slot slot) const noexcept {
+    return shared_->slots[slot].load();
+  }
+  [[nodiscard]] std::optional<Slot> slot_of(EndpointId endpoint) const noexcept;
+  [[nodiscard]] SlotMask holders(std::uint32_t row) const noexcept {
+    return shared_->rows[row].holders.load();
+  }
+
+  // For the owner.
+  void set_occupant(Slot slot, EndpointId endpoint) const noexcept {
+    shared_->slots[slot].store(endpoint);
+  }
+  /// Starts a row, held by the owner alone. With `keep`, the last holder leaves the pages be.
+  void open(std::uint32_t row, std::size_t offset, std::size_t size, bool keep) const noexcept;
+  [[nodiscard]] std::uint32_t generation(std::uint32_t row) const noexcept;
+  void release(std::uint32_t row, bool keep) const noexcept;
+  [[nodiscard]] bool pages_returned(std::uint32_t row) const noexcept;
+  [[nodiscard]] bool holds_anything(Slot slot) const noexcept;
+  void drop_all(Slot dead) const noexcept;
+
+  // For peers.
+  /// False if the owner has released that generation of the row.
+  [[nodiscard]] bool hold(std::uint32_t row, std::uint32_t generation, Slot slot) const noexcept;
+  void drop(std::uint32_t row, Slot slot) const noexcept;
+  /// The owner has died: forgets the `dead` slots, and returns every page that nobody else holds.
+  void return_pages_of_dead_owner(SlotMask dead) const;
+
+ private:
+  // Sequentially consistent unless noted. What matters: a holder's last use of a block precedes
+  // the clearing of its bit, and a row's other fields are written before `holders` opens it.
+  struct Row {
+    std::atomic<SlotMask> holders;
+    std::atomic<std::uint64_t> offset;
+    std::atomic<std::uint64_t> size;
+    std::atomic<std::uint32_t> generation;
+    std::atomic<bool> keep;
+    std::atomic<bool> returned;
+  };
+  struct Shared {
+    Doorbell doorbell;
+    std::array<std::atomic<EndpointId>, kSlots> slots;
+    std::atomic<std::uint32_t> rows_used;
+    alignas(64) std::array<Row, kRows> rows;
+  };
+  static_assert(sizeof(Shared) <= kBytes && std::atomic<SlotMask>::is_always_lock_free);
+
+  SharedFile file_;
+  MappedRange mapped_;
+  Shared* shared_;
+};
+
+}  // namespace symmem::host

@@ -1,0 +1,148 @@
+// Tagged messages between the ranks of a group on one host.
+#pragma once
+
+#include <deque>
+#include <list>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <unordered_map>
+#include <vector>
+
+#include "core/process.hpp"
+#include "host/doorbell.hpp"
+#include "host/peer.hpp"
+#include "p2p/ring.hpp"
+
+namespace symmem::p2p {
+
+/// A shared file has a Ring for each ordered pair of ranks. A small message travels whole, and
+/// waits in the receiver's memory if it comes early, up to one ring's worth from each sender. Any
+/// other is offered, and streams through the ring once a receive has matched it. So memory is
+/// bounded, and a message that nobody wants yet never holds up one that somebody does.
+///
+/// Messages from one rank with one tag match receives in the order in which both were posted.
+/// Whichever thread waits moves all messages along; `serve` does it while none is waiting.
+/// Thread-safe.
+class Engine {
+ public:
+  /// The caller's name for a send or a receive, whose memory it keeps until the Completion.
+  using RequestId = std::uint64_t;
+  static constexpr int kAnyRank = -1;
+
+  struct Completion {
+    RequestId request = 0;
+    int peer = kAnyRank;
+    std::optional<Error> error;
+  };
+
+  /// Each rank's share of the file.
+  static std::size_t bytes_per_rank(std::size_t ranks) noexcept;
+  static host::SharedFile create_file(std::size_t ranks);
+
+  /// `peers` is in rank order, with null in this rank's own place.
+  Engine(std::vector<std::shared_ptr<host::Peer>> peers, const host::SharedFile& file);
+  Engine(const Engine&) = delete;
+  Engine& operator=(const Engine&) = delete;
+  ~Engine() = default;
+
+  [[nodiscard]] bool inherited() const noexcept { return fork_guard_.inherited(); }
+
+  void send(RequestId request, int peer, std::int64_t tag, Bytes data);
+
+  /// A shorter message fills the front of `room`; a longer one is an error.
+  void receive(RequestId request, int peer, std::int64_t tag, std::span<std::byte> room);
+
+  /// Says whether the request had its Completion before the caller's timeout.
+  [[nodiscard]] bool wait(RequestId request, Caller& caller);
+
+  /// Fails a request with `why`. Unless it is a receive that nothing has matched, the peer knows of
+  /// it already, so this rank leaves.
+  void withdraw(RequestId request, const Error& why);
+
+  /// For a background thread: moves messages along whenever no other thread does. Returns true when
+  /// there are completions to take, and false once this rank has left.
+  [[nodiscard]] bool serve(Caller& caller);
+
+  [[nodiscard]] std::vector<Completion> take_completions();
+
+  /// Fails every request, present and future, with `why`, and tells the peers.
+  void leave(const Error& why);
+
+ private:
+  enum class Presence : std::uint8_t { present, left, gave_up };
+  struct RankStatus;
+  class ForegroundCall;
+
+  struct Send {
+    int peer;
+    std::int64_t tag;
+    Bytes unsent;
+    RequestId receive = 0;
+  };
+
+  struct Receive {
+    int peer;
+    std::int64_t tag;
+    std::span<std::byte> room;  // Once matched: what is still to be filled.
+  };
+
+  /// A whole message or an offer that no receive has matched yet.
+  struct Unexpected {
+    int peer;
+    Packet packet;
+    std::vector<std::byte> payload;
+  };
+
+  struct Pair {
+    std::shared_ptr<host::Peer> peer;
+    RankStatus* status;
+    Ring out;
+    Ring in;
+    std::deque<Packet> replies{};
+    std::deque<RequestId> unannounced{};
+    std::deque<RequestId> cleared{};
+    std::uint64_t sent_eagerly = 0;  // The counterpart of out.matched().
+  };
+
+  [[nodiscard]] Pair& pair(int rank) { return pairs_[static_cast<std::size_t>(rank)]; }
+  [[nodiscard]] int size() const noexcept { return static_cast<int>(pairs_.size()); }
+  void check_postable(int peer) const;
+
+  template <class Done>
+  bool advance_until(Caller& caller, const Done& done);
+
+  // These need the mutex.
+  bool advance();
+  bool read_from(int rank);
+  bool write_to(int rank);
+  bool announce(Pair& to, RequestId request);
+  void arrive(int rank, const Packet& packet);
+  std::optional<std::span<std::byte>> match(RequestId request, int rank, const Packet& packet);
+  void notice_departures();
+  void fail_all_with(int rank, const Error& why);
+  void leave_locked(const Error& why);
+  void finish(RequestId request, std::optional<Error> error = std::nullopt);
+  [[nodiscard]] bool pending(RequestId request) const;
+
+  ForkGuard fork_guard_;
+  int rank_;
+  host::MappedRange mapped_;
+
+  std::mutex mutex_;  // Guards what follows, down to the atomics. Never held while waiting.
+  std::vector<Pair> pairs_;
+  std::unordered_map<RequestId, Send> sends_;
+  std::unordered_map<RequestId, Receive> receives_;
+  std::list<RequestId> posted_;
+  std::list<Unexpected> unexpected_;
+  std::vector<Completion> completions_;
+  std::optional<Error> left_;
+
+  // These only tell `serve` when to work. Sequentially consistent, so that a foreground that ends
+  // either sees it parked or is seen by it.
+  std::atomic<int> foreground_calls_{0};
+  std::atomic<std::uint32_t> calls_ended_{0};
+  std::atomic<bool> parked_{false};
+};
+
+}  // namespace symmem::p2p

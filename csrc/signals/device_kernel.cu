@@ -1,0 +1,99 @@
+// The signal kernel. Its text is part of the extension, and NVRTC compiles it for the GPU at hand.
+//
+// A thread serves a peer. A wait that times out reports through the status page instead of
+// trapping, which would take the whole CUDA context with it.
+#include "signals/device_job.hpp"
+#include "signals/protocol.hpp"
+
+namespace symmem::signals::kernel {
+
+#ifdef __CUDACC_RTC__
+inline std::uint64_t nanoseconds() {
+  std::uint64_t now;
+  asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));
+  return now;
+}
+#endif
+
+using nvshmem::StatusPage;
+
+/// Repeats `attempt` until it succeeds or the job's time is up, and says which.
+template <class Attempt>
+bool retry_until(const DeviceJob& job, std::uint64_t start, const Attempt& attempt) {
+  for (std::uint32_t tries = 1; !attempt(); ++tries) {
+    if (tries < 64) continue;
+    __nanosleep(128);
+    // The status page is across the bus, so it is read seldom.
+    if (tries % 256 == 0 && (nanoseconds() - start > job.wait.timeout_ns ||
+                             protocol::load(&job.status_page->cancelled) != 0)) {
+      return attempt();
+    }
+  }
+  return true;
+}
+
+/// A counter has one writer, so nothing comes between the look and the store.
+inline bool advance_if(bool may, std::uint32_t* counter) {
+  if (may) protocol::store(counter, protocol::load(counter) + 1);
+  return may;
+}
+
+inline std::uint32_t* word(const DeviceJob& job, std::uint32_t receiver, std::uint32_t sender) {
+  return protocol::word(job.pads[receiver], job.ranks, job.wait.channel, sender);
+}
+
+inline bool try_put(const DeviceJob& job, std::uint32_t peer) {
+  NetworkChannel* network = job.network;
+  if (!network) return protocol::try_put(word(job, peer, job.wait.rank));
+  return advance_if(protocol::load(&network->peer_taken) == protocol::load(&network->sent),
+                    &network->sent);
+}
+
+inline bool try_take(const DeviceJob& job, std::uint32_t peer) {
+  NetworkChannel* network = job.network;
+  if (!network) return protocol::try_take(word(job, job.wait.rank, peer));
+  return advance_if(protocol::load(&network->peer_sent) != protocol::load(&network->taken),
+                    &network->taken);
+}
+
+inline void give_up(const DeviceJob& job, std::uint32_t peer) {
+  if (job.broken) protocol::store(job.broken, 1);
+  StatusPage& status_page = *job.status_page;
+  if (!protocol::compare_and_swap(&status_page.state, StatusPage::kEmpty, StatusPage::kClaimed))
+    return;
+  status_page.late_rank = peer;
+  status_page.wait = job.wait;
+  protocol::store(&status_page.state, StatusPage::kFull);
+  // A program that only replays graphs makes no call that could raise.
+  printf("symmem: rank %u gave up waiting for rank %u on signal channel %u\n", job.wait.rank, peer,
+         job.wait.channel);
+}
+
+}  // namespace symmem::signals::kernel
+
+extern "C" __global__ void symmem_signal(const symmem::signals::DeviceJob job) {
+  using namespace symmem::signals;
+  if (job.broken) {
+    // Such a job has one thread. Going on would let other ranks through the barrier.
+    if (job.opening != 0) protocol::store(job.broken, 0);
+    if (protocol::load(job.broken) != 0) return;
+  }
+  const std::uint64_t start = kernel::nanoseconds();
+  const bool barrier = job.steps == (DeviceJob::kPut | DeviceJob::kTake);
+  for (std::uint32_t step = DeviceJob::kPut; step <= DeviceJob::kTake; ++step) {
+    if ((job.steps & step) == 0) continue;
+    for (std::uint32_t peer = job.first_peer + threadIdx.x; peer < job.end_peer;
+         peer += blockDim.x) {
+      if (barrier && peer == job.wait.rank) continue;
+      const auto attempt = [&] {
+        return step == DeviceJob::kPut ? kernel::try_put(job, peer) : kernel::try_take(job, peer);
+      };
+      if (kernel::retry_until(job, start, attempt)) continue;
+      // A signal that nobody has taken must not let a latecomer through a barrier that failed here.
+      if (barrier && step == DeviceJob::kTake) {
+        protocol::try_take(kernel::word(job, peer, job.wait.rank));
+      }
+      kernel::give_up(job, peer);
+    }
+  }
+}

@@ -1,0 +1,40 @@
+// Signals and barriers over the signal pads of one CUDA allocation, queued on a stream.
+#pragma once
+
+#include "nvshmem/backend.hpp"
+#include "signals/device_job.hpp"
+
+namespace symmem::signals {
+
+/// The name of the kernel in device_kernel.cu.
+constexpr const char* kSignalKernel = "symmem_signal";
+
+/// Lives for one call, which only queues work: a timeout is thrown by a later call. Ranks are in
+/// the group, and have been checked. `site` must live as long as the process.
+class DeviceSignals {
+ public:
+  DeviceSignals(const Lease& lease, const Rendezvous& rendezvous, std::int64_t channel,
+                nvshmem::Stream stream, const char* site, Caller& caller);
+
+  void put(std::size_t receiver);
+  void wait(std::size_t sender);
+
+  /// A collective: its timeout poisons the group.
+  void barrier();
+
+ private:
+  void prepare(const char* call, bool uses_network);
+  [[nodiscard]] NetworkChannel* channel_to(std::size_t peer) const noexcept;
+  void launch(std::uint32_t steps, std::size_t first_peer, std::size_t end_peer);
+  void send(std::size_t receiver);
+  void receive(std::size_t sender);
+
+  const nvshmem::CudaMapping& mapping_;
+  nvshmem::Session& session_;
+  const std::shared_ptr<Group> group_;
+  const std::size_t rank_;
+  nvshmem::Stream stream_;
+  DeviceJob job_;
+};
+
+}  // namespace symmem::signals

@@ -148,7 +148,7 @@ class Arguments {
     if (on_gpu_) return false;
     {
       PythonCaller caller(effective_timeout());
-      operation(collectives::Invocation{group_, signature, caller});
+      operation(collectives::Invocation{*group_, signature, caller});
     }
     operands.write_back();
     return true;

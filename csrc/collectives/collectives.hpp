@@ -10,7 +10,7 @@ namespace symmem::collectives {
 
 /// Who is calling, with whom, and what the ranks must agree on.
 struct Invocation {
-  const std::shared_ptr<Group>& group;
+  Group& group;
   const Signature& signature;
   Caller& caller;
 };

@@ -1,71 +1,117 @@
 #include "collectives/context.hpp"
 
 #include <algorithm>
+#include <bit>
 
 namespace symmem::collectives {
 namespace {
 
 host::SharedMemoryExchange& shared_memory_of(Collective& collective) {
-  if (auto* shared = dynamic_cast<host::SharedMemoryExchange*>(&collective.exchange()))
+  if (auto* shared = dynamic_cast<host::SharedMemoryExchange*>(&collective.exchange())) {
     return *shared;
+  }
   throw Error(ErrorKind::backend_unavailable,
               "collectives over CPU memory need all ranks of the group on one host, but these are "
               "on different hosts; torch.distributed's \"symmem\" backend can span hosts");
 }
 
-/// Equal on ranks that run the same program and pass the same tensor.
-std::uint32_t birth_of(const Lease& lease) {
-  return static_cast<std::uint32_t>(std::hash<std::string_view>{}(lease->origin.site) + lease->id);
-}
-
 }  // namespace
 
-CollectiveContext::CollectiveContext(const std::shared_ptr<Group>& group,
-                                     const Signature& signature, Caller& caller)
-    : group_(group),
-      collective_(*group, signature, caller),
+CollectiveContext::CollectiveContext(Group& group, const Signature& signature, Caller& caller)
+    : collective_(group, signature, caller),
       exchange_(shared_memory_of(collective_)),
-      rank_(static_cast<std::size_t>(group->rank())),
-      size_(static_cast<std::size_t>(group->size())) {
-  // Below this, copying takes less time than handing the GIL over and back can.
+      rank_(static_cast<std::size_t>(group.rank())),
+      size_(static_cast<std::size_t>(group.size())) {
+  // Up to this size, the whole call can take less time than giving up the GIL and getting it back.
   constexpr std::size_t kBriefBytes = std::size_t{64} << 10U;
   if (signature.nbytes.value_or(kBriefBytes + 1) > kBriefBytes) caller.will_block();
 }
 
-bool CollectiveContext::round(std::size_t nbytes, const Offer& offer) {
-  records_ = collective_.round(bytes_of(offer), {next_record(), nbytes});
-  return std::ranges::all_of(records_, [](Bytes record) { return peek<Offer>(record).role == 0; });
+bool CollectiveContext::any_exposed() const {
+  return std::ranges::any_of(
+      records_, [](Bytes record) { return peek<Header>(record).exposed != Exposed::none; });
 }
 
-bool CollectiveContext::go_direct(const Operand& operand, std::uint8_t role,
-                                  Addresses<std::byte>& operands) {
-  const Lease& lease = operand.lease;
-  if (!lease) return false;
-  const Rendezvous* joined = lease.heap().find_rendezvous(lease, *group_);
-  const Offer own{.role = role,
-                  .birth = joined ? 0 : birth_of(lease),
-                  .rendezvous = joined ? joined->serial : 0,
-                  .offset = static_cast<std::uint64_t>(operand.data - lease.data()),
-                  .terms = lease->terms()};
-  round(0, own);
+bool CollectiveContext::begin_direct(const Operand& operand, Exposed exposed,
+                                     Addresses<std::byte>& operands) {
+  const std::optional<Header> own = expose(operand, exposed);
+  if (!own) return false;
+  round(*own, 0);
 
-  std::array<std::size_t, host::HolderTable::kSlots> offsets;  // NOLINT(*-member-init)
-  bool twins = true;
+  bool all_mapped = true;
   for (std::size_t rank = 0; rank < size_; ++rank) {
-    const auto theirs = peek<Offer>(records_[rank]);
-    if (theirs.role != own.role || theirs.rendezvous != own.rendezvous ||
-        theirs.terms != own.terms) {
-      return false;
-    }
-    offsets[rank] = theirs.offset;
-    twins = twins && theirs.birth == own.birth;
+    const auto theirs = peek<Header>(records_[rank]);
+    // A collective heap frees by vote, and does not look at holds. There, a block is safe only from
+    // a peer that has a lease on its counterpart, since that peer cannot vote to free it.
+    if (theirs.exposed != own->exposed || theirs.serial != own->serial) return false;
+    all_mapped = all_mapped && theirs.segments_mapped &&
+                 theirs.location.segment_offset == exchange_.operand_segments()[rank];
   }
-  // A broadcast from one tensor into another must not make those each other's counterparts.
-  if (!joined) joined = &lease.heap().rendezvous(lease, group_, collective_, !twins);
-  for (std::size_t rank = 0; rank < size_; ++rank) {
-    operands[rank] = joined->mapping->buffers[rank] + offsets[rank];
-  }
+  operands[rank_] = operand.data;
+  if (!all_mapped) return map_new_segments(operands);
+  collective_.attempt([&] { hold_peer_operands(operands); });
   return true;
+}
+
+void CollectiveContext::end_direct() {
+  // Before the round, so that a tensor which is dropped right after the call is freed at once.
+  holds_.clear();
+  round({}, 0);
+}
+
+/// Nothing if peers cannot reach the operand.
+std::optional<CollectiveContext::Header> CollectiveContext::expose(const Operand& operand,
+                                                                   Exposed exposed) const {
+  const Lease& lease = operand.lease;
+  if (!lease) return std::nullopt;
+  Header header{.exposed = exposed, .segments_mapped = true};
+  try {
+    header.location = std::bit_cast<host::Location>(lease.heap().remote_key(lease));
+  } catch (const Error&) {
+    return std::nullopt;  // The holder table is full.
+  }
+  header.location.offset += static_cast<std::uint64_t>(operand.data - lease.data());
+  // The low 48 bits are enough to tell apart the allocations that can be alive together.
+  for (std::uint64_t serial = lease->serial; std::byte& part : header.serial) {
+    part = static_cast<std::byte>(serial);
+    serial >>= 8U;
+  }
+  const auto& peers = exchange_.local_ranks()->peers;
+  for (std::size_t rank = 0; rank < size_ && header.segments_mapped; ++rank) {
+    if (rank == rank_) continue;
+    header.segments_mapped = peers[rank]->has_mapped(exchange_.operand_segments()[rank]);
+  }
+  return header;
+}
+
+void CollectiveContext::hold_peer_operands(Addresses<std::byte>& operands) {
+  const host::LocalRanks& local = *exchange_.local_ranks();
+  holds_.reserve(size_ - 1);
+  for (std::size_t rank = 0; rank < size_; ++rank) {
+    if (rank == rank_) continue;
+    const host::Location location = peek<Header>(records_[rank]).location;
+    operands[rank] = holds_.emplace_back(*local.peers[rank], local.endpoint->id(), location).base();
+  }
+}
+
+/// Holds the peers' operands when that may take a new mapping. A rank can be out of address space
+/// for it, so one more round makes sure that none is before anybody writes. If one is, all stage.
+bool CollectiveContext::map_new_segments(Addresses<std::byte>& operands) {
+  for (std::size_t rank = 0; rank < size_; ++rank) {
+    exchange_.operand_segments()[rank] = peek<Header>(records_[rank]).location.segment_offset;
+  }
+  Header outcome{.segments_mapped = true};
+  try {
+    hold_peer_operands(operands);
+  } catch (const Error&) {
+    // If the cause is a peer that gave up, the round below fails and names it.
+    outcome.segments_mapped = false;
+  }
+  round(outcome, 0);
+  const auto mapped = [](Bytes record) { return peek<Header>(record).segments_mapped; };
+  if (std::ranges::all_of(records_, mapped)) return true;
+  holds_.clear();
+  return false;
 }
 
 }  // namespace symmem::collectives

@@ -1,4 +1,4 @@
-// The two ways in which a CPU collective's data reaches its peers.
+// How the data of one CPU collective reaches the other ranks on the host.
 #pragma once
 
 #include "core/heap.hpp"
@@ -21,12 +21,18 @@ inline void copy_bytes(std::byte* to, const std::byte* from, std::size_t nbytes)
 template <class Byte>
 using Addresses = std::array<Byte*, host::HolderTable::kSlots>;
 
-/// The rounds of one collective in a group on one host.
+/// Which of its operands a rank exposes to its peers. All ranks must expose the same one.
+enum class Exposed : std::uint8_t { none, input, output };
+
+/// The rounds of one collective in a group on one host. An algorithm moves its data in one of two
+/// ways, and tries the first one first:
 ///
-/// Direct: if every rank offers a symmetric operand and those are counterparts, ranks work straight
-/// on each other's memory, between two rounds. Staged: otherwise data goes through the
-/// SharedMemoryExchange's cells, a chunk a round, and the first chunk rides with the comparison of
-/// the calls.
+///  * Direct. Every rank's operand is symmetric. Each rank holds its peers' blocks, works straight
+///    on them, drops the holds and runs a closing round. The operands need not be counterparts, and
+///    no rendezvous is used or made. If the call fails on one rank while another is still at work,
+///    that one's hold keeps the block pending.
+///  * Staged. The data is copied through the exchange's cells, one chunk a round. The first chunk
+///    travels in the round that compares the calls, so a small collective takes one round.
 class CollectiveContext {
  public:
   /// The most that one round can stage.
@@ -34,58 +40,66 @@ class CollectiveContext {
       host::SharedMemoryExchange::kRecordBytes - host::SharedMemoryExchange::kAlignedAt;
 
   /// For groups of more than one rank.
-  CollectiveContext(const std::shared_ptr<Group>& group, const Signature& signature,
-                    Caller& caller);
+  CollectiveContext(Group& group, const Signature& signature, Caller& caller);
 
   [[nodiscard]] std::size_t rank() const noexcept { return rank_; }
   [[nodiscard]] std::size_t size() const noexcept { return size_; }
   [[nodiscard]] Collective& collective() noexcept { return collective_; }
 
-  /// Offers `operand`, if it is symmetric; `role` must be equal on all ranks. If all agree, fills
-  /// in every rank's operand and returns true; then call `finish()` after the work.
-  [[nodiscard]] bool go_direct(const Operand& operand, std::uint8_t role,
-                               Addresses<std::byte>& operands);
-  void finish() { round(0); }
+  /// Tries the direct way, with the same result on all ranks. If true, `operands` has the address
+  /// of every rank's operand: do the work, then call `end_direct()`. If false, stage the data.
+  [[nodiscard]] bool begin_direct(const Operand& operand, Exposed exposed,
+                                  Addresses<std::byte>& operands);
+  void end_direct();
 
-  /// Runs a round for which `fill(chunk)` has written `nbytes`. It may be called twice.
+  /// Runs a round that carries the `nbytes` which `fill(chunk)` writes. `fill` may run twice.
   template <class Fill>
   void stage(std::size_t nbytes, const Fill& fill) {
-    // A rank that offered to go direct had no chunk in the first round, so that is done again.
+    // If a peer tried the direct way, its first round had no chunk, and all ranks repeat that
+    // round.
     do {
-      fill(next_record());
-    } while (!round(nbytes));
+      fill(next_chunk());
+      round({}, nbytes);
+    } while (any_exposed());
   }
 
   /// What `rank` staged in the last round.
   [[nodiscard]] const std::byte* staged(std::size_t rank) const noexcept {
-    return records_[rank].data() + sizeof(Offer);
+    return records_[rank].data() + sizeof(Header);
   }
 
  private:
-  struct Offer {
-    std::uint32_t role = 0;        ///< 0 for no offer.
-    std::uint32_t birth = 0;       ///< Before a rendezvous: a hash of the allocation's id and site.
-    std::uint64_t rendezvous = 0;  ///< Its serial, or 0 if there has been none.
-    std::uint64_t offset = 0;      ///< Of the operand in its allocation.
-    std::uint64_t terms = 0;       ///< Of the allocation.
-    std::uint64_t unused = 0;      ///< So that staged data begins on a cache line.
+  /// The start of each record. It arrives in the same cache line as the round's stamp.
+  struct Header {
+    Exposed exposed = Exposed::none;
+    /// Whether this rank still has the exchange's `operand_segments()` mapped.
+    bool segments_mapped = false;
+    /// The allocation's serial, which is 0 unless the heap is collective.
+    std::array<std::byte, 6> serial{};
+    /// Of the operand's first byte, rather than of its block's.
+    host::Location location{};
   };
-  static_assert(Collective::kHeaderBytes + sizeof(Offer) == host::SharedMemoryExchange::kAlignedAt);
+  static_assert(Collective::kHeaderBytes + sizeof(Header) ==
+                host::SharedMemoryExchange::kAlignedAt);
 
-  [[nodiscard]] std::byte* next_record() const noexcept {
+  [[nodiscard]] std::byte* next_chunk() const noexcept {
     return exchange_.next_record().data() + host::SharedMemoryExchange::kAlignedAt;
   }
 
-  /// False if any rank made an offer in it.
-  bool round(std::size_t nbytes, const Offer& offer);
-  bool round(std::size_t nbytes) { return round(nbytes, Offer{}); }
+  void round(const Header& header, std::size_t chunk_bytes) {
+    records_ = collective_.round(bytes_of(header), {next_chunk(), chunk_bytes});
+  }
+  [[nodiscard]] bool any_exposed() const;
+  [[nodiscard]] std::optional<Header> expose(const Operand& operand, Exposed exposed) const;
+  void hold_peer_operands(Addresses<std::byte>& operands);
+  [[nodiscard]] bool map_new_segments(Addresses<std::byte>& operands);
 
-  const std::shared_ptr<Group>& group_;
   Collective collective_;
   host::SharedMemoryExchange& exchange_;
   const std::size_t rank_;
   const std::size_t size_;
   Records records_;
+  std::vector<host::Hold> holds_;
 };
 
 }  // namespace symmem::collectives

@@ -6,8 +6,6 @@
 namespace symmem::collectives {
 namespace {
 
-enum Role : std::uint8_t { kSource = 1, kDestination = 2 };
-
 /// By rank: what this rank sends to it, or receives from it. Empty where there is nothing.
 using Pieces = std::array<std::span<std::byte>, host::HolderTable::kSlots>;
 
@@ -48,7 +46,7 @@ void stream(CollectiveContext& context, const Pieces& receives, const Pieces& se
 /// `out`.
 void swap_pieces(const Invocation& invocation, const Operand& out, const Operand& tensor,
                  bool alike) {
-  const auto ranks = static_cast<std::size_t>(invocation.group->size());
+  const auto ranks = static_cast<std::size_t>(invocation.group.size());
   if (ranks == 1) {
     copy_bytes(out.data, tensor.data, out.nbytes);
     return;
@@ -60,7 +58,7 @@ void swap_pieces(const Invocation& invocation, const Operand& out, const Operand
   // Reading is preferred: it leaves the result in the cache of the rank that wants it.
   const bool pull = static_cast<bool>(tensor.lease);
   if (Addresses<std::byte> peers;
-      context.go_direct(pull ? tensor : out, pull ? kSource : kDestination, peers)) {
+      context.begin_direct(pull ? tensor : out, pull ? Exposed::input : Exposed::output, peers)) {
     for (std::size_t step = 0; step < ranks; ++step) {
       const std::size_t peer = (self + step) % ranks;
       if (pull) {
@@ -69,7 +67,7 @@ void swap_pieces(const Invocation& invocation, const Operand& out, const Operand
         copy_bytes(peers[peer] + (self * piece), tensor.data + (peer * stride), piece);
       }
     }
-    context.finish();
+    context.end_direct();
     return;
   }
   Pieces receives;
@@ -90,11 +88,11 @@ std::string sizes_text(std::span<const Operand> operands) {
 }  // namespace
 
 void broadcast(const Invocation& invocation, const Operand& tensor, std::size_t root) {
-  if (invocation.group->size() == 1) return;
+  if (invocation.group.size() == 1) return;
   CollectiveContext context(invocation.group, invocation.signature, invocation.caller);
-  if (Addresses<std::byte> peers; context.go_direct(tensor, kSource, peers)) {
+  if (Addresses<std::byte> peers; context.begin_direct(tensor, Exposed::input, peers)) {
     copy_bytes(tensor.data, peers[root], tensor.nbytes);
-    context.finish();
+    context.end_direct();
     return;
   }
   Pieces receives;
@@ -119,7 +117,7 @@ void alltoallv(const Invocation& invocation, std::span<const Operand> receives,
   std::optional<Collective> alone;
   Collective& collective =
       ranks == 1
-          ? alone.emplace(*invocation.group, invocation.signature, invocation.caller)
+          ? alone.emplace(invocation.group, invocation.signature, invocation.caller)
           : context.emplace(invocation.group, invocation.signature, invocation.caller).collective();
 
   std::vector<std::uint64_t> sizes;

@@ -37,7 +37,7 @@ void reduce_directly(CollectiveContext& context, Addresses<std::byte>& operands,
   const std::span all(operands.data(), context.size());
   for (std::byte*& operand : all) operand += share.at;
   reducer(root ? all.subspan(static_cast<std::size_t>(*root), 1) : all, all, share.size);
-  context.finish();
+  context.end_direct();
 }
 
 /// Each rank that wants the result reduces the whole chunk.
@@ -69,10 +69,10 @@ void reduce_in_two_rounds(CollectiveContext& context, std::byte* data, std::size
 }  // namespace
 
 void all_reduce(const Invocation& invocation, const Operand& tensor, Reducer reducer) {
-  if (invocation.group->size() == 1) return;
+  if (invocation.group.size() == 1) return;
   CollectiveContext context(invocation.group, invocation.signature, invocation.caller);
   const std::optional<int> root = invocation.signature.root;
-  if (Addresses<std::byte> operands; context.go_direct(tensor, 1, operands)) {
+  if (Addresses<std::byte> operands; context.begin_direct(tensor, Exposed::input, operands)) {
     reduce_directly(context, operands, tensor.nbytes, reducer, root);
     return;
   }
@@ -81,7 +81,7 @@ void all_reduce(const Invocation& invocation, const Operand& tensor, Reducer red
     const std::size_t nbytes = std::min(CollectiveContext::kChunkBytes, tensor.nbytes - at);
     if (root || context.size() == 2 || nbytes <= kOneShotBytes) {
       reduce_in_one_round(context, tensor.data + at, nbytes, reducer,
-                          !root || *root == invocation.group->rank());
+                          !root || *root == invocation.group.rank());
     } else {
       reduce_in_two_rounds(context, tensor.data + at, nbytes, reducer);
     }
@@ -91,17 +91,17 @@ void all_reduce(const Invocation& invocation, const Operand& tensor, Reducer red
 
 void reduce_scatter(const Invocation& invocation, const Operand& out, const Operand& tensor,
                     Reducer reducer) {
-  if (invocation.group->size() == 1) {
+  if (invocation.group.size() == 1) {
     copy_bytes(out.data, tensor.data, out.nbytes);
     return;
   }
   CollectiveContext context(invocation.group, invocation.signature, invocation.caller);
   const std::size_t own = context.rank() * out.nbytes;
-  if (Addresses<std::byte> operands; context.go_direct(tensor, 1, operands)) {
+  if (Addresses<std::byte> operands; context.begin_direct(tensor, Exposed::input, operands)) {
     const std::span all(operands.data(), context.size());
     for (std::byte*& operand : all) operand += own;
     reducer({&out.data, 1}, all, out.nbytes);
-    context.finish();
+    context.end_direct();
     return;
   }
   const std::size_t width =

@@ -41,10 +41,7 @@ struct Origin {
 /// An allocation's membership of one group.
 struct Rendezvous {
   std::shared_ptr<Group> group;
-  std::uint64_t serial = 0;  ///< Equal for counterparts, and for no other allocation in the group.
-  /// A collective made it, from operands that the user may never have meant as counterparts. It
-  /// serves later collectives, but no handle.
-  bool provisional = false;
+
   std::unique_ptr<Mapping> mapping;
   mutable std::vector<std::size_t> channels{};  ///< The signal channels that the group has used.
 };
@@ -70,7 +67,7 @@ struct Allocation {
 
   /// A fingerprint of what counterparts have in common: their sizes and, in a collective heap, the
   /// call that made them.
-  [[nodiscard]] std::uint64_t terms() const noexcept {
+  [[nodiscard]] std::uint64_t fingerprint() const noexcept {
     return mix(mix(mix(1, nbytes), pad_size), serial);
   }
 };

@@ -63,9 +63,6 @@ class Collective {
   /// is this rank's side of it.
   [[noreturn]] void disagree(std::string_view problem, std::string_view detail);
 
-  /// Numbers the group's rendezvous, equally on all ranks, from 1.
-  std::uint64_t next_rendezvous_serial() noexcept { return ++group_.rendezvous_count_; }
-
  private:
   void lock_group();
   Records all_gather(Parts record);

@@ -63,7 +63,6 @@ class Group {
   // and the members below.
   std::atomic<std::thread::id> lock_owner_;
   std::vector<Bytes> payloads_;
-  std::uint64_t rendezvous_count_ = 0;
 };
 
 }  // namespace symmem

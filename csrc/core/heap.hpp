@@ -94,20 +94,19 @@ class Heap {
   Lease lease(AllocationId id);
   Lease lease_at(const void* address);
 
-  /// The allocation's membership of `group`, if it has one; a provisional one only for want of
-  /// another. Valid while the allocation is active.
+  /// The allocation's rendezvous in `group`, or null. Valid while the allocation is active.
   const Rendezvous* find_rendezvous(const Lease& lease, const Group& group) const;
 
-  /// All of the allocation's memberships. Valid while it is active.
+  /// The allocation's rendezvous in every group. Valid while it is active.
   std::vector<const Rendezvous*> all_rendezvous(const Lease& lease) const;
 
   /// Collective the first time for an allocation and a group, local afterwards.
   const Rendezvous& rendezvous(const Lease& lease, const std::shared_ptr<Group>& group,
                                Caller& caller);
 
-  /// The first rendezvous, as two rounds of a collective that is under way in `group`.
-  const Rendezvous& rendezvous(const Lease& lease, const std::shared_ptr<Group>& group,
-                               Collective& collective, bool provisional);
+  /// Local. Returns the key with which peers can reach the allocation's block. The key alone makes
+  /// nobody a sharer: a collective sends it so that peers can hold the block during that one call.
+  RemoteKey remote_key(const Lease& lease);
 
   /// Notes that a group uses a signal channel, and returns the group. Throws if the channel is
   /// outside the pad, or overlaps one that another group uses.

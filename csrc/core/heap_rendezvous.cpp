@@ -12,7 +12,7 @@ namespace {
 
 /// Small enough to share a cache line with the stamp of its round.
 struct RendezvousRecord {
-  std::uint64_t terms = 0;
+  std::uint64_t fingerprint = 0;
   RemoteKey key;
 };
 
@@ -51,12 +51,10 @@ void check_no_clash(const Allocation& allocation, const Rendezvous& own, std::si
 
 const Rendezvous* Heap::find_rendezvous(const Lease& lease, const Group& group) const {
   const Lock lock(mutex_);
-  const Rendezvous* found = nullptr;
   for (const auto& rendezvous : lease->rendezvous) {
-    if (rendezvous->group.get() == &group && (!found || found->provisional))
-      found = rendezvous.get();
+    if (rendezvous->group.get() == &group) return rendezvous.get();
   }
-  return found;
+  return nullptr;
 }
 
 std::vector<const Rendezvous*> Heap::all_rendezvous(const Lease& lease) const {
@@ -67,22 +65,19 @@ std::vector<const Rendezvous*> Heap::all_rendezvous(const Lease& lease) const {
   return all;
 }
 
-const Rendezvous& Heap::rendezvous(const Lease& lease, const std::shared_ptr<Group>& group,
-                                   Caller& caller) {
-  const auto find = [&] {
-    const Rendezvous* found = find_rendezvous(lease, *group);
-    return found && !found->provisional ? found : nullptr;
-  };
-  if (const Rendezvous* known = find()) return *known;
-  Collective collective(
-      *group, {.name = "rendezvous", .nbytes = lease->nbytes, .mode = device_type()}, caller);
-  // Another thread may have done it while this one waited for its turn.
-  if (const Rendezvous* known = find()) return *known;
-  return rendezvous(lease, group, collective, /*provisional=*/false);
+RemoteKey Heap::remote_key(const Lease& lease) {
+  const Lock lock(mutex_);
+  return backend_->share(lease.allocation_->block, keeps(*lease.allocation_));
 }
 
 const Rendezvous& Heap::rendezvous(const Lease& lease, const std::shared_ptr<Group>& group,
-                                   Collective& collective, bool provisional) {
+                                   Caller& caller) {
+  if (const Rendezvous* known = find_rendezvous(lease, *group)) return *known;
+  Collective collective(
+      *group, {.name = "rendezvous", .nbytes = lease->nbytes, .mode = device_type()}, caller);
+  // Another thread may have done it while this one waited for the group's lock.
+  if (const Rendezvous* known = find_rendezvous(lease, *group)) return *known;
+
   Allocation& allocation = *lease.allocation_;
   const std::shared_ptr<Backend> backend = this->backend();
   Block block;
@@ -95,14 +90,14 @@ const Rendezvous& Heap::rendezvous(const Lease& lease, const std::shared_ptr<Gro
       lock.unlock();
       backend->zero(block.base + allocation.pad_offset(), allocation.pad_size, collective.caller());
     }
-    return RendezvousRecord{allocation.terms(), key};
+    return RendezvousRecord{allocation.fingerprint(), key};
   });
 
   std::vector<RemoteKey> keys;
   keys.reserve(static_cast<std::size_t>(group->size()));
   for (const Bytes record : collective.round(bytes_of(own))) {
     const auto theirs = peek<RendezvousRecord>(record);
-    if (theirs.terms != own.terms) {
+    if (theirs.fingerprint != own.fingerprint) {
       collective.disagree(
           "the tensors are not counterparts",
           cat("on ", allocation.nbytes, " bytes with a signal pad of ", allocation.pad_size,
@@ -113,20 +108,16 @@ const Rendezvous& Heap::rendezvous(const Lease& lease, const std::shared_ptr<Gro
   }
   auto joined = std::make_unique<Rendezvous>();
   joined->group = group;
-  joined->provisional = provisional;
   joined->mapping = collective.attempt([&] {
     return backend->map(block, allocation.pad_offset(), *group, keys, collective.caller());
   });
   collective.round();
-  joined->serial = collective.next_rendezvous_serial();
 
   const Lock lock(mutex_);
   // A long-lived tensor must not gather an entry for each short-lived group of the same ranks.
   for (const auto& old : allocation.rendezvous) {
-    if (old->group->closed() && old->provisional == provisional &&
-        old->mapping->buffers == joined->mapping->buffers) {
+    if (old->group->closed() && old->mapping->buffers == joined->mapping->buffers) {
       old->group = group;
-      old->serial = joined->serial;
       old->channels.clear();
       return *old;
     }

@@ -25,7 +25,7 @@ class Lease {
 
   explicit operator bool() const noexcept { return allocation_ != nullptr; }
 
-  /// Without the heap's mutex, only the allocation's const members may be read.
+  /// Without the heap's mutex, only the allocation's const members and `serial` may be read.
   const Allocation* operator->() const noexcept { return allocation_; }
 
   [[nodiscard]] std::byte* data() const noexcept { return allocation_->block.base; }

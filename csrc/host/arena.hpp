@@ -27,7 +27,7 @@ class Arena {
   /// Ensures a free range of `size` bytes.
   void make_room(std::size_t size);
 
-  /// Returns the offset of a range. Signature `make_room` first.
+  /// Returns the offset of a range. Call `make_room` first.
   std::size_t take(std::size_t size);
   void give_back(std::size_t offset, std::size_t size);
 

@@ -10,7 +10,10 @@ namespace {
 /// Asking the kernel what it has left costs more than a small block is worth.
 constexpr std::size_t kAskKernelFrom = std::size_t{64} << 20U;
 
-// A block's cookie: its offset in the file, and its holder table row plus one while it is shared.
+// A block's cookie. Word 0 is its offset in the heap file. Word 1 is 0 until the block is shared;
+// then its low half is the block's row in the holder table plus one, and its high half is that
+// row's generation. Keeping the generation here spares `share` a read of a cache line that peers
+// write.
 std::size_t offset_of(const Block& block) noexcept { return block.cookie[0]; }
 
 std::optional<std::uint32_t> row_of(const Block& block) noexcept {
@@ -18,9 +21,13 @@ std::optional<std::uint32_t> row_of(const Block& block) noexcept {
   return static_cast<std::uint32_t>(block.cookie[1] - 1);
 }
 
-/// Runs `step` again, with more address space, if it runs out of memory.
+std::uint32_t generation_of(const Block& block) noexcept {
+  return static_cast<std::uint32_t>(block.cookie[1] >> 32U);
+}
+
+/// Runs `step`. If address space runs out, unmaps the peers' idle segments and runs it again.
 template <class Step>
-auto with_second_chance(Endpoint& endpoint, const Step& step) {
+auto retry_after_trim(Endpoint& endpoint, const Step& step) {
   try {
     return step();
   } catch (const Error& error) {
@@ -63,7 +70,7 @@ void HostBackend::make_room(std::size_t size) {
                   " available");
     }
   }
-  with_second_chance(*endpoint_, [&] { arena_.make_room(size); });
+  retry_after_trim(*endpoint_, [&] { arena_.make_room(size); });
 }
 
 Block HostBackend::reserve(std::size_t size) {
@@ -118,12 +125,12 @@ RemoteKey HostBackend::share(Block& block, bool keep) {
     }
     row = spare_rows_.back();
     spare_rows_.pop_back();
-    holder_table_.open(row, offset_of(block), block.size, keep);
-    block.cookie[1] = row + std::uint64_t{1};
+    const std::uint64_t generation = holder_table_.open(row, offset_of(block), block.size, keep);
+    block.cookie[1] = generation << 32U | (row + 1);
   }
   const Arena::Segment& segment = arena_.segment_at(offset_of(block));
-  return std::bit_cast<RemoteKey>(Location{segment.offset, segment.size(), offset_of(block), row,
-                                           holder_table_.generation(row)});
+  return std::bit_cast<RemoteKey>(
+      Location{segment.offset, segment.size(), offset_of(block), row, generation_of(block)});
 }
 
 std::unique_ptr<Mapping> HostBackend::map(const Block& block, std::size_t pad_offset,
@@ -147,7 +154,7 @@ std::unique_ptr<Mapping> HostBackend::map(const Block& block, std::size_t pad_of
   for (std::size_t rank = 0; rank < keys.size(); ++rank) {
     std::byte* base = block.base;
     if (Peer* peer = mapping->local_ranks_->peers[rank].get()) {
-      mapping->holds_.push_back(with_second_chance(*endpoint_, [&] {
+      mapping->holds_.push_back(retry_after_trim(*endpoint_, [&] {
         return Hold(*peer, endpoint_->id(), std::bit_cast<Location>(keys[rank]));
       }));
       base = mapping->holds_.back().base();

@@ -43,6 +43,10 @@ class SharedMemoryExchange final : public Exchange {
     return local_ranks_;
   }
 
+  /// For each rank, the heap segment in which its operand lay when a collective last mapped them
+  /// all; 0 before that. Collectives keep it equal on all ranks, under the group's lock.
+  [[nodiscard]] std::span<std::uint64_t> operand_segments() noexcept { return operand_segments_; }
+
  private:
   struct Cell;
   struct Abort;
@@ -63,6 +67,7 @@ class SharedMemoryExchange final : public Exchange {
   std::uint32_t round_ = 0;  // It may wrap: only equality is tested.
   std::array<std::uint32_t, 2> own_stamps_{};
   std::atomic<bool> abandoned_{false};  // Set by any thread, to end a wait in progress.
+  std::vector<std::uint64_t> operand_segments_;
   std::vector<Bytes> records_;
   std::vector<std::vector<std::byte>> long_records_;
 };

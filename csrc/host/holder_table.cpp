@@ -16,8 +16,8 @@ std::optional<Slot> HolderTable::slot_of(EndpointId endpoint) const noexcept {
   return std::nullopt;
 }
 
-void HolderTable::open(std::uint32_t row, std::size_t offset, std::size_t size,
-                       bool keep) const noexcept {
+std::uint32_t HolderTable::open(std::uint32_t row, std::size_t offset, std::size_t size,
+                                bool keep) const noexcept {
   if (row >= shared_->rows_used) shared_->rows_used = row + 1;
   Row& opened = shared_->rows[row];
   // Relaxed: the store to `holders` publishes them.
@@ -25,12 +25,9 @@ void HolderTable::open(std::uint32_t row, std::size_t offset, std::size_t size,
   opened.size.store(size, std::memory_order_relaxed);
   opened.returned.store(false, std::memory_order_relaxed);
   opened.keep.store(keep, std::memory_order_relaxed);
-  ++opened.generation;
+  const std::uint32_t generation = ++opened.generation;
   opened.holders = bit(kOwner);
-}
-
-std::uint32_t HolderTable::generation(std::uint32_t row) const noexcept {
-  return shared_->rows[row].generation;
+  return generation;
 }
 
 void HolderTable::release(std::uint32_t row, bool keep) const noexcept {

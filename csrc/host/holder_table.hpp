@@ -49,9 +49,11 @@ class HolderTable {
   void set_occupant(Slot slot, EndpointId endpoint) const noexcept {
     shared_->slots[slot].store(endpoint);
   }
-  /// Starts a row, held by the owner alone. With `keep`, the last holder leaves the pages be.
-  void open(std::uint32_t row, std::size_t offset, std::size_t size, bool keep) const noexcept;
-  [[nodiscard]] std::uint32_t generation(std::uint32_t row) const noexcept;
+  /// Starts a row that only the owner holds, and returns its generation. With `keep`, the last
+  /// holder
+  /// does not return the pages.
+  std::uint32_t open(std::uint32_t row, std::size_t offset, std::size_t size,
+                     bool keep) const noexcept;
   void release(std::uint32_t row, bool keep) const noexcept;
   [[nodiscard]] bool pages_returned(std::uint32_t row) const noexcept;
   [[nodiscard]] bool holds_anything(Slot slot) const noexcept;

@@ -11,6 +11,11 @@ void unmap_idle(std::map<std::uint64_t, std::shared_ptr<MappedRange>>& segments)
 
 }  // namespace
 
+bool Peer::has_mapped(std::uint64_t segment_offset) {
+  const std::scoped_lock lock(mutex_);
+  return segments_.contains(segment_offset);
+}
+
 void Peer::trim() noexcept {
   const std::scoped_lock lock(mutex_);
   unmap_idle(segments_);
@@ -35,7 +40,7 @@ Hold::Hold(Peer& peer, EndpointId self, const Location& location)
   const std::optional<Slot> slot = peer.holder_table_.slot_of(self);
   if (row_ >= peer.holds_.size()) peer.holds_.resize(row_ + std::size_t{1});
   if (!slot || !peer.holder_table_.hold(row_, location.generation, *slot)) {
-    throw Error(ErrorKind::peer_lost, "a peer gave up its tensor in the middle of the rendezvous");
+    throw Error(ErrorKind::peer_lost, "a peer gave up its tensor in the middle of the call");
   }
   slot_ = *slot;
   ++peer.holds_[row_];

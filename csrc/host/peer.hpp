@@ -33,6 +33,9 @@ class Peer {
   /// Whether it has exited or finalized. What it wrote before then is visible afterwards.
   [[nodiscard]] bool dead() const noexcept { return Lifeline::broken(lifeline()); }
 
+  /// Whether this process has mapped the segment at that offset of the peer's heap file.
+  [[nodiscard]] bool has_mapped(std::uint64_t segment_offset);
+
   /// Unmaps the segments that no Hold is using.
   void trim() noexcept;
 

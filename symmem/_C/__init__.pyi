@@ -7,8 +7,8 @@ import torch
 from . import bridge as bridge
 from . import collectives as collectives
 from . import diagnostics as diagnostics
-from . import p2p as p2p
 from . import nvshmem as nvshmem
+from . import p2p as p2p
 
 _F = TypeVar("_F", bound=Callable[..., torch.Tensor])
 

@@ -1,7 +1,7 @@
 from collections.abc import Sequence
 from typing import final
 
-from . import Heap, Endpoint, Peer
+from . import Endpoint, Heap, Peer
 
 @final
 class File:

@@ -3,6 +3,9 @@
 Every rank draws the same script from the seed and keeps the same model of all ranks, but carries
 out only its own steps. Each tensor is filled with a number of its own, so that a view of a later
 tenant, or of returned pages, shows up as a wrong value.
+
+Ranks differ as far as the rules allow. Where allocation is local, each makes extra tensors of its
+own. In a collective on the CPU, each passes a different tensor, which must make nobody a sharer.
 """
 
 import contextlib
@@ -18,6 +21,7 @@ import symmem
 from symmem.testing import assert_all_freed
 
 SIZES = [0, 1, 100, 1024, 5000, 70_000]
+COLLECTIVES = ["all_gather", "all_reduce", "broadcast"]
 
 
 @dataclass
@@ -48,9 +52,10 @@ class Program:
         self.handles = {}  # By number and group.
 
     def run(self, steps):
-        actions = [self.allocate, self.rendezvous, self.view, self.drop, self.pool, self.audit]
+        weights = {self.allocate: 4, self.rendezvous: 4, self.view: 4, self.drop: 12 * self.world}
+        weights |= {self.allocate_alone: 2, self.collective: 3, self.pool: 1, self.audit: 1}
         for _ in range(steps):
-            self.random.choices(actions, [4, 4, 4, 12 * self.world, 1, 1])[0]()
+            self.step(weights)
             active = [each for each in self.tracked if each.references[self.rank]]
             assert symmem.num_active_allocations() == len(active)
             assert symmem.memory_stats().active_bytes == sum(4 * each.count for each in active)
@@ -61,23 +66,75 @@ class Program:
         stats = symmem.memory_stats()
         assert stats.reserved_bytes == stats.internal_bytes
 
+    def step(self, weights):
+        self.random.choices(list(weights), list(weights.values()))[0]()
+
     def pick(self, wanted):
         candidates = [each for each in self.tracked if wanted(each)]
         return self.random.choice(candidates) if candidates else None
 
-    def allocate(self):
+    def allocate(self, ranks=None):
+        ranks = range(self.world) if ranks is None else ranks
         self.made += 1
-        new = Tracked(self.made, self.random.choice(SIZES), [1] * self.world)
+        references = [int(rank in ranks) for rank in range(self.world)]
+        new = Tracked(self.made, self.random.choice(SIZES), references)
         pool = self.random.choice([None, *self.pools])
-        with symmem.use_mem_pool(pool) if pool else contextlib.nullcontext():
-            tensor = symmem.full(
-                new.count, new.value(self.rank), dtype=torch.int32, device=self.backend.device
-            )
-        self.backend.synchronize()
         self.tracked.append(new)
-        self.references[new.number] = [(tensor, self.rank)]
-        if self.random.random() < 0.5:
+        self.references[new.number] = []
+        if self.rank in ranks:
+            with symmem.use_mem_pool(pool) if pool else contextlib.nullcontext():
+                tensor = symmem.full(
+                    new.count, new.value(self.rank), dtype=torch.int32, device=self.backend.device
+                )
+            self.backend.synchronize()
+            self.references[new.number].append((tensor, self.rank))
+        if self.random.random() < 0.5 and all(references):
             self.rendezvous(new)
+
+    def allocate_alone(self):
+        """Gives one rank a history of allocations that the others lack."""
+        if not self.backend.collective:
+            self.allocate([self.random.randrange(self.world)])
+
+    def collective(self):
+        """Each member passes a part of a tensor of its own choice, or one of two temporaries."""
+        if self.backend.device != "cpu":
+            return
+        index, name = self.random.randrange(len(self.groups)), self.random.choice(COLLECTIVES)
+        members, group = self.members[index], self.groups[index]
+        count, root = self.random.choice(SIZES[1:4]), self.random.randrange(len(members))
+        chosen = [
+            self.pick(lambda each, rank=rank: each.count >= count and each.references[rank])
+            for rank in members
+        ]
+        if not all(chosen):
+            return
+        starts = [self.random.randint(0, each.count - count) for each in chosen]
+        sides = [self.random.randrange(2) for _ in members]
+        temporaries = [symmem.empty(count, dtype=torch.int32) for _ in range(2)]
+        if self.rank not in members:
+            return
+        at = members.index(self.rank)
+        values = [each.value(rank) for each, rank in zip(chosen, members, strict=True)]
+        # Peers may be checking the tracked tensor at any moment, so it is only read.
+        source = self.own_memory(chosen[at])[starts[at] : starts[at] + count]
+        target = temporaries[sides[at]]
+        if name == "all_gather":
+            out = symmem.ops.all_gather(source.new_empty(len(members), count), source, group)
+            assert out.eq(torch.tensor(values)[:, None]).all()
+        elif name == "broadcast":
+            out = symmem.ops.broadcast(source if at == root else target, root, group)
+            assert out.eq(values[root]).all()
+        else:
+            assert symmem.ops.all_reduce(target.copy_(source), "sum", group).eq(sum(values)).all()
+
+    def own_memory(self, each):
+        """This rank's whole tensor, whichever views of it or of its counterparts are left."""
+        tensor, owner = self.references[each.number][0]
+        if owner == self.rank:
+            return tensor.as_strided([each.count], [1], 0)
+        handle = next(filter(None, (self.handles.get((each.number, g)) for g in each.groups)))
+        return handle.get_buffer(handle.rank, [each.count], torch.int32)
 
     def rendezvous(self, chosen=None):
         index = self.random.randrange(len(self.groups))

@@ -47,7 +47,7 @@ TEST(all_reduce_stays_inside_its_operands) {
       const std::span shared(reinterpret_cast<std::int32_t*>(lease.data()), count);
       std::ranges::copy(plain, shared.begin());
       const Signature signature{.name = "all_reduce", .nbytes = 4 * count};
-      const collectives::Invocation invocation{rank.group, signature, rank.caller};
+      const collectives::Invocation invocation{*rank.group, signature, rank.caller};
       const collectives::Reducer sum = collectives::find_reducer(Scalar::i32, Reduction::sum);
       collectives::all_reduce(invocation, {reinterpret_cast<std::byte*>(plain.data()), 4 * count},
                               sum);

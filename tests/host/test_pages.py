@@ -183,9 +183,7 @@ def test_one_ranks_limit_is_an_error_on_all_and_nothing_leaks(limit):
     def body(rank):
         symmem.rendezvous(symmem.empty(1))
         if rank == 1:
-            with open("/proc/self/statm") as statm:
-                mapped = int(statm.read().split()[0]) * resource.getpagesize()
-            most = 512 * MIB + (mapped if limit == resource.RLIMIT_AS else 0)
+            most = 512 * MIB + (kernel.address_space() if limit == resource.RLIMIT_AS else 0)
             resource.setrlimit(limit, (most, resource.RLIM_INFINITY))
         with pytest.raises(symmem.OutOfMemoryError, match=r"(?s)failed on rank 1.*ulimit"):
             symmem.empty(1024 * MIB, dtype=torch.uint8)

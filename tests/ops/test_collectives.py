@@ -162,20 +162,6 @@ def test_views_overlaps_and_changing_partners():
     run_ranks(body, 2)
 
 
-def test_a_collective_does_not_make_strangers_counterparts():
-    def body(rank):
-        source, target = symmem.full((4,), rank), symmem.full((4,), -1)
-        ops.broadcast(target if rank else source, 0)
-        assert symmem.rendezvous(source).get_buffer(1, [4], torch.int64).eq(1).all()
-        assert symmem.rendezvous(target).get_buffer(0, [4], torch.int64).eq(-1).all()
-        twins = ops.all_reduce(symmem.full((4,), 1))
-        if rank == 0:  # So this is local.
-            assert symmem.rendezvous(twins).get_buffer(1, [4], torch.int64).eq(2).all()
-        dist.barrier()
-
-    run_ranks(body, 2)
-
-
 def test_an_empty_tensor_has_the_configured_timeout_too():
     def body(rank):
         symmem.collect()

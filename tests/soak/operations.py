@@ -4,8 +4,6 @@ import gc
 import queue
 import threading
 
-import torch
-
 import symmem
 from symmem.testing import assert_all_freed, run_ranks
 
@@ -26,9 +24,10 @@ class ThreadedProgram(Program):
     def run(self, steps):
         gc.freeze()  # So that a collection looks only at what the program makes.
         threading.Thread(target=self.reap, daemon=True).start()
-        actions = [self.allocate, self.rendezvous, self.view, self.drop, self.pool, self.gather]
+        weights = {self.allocate: 4, self.rendezvous: 4, self.view: 8, self.drop: 32}
+        weights |= {self.allocate_alone: 1, self.collective: 2, self.pool: 1}
         for step in range(1, steps + 1):
-            self.random.choices(actions, [4, 4, 8, 32, 1, 1])[0]()
+            self.step(weights)
             if step % 1000 == 0:
                 self.audit()
         self.audit()
@@ -66,14 +65,6 @@ class ThreadedProgram(Program):
             del self.references[chosen.number]
             for group in chosen.groups:
                 self.handles.pop((chosen.number, group), None)
-
-    def gather(self):
-        index = self.random.randrange(len(self.groups))
-        mine = symmem.full((self.random.randint(1, 5000),), self.made + self.rank)
-        if self.rank in (members := self.members[index]):
-            out = torch.empty(len(members), len(mine), dtype=mine.dtype)
-            symmem.ops.all_gather(out, mine, self.groups[index])
-            assert out.eq(self.made + torch.tensor(members)[:, None]).all()
 
     def check(self, *arguments):
         self.checked += 1

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 from pathlib import Path
 
 MIB = 1 << 20
@@ -28,3 +29,14 @@ def heap_pages():
 def mappings():
     """How many of symmem's files this process has mapped."""
     return Path("/proc/self/maps").read_text().count("memfd:symmem")
+
+
+def resident(label):
+    """Bytes of real memory that this process has touched in its mappings of the files so named."""
+    smaps = Path("/proc/self/smaps").read_text()
+    return 1024 * sum(map(int, re.findall(rf"(?s)memfd:{label}.*?\nRss: +(\d+)", smaps)))
+
+
+def address_space():
+    """What counts against ``ulimit -v``."""
+    return int(Path("/proc/self/statm").read_text().split()[0]) * os.sysconf("SC_PAGE_SIZE")

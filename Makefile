@@ -12,13 +12,17 @@ CPP_FILES := $(shell find csrc tests -regex '.*\.\(cpp\|hpp\|h\|cu\|cuh\|inc\)')
 
 export PATH := $(BIN):$(PATH)
 
-.PHONY: demo test test-cpp test-newest test-package test-gpu lint bench soak clean
+.PHONY: demo test test-slow test-cpp test-newest test-package test-gpu lint bench soak clean
 
 demo: .venv/installed
 	symmem demo
 
 test: .venv/installed build/nvidia
-	python -m pytest -n $(JOBS) $(PYTEST_ARGS)
+	python -m pytest -n $(JOBS) -m 'not slow' $(PYTEST_ARGS)
+
+# The rest of the Python suite: whole training runs, torch.compile and the like.
+test-slow: .venv/installed build/nvidia
+	python -m pytest -n $(JOBS) -m slow $(PYTEST_ARGS)
 
 # The C++ tests, under AddressSanitizer with UBSan and under ThreadSanitizer.
 test-cpp: test-cpp-address,undefined test-cpp-thread
@@ -51,6 +55,7 @@ lint: .venv/installed
 	ruff format --check .
 	ruff check .
 	mypy
+	lint-imports --no-cache --no-logo
 	@echo clang-format; clang-format --dry-run -Werror $(CPP_FILES)
 	cmake -S . -B build/tidy -G Ninja --log-level=WARNING -DPython_EXECUTABLE=$(BIN)/python
 	sed -n 's/.*"file": "\(.*\)".*/\1/p' build/tidy/compile_commands.json | \
@@ -76,7 +81,7 @@ clean:
 
 .venv/tools: requirements-dev.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install -q --no-compile '$(TORCH)' -r requirements-dev.txt
+	$(BIN)/pip install -q '$(TORCH)' -r requirements-dev.txt
 	touch $@
 
 .venv/installed: .venv/tools $(SOURCES)
@@ -85,11 +90,11 @@ clean:
 
 .venv-newest/ready:
 	$(PYTHON) -m venv .venv-newest
-	$(NEWEST)/pip install -q --no-compile '$(NEWEST_TORCH)' cloudpickle numpy pytest pytest-xdist
+	$(NEWEST)/pip install -q '$(NEWEST_TORCH)' cloudpickle numpy pytest pytest-xdist
 	touch $@
 
-# NVIDIA's own library, headers and compiler, which tests/nvshmem checks our code against.
-build/nvidia: tests/nvshmem/requirements.txt .venv/tools
+# NVIDIA's own library, headers and compiler, which tests/backends/nvshmem checks our code against.
+build/nvidia: tests/backends/nvshmem/requirements.txt .venv/tools
 	$(BIN)/pip install -q --no-deps --upgrade --target $@ -r $<
 	touch $@
 

@@ -40,7 +40,7 @@ class BuildWithBridge(build_py):
     def run(self) -> None:
         super().run()
         if not self.editable_mode:
-            shipped = Path(self.build_lib, "symmem", "_bridge", "csrc")
+            shipped = Path(self.build_lib, "symmem", "_torch", "bridge", "csrc")
             shutil.rmtree(shipped, ignore_errors=True)
             for folder in ("capi", "torch"):
                 shutil.copytree(ROOT / "csrc" / folder, shipped / folder)

@@ -11,9 +11,9 @@ from typing import TypeVar
 import pytest
 
 import symmem
-from symmem import _accounting
+from symmem._base.units import format_bytes, parse_bytes
 from symmem._diagnostics.watching import Track, Watcher, tracks_all
-from symmem._units import format_bytes, parse_bytes
+from symmem._runtime import accounting
 from symmem.testing._leaks import LeakCheck, LeakError
 
 T = TypeVar("T")
@@ -101,10 +101,10 @@ class Checks:
         excused = sum(life.nbytes for life in at_peak if life.id in self._excused)
         used, limit = summary.peak_active - self._baseline - excused, self._rules.limit[0]
         if used > limit:
-            own = (_accounting.record_of(life) for life in at_peak if life.id not in self._excused)
+            own = (accounting.record_of(life) for life in at_peak if life.id not in self._excused)
             pytest.fail(
                 f"the limit is {format_bytes(limit)}, but the test held {format_bytes(used)} "
-                f"({used - limit} bytes more). Active at its peak:\n{_accounting.describe(own)}",
+                f"({used - limit} bytes more). Active at its peak:\n{accounting.describe(own)}",
                 pytrace=False,
             )
 

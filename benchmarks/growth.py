@@ -19,7 +19,7 @@ import torch.distributed as dist
 
 import symmem
 from symmem import _C
-from symmem._groups.store_exchange import StoreExchange
+from symmem._bootstrap.store_exchange import StoreExchange
 from symmem.testing import run_ranks
 
 BATCH = 500

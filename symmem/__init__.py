@@ -1,38 +1,8 @@
 """Symmetric tensors for PyTorch that free themselves safely, and can prove it."""
 
-from . import _distributed, ops, testing  # noqa: F401  (the first registers the backend)
-from ._accounting import (
-    AllocationRecord,
-    MemoryStats,
-    active_allocations,
-    memory_stats,
-    num_active_allocations,
-    reset_peak_memory_stats,
-)
-from ._bridge import install
-from ._diagnostics import (
-    IdleBuffer,
-    PeakMemory,
-    Trace,
-    capture_stacks,
-    explain,
-    record,
-    report_peak_memory,
-)
-from ._errors import (
-    AsymmetryError,
-    BackendUnavailableError,
-    InUseError,
-    InvalidArgumentError,
-    OutOfMemoryError,
-    PeerLostError,
-    PeerTimeoutError,
-    StaleHandleError,
-    SymmemError,
-)
-from ._handle import Handle, rendezvous
-from ._pool import MemPool, use_mem_pool
-from ._runtime import (
+from . import ops, testing
+from ._api.handle import Handle, rendezvous
+from ._api.lifecycle import (
     collect,
     enable_symm_mem_for_group,
     finalize,
@@ -43,7 +13,38 @@ from ._runtime import (
     set_backend,
     set_signal_pad_size,
 )
-from ._tensors import empty, empty_like, free, full, is_symm_mem_tensor, zeros
+from ._api.pool import MemPool, use_mem_pool
+from ._api.statistics import (
+    MemoryStats,
+    active_allocations,
+    memory_stats,
+    num_active_allocations,
+    reset_peak_memory_stats,
+)
+from ._api.tensors import empty, empty_like, free, full, is_symm_mem_tensor, zeros
+from ._base.errors import (
+    AsymmetryError,
+    BackendUnavailableError,
+    InUseError,
+    InvalidArgumentError,
+    OutOfMemoryError,
+    PeerLostError,
+    PeerTimeoutError,
+    StaleHandleError,
+    SymmemError,
+)
+from ._diagnostics import (
+    IdleBuffer,
+    PeakMemory,
+    Trace,
+    capture_stacks,
+    explain,
+    record,
+    report_peak_memory,
+)
+from ._runtime.accounting import AllocationRecord
+from ._torch import process_group as _process_group  # noqa: F401  (it registers the backend)
+from ._torch.bridge import install
 from .ops import get
 
 __version__ = "0.1.0"

@@ -1,8 +1,7 @@
 // The C function table through which the bridge reaches the heaps. Whatever may fail goes through
-// symmem/_bridge/hooks.py, and so takes the same path as symmem's own API.
+// the hooks that Python hands to `table`, and so takes the same path as symmem's own API.
 #include "bindings/bridge.hpp"
 
-#include <pthread.h>
 #include <pybind11/stl.h>
 
 #include "bindings/caller.hpp"
@@ -18,56 +17,27 @@ namespace {
 using capi::Failure;
 using capi::Signal;
 
-/// symmem._bridge.hooks. The reference is never dropped.
+/// The object that Python gave to `table`. The reference is never dropped.
 py::handle hooks;
 
-/// The leases of torch's tensors, whose deleter is given only an address.
-class TorchAllocations {
- public:
-  /// Never destroyed: tensors can outlive static destructors.
-  static TorchAllocations& get() {
-    static TorchAllocations* const allocations = [] {
-      // A forked child drops inherited tensors, so it must not inherit the mutex locked.
-      const auto unlock = [] { get().mutex_.unlock(); };
-      ::pthread_atfork([] { get().mutex_.lock(); }, unlock, unlock);
-      return new TorchAllocations;
-    }();
-    return *allocations;
-  }
-
-  void add(Lease lease, std::optional<std::string> group) {
-    const void* data = lease.data();
-    const std::scoped_lock lock(mutex_);
-    held_.insert_or_assign(data, Held{std::move(lease), std::move(group)});
-  }
-
-  void remove(const void* data) noexcept {
-    std::unique_lock lock(mutex_);
-    const auto last = held_.extract(data);
-    lock.unlock();  // Returning pages may take a while.
-  }
-
-  bool has(const void* data) {
-    const std::scoped_lock lock(mutex_);
-    return held_.contains(data);
-  }
-
-  /// The group that was named when the allocation was made.
-  std::optional<std::string> group_of(const void* data) {
-    const std::scoped_lock lock(mutex_);
-    const auto found = held_.find(data);
-    return found == held_.end() ? std::nullopt : found->second.group;
-  }
-
- private:
-  struct Held {
-    Lease lease;
-    std::optional<std::string> group;
-  };
-
-  std::mutex mutex_;
-  std::unordered_map<const void*, Held> held_;
+/// What symmem keeps for a tensor that torch allocated, whose deleter is given only an address.
+struct TorchAllocation {
+  Lease lease;
+  std::optional<std::string> group;  ///< The one that was named when it was allocated.
+  std::shared_ptr<Labels> labels;    ///< Its own, so that they can change. The GIL guards them.
 };
+
+/// By address. `fork_mutex()` guards it, since a forked child drops the tensors that it inherits.
+/// Made with the module, and never destroyed: tensors can outlive static destructors.
+std::unordered_map<const void*, TorchAllocation>* torch_allocations = nullptr;
+
+/// A copy of one member of the TorchAllocation at `data`; empty if there is none.
+template <class Member>
+Member torch_allocation(const void* data, Member TorchAllocation::* member) {
+  const std::scoped_lock lock(fork_mutex());
+  const auto found = torch_allocations->find(data);
+  return found == torch_allocations->end() ? Member{} : found->second.*member;
+}
 
 /// What is behind one of torch's handles. It holds no Python object, so it may end without the GIL.
 struct TorchHandle : capi::Membership {
@@ -136,13 +106,22 @@ std::uintptr_t hold(DeviceHeap& heap, std::size_t nbytes, std::size_t pad_size,
   const std::array shape{static_cast<std::int64_t>(nbytes)};
   AllocationRequest request = make_request(heap, nbytes, "uint8", shape);
   request.pad_size = pad_size;
+  auto labels = std::make_shared<Labels>(request.origin.labels ? *request.origin.labels : Labels{});
+  request.origin.labels = labels;
   Lease lease = heap.allocate_for_python(std::move(request), world);
-  const auto address = reinterpret_cast<std::uintptr_t>(lease.data());
-  TorchAllocations::get().add(std::move(lease), std::move(group));
-  return address;
+  const void* data = lease.data();
+  TorchAllocation allocation{std::move(lease), std::move(group), std::move(labels)};
+  const std::scoped_lock lock(fork_mutex());
+  // A swap, so that no lease can end under the lock.
+  std::swap((*torch_allocations)[data], allocation);
+  return reinterpret_cast<std::uintptr_t>(data);
 }
 
-void release(void* data) noexcept { TorchAllocations::get().remove(data); }
+void release(void* data) noexcept {
+  std::unique_lock lock(fork_mutex());
+  const auto released = torch_allocations->extract(data);
+  lock.unlock();  // The lease ends after this, and takes the heap's mutex.
+}
 
 std::int64_t size_at(const void* address) noexcept {
   const Lease lease = DeviceHeap::find(address);
@@ -154,7 +133,7 @@ Failure rendezvous(const void* address, const char* group, const capi::Membershi
   if (!lease) return nullptr;
   return attempt([&] {
     const std::optional<std::string> name =
-        group ? group : TorchAllocations::get().group_of(lease.data());
+        group ? group : torch_allocation(lease.data(), &TorchAllocation::group);
     const py::tuple found =
         hooks.attr("rendezvous")(reinterpret_cast<std::uintptr_t>(address), name);
     *joined = new TorchHandle(found[0].cast<const Handle&>(),
@@ -196,7 +175,7 @@ Failure signal(const capi::Membership* membership, Signal kind, int peer, int ch
   return attempt([&] {
     if (kind == Signal::barrier && joined.padless_barrier) {
       barrier_without_pad(joined, channel, timeout_ms);
-      hooks.attr("note")(joined.handle.id);
+      hooks.attr("note_use")(joined.handle.id);
       return;
     }
     const py::object handle = hooks.attr("Handle")(Handle(joined.handle));
@@ -214,15 +193,21 @@ constexpr capi::Table kTable{
 }  // namespace
 
 void bind_bridge(py::module_& module) {
+  torch_allocations = new std::unordered_map<const void*, TorchAllocation>;
   py::module_ bridge = module.def_submodule("bridge");
   bridge.def("table", [](py::module_ given) {
     hooks = given.release();
-    TorchAllocations::get();  // Made here, since a release must not allocate.
     return reinterpret_cast<std::uintptr_t>(&kTable);
   });
   bridge.def("hold", hold);
   bridge.def("holds", [](std::uintptr_t address) {
-    return TorchAllocations::get().has(reinterpret_cast<const void*>(address));
+    return torch_allocation(reinterpret_cast<const void*>(address), &TorchAllocation::labels) !=
+           nullptr;
+  });
+  bridge.def("mark_persistent", [](std::uintptr_t address) {
+    const auto labels =
+        torch_allocation(reinterpret_cast<const void*>(address), &TorchAllocation::labels);
+    if (labels) labels->persistent = true;
   });
   bind_bridge_words(bridge);
 }

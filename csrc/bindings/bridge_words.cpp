@@ -75,7 +75,7 @@ void await_word(const Handle& handle, std::size_t offset, std::int64_t value, py
   bool done = false;
   const auto ready = [&] { return done = done || word.on(rank).load() == value; };
   const auto inspect = [&] {
-    // The sender's fate is read first: whatever it did before then, `ready` will see.
+    // Read these before polling, so that a sender that signals and then exits is not reported.
     const bool released = word.mapping().released_by(sender);
     const host::Peer* process = word.mapping().peer(sender);
     const bool dead = process && process->dead();

@@ -2,6 +2,7 @@
 
 #include <unistd.h>
 
+#include "bindings/errors.hpp"
 #include "bindings/site.hpp"
 
 namespace symmem::bindings {
@@ -17,6 +18,8 @@ void take_gil_or_sleep(const Take& take) noexcept {
     for (;;) ::pause();
   }
 }
+
+thread_local const char* queued_site = nullptr;
 
 }  // namespace
 
@@ -37,7 +40,14 @@ void PythonCaller::check_interrupt() {
   if (PyErr_CheckSignals() != 0) throw py::error_already_set();
 }
 
+py::object PythonCaller::set_queued_site(py::handle site) {
+  const char* previous =
+      std::exchange(queued_site, site.is_none() ? nullptr : intern(to_string(site)));
+  return previous ? py::object(to_str(previous)) : py::none();
+}
+
 std::string PythonCaller::site() {
+  if (queued_site) return queued_site;
   const Gil gil;
   const char* found = find_site();
   return found ? found : "";

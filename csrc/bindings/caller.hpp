@@ -32,6 +32,11 @@ class PythonCaller final : public Caller {
   void check_interrupt() override;
   [[nodiscard]] std::string site() override;
 
+  /// While this thread runs a call that was queued earlier, its stack does not show who made the
+  /// call. Errors then name `site`, a str, until this is called again with None. Returns the
+  /// previous one.
+  static py::object set_queued_site(py::handle site);
+
  private:
   PyThreadState* released_ = nullptr;
 };

@@ -48,7 +48,7 @@ std::optional<collectives::Scalar> scalar_of(const Dtype& dtype, collectives::Re
   }
 }
 
-/// One call, from its arguments to its result.
+/// Reads and checks the arguments of one collective, and then runs it.
 class Arguments {
  public:
   Arguments(const GroupOwner& owner, std::string_view name, Timeout timeout)
@@ -161,7 +161,7 @@ class Arguments {
   [[nodiscard]] Seconds effective_timeout() const {
     if (timeout_) return Seconds(*timeout_);
     if (heap_timeout_) return *heap_timeout_;
-    return Seconds(py::module_::import("symmem._heaps").attr("timeout")().cast<double>());
+    return default_timeout();
   }
 
   [[nodiscard]] collectives::Reduction reduction_named(py::handle op) const {
@@ -294,7 +294,8 @@ void alltoallv(const GroupOwner& owner, std::string_view name, const std::vector
       TensorOperand input = arguments.operands.input(sends[rank], "each input");
       const collectives::Operand& own = to[static_cast<std::size_t>(owner.group->rank())];
       for (const collectives::Operand& output : to) {
-        // What is sent from the very place where this rank's own piece lands stays as it is.
+        // An in-place all_gather sends the output's own piece. Writing that piece onto itself
+        // changes nothing, so it needs no copy.
         const bool unchanged = &output == &own && input.data == own.data &&
                                sends[rank].is(sends[static_cast<std::size_t>(owner.group->rank())]);
         if (!unchanged) arguments.operands.keep_apart(input, output);

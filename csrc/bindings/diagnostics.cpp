@@ -119,7 +119,6 @@ void bind_diagnostics(py::module_& module) {
   bind_summary(diagnostics);
   bind_watch(diagnostics);
   diagnostics.def("find_view", find_view);
-  diagnostics.def("find_site", [] { return text_or_none(find_site()); });
   diagnostics.def("set_phase", [](const py::str& phase) { set_phase(to_string(phase)); });
   diagnostics.def("want_stacks", want_stacks);
 }

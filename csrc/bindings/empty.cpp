@@ -18,7 +18,7 @@ struct {
   py::handle default_dtype;
   py::handle function_modes;
   py::handle legacy_default_device;
-} shortcut;
+} fast_path;
 
 struct Shape {
   std::array<std::int64_t, 8> sizes{};
@@ -57,17 +57,18 @@ bool is_text(py::handle object, const char* text) noexcept {
 bool means_cpu(py::handle device) {
   if (!device.is_none()) {
     return is_text(device, "cpu") ||
-           (Py_TYPE(device.ptr()) == Py_TYPE(shortcut.cpu.ptr()) && device.equal(shortcut.cpu));
+           (Py_TYPE(device.ptr()) == Py_TYPE(fast_path.cpu.ptr()) && device.equal(fast_path.cpu));
   }
   // A default device is a function mode; asking torch for it by name costs several allocations.
-  return PyObject_Not(call(shortcut.function_modes).ptr()) == 1 &&
-         (!shortcut.legacy_default_device || is_text(call(shortcut.legacy_default_device), "cpu"));
+  return PyObject_Not(call(fast_path.function_modes).ptr()) == 1 &&
+         (!fast_path.legacy_default_device ||
+          is_text(call(fast_path.legacy_default_device), "cpu"));
 }
 
 /// Null if the call is not the common case.
 py::object try_empty(PyObject* const* arguments, std::size_t positional, PyObject* keywords) {
   Shape shape;
-  if (!shortcut.heap || !shape.read_arguments({arguments, positional})) return {};
+  if (!fast_path.heap || !shape.read_arguments({arguments, positional})) return {};
   py::handle torch_dtype = Py_None;
   py::handle device = Py_None;
   for (Py_ssize_t i = 0; keywords && i < PyTuple_GET_SIZE(keywords); ++i) {
@@ -81,11 +82,11 @@ py::object try_empty(PyObject* const* arguments, std::size_t positional, PyObjec
     }
   }
   const Dtype* dtype =
-      torch_dtype.is_none() ? find_dtype(call(shortcut.default_dtype)) : find_dtype(torch_dtype);
+      torch_dtype.is_none() ? find_dtype(call(fast_path.default_dtype)) : find_dtype(torch_dtype);
   if (!dtype || !dtype->exact || !means_cpu(device)) return {};
   const std::span<const std::int64_t> sizes(shape.sizes.data(), shape.count);
   const std::optional<std::size_t> nbytes = bytes_in(sizes, dtype->itemsize);
-  DeviceHeap* heap = shortcut.heap;
+  DeviceHeap* heap = fast_path.heap;
   if (!nbytes || !heap || heap->inherited()) return {};
 
   Lease lease =
@@ -104,10 +105,13 @@ PyObject* empty(PyObject* /*self*/, PyObject* const* arguments, Py_ssize_t count
     py::detail::try_translate_exceptions();
     return nullptr;
   }
-  return PyObject_Vectorcall(shortcut.general.ptr(), arguments, positional, keywords);
+  return PyObject_Vectorcall(fast_path.general.ptr(), arguments, positional, keywords);
 }
 
-py::object accelerate_empty(py::function general, const py::module_& torch) {
+/// The last three are functions of torch's. `legacy_default_device` is None where only a function
+/// mode can choose the default device.
+py::object accelerate_empty(py::function general, py::object cpu, py::object default_dtype,
+                            py::object function_modes, py::object legacy_default_device) {
   static auto* const doc = new std::string;
   *doc = "empty(*size, dtype=None, device=None)\n--\n\n" + to_string(py::str(general.doc()));
   static PyMethodDef definition{"empty",
@@ -115,15 +119,12 @@ py::object accelerate_empty(py::function general, const py::module_& torch) {
                                 METH_FASTCALL | METH_KEYWORDS, nullptr};
   definition.ml_doc = doc->c_str();
 
-  const auto keep = [](py::object object) { return object.release(); };
-  shortcut.general = general.release();
-  shortcut.cpu = keep(torch.attr("device")("cpu"));
-  shortcut.default_dtype = keep(torch.attr("get_default_dtype"));
-  shortcut.function_modes = keep(torch.attr("_C").attr("_len_torch_function_stack"));
-  // set_default_tensor_type can also choose the device, but only where torch has CUDA.
-  if (!torch.attr("version").attr("cuda").is_none()) {
-    shortcut.legacy_default_device = keep(torch.attr("_C").attr("_get_default_device"));
-  }
+  fast_path.general = general.release();
+  fast_path.cpu = cpu.release();
+  fast_path.default_dtype = default_dtype.release();
+  fast_path.function_modes = function_modes.release();
+  if (!legacy_default_device.is_none())
+    fast_path.legacy_default_device = legacy_default_device.release();
   return py::reinterpret_steal<py::object>(
       PyCFunction_NewEx(&definition, nullptr, py::str("symmem").ptr()));
 }
@@ -132,7 +133,7 @@ py::object accelerate_empty(py::function general, const py::module_& torch) {
 
 void bind_empty(py::module_& module) {
   module.def("accelerate_empty", accelerate_empty);
-  module.def("set_local_cpu_heap", [](DeviceHeap* heap) { shortcut.heap = heap; });
+  module.def("set_local_cpu_heap", [](DeviceHeap* heap) { fast_path.heap = heap; });
 }
 
 }  // namespace symmem::bindings

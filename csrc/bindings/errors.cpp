@@ -8,8 +8,8 @@ namespace {
 /// By ErrorKind. The references are never dropped.
 std::array<py::handle, static_cast<std::size_t>(ErrorKind::backend_unavailable) + 1> error_types;
 
-void load_error_types() {
-  const py::module_ errors = py::module_::import("symmem._errors");
+/// `errors` is the module that defines the exceptions.
+void load_error_types(const py::module_& errors) {
   const auto map = [&](ErrorKind kind, const char* name) {
     error_types.at(static_cast<std::size_t>(kind)) = py::object(errors.attr(name)).release();
   };
@@ -69,8 +69,8 @@ std::int64_t to_integer(py::handle value, const char* name) {
   return number;
 }
 
-void bind_errors(py::module_& /*module*/) {
-  load_error_types();
+void bind_errors(py::module_& module) {
+  module.def("load_error_types", load_error_types);
   py::register_local_exception_translator([](std::exception_ptr thrown) {
     try {
       std::rethrow_exception(std::move(thrown));

@@ -5,7 +5,7 @@
 
 namespace symmem::bindings {
 
-/// Closes its group when Python lets go, though allocations may keep the shell for longer.
+/// Closes its group when Python lets go, though allocations may keep the Group object for longer.
 class GroupOwner {
  public:
   /// Until the group is closed, `workspace` bytes show as internal in `accountant`.

@@ -31,6 +31,9 @@ Seconds timeout_of(const Heap& heap) { return heap.options().value_or(HeapOption
 
 namespace {
 
+/// Python's function for `default_timeout`. The reference is never dropped.
+py::handle default_timeout_source;
+
 void bind_figures(py::module_& module) {
   py::class_<Stats>(module, "Stats")
       .def_readonly("active_allocations", &Stats::active_allocations)
@@ -72,8 +75,12 @@ void bind_figures(py::module_& module) {
 
 }  // namespace
 
+Seconds default_timeout() { return Seconds(default_timeout_source().cast<double>()); }
+
 void bind_heaps(py::module_& module) {
   bind_figures(module);
+  module.def("set_default_timeout",
+             [](py::function source) { default_timeout_source = source.release(); });
 
   py::class_<HeapOptions>(module, "HeapOptions")
       .def(py::init([](std::size_t limit, double timeout, bool collective) {

@@ -1,6 +1,7 @@
 // The process's heaps.
 #pragma once
 
+#include "bindings/bindings.hpp"
 #include "bindings/dlpack.hpp"
 #include "bindings/groups.hpp"
 #include "core/heap.hpp"
@@ -25,6 +26,9 @@ class DeviceHeap final : public Heap {
   Lease allocate_for_python(AllocationRequest request, const GroupOwner* world);
 
   const dlpack::Device dlpack_device;
+  /// Of a CUDA heap: a function that returns the calling thread's current stream. The GIL guards
+  /// it.
+  py::object current_stream;
 
  private:
   DeviceHeap(std::string name, dlpack::Device device, DeviceHeap* older)
@@ -37,5 +41,8 @@ class DeviceHeap final : public Heap {
 
 /// The configured timeout of an open heap.
 Seconds timeout_of(const Heap& heap);
+
+/// The timeout of a wait that concerns no heap in particular. Needs the GIL.
+Seconds default_timeout();
 
 }  // namespace symmem::bindings

@@ -1,4 +1,4 @@
-// The NVSHMEM back end. symmem/_cuda runs the rounds that make these calls safe.
+// The NVSHMEM back end. symmem/_backends/nvshmem runs the rounds that make these calls safe.
 #include "bindings/nvshmem.hpp"
 
 #include <pybind11/stl.h>
@@ -197,11 +197,7 @@ void bind_streams(py::class_<Session, std::shared_ptr<Session>>& session) {
 }  // namespace
 
 nvshmem::Stream current_stream(const DeviceHeap& heap) {
-  static PyObject* module = nullptr;  // The GIL guards it; a guarded initializer could deadlock.
-  if (!module) module = py::module_::import("symmem._cuda.platform").release().ptr();
-  const py::handle platform = module;
-  return to_stream(
-      platform.attr("current_stream")(heap.dlpack_device.index).cast<std::uintptr_t>());
+  return to_stream(heap.current_stream().cast<std::uintptr_t>());
 }
 
 void bind_nvshmem(py::module_& parent) {
@@ -242,11 +238,13 @@ void bind_nvshmem(py::module_& parent) {
       .def("start", start)
       .def("end", [](Session& of) { blocking([&] { of.end(); }); })
       .def("workspace", workspace)
-      .def("open_heap", [](const std::shared_ptr<Session>& of, DeviceHeap& heap,
-                           const HeapOptions& options, const GroupOwner& world, bool networked) {
-        heap.open(std::make_shared<nvshmem::CudaBackend>(of, networked, heap), options);
-        heap.bind_world(world.group);
-      });
+      .def("open_heap",
+           [](const std::shared_ptr<Session>& of, DeviceHeap& heap, const HeapOptions& options,
+              const GroupOwner& world, bool networked, py::function current_stream) {
+             heap.current_stream = std::move(current_stream);
+             heap.open(std::make_shared<nvshmem::CudaBackend>(of, networked, heap), options);
+             heap.bind_world(world.group);
+           });
   bind_teams(session);
   bind_streams(session);
 }

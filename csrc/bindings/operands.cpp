@@ -6,10 +6,6 @@
 namespace symmem::bindings {
 namespace {
 
-py::handle torch_attribute(const char* name) {
-  return py::object(py::module_::import("torch").attr(name)).release();
-}
-
 bool is_contiguous(const dlpack::Tensor& tensor) noexcept {
   std::int64_t expected = 1;
   for (std::int32_t axis = tensor.ndim - 1; tensor.strides && axis >= 0; --axis) {
@@ -39,10 +35,7 @@ const Dtype& describe(py::handle tensor, const char* name, dlpack::Tensor& descr
 }  // namespace
 
 TensorOperand Operands::read(py::handle tensor, const char* name, bool written) {
-  // The GIL guards it. A guarded initializer could deadlock with the GIL, or across a fork.
-  static PyObject* tensor_type = nullptr;
-  if (!tensor_type) tensor_type = torch_attribute("Tensor").ptr();
-  if (!PyObject_TypeCheck(tensor.ptr(), reinterpret_cast<PyTypeObject*>(tensor_type))) {
+  if (!is_tensor(tensor)) {
     throw Error(ErrorKind::wrong_type, name, " must be a torch.Tensor, not ",
                 Py_TYPE(tensor.ptr())->tp_name);
   }
@@ -62,7 +55,8 @@ TensorOperand Operands::read(py::handle tensor, const char* name, bool written) 
   } else if (operand.dtype->dlpack.code == dlpack::DataType::kComplex) {
     plain = plain && !tensor.attr("is_conj")().cast<bool>();
   } else if (operand.nbytes == operand.dtype->itemsize) {
-    // The imaginary part of a conjugate is negated lazily, and contiguous only if it is this short.
+    // `x.conj().imag` is a view that torch negates lazily. It has a stride of 2, so it passes for
+    // contiguous only if it has one element.
     plain = !tensor.attr("is_neg")().cast<bool>();
   }
   operand.on_gpu = described.device.type != dlpack::Device::kCpu;
@@ -80,7 +74,7 @@ TensorOperand Operands::read(py::handle tensor, const char* name, bool written) 
     if (!copy_strided_) throw Error(ErrorKind::invalid_argument, name, " must be contiguous");
     const py::object copy =
         tensor.attr("detach")().attr("resolve_conj")().attr("resolve_neg")().attr("contiguous")();
-    stand_ins_.push_back({copy, written ? tensor : py::handle()});
+    temporaries_.push_back({copy, written ? tensor : py::handle()});
     return read(copy, name, false);
   }
   if (Lease lease = DeviceHeap::find(operand.data);
@@ -97,13 +91,13 @@ void Operands::keep_apart(TensorOperand& input, const collectives::Operand& outp
   if (!before(input.data, output.data + output.nbytes) ||
       !before(output.data, input.data + input.nbytes))
     return;
-  stand_ins_.push_back({input.tensor.attr("detach")().attr("clone")(), {}});
-  input = read(stand_ins_.back().copy, "tensor", false);
+  temporaries_.push_back({input.tensor.attr("detach")().attr("clone")(), {}});
+  input = read(temporaries_.back().copy, "tensor", false);
 }
 
 void Operands::write_back() const {
-  for (const auto& [copy, target] : stand_ins_) {
-    if (target) py::module_::import("symmem._raw").attr("overwrite")(target, copy);
+  for (const auto& [copy, target] : temporaries_) {
+    if (target) overwrite(target, copy);
   }
 }
 

@@ -14,7 +14,7 @@ struct TensorOperand : collectives::Operand {
   collectives::Operand plain() && { return {data, nbytes, std::move(lease)}; }
 };
 
-/// Reads the tensors of one call, and stands contiguous copies in for those that need it. Needs the
+/// Reads the tensors of one call, and makes contiguous copies of those that need it. Needs the
 /// GIL, also when it is destroyed.
 class Operands {
  public:
@@ -24,21 +24,21 @@ class Operands {
   TensorOperand input(py::handle tensor, const char* name) { return read(tensor, name, false); }
   TensorOperand output(py::handle tensor, const char* name) { return read(tensor, name, true); }
 
-  /// Replaces `input` with a private copy if writing `output` could poison it.
+  /// Replaces `input` with a private copy if writing `output` could change it.
   void keep_apart(TensorOperand& input, const collectives::Operand& output);
 
-  /// Copies the results from the stand-ins into the tensors that they stood in for.
+  /// Copies the results from the contiguous copies back into the user's tensors.
   void write_back() const;
 
  private:
   TensorOperand read(py::handle tensor, const char* name, bool written);
 
-  struct StandIn {
+  struct Temporary {
     py::object copy;
     py::handle target;  ///< Null for an input.
   };
   const bool copy_strided_;
-  std::vector<StandIn> stand_ins_;
+  std::vector<Temporary> temporaries_;
 };
 
 }  // namespace symmem::bindings

@@ -11,19 +11,30 @@
 namespace symmem::bindings {
 namespace {
 
-/// Sites are always on, so an instruction's verdict is remembered: a hit costs no string work. The
-/// table has a fixed size, and holds only code objects, which refer to no tensor.
-struct Remembered {
+/// Every allocation looks up its site, so the result is cached for each bytecode instruction, and a
+/// hit does no string work. The cache has a fixed size. It holds only code objects, which refer to
+/// no tensor.
+struct CachedSite {
   PyObject* code = nullptr;  // Owned, so that its address cannot be reused.
   int instruction = 0;
   const char* site = nullptr;  // Null for library code.
 };
-std::array<Remembered, 1024> remembered;
+std::array<CachedSite, 1024> site_cache;
+
+struct LibraryPaths {
+  std::vector<std::string> libraries;
+  std::vector<std::string> exceptions;
+
+  [[nodiscard]] bool include(std::string_view file) const {
+    const auto is_prefix = [file](const std::string& path) { return file.starts_with(path); };
+    return std::ranges::any_of(libraries, is_prefix) && std::ranges::none_of(exceptions, is_prefix);
+  }
+};
 
 // Never destroyed: tensors can outlive static destructors.
-std::vector<std::string>& library_folders() {
-  static auto* const folders = new std::vector<std::string>;
-  return *folders;
+LibraryPaths& library_paths() {
+  static auto* const paths = new LibraryPaths;
+  return *paths;
 }
 
 constexpr std::size_t kFramesInAStack = 32;
@@ -39,7 +50,7 @@ int instruction_of(PyFrameObject* frame) {
 #if PY_VERSION_HEX >= 0x030B0000
   return PyFrame_GetLasti(frame);
 #else
-  return frame->f_lasti;
+  return frame->f_lasti;  // Python 3.10 has no function for it.
 #endif
 }
 
@@ -49,16 +60,15 @@ const char* site_of(PyFrameObject* frame) {
   const int instruction = instruction_of(frame);
   const std::uintptr_t hash = (reinterpret_cast<std::uintptr_t>(code.ptr()) >> 4U) +
                               static_cast<std::uintptr_t>(instruction);
-  Remembered& entry = remembered[hash % remembered.size()];
-  if (entry.code == code.ptr() && entry.instruction == instruction) return entry.site;
+  CachedSite& cached = site_cache[hash % site_cache.size()];
+  if (cached.code == code.ptr() && cached.instruction == instruction) return cached.site;
 
-  const std::string file = to_string(reinterpret_cast<PyCodeObject*>(code.ptr())->co_filename);
-  const bool library = std::ranges::any_of(
-      library_folders(), [&](const std::string& folder) { return file.starts_with(folder); });
-  const char* site = library || is_generated(reinterpret_cast<PyObject*>(frame), file)
-                         ? nullptr
-                         : intern(cat(file, ":", PyFrame_GetLineNumber(frame)));
-  Py_XDECREF(std::exchange(entry, {code.release().ptr(), instruction, site}).code);
+  const std::string file = to_string(code.attr("co_filename"));
+  const char* site =
+      library_paths().include(file) || is_generated(reinterpret_cast<PyObject*>(frame), file)
+          ? nullptr
+          : intern(cat(file, ":", PyFrame_GetLineNumber(frame)));
+  Py_XDECREF(std::exchange(cached, {code.release().ptr(), instruction, site}).code);
   return site;
 }
 
@@ -100,8 +110,8 @@ const char* intern(std::string text) {
   return texts->insert(std::move(text)).first->c_str();
 }
 
-void set_library_folders(std::vector<std::string> folders) {
-  library_folders() = std::move(folders);
+void set_library_paths(std::vector<std::string> libraries, std::vector<std::string> exceptions) {
+  library_paths() = {std::move(libraries), std::move(exceptions)};
 }
 
 }  // namespace symmem::bindings

@@ -6,7 +6,7 @@
 
 namespace symmem::bindings {
 
-/// "file:line" of the innermost frame outside the library folders, or null if there is none. The
+/// "file:line" of the innermost frame that is the user's, or null if there is none. The
 /// text lives as long as the process. Needs the GIL.
 const char* find_site();
 
@@ -16,7 +16,8 @@ std::string find_stack();
 /// An equal text that lives as long as the process. Needs the GIL.
 const char* intern(std::string text);
 
-/// Frames of files whose paths begin with one of these are not the user's.
-void set_library_folders(std::vector<std::string> folders);
+/// A frame is not the user's if its file's path begins with one of `libraries`, unless it also
+/// begins with one of `exceptions`.
+void set_library_paths(std::vector<std::string> libraries, std::vector<std::string> exceptions);
 
 }  // namespace symmem::bindings

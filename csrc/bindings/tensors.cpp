@@ -16,9 +16,14 @@ std::deque<Dtype>& dtypes() {
   return *all;
 }
 
+// Python hands these over once, right after the import. The references are never dropped.
 const dlpack::ExchangeApi* api = nullptr;
+py::handle tensor_type;
+py::handle overwrite_function;
 
-void load_torch_api(const py::capsule& capsule) {
+void load_torch_api(const py::capsule& capsule, py::type tensor, py::function overwrite) {
+  tensor_type = tensor.release();
+  overwrite_function = overwrite.release();
   const auto* table = capsule.get_pointer<const dlpack::ExchangeApi>();
   while (table && table->version.major != 1) table = table->previous;
   if (!table) throw Error(ErrorKind::backend_unavailable, "this torch does not speak DLPack 1");
@@ -66,6 +71,12 @@ const Dtype* find_dtype(dlpack::DataType type) noexcept {
 }
 
 const dlpack::ExchangeApi& torch_api() { return *api; }
+
+bool is_tensor(py::handle object) noexcept {
+  return PyObject_TypeCheck(object.ptr(), reinterpret_cast<PyTypeObject*>(tensor_type.ptr())) != 0;
+}
+
+void overwrite(py::handle target, py::handle source) { overwrite_function(target, source); }
 
 std::optional<std::size_t> bytes_in(std::span<const std::int64_t> shape,
                                     std::size_t itemsize) noexcept {

@@ -18,12 +18,17 @@ struct Dtype {
   bool exact;
 };
 
-/// Null if `torch_dtype` is not one that symmem._dtypes registered. Never destroyed.
+/// Null if `torch_dtype` is not one that Python has registered. Never destroyed.
 const Dtype* find_dtype(py::handle torch_dtype) noexcept;
 const Dtype* find_dtype(dlpack::DataType type) noexcept;
 
 /// torch's DLPack functions.
 const dlpack::ExchangeApi& torch_api();
+
+bool is_tensor(py::handle object) noexcept;
+
+/// Copies `source` into `target` as a native collective would: unseen by autograd, in any mode.
+void overwrite(py::handle target, py::handle source);
 
 /// The bytes of a contiguous tensor, or nothing if a size is negative or the total too large.
 std::optional<std::size_t> bytes_in(std::span<const std::int64_t> shape,

@@ -4,13 +4,14 @@
 
 #include <algorithm>
 
-#include "bindings/bindings.hpp"
+#include "bindings/caller.hpp"
+#include "bindings/errors.hpp"
 #include "bindings/site.hpp"
 
 namespace symmem::bindings {
 namespace {
 
-/// By value, so that an entry is harmless after its pool has gone.
+/// It names the pool by id, so it is harmless if the pool is dropped while it is in use.
 struct PoolInUse {
   const Heap* heap;
   PoolId id;
@@ -29,7 +30,7 @@ int stacks_wanted = 0;               // Likewise.
 Labels current_labels() { return this_thread.labels ? *this_thread.labels : Labels{}; }
 
 void relabel(Labels labels) {
-  // Without labels, an allocation does not pay for sharing them.
+  // Null when blank, so that the usual allocation copies no shared_ptr.
   const bool blank = labels.phase.empty() && !labels.persistent;
   this_thread.labels = blank ? nullptr : std::make_shared<const Labels>(std::move(labels));
 }
@@ -72,7 +73,12 @@ void set_phase(std::string phase) {
 void want_stacks(bool wanted) noexcept { stacks_wanted += wanted ? 1 : -1; }
 
 void bind_thread_state(py::module_& module) {
-  module.def("set_library_folders", set_library_folders);
+  module.def("set_library_paths", set_library_paths);
+  module.def("find_site", []() -> py::object {
+    const char* site = find_site();
+    return site ? py::object(to_str(site)) : py::none();
+  });
+  module.def("set_queued_site", PythonCaller::set_queued_site);
   module.def("signal_pad_size", [] { return signal_pad_size; });
   module.def("set_signal_pad_size", [](std::size_t size) { signal_pad_size = size; });
 

@@ -15,8 +15,8 @@ std::span<std::byte> part(std::span<std::byte> piece, std::size_t at, std::size_
   return piece.subspan(at, std::min(width, piece.size() - at));
 }
 
-/// Moves pieces of at most `longest` bytes. With `alike`, a rank sends the same to all, and so
-/// stages it once; otherwise a chunk has a width for each other rank.
+/// Moves pieces of at most `longest` bytes. With `alike`, a rank sends the same piece to all, and
+/// stages it once. Otherwise each chunk is split into one part for each other rank.
 void stream(CollectiveContext& context, const Pieces& receives, const Pieces& sends,
             std::size_t longest, bool alike) {
   const std::size_t self = context.rank();
@@ -55,7 +55,8 @@ void swap_pieces(const Invocation& invocation, const Operand& out, const Operand
   const std::size_t self = context.rank();
   const std::size_t piece = out.nbytes / ranks;
   const std::size_t stride = alike ? 0 : piece;
-  // Reading is preferred: it leaves the result in the cache of the rank that wants it.
+  // Pull from the peers' inputs if those are symmetric, and otherwise push into their outputs.
+  // Pulling is better: it leaves the result in the cache of the rank that will use it.
   const bool pull = static_cast<bool>(tensor.lease);
   if (Addresses<std::byte> peers;
       context.begin_direct(pull ? tensor : out, pull ? Exposed::input : Exposed::output, peers)) {

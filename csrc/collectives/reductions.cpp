@@ -6,7 +6,8 @@
 namespace symmem::collectives {
 namespace {
 
-/// Up to here, a second round costs more than reading every rank's whole chunk.
+/// Up to this size, it is quicker for every rank to reduce the whole chunk than to split the work
+/// and pay for a second round.
 constexpr std::size_t kOneShotBytes = std::size_t{16} << 10U;
 
 /// A rank's share of `nbytes`. Shares begin on cache lines, and so on elements.

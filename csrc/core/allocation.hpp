@@ -23,14 +23,16 @@ enum class State : std::uint8_t {
   freed,
 };
 
-/// What the code around an allocation said about it. Allocations made alike share one.
+/// The phase, stack and persistence in force when an allocation was made. Allocations that a thread
+/// makes under the same ones share one Labels.
 struct Labels {
   std::string phase;
   std::string stack;
   bool persistent = false;  ///< A deliberate cache, which leak checks pass over.
 };
 
-/// Where an allocation came from, for reports. The two names live as long as the process.
+/// Where an allocation came from, for reports. `site` and `dtype` point to text that is never
+/// freed.
 struct Origin {
   const char* site = "<unknown>";
   const char* dtype = "uint8";
@@ -38,7 +40,7 @@ struct Origin {
   std::shared_ptr<const Labels> labels{};
 };
 
-/// An allocation's membership of one group.
+/// The result of an allocation's rendezvous in one group: where its counterparts are.
 struct Rendezvous {
   std::shared_ptr<Group> group;
 
@@ -59,7 +61,7 @@ struct Allocation {
   State state = State::active;
   std::size_t leases = 0;
   std::uint64_t serial = 0;  ///< In a collective heap, the number that all ranks know it by.
-  bool was_cached = false;   ///< If so, every rank has released it, whatever its state now.
+  bool was_cached = false;   ///< Set once it is cached, which shows that all ranks released it.
   std::vector<std::unique_ptr<Rendezvous>> rendezvous{};
 
   static constexpr std::size_t kAlignment = 256;

@@ -16,7 +16,7 @@ struct Block {
   std::byte* base = nullptr;
   std::size_t size = 0;
   bool zeroed = false;                    ///< Known to read as zeros.
-  std::array<std::uint64_t, 2> cookie{};  ///< The back end's own.
+  std::array<std::uint64_t, 2> cookie{};  ///< For the back end's own use.
 };
 
 /// What a peer needs in order to reach a block. Only the back end reads it.
@@ -24,7 +24,7 @@ struct RemoteKey {
   std::array<std::uint64_t, 4> words{};
 };
 
-/// This rank's reach into a block's counterparts in one group.
+/// The addresses, on this rank, of a block's counterparts in one group.
 class Mapping {
  public:
   Mapping() = default;
@@ -76,8 +76,9 @@ class Backend {
   /// Zeroes a range, completely, before any peer can reach it.
   virtual void zero(std::byte* begin, std::size_t size, Caller& caller) = 0;
 
-  /// Opens a block to peers. With `keep`, its contents must outlast its sharers, because the heap
-  /// may cache it or frees it only by agreement. Locked.
+  /// Returns the key with which peers can reach a block. It may be called again for the same block.
+  /// With `keep`, the last peer to let go must not return the block's pages, because the heap may
+  /// cache it, or frees it only by agreement. Locked.
   virtual RemoteKey share(Block& block, bool keep) = 0;
 
   /// Local. Maps the counterparts that `keys` describe, one for each rank of `group`.
@@ -85,16 +86,17 @@ class Backend {
                                        const Group& group, std::span<const RemoteKey> keys,
                                        Caller& caller) = 0;
 
-  /// This rank has released the block; or, again, has decided not to `keep` it after all. Locked.
+  /// Called when this rank releases the block, with `keep` as for `share`. Called once more,
+  /// without `keep`, if the block's pool is emptied before the peers have let go. Locked.
   virtual void release(Block& /*block*/, bool /*keep*/) noexcept {}
 
-  /// Takes notice of dead peers, so that they count as having released. Locked.
+  /// Looks for peers that have died, and releases their holds for them. Locked.
   virtual void notice_deaths() noexcept {}
 
   /// Whether no sharer holds a released block. Only asked where allocation is local. Locked.
   [[nodiscard]] virtual bool unreachable(const Block& /*block*/) const noexcept { return true; }
 
-  /// Makes a block whose sharers have all gone private again, for the cache. Locked.
+  /// Undoes `share` for a block that no peer holds any more, before a pool caches it. Locked.
   virtual void recycle(Block& /*block*/) noexcept {}
 
   /// Waits until work queued on the device can no longer touch the blocks released so far.

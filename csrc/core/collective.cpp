@@ -20,7 +20,8 @@ std::uint64_t mix_text(std::uint64_t hash, std::string_view text) {
   return mix(mix(hash, word), text.size());
 }
 
-/// A peer's want of memory or of a back end is this rank's too; its bad argument is not.
+/// The error that other ranks raise when one fails with `kind`. A lack of memory, say, stays what
+/// it is, so that all ranks can handle it alike. One rank's bad argument becomes an AsymmetryError.
 ErrorKind as_seen_by_peers(ErrorKind kind) {
   const bool shared = kind == ErrorKind::out_of_memory || kind == ErrorKind::backend_unavailable ||
                       kind == ErrorKind::in_use || kind == ErrorKind::peer_lost;
@@ -38,7 +39,8 @@ std::string Signature::text() const {
   add(dtype);
   add(mode);
   if (root) add(cat("root ", *root));
-  if (terms.empty() && name.ends_with(')')) return std::string(name);  // It brought its own.
+  // Python passes some names with their arguments already spelt out.
+  if (terms.empty() && name.ends_with(')')) return std::string(name);
   return cat(name, "(", terms, ")");
 }
 
@@ -52,7 +54,7 @@ Collective::Collective(Group& group, const Signature& signature, Caller& caller)
       signature_(signature),
       caller_(caller),
       exchange_(group.exchange()),
-      // The top bit is set and the next clear, so that counting rounds never reaches kRefusal.
+      // Each round adds 1. With the top bit set and the next clear, it never wraps to kRefusal.
       fingerprint_((signature.fingerprint() >> 2U) | (1ULL << 63U)) {
   if (!group.inherited()) group.check_not_poisoned();
   if (!exchange_) {

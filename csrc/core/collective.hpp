@@ -1,4 +1,4 @@
-// One verdict: a collective call raises on all ranks or on none.
+// Consensus: a collective call raises on all ranks or on none.
 #pragma once
 
 #include <cstdint>
@@ -23,12 +23,13 @@ struct Signature {
   [[nodiscard]] std::uint64_t fingerprint() const noexcept;
 };
 
-/// The rounds of one collective call, during which the calling thread has the group to itself.
+/// The rounds of one collective call, during which the calling thread holds the group's lock. In a
+/// round, every rank sends one record and receives those of all ranks.
 ///
 /// Each record opens with a fingerprint of the call and of the round's number. All ranks see all
 /// fingerprints, so they agree on whether to go on. If they do not, one more round carries each
-/// rank's account in words, and every rank throws; the group stays usable. A round that does not
-/// complete poisons the group.
+/// rank's description of its call, and every rank throws; the group stays usable. A round that does
+/// not complete poisons the group.
 class Collective {
  public:
   /// The bytes that precede the payload in each record.

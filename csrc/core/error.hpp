@@ -1,4 +1,4 @@
-// The one exception type of the C++ layers. Each kind is a Python class in symmem/_errors.py.
+// The one exception type of the C++ layers. Each kind is a Python class in symmem/_base/errors.py.
 #pragma once
 
 #include <cstdint>

@@ -13,7 +13,7 @@
 namespace symmem {
 
 /// State is keyed by a Group object, never by a name. An allocation keeps the groups that share
-/// it, so a closed group is a small shell that holds no descriptor or mapping.
+/// it, so a closed Group object can live on, but it holds no descriptor or mapping.
 class Group {
  public:
   /// `world_ranks` gives each member's rank in the world, for reports.
@@ -38,7 +38,7 @@ class Group {
   /// Throws if an earlier collective timed out, was interrupted or lost a peer.
   void check_not_poisoned() const;
 
-  /// Spoils the group here too, if a peer is known to have given up on it. Never waits.
+  /// Poisons the group here too, if a peer is known to have given up on it. Never waits.
   void poll_peers();
 
   /// Refuses all further collectives because of `cause`, and tells the peers.
@@ -59,8 +59,9 @@ class Group {
   std::optional<Error> cause_;
   std::atomic<bool> poisoned_{false};  // Release and acquire publish cause_, which is written once.
 
-  // The thread whose collective is in progress. Acquire and release hand it the exchange's state
-  // and the members below.
+  // The group's lock: the thread whose collective is in progress. It is no mutex, because a wait
+  // for it needs a deadline. Acquire and release hand over the exchange's state and the member
+  // below.
   std::atomic<std::thread::id> lock_owner_;
   std::vector<Bytes> payloads_;
 };

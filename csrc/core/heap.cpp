@@ -6,7 +6,8 @@
 namespace symmem {
 namespace {
 
-/// An allocation pays for looking at this many pending ones, on average.
+/// A sweep checks every pending allocation. Allocating starts one only so often that each
+/// allocation pays for this many checks, on average.
 constexpr std::size_t kSweepBudget = 16;
 constexpr std::chrono::microseconds kLivenessPollInterval{100};
 constexpr int kRetriesAtTheLimit = 1000;
@@ -40,7 +41,7 @@ void Heap::close(bool together) {
   std::vector<Block> blocks;
   for (Allocation* allocation : remaining) {
     backend_->release(allocation->block, /*keep=*/false);
-    // What a sharer still holds is left to it.
+    // A block that a peer still holds is not freed here. The last holder returns its pages.
     const bool ours = options_.collective ? together : backend_->unreachable(allocation->block);
     const Block block = registry_.remove(*allocation);
     if (ours) blocks.push_back(block);
@@ -86,7 +87,8 @@ Lease Heap::allocate(AllocationRequest request, Caller& caller) {
 
   const std::size_t size = block_size(request);
   std::optional<Block> block = reuse(request.pool, size);
-  // In a loop near the limit, a slower peer is about to release what this rank needs.
+  // If only pending blocks are in the way, wait a little. In a loop that runs near the limit, a
+  // slower peer is usually about to release the previous step's tensors.
   for (int retry = 0; !block && retry < kRetriesAtTheLimit && fits_but_for_pending(size); ++retry) {
     if (retry != 0) {
       lock.unlock();
@@ -153,7 +155,7 @@ std::optional<Block> Heap::reuse(PoolId pool, std::size_t size) noexcept {
 }
 
 Allocation& Heap::adopt(AllocationRequest&& request, const Block& block) {
-  // A release must not allocate, so its place in pending_ is made here.
+  // A release must not allocate memory, so room in pending_ for every allocation is made here.
   if (const std::size_t needed = registry_.size() + 1; pending_.capacity() < needed) {
     pending_.reserve(2 * needed);
   }
@@ -193,7 +195,8 @@ void Heap::end_lease(Allocation& allocation) noexcept {
   registry_.move_to(State::pending, allocation);
   if (!cache_of(allocation.pool)) allocation.pool = 0;
   if (!allocation.rendezvous.empty()) poll_liveness();
-  // Our own block first: a peer that sees its counterpart let go finds the whole release done.
+  // Release our own block before dropping our holds on the peers' blocks. A peer that sees our hold
+  // gone then knows that it can be the last holder of ours, and return its pages.
   backend_->release(allocation.block, keeps(allocation));
   for (const auto& rendezvous : allocation.rendezvous) rendezvous->mapping->let_go();
   if (options_.collective || !reclaim_if_unreachable(allocation)) pending_.push_back(&allocation);

@@ -115,14 +115,16 @@ class Heap {
 
   [[nodiscard]] std::size_t active_allocations() const;
 
-  /// These two first reclaim whatever can be without communicating. Internal ones are not listed.
+  /// Both first reclaim what they can without communicating. `snapshot` leaves out the library's
+  /// internal allocations.
   Stats stats();
   std::vector<Snapshot> snapshot();
   [[nodiscard]] Snapshot snapshot_of(const Lease& lease) const;
 
   void reset_peaks();
 
-  /// Shows a workspace that is not a block as internal, outside the limit; negative to withdraw it.
+  /// Adds memory that is no block, such as a group's workspace, to `internal_bytes`. It does not
+  /// count against the limit. Pass a negative number to take it off again.
   void add_overhead(std::ptrdiff_t bytes) noexcept;
 
  private:

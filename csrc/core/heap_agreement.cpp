@@ -34,7 +34,7 @@ struct Heap::Vote {
 
   Ballot ballot;
   Serials released;
-  Serials uncached;  ///< Among `released`. One rank's wish frees the block on all of them.
+  Serials uncached;  ///< Those of `released` not to be cached. One rank's vote decides for all.
 };
 
 /// From a vote until its allocation is made, the caches must stay as the peers believe them to be.
@@ -73,7 +73,7 @@ bool Heap::bound_elsewhere(const Group& world) const {
 
 Lease Heap::allocate(AllocationRequest request, const std::shared_ptr<Group>& world,
                      Caller& caller) {
-  // The turn is held to the end, so that the back end's collectives keep the agreed order.
+  // The group's lock is held to the end, so that the back end's collectives keep the agreed order.
   Collective collective(*world, {.name = "empty", .nbytes = request.nbytes}, caller);
   const auto [backend, size] = collective.attempt([&] {
     bind_world(world);
@@ -92,7 +92,7 @@ Lease Heap::allocate(AllocationRequest request, const std::shared_ptr<Group>& wo
   const bool all_have_room = agree(collective, vote);
 
   Lock lock(mutex_);
-  // Spent even if the back end then fails, so that the ranks' numbers stay in step.
+  // The serial is used up even if the back end then fails, so that all ranks' serials stay equal.
   const std::uint64_t serial = ++last_serial_;
   std::optional<Block> block = reuse(request.pool, size);
   if (!block) {
@@ -135,7 +135,7 @@ void Heap::collect(const std::shared_ptr<Group>& world, Caller& caller) {
     // Where allocation is local the vote is empty, and its round just says that all are here.
     const FrozenPools frozen(*this);
     agree(collective, own_vote(nullptr));
-  }  // Thawing sweeps.
+  }  // The end of `frozen` also reclaims what the peers have let go of.
   collective.round();
 }
 
@@ -199,7 +199,7 @@ std::vector<Block> Heap::apply(const Vote& own, std::vector<Vote> votes) {
   std::vector<std::uint64_t> released_by_all = own.released.list();
   std::set<std::uint64_t> uncached;
   for (const Vote* previous = nullptr; const Vote& vote : votes) {
-    // Most ranks vote alike.
+    // Most ranks vote as the previous one did, which adds nothing.
     if (previous && vote.released == previous->released && vote.uncached == previous->uncached) {
       continue;
     }

@@ -1,8 +1,8 @@
 // How allocations come to be shared, and how their groups divide the signal pad.
 //
 // A first rendezvous takes two rounds. In the first, ranks compare sizes and swap keys. Each
-// then maps its counterparts, which may fail locally; the second round makes that one verdict, and
-// keeps every owner's allocation active until all sharers hold it.
+// then maps its counterparts, which may fail locally; the second round makes that a failure on all
+// ranks, and keeps every owner's allocation active until all sharers hold it.
 #include <algorithm>
 
 #include "core/heap.hpp"
@@ -10,7 +10,7 @@
 namespace symmem {
 namespace {
 
-/// Small enough to share a cache line with the stamp of its round.
+/// What a rank sends in the first round. It is small enough to arrive in one cache line.
 struct RendezvousRecord {
   std::uint64_t fingerprint = 0;
   RemoteKey key;
@@ -114,7 +114,8 @@ const Rendezvous& Heap::rendezvous(const Lease& lease, const std::shared_ptr<Gro
   collective.round();
 
   const Lock lock(mutex_);
-  // A long-lived tensor must not gather an entry for each short-lived group of the same ranks.
+  // Reuse the rendezvous of a closed group with the same counterparts. Otherwise a long-lived
+  // tensor would collect one for each short-lived group.
   for (const auto& old : allocation.rendezvous) {
     if (old->group->closed() && old->mapping->buffers == joined->mapping->buffers) {
       old->group = group;

@@ -80,7 +80,8 @@ void Journal::level_changed() {
   levels_.push_back(level_);
 }
 
-/// Halves the older half, so that no peak is lost and recent levels stay whole.
+/// Drops half of the older half of the levels. The lowest and the highest of each run stay, so no
+/// peak is lost.
 void Journal::thin_levels() noexcept {
   const auto old_end = levels_.begin() + static_cast<std::ptrdiff_t>(levels_.size() / 2);
   auto kept = levels_.begin();

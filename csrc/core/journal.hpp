@@ -51,14 +51,14 @@ struct Summary {
   Moment peak{};
   std::size_t peak_active = 0;
   std::size_t peak_reserved = 0;
-  std::size_t dropped = 0;  ///< Lives that are no longer in `lives`.
+  std::size_t dropped = 0;  ///< Lifetimes that are no longer in `lives`.
   std::vector<Lifetime> lives{};
   std::vector<Level> levels{};
 };
 
-/// Peaks are exact, and every buffer that is still active is known. Of the rest it keeps the latest
-/// `capacity` lives, the worst idlers among the earlier ones, and an outline of the levels.
-/// Not thread-safe: a Watch locks around it.
+/// Peaks are exact, and every buffer that is still active is known. Of released buffers it keeps
+/// the latest `capacity`, and from before those the ones that sat unused for the most bytes times
+/// steps (the idlers). Old levels are thinned out. Not thread-safe: a Watch locks around it.
 class Journal {
  public:
   explicit Journal(std::size_t capacity) noexcept : capacity_(capacity) {}
@@ -87,7 +87,7 @@ class Journal {
   Summary figures_;  // Only its peaks and `dropped`.
   std::unordered_map<BufferId, Lifetime> active_;
   std::deque<Lifetime> released_;
-  std::vector<Lifetime> idlers_;  // A heap, with the mildest on top.
+  std::vector<Lifetime> idlers_;  // A min-heap by waste, so the least wasteful is dropped first.
   std::vector<Level> levels_;
 };
 

@@ -13,7 +13,7 @@ class Heap;
 /// A pool's cached allocations, which the Registry still owns. The heap's mutex guards it.
 class Cache {
  public:
-  /// False if the process has no memory left to note it in.
+  /// False if the process is out of memory for the cache's own index.
   bool put(Allocation& allocation) noexcept;
 
   /// Removes and returns the smallest block that holds `size` and wastes at most a quarter of
@@ -33,7 +33,7 @@ class Cache {
   /// In a collective heap: the serial of the pool's first allocation, which names it to all ranks.
   std::uint64_t serial = 0;
 
-  /// What the user has asked for and the heap has yet to do.
+  /// A request to empty or drop the pool, which waits while a collective allocation is under way.
   enum class PendingAction : std::uint8_t {
     none,
     empty,

@@ -20,8 +20,8 @@ class Watch {
   Watch& operator=(const Watch&) = delete;
   ~Watch() { close(); }
 
-  /// Gives the figures of a heap, read after this Watch was made. If the heap has reported since,
-  /// that report stands.
+  /// Sets a heap's starting figures, which must have been read after this Watch was made. It does
+  /// nothing if the heap has reported a change since, because that is newer.
   void seed(const std::string& device, const Stats& stats);
 
   /// Calls `edit` with the journal, unless the Watch is closed. It must not touch a heap.

@@ -7,7 +7,7 @@
 namespace symmem::host {
 namespace {
 
-/// Asking the kernel what it has left costs more than a small block is worth.
+/// Reading /proc/meminfo is slow, so only requests of at least this size are checked against it.
 constexpr std::size_t kAskKernelFrom = std::size_t{64} << 20U;
 
 // A block's cookie. Word 0 is its offset in the heap file. Word 1 is 0 until the block is shared;
@@ -60,7 +60,8 @@ std::size_t HostBackend::heap_bytes() const noexcept {
 
 void HostBackend::make_room(std::size_t size) {
   const std::scoped_lock lock(mutex_);
-  // Pages are given when they are touched, and the kernel then answers a shortage by killing.
+  // The kernel gives pages only when they are touched, and kills the process if it then has none.
+  // So a request that cannot fit is refused here.
   if (size > machine_bytes_ - arena_.bytes_in_use()) {
     throw Error(ErrorKind::out_of_memory, "this process may use ", bytes_text(machine_bytes_));
   }

@@ -19,8 +19,9 @@ inline void cpu_relax() noexcept {
 /// Each process has one, in shared memory, for all its waits. Whoever changes something that the
 /// process may be waiting for rings it, which costs one read unless a thread is asleep.
 ///
-/// No wake-up is lost provided that the change, and the waiter's test for it, are sequentially
-/// consistent: either the ringer sees the sleeper, or the sleeper sees the change.
+/// A waiter counts itself in `sleepers_` before its last poll, and a ringer reads `sleepers_` after
+/// its change. If the change and the poll are sequentially consistent too, no wake-up is lost:
+/// either the poll sees the change, or the ringer sees the sleeper and wakes it.
 class alignas(64) Doorbell {
  public:
   void ring() noexcept {
@@ -29,8 +30,8 @@ class alignas(64) Doorbell {
     futex_wake_all(rings_);
   }
 
-  /// Waits until `ready()`, which is not called again once true, or until the caller's timeout, and
-  /// says which. `inspect()` runs before each sleep, and may throw to give up.
+  /// Returns true once `ready()` does, and then calls it no more. Returns false at the caller's
+  /// timeout. `inspect()` runs before each sleep, and may throw to give up.
   template <class Ready, class Inspect>
   [[nodiscard]] bool wait(Caller& caller, const Ready& ready, const Inspect& inspect) {
     for (int spin = 0; spin < kSpins; ++spin) {
@@ -60,7 +61,8 @@ class alignas(64) Doorbell {
  private:
   static constexpr int kSpins = 100;
   static constexpr Seconds kYieldFor{500e-6};
-  // A nap ends by itself, for what rings no bell: a death, or a user's own write to a signal pad.
+  // Each sleep has a time limit, because nobody rings when a peer dies or when a user's own code
+  // writes to a signal pad.
   static constexpr Seconds kFirstNap{1e-3};
   static constexpr Seconds kLongestNap{50e-3};
 

@@ -15,7 +15,7 @@ std::shared_ptr<Peer> Endpoint::attach(EndpointId id, int heap_fd, int lifeline_
   for (const auto& peer : peers_) {
     if (peer->id() == id) return peer;
   }
-  // SlotMask are taken in turn, so that a vacated one rests as long as possible.
+  // Slots are handed out round-robin, so that a vacated one stays unused as long as possible.
   for (Slot step = 1; step <= HolderTable::kSlots; ++step) {
     const Slot slot = (last_slot_ + step) % HolderTable::kSlots;
     if (holder_table_.occupant(slot) != 0) continue;
@@ -40,7 +40,7 @@ void Endpoint::notice_deaths() noexcept {
   try {
     if (Lifeline::any_broken({lifelines.data(), living})) release_for_dead_peers();
   } catch (const std::bad_alloc&) {
-    return;  // Nobody was marked as buried, so the next call tries again.
+    return;  // known_dead_ has not changed, so the next call tries again.
   }
   detach_unused_peers();
 }
@@ -50,7 +50,7 @@ void Endpoint::release_for_dead_peers() {
   for (const auto& peer : peers_) {
     if (peer->dead()) dead.push_back(peer.get());
   }
-  // The earlier dead too: the latest may have been the last to hold their blocks.
+  // Peers that died earlier are included: the one that just died may have held their blocks.
   for (const Peer* owner : dead) {
     SlotMask dead_slots = 0;
     for (const Peer* sharer : dead) {

@@ -8,8 +8,8 @@
 
 namespace symmem::host {
 
-/// The heap file and lifeline that this process shows to others, and the peers that it has met. The
-/// host back end and every group on this host share one. Thread-safe.
+/// The heap file and lifeline that this process shows to others, and the peers that it has attached
+/// to. The host back end and every group on this host share one. Thread-safe.
 class Endpoint {
  public:
   Endpoint();
@@ -44,7 +44,7 @@ class Endpoint {
   Slot last_slot_ = HolderTable::kOwner;
 };
 
-/// A group's ranks on this host. Its shared and all its mappings share one.
+/// A group's ranks on this host. The group's exchange and all its mappings share one.
 struct LocalRanks {
   std::shared_ptr<Endpoint> endpoint;
   std::vector<std::shared_ptr<Peer>> peers;  ///< In rank order, with null in this rank's own place.

@@ -19,7 +19,8 @@ struct SharedMemoryExchange::Cell {
     Abort abort;
   };
 
-  // Sequentially consistent: it publishes the record, and pairs with the Doorbell.
+  // A Stamp. Sequentially consistent: setting it publishes the record, and the Doorbell needs that
+  // order to lose no wake-up.
   alignas(64) std::atomic<std::uint64_t> stamp;
   std::uint64_t length;  // Of the whole record, which may go on in later steps.
   std::array<std::byte, kRecordBytes> record;
@@ -138,7 +139,8 @@ void SharedMemoryExchange::await(std::size_t rank, Caller& caller) {
     const Cell::Stamp stamp = theirs.read();
     return stamp.round == round_ || stamp.abort.reason != Reason::none;
   };
-  // A later rank's death must not wait behind an earlier rank's lateness.
+  // Checks all ranks that are still missing, not only `rank`: if rank 1 is late and rank 2 is dead,
+  // the death must be reported now and not at the timeout.
   const auto inspect = [&] {
     if (abandoned_) exclude(rank, {Reason::gave_up, static_cast<std::uint16_t>(rank_)});
     for (std::size_t other = rank; other < peers_.size(); ++other) {
@@ -160,7 +162,7 @@ void SharedMemoryExchange::await(std::size_t rank, Caller& caller) {
   if (const Cell::Stamp stamp = theirs.read(); stamp.round != round_) fail(stamp.abort, nullptr);
 }
 
-/// Keeps `rank` out of this round, unless it is in already or has been excluded. Says if it did.
+/// Keeps `rank` from joining this round. False if it has joined already, or has been excluded.
 bool SharedMemoryExchange::exclude(std::size_t rank, Abort abort) noexcept {
   Cell& theirs = cell(rank, round_);
   const Cell::Stamp stamp = theirs.read();
@@ -175,7 +177,8 @@ void SharedMemoryExchange::abandon(ErrorKind why) noexcept {
   Abort abort{Reason::left, static_cast<std::uint16_t>(rank_)};
   if (why == ErrorKind::peer_timeout) abort.reason = Reason::gave_up;
   if (why == ErrorKind::peer_lost) abort.reason = Reason::lost_peer;
-  // The stamps keep their rounds, so a round that this rank has joined still completes.
+  // Only the abort is set, and the stamps' round numbers stay. So a round that this rank has
+  // already joined still completes.
   for (const std::uint32_t parity : {0U, 1U}) {
     Cell& own = cell(rank_, parity);
     Cell::Stamp stamp = own.read();

@@ -9,17 +9,18 @@
 namespace symmem::host {
 
 /// A shared file with two cells for each rank, used in alternate rounds. A rank writes its record
-/// into its cell, stamps it with the round's number, and waits for the others' stamps; nobody can
-/// get two rounds ahead, so a record is read in place. The cells are large enough to be the
-/// workspace through which collectives stage ordinary tensors.
+/// into its cell, stamps it with the round's number, and waits for the others' stamps. No rank can
+/// get two rounds ahead of another, so peers read a record where it lies, without a copy. The cells
+/// are large enough to be the workspace through which collectives stage ordinary tensors.
 ///
-/// A rank that gives up on a late one poisons that rank's stamp, by the same compare-and-swap with
-/// which the late one would set it. So a round completes for all ranks or for none.
+/// A rank that gives up on a late one writes an Abort into the late rank's stamp. It does so by
+/// compare-and-swap, as the late rank does when it arrives, so exactly one of the two succeeds.
+/// That is why a round completes for all ranks or for none.
 class SharedMemoryExchange final : public Exchange {
  public:
   /// The longest record that fits one cell. Longer ones take several steps and a copy.
   static constexpr std::size_t kRecordBytes = (std::size_t{256} << 10U) + 48;
-  /// Byte 48 of a record starts a cache line, and what precedes it arrives with the stamp.
+  /// The first 48 bytes of a record share the stamp's cache line, and the rest is aligned.
   static constexpr std::size_t kAlignedAt = 48;
   /// Each rank's share of the file.
   static constexpr std::size_t kBytesPerRank = 2 * (kRecordBytes + 16);
@@ -61,7 +62,7 @@ class SharedMemoryExchange final : public Exchange {
 
   std::shared_ptr<Endpoint> endpoint_;
   std::shared_ptr<const LocalRanks> local_ranks_;
-  std::span<const std::shared_ptr<Peer>> peers_;  // The local_ranks's.
+  std::span<const std::shared_ptr<Peer>> peers_;  // Those of local_ranks_.
   std::size_t rank_;
   MappedRange mapped_;
   std::uint32_t round_ = 0;  // It may wrap: only equality is tested.

@@ -54,20 +54,21 @@ void HolderTable::drop_all(Slot dead) const noexcept {
 
 bool HolderTable::hold(std::uint32_t row, std::uint32_t generation, Slot slot) const noexcept {
   Row& held = shared_->rows[row];
-  // A guess, not a read: right or wrong, the swap fetches the cache line once instead of twice.
+  // Start from the likely value instead of loading it. A load and then a swap would fetch the cache
+  // line twice, once to read and once to write; a failed swap returns the true value anyway.
   SlotMask holders = bit(kOwner);
   do {
     if ((holders & bit(kOwner)) == 0) return false;
   } while (!held.holders.compare_exchange_weak(holders, holders | bit(slot)));
   if (held.generation == generation) return true;
-  // The owner gave up on the rendezvous long ago, and this is the row's next tenant.
+  // The owner released the block that the key was for, and has reused the row. Undo the hold.
   if ((holders & bit(slot)) == 0) drop(row, slot);
   return false;
 }
 
 void HolderTable::drop(std::uint32_t row, Slot slot) const noexcept {
   Row& held = shared_->rows[row];
-  SlotMask holders = bit(kOwner) | bit(slot);  // A guess, as in hold().
+  SlotMask holders = bit(kOwner) | bit(slot);  // The likely value, as in hold().
   while (holders != bit(slot)) {
     if ((holders & bit(slot)) == 0) return;
     if (held.holders.compare_exchange_weak(holders, holders & ~bit(slot))) return;

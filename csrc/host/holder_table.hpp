@@ -1,13 +1,15 @@
 // Who still holds each shared block of one process's heap, in memory that all its peers map.
 //
-// Every process that shares with the owner has a slot; the owner has slot 0. A shared block has an
+// Every process that shares with the owner has a slot; the owner has slot 0. A shared block has a
 // row, whose `holders` word has a bit for each slot that may still touch it. The rules:
 //
-//  * A bit is set only while the owner's is, so a word without the owner's bit only shrinks.
+//  * A peer can set its bit only while the owner's is set. So once the owner has released the
+//    block, bits are only cleared.
 //  * A peer that finds itself the last holder returns the pages first and clears its bit after.
 //    So 0 means that the owner may reuse the range, and a peer that dies half-way leaves its bit.
-//  * While the owner lives, only the owner clears a dead peer's bit. Two helpers could otherwise
-//    both return the pages, the slower one under the range's next tenant.
+//  * While the owner lives, only the owner clears a dead peer's bit. If two survivors did, both
+//  might
+//    return the pages, and the slower would wipe the range after the owner had reused it.
 #pragma once
 
 #include <array>
@@ -67,8 +69,9 @@ class HolderTable {
   void return_pages_of_dead_owner(SlotMask dead) const;
 
  private:
-  // Sequentially consistent unless noted. What matters: a holder's last use of a block precedes
-  // the clearing of its bit, and a row's other fields are written before `holders` opens it.
+  // Sequentially consistent unless noted. Two orders matter. A holder's last access to a block
+  // comes before it clears its bit, so the next tenant is safe. A row's other fields are written
+  // before `holders` is set, so a peer that gets a hold sees them.
   struct Row {
     std::atomic<SlotMask> holders;
     std::atomic<std::uint64_t> offset;

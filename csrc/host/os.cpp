@@ -3,7 +3,6 @@
 #include <fcntl.h>
 #include <linux/futex.h>
 #include <poll.h>
-#include <pthread.h>
 #include <sys/mman.h>
 #include <sys/resource.h>
 #include <sys/stat.h>
@@ -16,12 +15,11 @@
 #include <climits>
 #include <fstream>
 #include <limits>
-#include <mutex>
 #include <random>
-#include <set>
 #include <system_error>
 
 #include "core/error.hpp"
+#include "core/process.hpp"
 
 namespace symmem::host {
 namespace {
@@ -34,24 +32,6 @@ template <class... Parts>
               action..., ": ", std::system_category().message(code),
               code == EMFILE ? " (see ulimit -n)" : "");
 }
-
-/// The writing ends of this process's lifelines. Never destroyed: a thread may fork during exit.
-struct NearEnds {
-  std::mutex mutex;
-  std::set<int*> fds;
-
-  static NearEnds& get() {
-    static NearEnds* const instance = [] {
-      pthread_atfork([] { get().mutex.lock(); }, [] { get().mutex.unlock(); },
-                     [] {
-                       for (int* fd : get().fds) ::close(std::exchange(*fd, -1));
-                       get().mutex.unlock();
-                     });
-      return new NearEnds;
-    }();
-    return *instance;
-  }
-};
 
 }  // namespace
 
@@ -98,8 +78,9 @@ void SharedFile::commit(std::size_t offset, std::size_t size) const {
 }
 
 void SharedFile::discard(std::size_t offset, std::size_t size) const noexcept {
-  // Asking whether there is anything to return costs a quarter of returning nothing, and takes no
-  // lock that the other ranks want. Pages that were committed and never written do not show.
+  // Skip a range that was never written. SEEK_DATA finds that out in a quarter of the time of an
+  // empty hole punch, and takes no lock that other ranks want. It does not see pages that were
+  // committed but not written, so it is not used where there may be some.
   if (!may_be_committed_) {
     const off_t data = ::lseek(fd(), static_cast<off_t>(offset), SEEK_DATA);
     if (data < 0 ? errno == ENXIO : static_cast<std::size_t>(data) >= offset + size) return;
@@ -120,19 +101,17 @@ MappedRange::MappedRange(const SharedFile& file, std::size_t offset, std::size_t
 MappedRange::~MappedRange() { ::munmap(base_, size_); }
 
 Lifeline::Lifeline() {
-  NearEnds& near_ends = NearEnds::get();
-  const std::scoped_lock lock(near_ends.mutex);
+  const std::scoped_lock lock(fork_mutex());
   std::array<int, 2> ends{};
   if (::pipe2(ends.data(), O_CLOEXEC) != 0) fail("create a pipe");
   far_end_ = Descriptor(ends[0]);
   near_end_ = ends[1];
-  near_ends.fds.insert(&near_end_);
+  close_on_fork(&near_end_);
 }
 
 Lifeline::~Lifeline() {
-  NearEnds& near_ends = NearEnds::get();
-  const std::scoped_lock lock(near_ends.mutex);
-  near_ends.fds.erase(&near_end_);
+  const std::scoped_lock lock(fork_mutex());
+  keep_on_fork(&near_end_);
   if (near_end_ >= 0) ::close(near_end_);
 }
 

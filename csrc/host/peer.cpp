@@ -28,7 +28,7 @@ Hold::Hold(Peer& peer, EndpointId self, const Location& location)
       mapped != peer.segments_.end()) {
     segment_ = mapped->second;
   } else {
-    // An owner retires its idle segments when it adds one, so this is the time to follow suit.
+    // A new segment means that the owner may just have retired its idle ones, so unmap ours too.
     constexpr std::size_t kSegmentsWorthKeeping = 8;
     if (peer.segments_.size() >= kSegmentsWorthKeeping) unmap_idle(peer.segments_);
     segment_ = std::make_shared<MappedRange>(peer.holder_table_.file(), location.segment_offset,
@@ -52,8 +52,8 @@ Hold::~Hold() {
   segment_.reset();
   if (--peer_.holds_[row_] != 0) return;
   peer_.holder_table_.drop(row_, slot_);
-  peer_.holder_table_.doorbell()
-      .ring();  // It may be waiting for a signal that will now never come.
+  // The owner may be waiting for a signal from us, and must find out that none will come.
+  peer_.holder_table_.doorbell().ring();
 }
 
 }  // namespace symmem::host

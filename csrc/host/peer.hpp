@@ -49,7 +49,8 @@ class Peer {
 
   std::mutex mutex_;  // Guards the next two.
   std::map<std::uint64_t, std::shared_ptr<MappedRange>> segments_;
-  // By holder table row. Two allocations here may have the same counterpart, in different groups.
+  // How many Holds this process has on each row of the peer's holder table, where it has only one
+  // bit. There can be several: rendezvous in different groups, and collectives in progress.
   std::vector<std::uint32_t> holds_;
 };
 

@@ -1,5 +1,5 @@
 // The parts of the CUDA driver and of NVSHMEM's host library that symmem calls, declared here so
-// that building needs neither. tests/nvshmem checks all of it against NVIDIA's headers.
+// that building needs neither. tests/backends/nvshmem checks all of it against NVIDIA's headers.
 #pragma once
 
 #include <array>

@@ -8,7 +8,8 @@ namespace {
 constexpr std::size_t kTablesInSlab = 256;
 constexpr auto kWorkspace = static_cast<std::ptrdiff_t>(Session::kWorkspaceBytes);
 
-/// 16 bytes for each channel and rank: as many as a default pad holds, and at least 4 channels.
+/// The state of signals across the network takes 16 bytes for each channel and rank. There are as
+/// many channels as a default pad has, and at least 4.
 std::size_t network_bytes(std::size_t ranks) {
   return round_up(16 * std::max<std::size_t>(2304, 4 * ranks), 512);
 }
@@ -74,7 +75,7 @@ Block CudaBackend::reserve(std::size_t size) {
 void CudaBackend::zero(std::byte* begin, std::size_t size, Caller& caller) {
   caller.will_block();
   session_->device().zero(begin, size);
-  // The network_channels are the network's share of the pad.
+  // Signals to peers across the network keep their state behind the block, not in the pad.
   const std::span<std::byte> network_channels = session_->block_at(begin).last(network_bytes_);
   session_->device().zero(network_channels.data(), network_channels.size());
 }
@@ -103,7 +104,8 @@ std::unique_ptr<Mapping> CudaBackend::map(const Block& block, std::size_t pad_of
       mapping->multicast = nvshmem->multicast_pointer(*team, block.base);
     }
   }
-  // Ranks that reach the same set of peers reach the same members.
+  // Each key is a hash of the peers that its rank has mapped. If all are equal to ours, and we have
+  // mapped every member, then so has every member.
   mapping->all_mapped =
       std::ranges::count(mapping->buffers, nullptr) == 0 &&
       std::ranges::all_of(keys, [&](const RemoteKey& each) { return each.words[0] == reach_; });
@@ -117,8 +119,8 @@ std::unique_ptr<Mapping> CudaBackend::map(const Block& block, std::size_t pad_of
   return mapping;
 }
 
-// This runs in a tensor's deleter, so it must not call CUDA: any call might wait, or poison a graph
-// that is being captured.
+// This runs in a tensor's deleter, so it must not call CUDA: any call might wait, or invalidate a
+// graph that is being captured.
 void CudaBackend::release(Block& /*block*/, bool /*keep*/) noexcept {
   released_.store(true, std::memory_order_relaxed);
 }

@@ -41,7 +41,8 @@ class CudaMapping final : public Mapping {
   std::vector<int> pes;  ///< NVSHMEM's number for each rank of the group.
   /// Whether every member has addresses for every other. All members get the same answer.
   bool all_mapped = false;
-  /// Behind the block, if the world has peers that only the network reaches: their signals' state.
+  /// The state of signals to peers that only the network reaches. It lies behind the block, and is
+  /// empty if the world has no such peers.
   std::span<std::byte> network_channels;
   Tables::Table table{nullptr, {}};
 };

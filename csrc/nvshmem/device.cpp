@@ -83,7 +83,8 @@ bool Device::capturing(Stream stream) const {
   const Scope scope(*this);
   int status = kNotCapturing;
   const int result = cuda_.capture_status(stream, &status);
-  // The legacy stream answers so while a stream that it would wait for is being captured.
+  // The legacy default stream gives this result while a stream that it synchronizes with is being
+  // captured.
   if (result == kCaptureImplicit) return true;
   check(result, "examining the current stream");
   return status != kNotCapturing;

@@ -126,8 +126,8 @@ void Session::end() noexcept {
   finish_collectives();
   {
     const LockedApi nvshmem(*this);
-    // Both are in an order that all ranks share. Another library may keep NVSHMEM running, so its
-    // finalize cannot be left to return them.
+    // Teams and blocks are returned one by one, in an order that all ranks share. NVSHMEM's
+    // finalize would not do it if another library still holds a reference.
     for (const auto& [members, team] : teams_) {
       if (team != kWorldTeam) nvshmem->destroy_team(team);
     }
@@ -262,7 +262,8 @@ std::byte* Session::allocate(std::size_t size) {
   if (!base) return nullptr;
   const std::byte* end = base + size;
   const std::byte* backed_to = device_->end_of_mapping(end - 1);
-  // Growth leaves less than two granules beyond the block; anything more is not believed.
+  // NVSHMEM's heap grows by less than two granules beyond the block. If the driver reports more, or
+  // nothing, assume only that the block itself is backed.
   if (!backed_to || backed_to < end ||
       (!growth_.fixed && static_cast<std::size_t>(backed_to - end) >= 2 * growth_.granule)) {
     backed_to = end;

@@ -32,7 +32,8 @@ class Session {
   /// For staging what is not symmetric. A subgroup could not allocate it later by itself.
   static constexpr std::size_t kWorkspaceBytes = std::size_t{16} << 20U;
 
-  /// NVSHMEM's calls, which it lets one thread make at a time, in the device's context.
+  /// Access to NVSHMEM's functions, for as long as it lives. It holds a process-wide lock, since
+  /// NVSHMEM serves one thread at a time, and makes the device's context current.
   class LockedApi {
    public:
     explicit LockedApi(const Session& session)

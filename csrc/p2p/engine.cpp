@@ -7,8 +7,8 @@ namespace {
 
 using Kind = Packet::Kind;
 
-// While messages are being posted, `serve` looks in this often rather than be woken for each, so
-// that a send or receive which is waited for at once involves no second thread.
+// While messages are being posted, the background thread polls at this interval instead of being
+// woken for each. A send or receive that is waited for at once then costs no wake-up.
 constexpr std::chrono::milliseconds kTick{1};
 constexpr int kQuietTicksBeforeParking = 100;
 constexpr Seconds kInspectEvery{50e-3};
@@ -37,7 +37,7 @@ struct Engine::RankStatus {
   std::atomic<Presence> presence;
 };
 
-/// A call other than `serve`, which stands aside meanwhile.
+/// Marks a call from a user's thread. The background thread in `serve` does nothing meanwhile.
 class Engine::ForegroundCall {
  public:
   explicit ForegroundCall(Engine& engine) noexcept : engine_(engine) {
@@ -120,8 +120,8 @@ void Engine::receive(RequestId request, int peer, std::int64_t tag, std::span<st
   advance();
 }
 
-/// Pairs a receive with a message. If that is whole and fits, returns where its payload must be
-/// copied before the mutex is released.
+/// Pairs a receive with a message. For an eager one that fits, returns the place for its payload,
+/// which the caller must copy there before it unlocks the mutex.
 std::optional<std::span<std::byte>> Engine::match(RequestId request, int rank,
                                                   const Packet& packet) {
   Receive& receive = receives_.at(request);
@@ -269,7 +269,7 @@ bool Engine::advance_until(Caller& caller, const Done& done) {
   };
   while (pair(rank_).status->doorbell.wait(caller, progressed, inspect) && !finished &&
          Clock::now() - start < caller.timeout()) {
-    // Steady traffic keeps the doorbell from ever sleeping, and so from doing these.
+    // The doorbell does these only before it sleeps, which under steady traffic it never does.
     caller.will_block();
     if (Clock::now() - inspected > kInspectEvery) {
       caller.check_interrupt();
@@ -326,7 +326,7 @@ void Engine::notice_departures() {
       why = Error(ErrorKind::peer_timeout, "rank ", rank, " timed out or was interrupted");
     }
     fail_all_with(rank, why);
-    // One that left in good order has sent all that it meant to, so another may yet be the source.
+    // A receive from any rank outlasts a peer's orderly departure, while some peer is left to send.
     if (++gone == size() - 1 || presence != Presence::left) {
       advance();
       fail_all_with(kAnyRank, why);

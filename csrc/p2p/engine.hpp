@@ -16,10 +16,14 @@
 
 namespace symmem::p2p {
 
-/// A shared file has a Ring for each ordered pair of ranks. A small message travels whole, and
-/// waits in the receiver's memory if it comes early, up to one ring's worth from each sender. Any
-/// other is offered, and streams through the ring once a receive has matched it. So memory is
-/// bounded, and a message that nobody wants yet never holds up one that somebody does.
+/// A shared file has a Ring for each ordered pair of ranks. A message takes one of two protocols:
+///
+///  * Eager. A small message is sent at once. If no receive is posted for it, it waits in the
+///    receiver's queue of unexpected messages, up to one ring's worth from each sender.
+///  * Otherwise the sender says that it is ready to send. Once a receive matches, the receiver
+///    replies that it is clear to send, and the data streams through the ring.
+///
+/// So memory is bounded, and an unmatched message never blocks a matched one.
 ///
 /// Messages from one rank with one tag match receives in the order in which both were posted.
 /// Whichever thread waits moves all messages along; `serve` does it while none is waiting.
@@ -56,8 +60,8 @@ class Engine {
   /// Says whether the request had its Completion before the caller's timeout.
   [[nodiscard]] bool wait(RequestId request, Caller& caller);
 
-  /// Fails a request with `why`. Unless it is a receive that nothing has matched, the peer knows of
-  /// it already, so this rank leaves.
+  /// Fails a request with `why`. An unmatched receive is simply removed. Any other request is known
+  /// to its peer and cannot be taken back, so this rank then does `leave(why)`.
   void withdraw(RequestId request, const Error& why);
 
   /// For a background thread: moves messages along whenever no other thread does. Returns true when
@@ -87,7 +91,7 @@ class Engine {
     std::span<std::byte> room;  // Once matched: what is still to be filled.
   };
 
-  /// A whole message or an offer that no receive has matched yet.
+  /// An eager message or a ready-to-send that no receive has matched yet.
   struct Unexpected {
     int peer;
     Packet packet;
@@ -102,7 +106,7 @@ class Engine {
     std::deque<Packet> replies{};
     std::deque<RequestId> unannounced{};
     std::deque<RequestId> cleared{};
-    std::uint64_t sent_eagerly = 0;  // The counterpart of out.matched().
+    std::uint64_t sent_eagerly = 0;  // Less out.matched(), what the peer may have to queue.
   };
 
   [[nodiscard]] Pair& pair(int rank) { return pairs_[static_cast<std::size_t>(rank)]; }
@@ -138,8 +142,10 @@ class Engine {
   std::vector<Completion> completions_;
   std::optional<Error> left_;
 
-  // These only tell `serve` when to work. Sequentially consistent, so that a foreground that ends
-  // either sees it parked or is seen by it.
+  // These tell `serve` when to work. It sets `parked_`, and then sleeps unless `calls_ended_` has
+  // changed; a ForegroundCall adds to `calls_ended_`, and then reads `parked_`. All are
+  // sequentially consistent, so either `serve` sees the new count or the call sees the flag and
+  // wakes it.
   std::atomic<int> foreground_calls_{0};
   std::atomic<std::uint32_t> calls_ended_{0};
   std::atomic<bool> parked_{false};

@@ -12,10 +12,10 @@ namespace symmem::p2p {
 struct Packet {
   enum class Kind : std::uint8_t {
     eager,          ///< A small message, with its payload.
-    ready_to_send,  ///< A message that stays with its sender until a receive matches it.
-    clear_to_send,  ///< To the sender of an offer: go ahead.
-    reject,         ///< To the sender of an offer: the receive has room for `nbytes` only.
-    data,           ///< The next bytes of an cleared offer.
+    ready_to_send,  ///< Announces a message, whose data stays with the sender for now.
+    clear_to_send,  ///< The reply once a receive has matched it.
+    reject,         ///< The reply if that receive has room for only `nbytes`.
+    data,           ///< The next bytes of a message that is clear to send.
   };
 
   Kind kind{};
@@ -36,7 +36,7 @@ class Ring {
     // second hands their room back.
     alignas(64) std::atomic<std::uint64_t> written;
     alignas(64) std::atomic<std::uint64_t> read;
-    // The footprints of the whole messages that receives have matched. It orders nothing.
+    // The footprints of the eager messages that receives have matched. It orders nothing.
     std::atomic<std::uint64_t> matched;
   };
 

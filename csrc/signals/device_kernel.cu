@@ -17,7 +17,7 @@ inline std::uint64_t nanoseconds() {
 
 using nvshmem::StatusPage;
 
-/// Repeats `attempt` until it succeeds or the job's time is up, and says which.
+/// Repeats `attempt` until it succeeds. False if the job's time runs out first.
 template <class Attempt>
 bool retry_until(const DeviceJob& job, std::uint64_t start, const Attempt& attempt) {
   for (std::uint32_t tries = 1; !attempt(); ++tries) {
@@ -32,7 +32,7 @@ bool retry_until(const DeviceJob& job, std::uint64_t start, const Attempt& attem
   return true;
 }
 
-/// A counter has one writer, so nothing comes between the look and the store.
+/// Only this rank writes the counter, so a load and a store are enough.
 inline bool advance_if(bool may, std::uint32_t* counter) {
   if (may) protocol::store(counter, protocol::load(counter) + 1);
   return may;
@@ -64,7 +64,7 @@ inline void give_up(const DeviceJob& job, std::uint32_t peer) {
   status_page.late_rank = peer;
   status_page.wait = job.wait;
   protocol::store(&status_page.state, StatusPage::kFull);
-  // A program that only replays graphs makes no call that could raise.
+  // Also printed, because a program that only replays graphs makes no later call that could raise.
   printf("symmem: rank %u gave up waiting for rank %u on signal channel %u\n", job.wait.rank, peer,
          job.wait.channel);
 }
@@ -74,7 +74,8 @@ inline void give_up(const DeviceJob& job, std::uint32_t peer) {
 extern "C" __global__ void symmem_signal(const symmem::signals::DeviceJob job) {
   using namespace symmem::signals;
   if (job.broken) {
-    // Such a job has one thread. Going on would let other ranks through the barrier.
+    // One step of a barrier, with one thread. If an earlier step gave up, skip this one: its signal
+    // would let other ranks through a barrier that failed.
     if (job.opening != 0) protocol::store(job.broken, 0);
     if (protocol::load(job.broken) != 0) return;
   }
@@ -89,7 +90,7 @@ extern "C" __global__ void symmem_signal(const symmem::signals::DeviceJob job) {
         return step == DeviceJob::kPut ? kernel::try_put(job, peer) : kernel::try_take(job, peer);
       };
       if (kernel::retry_until(job, start, attempt)) continue;
-      // A signal that nobody has taken must not let a latecomer through a barrier that failed here.
+      // Take back our signal to the late peer, or it would pass a barrier that failed here.
       if (barrier && step == DeviceJob::kTake) {
         protocol::try_take(kernel::word(job, peer, job.wait.rank));
       }

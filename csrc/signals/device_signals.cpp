@@ -55,7 +55,7 @@ void DeviceSignals::barrier() {
     return;
   }
   // Each network signal is a launch of its own, so this takes log(ranks) of them, by dissemination.
-  // A rank has no other use for its link to itself.
+  // The flag that an earlier step failed lives in the rank's channel to itself, otherwise unused.
   job_.broken = &channel_to(rank_)->sent;
   job_.opening = 1;
   for (std::size_t distance = 1; distance < ranks; distance *= 2) {
@@ -96,8 +96,9 @@ void DeviceSignals::launch(std::uint32_t steps, std::size_t first_peer, std::siz
   session_.device().launch(threads, &job_, stream_);
 }
 
-// In both of these, a symmetric address names the same place on the peer: there, the link to this
-// rank. The last quiet means that once this device is idle, nothing of ours is still in flight.
+// NVSHMEM names remote memory by the matching local address. So in both of these, a put to
+// `channel_to(rank_)` writes the peer's channel to this rank. The last quiet means that once this
+// device is idle, nothing of ours is still in flight.
 
 void DeviceSignals::send(std::size_t receiver) {
   const bool remote = !mapping_.pads[receiver];
@@ -115,7 +116,8 @@ void DeviceSignals::receive(std::size_t sender) {
   launch(DeviceJob::kTake, sender, sender + 1);
   if (mapping_.pads[sender]) return;
   const Session::LockedApi nvshmem(session_);
-  // This is true at once. NVSHMEM's waits also make what the NIC has written visible to the GPU.
+  // This condition always holds. The wait is for its side effect: it makes what the NIC has written
+  // visible to the GPU.
   nvshmem->wait_until(reinterpret_cast<std::int32_t*>(&channel_to(sender)->peer_sent),
                       nvshmem::kAtLeast, std::numeric_limits<std::int32_t>::min(), stream_);
   nvshmem->put(&channel_to(rank_)->peer_taken, &channel_to(sender)->taken, sizeof(std::uint32_t),

@@ -22,7 +22,8 @@ void HostSignals::barrier() {
   in_barrier_ = true;
   const std::size_t ranks = mapping_.pads.size();
   std::size_t sent = 0;
-  // Signals that nobody has taken yet must not let a latecomer through a barrier that failed here.
+  // On failure, take back the signals that peers have not consumed. Otherwise a late peer would
+  // pass a barrier that failed here.
   const auto retract = [&] {
     for (std::size_t peer = 0; peer < sent; ++peer) {
       if (peer != rank_) protocol::try_take(word(peer, rank_));
@@ -68,7 +69,8 @@ void HostSignals::retry_until(const char* call, std::size_t peer, const Attempt&
   };
   bool done = false;
   const auto ready = [&] { return done = done || attempt(); };
-  // A rank's fate is read first: whatever it did before then, `answered` will see.
+  // Read whether the rank has died or released before polling for its answer. In the other order, a
+  // rank that answers and then exits between the two reads would be reported as lost.
   const auto check_alive = [&](std::size_t rank, const auto& answered) {
     const bool released = mapping_.released_by(rank);
     const bool dead = mapping_.peer(rank) && mapping_.peer(rank)->dead();
@@ -84,7 +86,8 @@ void HostSignals::retry_until(const char* call, std::size_t peer, const Attempt&
     if (in_barrier_ && !ready()) {
       group_->poll_peers();
       group_->check_not_poisoned();
-      // `peer` may have given up because of a later rank, whose signal would still be here.
+      // Check the ranks that we have yet to wait for too. One of them may be dead, and be the
+      // reason why `peer` has given up.
       for (std::size_t other = peer + 1; other < mapping_.pads.size(); ++other) {
         check_alive(other, [&] { return std::atomic_ref(*word(rank_, other)).load() != 0; });
       }

@@ -28,8 +28,8 @@ inline void store(std::uint32_t* word, std::uint32_t value) {
   asm volatile("st.release.sys.u32 [%0], %1;" : : "l"(word), "r"(value) : "memory");
 }
 
-/// Looks first: across PCIe a swap is a read and a write, and one that failed could undo the
-/// peer's.
+/// Loads first. Across PCIe a compare-and-swap is a read and then a write, so one that fails could
+/// write an old value over the peer's change.
 inline bool compare_and_swap(std::uint32_t* word, std::uint32_t from, std::uint32_t to) {
   if (load(word) != from) return false;
   std::uint32_t seen;
@@ -60,7 +60,7 @@ inline std::uint32_t* word(std::byte* pad, std::size_t ranks, std::size_t channe
 
 inline bool try_put(std::uint32_t* word) { return compare_and_swap(word, 0, 1); }
 
-/// Looks before it swaps, so that a spinning receiver does not take the line from the sender.
+/// Loads first, so that a spinning receiver does not keep taking the cache line from the sender.
 inline bool try_take(std::uint32_t* word) {
   return load(word) == 1 && compare_and_swap(word, 1, 0);
 }

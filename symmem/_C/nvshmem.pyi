@@ -1,4 +1,4 @@
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import ClassVar, final
 
 import torch
@@ -67,7 +67,13 @@ class Session:
     def end(self) -> None: ...
     def workspace(self, heap: Heap, /) -> torch.Tensor: ...
     def open_heap(
-        self, heap: Heap, options: HeapOptions, world: Group, networked: bool, /
+        self,
+        heap: Heap,
+        options: HeapOptions,
+        world: Group,
+        networked: bool,
+        current_stream: Callable[[], int],
+        /,
     ) -> None: ...
     def team_of(self, group: Group, /) -> int | None: ...
     def team_id(self) -> int: ...

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Sequence
 
 from .. import __version__
-from .._errors import SymmemError
+from .._base.errors import SymmemError
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -19,7 +19,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from .._bridge import build
+    from .._torch.bridge import build
 
     print(build.library(arguments.cache_dir, force=arguments.force))
     return 0

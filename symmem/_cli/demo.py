@@ -5,7 +5,6 @@ Every figure is measured as the demo runs; those of the kernel are Shmem in /pro
 
 import argparse
 import contextlib
-import os
 import textwrap
 import time
 from collections.abc import Callable
@@ -13,14 +12,15 @@ from collections.abc import Callable
 import torch
 import torch.distributed as dist
 
-from .. import _C, _machine, ops
-from .._accounting import memory_stats, num_active_allocations
-from .._errors import InvalidArgumentError
-from .._handle import rendezvous
-from .._pool import MemPool, use_mem_pool
-from .._runtime import collect
-from .._tensors import empty, full
-from .._units import format_bytes, parse_bytes
+from .. import ops
+from .._api.handle import rendezvous
+from .._api.lifecycle import collect
+from .._api.pool import MemPool, use_mem_pool
+from .._api.statistics import memory_stats, num_active_allocations
+from .._api.tensors import empty, full
+from .._base import _C, machine
+from .._base.errors import InvalidArgumentError
+from .._base.units import format_bytes, parse_bytes
 from ..testing import LeakError, assert_all_freed, assert_no_leaks, run_ranks
 
 _cache: list[torch.Tensor] = []
@@ -39,7 +39,7 @@ def run(arguments: argparse.Namespace) -> int:
             f"--ranks is {arguments.ranks}; expected 1 to {_C.MAX_PROCESSES_PER_HOST}"
         )
     nbytes = parse_bytes(arguments.size, "--size")
-    if nbytes * arguments.ranks > _machine.usable_memory() // 2:
+    if nbytes * arguments.ranks > machine.usable_memory() // 2:
         raise InvalidArgumentError(
             f"--size {arguments.size} on {arguments.ranks} ranks is over half the memory"
         )
@@ -53,10 +53,6 @@ def _rank_main(rank: int, nbytes: int) -> None:
         if rank == 0:
             print(text, flush=True)
 
-    # This file plays the user, so its lines must count as sites.
-    _C.set_library_folders(
-        [os.fsencode(os.path.join(os.path.dirname(os.path.dirname(__file__)), "_tensors"))]
-    )
     _exchange(rank, say)
     say("\n2. Dropping a tensor gives its pages back to the kernel")
     _come_and_go(nbytes, None, say)
@@ -85,7 +81,7 @@ def _exchange(rank: int, say: Callable[[str], None]) -> None:
 def _come_and_go(nbytes: int, pool: MemPool | None, say: Callable[[str], None]) -> None:
     def kernel_figure() -> int:
         dist.barrier()  # Gloo's, so that symmem gets no further call in which to free.
-        figure = _machine.shared_memory_in_use()
+        figure = machine.shared_memory_in_use()
         dist.barrier()
         return figure
 

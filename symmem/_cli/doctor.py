@@ -5,16 +5,17 @@ It starts neither back end and talks to no other process.
 
 import argparse
 import os
-import platform as machine
 import sys
 from collections.abc import Callable, Iterator
 
 import torch
 
-from .. import _C, __version__, _heaps, _machine
-from .._cuda import kernel, libraries, platform
-from .._settings import Settings
-from .._units import count_of, format_bytes
+from .. import __version__
+from .._backends.nvshmem import kernel, libraries
+from .._base import _C, cuda, machine
+from .._base.settings import Settings
+from .._base.units import count_of, format_bytes
+from .._runtime.context import context
 
 _VARIABLES = ("SYMMEM_", "NVSHMEM_", "CUDA_VISIBLE_DEVICES")
 
@@ -34,7 +35,7 @@ def run(arguments: argparse.Namespace) -> int:
         print(f"{label:<12}{text}")
 
     show("symmem", f"{__version__} in {os.path.dirname(os.path.dirname(__file__))}")
-    show("Python", f"{sys.version.split()[0]} on Linux {machine.release()} {machine.machine()}")
+    show("Python", f"{sys.version.split()[0]} on Linux {os.uname().release} {os.uname().machine}")
     built = f"for CUDA {torch.version.cuda}" if torch.version.cuda else "without CUDA"
     show("torch", f"{torch.__version__}, built {built}")
     for name, text in sorted(os.environ.items()):
@@ -63,8 +64,8 @@ def _attempt(check: Callable[[], str]) -> tuple[bool, str]:
 
 def _host() -> _Checks:
     def memory() -> str:
-        _heaps.node()
-        return f"{format_bytes(_machine.usable_memory())} usable, shared through memfd"
+        context.neighbourhood.endpoint()
+        return f"{format_bytes(machine.usable_memory())} usable, shared through memfd"
 
     def settings() -> str:
         Settings().or_environment()
@@ -76,12 +77,12 @@ def _host() -> _Checks:
 
 def _nvshmem() -> _Checks:
     def gpus() -> list[_C.nvshmem.DeviceFacts]:
-        return [_C.nvshmem.DeviceFacts(index) for index in range(platform.device_count())]
+        return [_C.nvshmem.DeviceFacts(index) for index in range(cuda.device_count())]
 
     def in_torch() -> str:
-        if why := platform.problem():
+        if why := cuda.problem():
             raise RuntimeError(why)
-        return f"sees {count_of(platform.device_count(), 'GPU')}"
+        return f"sees {count_of(cuda.device_count(), 'GPU')}"
 
     def driver() -> str:
         version = _C.nvshmem.driver_version()
@@ -98,7 +99,7 @@ def _nvshmem() -> _Checks:
 
     def compiler() -> str:
         found = libraries.find_nvrtc()
-        capabilities = [] if platform.problem() else sorted({gpu.capability for gpu in gpus()})
+        capabilities = [] if cuda.problem() else sorted({gpu.capability for gpu in gpus()})
         for capability in capabilities:
             kernel.image(found.path, capability)
         compiled = "".join(f"; compiled the kernel for sm_{each}" for each in capabilities)
@@ -107,5 +108,5 @@ def _nvshmem() -> _Checks:
     yield "torch", in_torch
     yield "driver", driver
     yield "library", library
-    if platform.cuda_major():
+    if cuda.cuda_major():
         yield "NVRTC", compiler

@@ -7,8 +7,8 @@ idle and unreleased buffers marked. symmem.record() makes traces, and Trace.save
 import argparse
 import os
 
+from .._base.errors import InvalidArgumentError
 from .._diagnostics import page, trace_file
-from .._errors import InvalidArgumentError
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

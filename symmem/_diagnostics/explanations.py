@@ -4,11 +4,14 @@ from collections.abc import Sequence
 
 import torch
 
-from .. import _C, _accounting, _pool, _tensors
-from .._accounting import AllocationRecord
-from .._errors import InvalidArgumentError
-from .._handle import Handle
-from .._units import count_of
+from .._api.handle import Handle
+from .._api.tensors import not_symmetric
+from .._base import _C, compat
+from .._base.errors import InvalidArgumentError
+from .._base.units import count_of
+from .._runtime import accounting
+from .._runtime.accounting import AllocationRecord
+from .._runtime.context import context
 from . import holders, storages
 
 _HOLDERS_IN_A_GROUP = 4
@@ -26,7 +29,9 @@ def explain(allocation: AllocationRecord | torch.Tensor | Handle | int | None = 
     Args:
         allocation: a record or its ``id``, a handle, or a symmetric tensor.
     """
-    found = [pair for pair in _accounting.snapshots() if pair[1].state != "cached"]
+    found = [
+        pair for pair in accounting.snapshots(context.heaps.matching()) if pair[1].state != "cached"
+    ]
     if allocation is None:
         records = [record for record, _ in found]
         return listing(records, indent="") if found else "No allocation is active or pending."
@@ -44,7 +49,7 @@ def _id_of(allocation: object) -> int:
         return allocation._native.id
     if isinstance(allocation, torch.Tensor):
         if (found := buffer_of(allocation)) is None or found < 0:
-            raise _tensors.not_symmetric("allocation")
+            raise not_symmetric("allocation")
         return found
     if not isinstance(allocation, int) or isinstance(allocation, bool):
         raise TypeError(
@@ -60,7 +65,7 @@ def _id_of(allocation: object) -> int:
 
 
 def _ordinary_ids() -> set[int]:
-    return {entry.id for entry in storages.entries.copy().values() if entry.id < 0}
+    return {entry.id for entry in storages.tracked.copy().values() if entry.id < 0}
 
 
 def buffer_of(tensor: torch.Tensor) -> int | None:
@@ -71,9 +76,11 @@ def buffer_of(tensor: torch.Tensor) -> int | None:
 
 
 def listing(records: Sequence[AllocationRecord], indent: str = "  ") -> str:
-    """As ``_accounting.describe``, with the holders under each line."""
-    snapshots = {record.id: snapshot for record, snapshot in _accounting.snapshots()}
-    sampled = [record.id for group in _accounting.listed(records) for record in _sample(group)]
+    """As ``accounting.describe``, with the holders under each line."""
+    snapshots = {
+        record.id: snapshot for record, snapshot in accounting.snapshots(context.heaps.matching())
+    }
+    sampled = [record.id for group in accounting.listed(records) for record in _sample(group)]
     active = [each for each in sampled if each < 0 or _state(snapshots.get(each)) == "active"]
     found = holders.find(active) if active else {}
 
@@ -85,7 +92,7 @@ def listing(records: Sequence[AllocationRecord], indent: str = "  ") -> str:
         ]
         return [line for cause in dict.fromkeys(causes) for line in cause.splitlines()]
 
-    return _accounting.describe(records, notes, indent)
+    return accounting.describe(records, notes, indent)
 
 
 def _sample(group: list[AllocationRecord]) -> list[AllocationRecord]:
@@ -105,11 +112,11 @@ def _causes(buffer: int, snapshot: _C.Snapshot | None, found: holders.Holders | 
     ]
     if found.more:
         causes.append("and by more")
-    unwaited = torch._C._distributed_c10d._get_work_registry_size()
+    unwaited = compat.count_unwaited_works()
     collectives = [
         f"collective never waited on: {entry.unwaited}\n"
         "  torch's work registry keeps its tensor until wait_tensor() is called"
-        for entry in storages.entries.copy().values()
+        for entry in storages.tracked.copy().values()
         if entry.id == buffer and entry.unwaited and unwaited
     ]
     if not collectives and (not causes or (snapshot and snapshot.leases > len(found.leases))):
@@ -125,7 +132,7 @@ def _causes(buffer: int, snapshot: _C.Snapshot | None, found: holders.Holders | 
 def why_unfreed(snapshot: _C.Snapshot) -> str:
     """For an allocation that this rank has released."""
     if snapshot.state == "cached":
-        return f"cached by {_pool.pools.get(snapshot.pool, 'a MemPool')}; call its empty_cache()"
+        return f"cached by {context.pools.get(snapshot.pool, 'a MemPool')}; call its empty_cache()"
     if snapshot.holders:
         return f"pending: released here, and still held by {name_ranks(snapshot.holders)}"
     return "pending: released here; the next collective allocation or collect() asks the peers"

@@ -18,15 +18,15 @@ from typing import Any
 
 import torch
 
-from .. import _C
+from .._base import _C, compat
+from .._base.extension import PACKAGE
 from . import paths, references, storages
-from .paths import Link
+from .paths import Hop
 from .references import Kind
 
 _PATHS_FOR_A_BUFFER = 4
 _UNSEEN = "something that Python cannot see"
 
-_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _PLUMBING = (dict, list, tuple, types.CellType, collections.OrderedDict, types.TracebackType)
 
 
@@ -43,7 +43,7 @@ class Holders:
 
 
 #: Variables, the words for them, and the file of their code.
-Root = tuple[dict[str, Any], Link, str]
+Root = tuple[dict[str, Any], Hop, str]
 
 
 def find(wanted: Collection[int]) -> dict[int, Holders]:
@@ -52,7 +52,7 @@ def find(wanted: Collection[int]) -> dict[int, Holders]:
         frames, everything = list(_variables_of_running_frames()), gc.get_objects()
         return _Search(everything, wanted, with_hooks).run(frames)
 
-    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+    with compat.without_torch_function(), compat.without_torch_dispatch():
         found, met_hooks = search(with_hooks=False)
         # Looking into a node's hooks leaves it an empty table, so that is a last resort.
         return search(with_hooks=True)[0] if met_hooks else found
@@ -69,7 +69,7 @@ class _Search:
         self.kinds: dict[int, Kind] = {}
         self.objects: list[object] = []
         self.parents: dict[int, object] = {}
-        self.roots: dict[int, Link] = {}
+        self.roots: dict[int, Hop] = {}
         #: For each object that owns a wanted buffer: the buffer, words for it, and its lease.
         self.targets: dict[int, tuple[int, str, int]] = {}
         self.arrivals: list[tuple[object, object]] = []
@@ -85,13 +85,13 @@ class _Search:
     def gather_roots(self, frames: list[Root]) -> tuple[list[object], list[object]]:
         libraries = (
             *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")),
-            *(_PACKAGE, os.path.dirname(torch.__file__), "<frozen"),
+            *(PACKAGE, os.path.dirname(torch.__file__), "<frozen"),
         )
         tiers: tuple[list[object], list[object]] = [], []
 
-        def add(variables: dict[str, Any], link: Link, file: object) -> None:
+        def add(variables: dict[str, Any], hop: Hop, file: object) -> None:
             if id(variables) not in self.roots:
-                self.roots[id(variables)] = link
+                self.roots[id(variables)] = hop
                 self.parents[id(variables)] = None
                 tiers[type(file) is not str or file.startswith(libraries)].append(variables)
 
@@ -220,10 +220,10 @@ class _Search:
         if not ancestors:
             chain = _route(top, target, below)
             if not references.is_hook_table(top):
-                lines = paths.spell(Link(paths.noun(top)), chain, with_hooks=self.with_hooks)
+                lines = paths.spell(Hop(paths.noun(top)), chain, with_hooks=self.with_hooks)
                 return [f"{_UNSEEN}, which refers to", *lines]
             self.met_hooks = True
-            hook = Link(f"autograd hook {paths.noun(chain[1])}")
+            hook = Hop(f"autograd hook {paths.noun(chain[1])}")
             lines = paths.spell(hook, chain[1:], with_hooks=self.with_hooks)
             return ["an autograd graph whose owner Python cannot see", *lines]
 
@@ -240,11 +240,11 @@ class _Search:
         telling = [each for each in cycle if not any(type(each) is cls for cls in _PLUMBING)]
         start = (hooks or telling or cycle)[0]
         name = f"{'autograd hook ' if hooks else ''}{paths.noun(start)}"
-        loop = paths.spell(Link(name), _route(start, start, below), with_hooks=self.with_hooks)
+        loop = paths.spell(Hop(name), _route(start, start, below), with_hooks=self.with_hooks)
         loop[-1] += ", which closes the cycle"
         lines = ["a reference cycle that no variable leads to", *loop]
         if start is not target:
-            way = paths.spell(Link(name), _route(start, target, below), with_hooks=self.with_hooks)
+            way = paths.spell(Hop(name), _route(start, target, below), with_hooks=self.with_hooks)
             lines += [
                 f"{'the hook' if hooks else name} holds the memory through {way[1]}",
                 *way[2:],
@@ -256,16 +256,16 @@ def _words_for(owner: torch.Tensor | torch.UntypedStorage, storage: torch.Untype
     if not isinstance(owner, torch.Tensor):
         return "its storage"
     partial = owner.numel() * owner.element_size() < storage.nbytes()
-    return "a view" if partial or owner._is_view() else ""
+    return "a view" if partial or compat.is_view(owner) else ""
 
 
 def _variables_of_running_frames() -> Iterator[Root]:
-    for innermost in list(sys._current_frames().values()):
+    for innermost in list(compat.frames_by_thread().values()):
         frame: types.FrameType | None = innermost
         while frame is not None:
             file = frame.f_code.co_filename
             # symmem's frames hold only what the user passed or, in a decorator, what was returned.
-            if not file.startswith(_PACKAGE):
+            if not file.startswith(PACKAGE):
                 if frame.f_locals is not frame.f_globals:
                     yield references.variables_of(frame), paths.local(frame), file
                 yield frame.f_globals, paths.global_in(frame.f_globals), file

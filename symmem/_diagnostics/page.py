@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from html import escape
 from importlib import resources
 
-from .._units import count_of, format_bytes
+from .._base.units import count_of, format_bytes
 from . import chart
 from .trace_file import Buffer, Contents, Header, Phase
 

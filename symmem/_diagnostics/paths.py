@@ -13,7 +13,7 @@ import torch
 from . import references
 from .references import Kind
 
-_MOST_LINKS = 12
+_MOST_HOPS = 12
 _MODULE_TABLES = ("._modules", "._buffers", "._parameters")
 _COMPUTED_ATTRIBUTES = ("args", "__cause__", "__context__", "__defaults__", "__kwdefaults__")
 _FRAMES = {
@@ -24,7 +24,7 @@ _FRAMES = {
 
 
 @dataclasses.dataclass
-class Link:
+class Hop:
     """One line of a path. Attributes and items are added to its expression, if it has one."""
 
     before: str
@@ -35,14 +35,14 @@ class Link:
         return self.before + self.expression + self.after
 
 
-def local(frame: types.FrameType, name: str = "") -> Link:
+def local(frame: types.FrameType, name: str = "") -> Hop:
     code = frame.f_code
-    return Link("local ", name, f" of {code.co_name}() at {code.co_filename}:{frame.f_lineno}")
+    return Hop("local ", name, f" of {code.co_name}() at {code.co_filename}:{frame.f_lineno}")
 
 
-def global_in(variables: dict[str, Any]) -> Link:
+def global_in(variables: dict[str, Any]) -> Hop:
     name = variables.get("__name__")
-    return Link("global ", "", f" of module {name}" if type(name) is str else "")
+    return Hop("global ", "", f" of module {name}" if type(name) is str else "")
 
 
 def noun(thing: Any) -> str:
@@ -66,40 +66,40 @@ def names_of(value: object, variables: dict[Any, Any]) -> list[str]:
     return [key for key, each in dict.copy(variables).items() if each is value and type(key) is str]
 
 
-def spell(first: Link, chain: Sequence[object], *, with_hooks: bool) -> list[str]:
+def spell(first: Hop, chain: Sequence[object], *, with_hooks: bool) -> list[str]:
     """``first`` names ``chain[0]``, and each object refers to the next."""
-    links = [first]
+    hops = [first]
     at = 0
     while at + 1 < len(chain):
-        step, length = _step(chain[at:], links[-1], with_hooks)
+        step, length = _step(chain[at:], hops[-1], with_hooks)
         at += length
         if isinstance(step, str):
-            if links[-1].expression:
-                links[-1].expression += step
+            if hops[-1].expression:
+                hops[-1].expression += step
             elif step:
-                links.append(Link("its ", step))
+                hops.append(Hop("its ", step))
         elif step.before == "global ":
-            links = [step]  # The nearest name is the one that the user knows.
-        elif all(each.before.startswith(references.NEXT_NODE) for each in (step, links[-1])):
-            links[-1] = step
+            hops = [step]  # The nearest name is the one that the user knows.
+        elif all(each.before.startswith(references.NEXT_NODE) for each in (step, hops[-1])):
+            hops[-1] = step
         else:
-            links.append(step)
-    lines = [str(link) for link in links]
-    if (excess := len(lines) - _MOST_LINKS) > 1:
-        lines[_MOST_LINKS // 2 : _MOST_LINKS // 2 + excess] = [f"({excess} more references)"]
+            hops.append(step)
+    lines = [str(hop) for hop in hops]
+    if (excess := len(lines) - _MOST_HOPS) > 1:
+        lines[_MOST_HOPS // 2 : _MOST_HOPS // 2 + excess] = [f"({excess} more references)"]
     return lines
 
 
-def _step(chain: Sequence[Any], previous: Link, with_hooks: bool) -> tuple[Link | str, int]:
+def _step(chain: Sequence[Any], previous: Hop, with_hooks: bool) -> tuple[Hop | str, int]:
     """Words for the first few references, and how many those are. Text extends an expression."""
     holder, held = chain[:2]
     cls, beyond = type(holder), chain[2:4]
     kind = references.kind_of(cls)
     if kind in (Kind.TENSOR, Kind.NODE) and beyond and references.is_hook_table(held):
-        return Link(f"autograd hook {noun(beyond[0])}"), 2
+        return Hop(f"autograd hook {noun(beyond[0])}"), 2
     for name, each in references.hidden(holder, kind, with_hooks=with_hooks):
         if each is held:
-            return name if name.startswith(".") else Link(name), 1
+            return name if name.startswith(".") else Hop(name), 1
     if cls is types.FunctionType and beyond and (step := _through_function(chain, previous)):
         return step
     if cls is types.FrameType or any(cls is each for each in _FRAMES):
@@ -107,7 +107,7 @@ def _step(chain: Sequence[Any], previous: Link, with_hooks: bool) -> tuple[Link 
     if cls is types.TracebackType:
         return "", 1
     if type(held) is types.TracebackType and issubclass(cls, BaseException):
-        return Link(f"the traceback of {noun(holder)}"), 1
+        return Hop(f"the traceback of {noun(holder)}"), 1
 
     attributes = _attributes_of(holder)
     is_namespace = held is attributes or (issubclass(cls, type) and type(held) is dict)
@@ -115,7 +115,7 @@ def _step(chain: Sequence[Any], previous: Link, with_hooks: bool) -> tuple[Link 
         return _attribute(holder, names[0], chain[2:], 2)
     if names := names_of(held, attributes) or names_of(held, dict(_members_of(holder))):
         return _attribute(holder, names[0], chain[1:], 1)
-    return _item(holder, held) or Link(noun(held)), 1
+    return _item(holder, held) or Hop(noun(held)), 1
 
 
 def _attribute(holder: object, name: str, rest: Sequence[Any], length: int) -> tuple[str, int]:
@@ -125,7 +125,7 @@ def _attribute(holder: object, name: str, rest: Sequence[Any], length: int) -> t
     return f".{name}", length
 
 
-def _through_function(chain: Sequence[Any], previous: Link) -> tuple[Link, int] | None:
+def _through_function(chain: Sequence[Any], previous: Hop) -> tuple[Hop, int] | None:
     function, held, inner = chain[:3]
     if held is function.__globals__ and (names := names_of(inner, held)):
         return dataclasses.replace(global_in(held), expression=names[0]), 2
@@ -133,11 +133,11 @@ def _through_function(chain: Sequence[Any], previous: Link) -> tuple[Link, int] 
         return None
     name = function.__code__.co_freevars[[id(cell) for cell in held].index(id(inner))]
     if previous.before.endswith(noun(function)):
-        return Link("its closure variable ", name), 3
-    return Link("closure variable ", name, f" of {noun(function)}"), 3
+        return Hop("its closure variable ", name), 3
+    return Hop("closure variable ", name, f" of {noun(function)}"), 3
 
 
-def _through_frame(chain: Sequence[Any]) -> tuple[Link | str, int]:
+def _through_frame(chain: Sequence[Any]) -> tuple[Hop | str, int]:
     holder, held = chain[:2]
     frame = holder if type(holder) is types.FrameType else getattr(holder, _FRAMES[type(holder)])
     if frame is None or type(held) is types.FrameType:
@@ -148,7 +148,7 @@ def _through_frame(chain: Sequence[Any]) -> tuple[Link | str, int]:
     for length, value in enumerate(chain[1:3], 1):
         if names := names_of(value, variables):
             return local(frame, names[0]), length
-    return Link(f"{noun(held)} in {frame.f_code.co_name}()"), 1
+    return Hop(f"{noun(held)} in {frame.f_code.co_name}()"), 1
 
 
 def _attributes_of(holder: object) -> dict[str, Any]:
@@ -168,20 +168,20 @@ def _members_of(holder: object) -> Iterator[tuple[str, object]]:
                     yield name, descriptor.__get__(holder)
 
 
-def _item(holder: Any, held: object) -> Link | str:
+def _item(holder: Any, held: object) -> Hop | str:
     cls = type(holder)
     if issubclass(cls, dict):
         for key, value in list(dict.items(holder)):
             if value is held:
                 return f"[{_literal(key)}]"
             if key is held:
-                return Link("one of its keys")
+                return Hop("one of its keys")
     for sequence in (list, tuple, collections.deque):
         if issubclass(cls, sequence):
             for index, value in enumerate(list(sequence.__iter__(holder))):
                 if value is held:
                     return f"[{index}]"
-    return Link("one of its members") if issubclass(cls, set | frozenset) else ""
+    return Hop("one of its members") if issubclass(cls, set | frozenset) else ""
 
 
 def _literal(key: Any, depth: int = 2) -> str:

@@ -10,13 +10,15 @@ import time
 
 import torch.distributed as dist
 
-from .. import _C, _accounting
-from .._accounting import AllocationRecord
-from .._errors import InvalidArgumentError
-from .._units import count_of, format_bytes
+from .._base import _C
+from .._base.errors import InvalidArgumentError
+from .._base.units import count_of, format_bytes
+from .._runtime import accounting
+from .._runtime.accounting import AllocationRecord
+from .._runtime.context import context
 from . import accelerator
 from .scope import Scope
-from .watching import Track, Watcher, tracks_all
+from .watching import Span, Track, Watcher, note_phase, tracks_all
 
 _SITES_IN_A_REPORT = 5
 
@@ -70,22 +72,6 @@ class PeakMemory:
         return text
 
 
-@dataclasses.dataclass(eq=False)
-class Span:
-    """A phase as a trace keeps it. Times are of ``time.monotonic_ns``."""
-
-    name: str
-    thread: int
-    start: int
-    end: int | None = None
-    peak_bytes: int | None = None
-    error: str | None = None
-
-
-#: One for each open recording, by the recording's ``id``.
-span_logs: dict[int, collections.deque[Span]] = {}
-
-
 def this_rank() -> int:
     if dist.is_initialized():
         return dist.get_rank()
@@ -105,8 +91,7 @@ class _Phase(Scope[PeakMemory]):
             self._name, this_rank(), self._watcher.watch.summary().peak_active
         )
         self._span = Span(self._name, threading.get_native_id(), time.monotonic_ns())
-        for log in span_logs.copy().values():
-            log.append(self._span)
+        note_phase(self._span)
         self._nesting: list[Span] = vars(_this_thread).setdefault("spans", [])
         self._nesting.append(self._span)
         _C.diagnostics.set_phase(self._name)
@@ -120,8 +105,9 @@ class _Phase(Scope[PeakMemory]):
 
         report = self._report
         report.peak_active_bytes = summary.peak_active
-        report.peak_reserved_bytes = max(summary.peak_reserved, _accounting.reserved_bytes())
-        report.retained = tuple(_accounting.record_of(life) for life in summary.lives())
+        reserved = sum(heap.stats().reserved_bytes for heap in context.heaps.matching())
+        report.peak_reserved_bytes = max(summary.peak_reserved, reserved)
+        report.retained = tuple(accounting.record_of(life) for life in summary.lives())
         report.retained_bytes = sum(record.nbytes for record in report.retained)
         report.peak_accelerator_allocated_bytes = self._accelerator.allocated
         report.peak_accelerator_reserved_bytes = self._accelerator.reserved

@@ -1,14 +1,14 @@
 """record(): memory over time, and the buffers that outlived their use."""
 
-import collections
 import dataclasses
 import os
 import time
 
-from .. import _C, _accounting, _arguments
-from .._accounting import AllocationRecord
-from .._errors import InvalidArgumentError
-from .._units import count_of, format_bytes
+from .._base import _C, arguments
+from .._base.errors import InvalidArgumentError
+from .._base.units import count_of, format_bytes
+from .._runtime import accounting
+from .._runtime.accounting import AllocationRecord
 from . import phases, trace_file
 from .scope import Scope
 from .watching import Track, Watcher, tracks_all
@@ -36,7 +36,7 @@ class IdleBuffer(AllocationRecord):
         if self.last_operation:
             use = f"last used by {self.last_operation} at {self.last_use or '<unknown>'}"
         return (
-            f"{_accounting.headline(self)}: {use}, then held for "
+            f"{accounting.headline(self)}: {use}, then held for "
             f"{count_of(self.idle_steps, 'step')}{', through the peak' if self.at_peak else ''}"
             f"{'' if self.released else ', and never released'}"
         )
@@ -53,12 +53,9 @@ class Trace:
         self._started, self._started_unix = time.monotonic_ns(), time.time_ns()
         self._rank = phases.this_rank()
         self._error: str | None = None
-        self._spans: collections.deque[phases.Span] = collections.deque(maxlen=_capacity)
         self._watcher = Watcher(ordinary=_ordinary, uses=True, capacity=_capacity)
-        phases.span_logs[id(self)] = self._spans
 
     def _finish(self, error: BaseException | None) -> None:
-        del phases.span_logs[id(self)]
         self._watcher.close()
         self._rank = self._rank or phases.this_rank()
         if error is not None and not isinstance(error, GeneratorExit):
@@ -142,7 +139,7 @@ class Trace:
                     span.peak_bytes,
                     span.error,
                 )
-                for span in self._spans.copy()
+                for span in self._watcher.spans.copy()
             ],
             buffers=buffers,
         )
@@ -155,7 +152,7 @@ def _idle_buffer(
     if end.step == used.step or life.persistent or not life.nbytes:
         return None
     return IdleBuffer(
-        **vars(_accounting.record_of(life)),
+        **vars(accounting.record_of(life)),
         last_use=life.use_site,
         last_operation=life.use_operation,
         idle_steps=end.step - used.step,
@@ -186,6 +183,6 @@ def record(*, track: Track = "symmetric", max_buffers: int = 50_000) -> Scope[Tr
         max_buffers: bounds the trace's own memory. Beyond this many released buffers, the oldest
             are dropped, apart from the worst idlers. The peak stays exact.
     """
-    if not 1 <= (capacity := _arguments.integer(max_buffers, "max_buffers")) <= 10**9:
+    if not 1 <= (capacity := arguments.integer(max_buffers, "max_buffers")) <= 10**9:
         raise InvalidArgumentError(f"max_buffers is {capacity}; expected 1 to 1000000000")
     return _Recording(tracks_all(track), capacity)

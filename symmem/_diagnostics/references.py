@@ -14,6 +14,7 @@ from typing import Any
 
 import torch
 
+from .._base import compat
 from . import storages
 
 HOOKS = "its hooks"
@@ -38,9 +39,9 @@ def kind_of(cls: type) -> Kind:
         return Kind.TENSOR
     if issubclass(cls, torch.UntypedStorage):
         return Kind.STORAGE
-    if cls is torch._C._distributed_c10d._SymmetricMemory:
+    if cls is compat.SymmetricMemory:
         return Kind.HANDLE
-    if issubclass(cls, torch._C._FunctionBase) or (
+    if issubclass(cls, compat.FunctionBase) or (
         "next_functions" in vars(cls) and cls.__module__ == "builtins"
     ):
         return Kind.NODE
@@ -64,10 +65,10 @@ def hidden(holder: Any, kind: Kind, *, with_hooks: bool) -> list[tuple[str, obje
 
 def _of_tensor(tensor: torch.Tensor) -> Iterator[tuple[str, object]]:
     def read(name: str) -> Any:
-        return getattr(torch._C.TensorBase, name).__get__(tensor)
+        return getattr(compat.TensorBase, name).__get__(tensor)
 
     yield "its storage", storages.storage_of(tensor)
-    yield "._base", read("_base")
+    yield "._base", compat.view_base(tensor)
     if read("is_leaf") or read("retains_grad"):
         yield ".grad", read("grad")
     yield ".grad_fn", read("grad_fn")
@@ -84,7 +85,7 @@ def _of_node(node: Any, with_hooks: bool) -> Iterator[tuple[str, object]]:
         yield NEXT_NODE + type(successor).__name__, successor
     if type(node).__name__ == "AccumulateGrad":
         yield ".variable", node.variable
-    for name in [name for name in dir(type(node)) if name.startswith("_raw_saved_")]:
+    for name in compat.saved_tensor_attributes(node):
         with contextlib.suppress(RuntimeError):  # Backward has run, and freed it.
             saved = getattr(node, name)
             for each in saved if isinstance(saved, tuple) else (saved,):

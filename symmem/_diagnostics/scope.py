@@ -8,7 +8,7 @@ from collections.abc import Callable, Generator
 from types import TracebackType
 from typing import Any, Generic, TypeVar, cast
 
-from .._errors import SymmemError
+from .._base.errors import SymmemError
 
 T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., Any])

@@ -1,6 +1,6 @@
 """Full stacks, for code that allocates through one helper."""
 
-from .. import _C
+from .._base import _C
 from .scope import Scope
 
 

@@ -7,12 +7,13 @@ from collections.abc import Callable
 
 import torch
 
-from .. import _C, _heaps
+from .._base import _C, compat
+from .._runtime.context import context
 
 _ordinary_ids = itertools.count(-1, -1)
 
 
-class Entry(weakref.ref[torch.UntypedStorage]):
+class TrackedStorage(weakref.ref[torch.UntypedStorage]):
     """What is known of one storage. torch keeps a storage's Python object while the memory lives,
     so this reference dies with the memory.
     """
@@ -30,7 +31,7 @@ class Entry(weakref.ref[torch.UntypedStorage]):
 
 
 #: By the ``id`` of the storage object.
-entries: dict[int, Entry] = {}
+tracked: dict[int, TrackedStorage] = {}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,10 +47,12 @@ def storage_of(tensor: torch.Tensor) -> torch.UntypedStorage | None:
     """``None`` for a sparse, fake or wrapper tensor, which has no memory of its own."""
     if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
         return None
+    read = compat.TensorBase.untyped_storage
     try:
-        return torch._C.TensorBase.untyped_storage(tensor)
+        storage: torch.UntypedStorage = read(tensor)
     except (RuntimeError, ValueError):
         return None
+    return storage
 
 
 def place_of(storage: torch.UntypedStorage) -> Place | None:
@@ -62,7 +65,7 @@ def place_of(storage: torch.UntypedStorage) -> Place | None:
         return None
     if own := _C.locate(address):
         return Place(own.id, "")
-    for heap in _heaps.matching(None):
+    for heap in context.heaps.matching():
         if view := _C.diagnostics.find_view(heap, address):
             allocation, rank, pad = view
             return Place(allocation, f"a {'signal-pad' if pad else 'peer'} view of rank {rank}")
@@ -71,7 +74,7 @@ def place_of(storage: torch.UntypedStorage) -> Place | None:
 
 def identify(storage: torch.UntypedStorage) -> Place | None:
     """As ``place_of``, for a followed ordinary storage too."""
-    entry = entries.get(id(storage))
+    entry = tracked.get(id(storage))
     return Place(entry.id, "") if entry is not None and entry.id < 0 else place_of(storage)
 
 
@@ -79,9 +82,11 @@ def new_ordinary_id() -> int:
     return next(_ordinary_ids)
 
 
-def follow(storage: torch.UntypedStorage, identity: int, died: Callable[[Entry], None]) -> Entry:
-    entry = Entry(storage, died)
+def follow(
+    storage: torch.UntypedStorage, identity: int, died: Callable[[TrackedStorage], None]
+) -> TrackedStorage:
+    entry = TrackedStorage(storage, died)
     entry.key, entry.id, entry.nbytes = id(storage), identity, storage.nbytes()
     entry.unwaited, entry.borrowed = None, False
-    entries[entry.key] = entry
+    tracked[entry.key] = entry
     return entry

@@ -17,8 +17,8 @@ import zlib
 from collections.abc import Iterable, Iterator
 from typing import Any, TypeVar
 
-from .._errors import InvalidArgumentError
-from .._units import format_bytes
+from .._base.errors import InvalidArgumentError
+from .._base.units import format_bytes
 
 FORMAT = "symmem-trace"
 VERSION = 1

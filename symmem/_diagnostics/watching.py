@@ -4,31 +4,39 @@ Symmetric allocations reach the journal from the heaps themselves. For the rest,
 for each thread serves all the watchers that the thread has open. torch carries it into backward.
 """
 
-import os
-import sys
-import threading
+import collections
+import dataclasses
+import inspect
 from collections.abc import Iterable
 from typing import Any, Literal, TypeAlias
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
 
-from .. import _C, _dtypes, _heaps, _uses
-from .._errors import InvalidArgumentError
+from .._base import _C, compat, dtypes
+from .._base.errors import InvalidArgumentError
+from .._base.extension import PACKAGE
+from .._runtime.context import context
 from . import storages
-from .storages import Entry, entries
+from .storages import TrackedStorage, tracked
 
 Track: TypeAlias = Literal["symmetric", "all"]
 #: By the ``id`` of the storage.
 _Found: TypeAlias = dict[int, tuple[torch.Tensor, torch.UntypedStorage]]
 
-_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _FRESH = "aten::lift_fresh"  # How torch.tensor() shows its result to a mode.
 _FUNCTIONAL = "_c10d_functional::"
 
-#: Those of every thread that use the mode. Replaced rather than changed, as other threads read it.
-_dispatching: tuple["Watcher", ...] = ()
-_changing = threading.RLock()
+
+@dataclasses.dataclass(eq=False)
+class Span:
+    """A phase as a trace keeps it. Times are of ``time.monotonic_ns``."""
+
+    name: str
+    thread: int
+    start: int
+    end: int | None = None
+    peak_bytes: int | None = None
+    error: str | None = None
 
 
 def tracks_all(track: object) -> bool:
@@ -40,20 +48,31 @@ def tracks_all(track: object) -> bool:
 
 
 class Watcher:
-    """An open journal. With a ``capacity`` it keeps history; without, only what is active."""
+    """An open journal. With a ``capacity`` it keeps history; without, only what is active.
+
+    One that follows ordinary tensors or uses is an observer of the context until it is closed.
+    """
 
     def __init__(self, *, ordinary: bool, uses: bool = False, capacity: int = 0) -> None:
         self.ordinary = ordinary
         self.uses = uses
+        #: The phases that began meanwhile, if it follows uses.
+        self.spans: collections.deque[Span] = collections.deque(maxlen=capacity)
         self.watch = _C.diagnostics.Watch(capacity)
-        for heap in _heaps.matching(None):
+        for heap in context.heaps.matching():
             self.watch.seed(heap)
         self._mode = _Mode.join(self) if ordinary or uses else None
+
+    def note_use(self, *used: torch.Tensor | int) -> None:
+        if self.uses:
+            found = (_entry_of(storage) for _, storage in _storages_in(used, {}).values())
+            ids = [each for each in used if isinstance(each, int)]
+            self.watch.step(ids + [entry.id for entry in found if entry], "a symmem operation")
 
     def summary(self) -> _C.diagnostics.Summary:
         if self._mode and self.ordinary:
             # A storage can be resized without an operation, as FSDP does.
-            for entry in entries.copy().values():
+            for entry in tracked.copy().values():
                 if (storage := entry()) is not None:
                     _check_size(entry, storage)
         return self.watch.summary()
@@ -67,7 +86,18 @@ class Watcher:
         return self.watch.summary()
 
 
-class _Mode(TorchDispatchMode):
+def _watchers() -> list[Watcher]:
+    """Those of every thread."""
+    return [each for each in context.observers if isinstance(each, Watcher)]
+
+
+def note_phase(span: Span) -> None:
+    for watcher in _watchers():
+        if watcher.uses:
+            watcher.spans.append(span)
+
+
+class _Mode(compat.TorchDispatchMode):
     supports_higher_order_operators = True
 
     def __init__(self) -> None:
@@ -80,50 +110,42 @@ class _Mode(TorchDispatchMode):
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
-        return False  # torch's way would import the compiler. See _hide_from_compiler.
+        return False  # torch's way would import the compiler. `join` hides us instead.
 
     @staticmethod
     def join(watcher: Watcher) -> "_Mode":
-        global _dispatching
         # From torch's stack rather than a thread-local: on a GPU, backward has threads of its own.
-        mode = next(
-            (each for each in _get_current_dispatch_mode_stack() if isinstance(each, _Mode)), None
-        )
+        mode = next((each for each in compat.dispatch_modes() if isinstance(each, _Mode)), None)
         if mode is None:
             mode = _Mode()
-            _hide_from_compiler()
+            # These can be called in the middle of a compiled function.
+            compat.hide_from_compiler(_Mode.__torch_dispatch__, Watcher.note_use, _died)
             mode.__enter__()  # type: ignore[no-untyped-call]
         mode.watchers += (watcher,)
-        with _changing:
-            if not _dispatching:
-                _uses.hooks.append(_note_native_use)
-            _dispatching += (watcher,)
+        context.add_observer(watcher)
         return mode
 
     def leave(self, watcher: Watcher) -> None:
-        global _dispatching
         self.watchers = tuple(each for each in self.watchers if each is not watcher)
         if not self.watchers:
             self._withdraw()
-        with _changing:
-            _dispatching = tuple(each for each in _dispatching if each is not watcher)
-            if not _dispatching:
-                _uses.hooks.remove(_note_native_use)
-                for entry in entries.copy().values():
-                    _note_wait(entry)  # From here on, a wait would go unseen.
+        context.remove_observer(watcher)
+        if not _watchers():
+            for entry in tracked.copy().values():
+                _note_wait(entry)  # From here on, a wait would go unseen.
 
     def _withdraw(self) -> None:
         """Leaves other modes as they are, wherever this one is on the stack, if at all: autograd
         discards a mode that a hook has pushed.
         """
         above = []
-        if any(each is self for each in _get_current_dispatch_mode_stack()):
-            while (top := torch._C._pop_torch_dispatch_stack(None)) is not self:
+        if any(each is self for each in compat.dispatch_modes()):
+            while (top := compat.pop_dispatch_mode(None)) is not self:
                 above.append(top)
-        torch._C._push_on_torch_dispatch_stack(self)
+        compat.push_dispatch_mode(self)
         self.__exit__(None, None, None)  # type: ignore[no-untyped-call]
         for mode in reversed(above):
-            torch._C._push_on_torch_dispatch_stack(mode)
+            compat.push_dispatch_mode(mode)
 
     def __torch_dispatch__(
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
@@ -136,13 +158,12 @@ class _Mode(TorchDispatchMode):
         outputs = _storages_in((result,), {})
         # Making a view is not a use. In inference mode, though, reshape() and to() may have copied.
         if not (getattr(func, "is_view", False) and outputs.keys() <= inputs.keys()):
-            self._note(name, inputs, outputs)
+            self._note(name, inputs, outputs, by_symmem=_called_by_symmem())
         return result
 
-    def _note(self, name: str, inputs: _Found, outputs: _Found) -> None:
+    def _note(self, name: str, inputs: _Found, outputs: _Found, *, by_symmem: bool) -> None:
         used = [entry for _, storage in inputs.values() if (entry := _entry_of(storage))]
-        caller = sys._getframe(1).f_back
-        if caller and caller.f_code.co_filename.startswith(_PACKAGE):
+        if by_symmem:
             outputs = {}  # symmem's own scratch tensors, and its work on them, are not the user's.
             if not used:
                 return
@@ -157,12 +178,12 @@ class _Mode(TorchDispatchMode):
             for entry in used:  # Its one-byte placeholder, which torch 2.11 keeps until the next.
                 _died(entry)
 
-    def _begin(self, tensor: torch.Tensor, storage: torch.UntypedStorage) -> Entry | None:
+    def _begin(self, tensor: torch.Tensor, storage: torch.UntypedStorage) -> TrackedStorage | None:
         watchers = [watcher for watcher in self.watchers if watcher.ordinary]
         if not watchers or storage.device.type == "meta":
             return None
         entry = storages.follow(storage, storages.new_ordinary_id(), _died)
-        dtype, device = _dtypes.name_of(tensor.dtype), str(storage.device)
+        dtype, device = dtypes.name_of(tensor.dtype), str(storage.device)
         shape = [tensor.numel()] if tensor.is_nested else tensor.shape
         for watcher in watchers:
             watcher.watch.begin(entry.id, entry.nbytes, dtype, shape, device)
@@ -172,7 +193,7 @@ class _Mode(TorchDispatchMode):
         self, name: str, written: Iterable[tuple[torch.Tensor, torch.UntypedStorage]]
     ) -> None:
         for tensor, storage in written:
-            entry = entries.get(id(storage))
+            entry = tracked.get(id(storage))
             if name.startswith("wait_tensor"):
                 if entry:
                     _note_wait(entry)
@@ -181,8 +202,16 @@ class _Mode(TorchDispatchMode):
                 if entry is None and (entry := self._begin(tensor, storage)):
                     entry.borrowed = True
                 if entry:
-                    site = _C.diagnostics.find_site()
+                    site = _C.find_site()
                     entry.unwaited = name.rstrip("_") + (f" at {site}" if site else "")
+
+
+def _called_by_symmem() -> bool:
+    """Whether the function that asks was itself called from symmem's own code."""
+    frame = inspect.currentframe()
+    for _ in range(2):
+        frame = frame and frame.f_back
+    return frame is not None and frame.f_code.co_filename.startswith(PACKAGE)
 
 
 def _storages_in(values: Iterable[object], found: _Found) -> _Found:
@@ -197,58 +226,36 @@ def _storages_in(values: Iterable[object], found: _Found) -> _Found:
     return found
 
 
-def _entry_of(storage: torch.UntypedStorage) -> Entry | None:
+def _entry_of(storage: torch.UntypedStorage) -> TrackedStorage | None:
     """``None`` for an ordinary storage that no watcher saw being made."""
-    if (entry := entries.get(id(storage))) is not None:
+    if (entry := tracked.get(id(storage))) is not None:
         _check_size(entry, storage)
         return entry
     place = storages.place_of(storage)
     return storages.follow(storage, place.buffer, _died) if place else None
 
 
-def _check_size(entry: Entry, storage: torch.UntypedStorage) -> None:
+def _check_size(entry: TrackedStorage, storage: torch.UntypedStorage) -> None:
     if (nbytes := storage.nbytes()) != entry.nbytes:
         entry.nbytes = nbytes
-        for watcher in _dispatching:
+        for watcher in _watchers():
             watcher.watch.resize(entry.id, nbytes)
 
 
 def _step(used: list[int], operation: str) -> None:
-    for watcher in _dispatching:
+    for watcher in _watchers():
         if watcher.uses:
             watcher.watch.step(used, operation)
 
 
-def _note_native_use(*things: torch.Tensor | int) -> None:
-    found = (_entry_of(storage) for _, storage in _storages_in(things, {}).values())
-    ids = [thing for thing in things if isinstance(thing, int)]
-    _step(ids + [entry.id for entry in found if entry], "a symmem operation")
-
-
-def _note_wait(entry: Entry) -> None:
+def _note_wait(entry: TrackedStorage) -> None:
     entry.unwaited = None
     if entry.borrowed:
         _died(entry)
 
 
-def _died(entry: Entry, entries: dict[int, Entry] = entries) -> None:
-    entries.pop(entry.key, None)
-    if entry.id < 0:
-        for watcher in _dispatching or ():  # None while the interpreter exits.
+def _died(entry: TrackedStorage, tracked: dict[int, TrackedStorage] = tracked) -> None:
+    tracked.pop(entry.key, None)
+    if entry.id < 0 and context and context.observers:  # Globals become None at exit.
+        for watcher in _watchers():
             watcher.watch.end(entry.id)
-
-
-def _hide_from_compiler() -> None:
-    """These can be called in the middle of a compiled function, and must not be compiled too."""
-    frames = torch._C._dynamo.eval_frame
-    skip = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
-    for function in (_Mode.__torch_dispatch__, _note_native_use, _died):
-        frames.set_code_exec_strategy(function.__code__, skip)
-
-
-def _start_afresh() -> None:
-    global _changing
-    _changing = threading.RLock()
-
-
-os.register_at_fork(after_in_child=_start_afresh)

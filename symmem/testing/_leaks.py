@@ -10,15 +10,19 @@ from typing import Any
 
 import torch
 
-from .. import _C, _accounting, _arguments, _groups, _heaps, _runtime
-from .._accounting import AllocationRecord
-from .._devices import DeviceLike
+from .._api.statistics import num_active_allocations
+from .._base import _C, arguments
+from .._base.devices import DeviceLike
+from .._base.errors import SymmemError
+from .._base.units import count_of, format_bytes, parse_seconds
+from .._bootstrap import consensus
 from .._diagnostics import explanations
 from .._diagnostics.scope import Scope
 from .._diagnostics.watching import Track, Watcher, tracks_all
-from .._errors import SymmemError
-from .._groups import verdict
-from .._units import count_of, format_bytes, parse_seconds
+from .._runtime import accounting
+from .._runtime.accounting import AllocationRecord
+from .._runtime.context import context
+from .._runtime.settling import settle
 
 Ignored = torch.Tensor | Iterable[torch.Tensor]
 
@@ -62,7 +66,7 @@ def _tensors_in(ignore: Ignored) -> list[torch.Tensor]:
         return [ignore]
     if not isinstance(ignore, Iterable):
         raise TypeError(f"ignore must be tensors, not {type(ignore).__name__}")
-    return [_arguments.tensor(tensor, "each of ignore") for tensor in ignore]
+    return [arguments.tensor(tensor, "each of ignore") for tensor in ignore]
 
 
 def _ids_of(ignore: Ignored) -> set[int]:
@@ -77,14 +81,14 @@ def _ids_of(ignore: Ignored) -> set[int]:
 def _active(device: DeviceLike, excused: set[int]) -> list[AllocationRecord]:
     return [
         record
-        for record, snapshot in _accounting.snapshots(device)
+        for record, snapshot in accounting.snapshots(context.heaps.matching(device))
         if snapshot.state == "active" and not snapshot.persistent and record.id not in excused
     ]
 
 
 def _report(suspects: Callable[[], list[AllocationRecord]]) -> str:
     """Empty if they all go within the moment that torch's worker threads may need."""
-    if _runtime.settle(lambda: not suspects()) or not (records := suspects()):
+    if settle(lambda: not suspects()) or not (records := suspects()):
         return ""
     symmetric = sum(record.id > 0 for record in records)
     counts = [(symmetric, "symmetric allocation"), (len(records) - symmetric, "ordinary tensor")]
@@ -111,16 +115,18 @@ def assert_all_freed(
     ``timeout`` is the seconds to wait for the other ranks to make the call.
     """
     __tracebackhide__ = True
-    patience = seconds = _heaps.timeout()
+    patience = seconds = context.heaps.timeout()
     with _without_collector:
         try:
             seconds = patience if timeout is None else parse_seconds(timeout, "timeout")
-            _heaps.matching(device)
+            context.heaps.matching(device)
             excused = _ids_of(ignore)
         except (SymmemError, TypeError) as error:
-            verdict.refuse(_groups.resolve(None, seconds), "assert_all_freed", error, seconds)
+            consensus.refuse(
+                context.groups.resolve(None, seconds), "assert_all_freed", error, seconds
+            )
         del ignore  # The error's traceback will hold this frame.
-        world = _groups.resolve(None, seconds)
+        world = context.groups.resolve(None, seconds)
 
         def gather(value: object, wait: float) -> list[Any]:
             gathered = world.gather("assert_all_freed", json.dumps(value).encode(), wait)
@@ -130,8 +136,8 @@ def assert_all_freed(
         # All are here. A rank that has a leak takes a while to explain it.
         patience = max(patience, seconds)
         own = _report(lambda: _active(device, excused))
-        states = gather([own, _accounting.num_active_allocations(device)], patience)
-        _runtime.collect_within(device, patience)
+        states = gather([own, num_active_allocations(device)], patience)
+        context.collect(device, patience)
         excusing = {rank for rank, (leak, active) in enumerate(states) if active and not leak}
         unfreed = gather(_unfreed(device, excusing), patience)
 
@@ -151,11 +157,11 @@ def assert_all_freed(
 def _unfreed(device: DeviceLike, excusing: set[int]) -> list[str]:
     """``excusing`` are the ranks whose active allocations are all ignored or persistent."""
     causes = collections.defaultdict(list)
-    for record, snapshot in _accounting.snapshots(device):
+    for record, snapshot in accounting.snapshots(context.heaps.matching(device)):
         waits_for_excused = snapshot.holders and excusing.issuperset(snapshot.holders)
         if snapshot.state != "active" and not snapshot.persistent and not waits_for_excused:
             causes[explanations.why_unfreed(snapshot)].append(record)
-    return [f"{cause}:\n{_accounting.describe(records)}" for cause, records in causes.items()]
+    return [f"{cause}:\n{accounting.describe(records)}" for cause, records in causes.items()]
 
 
 class LeakCheck(Scope[None]):
@@ -173,7 +179,7 @@ class LeakCheck(Scope[None]):
 
     def suspects(self) -> list[AllocationRecord]:
         return [
-            _accounting.record_of(life)
+            accounting.record_of(life)
             for life in self._watcher.summary().lives()
             if not life.persistent and life.id not in self.excused and (life.nbytes or life.id > 0)
         ]

@@ -15,9 +15,9 @@ from typing import Any, TypeVar
 
 import torch.distributed as dist
 
-from .. import _arguments
-from .._errors import InvalidArgumentError, SymmemError
-from .._units import parse_seconds, parse_switch
+from .._base import arguments
+from .._base.errors import InvalidArgumentError, SymmemError
+from .._base.units import parse_seconds, parse_switch
 from . import _rank, _spawner
 
 T = TypeVar("T")
@@ -113,7 +113,7 @@ def run_ranks(
     __tracebackhide__ = True
     if not callable(fn):
         raise TypeError(f"fn must be callable, not {type(fn).__name__}")
-    if not 1 <= (world_size := _arguments.integer(world_size, "world_size")) <= _MOST_RANKS:
+    if not 1 <= (world_size := arguments.integer(world_size, "world_size")) <= _MOST_RANKS:
         raise InvalidArgumentError(f"world_size is {world_size}; expected 1 to {_MOST_RANKS}")
     if not isinstance(backend, str | None):
         raise TypeError(f"backend must be a string or None, not {type(backend).__name__}")

@@ -1,12 +1,11 @@
 """A server that has imported torch once, and forks a rank whenever it is asked to.
 
 Each request is a message with four descriptors: the rank's channel to its caller, a leash, and the
-caller's stdout and stderr. The server reports the rank's exit status on the leash, and kills the
-rank when the leash is dropped, as it is if the caller dies. Only the server signals its children,
-and never after reaping them, so a reused pid cannot be hit.
+caller's stdout and stderr. The leash is a socket between the caller and the server. The server
+reports the rank's exit status on it, and kills the rank when the caller closes it or dies. Only the
+server signals its children, and never after reaping them, so a reused pid cannot be hit.
 """
 
-import atexit
 import contextlib
 import os
 import selectors
@@ -18,20 +17,42 @@ import threading
 from collections.abc import Callable
 from typing import NoReturn
 
+from .._runtime.context import Service, context
+
 #: What a rank is sent when a byte arrives on its leash: a request to write down its stacks.
 STACKS_SIGNAL = signal.SIGRTMIN
 
-_lock = threading.Lock()
-_server: tuple["subprocess.Popen[bytes]", socket.socket] | None = None
+
+class _Client(Service):
+    """The caller's end of the server, which starts with the first rank."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._server: tuple[subprocess.Popen[bytes], socket.socket] | None = None
+
+    def request(self, descriptors: list[int]) -> None:
+        with self._lock:
+            if self._server is None or self._server[0].poll() is not None:
+                self._server = _start_server()
+            socket.send_fds(self._server[1], [b"rank"], descriptors)
+
+    def at_exit(self) -> None:
+        if self._server is not None:
+            process, control = self._server
+            control.close()
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                process.wait(10)
+
+    def disown(self) -> None:
+        if self._server is not None:
+            process, control = self._server
+            control.close()
+            process.returncode = 0  # It is the parent's to wait for.
 
 
 def spawn(channel: socket.socket, leash: socket.socket) -> None:
     """Starts a rank that holds these two sockets."""
-    global _server
-    with _lock:
-        if _server is None or _server[0].poll() is not None:
-            _server = _start_server()
-        socket.send_fds(_server[1], [b"rank"], [channel.fileno(), leash.fileno(), 1, 2])
+    context.service(_Client).request([channel.fileno(), leash.fileno(), 1, 2])
 
 
 def _start_server() -> tuple["subprocess.Popen[bytes]", socket.socket]:
@@ -53,26 +74,6 @@ def _start_server() -> tuple["subprocess.Popen[bytes]", socket.socket]:
             start_new_session=True,  # Ctrl-C is for the caller, which then drops the leashes.
         )
     return process, ours
-
-
-@atexit.register
-def _stop_server() -> None:
-    if _server is not None:
-        process, control = _server
-        control.close()
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            process.wait(10)
-
-
-def _disown_server() -> None:
-    global _lock, _server
-    if _server is not None:
-        _server[1].close()
-        _server[0].returncode = 0  # It is the parent's to wait for.
-    _lock, _server = threading.Lock(), None
-
-
-os.register_at_fork(after_in_child=_disown_server)
 
 
 def serve(control_fd: int, rank_main: Callable[[socket.socket], None]) -> NoReturn:

@@ -168,7 +168,7 @@ def test_free_releases_under_every_name():
     ],
 )
 def test_free_refuses_while_anything_else_holds_the_memory(hold, monkeypatch):
-    monkeypatch.setattr(symmem._runtime, "_SETTLE_SECONDS", 0.01)
+    monkeypatch.setattr(symmem._runtime.settling, "SECONDS", 0.01)
     tensor = symmem.full((4,), 5.0)
     holder = hold(tensor)
     with pytest.raises(symmem.InUseError, match="holds it"):

@@ -13,9 +13,8 @@ from torch.utils.checkpoint import checkpoint
 
 import symmem
 from symmem.testing import run_ranks
-from tests.bridge.support import on_ranks
-
-from .lines import here
+from tests.support.lines import here
+from tests.torch.bridge.support import on_ranks
 
 REGISTRY = {}
 

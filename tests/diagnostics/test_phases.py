@@ -10,8 +10,7 @@ import torch
 import symmem
 from symmem import report_peak_memory
 from symmem.testing import run_ranks
-
-from .lines import here
+from tests.support.lines import here
 
 
 def floats(nbytes):

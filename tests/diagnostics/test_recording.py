@@ -9,11 +9,10 @@ import torch
 import torch.distributed as dist
 
 import symmem
-from symmem import _uses
 from symmem._diagnostics import trace_file
+from symmem._runtime.context import context
 from symmem.testing import expect_persistent, run_ranks
-
-from .lines import here
+from tests.support.lines import here
 
 pytestmark = pytest.mark.every_torch
 
@@ -42,7 +41,7 @@ def test_held_after_last_use():
     symmem.empty(100_000)
     assert trace.peak_bytes == 4 * (9999 + 1000 + 10 + 2000)
     assert symmem.num_active_allocations() == torch._C._len_torch_dispatch_stack() == 0
-    assert not _uses.hooks
+    assert not context.observers
 
 
 def test_backward_is_a_use():

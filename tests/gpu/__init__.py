@@ -1,1 +1,1 @@
-"""The suites of tests/contract and tests/nvshmem, on real GPUs. `make test-gpu` runs them."""
+"""The suites of tests/backends, on real GPUs. `make test-gpu` runs them."""

@@ -11,7 +11,7 @@ import torch
 
 import symmem
 from symmem.testing import run_ranks
-from tests.nvshmem.gpu import Gpu
+from tests.backends.nvshmem.gpu import Gpu
 
 # One host needs no InfiniBand and no network interface.
 _ONE_HOST = {"NVSHMEM_REMOTE_TRANSPORT": "none", "NVSHMEM_BOOTSTRAP_UID_SOCK_IFNAME": "lo"}

@@ -7,7 +7,7 @@ import torch.distributed._symmetric_memory as symm_mem
 
 import symmem
 from symmem.testing import assert_all_freed, expect_persistent, run_ranks
-from tests.bridge.support import compiled_bridge, numbers, same, summed, world
+from tests.torch.bridge.support import compiled_bridge, numbers, same, summed, world
 
 pytestmark = [
     pytest.mark.gpu,

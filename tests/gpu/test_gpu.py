@@ -5,20 +5,16 @@ import torch.distributed._symmetric_memory as torch_api
 import symmem
 from symmem import ops
 from symmem._cli import main
-from symmem._cuda import platform
 from symmem.testing import assert_all_freed
-from tests.contract import BackendContract
-from tests.contract.suite import run
-from tests.nvshmem.ops_suite import OpsContract, run_collectives
-from tests.nvshmem.suite import SignalContract, StreamContract
+from tests.backends.contract import BackendContract
+from tests.backends.contract.suite import run
+from tests.backends.nvshmem.ops_suite import OpsContract, run_collectives
+from tests.backends.nvshmem.suite import SignalContract, StreamContract
 
 from . import rig
 
-# With a GPU but no usable NVSHMEM, the tests fail rather than skip.
-pytestmark = [
-    pytest.mark.gpu,
-    pytest.mark.skipif(bool(platform.problem()), reason=f"needs a GPU: {platform.problem()}"),
-]
+# With a GPU but no usable NVSHMEM, the tests fail. Without one, tests/conftest.py deselects them.
+pytestmark = pytest.mark.gpu
 
 MIB = 1 << 20
 

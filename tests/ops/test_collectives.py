@@ -7,7 +7,8 @@ import torch
 import torch.distributed as dist
 
 import symmem
-from symmem import _C, _groups, ops
+from symmem import _C, ops
+from symmem._runtime.context import context
 from symmem.testing import assert_all_freed, run_ranks
 
 FLOATS = [torch.float32, torch.float64, torch.bfloat16, torch.float16]
@@ -86,7 +87,7 @@ def test_movements_with_either_side_symmetric(world):
 @pytest.mark.parametrize("world", [2, 3])
 def test_ordinary_tensors_three_and_a_half_times_the_workspace(world):
     def body(rank):
-        group, native = _groups.resolve(None), _C.collectives
+        group, native = context.groups.resolve(None), _C.collectives
         assert WORKSPACE <= symmem.memory_stats().internal_bytes < 1.01 * WORKSPACE
         count = WORKSPACE * 7 // 2 // 4 + 1
         everyone = [data_of(peer, count * world, torch.float32) for peer in range(world)]
@@ -131,7 +132,7 @@ def test_tensors_that_are_not_what_their_memory_says():
             (torch.ones(4, requires_grad=True)[::2], [2, 2]),
         ]:
             operand = tensor if rank == 0 else tensor.detach().clone()
-            _C.collectives.all_reduce(_groups.resolve(None), operand, "sum", 30.0)
+            _C.collectives.all_reduce(context.groups.resolve(None), operand, "sum", 30.0)
             assert operand.tolist() == total
 
     run_ranks(body, 2)

@@ -7,7 +7,7 @@ from xml.etree import ElementTree
 
 import pytest
 
-from symmem import _runtime
+from symmem._runtime import settling
 from tests.support.ranks import torchrun
 
 pytest_plugins = ["pytester"]
@@ -17,7 +17,7 @@ LEAKS = """
     import pytest, torch, symmem
     from symmem.testing import expect_persistent
 
-    symmem._runtime._SETTLE_SECONDS = 0
+    symmem._runtime.settling.SECONDS = 0
     CACHE = []
 
     @pytest.fixture(scope="session")
@@ -91,7 +91,7 @@ LEAKS = """
 
 @pytest.fixture(autouse=True)
 def _tidy(monkeypatch):
-    monkeypatch.setattr(_runtime, "_SETTLE_SECONDS", _runtime._SETTLE_SECONDS)
+    monkeypatch.setattr(settling, "SECONDS", settling.SECONDS)
     monkeypatch.setenv("PYTHONPATH", os.pathsep.join(map(os.path.abspath, sys.path)))
     yield
     # What an inner run leaked on purpose must not reach this process's other tests.
@@ -192,7 +192,7 @@ def test_markers(pytester):
     pytester.makepyfile("""
         import pytest, torch, symmem
 
-        symmem._runtime._SETTLE_SECONDS = 0
+        symmem._runtime.settling.SECONDS = 0
         CACHE = []
 
         def helper(size):

@@ -6,7 +6,7 @@ import os
 import tempfile
 import time
 
-from symmem import _machine
+from symmem._base import machine
 
 from . import arguments, faults, operations
 
@@ -32,7 +32,7 @@ def soak_faults(options):
             if "symmem" in name
         }
 
-    files_before, pages_before = files(), _machine.shared_memory_in_use()
+    files_before, pages_before = files(), machine.shared_memory_in_use()
     answers = collections.defaultdict(list)
     for seed in range(options.seed, options.seed + options.faults):
         fault, outcomes = faults.trial(seed, TIMEOUT)
@@ -43,7 +43,7 @@ def soak_faults(options):
         print(
             f"  {fault}: {len(times)} survivors raised {answer}, the last after {max(times):.2f} s"
         )
-    grown = _machine.shared_memory_in_use() - pages_before
+    grown = machine.shared_memory_in_use() - pages_before
     print(f"  the kernel's shared memory changed by {grown / 1024:+.0f} KiB")
     assert files() <= files_before
     assert max(map(max, answers.values())) < 2 * TIMEOUT + 2

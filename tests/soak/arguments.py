@@ -105,7 +105,7 @@ def public_calls(handles):
 def rank_main(rank, count, seed):
     warnings.simplefilter("ignore")
     logging.disable()
-    symmem._runtime._SETTLE_SECONDS = 0
+    symmem._runtime.settling.SECONDS = 0
     generator = random.Random(seed)
     kept = []
     pool = values(kept)
@@ -130,7 +130,7 @@ def rank_main(rank, count, seed):
             for name in keywords.keys() & {
                 "timeout_ms",
                 "timeout",
-            }:  # A real timeout would spoil the group.
+            }:  # A real timeout would poison the group.
                 keywords[name] = generator.choice([-1, "soon", Hostile(), [], 1 << 200])
         try:
             result = call(*arguments, **keywords)

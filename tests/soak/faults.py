@@ -13,9 +13,8 @@ import torch.distributed as dist
 
 import symmem
 from symmem.testing import RankError, run_ranks
-
-from ..support import kernel
-from ..support.ranks import launcher_store
+from tests.support import kernel
+from tests.support.ranks import launcher_store
 
 FAULTS = [signal.SIGKILL, signal.SIGSTOP, signal.SIGINT]
 ANSWERS = (symmem.PeerLostError, symmem.PeerTimeoutError, symmem.StaleHandleError)

@@ -6,10 +6,9 @@ import threading
 
 import symmem
 from symmem.testing import assert_all_freed, run_ranks
-
-from ..contract import Backend
-from ..contract.model import Program
-from ..support import kernel
+from tests.backends.contract import Backend
+from tests.backends.contract.model import Program
+from tests.support import kernel
 
 
 class ThreadedProgram(Program):

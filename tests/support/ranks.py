@@ -8,12 +8,12 @@ import time
 
 import torch.distributed as dist
 
-from symmem import _machine
+from symmem._base import machine
 
 
 def pretend_host(name):
     """Makes this process report another kernel, as one on a second machine would."""
-    _machine.host_identity = lambda: f"host {name}"
+    machine.host_identity = lambda: f"host {name}"
 
 
 def die():

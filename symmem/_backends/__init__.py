@@ -1,0 +1,1 @@
+"""Starts the back ends: ``host`` for the CPU, and ``nvshmem`` for CUDA."""

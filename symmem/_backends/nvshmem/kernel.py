@@ -1,0 +1,82 @@
+"""Compiles the signal kernel with NVRTC, which comes with torch, so that nvcc is never needed."""
+
+import contextlib
+import ctypes
+import functools
+from collections.abc import Sequence
+from pathlib import Path
+
+from ..._base import _C
+from ..._base.errors import BackendUnavailableError
+
+# The kernel uses memory ordering and __nanosleep, which came with Volta.
+_OLDEST_CAPABILITY = 70
+
+
+@functools.cache
+def image(nvrtc: Path, capability: int) -> bytes:
+    """Machine code for the GPU or, if it is newer than this NVRTC, PTX for its driver to finish."""
+    compiler = _Compiler(nvrtc)
+    known = [each for each in compiler.capabilities() if _OLDEST_CAPABILITY <= each <= capability]
+    if not known:
+        raise BackendUnavailableError(
+            f"the GPU (sm_{capability}) is too old for the signal kernel, or for {nvrtc.name}"
+        )
+    if capability in known:
+        return compiler.compile(f"sm_{capability}", "CUBIN")
+    return compiler.compile(f"compute_{max(known)}", "PTX")
+
+
+def _strings(texts: Sequence[str]) -> "ctypes.Array[ctypes.c_char_p]":
+    return (ctypes.c_char_p * len(texts))(*(text.encode() for text in texts))
+
+
+class _Compiler:
+    def __init__(self, path: Path) -> None:
+        # NVRTC opens this by its bare name, which the loader may not find inside a wheel.
+        for builtins in path.parent.glob("libnvrtc-builtins.so.*"):
+            with contextlib.suppress(OSError):
+                ctypes.CDLL(str(builtins))
+        try:
+            self._library = ctypes.CDLL(str(path))
+        except OSError as error:
+            raise BackendUnavailableError(f"cannot load {error}") from None
+
+    def _call(self, name: str, *arguments: object) -> None:
+        if result := self._library[f"nvrtc{name}"](*arguments):
+            raise BackendUnavailableError(f"nvrtc{name} failed with error {result}")
+
+    def capabilities(self) -> list[int]:
+        count = ctypes.c_int()
+        self._call("GetNumSupportedArchs", ctypes.byref(count))
+        capabilities = (ctypes.c_int * count.value)()
+        self._call("GetSupportedArchs", capabilities)
+        return list(capabilities)
+
+    def _read(self, program: ctypes.c_void_p, what: str) -> bytes:
+        size = ctypes.c_size_t()
+        self._call(f"Get{what}Size", program, ctypes.byref(size))
+        buffer = ctypes.create_string_buffer(size.value)
+        self._call(f"Get{what}", program, buffer)
+        return buffer.raw
+
+    def compile(self, architecture: str, product: str) -> bytes:
+        (name, text), *headers = _C.nvshmem.kernel_sources()
+        names, texts = zip(*headers, strict=True)
+        options = [f"--gpu-architecture={architecture}", "--std=c++17", "-default-device"]
+        program = ctypes.c_void_p()
+        self._call(
+            "CreateProgram",
+            *(ctypes.byref(program), text.encode(), name.encode()),
+            *(len(headers), _strings(texts), _strings(names)),
+        )
+        try:
+            self._call("CompileProgram", program, len(options), _strings(options))
+            return self._read(program, product)
+        except BackendUnavailableError as error:
+            log = self._read(program, "ProgramLog").rstrip(b"\0").decode(errors="replace")
+            raise BackendUnavailableError(
+                f"cannot compile the signal kernel for {architecture}: {error}\n{log}"
+            ) from None
+        finally:
+            self._call("DestroyProgram", ctypes.byref(program))

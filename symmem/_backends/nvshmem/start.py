@@ -1,0 +1,227 @@
+"""Starts NVSHMEM over torch.distributed, in rounds, so that a failure anywhere is raised by all."""
+
+import collections
+import functools
+import json
+import secrets
+import threading
+import weakref
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, replace
+
+import torch
+import torch.distributed as dist
+
+from ..._base import _C, cuda, devices
+from ..._base.errors import BackendUnavailableError, SymmemError
+from ..._base.settings import DEFAULT_TIMEOUT, Settings
+from ..._bootstrap import consensus
+from ..._bootstrap.topology import Topology
+from . import kernel, libraries, options
+from .backend import NvshmemBackend
+
+_CALL = "symmem's NVSHMEM set-up"
+
+# What nvshmemx_init_status returns. Anything higher means that it is running.
+_NOT_STARTED, _HALF_STARTED = 0, 1
+
+
+@dataclass(frozen=True)
+class _Unended:
+    """A session that still holds NVSHMEM.
+
+    Ending one is collective. If the heap had to be closed locally, the next start does it.
+    """
+
+    name: str
+    session: _C.nvshmem.Session
+
+
+@dataclass(frozen=True)
+class _Hello:
+    card: str
+    release: str
+    options: str
+    #: "not running", "running", or the name of the session that was left running.
+    state: str
+
+
+class Launcher:
+    """Starts NVSHMEM, of which a process has at most one, and remembers what it started."""
+
+    def __init__(self) -> None:
+        #: Set while the CUDA heap is open.
+        self.running: NvshmemBackend | None = None
+        self.unended: _Unended | None = None
+        self._lock = threading.RLock()
+
+    def start(
+        self,
+        device: torch.device,
+        settings: Settings,
+        world: Topology,
+        heap_of: Callable[[torch.device], _C.Heap],
+        timeout: float,
+    ) -> NvshmemBackend:
+        """Collective over the world, unless another thread has started it meanwhile."""
+        with self._lock:
+            if self.running is None:
+                self.running = _Start(self, device, settings, world, timeout).run(heap_of)
+            return self.running
+
+    def heap_closed(self, *, together: bool) -> None:
+        self.running = None
+        if together:
+            self.unended = None
+
+
+class _Start:
+    """One attempt. Each method below ``run`` is one rank's part of one round."""
+
+    def __init__(
+        self,
+        launcher: Launcher,
+        device: torch.device,
+        settings: Settings,
+        world: Topology,
+        timeout: float,
+    ) -> None:
+        self._launcher = launcher
+        self._asked = device
+        self._settings = settings
+        self._timeout = timeout
+        self._topology = world
+        self._world = world.group
+        self._session: _C.nvshmem.Session
+
+    def _round(self, step: consensus.Step) -> list[bytes]:
+        return consensus.gather(self._world, _CALL, step, self._timeout)
+
+    def run(self, heap_of: Callable[[torch.device], _C.Heap]) -> NvshmemBackend:
+        hellos = [_Hello(**json.loads(hello)) for hello in self._round(self._hello)]
+        self._check_alike(hellos)
+        if self._launcher.unended:
+            self._launcher.unended.session.end()
+            self._launcher.unended = None
+        proposals = self._round(lambda: self._prepare(hellos))
+        name, _, unique_id = proposals[0].partition(b" ")
+        self._round(lambda: self._join(name.decode(), unique_id))
+        networked = any(self._round(self._take_workspace))
+        heap = heap_of(self._device)
+        try:
+            self._round(lambda: self._open(heap, networked=networked))
+        except BaseException:
+            heap.close(False)
+            raise
+        process_group = dist.group.WORLD
+        return NvshmemBackend(
+            self._device.index,
+            heap,
+            self._session,
+            self._session.workspace(heap),
+            self._settings.timeout or DEFAULT_TIMEOUT,
+            self._options.teams,
+            None if process_group is None else weakref.ref(process_group),
+        )
+
+    def _hello(self) -> bytes:
+        """Everything that can be found out without entering NVSHMEM."""
+        self._settings = self._settings.or_environment()
+        self._device = devices.for_allocating(self._asked)
+        if cuda.is_capturing():
+            raise SymmemError("symmem cannot start while a CUDA graph is being captured")
+        cuda.hold_context(self._device.index)
+        self._facts = _C.nvshmem.DeviceFacts(self._device.index)
+        self._library = libraries.load_nvshmem()
+        self._image = kernel.image(libraries.find_nvrtc().path, self._facts.capability)
+        native = self._library.native
+        if native.status == _HALF_STARTED:
+            raise BackendUnavailableError(
+                "an earlier start of NVSHMEM in this process could not set up the GPU, and cannot "
+                "be undone; restart the process"
+            )
+        if native.status == _NOT_STARTED:
+            options.ask_for_teams(native.version)
+            state = "not running"
+        else:
+            state = (
+                f"left running by symmem ({self._launcher.unended.name})"
+                if self._launcher.unended
+                else "running"
+            )
+            self._check_place(*native.place)
+        self._options = options.Options.from_environment(native.version)
+        card = f"{self._topology.leaders[self._world.rank]}/{self._facts.bus}"
+        hello = _Hello(card, self._library.version, str(self._options), state)
+        return json.dumps(asdict(hello)).encode()
+
+    def _check_place(self, pe: int, pes: int) -> None:
+        # Any order of the same ranks can end a session that was left running.
+        if pes == self._world.size and (pe == self._world.rank or self._launcher.unended):
+            return
+        by = (
+            "symmem, for an earlier world,"
+            if self._launcher.unended
+            else "another library in this process"
+        )
+        raise BackendUnavailableError(
+            f"{by} has started NVSHMEM as rank {pe} of {pes}, but this is rank "
+            f"{self._world.rank} of {self._world.size}, and a process has only one NVSHMEM. "
+            + (
+                "Restart the process."
+                if self._launcher.unended
+                else "It can be shared only over the world."
+            )
+        )
+
+    def _check_alike(self, hellos: list[_Hello]) -> None:
+        """All ranks reach the same result, since they read the same records."""
+        for what, values in [
+            ("releases", [hello.release for hello in hellos]),
+            ("settings", [hello.options for hello in hellos]),
+            ("states", [hello.state for hello in hellos]),
+        ]:
+            if (other := next((r for r, v in enumerate(values) if v != values[0]), 0)) != 0:
+                raise BackendUnavailableError(
+                    f"NVSHMEM's {what} differ between ranks: {values[0]} on rank 0, "
+                    f"{values[other]} on rank {other}"
+                )
+        counts = sorted(set(collections.Counter(self._topology.leaders).values()))
+        if len(counts) > 1:
+            raise BackendUnavailableError(
+                "NVSHMEM needs the same number of ranks on every host, but these have between "
+                f"{counts[0]} and {counts[-1]}"
+            )
+
+    def _prepare(self, hellos: list[_Hello]) -> bytes:
+        native, chosen = self._library.native, self._options
+        shared = native.status != _NOT_STARTED
+        if shared:
+            self._check_place(*native.place)
+        growth = _C.nvshmem.Growth(
+            granule=chosen.granule,
+            ceiling=chosen.ceiling,
+            ranks_on_card=sum(hello.card == hellos[self._world.rank].card for hello in hellos),
+            fixed=chosen.fixed_size is not None,
+            shared=shared,
+        )
+        self._session = _C.nvshmem.Session(native, self._device.index, self._image, growth)
+        if not shared:
+            self._session.check_room(chosen.granule)  # Starting takes that much.
+        if self._world.rank != 0:
+            return b""
+        return f"{secrets.token_hex(4)} ".encode() + (b"" if shared else native.unique_id())
+
+    def _join(self, name: str, unique_id: bytes) -> None:
+        self._session.join(unique_id, self._world.rank, self._world.size, self._timeout)
+        self._launcher.unended = _Unended(name, self._session)
+        self._session.check_room(_C.nvshmem.WORKSPACE_BYTES)
+
+    def _take_workspace(self) -> bytes:
+        self._session.start(self._world, self._topology.neighbours)
+        return b"" if all(self._session.mapped) else b"networked"
+
+    def _open(self, heap: _C.Heap, *, networked: bool) -> None:
+        chosen = replace(self._settings, strict=True).heap_options(self._facts.memory)
+        stream = functools.partial(cuda.current_stream, self._device.index)
+        self._session.open_heap(heap, chosen, self._world, networked, stream)

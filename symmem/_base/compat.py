@@ -1,0 +1,177 @@
+"""Every private interface of torch and CPython that symmem uses. No other module names one.
+
+Most are declared below, each with its type and its path, and are looked up at their first use. So a
+release that drops one breaks only the feature that needs it, with an error that names the version.
+"""
+
+import inspect
+import pkgutil
+import platform
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
+from types import FrameType, ModuleType
+from typing import TYPE_CHECKING, Annotated, Any
+
+import torch
+import torch.distributed as dist
+
+from .errors import BackendUnavailableError
+
+
+def _unsupported(path: str) -> BackendUnavailableError:
+    return BackendUnavailableError(
+        f"symmem needs {path}, which torch {torch.__version__} on Python "
+        f"{platform.python_version()} does not have. It is written for torch 2.11 to 2.14: use one "
+        "of those, or a newer symmem"
+    )
+
+
+try:  # These two are base classes, so they are needed at import.
+    from torch._C._distributed_c10d import Backend as Backend
+    from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
+except ImportError as error:
+    raise _unsupported(f"{error.name}") from error
+
+_Guard = Callable[[], AbstractContextManager[None]]
+
+# Tensors and storages.
+dlpack_exchange_api: Annotated[object, "torch:Tensor.__dlpack_c_exchange_api__"]
+is_fake: Annotated[Callable[[object], bool], "torch._subclasses.fake_tensor:is_fake"]
+is_view: Annotated[Callable[[torch.Tensor], bool], "torch:Tensor._is_view"]
+tensor_use_count: Annotated[Callable[[torch.Tensor], int], "torch:Tensor._use_count"]
+#: Its methods and properties run no subclass's overrides.
+TensorBase: Annotated[Any, "torch._C:TensorBase"]
+_view_base: Annotated[Any, "torch._C:TensorBase._base"]
+_storage_pointer: Annotated[Any, "torch:UntypedStorage._cdata"]
+_storage_use_count: Annotated[Callable[[int], int], "torch._C:_storage_Use_Count"]
+
+# Modes, autograd and the compiler.
+count_function_modes: Annotated[Callable[[], int], "torch._C:_len_torch_function_stack"]
+default_device_type: Annotated[Callable[[], str], "torch._C:_get_default_device"]
+dispatch_modes: Annotated[
+    Callable[[], list[object]], "torch.utils._python_dispatch:_get_current_dispatch_mode_stack"
+]
+pop_dispatch_mode: Annotated[Callable[[None], object], "torch._C:_pop_torch_dispatch_stack"]
+push_dispatch_mode: Annotated[Callable[[object], None], "torch._C:_push_on_torch_dispatch_stack"]
+without_torch_function: Annotated[_Guard, "torch._C:DisableTorchFunction"]
+without_torch_dispatch: Annotated[_Guard, "torch._C:_DisableTorchDispatch"]
+below_autograd: Annotated[_Guard, "torch._C:_AutoDispatchBelowAutograd"]
+#: The base of the autograd nodes that are written in Python.
+FunctionBase: Annotated[type, "torch._C:_FunctionBase"]
+_set_strategy: Annotated[Any, "torch._C:_dynamo.eval_frame.set_code_exec_strategy"]
+_Strategy: Annotated[Any, "torch._C:_dynamo.eval_frame._FrameExecStrategy"]
+_skip: Annotated[Any, "torch._C:_dynamo.eval_frame._FrameAction.SKIP"]
+
+# CUDA. Only a build of torch for CUDA has the second.
+cuda_is_in_bad_fork: Annotated[Callable[[], bool], "torch.cuda:_is_in_bad_fork"]
+cuda_raw_stream: Annotated[Callable[[int], int], "torch._C:_cuda_getCurrentRawStream"]
+
+# Process groups.
+_c10d: Annotated[ModuleType, "torch.distributed.distributed_c10d"]
+group_named: Annotated[
+    Callable[[str], dist.ProcessGroup], "torch._C._distributed_c10d:_resolve_process_group"
+]
+store_of: Annotated[
+    Callable[[dist.ProcessGroup], dist.Store],
+    "torch.distributed.distributed_c10d:_get_process_group_store",
+]
+set_default_backend: Annotated[Any, "torch.distributed:ProcessGroup._set_default_backend"]
+register_backend: Annotated[Any, "torch.distributed:ProcessGroup._register_backend"]
+AllgatherOptions: Annotated[Callable[[], object], "torch._C._distributed_c10d:AllgatherOptions"]
+source_rank: Annotated[Callable[[dist.Work], int], "torch.distributed:Work._source_rank"]
+set_unwrap_function: Annotated[Any, "torch.futures:Future._set_unwrap_func"]
+count_unwaited_works: Annotated[
+    Callable[[], int], "torch._C._distributed_c10d:_get_work_registry_size"
+]
+works_are_registered: Annotated[
+    Callable[[], bool], "torch._C._distributed_c10d:_allow_inflight_collective_as_graph_input"
+]
+register_work: Annotated[
+    Callable[[torch.Tensor, dist.Work], None], "torch._C._distributed_c10d:_register_work"
+]
+
+# torch's own symmetric memory.
+_symmetric_memory: Annotated[ModuleType, "torch.distributed._symmetric_memory"]
+SymmetricMemory: Annotated[Any, "torch._C._distributed_c10d:_SymmetricMemory"]
+symmetric_backend: Annotated[
+    Callable[[torch.device], str | None], "torch.distributed._symmetric_memory:get_backend"
+]
+
+# CPython.
+frames_by_thread: Annotated[Callable[[], dict[int, FrameType]], "sys:_current_frames"]
+
+_this = sys.modules[__name__]
+#: The path of each name above.
+PATHS = {name: hint.__metadata__[0] for name, hint in inspect.get_annotations(_this).items()}
+
+
+def _look_up(path: str) -> Any:
+    try:
+        return pkgutil.resolve_name(path)
+    except (ImportError, AttributeError) as error:
+        raise _unsupported(path.replace(":", ".")) from error
+
+
+def _member(module: ModuleType, name: str) -> Any:
+    """For a variable that torch may rebind, and that must therefore be read each time."""
+    try:
+        return getattr(module, name)
+    except AttributeError as error:
+        raise _unsupported(f"{module.__name__}.{name}") from error
+
+
+if not TYPE_CHECKING:  # Or mypy would accept any name.
+
+    def __getattr__(name: str) -> Any:
+        if name not in PATHS:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        found = globals()[name] = _look_up(PATHS[name])
+        return found
+
+
+def storage_use_count(storage: torch.UntypedStorage) -> int:
+    """How many tensors and storage objects refer to the storage."""
+    return int(_this._storage_use_count(_this._storage_pointer.__get__(storage)))
+
+
+def view_base(tensor: torch.Tensor) -> object:
+    """``tensor._base``, without running a subclass's code."""
+    return _this._view_base.__get__(tensor)
+
+
+def saved_tensor_attributes(node: object) -> Iterator[str]:
+    """The attributes that show an autograd node's saved tensors without unpacking them."""
+    return (name for name in dir(type(node)) if name.startswith("_raw_saved_"))
+
+
+def hide_from_compiler(*functions: Callable[..., object]) -> None:
+    """Has ``torch.compile`` run these, and what they call, as they are. It imports no compiler."""
+    for function in functions:
+        _this._set_strategy(function.__code__, _this._Strategy(_this._skip, _this._skip))
+
+
+def live_process_groups() -> dict[dist.ProcessGroup, object]:
+    """The process groups of this rank that have not been destroyed, as the keys of a dict."""
+    return _member(_this._c10d, "_world").pg_map  # type: ignore[no-any-return]
+
+
+def symmetric_workspaces() -> list[torch.Tensor]:
+    """The tensors that ``get_symm_mem_workspace`` keeps, one for each group."""
+    by_group = _member(_this._symmetric_memory, "_group_name_to_workspace_tensor")
+    return [tensor for tensor in by_group.values() if tensor is not None]
+
+
+def backends_being_created() -> dict[str, str]:
+    """Inside ``init_process_group`` or ``new_group``: the backend asked for on each device.
+
+    No interface tells a backend about the others in its group: torch has them only in a
+    ``BackendConfig`` on the stack. If none is found there, the result is empty.
+    """
+    frame = inspect.currentframe()
+    while frame := frame and frame.f_back:
+        if frame.f_globals.get("__name__") == dist.BackendConfig.__module__:
+            for value in frame.f_locals.values():
+                if isinstance(value, dist.BackendConfig):
+                    return dict(value.get_device_backend_map())
+    return {}

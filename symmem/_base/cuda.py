@@ -1,0 +1,55 @@
+"""Everything that symmem asks torch about CUDA."""
+
+import torch
+
+from . import compat
+from .errors import BackendUnavailableError
+
+#: DLPack's number for the kind of device on which the CUDA heap's tensors appear.
+DLPACK_DEVICE_TYPE = 2
+
+
+def cuda_major() -> int | None:
+    """The CUDA that torch was built for, if any."""
+    return int(torch.version.cuda.partition(".")[0]) if torch.version.cuda else None
+
+
+def problem() -> str | None:
+    """Why torch cannot use a GPU in this process."""
+    if cuda_major() is None:
+        return f"torch {torch.__version__} was built without CUDA"
+    if compat.cuda_is_in_bad_fork():
+        return "CUDA cannot be used in a process that was forked after it had started"
+    if not torch.cuda.is_available():
+        return "torch finds no GPU: there is no NVIDIA driver, or no device is visible"
+    return None
+
+
+def device_count() -> int:
+    return torch.cuda.device_count()
+
+
+def current_device() -> int:
+    """This also starts torch's own CUDA state, which its tensors need."""
+    return torch.cuda.current_device()
+
+
+def hold_context(index: int) -> None:
+    """Makes torch open the device, so that its context outlasts symmem's use of it."""
+    try:
+        torch.cuda.mem_get_info(index)
+    except RuntimeError as error:
+        raise BackendUnavailableError(f"torch cannot open cuda:{index}: {error}") from None
+
+
+def current_stream(index: int) -> int:
+    return compat.cuda_raw_stream(index)
+
+
+def is_capturing() -> bool:
+    """Of the current stream, before symmem has a device of its own to ask."""
+    return torch.cuda.is_current_stream_capturing()
+
+
+def is_on(tensor: torch.Tensor, index: int) -> bool:
+    return tensor.is_cuda and tensor.get_device() == index

@@ -1,0 +1,35 @@
+"""Loads ``symmem._C`` and hands it what it needs from Python. It imports nothing by itself."""
+
+import contextlib
+import os
+import sys
+
+import torch
+
+from .. import _C
+from . import compat, errors, raw
+
+__all__ = ["PACKAGE", "_C"]
+
+#: The folder of symmem's own code, with a trailing slash.
+PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+
+# Where the extension has not been built, Python imports _C/, its type stubs, as an empty package.
+if getattr(_C, "__file__", None) is None:
+    raise ImportError(
+        f"symmem was imported from {PACKAGE}, where its extension, symmem._C, has not been built "
+        f"for Python {sys.version_info.major}.{sys.version_info.minor}. If that is a clone, Python "
+        "has found it before any installed copy: run from another folder, or build it in place "
+        "with `pip install -e .`",
+        name="symmem._C",
+    )
+
+_C.load_error_types(errors)
+_C.load_torch_api(compat.dlpack_exchange_api, torch.Tensor, raw.overwrite)
+_C.set_library_paths(
+    [
+        os.fsencode(path)
+        for path in (PACKAGE, os.path.dirname(torch.__file__) + os.sep, contextlib.__file__)
+    ],
+    [os.fsencode(f"{PACKAGE}_cli{os.sep}demo.py")],  # It plays the user.
+)

@@ -1,0 +1,28 @@
+"""For the Python parts of a collective call: a failure on one rank is raised on all."""
+
+from collections.abc import Callable
+from typing import NoReturn
+
+from .._base import _C
+from .._base.errors import BackendUnavailableError, SymmemError
+
+Step = Callable[[], bytes | None]
+
+
+def refuse(group: _C.Group, name: str, error: Exception, timeout: float) -> NoReturn:
+    """Takes this rank's place in the collective ``name``, so that all ranks raise."""
+    try:
+        group.refuse(name, error, timeout)
+    except (SymmemError, TypeError) as agreed:
+        raise agreed.with_traceback(None) from None
+
+
+def gather(group: _C.Group, name: str, step: Step, timeout: float) -> list[bytes]:
+    """Runs ``step`` and returns every rank's result; if it fails anywhere, all ranks raise."""
+    try:
+        payload = step()
+    except OSError as error:
+        refuse(group, name, BackendUnavailableError(str(error)), timeout)
+    except (SymmemError, TypeError) as error:
+        refuse(group, name, error, timeout)
+    return group.gather(name, payload or b"", timeout)

@@ -1,0 +1,62 @@
+"""Who is where: what a group's bootstrap found out, and this process among its neighbours."""
+
+import threading
+import weakref
+from dataclasses import dataclass, field
+
+from .._base import _C
+
+
+@dataclass(eq=False)
+class Topology:
+    """A native group, with the hosts of its ranks."""
+
+    group: _C.Group
+    world_ranks: list[int]
+    #: For each rank, the lowest rank on its host. Empty if the bootstrap was cut short.
+    leaders: list[int] = field(default_factory=list)
+    #: The other ranks on this host.
+    neighbours: dict[int, _C.Peer] = field(default_factory=dict)
+    #: Whether ``group`` runs over shared memory, and can therefore share CPU tensors.
+    on_one_host: bool = False
+
+    @staticmethod
+    def solo(world_rank: int = 0) -> "Topology":
+        return Topology(_C.Group.solo(world_rank), [world_rank], [0], on_one_host=True)
+
+    def dead_ranks(self) -> list[int]:
+        return [rank for rank, peer in self.neighbours.items() if peer.dead]
+
+    def close(self) -> None:
+        self.neighbours = {}
+        self.group.close()
+
+
+class Neighbourhood:
+    """This process on its host: its endpoint, and the topologies through which it watches peers."""
+
+    def __init__(self) -> None:
+        self._lock = threading.RLock()
+        self._endpoint: _C.Endpoint | None = None
+        self._topologies: weakref.WeakValueDictionary[int, Topology] = weakref.WeakValueDictionary()
+
+    def endpoint(self) -> _C.Endpoint:
+        """Made at its first use, since it takes descriptors."""
+        with self._lock:
+            if self._endpoint is None:
+                self._endpoint = _C.Endpoint()
+            return self._endpoint
+
+    def drop_endpoint(self) -> None:
+        """Peers see this process as gone once the heap and the groups have let go of it too."""
+        self._endpoint = None
+
+    def watch(self, topology: Topology) -> Topology:
+        """Has ``dead_in_world`` consult ``topology`` for as long as that lives."""
+        self._topologies[id(topology)] = topology
+        return topology
+
+    def dead_in_world(self) -> set[int]:
+        """The ranks of the world that any open topology knows to have ended."""
+        topologies = filter(None, (reference() for reference in self._topologies.valuerefs()))
+        return {each.world_ranks[rank] for each in topologies for rank in each.dead_ranks()}

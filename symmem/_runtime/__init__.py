@@ -1,0 +1,1 @@
+"""The state of symmem in this process. ``context.Context`` owns all of it."""

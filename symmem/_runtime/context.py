@@ -1,0 +1,204 @@
+"""The one object that owns symmem's state in this process, from the import to the exit."""
+
+import atexit
+import contextlib
+import dataclasses
+import os
+import threading
+import weakref
+from typing import Protocol, TypeVar, cast
+
+import torch
+
+from .._backends import host
+from .._backends.nvshmem.start import Launcher
+from .._base import _C, devices
+from .._base.errors import InUseError, PeerLostError, SymmemError
+from .._base.settings import Settings
+from .._bootstrap import consensus
+from .._bootstrap.topology import Neighbourhood
+from . import accounting
+from .groups import Groups
+from .heaps import Heaps
+from .settling import settle
+
+
+class Observer(Protocol):
+    """Is told about the uses of tensors that torch's dispatcher does not see."""
+
+    def note_use(self, *used: torch.Tensor | int) -> None:
+        """Called once after each operation, with its operands. An integer is an allocation's id."""
+
+
+class Service:
+    """State that a higher layer keeps for the whole process: see ``Context.service``.
+
+    Making one must do nothing but set attributes, since two threads may both make the first.
+    """
+
+    def finalize(self) -> None:
+        """``symmem.finalize()`` is about to close the heaps: give up groups and workspaces."""
+
+    def at_exit(self) -> None:
+        """The interpreter is exiting, and still whole."""
+
+    def disown(self) -> None:
+        """Called in a forked child, on the parent's instance. Its locks may be held for ever."""
+
+
+S = TypeVar("S", bound=Service)
+
+
+class Context:
+    """Heaps, groups, observers and services. A forked child starts with new ones."""
+
+    def __init__(self) -> None:
+        #: What this process inherited. It is kept so that none of its destructors runs here.
+        self._inherited: list[object] = []
+        self._start(forked=False)
+
+    def _start(self, *, forked: bool) -> None:
+        self.neighbourhood = Neighbourhood()
+        self.heaps = Heaps(self.neighbourhood)
+        self.groups = Groups(self.neighbourhood, self.heaps, forked=forked)
+        self.nvshmem = Launcher()
+        #: The live ``symmem.MemPool`` objects by id, for reports.
+        self.pools: weakref.WeakValueDictionary[int, object] = weakref.WeakValueDictionary()
+        #: Replaced rather than changed, so that any thread can read it. Hot paths test it before
+        #: they call ``note_use``.
+        self.observers: tuple[Observer, ...] = ()
+        self._observers_lock = threading.RLock()
+        self._services: dict[type[Service], Service] = {}
+
+    def __reduce__(self) -> str:
+        return "context"  # A function that is sent to another process means that process's.
+
+    def service(self, kind: type[S]) -> S:
+        """This process's one instance of ``kind``, made at its first use."""
+        return cast(S, self._services.get(kind) or self._services.setdefault(kind, kind()))
+
+    def add_observer(self, observer: Observer) -> None:
+        with self._observers_lock:
+            self.observers += (observer,)
+
+    def remove_observer(self, observer: Observer) -> None:
+        with self._observers_lock:
+            self.observers = tuple(each for each in self.observers if each is not observer)
+
+    def note_use(self, *used: torch.Tensor | int) -> None:
+        for observer in self.observers:
+            observer.note_use(*used)
+
+    def open_heap(self, device: torch.device, settings: Settings) -> _C.Heap:
+        """Opens the device's heap, or checks that it has these settings. Collective on CUDA."""
+        if device.type == "cpu":
+            return self.heaps.open_cpu(settings)
+        settings = dataclasses.replace(settings, strict=None)  # A GPU's rules are always strict.
+        if (gpu := self.nvshmem.running) is None:
+            timeout = settings.timeout or self.heaps.timeout()
+            world = self.groups.topology_of(None, timeout)
+            gpu = self.nvshmem.start(device, settings, world, self.heaps.of, timeout)
+        gpu.check_device(device)
+        settings.check_unchanged(gpu.heap)
+        return gpu.heap
+
+    def prepare_to_allocate(self, device: object) -> tuple[_C.Heap, _C.Group | None]:
+        """The open heap, and the world if allocation is collective. On CUDA, so is this call."""
+        try:
+            asked = devices.or_default(device)
+        except (SymmemError, TypeError) as error:
+            # Whichever device was meant, the peers may be waiting for this rank's vote.
+            if any(heap.options and heap.options.collective for heap in self.heaps.matching()):
+                consensus.refuse(self.groups.resolve(None), "empty", error, self.heaps.timeout())
+            raise
+        if asked.type == "cpu":
+            heap = self.heaps.open_cpu(Settings())
+            options = heap.options
+            return heap, self.groups.resolve(None) if options and options.collective else None
+        if self.nvshmem.running is None:
+            self.open_heap(asked, Settings())
+        gpu, world = self.nvshmem.running, self.groups.resolve(None)
+        assert gpu is not None
+        gpu.admit(world, "empty", asked)
+        return gpu.heap, world
+
+    def rendezvous(self, address: int, offset: int, group: _C.Group) -> _C.Handle | None:
+        """``None``, without communicating, if no allocation is at ``address``."""
+        if gpu := self.nvshmem.running:
+            gpu.before_rendezvous(address, group)
+        return _C.rendezvous(address, offset, group)
+
+    def collect(self, device: devices.DeviceLike, timeout: float) -> None:
+        """Collective over the world."""
+        world = self.groups.resolve(None)
+        cpu = self.heaps.of(devices.CPU)
+        try:
+            # Each rank opens its CPU heap when it likes, so that heap takes part even while closed.
+            heaps = [heap for heap in self.heaps.matching(device) if heap is cpu or heap.options]
+        except (SymmemError, TypeError) as error:
+            consensus.refuse(world, "collect", error, timeout)
+        for heap in heaps:
+            if (gpu := self.nvshmem.running) and heap is gpu.heap:
+                gpu.admit(world, "collect")
+            heap.collect(world, timeout)
+
+    def finalize(self) -> None:
+        """Closes every heap and group, as ``symmem.finalize`` describes."""
+        settle(lambda: accounting.count_active(self.heaps.matching()) == 0)
+        held = accounting.describe(accounting.active(self.heaps.matching()))
+        timeout = self.heaps.timeout()
+        world, reports = self._reports_of_all(held, timeout) or (None, {"this rank": held})
+        if any(reports.values()):
+            listing = "".join(f"\n{who}:\n{report}" for who, report in reports.items() if report)
+            raise InUseError(f"cannot finalize while symmetric tensors are active:{listing}")
+
+        for service in list(self._services.values()):
+            service.finalize()
+        for heap in self.heaps.matching():
+            options = heap.options
+            together = False
+            if world and options and options.collective and not heap.bound_elsewhere(world):
+                try:
+                    heap.collect(world, timeout)
+                    together = True
+                except PeerLostError:
+                    world = None
+            self.heaps.close(heap, together=together)
+            if (gpu := self.nvshmem.running) and heap is gpu.heap:
+                self.nvshmem.heap_closed(together=together)
+        self.groups.close_all()
+        self.neighbourhood.drop_endpoint()
+
+    def _reports_of_all(self, own: str, timeout: float) -> tuple[_C.Group, dict[str, str]] | None:
+        """The world and each rank's report, unless the world can no longer act together."""
+        try:
+            if self.groups.any_rank_is_dead() or (world := self.groups.resolve(None)).poisoned:
+                return None
+            if (gpu := self.nvshmem.running) and not gpu.heap.bound_elsewhere(world):
+                gpu.admit(world, "finalize")
+            gathered = world.gather("finalize", own.encode(), timeout)
+        except PeerLostError:
+            return None
+        return world, {f"rank {rank}": report.decode() for rank, report in enumerate(gathered)}
+
+    def after_fork(self) -> None:
+        """In the child. The native objects that it inherited know so, and ignore it."""
+        host.heap_closed()
+        self.groups.disown()
+        for service in self._services.values():
+            service.disown()
+        self._inherited += [self.groups, self.nvshmem, self._services]
+        self.neighbourhood.drop_endpoint()
+        self._start(forked=True)
+
+    def at_exit(self) -> None:
+        """Every service gets its call, oldest first, even if an earlier one raises."""
+        with contextlib.ExitStack() as calls:
+            for service in reversed(list(self._services.values())):
+                calls.callback(service.at_exit)
+
+
+context = Context()
+_C.set_default_timeout(lambda: context.heaps.timeout())
+os.register_at_fork(after_in_child=context.after_fork)
+atexit.register(context.at_exit)

@@ -1,0 +1,1 @@
+"""symmem inside torch: the ``"symmem"`` process group, and the bridge that ``install`` loads."""

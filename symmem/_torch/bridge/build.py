@@ -1,0 +1,224 @@
+"""Compiles csrc/torch against the installed torch, once, into a cache that many ranks share.
+
+A library appears in the cache by an atomic rename and ends in its own checksum, so it is whole or
+it is not used. The lock only saves work: builds that overlap in spite of it do no harm.
+"""
+
+import contextlib
+import fcntl
+import hashlib
+import os
+import re
+import shlex
+import shutil
+import socket
+import subprocess
+import sys
+import sysconfig
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+
+from ..._base.errors import BackendUnavailableError
+
+_TORCH = Path(torch.__file__).parent
+_TORCH_HEADER = _TORCH / "include/torch/csrc/distributed/c10d/symm_mem/SymmetricMemory.hpp"
+_FLAGS = ["-std=c++20", "-O1", "-DNDEBUG", "-fPIC", "-fvisibility=hidden", "-shared", "-s", "-w"]
+_CHECKSUM_BYTES = hashlib.sha256().digest_size
+_LINES_OF_COMPILER_OUTPUT = 30
+
+#: The folders of csrc/ that the bridge is made from.
+SOURCE_FOLDERS = ("capi", "torch")
+
+#: How long to wait for another process's build, which may be stopped, before starting one's own.
+PATIENCE_SECONDS = 300.0
+
+
+def library(cache: Path | None = None, *, force: bool = False) -> Path:
+    """The bridge for this torch, which is compiled unless the cache has it."""
+    path = (cache or cache_folder()).absolute() / _file_name()
+    if not force and _is_whole(path):
+        return path
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with _build_lock(path):
+            if force or not _is_whole(path):
+                _build(path)
+    except OSError as error:
+        raise BackendUnavailableError(
+            f"cannot write the bridge to its cache, {path.parent}: {error.strerror or error}. Set "
+            "SYMMEM_CACHE_DIR to a writable folder, or to one that `symmem build-bridge` has filled"
+        ) from None
+    return path
+
+
+def cache_folder() -> Path:
+    if chosen := os.environ.get("SYMMEM_CACHE_DIR", "").strip():
+        return Path(os.path.expanduser(chosen))
+    shared = os.environ.get("XDG_CACHE_HOME", "")
+    home = shared if os.path.isabs(shared) else os.path.expanduser("~/.cache")
+    if not os.path.isabs(home):
+        raise BackendUnavailableError(
+            "this user has no home folder to keep the bridge in; set SYMMEM_CACHE_DIR"
+        )
+    return Path(home, "symmem")
+
+
+def sources() -> Path:
+    """A wheel has them in this package, and an editable install in the checkout."""
+    package = Path(__file__).resolve().parent
+    for folder in (package / "csrc", package.parents[2] / "csrc"):
+        if (folder / "torch/allocator.cpp").is_file():
+            return folder
+    raise BackendUnavailableError(f"the bridge's sources are missing from {package}; reinstall")
+
+
+def _file_name() -> str:
+    """Covers all that the library depends on, but no path or compiler: a cache can be shipped."""
+    if not _TORCH_HEADER.is_file():
+        raise BackendUnavailableError(
+            f"the bridge needs torch's C++ headers, but {_TORCH_HEADER} is missing"
+        )
+    build = (torch.version.git_version, torch.version.cuda, torch.version.hip, _flags())
+    digest = hashlib.sha256(repr((build, sysconfig.get_config_var("SOABI"))).encode())
+    ours = [file for name in SOURCE_FOLDERS for file in (sources() / name).rglob("*.[ch]*")]
+    for file in [_TORCH_HEADER, *sorted(ours)]:
+        digest.update(file.read_bytes())
+    version = re.sub(r"[^\w.+]", "_", torch.__version__)
+    return f"bridge-torch{version}-{digest.hexdigest()[:16]}.so"
+
+
+def _flags() -> list[str]:
+    return [*_FLAGS, f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}"]
+
+
+def _is_whole(path: Path) -> bool:
+    """Loading a truncated library would end in SIGBUS."""
+    try:
+        content = path.read_bytes()
+    except OSError:
+        return False
+    return hashlib.sha256(content[:-_CHECKSUM_BYTES]).digest() == content[-_CHECKSUM_BYTES:]
+
+
+def _say(message: str) -> None:
+    with contextlib.suppress(OSError):
+        print(f"symmem: {message}\n", end="", file=sys.stderr, flush=True)
+
+
+def _scratch_prefix(path: Path) -> str:
+    # A file system may keep each host's locks to that host, so hosts leave each other's work alone.
+    return f"{path.stem}.{hashlib.sha256(os.fsencode(socket.gethostname())).hexdigest()[:8]}."
+
+
+@contextlib.contextmanager
+def _build_lock(path: Path) -> Iterator[None]:
+    """The kernel drops the lock of a process that is killed, and its successor clears up."""
+    with path.with_suffix(".lock").open("ab") as lock:
+        if _acquire(lock.fileno()):
+            for abandoned in path.parent.glob(f"{_scratch_prefix(path)}*"):
+                shutil.rmtree(abandoned, ignore_errors=True)
+        yield
+
+
+def _acquire(lock: int) -> bool:
+    deadline = time.monotonic() + PATIENCE_SECONDS
+    while True:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            if time.monotonic() > deadline:
+                return False
+            time.sleep(0.05)
+        except OSError:  # This file system has no locks.
+            return False
+        else:
+            return True
+
+
+def _compiler() -> list[str]:
+    advice = (
+        "Install g++ or set CXX, or run `symmem build-bridge` where there is a compiler and bring "
+        "its cache. The rest of symmem works without the bridge"
+    )
+    if chosen := os.environ.get("CXX", "").strip():
+        with contextlib.suppress(ValueError):
+            command = [chosen] if shutil.which(chosen) else shlex.split(chosen)
+            if shutil.which(command[0]):
+                return command
+        raise BackendUnavailableError(
+            f"the bridge needs a C++20 compiler, but CXX is {chosen!r}, which is not a program. "
+            f"{advice}"
+        )
+    for name in ("c++", "g++", "clang++"):
+        if found := shutil.which(name):
+            return [found]
+    raise BackendUnavailableError(
+        f"the bridge needs a C++20 compiler, but none of c++, g++ and clang++ is on PATH. {advice}"
+    )
+
+
+def include_folders() -> list[Path]:
+    python = Path(sysconfig.get_path("include"))
+    if not (python / "Python.h").is_file():
+        raise BackendUnavailableError(
+            f"the bridge needs Python's headers, but {python} has no Python.h. Install them "
+            "(python3-dev or python3-devel), or bring a cache from `symmem build-bridge`"
+        )
+    return [_TORCH / "include", python, Path(sysconfig.get_path("platinclude"))]
+
+
+def _build(path: Path) -> None:
+    command = [
+        *_compiler(),
+        *_flags(),
+        *(f"-isystem{folder}" for folder in include_folders()),
+        f"-iquote{sources()}",
+        str(sources() / "torch/allocator.cpp"),
+        # No run path: torch has loaded these by the time the bridge is.
+        *(f"-L{_TORCH / 'lib'}", "-ltorch_cpu", "-lc10"),
+    ]
+    scratch = Path(tempfile.mkdtemp(prefix=_scratch_prefix(path), dir=path.parent))
+    try:
+        _say(f"compiling the bridge for torch {torch.__version__}, once, into {path.parent}")
+        output = scratch / path.name
+        command += ["-o", str(output)]
+        # A later torch may come to need more of its own headers than the lean ones give it.
+        if _failure_of([*command, f"-I{sources() / 'torch/lean'}"], scratch) and (
+            failure := _failure_of(command, scratch)
+        ):
+            raise BackendUnavailableError(
+                f"the bridge did not compile against torch {torch.__version__}; it needs a C++20 "
+                f"compiler, which CXX can name:\n$ {shlex.join(command)}\n{failure}"
+            )
+        if not output.is_file():
+            raise BackendUnavailableError(f"{shlex.join(command)} succeeded, but wrote no library")
+        with output.open("r+b") as file:
+            file.write(hashlib.sha256(file.read()).digest())  # The loader ignores what follows.
+            file.flush()
+            os.fsync(file.fileno())
+        output.replace(path)
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
+
+
+def _failure_of(command: list[str], scratch: Path) -> str:
+    """Runs the compiler. Empty if it succeeds."""
+    try:
+        done = subprocess.run(
+            command,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            env={**os.environ, "TMPDIR": str(scratch)},
+            errors="replace",
+        )
+    except OSError as error:
+        raise BackendUnavailableError(f"cannot run the compiler {command[0]}: {error}") from None
+    if done.returncode == 0:
+        return ""
+    lines = done.stdout.splitlines()[:_LINES_OF_COMPILER_OUTPUT]
+    return "\n".join([*lines, f"(exit status {done.returncode})"])

@@ -1,0 +1,39 @@
+"""CPU kernels for ``torch.ops.symm_mem``. Each function has the name of the op that it serves.
+
+They refuse what torch's GPU kernels refuse, so that a program which passes here can run there.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from ...._base import compat
+from . import all_to_all, gathers, one_sided, reductions
+
+KERNELS = {
+    kernel.__name__: kernel
+    for module in (all_to_all, gathers, one_sided, reductions)
+    for kernel in module.KERNELS
+}
+
+# Dropping a Library withdraws its kernels.
+_libraries: list[torch.library.Library] = []
+
+
+def register() -> None:
+    library = torch.library.Library("symm_mem", "IMPL")
+    _libraries.append(library)
+    for name, kernel in KERNELS.items():
+        if hasattr(torch.ops.symm_mem, name):
+            library.impl(name, _opaque(kernel), "CPU")
+
+
+def _opaque(kernel: Callable[..., Any]) -> Callable[..., Any]:
+    """Hides a kernel's steps from autograd, which would find gradients that leave out the peers."""
+
+    def run(*arguments: Any, **keywords: Any) -> Any:
+        with compat.below_autograd():
+            return kernel(*arguments, **keywords)
+
+    return run

@@ -1,0 +1,141 @@
+"""The ops that one rank makes alone. As in NVSHMEM, a ``peer`` is a rank of the world."""
+
+import warnings
+
+import torch
+from torch import Tensor
+
+from .... import ops
+from ...._api.handle import Handle, rendezvous
+from ...._api.tensors import locate
+from ...._base import _C, compat
+from ...._base.errors import InvalidArgumentError
+from ...._runtime.context import context
+from .op_call import OpCall
+
+_PAD_ALIGNMENT = 256
+
+
+def _warn_if_offset(op: str, tensor: Tensor) -> None:
+    if tensor.storage_offset():
+        warnings.warn(
+            f"{op} was given a view that starts inside its storage. symmem uses the same view on "
+            "the peer, but torch's GPU kernel uses the start of the peer's storage.",
+            RuntimeWarning,
+            stacklevel=5,  # Past the kernel, its wrapper and torch's.
+        )
+
+
+def _allocation_of(op: str, tensor: Tensor) -> _C.Snapshot:
+    allocation = locate(tensor)
+    if allocation is None:
+        raise InvalidArgumentError(f"{op}: tensor must be allocated with symm_mem.empty()")
+    if not tensor.is_contiguous():
+        raise InvalidArgumentError(f"{op}: tensor must be contiguous")
+    return allocation
+
+
+def get_remote_tensors(x: Tensor, group_name: str) -> list[Tensor]:
+    _warn_if_offset("get_remote_tensors", x)
+    (handle,) = OpCall("get_remote_tensors", group_name).join(x=x)
+    whole = [handle.buffer_size // x.itemsize]
+    return [
+        handle.get_buffer(rank, whole, x.dtype).as_strided(
+            x.shape, x.stride(), handle.offset // x.itemsize
+        )
+        for rank in range(handle.world_size)
+    ]
+
+
+def nvshmem_put(tensor: Tensor, peer: int) -> None:
+    _allocation_of("nvshmem_put", tensor)
+    _warn_if_offset("nvshmem_put", tensor)
+    ops.put(tensor, rendezvous(tensor), peer)
+
+
+def nvshmem_get(tensor: Tensor, peer: int) -> None:
+    _allocation_of("nvshmem_get", tensor)
+    _warn_if_offset("nvshmem_get", tensor)
+    ops.get(tensor, rendezvous(tensor), peer)
+
+
+def _route(op: str, allocation: _C.Snapshot, peer: int) -> tuple[_C.Handle, int]:
+    """The signal ops name no group and cannot rendezvous, so any earlier rendezvous serves."""
+    context.groups.forget_destroyed()
+    route = _C.bridge.route(allocation.address, peer)
+    if route is None:
+        raise InvalidArgumentError(
+            f"{op}: peer is {peer}, but the tensor allocated at {allocation.site} has had no "
+            "rendezvous in a live group that includes that rank of the world"
+        )
+    return route
+
+
+def _signal_word(op: str, sigpad: Tensor, peer: int) -> tuple[_C.Handle, int, int]:
+    """The handle, the word's offset in its allocation, and the peer's rank in its group."""
+    address = sigpad.data_ptr()
+    # Only data can be located. A pad starts at the first aligned address after its data.
+    longest_pad = max(compat.SymmetricMemory.signal_pad_size, _C.signal_pad_size())
+    aligned = address - address % _PAD_ALIGNMENT
+    probes = range(aligned, max(aligned - longest_pad - 2 * _PAD_ALIGNMENT, 0), -_PAD_ALIGNMENT)
+    allocation = next(filter(None, map(_C.locate, probes)), None)
+    if allocation is None:
+        raise InvalidArgumentError(f"{op}: sigpad must be this rank's signal pad, or symmetric")
+    handle, rank = _route(op, allocation, peer)
+    _C.bridge.check_word(handle, address - allocation.address)
+    return handle, address - allocation.address, rank
+
+
+def nvshmem_put_with_signal(tensor: Tensor, sigpad: Tensor, signal: int, peer: int) -> None:
+    op = "nvshmem_put_with_signal"
+    allocation = _allocation_of(op, tensor)
+    data, receiver = _route(op, allocation, peer)
+    pad, offset, signalled = _signal_word(op, sigpad, peer)
+    if tensor.numel():
+        start = (tensor.data_ptr() - allocation.address) // tensor.itemsize
+        ops.put(tensor, Handle(data), receiver, start)
+    _C.bridge.set_word(pad, offset, signal, signalled)
+
+
+def nvshmem_wait_for_signal(sigpad: Tensor, signal: int, peer: int) -> None:
+    pad, offset, sender = _signal_word("nvshmem_wait_for_signal", sigpad, peer)
+    _C.bridge.await_word(pad, offset, signal, sender)
+
+
+def _fill32(op: str, input: Tensor, offset: int, val: int, count: int) -> Tensor:
+    if input.dim() != 1 or not input.is_contiguous() or input.dtype != torch.uint32:
+        problem = "input must be a flat, contiguous uint32 tensor"
+    elif offset < 0:
+        problem = f"offset must be greater than or equal to 0, not {offset}"
+    elif count <= 0:
+        problem = f"count must be a positive integer, not {count}"
+    elif not 0 <= val < 1 << 32:
+        problem = f"val must be in the range of [0, 4294967295], not {val}"
+    elif offset + count > len(input):
+        problem = (
+            f"offset + count ({offset + count}) exceeded the numel of the input ({len(input)})"
+        )
+    else:
+        input[offset : offset + count].fill_(val)
+        return input
+    raise InvalidArgumentError(f"{op}: {problem}")
+
+
+def memset32_(input: Tensor, offset: int, val: int, count: int) -> Tensor:
+    return _fill32("memset32_", input, offset, val, count)
+
+
+def stream_write_value32_(input: Tensor, offset: int, val: int) -> Tensor:
+    _C.bridge.fence()  # A peer that sees the value sees what was written before it.
+    return _fill32("stream_write_value32_", input, offset, val, 1)
+
+
+KERNELS = (
+    get_remote_tensors,
+    memset32_,
+    nvshmem_get,
+    nvshmem_put,
+    nvshmem_put_with_signal,
+    nvshmem_wait_for_signal,
+    stream_write_value32_,
+)

@@ -1,0 +1,70 @@
+"""Loads the compiled bridge, and has torch choose it."""
+
+import ctypes
+import functools
+import threading
+
+import torch
+
+from ..._api.lifecycle import get_backend
+from ..._base import _C, compat, devices
+from ..._base.devices import DeviceLike
+from ..._base.errors import BackendUnavailableError
+from . import build, hooks
+
+BACKEND = "SYMMEM"
+_TORCH_BACKENDS = ("CUDA", "NCCL", "NVSHMEM")
+
+_lock = threading.Lock()
+
+
+def install(device: DeviceLike) -> None:
+    kind = devices.or_default(device).type
+    with _lock:
+        if compat.symmetric_backend(torch.device(kind)) == BACKEND:
+            return
+        if get_backend(kind) is None:
+            raise BackendUnavailableError(
+                f'cannot install on "{kind}": no back end can run here; `symmem doctor` says why'
+            )
+        choose(kind)
+
+
+def choose(kind: str) -> None:
+    bridge = _load()
+    table = ctypes.c_void_p(_C.bridge.table(hooks))
+    if not bridge.symmem_bridge_register(table, kind.encode()):
+        raise BackendUnavailableError("symmem._C is older or newer than its sources; reinstall")
+    set_backend = compat.SymmetricMemory.set_backend
+    try:
+        set_backend(BACKEND)
+    except RuntimeError:
+        raise BackendUnavailableError(
+            f'torch has already used symmetric memory, so its allocator for "{kind}" stays '
+            f'"{compat.symmetric_backend(torch.device(kind))}"; call symmem.install() for every '
+            "device before the first use of torch.distributed._symmetric_memory"
+        ) from None
+    if kind == "cpu":
+        from . import kernels
+
+        kernels.register()
+    # Unedited code names its GPU backend. That must neither displace symmem nor fail for want of a
+    # GPU; but where torch's own backends serve a GPU, it is still theirs.
+    if kind == "cuda" or torch.cuda.device_count() == 0:
+        for name in _TORCH_BACKENDS:
+            bridge.symmem_bridge_absorb(name.encode())
+
+
+@functools.cache
+def _load() -> ctypes.PyDLL:
+    path = build.library()
+    try:
+        bridge = ctypes.PyDLL(str(path))
+    except OSError as error:
+        raise BackendUnavailableError(
+            f"cannot load the bridge: {error}. If it was built for another system, run `symmem "
+            "build-bridge --force`; if its folder is mounted noexec, set SYMMEM_CACHE_DIR"
+        ) from None
+    bridge.symmem_bridge_register.restype = ctypes.c_bool
+    bridge.symmem_bridge_absorb.restype = None
+    return bridge

@@ -1,0 +1,119 @@
+"""Connects a group's ranks for the backend, apart from the group that ``rendezvous`` uses."""
+
+import collections
+import contextlib
+import secrets
+from dataclasses import dataclass
+
+import torch.distributed as dist
+
+from ..._base import _C, devices
+from ..._base.errors import PeerLostError, SymmemError
+from ..._bootstrap import consensus
+from ..._bootstrap.descriptor_channel import DescriptorChannel
+from ..._bootstrap.topology import Topology
+from ..._runtime.context import context
+from .gloo import Gloo
+from .hosts import Hosts
+from .messages import GlooMessages, Messages, SharedMessages
+from .transport import OneHost, Transport
+
+_SET_UP = "the symmem backend's set-up"
+
+
+@dataclass(frozen=True)
+class Connection:
+    transport: Transport
+    messages: Messages
+    topology: Topology
+
+    def close(self, why: SymmemError) -> None:
+        self.topology.neighbours = {}
+        self.messages.close(why)
+        self.transport.close()
+
+
+def connect(store: dist.Store, rank: int, world_ranks: list[int], timeout: float) -> Connection:
+    """Collective."""
+    with contextlib.ExitStack() as undo:
+        bootstrap = context.groups.bootstrap(
+            dist.PrefixStore("all", store), rank, world_ranks, timeout
+        )
+        topology = bootstrap.connect()
+        undo.callback(topology.close)
+        if topology.on_one_host:
+            messages = SharedMessages(rank, len(world_ranks), _share_rings(topology, timeout))
+            connection = Connection(OneHost(topology.group), messages, topology)
+        else:
+            connection = _connect_hosts(store, topology, world_ranks, timeout)
+        undo.pop_all()
+        return connection
+
+
+def _share_rings(topology: Topology, timeout: float) -> _C.p2p.Engine:
+    """Rank 0 makes the file, and passes it to the others."""
+    rank, size = topology.group.rank, topology.group.size
+    channel = DescriptorChannel(rank)
+    files: list[_C.p2p.File] = []
+    made: list[_C.p2p.Engine] = []
+
+    def introduce() -> bytes:
+        if rank == 0:
+            files.append(_C.p2p.File(size))
+            return secrets.token_hex(16).encode()
+        channel.listen()
+        return channel.address.encode()
+
+    def send() -> None:
+        for other, address in enumerate(addresses if rank == 0 else [], start=1):
+            channel.connect(other, address.decode())
+            channel.send(other, secret, [files[0].fd])
+
+    def attach() -> None:
+        descriptors = [files[0].fd] if rank == 0 else dict(channel.receive(secret)).get(0)
+        if not descriptors:
+            raise PeerLostError("rank 0 did not send its descriptor")
+        peers = [topology.neighbours.get(other) for other in range(size)]
+        heap = context.heaps.of(devices.CPU)
+        made.append(_C.p2p.Engine(context.neighbourhood.endpoint(), peers, descriptors[0], heap))
+
+    try:
+        secret, *addresses = consensus.gather(topology.group, _SET_UP, introduce, timeout)
+        consensus.gather(topology.group, _SET_UP, send, timeout)
+        consensus.gather(topology.group, _SET_UP, attach, timeout)
+        return made[0]
+    finally:
+        channel.close()
+        files.clear()
+        made.clear()
+
+
+def _connect_hosts(
+    store: dist.Store, topology: Topology, world_ranks: list[int], timeout: float
+) -> Connection:
+    rank, size = topology.group.rank, topology.group.size
+    # Gloo leaves its addresses in the store, where a later group of the same name would find them.
+    fresh = topology.group.gather(_SET_UP, secrets.token_hex(8).encode() * (rank == 0), timeout)[0]
+    by_leader = collections.defaultdict(list)
+    for other, leader in enumerate(topology.leaders):
+        by_leader[leader].append(other)
+    most = _C.MAX_PROCESSES_PER_HOST  # A more crowded host counts as several.
+    hosts = [
+        ranks[at : at + most] for ranks in by_leader.values() for at in range(0, len(ranks), most)
+    ]
+    index, ours = next((index, host) for index, host in enumerate(hosts) if rank in host)
+
+    def under(name: str) -> dist.Store:
+        return dist.PrefixStore(f"{fresh.decode()}/{name}", store)
+
+    neighbours = [world_ranks[other] for other in ours]
+    here = (
+        context.groups.bootstrap(under(f"host{index}"), ours.index(rank), neighbours, timeout)
+        .connect()
+        .group
+    )
+    leaders = Gloo(under("leaders"), index, len(hosts), timeout) if rank == ours[0] else None
+    everyone = Gloo(under("everyone"), rank, size, timeout)
+    topology.group.close()
+    transport = Hosts(rank, world_ranks, hosts, here, leaders, everyone)
+    return Connection(transport, GlooMessages(everyone), topology)

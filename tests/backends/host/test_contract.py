@@ -1,0 +1,18 @@
+import functools
+
+import pytest
+
+from symmem.testing import run_ranks
+from tests.backends.contract import Backend, BackendContract
+from tests.support import kernel
+
+
+class TestHost(BackendContract):
+    @pytest.fixture(params=[False, True], ids=["default", "strict"])
+    def backend(self, request):
+        return Backend(
+            device="cpu",
+            collective=request.param,
+            held_bytes=kernel.heap_pages,
+            launch=functools.partial(run_ranks, strict=request.param),
+        )

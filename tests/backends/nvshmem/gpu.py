@@ -1,0 +1,22 @@
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from tests.backends.contract import Backend
+
+
+@dataclass(frozen=True, kw_only=True)
+class Gpu(Backend):
+    """What the CUDA suites need besides, of a real GPU or of the double. All are used in ranks."""
+
+    #: Where tensors that are not symmetric go.
+    plain_device: str
+    #: A context manager that makes a new stream current.
+    new_stream: Callable
+    #: ``delay(seconds)`` keeps the current stream busy.
+    delay: Callable
+    #: ``fill(tensor, byte)`` is queued on the current stream.
+    fill: Callable
+    #: ``capture(work)`` records a graph, and returns a function that replays it.
+    capture: Callable
+    #: False where ranks share a card without MPS.
+    has_collectives: bool = True

@@ -1,0 +1,204 @@
+"""Builds the double in double/, and sets ranks up to use it in place of a GPU."""
+
+import contextlib
+import ctypes
+import fcntl
+import functools
+import hashlib
+import os
+import subprocess
+import sys
+import threading
+from pathlib import Path
+
+import torch
+
+import symmem
+from symmem import _C
+from symmem._backends.nvshmem import libraries
+from symmem._base import cuda
+from symmem.testing import run_ranks
+from tests.support import ROOT
+from tests.support.ranks import pretend_host
+
+from .gpu import Gpu
+
+DRIVER = "libcuda.so.1"
+
+# These read no element, so they need not wait for the stream.
+_METADATA = {
+    *("__get__", "__getitem__", "__len__", "_is_view", "as_strided", "data_ptr", "is_conj"),
+    *("is_contiguous", "is_neg", "numel", "size", "split", "storage_offset", "untyped_storage"),
+    "view",
+}
+
+_library = None
+_thread = threading.local()
+
+
+@functools.cache
+def build():
+    """A folder laid out like site-packages, whose NVIDIA wheels hold the double."""
+    sources = sorted((Path(__file__).parent / "double").iterdir())
+    kernel = [ROOT / "csrc" / name for name, _ in _C.nvshmem.kernel_sources()]
+    digest = hashlib.sha256(b"".join(path.read_bytes() for path in sources + kernel))
+    digest.update(os.fsencode(ROOT))
+    folder = ROOT / "build" / "double" / digest.hexdigest()[:16]
+    folder.mkdir(parents=True, exist_ok=True)
+    with open(folder / "lock", "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not (folder / "done").exists():
+            command = [
+                *(os.environ.get("CXX", "g++"), "-std=c++20", "-Wall", "-Wextra", "-shared"),
+                *("-fPIC", "-fvisibility=hidden", "-pthread", f"-Wl,-soname,{DRIVER},-Bsymbolic"),
+                *(f"-I{ROOT}/csrc", f'-DSOURCE_FOLDER="{ROOT}/csrc"', "-o", folder / DRIVER),
+            ]
+            subprocess.run(
+                command + [path for path in sources if path.suffix == ".cpp"], check=True
+            )
+            for name in (f"nvshmem/lib/{libraries.NVSHMEM}", "cu13/lib/libnvrtc.so.13"):
+                link = folder / "nvidia" / name
+                link.parent.mkdir(parents=True, exist_ok=True)
+                link.unlink(missing_ok=True)
+                link.symlink_to(folder / DRIVER)
+            (folder / "done").touch()
+    return folder
+
+
+def call(name, *arguments, returns=ctypes.c_long):
+    """Calls a function of the double; integers are passed as 64 bits."""
+    function = _library[name]
+    function.restype = returns
+    return function(*(ctypes.c_long(each) if type(each) is int else each for each in arguments))
+
+
+def log(*names):
+    """This rank's collective calls into NVSHMEM so far, as (name, number, number)."""
+    lines = map(str.split, call("double_log", returns=ctypes.c_char_p).decode().splitlines())
+    return [(name, int(a), int(b)) for name, a, b in lines if not names or name in names]
+
+
+def current_stream(index=None):
+    return getattr(_thread, "stream", 0)
+
+
+class _InStreamOrder(torch.overrides.TorchFunctionMode):
+    """On a GPU, torch's operations are queued behind the current stream's work. Here they wait."""
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        if args and isinstance(args[0], torch.Tensor) and func.__name__ not in _METADATA:
+            call("double_catch_up", current_stream())
+        return func(*args, **(kwargs or {}))
+
+
+def install(folder, rank):
+    """Gives this process a "GPU". The product's own loader finds the double's libraries."""
+    global _library
+    _library = ctypes.CDLL(str(folder / DRIVER))
+    sys.path.insert(0, str(folder))
+    if torch.version.cuda:  # It has loaded the real ones.
+        libraries.already_loaded = lambda name: None
+    cuda.DLPACK_DEVICE_TYPE = 1
+    cuda.cuda_major = lambda: 13
+    cuda.problem = lambda: None
+    cuda.device_count = lambda: 8
+    cuda.current_device = lambda: 0 if os.environ.get("DOUBLE_ONE_CARD") else rank
+    cuda.hold_context = lambda index: None
+    cuda.current_stream = current_stream
+    cuda.is_capturing = lambda: bool(call("double_is_capturing", current_stream()))
+    cuda.is_on = lambda tensor, index: tensor.is_cpu
+    if on_host := os.environ.get("DOUBLE_RANKS_PER_HOST"):
+        pretend_host(rank // int(on_host))
+
+
+def run(body, world, **environment):
+    """Runs ``body(rank)`` on ranks that have the double, and these variables."""
+    folder = build()
+
+    def main(rank):
+        for name in [name for name in os.environ if name.startswith("NVSHMEM_")]:
+            del os.environ[name]
+        os.environ.update({name: str(value) for name, value in environment.items()})
+        install(folder, rank)
+        with _InStreamOrder():
+            return body(rank)
+
+    return run_ranks(main, world, timeout=120)
+
+
+def run_audited(body, world, **environment):
+    """As ``run``; then finalizes, and audits the calls that the ranks made."""
+
+    def main(rank):
+        result = body(rank)
+        symmem.finalize()
+        assert call("double_resources") == 0, "something was not given back to the driver"
+        return result, log("init", "malloc", "free", "finalize")
+
+    results, logs = zip(*run(main, world, **environment), strict=True)
+    audit(logs)
+    return list(results)
+
+
+def audit(logs):
+    """All ranks made the same calls in the same order, and freed each block exactly once."""
+    assert all(each == logs[0] for each in logs), "the ranks' calls differ"
+    live = set()
+    for name, *block in logs[0]:
+        if name == "malloc":
+            live.add(tuple(block))
+        elif name == "free":
+            assert tuple(block) in live, "a block was freed twice"
+            live.remove(tuple(block))
+    assert not live, f"never freed: {live}"
+
+
+def synchronize():
+    call("double_synchronize")
+
+
+def held_bytes():
+    return call("double_held_bytes")
+
+
+@contextlib.contextmanager
+def new_stream():
+    previous, _thread.stream = current_stream(), call("double_new_stream")
+    try:
+        yield
+    finally:
+        _thread.stream = previous
+
+
+def delay(seconds):
+    call("double_delay", current_stream(), int(seconds * 1e6))
+
+
+def fill(tensor, byte):
+    call("double_fill", current_stream(), tensor.data_ptr(), byte, tensor.nbytes)
+
+
+def capture(work):
+    with new_stream():
+        graph = call("double_begin_capture", current_stream())
+        try:
+            work()
+        finally:
+            call("double_end_capture", current_stream())
+    return lambda: call("double_replay", current_stream(), graph)
+
+
+def gpu(**environment):
+    """The double, for the suites."""
+    return Gpu(
+        device="cuda",
+        collective=True,
+        held_bytes=held_bytes,
+        launch=functools.partial(run_audited, **environment),
+        synchronize=synchronize,
+        plain_device="cpu",
+        new_stream=new_stream,
+        delay=delay,
+        fill=fill,
+        capture=capture,
+    )

@@ -1,0 +1,70 @@
+"""The suites, over the double. After each test its log is audited: see ``rig.run_audited``."""
+
+import pytest
+
+from tests.backends.contract import BackendContract
+from tests.backends.contract.model import Program
+
+from . import rig
+from .ops_suite import OpsContract
+from .suite import SignalContract, StreamContract
+
+
+class TestOneHost(BackendContract, SignalContract, StreamContract, OpsContract):
+    @pytest.fixture
+    def backend(self):
+        return rig.gpu()
+
+
+class TestAHostEach(SignalContract):
+    @pytest.fixture
+    def backend(self):
+        return rig.gpu(DOUBLE_RANKS_PER_HOST=1)
+
+
+class TestTwoHostsOfTwo:
+    @pytest.fixture
+    def backend(self):
+        return rig.gpu(DOUBLE_RANKS_PER_HOST=2)
+
+    def test_signals(self, backend):
+        SignalContract().test_barriers_and_signals_order_the_data(backend, 4)
+
+    def test_a_missed_barrier(self, backend):
+        SignalContract().test_a_barrier_that_a_rank_misses_fails_on_all_the_others(backend, 4)
+
+    def test_subgroups(self, backend):
+        OpsContract().test_subgroups_run_without_the_other_ranks(backend)
+
+    def test_a_random_program_over_the_store(self, backend):
+        backend.launch(lambda rank: Program(backend, 5, rank).run(400), 4)
+
+
+class TestTwoRanksOnOneCard:
+    """The double ends the process at any call that NVSHMEM does not support there."""
+
+    @pytest.fixture
+    def backend(self):
+        return rig.gpu(DOUBLE_ONE_CARD=1)
+
+    def test_signals(self, backend):
+        SignalContract().test_barriers_and_signals_order_the_data(backend, 2)
+
+    def test_graphs(self, backend):
+        SignalContract().test_a_graph_captures_earlier_tensors_but_no_allocation(backend, 2)
+
+    def test_a_random_program(self, backend):
+        backend.launch(lambda rank: Program(backend, 6, rank).run(400), 3)
+
+
+@pytest.mark.parametrize(
+    ("logs", "finding"),
+    [
+        ([[("malloc", 0, 512)]], "never freed"),
+        ([[("malloc", 0, 512), ("free", 0, 512), ("free", 0, 512)]], "freed twice"),
+        ([[("malloc", 0, 512)], [("malloc", 0, 1024)]], "calls differ"),
+    ],
+)
+def test_the_audit_catches_what_is_planted(logs, finding):
+    with pytest.raises(AssertionError, match=finding):
+        rig.audit(logs)

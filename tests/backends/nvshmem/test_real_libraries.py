@@ -1,0 +1,165 @@
+"""Against NVIDIA's own headers, NVSHMEM and NVRTC. No driver is needed."""
+
+import importlib.util
+import os
+import re
+import struct
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import symmem
+from symmem._backends.nvshmem import kernel, libraries
+from symmem._base import cuda
+from symmem.testing import run_ranks
+from tests.support.ranks import torchrun
+
+from . import rig
+
+ABI = rig.ROOT / "csrc" / "nvshmem" / "abi.hpp"
+COMPILER = os.environ.get("CXX", "g++")
+CAPABILITIES = [80, 90, 100]
+
+needs_cuda_torch = pytest.mark.skipif(not torch.version.cuda, reason="needs a torch built for CUDA")
+
+
+def check_abi(wheels, header):
+    includes = [f"-isystem{folder}" for folder in wheels.glob("nvidia/*/include")]
+    command = [COMPILER, "-std=c++20", "-fsyntax-only", f'-DABI_HEADER="{header}"', *includes]
+    source = Path(__file__).with_name("abi_check.cpp")
+    return subprocess.run([*command, source], capture_output=True, text=True)
+
+
+def test_declarations_match_the_headers(wheels):
+    compiled = check_abi(wheels, ABI)
+    assert compiled.returncode == 0, compiled.stderr
+
+
+def test_wrong_declarations_are_caught(wheels, tmp_path):
+    planted = ABI.read_text().replace("TeamConfig*, long", "TeamConfig*, int")
+    planted = planted.replace(
+        "cuDeviceTotalMem_v2, int(std::size_t*", "cuDeviceTotalMem_v2, int(int*"
+    )
+    (tmp_path / "abi.hpp").write_text(planted)
+    failed = re.findall(r"assertion failed: (\w+)", check_abi(wheels, tmp_path / "abi.hpp").stderr)
+    assert set(failed) == {"cuDeviceTotalMem_v2", "nvshmemx_team_init"}
+
+
+def check_driver_symbols(include):
+    """An unversioned name that cuda.h redirects is still exported, with an older signature."""
+    symbols = re.findall(r"X\(\w+, (cu\w+),", ABI.read_text())
+    names = " ".join(re.sub(r"_v\d$", "", symbol) for symbol in symbols)
+    command = [COMPILER, "-E", "-P", "-xc++", f"-I{include}", "-"]
+    expanded = subprocess.check_output(command, input=f"#include <cuda.h>\n{names}", text=True)
+    assert len(symbols) > 30
+    assert expanded.split()[-len(symbols) :] == symbols
+
+
+def test_driver_symbols_are_those_of_cuda_12(wheels):
+    check_driver_symbols(next(wheels.glob("nvidia/*/include/cuda.h")).parent)
+
+
+@pytest.mark.every_torch
+@needs_cuda_torch
+def test_driver_symbols_are_those_of_torchs_cuda():
+    folders = importlib.util.find_spec("nvidia").submodule_search_locations
+    check_driver_symbols(next(Path(folders[0]).glob("*/include/cuda.h")).parent)
+
+
+def use_only(wheels):
+    libraries.already_loaded = lambda name: None
+    sys.path.insert(0, str(wheels))
+
+
+def test_the_library_has_every_export_and_a_mismatch_says_how_to_mend_it(wheels):
+    def body(rank):
+        use_only(wheels)
+        cuda.cuda_major = lambda: 13
+        with pytest.raises(
+            symmem.BackendUnavailableError,
+            match=r"for CUDA 12, but torch is for CUDA 13.*uninstall -y nvidia-nvshmem-cu12.*cu13",
+        ):
+            libraries.load_nvshmem()
+        cuda.cuda_major = lambda: 12
+        loaded = libraries.load_nvshmem()  # Fails unless it finds every symbol.
+        assert loaded.found.path.is_relative_to(wheels)
+        assert loaded.native.version >= libraries.OLDEST_NVSHMEM
+        assert loaded.native.status == 0
+
+    run_ranks(body, 1, backend=None)
+
+
+@pytest.mark.every_torch
+@needs_cuda_torch
+def test_the_copy_that_torch_loaded_comes_first(wheels):
+    def body(rank):
+        sys.path.insert(0, str(wheels))
+        os.environ["NVSHMEM_HOME"] = str(wheels / "nvidia" / "nvshmem")
+        loaded = libraries.load_nvshmem()
+        assert "already loaded" in loaded.found.origin
+        assert libraries.built_for(loaded.found.path) == cuda.cuda_major()
+        maps = Path("/proc/self/maps").read_text()
+        assert len(set(re.findall(r"\S+/libnvshmem_host\S+", maps))) == 1
+
+    run_ranks(body, 1, backend=None)
+
+
+def check_kernel(nvrtc):
+    for capability in CAPABILITIES:
+        image = kernel.image(nvrtc, capability)
+        magic, machine, flags = struct.unpack_from("<4s14xH28xI", image)
+        assert (magic, machine) == (b"\x7fELF", 190)  # EM_CUDA.
+        assert capability in (flags & 0xFF, flags >> 8 & 0xFF)  # Newer files moved the field.
+        assert b".text.symmem_signal" in image
+    ptx = kernel.image(nvrtc, 999).decode()  # A GPU that is newer than the compiler.
+    assert all(each in ptx for each in ("atom.acq_rel.sys.cas", "ld.acquire.sys", "globaltimer"))
+    with pytest.raises(symmem.BackendUnavailableError, match=r"sm_60.*too old"):
+        kernel.image(nvrtc, 60)
+
+
+def test_the_kernel_compiles_with_the_nvrtc_of_cuda_12(wheels):
+    nvrtc = next(wheels.glob("nvidia/*/lib/libnvrtc.so.12"))
+    run_ranks(lambda rank: check_kernel(nvrtc), 1, backend=None)
+
+
+@pytest.mark.every_torch
+@needs_cuda_torch
+def test_the_kernel_compiles_with_torchs_nvrtc():
+    run_ranks(lambda rank: check_kernel(libraries.find_nvrtc().path), 1, backend=None)
+
+
+def test_two_ranks_go_through_the_real_bootstrap_to_one_error(wheels):
+    """Under torchrun, so that the processes end as a program's do."""
+    output = torchrun(
+        2,
+        *("-m", f"{__package__}.real_bootstrap", rig.build(), wheels),
+        cwd=rig.ROOT,
+        env={"NVSHMEM_BOOTSTRAP_UID_SOCK_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": ""},
+    )
+    assert sorted(re.findall(r"rank \d is alive", output)) == ["rank 0 is alive", "rank 1 is alive"]
+
+
+@pytest.mark.every_torch
+@pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a GPU")
+def test_without_a_gpu_all_ranks_get_an_error_and_go_on():
+    def body(rank):
+        assert not symmem.is_nvshmem_available()
+        assert symmem.get_backend("cuda") is None
+        for call in (
+            lambda: symmem.empty(4, device="cuda"),
+            lambda: symmem.init("cuda:0"),
+            lambda: symmem.MemPool("cuda"),
+        ):
+            with pytest.raises(symmem.BackendUnavailableError, match="symmem doctor"):
+                call()
+        assert symmem.num_active_allocations("cuda") == 0
+        symmem.collect("cuda")
+        symmem.rendezvous(tensor := symmem.empty(4)).barrier()
+        dist.barrier()
+        del tensor
+
+    run_ranks(body, 2)

@@ -1,0 +1,28 @@
+import re
+
+import pytest
+import torch
+
+import symmem
+from symmem._base import compat
+from symmem.testing import run_ranks
+
+pytestmark = pytest.mark.every_torch
+
+
+def test_this_torch_has_every_private_interface():
+    absent = set() if torch.version.cuda else {"cuda_raw_stream"}
+    for name in compat.PATHS.keys() - absent:
+        assert getattr(compat, name) is not None
+
+
+def test_a_missing_one_breaks_only_its_feature_and_names_the_version():
+    def body(rank):
+        del torch._C._storage_Use_Count
+        tensor = symmem.zeros(4)
+        wanted = rf"torch\._C\._storage_Use_Count.*torch {re.escape(torch.__version__)} on Python"
+        with pytest.raises(symmem.BackendUnavailableError, match=wanted):
+            symmem.free(tensor)
+        return symmem.ops.all_reduce(tensor).tolist()
+
+    assert run_ranks(body, 1, backend=None) == [[0] * 4]

@@ -1,0 +1,101 @@
+"""The exchange that spans hosts. Threads stand for ranks where only the protocol is in question."""
+
+import collections
+import socket
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch.distributed as dist
+
+import symmem
+from symmem._bootstrap.store_exchange import StoreExchange
+from symmem.testing import RankError, run_ranks
+from tests.support.ranks import die, pretend_host
+
+
+class Counting:
+    def __init__(self, store, calls):
+        self.store, self.calls = store, calls
+
+    def clone(self):
+        return Counting(self.store.clone(), self.calls)
+
+    def __getattr__(self, name):
+        self.calls[name] += 1
+        return getattr(self.store, name)
+
+
+def tcp_store():
+    listener = socket.create_server(("127.0.0.1", 0))
+    port = listener.getsockname()[1]
+    return dist.TCPStore(
+        "127.0.0.1",
+        port,
+        is_master=True,
+        wait_for_workers=False,
+        master_listen_fd=listener.detach(),
+    )
+
+
+def never():
+    return False
+
+
+@pytest.mark.parametrize("size", [2, 32])
+def test_a_round_costs_each_rank_the_same_at_any_size_and_leaves_no_keys(size):
+    store, rounds = tcp_store(), 3
+
+    def rank_main(rank):
+        calls = collections.Counter()
+        exchange = StoreExchange(Counting(store, calls), rank, size)
+        exchange.move_to("test")
+        for step in range(rounds):
+            gathered = exchange.all_gather(bytes([rank]) * (rank * step), 60, never)
+            assert gathered == [bytes([peer]) * (peer * step) for peer in range(size)]
+        return calls
+
+    with ThreadPoolExecutor(size) as threads:
+        counts = list(threads.map(rank_main, range(size)))
+    assert sum(calls.pop("delete_key", 0) for calls in counts) == 3 * rounds
+    assert {calls.total() for calls in counts} == {5 * rounds}
+    assert store.num_keys() == 0
+
+
+def test_a_latecomer_gets_the_verdict_of_those_who_gave_up():
+    store = tcp_store()
+    exchanges = [StoreExchange(store, rank, 2) for rank in range(2)]
+    for exchange, timeout in zip(exchanges, [0.1, 600], strict=True):
+        exchange.move_to("test")
+        with pytest.raises(symmem.PeerTimeoutError, match=r"rank 1 did not join within 0\.1 s"):
+            exchange.all_gather(b"", timeout, never)
+    assert store.num_keys() == 0
+
+
+def test_a_failed_first_round_leaves_nothing_for_the_next_world():
+    store = tcp_store()
+    with pytest.raises(symmem.PeerTimeoutError, match="ranks 0, 2 did not join"):
+        StoreExchange(store, 1, 3).all_gather(b"", 0.1, never)
+    assert store.num_keys() == 0
+
+
+def test_a_death_on_one_host_reaches_the_other():
+    def body(rank):
+        pretend_host(rank // 2)
+        symmem.collect()
+        if rank == 3:
+            die()
+        with pytest.raises(symmem.PeerLostError, match="rank 3 exited or was killed"):
+            symmem.collect()
+        symmem.finalize()
+
+    with pytest.raises(RankError) as caught:
+        run_ranks(body, 4)
+    assert list(caught.value.failures) == [3], caught.value
+
+
+def test_a_file_store_serves_too(tmp_path):
+    def body(rank):
+        dist.init_process_group("gloo", f"file://{tmp_path}/store", rank=rank, world_size=2)
+        return symmem.ops.all_reduce(symmem.full((1,), rank + 1)).item()
+
+    assert run_ranks(body, 2, backend=None) == [3, 3]

@@ -1,0 +1,38 @@
+import gc
+
+import pytest
+
+import symmem
+from symmem._base import cuda
+from symmem._runtime import settling
+
+
+def pytest_report_header():
+    return f"GPU tests are deselected: {why}" if (why := cuda.problem()) else None
+
+
+def pytest_collection_modifyitems(config, items):
+    if cuda.problem():
+        config.hook.pytest_deselected(items=[i for i in items if i.get_closest_marker("gpu")])
+        items[:] = [item for item in items if not item.get_closest_marker("gpu")]
+
+
+@pytest.fixture(autouse=True)
+def _fresh_runtime():
+    """Many tests use the pytest process itself, as a world of one."""
+
+    def nothing_is_active():
+        if symmem.num_active_allocations():
+            gc.collect()
+        return not symmem.num_active_allocations()
+
+    nothing_is_active()
+    yield
+    if nothing_is_active():
+        symmem.finalize()
+
+
+@pytest.fixture
+def impatient(monkeypatch):
+    """A failing check would first wait a second for torch's worker threads."""
+    monkeypatch.setattr(settling, "SECONDS", 0)

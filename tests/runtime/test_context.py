@@ -1,0 +1,52 @@
+"""The context's services and observers, through finalize, fork and exit."""
+
+import os
+import subprocess
+import sys
+
+import symmem
+from symmem._runtime.context import Service, context
+from symmem.testing import run_ranks
+
+
+class Log(Service):
+    def __init__(self):
+        self.events = []
+
+    def finalize(self):
+        self.events.append("finalize")
+
+    def disown(self):
+        self.events.append("disown")
+
+    def note_use(self, *used):
+        self.events.append(len(used))
+
+
+def test_a_service_outlasts_finalize_and_a_forked_child_starts_without_it():
+    def body(rank):
+        log = context.service(Log)
+        context.add_observer(log)
+        symmem.ops.all_reduce(symmem.zeros(1))
+        symmem.finalize()
+        if (child := os.fork()) == 0:
+            symmem.ops.all_reduce(symmem.zeros(1))
+            fresh = context.service(Log).events == [] and log.events == [1, "finalize", "disown"]
+            os._exit(0 if fresh else 1)
+        return os.waitpid(child, 0)[1], context.service(Log).events
+
+    assert run_ranks(body, 1, backend=None) == [(0, [1, "finalize"])]
+
+
+def test_every_service_hears_of_the_exit_though_one_fails():
+    program = """if True:
+        from symmem._runtime.context import Service, context
+        class Failing(Service):
+            def at_exit(self): print("first"); raise KeyError("planted")
+        class Later(Service):
+            def at_exit(self): print("second")
+        context.service(Failing), context.service(Later)
+    """
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert done.stdout.split() == ["first", "second"]
+    assert "planted" in done.stderr

@@ -45,7 +45,7 @@ bool CollectiveContext::begin_direct(const Operand& operand, Exposed exposed,
     // a peer that has a lease on its counterpart, since that peer cannot vote to free it.
     if (theirs.exposed != own->exposed || theirs.serial != own->serial) return false;
     all_mapped = all_mapped && theirs.segments_mapped &&
-                 theirs.location.segment_offset == exchange_.operand_segments()[rank];
+                 theirs.location.segment_offset == exchange_.last_mapped().segments[rank];
   }
   operands[rank_] = operand.data;
   if (!all_mapped) return map_new_segments(operands);
@@ -64,7 +64,8 @@ std::optional<CollectiveContext::Header> CollectiveContext::expose(const Operand
                                                                    Exposed exposed) const {
   const Lease& lease = operand.lease;
   if (!lease) return std::nullopt;
-  Header header{.exposed = exposed, .segments_mapped = true};
+  Header header{.exposed = exposed,
+                .segments_mapped = exchange_.last_mapped().unmapped == count_unmapped()};
   try {
     header.location = std::bit_cast<host::Location>(lease.heap().remote_key(lease));
   } catch (const Error&) {
@@ -76,12 +77,13 @@ std::optional<CollectiveContext::Header> CollectiveContext::expose(const Operand
     part = static_cast<std::byte>(serial);
     serial >>= 8U;
   }
-  const auto& peers = exchange_.local_ranks()->peers;
-  for (std::size_t rank = 0; rank < size_ && header.segments_mapped; ++rank) {
-    if (rank == rank_) continue;
-    header.segments_mapped = peers[rank]->has_mapped(exchange_.operand_segments()[rank]);
-  }
   return header;
+}
+
+std::size_t CollectiveContext::count_unmapped() const noexcept {
+  std::size_t count = 0;
+  for (const auto& peer : exchange_.local_ranks()->peers) count += peer ? peer->unmapped() : 0;
+  return count;
 }
 
 void CollectiveContext::hold_peer_operands(Addresses<std::byte>& operands) {
@@ -98,16 +100,16 @@ void CollectiveContext::hold_peer_operands(Addresses<std::byte>& operands) {
 /// for it, so one more round makes sure that none is before anybody writes. If one is, all stage.
 bool CollectiveContext::map_new_segments(Addresses<std::byte>& operands) {
   for (std::size_t rank = 0; rank < size_; ++rank) {
-    exchange_.operand_segments()[rank] = peek<Header>(records_[rank]).location.segment_offset;
+    exchange_.last_mapped().segments[rank] = peek<Header>(records_[rank]).location.segment_offset;
   }
-  Header outcome{.segments_mapped = true};
+  std::optional<std::size_t>& unmapped = exchange_.last_mapped().unmapped;
   try {
     hold_peer_operands(operands);
+    unmapped = count_unmapped();
   } catch (const Error&) {
-    // If the cause is a peer that gave up, the round below fails and names it.
-    outcome.segments_mapped = false;
+    unmapped.reset();  // If the cause is a peer that gave up, the round below fails and names it.
   }
-  round(outcome, 0);
+  round({.segments_mapped = unmapped.has_value()}, 0);
   const auto mapped = [](Bytes record) { return peek<Header>(record).segments_mapped; };
   if (std::ranges::all_of(records_, mapped)) return true;
   holds_.clear();

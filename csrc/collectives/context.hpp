@@ -72,7 +72,7 @@ class CollectiveContext {
   /// The start of each record. It arrives in the same cache line as the round's stamp.
   struct Header {
     Exposed exposed = Exposed::none;
-    /// Whether this rank still has the exchange's `operand_segments()` mapped.
+    /// Whether this rank still has the segments of the exchange's `last_mapped()`.
     bool segments_mapped = false;
     /// The allocation's serial, which is 0 unless the heap is collective.
     std::array<std::byte, 6> serial{};
@@ -91,6 +91,7 @@ class CollectiveContext {
   }
   [[nodiscard]] bool any_exposed() const;
   [[nodiscard]] std::optional<Header> expose(const Operand& operand, Exposed exposed) const;
+  [[nodiscard]] std::size_t count_unmapped() const noexcept;
   void hold_peer_operands(Addresses<std::byte>& operands);
   [[nodiscard]] bool map_new_segments(Addresses<std::byte>& operands);
 

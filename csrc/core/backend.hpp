@@ -16,7 +16,7 @@ struct Block {
   std::byte* base = nullptr;
   std::size_t size = 0;
   bool zeroed = false;                    ///< Known to read as zeros.
-  std::array<std::uint64_t, 2> cookie{};  ///< For the back end's own use.
+  std::array<std::uint64_t, 4> cookie{};  ///< For the back end's own use.
 };
 
 /// What a peer needs in order to reach a block. Only the back end reads it.

@@ -12,12 +12,12 @@ constexpr std::uint8_t kNoError = 0xff;
 constexpr std::string_view kCallsDiffer = "ranks made different calls";
 
 std::uint64_t mix_text(std::uint64_t hash, std::string_view text) {
-  std::uint64_t word = 0;
-  for (std::size_t i = 0; i < text.size(); ++i) {
-    word = word << 8U | static_cast<unsigned char>(text[i]);
-    if (i % 8 == 7) hash = mix(hash, word);
-  }
-  return mix(mix(hash, word), text.size());
+  hash = mix(hash, text.size());
+  for (; text.size() >= 8; text.remove_prefix(8))
+    hash = mix(hash, peek<std::uint64_t>(bytes_of_text(text)));
+  std::uint64_t rest = 0;
+  for (const char each : text) rest = rest << 8U | static_cast<unsigned char>(each);
+  return mix(hash, rest);
 }
 
 /// The error that other ranks raise when one fails with `kind`. A lack of memory, say, stays what

@@ -10,19 +10,19 @@ namespace {
 /// Reading /proc/meminfo is slow, so only requests of at least this size are checked against it.
 constexpr std::size_t kAskKernelFrom = std::size_t{64} << 20U;
 
-// A block's cookie. Word 0 is its offset in the heap file. Word 1 is 0 until the block is shared;
-// then its low half is the block's row in the holder table plus one, and its high half is that
-// row's generation. Keeping the generation here spares `share` a read of a cache line that peers
-// write.
-std::size_t offset_of(const Block& block) noexcept { return block.cookie[0]; }
+// A block's cookie is its Location, which is also its remote key. Until the block is shared, it has
+// no row in the holder table.
+constexpr std::uint32_t kNoRow = HolderTable::kRows;
 
-std::optional<std::uint32_t> row_of(const Block& block) noexcept {
-  if (block.cookie[1] == 0) return std::nullopt;
-  return static_cast<std::uint32_t>(block.cookie[1] - 1);
+Location location_of(const Block& block) noexcept { return std::bit_cast<Location>(block.cookie); }
+
+void set_location(Block& block, const Location& location) noexcept {
+  block.cookie = std::bit_cast<decltype(block.cookie)>(location);
 }
 
-std::uint32_t generation_of(const Block& block) noexcept {
-  return static_cast<std::uint32_t>(block.cookie[1] >> 32U);
+std::optional<std::uint32_t> row_of(const Block& block) noexcept {
+  const std::uint32_t row = location_of(block).row;
+  return row == kNoRow ? std::nullopt : std::optional(row);
 }
 
 /// Runs `step`. If address space runs out, unmaps the peers' idle segments and runs it again.
@@ -85,20 +85,20 @@ Block HostBackend::reserve(std::size_t size) {
     throw;
   }
   const Arena::Segment& segment = arena_.segment_at(offset);
-  return {.base = segment.mapped->base() + (offset - segment.offset),
-          .size = size,
-          .zeroed = true,
-          .cookie = {offset, 0}};
+  Block block{
+      .base = segment.mapped->base() + (offset - segment.offset), .size = size, .zeroed = true};
+  set_location(block, {segment.offset, segment.size(), offset, kNoRow, 0});
+  return block;
 }
 
 void HostBackend::free(const Block& block) noexcept {
   const std::optional<std::uint32_t> row = row_of(block);
   if (!row || !holder_table_.pages_returned(*row))
-    holder_table_.file().discard(offset_of(block), block.size);
-  if (row) close_row(*row);
+    holder_table_.file().discard(location_of(block).offset, block.size);
+  if (row) give_back_row(*row);
   const std::scoped_lock lock(mutex_);
   try {
-    arena_.give_back(offset_of(block), block.size);
+    arena_.give_back(location_of(block).offset, block.size);
   } catch (const std::bad_alloc&) {
     return;  // The pages are back with the kernel; only the addresses are lost.
   }
@@ -109,29 +109,13 @@ void HostBackend::zero(std::byte* begin, std::size_t size, Caller& /*caller*/) {
 }
 
 RemoteKey HostBackend::share(Block& block, bool keep) {
-  const std::scoped_lock lock(mutex_);
-  std::uint32_t row = 0;
-  if (const auto opened = row_of(block)) {
-    row = *opened;
-  } else {
-    if (spare_rows_.empty()) {
-      if (rows_used_ == HolderTable::kRows) {
-        throw Error(ErrorKind::out_of_memory, "a rank can share at most ", HolderTable::kRows,
-                    " allocations at a time");
-      }
-      // Room for every row, so that closing one never allocates.
-      if (spare_rows_.capacity() <= rows_used_)
-        spare_rows_.reserve(2 * (rows_used_ + std::size_t{1}));
-      spare_rows_.push_back(rows_used_++);
-    }
-    row = spare_rows_.back();
-    spare_rows_.pop_back();
-    const std::uint64_t generation = holder_table_.open(row, offset_of(block), block.size, keep);
-    block.cookie[1] = generation << 32U | (row + 1);
+  Location location = location_of(block);
+  if (location.row == kNoRow) {
+    location.row = take_row();
+    location.generation = holder_table_.open(location.row, location.offset, block.size, keep);
+    set_location(block, location);
   }
-  const Arena::Segment& segment = arena_.segment_at(offset_of(block));
-  return std::bit_cast<RemoteKey>(
-      Location{segment.offset, segment.size(), offset_of(block), row, generation_of(block)});
+  return std::bit_cast<RemoteKey>(location);
 }
 
 std::unique_ptr<Mapping> HostBackend::map(const Block& block, std::size_t pad_offset,
@@ -178,11 +162,29 @@ bool HostBackend::unreachable(const Block& block) const noexcept {
 }
 
 void HostBackend::recycle(Block& block) noexcept {
-  if (const auto row = row_of(block)) close_row(*row);
-  block.cookie[1] = 0;
+  if (const auto row = row_of(block)) give_back_row(*row);
+  Location location = location_of(block);
+  location.row = kNoRow;
+  set_location(block, location);
 }
 
-void HostBackend::close_row(std::uint32_t row) noexcept {
+std::uint32_t HostBackend::take_row() {
+  const std::scoped_lock lock(mutex_);
+  if (!spare_rows_.empty()) {
+    const std::uint32_t row = spare_rows_.back();
+    spare_rows_.pop_back();
+    return row;
+  }
+  if (rows_used_ == HolderTable::kRows) {
+    throw Error(ErrorKind::out_of_memory, "a rank can share at most ", HolderTable::kRows,
+                " allocations at a time");
+  }
+  // Room for every row, so that giving one back never allocates.
+  if (spare_rows_.capacity() <= rows_used_) spare_rows_.reserve(2 * (rows_used_ + std::size_t{1}));
+  return rows_used_++;
+}
+
+void HostBackend::give_back_row(std::uint32_t row) noexcept {
   const std::scoped_lock lock(mutex_);
   spare_rows_.push_back(row);
 }

@@ -60,7 +60,8 @@ class HostBackend final : public Backend {
   void recycle(Block& block) noexcept override;
 
  private:
-  void close_row(std::uint32_t row) noexcept;
+  std::uint32_t take_row();
+  void give_back_row(std::uint32_t row) noexcept;
 
   const std::shared_ptr<Endpoint> endpoint_;
   const HolderTable& holder_table_;

@@ -49,7 +49,7 @@ SharedMemoryExchange::SharedMemoryExchange(std::shared_ptr<Endpoint> endpoint,
       peers_(local_ranks_->peers),
       rank_(static_cast<std::size_t>(std::ranges::find(peers_, nullptr) - peers_.begin())),
       mapped_(file, 0, peers_.size() * kBytesPerRank),
-      operand_segments_(peers_.size()),
+      last_mapped_{std::vector<std::uint64_t>(peers_.size()), std::nullopt},
       records_(peers_.size()) {}
 
 SharedMemoryExchange::~SharedMemoryExchange() {

@@ -1,6 +1,7 @@
 // The Exchange of a group whose ranks are all on one host.
 #pragma once
 
+#include <optional>
 #include <vector>
 
 #include "core/exchange.hpp"
@@ -44,9 +45,14 @@ class SharedMemoryExchange final : public Exchange {
     return local_ranks_;
   }
 
-  /// For each rank, the heap segment in which its operand lay when a collective last mapped them
-  /// all; 0 before that. Collectives keep it equal on all ranks, under the group's lock.
-  [[nodiscard]] std::span<std::uint64_t> operand_segments() noexcept { return operand_segments_; }
+  /// What a collective last mapped of its operands. The group's lock guards it.
+  struct LastMapped {
+    /// For each rank, the heap segment in which its operand lay. It is equal on all ranks.
+    std::vector<std::uint64_t> segments;
+    /// The sum of `Peer::unmapped()` at that time. Empty unless this rank did map them all.
+    std::optional<std::size_t> unmapped;
+  };
+  [[nodiscard]] LastMapped& last_mapped() noexcept { return last_mapped_; }
 
  private:
   struct Cell;
@@ -68,7 +74,7 @@ class SharedMemoryExchange final : public Exchange {
   std::uint32_t round_ = 0;  // It may wrap: only equality is tested.
   std::array<std::uint32_t, 2> own_stamps_{};
   std::atomic<bool> abandoned_{false};  // Set by any thread, to end a wait in progress.
-  std::vector<std::uint64_t> operand_segments_;
+  LastMapped last_mapped_;
   std::vector<Bytes> records_;
   std::vector<std::vector<std::byte>> long_records_;
 };

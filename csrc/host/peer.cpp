@@ -3,22 +3,15 @@
 #include "core/error.hpp"
 
 namespace symmem::host {
-namespace {
 
-void unmap_idle(std::map<std::uint64_t, std::shared_ptr<MappedRange>>& segments) noexcept {
-  std::erase_if(segments, [](const auto& segment) { return segment.second.use_count() == 1; });
-}
-
-}  // namespace
-
-bool Peer::has_mapped(std::uint64_t segment_offset) {
-  const std::scoped_lock lock(mutex_);
-  return segments_.contains(segment_offset);
+void Peer::unmap_idle_segments() noexcept {
+  const auto idle = [](const auto& segment) { return segment.second.use_count() == 1; };
+  unmapped_.fetch_add(std::erase_if(segments_, idle), std::memory_order_relaxed);
 }
 
 void Peer::trim() noexcept {
   const std::scoped_lock lock(mutex_);
-  unmap_idle(segments_);
+  unmap_idle_segments();
 }
 
 Hold::Hold(Peer& peer, EndpointId self, const Location& location)
@@ -30,7 +23,7 @@ Hold::Hold(Peer& peer, EndpointId self, const Location& location)
   } else {
     // A new segment means that the owner may just have retired its idle ones, so unmap ours too.
     constexpr std::size_t kSegmentsWorthKeeping = 8;
-    if (peer.segments_.size() >= kSegmentsWorthKeeping) unmap_idle(peer.segments_);
+    if (peer.segments_.size() >= kSegmentsWorthKeeping) peer.unmap_idle_segments();
     segment_ = std::make_shared<MappedRange>(peer.holder_table_.file(), location.segment_offset,
                                              location.segment_size);
     peer.segments_.emplace(location.segment_offset, segment_);

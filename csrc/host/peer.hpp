@@ -33,8 +33,10 @@ class Peer {
   /// Whether it has exited or finalized. What it wrote before then is visible afterwards.
   [[nodiscard]] bool dead() const noexcept { return Lifeline::broken(lifeline()); }
 
-  /// Whether this process has mapped the segment at that offset of the peer's heap file.
-  [[nodiscard]] bool has_mapped(std::uint64_t segment_offset);
+  /// How many of the peer's segments this process has unmapped so far.
+  [[nodiscard]] std::size_t unmapped() const noexcept {
+    return unmapped_.load(std::memory_order_relaxed);
+  }
 
   /// Unmaps the segments that no Hold is using.
   void trim() noexcept;
@@ -42,10 +44,14 @@ class Peer {
  private:
   friend class Hold;
 
+  void unmap_idle_segments() noexcept;  // Needs the mutex.
+
   const EndpointId id_;
   const Slot slot_;
   const HolderTable holder_table_;
   const Descriptor lifeline_;
+
+  std::atomic<std::size_t> unmapped_{0};  // Relaxed: it is a hint, and guards nothing.
 
   std::mutex mutex_;  // Guards the next two.
   std::map<std::uint64_t, std::shared_ptr<MappedRange>> segments_;

@@ -138,7 +138,7 @@ def agreement(process: int, size: int, rounds: int) -> dict[str, float]:
     threads = []
     for number in numbers:
         exchange = StoreExchange(Metered(store, counts[number]), number, size)  # type: ignore[arg-type]
-        exchange.move_to("growth")
+        exchange.namespace = "growth"
         exchange.connection()
         threads.append(threading.Thread(target=simulate, args=[number, exchange]))
     for thread in threads:

@@ -1,3 +1,4 @@
+import functools
 import gc
 
 import pytest
@@ -5,6 +6,7 @@ import pytest
 import symmem
 from symmem._base import cuda
 from symmem._runtime import settling
+from tests.support import hosts
 
 
 def pytest_report_header():
@@ -36,3 +38,13 @@ def _fresh_runtime():
 def impatient(monkeypatch):
     """A failing check would first wait a second for torch's worker threads."""
     monkeypatch.setattr(settling, "SECONDS", 0)
+
+
+@pytest.fixture
+def on_hosts():
+    """`hosts.run_on_hosts`, on two new network namespaces."""
+    try:
+        with hosts.two_namespaces() as names:
+            yield functools.partial(hosts.run_on_hosts, names)
+    except hosts.NoNamespaces as why:
+        pytest.skip(str(why))

@@ -4,15 +4,22 @@ import collections
 import functools
 import json
 import secrets
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import TypeVar
 
 import torch.distributed as dist
 
 from .._base import _C, machine
-from .._base.errors import PeerLostError, SymmemError
+from .._base.errors import BackendUnavailableError, PeerLostError, SymmemError
 from . import consensus
 from .descriptor_channel import DescriptorChannel
 from .store_exchange import StoreExchange
+from .store_round import in_background
 from .topology import Neighbourhood, Topology
+
+T = TypeVar("T")
 
 _SET_UP = "symmem's group set-up"
 
@@ -44,7 +51,7 @@ class Bootstrap:
         self._world_ranks = world_ranks
         self._timeout = timeout
         self._channel = DescriptorChannel(rank)
-        self._exchange = StoreExchange(store, rank, len(world_ranks))
+        self._exchange = StoreExchange(store, rank, len(world_ranks), neighbourhood.job())
         self._exchange.find_dead = self._find_dead
         #: Runs over the store. A timeout or a lost peer in ``connect`` poisons its group.
         self.topology = neighbourhood.watch(
@@ -68,6 +75,32 @@ class Bootstrap:
             self._channel.close()
             self._exchange.find_dead = self.topology.dead_ranks
 
+    def run_on_all(self, name: str, work: Callable[[], T]) -> T:
+        """After ``connect``, for a group across hosts: a further collective step of its set-up.
+
+        ``work`` may block in code that notices neither a death nor Ctrl-C, as Gloo's set-up does.
+        So it runs on a thread, while this one waits in a round that notices both. If that round
+        fails, the thread is left to end by its own timeout.
+        """
+        outcome: Future[T] = Future()
+        done = self._exchange.ready = threading.Event()
+
+        def run() -> None:
+            try:
+                outcome.set_result(work())
+            except Exception as error:
+                kind = type(error) if isinstance(error, SymmemError) else BackendUnavailableError
+                outcome.set_exception(kind(str(error)))  # With no traceback to hold `work`.
+            done.set()
+
+        def report() -> None:
+            outcome.result()
+
+        in_background(run)
+        self.topology.group.gather(name, b"", self._timeout)
+        consensus.gather(self.topology.group, name, report, self._timeout)
+        return outcome.result()
+
     def _find_dead(self) -> list[int]:
         dead = self._neighbourhood.dead_in_world()
         known = [rank for rank, world_rank in enumerate(self._world_ranks) if world_rank in dead]
@@ -77,7 +110,7 @@ class Bootstrap:
         return consensus.gather(self.topology.group, _SET_UP, step, self._timeout)
 
     def _connect(self) -> Topology:
-        self._greet()
+        self._hellos = [json.loads(each) for each in self._round(self._hello)]
         hosts: dict[str, list[int]] = collections.defaultdict(list)
         for rank, hello in enumerate(self._hellos):
             hosts[hello["host"]].append(rank)
@@ -126,39 +159,22 @@ class Bootstrap:
                 self._neighbourhood.watch(result)
 
         self._round(attach)
-        if result is not self.topology:
+        if result is self.topology:
+            result.namespace = self._exchange.namespace
+        else:
             self.topology.close()
         result.leaders = leaders
         return result
 
-    def _greet(self) -> None:
-        """The first round, and the only one under keys that every bootstrap shares.
-
-        Reporting a local failure takes two rounds, so that waits until the keys are this
-        bootstrap's own.
-        """
+    def _hello(self) -> bytes:
+        self._channel.listen()
         hello = {
             "address": self._channel.address,
             "secret": secrets.token_hex(16) if self._rank == 0 else "",
+            "host": machine.host_identity(),
+            "endpoint": str(self._neighbourhood.endpoint().id),
         }
-        failures = []
-        try:
-            self._channel.listen()
-            hello |= {
-                "host": machine.host_identity(),
-                "endpoint": str(self._neighbourhood.endpoint().id),
-            }
-        except (OSError, SymmemError) as error:
-            failures.append(error)
-        self._hellos = [json.loads(each) for each in self._round(json.dumps(hello).encode)]
-        self._exchange.move_to(self._hellos[0]["address"])
-
-        def report() -> None:
-            if failures:
-                raise failures.pop()
-
-        if not all("endpoint" in each for each in self._hellos):
-            self._round(report)
+        return json.dumps(hello).encode()
 
     def _secret(self) -> bytes:
         return self._hellos[0]["secret"].encode()

@@ -19,6 +19,8 @@ class Topology:
     neighbours: dict[int, _C.Peer] = field(default_factory=dict)
     #: Whether ``group`` runs over shared memory, and can therefore share CPU tensors.
     on_one_host: bool = False
+    #: For a group across hosts: the random name under which it uses the store.
+    namespace: str | None = None
 
     @staticmethod
     def solo(world_rank: int = 0) -> "Topology":
@@ -29,6 +31,7 @@ class Topology:
 
     def close(self) -> None:
         self.neighbours = {}
+        self.namespace = None
         self.group.close()
 
 
@@ -56,7 +59,14 @@ class Neighbourhood:
         self._topologies[id(topology)] = topology
         return topology
 
+    def _watched(self) -> list[Topology]:
+        return [each for reference in self._topologies.valuerefs() if (each := reference())]
+
     def dead_in_world(self) -> set[int]:
         """The ranks of the world that any open topology knows to have ended."""
-        topologies = filter(None, (reference() for reference in self._topologies.valuerefs()))
-        return {each.world_ranks[rank] for each in topologies for rank in each.dead_ranks()}
+        return {each.world_ranks[rank] for each in self._watched() for rank in each.dead_ranks()}
+
+    def job(self) -> str | None:
+        """A name that only this run of the job knows: that of its largest group across hosts."""
+        across = [each for each in self._watched() if each.namespace]
+        return max(across, key=lambda each: len(each.world_ranks)).namespace if across else None

@@ -1,7 +1,9 @@
 """The exchange that spans hosts. Threads stand for ranks where only the protocol is in question."""
 
 import collections
+import random
 import socket
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -48,7 +50,7 @@ def test_a_round_costs_each_rank_the_same_at_any_size_and_leaves_no_keys(size):
     def rank_main(rank):
         calls = collections.Counter()
         exchange = StoreExchange(Counting(store, calls), rank, size)
-        exchange.move_to("test")
+        exchange.namespace = "test"
         for step in range(rounds):
             gathered = exchange.all_gather(bytes([rank]) * (rank * step), 60, never)
             assert gathered == [bytes([peer]) * (peer * step) for peer in range(size)]
@@ -65,17 +67,60 @@ def test_a_latecomer_gets_the_verdict_of_those_who_gave_up():
     store = tcp_store()
     exchanges = [StoreExchange(store, rank, 2) for rank in range(2)]
     for exchange, timeout in zip(exchanges, [0.1, 600], strict=True):
-        exchange.move_to("test")
+        exchange.namespace = "test"
         with pytest.raises(symmem.PeerTimeoutError, match=r"rank 1 did not join within 0\.1 s"):
             exchange.all_gather(b"", timeout, never)
     assert store.num_keys() == 0
 
 
-def test_a_failed_first_round_leaves_nothing_for_the_next_world():
+def first_rounds(store, size, ranks, tag, timeout=60):
+    """What each of `ranks` gathers in a new exchange, or its error. They arrive in that order."""
+
+    def rank_main(rank):
+        time.sleep(0.01 * ranks.index(rank))
+        try:
+            return StoreExchange(store, rank, size).all_gather(
+                b"%s%d" % (tag, rank), timeout, never
+            )
+        except symmem.SymmemError as error:
+            return str(error)
+
+    with ThreadPoolExecutor(len(ranks)) as threads:
+        return list(threads.map(rank_main, ranks))
+
+
+def test_a_failed_first_round_names_the_missing_and_the_next_clears_up():
     store = tcp_store()
-    with pytest.raises(symmem.PeerTimeoutError, match="ranks 0, 2 did not join"):
-        StoreExchange(store, 1, 3).all_gather(b"", 0.1, never)
+    assert first_rounds(store, 3, [1], b"old", 0.1) == ["ranks 0, 2 did not join within 0.1 s"]
+    assert first_rounds(store, 3, [0, 1], b"old", 0.3) == ["rank 2 did not join within 0.3 s"] * 2
+    assert first_rounds(store, 3, [2, 1, 0], b"new") == [[b"new0", b"new1", b"new2"]] * 3
     assert store.num_keys() == 0
+
+
+class Mortal(Counting):
+    """A client whose process dies after so many requests, wherever in the protocol that is."""
+
+    def __init__(self, store, requests):
+        self.store, self.requests = store, requests
+
+    def clone(self):
+        return Mortal(self.store.clone(), self.requests)
+
+    def __getattr__(self, name):
+        if next(self.requests, None) is None:
+            raise RuntimeError("dead")
+        return getattr(self.store, name)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_no_remains_of_dead_attempts_mislead_a_new_one(seed):
+    dice, store = random.Random(seed), tcp_store()
+    for _ in range(3):
+        for _ in range(dice.randint(1, 3)):
+            dying = Mortal(store, iter(range(dice.randrange(40))))
+            first_rounds(dying, 3, dice.sample(range(3), dice.randint(1, 3)), b"old")
+        order = dice.sample(range(3), 3)
+        assert first_rounds(store, 3, order, b"new") == [[b"new0", b"new1", b"new2"]] * 3
 
 
 def test_a_death_on_one_host_reaches_the_other():

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import functools
 import secrets
 from dataclasses import dataclass
 
@@ -31,6 +32,7 @@ class Connection:
         self.topology.neighbours = {}
         self.messages.close(why)
         self.transport.close()
+        self.topology.close()
 
 
 def connect(store: dist.Store, rank: int, world_ranks: list[int], timeout: float) -> Connection:
@@ -45,7 +47,10 @@ def connect(store: dist.Store, rank: int, world_ranks: list[int], timeout: float
             messages = SharedMessages(rank, len(world_ranks), _share_rings(topology, timeout))
             connection = Connection(OneHost(topology.group), messages, topology)
         else:
-            connection = _connect_hosts(store, topology, world_ranks, timeout)
+            connection = bootstrap.run_on_all(
+                _SET_UP, functools.partial(_connect_hosts, store, topology, world_ranks, timeout)
+            )
+            topology.group.close()  # From here on, rounds go through Gloo.
         undo.pop_all()
         return connection
 
@@ -92,8 +97,9 @@ def _connect_hosts(
     store: dist.Store, topology: Topology, world_ranks: list[int], timeout: float
 ) -> Connection:
     rank, size = topology.group.rank, topology.group.size
-    # Gloo leaves its addresses in the store, where a later group of the same name would find them.
-    fresh = topology.group.gather(_SET_UP, secrets.token_hex(8).encode() * (rank == 0), timeout)[0]
+    # Gloo leaves its addresses in the store, so its keys must be this bootstrap's own. It also
+    # needs a client of its own, because it may be left waiting on one.
+    store = dist.PrefixStore(str(topology.namespace), store.clone())  # type: ignore[attr-defined]
     by_leader = collections.defaultdict(list)
     for other, leader in enumerate(topology.leaders):
         by_leader[leader].append(other)
@@ -104,7 +110,7 @@ def _connect_hosts(
     index, ours = next((index, host) for index, host in enumerate(hosts) if rank in host)
 
     def under(name: str) -> dist.Store:
-        return dist.PrefixStore(f"{fresh.decode()}/{name}", store)
+        return dist.PrefixStore(name, store)
 
     neighbours = [world_ranks[other] for other in ours]
     here = (
@@ -114,6 +120,5 @@ def _connect_hosts(
     )
     leaders = Gloo(under("leaders"), index, len(hosts), timeout) if rank == ours[0] else None
     everyone = Gloo(under("everyone"), rank, size, timeout)
-    topology.group.close()
     transport = Hosts(rank, world_ranks, hosts, here, leaders, everyone)
     return Connection(transport, GlooMessages(everyone), topology)

@@ -32,3 +32,14 @@ def test_seeded_calls_agree_on_two_hosts(hosts):
         return agreed
 
     assert min(run_ranks(body, len(hosts), backend=None, timeout=180)) > 100
+
+
+def test_seeded_calls_agree_across_network_namespaces(on_hosts):
+    def body(rank, join):
+        join()
+        tensor = symmem.empty(1)
+        with pytest.raises(symmem.BackendUnavailableError, match="different hosts"):
+            symmem.rendezvous(tensor)
+        return programs.compare_with_gloo([0, 1, 2, 3], rounds=4)
+
+    assert min(on_hosts(body, "abba", timeout=180)) > 100

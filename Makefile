@@ -44,11 +44,12 @@ test-package: .venv/installed .venv-newest/ready build/wheel
 	tests/packaging/check.sh dist/*.whl $(BIN)/python $(NEWEST)/python
 
 # Uses $(PYTHON) as it is, so needs no network: it must have a CUDA build of torch, and pytest,
-# cloudpickle, setuptools, pybind11, cmake and ninja. See docs/gpu.md.
+# cloudpickle, setuptools, pybind11, cmake and ninja. See docs/gpu.md. Status 5 from pytest means
+# that all its tests were deselected, for want of a GPU.
 test-gpu: export PATH := $(subst $(BIN):,,$(PATH))
 test-gpu:
 	$(PYTHON) setup.py -q build_ext --inplace --build-temp build/gpu
-	PYTHONPATH=$(CURDIR) $(PYTHON) -m pytest tests/gpu $(PYTEST_ARGS)
+	PYTHONPATH=$(CURDIR) $(PYTHON) -m pytest tests/gpu $(PYTEST_ARGS) || test $$? = 5
 	PYTHONPATH=$(CURDIR) $(PYTHON) benchmarks/gpu_allocation.py
 
 lint: .venv/installed

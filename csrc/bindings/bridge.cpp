@@ -100,8 +100,8 @@ Failure allocate(const char* device_type, int device_index, std::size_t nbytes,
 }
 
 /// Allocates for torch, and returns the address. The table's `release` undoes it.
-std::uintptr_t hold(DeviceHeap& heap, std::size_t nbytes, std::size_t pad_size,
-                    const GroupOwner* world, std::optional<std::string> group) {
+std::uintptr_t allocate_for_torch(DeviceHeap& heap, std::size_t nbytes, std::size_t pad_size,
+                                  const GroupOwner* world, std::optional<std::string> group) {
   // torch tells its allocator neither the shape nor the dtype.
   const std::array shape{static_cast<std::int64_t>(nbytes)};
   AllocationRequest request = make_request(heap, nbytes, "uint8", shape);
@@ -199,8 +199,8 @@ void bind_bridge(py::module_& module) {
     hooks = given.release();
     return reinterpret_cast<std::uintptr_t>(&kTable);
   });
-  bridge.def("hold", hold);
-  bridge.def("holds", [](std::uintptr_t address) {
+  bridge.def("allocate", allocate_for_torch);
+  bridge.def("contains", [](std::uintptr_t address) {
     return torch_allocation(reinterpret_cast<const void*>(address), &TorchAllocation::labels) !=
            nullptr;
   });

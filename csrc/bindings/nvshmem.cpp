@@ -206,7 +206,7 @@ void bind_nvshmem(py::module_& parent) {
   module.attr("WORKSPACE_BYTES") = Session::kWorkspaceBytes;
   module.def("agree", agree);
   module.def("has_joined", has_joined);
-  module.def("holds", [](DeviceHeap& heap, Address address) {
+  module.def("contains", [](DeviceHeap& heap, Address address) {
     return static_cast<bool>(heap.lease_at(nvshmem::pointer_to(address)));
   });
   module.def("world_rank", [](const Handle& handle, int rank) {

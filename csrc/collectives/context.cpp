@@ -48,7 +48,7 @@ bool CollectiveContext::begin_direct(const Operand& operand, Exposed exposed,
                  theirs.location.segment_offset == exchange_.last_mapped().segments[rank];
   }
   operands[rank_] = operand.data;
-  if (!all_mapped) return map_new_segments(operands);
+  if (!all_mapped) return map_new_segments(operand.nbytes, operands);
   collective_.attempt([&] { hold_peer_operands(operands); });
   return true;
 }
@@ -88,6 +88,7 @@ std::size_t CollectiveContext::count_unmapped() const noexcept {
 
 void CollectiveContext::hold_peer_operands(Addresses<std::byte>& operands) {
   const host::LocalRanks& local = *exchange_.local_ranks();
+  holds_.clear();
   holds_.reserve(size_ - 1);
   for (std::size_t rank = 0; rank < size_; ++rank) {
     if (rank == rank_) continue;
@@ -98,18 +99,26 @@ void CollectiveContext::hold_peer_operands(Addresses<std::byte>& operands) {
 
 /// Holds the peers' operands when that may take a new mapping. A rank can be out of address space
 /// for it, so one more round makes sure that none is before anybody writes. If one is, all stage.
-bool CollectiveContext::map_new_segments(Addresses<std::byte>& operands) {
+bool CollectiveContext::map_new_segments(std::size_t nbytes, Addresses<std::byte>& operands) {
+  host::SharedMemoryExchange::LastMapped& last = exchange_.last_mapped();
+  std::size_t largest = 0;
   for (std::size_t rank = 0; rank < size_; ++rank) {
-    exchange_.last_mapped().segments[rank] = peek<Header>(records_[rank]).location.segment_offset;
+    const host::Location location = peek<Header>(records_[rank]).location;
+    last.segments[rank] = location.segment_offset;
+    if (rank != rank_) largest = std::max(largest, location.segment_size);
   }
-  std::optional<std::size_t>& unmapped = exchange_.last_mapped().unmapped;
-  try {
-    hold_peer_operands(operands);
-    unmapped = count_unmapped();
-  } catch (const Error&) {
-    unmapped.reset();  // If the cause is a peer that gave up, the round below fails and names it.
+  last.unmapped.reset();
+  // A segment stays mapped after the call. Where address space is scarce, an operand that is a
+  // small part of one is not worth it.
+  if (nbytes >= largest / 4 || !host::address_space_is_limited()) {
+    try {
+      exchange_.local_ranks()->endpoint->retry_after_trim([&] { hold_peer_operands(operands); });
+      last.unmapped = count_unmapped();
+    } catch (const Error&) {
+      holds_.clear();  // If the cause is a peer that gave up, the round below fails and names it.
+    }
   }
-  round({.segments_mapped = unmapped.has_value()}, 0);
+  round({.segments_mapped = last.unmapped.has_value()}, 0);
   const auto mapped = [](Bytes record) { return peek<Header>(record).segments_mapped; };
   if (std::ranges::all_of(records_, mapped)) return true;
   holds_.clear();

@@ -1,6 +1,8 @@
 // How the data of one CPU collective reaches the other ranks on the host.
 #pragma once
 
+#include <algorithm>
+
 #include "core/heap.hpp"
 #include "host/exchange.hpp"
 
@@ -20,6 +22,17 @@ inline void copy_bytes(std::byte* to, const std::byte* from, std::size_t nbytes)
 /// One address for each rank of a group on one host.
 template <class Byte>
 using Addresses = std::array<Byte*, host::HolderTable::kSlots>;
+
+/// A rank's share of `nbytes`. Shares begin on cache lines, and so on elements.
+struct Share {
+  Share(std::size_t nbytes, std::size_t rank, std::size_t ranks) {
+    const std::size_t each = round_up((nbytes + ranks - 1) / ranks, 64);
+    at = std::min(rank * each, nbytes);
+    size = std::min(each, nbytes - at);
+  }
+  std::size_t at;
+  std::size_t size;
+};
 
 /// Which of its operands a rank exposes to its peers. All ranks must expose the same one.
 enum class Exposed : std::uint8_t { none, input, output };
@@ -93,7 +106,7 @@ class CollectiveContext {
   [[nodiscard]] std::optional<Header> expose(const Operand& operand, Exposed exposed) const;
   [[nodiscard]] std::size_t count_unmapped() const noexcept;
   void hold_peer_operands(Addresses<std::byte>& operands);
-  [[nodiscard]] bool map_new_segments(Addresses<std::byte>& operands);
+  [[nodiscard]] bool map_new_segments(std::size_t nbytes, Addresses<std::byte>& operands);
 
   Collective collective_;
   host::SharedMemoryExchange& exchange_;

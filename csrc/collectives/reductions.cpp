@@ -10,17 +10,6 @@ namespace {
 /// and pay for a second round.
 constexpr std::size_t kOneShotBytes = std::size_t{16} << 10U;
 
-/// A rank's share of `nbytes`. Shares begin on cache lines, and so on elements.
-struct Share {
-  Share(std::size_t nbytes, std::size_t rank, std::size_t ranks) {
-    const std::size_t each = round_up((nbytes + ranks - 1) / ranks, 64);
-    at = std::min(rank * each, nbytes);
-    size = std::min(each, nbytes - at);
-  }
-  std::size_t at;
-  std::size_t size;
-};
-
 /// What all ranks staged, from offset `at`; but this rank's own part is read where it lies.
 Addresses<const std::byte> staged_inputs(const CollectiveContext& context, std::size_t at,
                                          const std::byte* own) {

@@ -62,6 +62,7 @@ struct Allocation {
   std::size_t leases = 0;
   std::uint64_t serial = 0;  ///< In a collective heap, the number that all ranks know it by.
   bool was_cached = false;   ///< Set once it is cached, which shows that all ranks released it.
+  bool was_shared = false;   ///< Set once peers may have its remote key.
   std::vector<std::unique_ptr<Rendezvous>> rendezvous{};
 
   static constexpr std::size_t kAlignment = 256;

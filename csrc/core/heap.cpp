@@ -194,7 +194,7 @@ void Heap::end_lease(Allocation& allocation) noexcept {
 
   registry_.move_to(State::pending, allocation);
   if (!cache_of(allocation.pool)) allocation.pool = 0;
-  if (!allocation.rendezvous.empty()) poll_liveness();
+  if (allocation.was_shared) poll_liveness();
   // Release our own block before dropping our holds on the peers' blocks. A peer that sees our hold
   // gone then knows that it can be the last holder of ours, and return its pages.
   backend_->release(allocation.block, keeps(allocation));

@@ -154,6 +154,9 @@ class Heap {
   void poll_liveness() noexcept;
   void reclaim_unreachable() noexcept;
 
+  // heap_rendezvous.cpp. It needs the mutex.
+  RemoteKey share(Allocation& allocation);
+
   // heap_reports.cpp. These need the mutex.
   Error out_of_memory(const AllocationRequest& request, const Error& cause) const;
   Snapshot describe(const Allocation& allocation) const;

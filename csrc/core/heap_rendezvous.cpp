@@ -67,7 +67,12 @@ std::vector<const Rendezvous*> Heap::all_rendezvous(const Lease& lease) const {
 
 RemoteKey Heap::remote_key(const Lease& lease) {
   const Lock lock(mutex_);
-  return backend_->share(lease.allocation_->block, keeps(*lease.allocation_));
+  return share(*lease.allocation_);
+}
+
+RemoteKey Heap::share(Allocation& allocation) {
+  allocation.was_shared = true;
+  return backend_->share(allocation.block, keeps(allocation));
 }
 
 const Rendezvous& Heap::rendezvous(const Lease& lease, const std::shared_ptr<Group>& group,
@@ -83,7 +88,7 @@ const Rendezvous& Heap::rendezvous(const Lease& lease, const std::shared_ptr<Gro
   Block block;
   const RendezvousRecord own = collective.attempt([&] {
     Lock lock(mutex_);
-    const RemoteKey key = backend->share(allocation.block, keeps(allocation));
+    const RemoteKey key = share(allocation);
     block = allocation.block;
     // Nothing can reach the pad before the first rendezvous, so that is when it is cleared.
     if (!block.zeroed && allocation.rendezvous.empty()) {

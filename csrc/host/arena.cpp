@@ -82,6 +82,7 @@ void Arena::retire_idle_segments() noexcept {
     const auto range = free_.find(row.first);
     if (range == free_.end() || range->second != row.second.size()) return false;
     remove_free(range);
+    ++retired_;
     return true;
   });
 }

@@ -32,6 +32,8 @@ class Arena {
   void give_back(std::size_t offset, std::size_t size);
 
   [[nodiscard]] const Segment& segment_at(std::size_t offset) const noexcept;
+  /// How many idle segments have been given up so far. That happens when a new one is needed.
+  [[nodiscard]] std::uint32_t segments_retired() const noexcept { return retired_; }
   [[nodiscard]] std::size_t bytes_in_use() const noexcept { return in_use_; }
 
  private:
@@ -45,6 +47,7 @@ class Arena {
   const SharedFile& file_;
   std::size_t end_;  // Offsets are never mapped twice, so one names a segment to peers for good.
   std::size_t in_use_ = 0;
+  std::uint32_t retired_ = 0;
   std::map<std::size_t, Segment> segments_;
   Free free_;                                              // Offset to size.
   std::set<std::pair<std::size_t, std::size_t>> by_size_;  // The same, as size and offset.

@@ -25,18 +25,6 @@ std::optional<std::uint32_t> row_of(const Block& block) noexcept {
   return row == kNoRow ? std::nullopt : std::optional(row);
 }
 
-/// Runs `step`. If address space runs out, unmaps the peers' idle segments and runs it again.
-template <class Step>
-auto retry_after_trim(Endpoint& endpoint, const Step& step) {
-  try {
-    return step();
-  } catch (const Error& error) {
-    if (error.kind() != ErrorKind::out_of_memory) throw;
-    endpoint.trim();
-    return step();
-  }
-}
-
 }  // namespace
 
 std::vector<int> HostMapping::holders() const {
@@ -71,7 +59,7 @@ void HostBackend::make_room(std::size_t size) {
                   " available");
     }
   }
-  retry_after_trim(*endpoint_, [&] { arena_.make_room(size); });
+  endpoint_->retry_after_trim([&] { arena_.make_room(size); });
 }
 
 Block HostBackend::reserve(std::size_t size) {
@@ -139,9 +127,8 @@ std::unique_ptr<Mapping> HostBackend::map(const Block& block, std::size_t pad_of
   for (std::size_t rank = 0; rank < keys.size(); ++rank) {
     std::byte* base = block.base;
     if (Peer* peer = mapping->local_ranks_->peers[rank].get()) {
-      mapping->holds_.push_back(retry_after_trim(*endpoint_, [&] {
-        return Hold(*peer, endpoint_->id(), std::bit_cast<Location>(keys[rank]));
-      }));
+      mapping->holds_.push_back(endpoint_->retry_after_trim(
+          [&] { return Hold(*peer, endpoint_->id(), std::bit_cast<Location>(keys[rank])); }));
       base = mapping->holds_.back().base();
     }
     mapping->buffers.push_back(base);
@@ -170,6 +157,9 @@ void HostBackend::recycle(Block& block) noexcept {
 
 std::uint32_t HostBackend::take_row() {
   const std::scoped_lock lock(mutex_);
+  // Peers look at this when they map a new segment, which is for a block that has just got its row.
+  if (holder_table_.segments_retired() != arena_.segments_retired())
+    holder_table_.set_segments_retired(arena_.segments_retired());
   if (!spare_rows_.empty()) {
     const std::uint32_t row = spare_rows_.back();
     spare_rows_.pop_back();

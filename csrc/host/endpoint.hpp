@@ -3,6 +3,7 @@
 
 #include <vector>
 
+#include "core/error.hpp"
 #include "core/process.hpp"
 #include "host/peer.hpp"
 
@@ -26,10 +27,20 @@ class Endpoint {
   /// peers that nothing refers to any more.
   void notice_deaths() noexcept;
 
-  /// Gives back the address space of peers' segments that are not in use.
-  void trim() noexcept;
+  /// Runs `step`. If address space runs out, unmaps the peers' idle segments and runs it again.
+  template <class Step>
+  auto retry_after_trim(const Step& step) {
+    try {
+      return step();
+    } catch (const Error& error) {
+      if (error.kind() != ErrorKind::out_of_memory) throw;
+      trim();
+      return step();
+    }
+  }
 
  private:
+  void trim() noexcept;
   void release_for_dead_peers();
   void detach_unused_peers() noexcept;
 

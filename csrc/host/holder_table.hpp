@@ -8,8 +8,7 @@
 //  * A peer that finds itself the last holder returns the pages first and clears its bit after.
 //    So 0 means that the owner may reuse the range, and a peer that dies half-way leaves its bit.
 //  * While the owner lives, only the owner clears a dead peer's bit. If two survivors did, both
-//  might
-//    return the pages, and the slower would wipe the range after the owner had reused it.
+//    might return the pages, and the slower would wipe the range after the owner had reused it.
 #pragma once
 
 #include <array>
@@ -47,15 +46,22 @@ class HolderTable {
     return shared_->rows[row].holders.load();
   }
 
+  /// It changes whenever the owner gives up a segment, which peers should then unmap too.
+  [[nodiscard]] std::uint32_t segments_retired() const noexcept {
+    return shared_->segments_retired;
+  }
+
   // For the owner.
+  void set_segments_retired(std::uint32_t count) const noexcept {
+    shared_->segments_retired = count;
+  }
   void set_occupant(Slot slot, EndpointId endpoint) const noexcept {
     shared_->slots[slot].store(endpoint);
   }
   /// Starts a row that only the owner holds, and returns its generation. With `keep`, the last
-  /// holder
-  /// does not return the pages.
-  std::uint32_t open(std::uint32_t row, std::size_t offset, std::size_t size,
-                     bool keep) const noexcept;
+  /// holder does not return the pages.
+  [[nodiscard]] std::uint32_t open(std::uint32_t row, std::size_t offset, std::size_t size,
+                                   bool keep) const noexcept;
   void release(std::uint32_t row, bool keep) const noexcept;
   [[nodiscard]] bool pages_returned(std::uint32_t row) const noexcept;
   [[nodiscard]] bool holds_anything(Slot slot) const noexcept;
@@ -84,6 +90,7 @@ class HolderTable {
     Doorbell doorbell;
     std::array<std::atomic<EndpointId>, kSlots> slots;
     std::atomic<std::uint32_t> rows_used;
+    std::atomic<std::uint32_t> segments_retired;
     alignas(64) std::array<Row, kRows> rows;
   };
   static_assert(sizeof(Shared) <= kBytes && std::atomic<SlotMask>::is_always_lock_free);

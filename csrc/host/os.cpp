@@ -155,6 +155,11 @@ std::size_t available_memory() {
   return name.empty() ? std::numeric_limits<std::size_t>::max() : available;
 }
 
+bool address_space_is_limited() noexcept {
+  rlimit limit{};
+  return ::getrlimit(RLIMIT_AS, &limit) == 0 && limit.rlim_cur != RLIM_INFINITY;
+}
+
 bool overcommit_is_off() {
   int policy = 0;
   std::ifstream("/proc/sys/vm/overcommit_memory") >> policy;

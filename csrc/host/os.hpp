@@ -97,6 +97,9 @@ std::uint64_t random_word();
 /// Memory and swap that the kernel could provide now.
 std::size_t available_memory();
 
+/// Whether `ulimit -v` is set.
+bool address_space_is_limited() noexcept;
+
 /// Whether the kernel refuses to overcommit. It then charges shared pages when they are first
 /// touched, and answers a shortage with SIGBUS.
 bool overcommit_is_off();

@@ -21,9 +21,14 @@ Hold::Hold(Peer& peer, EndpointId self, const Location& location)
       mapped != peer.segments_.end()) {
     segment_ = mapped->second;
   } else {
-    // A new segment means that the owner may just have retired its idle ones, so unmap ours too.
+    // Mapping a segment again costs a page fault for each page. So idle ones are unmapped only if
+    // there are several, and the owner has given some up since the last time.
     constexpr std::size_t kSegmentsWorthKeeping = 8;
-    if (peer.segments_.size() >= kSegmentsWorthKeeping) peer.unmap_idle_segments();
+    const std::uint32_t retired = peer.holder_table_.segments_retired();
+    if (peer.segments_.size() >= kSegmentsWorthKeeping &&
+        std::exchange(peer.retired_, retired) != retired) {
+      peer.unmap_idle_segments();
+    }
     segment_ = std::make_shared<MappedRange>(peer.holder_table_.file(), location.segment_offset,
                                              location.segment_size);
     peer.segments_.emplace(location.segment_offset, segment_);

@@ -53,7 +53,8 @@ class Peer {
 
   std::atomic<std::size_t> unmapped_{0};  // Relaxed: it is a hint, and guards nothing.
 
-  std::mutex mutex_;  // Guards the next two.
+  std::mutex mutex_;           // Guards the rest.
+  std::uint32_t retired_ = 0;  // The owner's `segments_retired()` when we last followed it.
   std::map<std::uint64_t, std::shared_ptr<MappedRange>> segments_;
   // How many Holds this process has on each row of the peer's holder table, where it has only one
   // bit. There can be several: rendezvous in different groups, and collectives in progress.

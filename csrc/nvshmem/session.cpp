@@ -167,7 +167,7 @@ void Session::check_faults() {
   const WaitInfo wait = status_page.wait;
   const std::uint32_t late = status_page.late_rank;
   state.store(StatusPage::kEmpty, std::memory_order_release);
-  const auto named = named_groups_.find(wait.poisons);
+  const auto named = named_groups_.find(wait.group_to_poison);
   const std::shared_ptr<Group> group =
       named == named_groups_.end() ? nullptr : named->second.lock();
   lock.unlock();

@@ -21,8 +21,8 @@ namespace symmem::nvshmem {
 struct WaitInfo {
   const char* call;
   const char* site;
-  std::uint64_t
-      poisons;  ///< From `Session::name_for_faults`, or 0 if the timeout poisons no group.
+  /// From `Session::name_for_faults`, or 0 if the timeout poisons no group.
+  std::uint64_t group_to_poison;
   std::uint64_t timeout_ns;
   std::uint32_t channel;
   std::uint32_t rank;
@@ -34,8 +34,8 @@ struct StatusPage {
   static constexpr std::uint32_t kFull = 2;
 
   std::uint32_t cancelled;  ///< Set by the host: every wait gives up.
-  /// A kernel that gives up claims an empty status page, and releases the rest to the host with
-  /// kFull.
+  /// A kernel that times out swaps kEmpty for kClaimed, fills in the fields below, and then stores
+  /// kFull with release order.
   std::uint32_t state;
   std::uint32_t late_rank;
   WaitInfo wait;

@@ -48,7 +48,7 @@ void DeviceSignals::barrier() {
   const bool one_kernel = mapping_.all_mapped || mapping_.network_channels.empty();
   prepare("barrier", !one_kernel);
   group_->check_not_poisoned();
-  job_.wait.poisons = session_.name_for_faults(group_);
+  job_.wait.group_to_poison = session_.name_for_faults(group_);
   const std::size_t ranks = job_.ranks;
   if (one_kernel) {
     if (ranks > 1) launch(DeviceJob::kPut | DeviceJob::kTake, 0, ranks);

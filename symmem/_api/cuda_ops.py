@@ -125,7 +125,7 @@ def _offsets(running: NvshmemBackend, *operands: torch.Tensor) -> tuple[int, int
     for each in operands:
         if (each.data_ptr() | each.nbytes) % _ALIGNMENT or each.nbytes > _LARGEST_DIRECT:
             return _NOT_DIRECT
-        if not running.holds(each.data_ptr()):
+        if not running.contains(each.data_ptr()):
             return _NOT_DIRECT
     out, source = ((each.data_ptr() - running.workspace.data_ptr()) % 2**64 for each in operands)
     return out, source
@@ -289,7 +289,7 @@ def _one_sided(tensor: torch.Tensor, hdl: Handle, peer: int, start: int, *, send
         else:
             session.get(here.data_ptr(), there.data_ptr(), len(here), pe, stream)
 
-    if hdl.buffer_ptrs[peer] or running.holds(local.data_ptr()):
+    if hdl.buffer_ptrs[peer] or running.contains(local.data_ptr()):
         transfer(local, own)
         return
     with _exclusive(

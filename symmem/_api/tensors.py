@@ -158,7 +158,8 @@ def free(tensor: torch.Tensor) -> None:
         and tensor.is_contiguous()
         # What torch allocates through the bridge is recorded as bytes.
         and (
-            dtypes.name_of(tensor.dtype) == allocation.dtype or _C.bridge.holds(allocation.address)
+            dtypes.name_of(tensor.dtype) == allocation.dtype
+            or _C.bridge.contains(allocation.address)
         )
     )
     if compat.is_view(tensor) or not whole:

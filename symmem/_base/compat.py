@@ -1,11 +1,11 @@
-"""Every private interface of torch and CPython that symmem uses. No other module names one.
+"""Every private interface of torch and CPython that symmem uses. No other module calls one.
 
 Most are declared below, each with its type and its path, and are looked up at their first use. So a
 release that drops one breaks only the feature that needs it, with an error that names the version.
 """
 
+import importlib
 import inspect
-import pkgutil
 import platform
 import sys
 from collections.abc import Callable, Iterator
@@ -36,89 +36,106 @@ except ImportError as error:
 _Guard = Callable[[], AbstractContextManager[None]]
 
 # Tensors and storages.
-dlpack_exchange_api: Annotated[object, "torch:Tensor.__dlpack_c_exchange_api__"]
-is_fake: Annotated[Callable[[object], bool], "torch._subclasses.fake_tensor:is_fake"]
-is_view: Annotated[Callable[[torch.Tensor], bool], "torch:Tensor._is_view"]
-tensor_use_count: Annotated[Callable[[torch.Tensor], int], "torch:Tensor._use_count"]
+dlpack_exchange_api: Annotated[object, "torch.Tensor.__dlpack_c_exchange_api__"]
+is_fake: Annotated[Callable[[object], bool], "torch._subclasses.fake_tensor.is_fake"]
+is_view: Annotated[Callable[[torch.Tensor], bool], "torch.Tensor._is_view"]
+tensor_use_count: Annotated[Callable[[torch.Tensor], int], "torch.Tensor._use_count"]
 #: Its methods and properties run no subclass's overrides.
-TensorBase: Annotated[Any, "torch._C:TensorBase"]
-_view_base: Annotated[Any, "torch._C:TensorBase._base"]
-_storage_pointer: Annotated[Any, "torch:UntypedStorage._cdata"]
-_storage_use_count: Annotated[Callable[[int], int], "torch._C:_storage_Use_Count"]
+TensorBase: Annotated[Any, "torch._C.TensorBase"]
+_view_base: Annotated[Any, "torch._C.TensorBase._base"]
+_storage_use_count: Annotated[Callable[[int], int], "torch._C._storage_Use_Count"]
 
 # Modes, autograd and the compiler.
-count_function_modes: Annotated[Callable[[], int], "torch._C:_len_torch_function_stack"]
-default_device_type: Annotated[Callable[[], str], "torch._C:_get_default_device"]
+count_function_modes: Annotated[Callable[[], int], "torch._C._len_torch_function_stack"]
+default_device_type: Annotated[Callable[[], str], "torch._C._get_default_device"]
 dispatch_modes: Annotated[
-    Callable[[], list[object]], "torch.utils._python_dispatch:_get_current_dispatch_mode_stack"
+    Callable[[], list[object]], "torch.utils._python_dispatch._get_current_dispatch_mode_stack"
 ]
-pop_dispatch_mode: Annotated[Callable[[None], object], "torch._C:_pop_torch_dispatch_stack"]
-push_dispatch_mode: Annotated[Callable[[object], None], "torch._C:_push_on_torch_dispatch_stack"]
-without_torch_function: Annotated[_Guard, "torch._C:DisableTorchFunction"]
-without_torch_dispatch: Annotated[_Guard, "torch._C:_DisableTorchDispatch"]
-below_autograd: Annotated[_Guard, "torch._C:_AutoDispatchBelowAutograd"]
+pop_dispatch_mode: Annotated[Callable[[None], object], "torch._C._pop_torch_dispatch_stack"]
+push_dispatch_mode: Annotated[Callable[[object], None], "torch._C._push_on_torch_dispatch_stack"]
+without_torch_function: Annotated[_Guard, "torch._C.DisableTorchFunction"]
+without_torch_dispatch: Annotated[_Guard, "torch._C._DisableTorchDispatch"]
+below_autograd: Annotated[_Guard, "torch._C._AutoDispatchBelowAutograd"]
 #: The base of the autograd nodes that are written in Python.
-FunctionBase: Annotated[type, "torch._C:_FunctionBase"]
-_set_strategy: Annotated[Any, "torch._C:_dynamo.eval_frame.set_code_exec_strategy"]
-_Strategy: Annotated[Any, "torch._C:_dynamo.eval_frame._FrameExecStrategy"]
-_skip: Annotated[Any, "torch._C:_dynamo.eval_frame._FrameAction.SKIP"]
+FunctionBase: Annotated[type, "torch._C._FunctionBase"]
+_set_strategy: Annotated[Any, "torch._C._dynamo.eval_frame.set_code_exec_strategy"]
+_Strategy: Annotated[Any, "torch._C._dynamo.eval_frame._FrameExecStrategy"]
+_skip: Annotated[Any, "torch._C._dynamo.eval_frame._FrameAction.SKIP"]
 
 # CUDA. Only a build of torch for CUDA has the second.
-cuda_is_in_bad_fork: Annotated[Callable[[], bool], "torch.cuda:_is_in_bad_fork"]
-cuda_raw_stream: Annotated[Callable[[int], int], "torch._C:_cuda_getCurrentRawStream"]
+cuda_is_in_bad_fork: Annotated[Callable[[], bool], "torch.cuda._is_in_bad_fork"]
+cuda_raw_stream: Annotated[Callable[[int], int], "torch._C._cuda_getCurrentRawStream"]
 
 # Process groups.
 _c10d: Annotated[ModuleType, "torch.distributed.distributed_c10d"]
 group_named: Annotated[
-    Callable[[str], dist.ProcessGroup], "torch._C._distributed_c10d:_resolve_process_group"
+    Callable[[str], dist.ProcessGroup], "torch._C._distributed_c10d._resolve_process_group"
 ]
 store_of: Annotated[
     Callable[[dist.ProcessGroup], dist.Store],
-    "torch.distributed.distributed_c10d:_get_process_group_store",
+    "torch.distributed.distributed_c10d._get_process_group_store",
 ]
-set_default_backend: Annotated[Any, "torch.distributed:ProcessGroup._set_default_backend"]
-register_backend: Annotated[Any, "torch.distributed:ProcessGroup._register_backend"]
-AllgatherOptions: Annotated[Callable[[], object], "torch._C._distributed_c10d:AllgatherOptions"]
-source_rank: Annotated[Callable[[dist.Work], int], "torch.distributed:Work._source_rank"]
-set_unwrap_function: Annotated[Any, "torch.futures:Future._set_unwrap_func"]
+set_default_backend: Annotated[Any, "torch.distributed.ProcessGroup._set_default_backend"]
+backend_of: Annotated[Any, "torch.distributed.ProcessGroup._get_backend"]
+register_backend: Annotated[Any, "torch.distributed.ProcessGroup._register_backend"]
+AllgatherOptions: Annotated[Callable[[], object], "torch._C._distributed_c10d.AllgatherOptions"]
+source_rank: Annotated[Callable[[dist.Work], int], "torch.distributed.Work._source_rank"]
+set_unwrap_function: Annotated[Any, "torch.futures.Future._set_unwrap_func"]
 count_unwaited_works: Annotated[
-    Callable[[], int], "torch._C._distributed_c10d:_get_work_registry_size"
+    Callable[[], int], "torch._C._distributed_c10d._get_work_registry_size"
 ]
 works_are_registered: Annotated[
-    Callable[[], bool], "torch._C._distributed_c10d:_allow_inflight_collective_as_graph_input"
+    Callable[[], bool], "torch._C._distributed_c10d._allow_inflight_collective_as_graph_input"
 ]
 register_work: Annotated[
-    Callable[[torch.Tensor, dist.Work], None], "torch._C._distributed_c10d:_register_work"
+    Callable[[torch.Tensor, dist.Work], None], "torch._C._distributed_c10d._register_work"
 ]
 
 # torch's own symmetric memory.
 _symmetric_memory: Annotated[ModuleType, "torch.distributed._symmetric_memory"]
-SymmetricMemory: Annotated[Any, "torch._C._distributed_c10d:_SymmetricMemory"]
+SymmetricMemory: Annotated[Any, "torch._C._distributed_c10d._SymmetricMemory"]
 symmetric_backend: Annotated[
-    Callable[[torch.device], str | None], "torch.distributed._symmetric_memory:get_backend"
+    Callable[[torch.device], str | None], "torch.distributed._symmetric_memory.get_backend"
 ]
 
 # CPython.
-frames_by_thread: Annotated[Callable[[], dict[int, FrameType]], "sys:_current_frames"]
+frames_by_thread: Annotated[Callable[[], dict[int, FrameType]], "sys._current_frames"]
 
 _this = sys.modules[__name__]
 #: The path of each name above.
 PATHS = {name: hint.__metadata__[0] for name, hint in inspect.get_annotations(_this).items()}
 
 
-def _look_up(path: str) -> Any:
+#: The private methods that symmem's subclasses override. torch calls them, so we name them there.
+OVERRIDDEN = (
+    "torch.distributed.ProcessGroup._device_types",
+    "torch.distributed.ProcessGroup._get_backend",
+    "torch.distributed.ProcessGroup._wait_for_pending_works",
+    "torch.utils._python_dispatch.TorchDispatchMode._should_skip_dynamo",
+)
+
+
+def look_up(path: str) -> Any:
+    """Imports only what is not loaded yet, so that it also works while the interpreter exits."""
+    root, *names = path.split(".")
+    found: Any = torch if root == "torch" else sys
     try:
-        return pkgutil.resolve_name(path)
+        for name in names:
+            if isinstance(found, ModuleType) and not hasattr(found, name):
+                importlib.import_module(f"{found.__name__}.{name}")
+            found = getattr(found, name)
     except (ImportError, AttributeError) as error:
-        raise _unsupported(path.replace(":", ".")) from error
+        raise _unsupported(path) from error
+    return found
 
 
-def _member(module: ModuleType, name: str) -> Any:
-    """For a variable that torch may rebind, and that must therefore be read each time."""
+def _member(owner: Any, name: str) -> Any:
+    """For an object's attribute, or a variable that torch may rebind: it is read each time."""
     try:
-        return getattr(module, name)
+        return getattr(owner, name)
     except AttributeError as error:
-        raise _unsupported(f"{module.__name__}.{name}") from error
+        where = getattr(owner, "__name__", type(owner).__name__)
+        raise _unsupported(f"{where}.{name}") from error
 
 
 if not TYPE_CHECKING:  # Or mypy would accept any name.
@@ -126,13 +143,13 @@ if not TYPE_CHECKING:  # Or mypy would accept any name.
     def __getattr__(name: str) -> Any:
         if name not in PATHS:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        found = globals()[name] = _look_up(PATHS[name])
+        found = globals()[name] = look_up(PATHS[name])
         return found
 
 
 def storage_use_count(storage: torch.UntypedStorage) -> int:
     """How many tensors and storage objects refer to the storage."""
-    return int(_this._storage_use_count(_this._storage_pointer.__get__(storage)))
+    return int(_this._storage_use_count(_member(storage, "_cdata")))
 
 
 def view_base(tensor: torch.Tensor) -> object:

@@ -1,4 +1,4 @@
-"""Loads ``symmem._C`` and hands it what it needs from Python. It imports nothing by itself."""
+"""Loads ``symmem._C`` and hands it what it needs from Python. C++ imports no module."""
 
 import contextlib
 import os

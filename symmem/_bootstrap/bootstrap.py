@@ -54,7 +54,7 @@ class Bootstrap:
         self._exchange = StoreExchange(store, rank, len(world_ranks), neighbourhood.job())
         self._exchange.find_dead = self._find_dead
         #: Runs over the store. A timeout or a lost peer in ``connect`` poisons its group.
-        self.topology = neighbourhood.watch(
+        self.topology = neighbourhood.add(
             Topology(_C.Group.over(rank, world_ranks, self._exchange.all_gather), world_ranks)
         )
         self._hellos: list[dict[str, str]] = []
@@ -156,7 +156,7 @@ class Bootstrap:
                     neighbours=self.topology.neighbours,
                     on_one_host=True,
                 )
-                self._neighbourhood.watch(result)
+                self._neighbourhood.add(result)
 
         self._round(attach)
         if result is self.topology:

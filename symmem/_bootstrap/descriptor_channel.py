@@ -83,7 +83,7 @@ class DescriptorChannel:
         return message, list(descriptors)
 
     def hung_up(self) -> list[int]:
-        """The ranks that were called and whose own channels have gone."""
+        """The ranks that we connected to, and that have since closed their channels."""
         gone = []
         for rank, connection in self._outgoing.items():
             poll = select.poll()

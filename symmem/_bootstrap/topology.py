@@ -54,19 +54,19 @@ class Neighbourhood:
         """Peers see this process as gone once the heap and the groups have let go of it too."""
         self._endpoint = None
 
-    def watch(self, topology: Topology) -> Topology:
+    def add(self, topology: Topology) -> Topology:
         """Has ``dead_in_world`` consult ``topology`` for as long as that lives."""
         self._topologies[id(topology)] = topology
         return topology
 
-    def _watched(self) -> list[Topology]:
+    def _living(self) -> list[Topology]:
         return [each for reference in self._topologies.valuerefs() if (each := reference())]
 
     def dead_in_world(self) -> set[int]:
         """The ranks of the world that any open topology knows to have ended."""
-        return {each.world_ranks[rank] for each in self._watched() for rank in each.dead_ranks()}
+        return {each.world_ranks[rank] for each in self._living() for rank in each.dead_ranks()}
 
     def job(self) -> str | None:
         """A name that only this run of the job knows: that of its largest group across hosts."""
-        across = [each for each in self._watched() if each.namespace]
+        across = [each for each in self._living() if each.namespace]
         return max(across, key=lambda each: len(each.world_ranks)).namespace if across else None

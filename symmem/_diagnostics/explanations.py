@@ -65,7 +65,7 @@ def _id_of(allocation: object) -> int:
 
 
 def _ordinary_ids() -> set[int]:
-    return {entry.id for entry in storages.tracked.copy().values() if entry.id < 0}
+    return {known.id for known in storages.tracked.copy().values() if known.id < 0}
 
 
 def buffer_of(tensor: torch.Tensor) -> int | None:
@@ -114,10 +114,10 @@ def _causes(buffer: int, snapshot: _C.Snapshot | None, found: holders.Holders | 
         causes.append("and by more")
     unwaited = compat.count_unwaited_works()
     collectives = [
-        f"collective never waited on: {entry.unwaited}\n"
+        f"collective never waited on: {known.unwaited}\n"
         "  torch's work registry keeps its tensor until wait_tensor() is called"
-        for entry in storages.tracked.copy().values()
-        if entry.id == buffer and entry.unwaited and unwaited
+        for known in storages.tracked.copy().values()
+        if known.id == buffer and known.unwaited and unwaited
     ]
     if not collectives and (not causes or (snapshot and snapshot.leases > len(found.leases))):
         causes.append(_UNSEEN)

@@ -74,8 +74,8 @@ def place_of(storage: torch.UntypedStorage) -> Place | None:
 
 def identify(storage: torch.UntypedStorage) -> Place | None:
     """As ``place_of``, for a followed ordinary storage too."""
-    entry = tracked.get(id(storage))
-    return Place(entry.id, "") if entry is not None and entry.id < 0 else place_of(storage)
+    known = tracked.get(id(storage))
+    return Place(known.id, "") if known is not None and known.id < 0 else place_of(storage)
 
 
 def new_ordinary_id() -> int:
@@ -85,8 +85,8 @@ def new_ordinary_id() -> int:
 def follow(
     storage: torch.UntypedStorage, identity: int, died: Callable[[TrackedStorage], None]
 ) -> TrackedStorage:
-    entry = TrackedStorage(storage, died)
-    entry.key, entry.id, entry.nbytes = id(storage), identity, storage.nbytes()
-    entry.unwaited, entry.borrowed = None, False
-    tracked[entry.key] = entry
-    return entry
+    known = TrackedStorage(storage, died)
+    known.key, known.id, known.nbytes = id(storage), identity, storage.nbytes()
+    known.unwaited, known.borrowed = None, False
+    tracked[known.key] = known
+    return known

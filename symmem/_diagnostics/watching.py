@@ -65,16 +65,16 @@ class Watcher:
 
     def note_use(self, *used: torch.Tensor | int) -> None:
         if self.uses:
-            found = (_entry_of(storage) for _, storage in _storages_in(used, {}).values())
+            found = (_known_storage(storage) for _, storage in _storages_in(used, {}).values())
             ids = [each for each in used if isinstance(each, int)]
-            self.watch.step(ids + [entry.id for entry in found if entry], "a symmem operation")
+            self.watch.step(ids + [known.id for known in found if known], "a symmem operation")
 
     def summary(self) -> _C.diagnostics.Summary:
         if self._mode and self.ordinary:
             # A storage can be resized without an operation, as FSDP does.
-            for entry in tracked.copy().values():
-                if (storage := entry()) is not None:
-                    _check_size(entry, storage)
+            for known in tracked.copy().values():
+                if (storage := known()) is not None:
+                    _check_size(known, storage)
         return self.watch.summary()
 
     def close(self) -> _C.diagnostics.Summary:
@@ -110,7 +110,7 @@ class _Mode(compat.TorchDispatchMode):
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
-        return False  # torch's way would import the compiler. `join` hides us instead.
+        return False  # True would import Dynamo. `join` calls hide_from_compiler instead.
 
     @staticmethod
     def join(watcher: Watcher) -> "_Mode":
@@ -131,8 +131,8 @@ class _Mode(compat.TorchDispatchMode):
             self._withdraw()
         context.remove_observer(watcher)
         if not _watchers():
-            for entry in tracked.copy().values():
-                _note_wait(entry)  # From here on, a wait would go unseen.
+            for known in tracked.copy().values():
+                _note_wait(known)  # From here on, a wait would go unseen.
 
     def _withdraw(self) -> None:
         """Leaves other modes as they are, wherever this one is on the stack, if at all: autograd
@@ -162,48 +162,48 @@ class _Mode(compat.TorchDispatchMode):
         return result
 
     def _note(self, name: str, inputs: _Found, outputs: _Found, *, by_symmem: bool) -> None:
-        used = [entry for _, storage in inputs.values() if (entry := _entry_of(storage))]
+        used = [known for _, storage in inputs.values() if (known := _known_storage(storage))]
         if by_symmem:
             outputs = {}  # symmem's own scratch tensors, and its work on them, are not the user's.
             if not used:
                 return
         if inputs or outputs:
-            _step([entry.id for entry in used], name.partition("::")[2] or name)
+            _step([known.id for known in used], name.partition("::")[2] or name)
         for key, (tensor, storage) in outputs.items():
-            if key not in inputs and _entry_of(storage) is None:
+            if key not in inputs and _known_storage(storage) is None:
                 self._begin(tensor, storage)
         if name.startswith(_FUNCTIONAL):
             self._note_collective(name.removeprefix(_FUNCTIONAL), outputs.values())
         elif name == "c10d::barrier":
-            for entry in used:  # Its one-byte placeholder, which torch 2.11 keeps until the next.
-                _died(entry)
+            for known in used:  # Its one-byte placeholder, which torch 2.11 keeps until the next.
+                _died(known)
 
     def _begin(self, tensor: torch.Tensor, storage: torch.UntypedStorage) -> TrackedStorage | None:
         watchers = [watcher for watcher in self.watchers if watcher.ordinary]
         if not watchers or storage.device.type == "meta":
             return None
-        entry = storages.follow(storage, storages.new_ordinary_id(), _died)
+        known = storages.follow(storage, storages.new_ordinary_id(), _died)
         dtype, device = dtypes.name_of(tensor.dtype), str(storage.device)
         shape = [tensor.numel()] if tensor.is_nested else tensor.shape
         for watcher in watchers:
-            watcher.watch.begin(entry.id, entry.nbytes, dtype, shape, device)
-        return entry
+            watcher.watch.begin(known.id, known.nbytes, dtype, shape, device)
+        return known
 
     def _note_collective(
         self, name: str, written: Iterable[tuple[torch.Tensor, torch.UntypedStorage]]
     ) -> None:
         for tensor, storage in written:
-            entry = tracked.get(id(storage))
+            known = tracked.get(id(storage))
             if name.startswith("wait_tensor"):
-                if entry:
-                    _note_wait(entry)
+                if known:
+                    _note_wait(known)
             elif not name.startswith("_"):
                 # Inductor allocates behind the dispatcher's back, so this may be our first sight.
-                if entry is None and (entry := self._begin(tensor, storage)):
-                    entry.borrowed = True
-                if entry:
+                if known is None and (known := self._begin(tensor, storage)):
+                    known.borrowed = True
+                if known:
                     site = _C.find_site()
-                    entry.unwaited = name.rstrip("_") + (f" at {site}" if site else "")
+                    known.unwaited = name.rstrip("_") + (f" at {site}" if site else "")
 
 
 def _called_by_symmem() -> bool:
@@ -226,20 +226,20 @@ def _storages_in(values: Iterable[object], found: _Found) -> _Found:
     return found
 
 
-def _entry_of(storage: torch.UntypedStorage) -> TrackedStorage | None:
+def _known_storage(storage: torch.UntypedStorage) -> TrackedStorage | None:
     """``None`` for an ordinary storage that no watcher saw being made."""
-    if (entry := tracked.get(id(storage))) is not None:
-        _check_size(entry, storage)
-        return entry
+    if (known := tracked.get(id(storage))) is not None:
+        _check_size(known, storage)
+        return known
     place = storages.place_of(storage)
     return storages.follow(storage, place.buffer, _died) if place else None
 
 
-def _check_size(entry: TrackedStorage, storage: torch.UntypedStorage) -> None:
-    if (nbytes := storage.nbytes()) != entry.nbytes:
-        entry.nbytes = nbytes
+def _check_size(known: TrackedStorage, storage: torch.UntypedStorage) -> None:
+    if (nbytes := storage.nbytes()) != known.nbytes:
+        known.nbytes = nbytes
         for watcher in _watchers():
-            watcher.watch.resize(entry.id, nbytes)
+            watcher.watch.resize(known.id, nbytes)
 
 
 def _step(used: list[int], operation: str) -> None:
@@ -248,14 +248,14 @@ def _step(used: list[int], operation: str) -> None:
             watcher.watch.step(used, operation)
 
 
-def _note_wait(entry: TrackedStorage) -> None:
-    entry.unwaited = None
-    if entry.borrowed:
-        _died(entry)
+def _note_wait(known: TrackedStorage) -> None:
+    known.unwaited = None
+    if known.borrowed:
+        _died(known)
 
 
-def _died(entry: TrackedStorage, tracked: dict[int, TrackedStorage] = tracked) -> None:
-    tracked.pop(entry.key, None)
-    if entry.id < 0 and context and context.observers:  # Globals become None at exit.
+def _died(known: TrackedStorage, tracked: dict[int, TrackedStorage] = tracked) -> None:
+    tracked.pop(known.key, None)
+    if known.id < 0 and context and context.observers:  # Globals become None at exit.
         for watcher in _watchers():
-            watcher.watch.end(entry.id)
+            watcher.watch.end(known.id)

@@ -23,7 +23,7 @@ from .heaps import Heaps
 from .settling import settle
 
 
-class Observer(Protocol):
+class UseObserver(Protocol):
     """Is told about the uses of tensors that torch's dispatcher does not see."""
 
     def note_use(self, *used: torch.Tensor | int) -> None:
@@ -50,11 +50,14 @@ S = TypeVar("S", bound=Service)
 
 
 class Context:
-    """Heaps, groups, observers and services. A forked child starts with new ones."""
+    """Heaps, groups, observers and services. A forked child starts afresh."""
 
     def __init__(self) -> None:
         #: What this process inherited. It is kept so that none of its destructors runs here.
         self._inherited: list[object] = []
+        #: Replaced rather than changed, so that any thread can read it. Hot paths test it before
+        #: they call ``note_use``. A forked child keeps them, since it is still inside their scopes.
+        self.observers: tuple[UseObserver, ...] = ()
         self._start(forked=False)
 
     def _start(self, *, forked: bool) -> None:
@@ -64,24 +67,22 @@ class Context:
         self.nvshmem = Launcher()
         #: The live ``symmem.MemPool`` objects by id, for reports.
         self.pools: weakref.WeakValueDictionary[int, object] = weakref.WeakValueDictionary()
-        #: Replaced rather than changed, so that any thread can read it. Hot paths test it before
-        #: they call ``note_use``.
-        self.observers: tuple[Observer, ...] = ()
         self._observers_lock = threading.RLock()
         self._services: dict[type[Service], Service] = {}
 
     def __reduce__(self) -> str:
-        return "context"  # A function that is sent to another process means that process's.
+        # Pickled by name, so that a function sent to another process uses the context there.
+        return "context"
 
     def service(self, kind: type[S]) -> S:
         """This process's one instance of ``kind``, made at its first use."""
         return cast(S, self._services.get(kind) or self._services.setdefault(kind, kind()))
 
-    def add_observer(self, observer: Observer) -> None:
+    def add_observer(self, observer: UseObserver) -> None:
         with self._observers_lock:
             self.observers += (observer,)
 
-    def remove_observer(self, observer: Observer) -> None:
+    def remove_observer(self, observer: UseObserver) -> None:
         with self._observers_lock:
             self.observers = tuple(each for each in self.observers if each is not observer)
 

@@ -81,7 +81,7 @@ class Groups:
         self, store: dist.Store, rank: int, world_ranks: list[int], timeout: float
     ) -> Bootstrap:
         """For ranks that are to be connected over ``store``. Its caller owns the result."""
-        self.forget_destroyed()  # Their ranks are numbered for a world that may be gone.
+        self.forget_destroyed()  # Such groups number their ranks for a world that may be gone.
         accountant = self._heaps.of(devices.CPU)
         return Bootstrap(self._neighbourhood, accountant, store, rank, world_ranks, timeout)
 

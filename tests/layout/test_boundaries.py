@@ -7,46 +7,40 @@ import pytest
 
 from tests.support import ROOT
 
-SOURCES = sorted((ROOT / "symmem").rglob("*.py"))
+SOURCES = sorted([*(ROOT / "symmem").rglob("*.py"), *(ROOT / "_symmem_pytest").glob("*.py")])
 NATIVE = sorted(path for path in (ROOT / "csrc").rglob("*") if path.is_file())
+
+#: Our own, used from outside their classes; os._exit, which is public; and one of pytest's.
+NOT_FOREIGN = {"_native", "_finish", "_is_open", "_exit", "_fixtureinfo"}
+BY_NAME = r"(getattr|hasattr|import_module|__import__|resolve_name)$"
 
 
 def is_private(name):
     return name.startswith("_") and not name.endswith("__")
 
 
-def defined_in(tree):
-    """The attributes and methods that a module's own classes have."""
-    for node in ast.walk(tree):
-        if isinstance(node, ast.FunctionDef):
-            yield node.name
-        elif isinstance(node, ast.Attribute) and ast.unparse(node.value) == "self":
-            yield node.attr
-
-
-def foreign_private_names(source, ours):
+def foreign_private_names(source):
     for node in ast.walk(ast.parse(source)):
         if isinstance(node, ast.Attribute):
-            if is_private(node.attr) and node.attr not in ours:
+            own = ast.unparse(node.value) == "self" or node.attr in NOT_FOREIGN
+            if is_private(node.attr) and not own:
                 yield node.attr
         elif isinstance(node, ast.Import | ast.ImportFrom) and not getattr(node, "level", 0):
             for each in node.names:
                 path = f"{getattr(node, 'module', '')}.{each.name}".strip(".")
-                if any(map(is_private, path.split("."))):
+                if not path.startswith("symmem") and any(map(is_private, path.split("."))):
                     yield path
-        elif isinstance(node, ast.Call) and ast.unparse(node.func) in ("getattr", "hasattr"):
-            name = getattr(node.args[1], "value", None)
-            if isinstance(name, str) and is_private(name):
-                yield name
+        elif isinstance(node, ast.Call) and re.search(BY_NAME, ast.unparse(node.func)):
+            for name in (each.value for each in node.args if isinstance(each, ast.Constant)):
+                if any(map(is_private, str(name).split("."))):
+                    yield name
 
 
-def test_only_compat_names_private_interfaces():
-    ours = {name for path in SOURCES for name in defined_in(ast.parse(path.read_text()))}
-    ours.add("_exit")  # os._exit is public, despite its name.
+def test_only_compat_uses_private_interfaces():
     found = {
         path.name: names
         for path in SOURCES
-        if (names := list(foreign_private_names(path.read_text(), ours)))
+        if (names := list(foreign_private_names(path.read_text())))
     }
     assert list(found) == ["compat.py"], found
 
@@ -57,14 +51,17 @@ def test_only_compat_names_private_interfaces():
         "torch._C.Graph()",
         "sys._getframe()",
         "tensor._is_view()",
+        "c10d._world.pg_map",
+        "super()._get_backend(device)",
         "import torch._dynamo",
         "from torch.utils._pytree import tree_map",
         "from torch import _C",
         "getattr(storage, '_cdata')",
+        "importlib.import_module('torch._dynamo')",
     ],
 )
 def test_a_planted_private_name_is_caught(line):
-    assert list(foreign_private_names(line, {"_native"}))
+    assert list(foreign_private_names(line))
 
 
 def files_with(pattern, paths):

@@ -14,10 +14,11 @@ import torch.distributed as dist
 
 import symmem
 from symmem import ops
+from symmem._base import machine
 from symmem.testing import RankError, assert_all_freed, run_ranks
 from tests.support import kernel
 from tests.support.kernel import MIB
-from tests.support.ranks import eventually, launcher_store
+from tests.support.ranks import die, eventually, launcher_store
 
 #: Each takes a symmetric tensor whose length the ranks divide.
 COLLECTIVES = [
@@ -109,18 +110,82 @@ def test_unrelated_operands_are_not_staged():
         assert direct < MIB / 8 < MIB / 2 < staged
 
 
+def was_staged():
+    return kernel.resident("symmem-exchange") > MIB / 8
+
+
+def spare_address_space(nbytes):
+    resource.setrlimit(resource.RLIMIT_AS, (kernel.address_space() + nbytes, -1))
+
+
 def test_a_rank_that_cannot_map_its_peers_operand_makes_all_stage():
     def body(rank):
         ops.all_reduce(symmem.zeros(1))
-        tensor = symmem.empty(256 * MIB)[:1000]
+        tensor = symmem.empty(32 * MIB)
         if rank == 1:
-            resource.setrlimit(resource.RLIMIT_AS, (kernel.address_space() + 512 * MIB, -1))
-        for _ in range(3):
-            assert ops.all_reduce(tensor.fill_(rank + 1)).eq(3).all()
+            spare_address_space(30 * MIB)
+        for _ in range(2):
+            assert ops.all_reduce(tensor.fill_(rank + 1)).aminmax() == (3, 3)
+        assert was_staged()
         del tensor
         assert_all_freed()
 
     run_ranks(body, 2)
+
+
+def test_under_an_address_space_limit_idle_segments_make_way_and_small_operands_take_none():
+    def body(rank):
+        kept = symmem.empty(40 * MIB)
+        symmem.collect()
+        if rank == 1:
+            spare_address_space(200 * MIB)
+        # Rank 0's segments are of 128 and then 132 MiB, so rank 1 has room for one at a time.
+        for count in (32 * MIB, 33 * MIB):
+            ops.broadcast(kept[:count] if rank else symmem.empty(count), 0)
+        assert not was_staged()
+
+        large = symmem.empty(256 * MIB) if rank == 0 else kept
+        spare_address_space(4096 * MIB)
+        before = kernel.address_space()
+        assert ops.broadcast(large[:1000].fill_(rank + 1), 0).eq(1).all()
+        assert kernel.address_space() < before + 64 * MIB
+
+    run_ranks(body, 2)
+
+
+def test_a_loop_over_operands_in_many_segments_maps_each_once():
+    def body(rank):
+        # Segments grow to 1 GiB, so each of these has its own. Only their first MiB is touched.
+        operands = [symmem.empty(256 * MIB)[: MIB // 4].zero_() for _ in range(12)]
+        faults = []
+        for _ in range(2):
+            before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+            for operand in operands:
+                ops.all_reduce(operand)
+            faults.append(resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before)
+        return faults
+
+    if machine.usable_memory() < 13 << 30:
+        pytest.skip("its heap, though nearly untouched, must be allowed 12 GiB")
+    for first, second in run_ranks(body, 2):
+        assert second < first / 10
+
+
+def test_dropping_an_operand_returns_a_dead_peers_pages_too():
+    def body(rank):
+        tensor = ops.all_reduce(symmem.zeros(4 * MIB))
+        if rank == 1:
+            die()
+        with pytest.raises(symmem.PeerLostError):
+            ops.all_reduce(tensor)
+        before = kernel.heap_pages()
+        del tensor
+        gc.collect()
+        return before // MIB, kernel.heap_pages() // MIB
+
+    with pytest.raises(RankError) as raised:
+        run_ranks(body, 2)
+    assert raised.value.results == {0: (32, 0)}, raised.value
 
 
 @pytest.mark.parametrize("ending", [signal.SIGCONT, signal.SIGKILL])
@@ -133,6 +198,7 @@ def test_after_a_failure_a_block_stays_pending_while_a_peer_may_touch_it(ending)
         peer = int(store.get("pid 1"))
         ops.all_reduce(symmem.zeros(1))
         tensor = symmem.empty(64 * MIB)  # Untouched pages keep the peer busy for a while.
+        dist.barrier()
         second_half = tensor.numpy()[len(tensor) // 2 :]
         if rank == 1:
             second_half[0] = 1

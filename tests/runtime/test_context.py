@@ -30,7 +30,6 @@ def test_a_service_outlasts_finalize_and_a_forked_child_starts_without_it():
         symmem.ops.all_reduce(symmem.zeros(1))
         symmem.finalize()
         if (child := os.fork()) == 0:
-            symmem.ops.all_reduce(symmem.zeros(1))
             fresh = context.service(Log).events == [] and log.events == [1, "finalize", "disown"]
             os._exit(0 if fresh else 1)
         return os.waitpid(child, 0)[1], context.service(Log).events

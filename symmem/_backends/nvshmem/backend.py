@@ -78,14 +78,14 @@ class NvshmemBackend:
 
     def before_rendezvous(self, address: int, group: _C.Group) -> None:
         """Collective at the first rendezvous of a CUDA allocation in a group."""
-        if not self.holds(address) or _C.nvshmem.has_joined(address, group):
+        if not self.contains(address) or _C.nvshmem.has_joined(address, group):
             return
         self.admit(group, "rendezvous")
         self.make_team(group)  # The multicast pointer belongs to the team.
 
-    def holds(self, address: int) -> bool:
+    def contains(self, address: int) -> bool:
         """Whether an address is in one of this rank's active CUDA allocations."""
-        return _C.nvshmem.holds(self.heap, address)
+        return _C.nvshmem.contains(self.heap, address)
 
     def make_team(self, group: _C.Group) -> int | None:
         """Collective unless the team exists. ``None``, on all ranks, if there cannot be one."""

@@ -25,7 +25,7 @@ def allocate(device_type: str, index: int, nbytes: int, pad_size: int, group: st
         if world and (options := heap.options):
             consensus.refuse(world, "empty", error, options.timeout)
         raise
-    return _C.bridge.hold(heap, nbytes, pad_size, world, group)
+    return _C.bridge.allocate(heap, nbytes, pad_size, world, group)
 
 
 def note_use(allocation: int) -> None:

@@ -95,16 +95,16 @@ class _GroupWithoutBackend(Group):
         return [devices.CPU]
 
     def _get_backend(self, device: torch.device) -> Any:
-        return self if torch.device(device).type == "cpu" else super()._get_backend(device)
+        return self if torch.device(device).type == "cpu" else compat.backend_of(self, device)
 
     def supports_tensor_alloc(self, device: torch.device) -> bool:
         return False
 
 
-def _with_short_forms(name: str, method: Callable[..., dist.Work]) -> Callable[..., dist.Work]:
+def _with_overloads(name: str, method: Callable[..., dist.Work]) -> Callable[..., dist.Work]:
     """torch's group also takes calls such as ``allreduce(tensor)``, which it expands for us."""
     arity = len(inspect.signature(method).parameters) - 1
-    default = _WITHOUT_SHORT_FORMS.get(method.__name__)
+    default = _WITHOUT_OVERLOADS.get(method.__name__)
 
     def call(self: Group, *args: Any, **keywords: Any) -> dist.Work:
         if len(args) == arity and not keywords and hasattr(args[-1], "asyncOp"):
@@ -120,7 +120,7 @@ def _with_short_forms(name: str, method: Callable[..., dist.Work]) -> Callable[.
 
 
 #: The options of the calls that torch, before 2.14, would not pass back to a subclass.
-_WITHOUT_SHORT_FORMS: dict[str, Callable[[], object]] = {
+_WITHOUT_OVERLOADS: dict[str, Callable[[], object]] = {
     "all_gather_single": lambda: compat.AllgatherOptions(),
     "allgather_coalesced": lambda: compat.AllgatherOptions(),
     "reduce_scatter_single": dist.ReduceScatterOptions,
@@ -129,4 +129,4 @@ _WITHOUT_SHORT_FORMS: dict[str, Callable[[], object]] = {
 
 for _name, _method in vars(BackendMethods).items():
     if inspect.isfunction(_method) and "opts" in inspect.signature(_method).parameters:
-        setattr(Group, _name, _with_short_forms(_name, _method))
+        setattr(Group, _name, _with_overloads(_name, _method))

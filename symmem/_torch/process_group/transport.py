@@ -1,4 +1,4 @@
-"""The few collectives from which all of torch's forms are made."""
+"""The few collectives from which all of torch's are made."""
 
 from collections.abc import Callable, Sequence
 from functools import partial

@@ -22,7 +22,7 @@ py::object as_exception(const Error& error) {
   return py::error_already_set().value();
 }
 
-/// Python's end of a Engine. Closing it unmaps the file as soon as no thread is waiting in it.
+/// Python's end of an Engine. Closing it unmaps the file as soon as no thread is waiting in it.
 /// The GIL guards its members.
 class EngineOwner {
  public:
@@ -47,7 +47,7 @@ class EngineOwner {
 
   void receive(RequestId request, std::optional<int> peer, std::int64_t tag, std::uintptr_t address,
                std::size_t nbytes) {
-    postable().receive(request, peer.value_or(Engine::kAnyRank), tag, memory(address, nbytes));
+    postable().receive(request, peer.value_or(p2p::kAnyRank), tag, memory(address, nbytes));
   }
 
   bool wait(RequestId request, double timeout) {

@@ -105,17 +105,13 @@ void Engine::receive(RequestId request, int peer, std::int64_t tag, std::span<st
   const ForegroundCall foreground(*this);
   const std::scoped_lock lock(mutex_);
   check_postable(peer == kAnyRank ? rank_ : peer);
-  receives_.emplace(request, Receive{peer, tag, room});
-  const auto unexpected = std::ranges::find_if(unexpected_, [&](const Unexpected& message) {
-    return message.packet.tag == tag && (peer == kAnyRank || peer == message.peer);
-  });
-  if (unexpected == unexpected_.end()) {
-    posted_.push_back(request);
-  } else {
+  Receive& receive = receives_.emplace(request, Receive{peer, tag, room}).first->second;
+  if (const std::optional<Unexpected> unexpected = unexpected_.pop(tag, peer)) {
     if (const auto to = match(request, unexpected->peer, unexpected->packet)) {
       std::ranges::copy(unexpected->payload, to->data());
     }
-    unexpected_.erase(unexpected);
+  } else {
+    receive.posted = posted_.push(tag, peer, request);
   }
   advance();
 }
@@ -176,16 +172,12 @@ void Engine::arrive(int rank, const Packet& packet) {
   switch (packet.kind) {
     case Kind::eager:
     case Kind::ready_to_send: {
-      const auto wanted = std::ranges::find_if(posted_, [&](RequestId request) {
-        const Receive& receive = receives_.at(request);
-        return receive.tag == packet.tag && (receive.peer == kAnyRank || receive.peer == rank);
-      });
-      if (wanted == posted_.end()) {
-        unexpected_.push_back({rank, packet, std::vector<std::byte>(packet.length)});
-        from.in.copy_payload(unexpected_.back().payload);
+      if (const std::optional<RequestId> request = posted_.pop(packet.tag, rank)) {
+        if (const auto to = match(*request, rank, packet)) from.in.copy_payload(*to);
       } else {
-        if (const auto to = match(*wanted, rank, packet)) from.in.copy_payload(*to);
-        posted_.erase(wanted);
+        Unexpected message{rank, packet, std::vector<std::byte>(packet.length)};
+        from.in.copy_payload(message.payload);
+        unexpected_.push(packet.tag, rank, std::move(message));
       }
       return;
     }
@@ -269,7 +261,8 @@ bool Engine::advance_until(Caller& caller, const Done& done) {
   };
   while (pair(rank_).status->doorbell.wait(caller, progressed, inspect) && !finished &&
          Clock::now() - start < caller.timeout()) {
-    // The doorbell does these only before it sleeps, which under steady traffic it never does.
+    // The doorbell checks for Ctrl-C and for deaths only before it sleeps. Under steady traffic it
+    // never sleeps, so that is done here too.
     caller.will_block();
     if (Clock::now() - inspected > kInspectEvery) {
       caller.check_interrupt();
@@ -340,10 +333,11 @@ void Engine::fail_all_with(int rank, const Error& why) {
     if (send.peer == rank) requests.push_back(request);
   }
   for (const auto& [request, receive] : receives_) {
-    if (receive.peer == rank) requests.push_back(request);
+    if (receive.peer != rank) continue;
+    requests.push_back(request);
+    posted_.erase(receive.posted);
   }
   for (const RequestId request : requests) finish(request, why);
-  posted_.remove_if([&](RequestId request) { return !pending(request); });
   if (rank == kAnyRank) return;
   pair(rank).replies.clear();
   pair(rank).unannounced.clear();
@@ -354,7 +348,8 @@ void Engine::withdraw(RequestId request, const Error& why) {
   const ForegroundCall foreground(*this);
   const std::scoped_lock lock(mutex_);
   if (!pending(request)) return;
-  const bool unknown_to_peers = posted_.remove(request) != 0;
+  const auto receive = receives_.find(request);
+  const bool unknown_to_peers = receive != receives_.end() && posted_.erase(receive->second.posted);
   finish(request, why);
   if (unknown_to_peers) return;
   leave_locked(Error(why.kind(), "this group takes no more messages; create a new one. Earlier, ",

@@ -2,7 +2,6 @@
 #pragma once
 
 #include <deque>
-#include <list>
 #include <memory>
 #include <mutex>
 #include <optional>
@@ -12,6 +11,7 @@
 #include "core/process.hpp"
 #include "host/doorbell.hpp"
 #include "host/peer.hpp"
+#include "p2p/match_queue.hpp"
 #include "p2p/ring.hpp"
 
 namespace symmem::p2p {
@@ -32,7 +32,6 @@ class Engine {
  public:
   /// The caller's name for a send or a receive, whose memory it keeps until the Completion.
   using RequestId = std::uint64_t;
-  static constexpr int kAnyRank = -1;
 
   struct Completion {
     RequestId request = 0;
@@ -88,7 +87,8 @@ class Engine {
   struct Receive {
     int peer;
     std::int64_t tag;
-    std::span<std::byte> room;  // Once matched: what is still to be filled.
+    std::span<std::byte> room;                 // Once matched: what is still to be filled.
+    MatchQueue<RequestId>::Position posted{};  // Its place in posted_, until it is matched.
   };
 
   /// An eager message or a ready-to-send that no receive has matched yet.
@@ -106,7 +106,8 @@ class Engine {
     std::deque<Packet> replies{};
     std::deque<RequestId> unannounced{};
     std::deque<RequestId> cleared{};
-    std::uint64_t sent_eagerly = 0;  // Less out.matched(), what the peer may have to queue.
+    // Bytes sent eagerly. Minus out.matched(), it bounds the peer's queue of unexpected messages.
+    std::uint64_t sent_eagerly = 0;
   };
 
   [[nodiscard]] Pair& pair(int rank) { return pairs_[static_cast<std::size_t>(rank)]; }
@@ -137,8 +138,8 @@ class Engine {
   std::vector<Pair> pairs_;
   std::unordered_map<RequestId, Send> sends_;
   std::unordered_map<RequestId, Receive> receives_;
-  std::list<RequestId> posted_;
-  std::list<Unexpected> unexpected_;
+  MatchQueue<RequestId> posted_;
+  MatchQueue<Unexpected> unexpected_;
   std::vector<Completion> completions_;
   std::optional<Error> left_;
 

@@ -1,0 +1,66 @@
+// Receives that wait for a message, or messages that wait for a receive, found by tag and peer.
+#pragma once
+
+#include <compare>
+#include <cstdint>
+#include <map>
+#include <optional>
+
+namespace symmem::p2p {
+
+/// As the peer of a receive: whichever rank sends first.
+constexpr int kAnyRank = -1;
+
+/// Each operation takes logarithmic time in the number of items, whatever the order of the tags.
+/// One for any rank does that for each peer that has an item with the tag. Not thread-safe.
+template <class Item>
+class MatchQueue {
+ public:
+  struct Position {
+    std::int64_t tag;
+    int peer;
+    std::uint64_t order;  ///< Rises with each push.
+    auto operator<=>(const Position&) const = default;
+  };
+
+  Position push(std::int64_t tag, int peer, Item item) {
+    const Position position{tag, peer, ++pushes_};
+    items_.emplace(position, std::move(item));
+    return position;
+  }
+
+  /// Removes and returns the oldest item with this tag whose peer matches `peer`. kAnyRank, on
+  /// either side, matches every peer.
+  std::optional<Item> pop(std::int64_t tag, int peer) {
+    auto oldest = items_.end();
+    const auto consider = [&](auto item) {
+      if (oldest == items_.end() || item->first.order < oldest->first.order) oldest = item;
+    };
+    if (peer == kAnyRank) {
+      for (auto item = first_from(tag, kAnyRank); item != items_.end() && item->first.tag == tag;
+           item = first_from(tag, item->first.peer + 1)) {
+        consider(item);
+      }
+    } else {
+      for (const int wanted : {kAnyRank, peer}) {
+        const auto item = first_from(tag, wanted);
+        if (item != items_.end() && item->first.tag == tag && item->first.peer == wanted)
+          consider(item);
+      }
+    }
+    if (oldest == items_.end()) return std::nullopt;
+    return std::move(items_.extract(oldest).mapped());
+  }
+
+  /// False if the item has been popped or erased already.
+  bool erase(const Position& position) noexcept { return items_.erase(position) != 0; }
+  void clear() noexcept { items_.clear(); }
+
+ private:
+  auto first_from(std::int64_t tag, int peer) { return items_.lower_bound({tag, peer, 0}); }
+
+  std::map<Position, Item> items_;
+  std::uint64_t pushes_ = 0;
+};
+
+}  // namespace symmem::p2p

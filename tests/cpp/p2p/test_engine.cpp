@@ -1,0 +1,180 @@
+#include <random>
+
+#include "p2p/engine.hpp"
+#include "world.hpp"
+
+namespace symmem::test {
+namespace {
+
+using p2p::Engine;
+
+/// A rank's engine, with the background thread that the backend would give it.
+class Messages {
+ public:
+  Messages(Rank& rank, const host::SharedFile& file)
+      : engine_(
+            dynamic_cast<host::SharedMemoryExchange&>(*rank.group->exchange()).local_ranks()->peers,
+            file),
+        server_([this] {
+          Caller caller(Seconds(60));
+          while (engine_.serve(caller)) collect();
+        }) {}
+  Messages(const Messages&) = delete;
+  Messages& operator=(const Messages&) = delete;
+  ~Messages() {
+    engine_.leave(Error(ErrorKind::usage, "the test is over"));
+    server_.join();
+  }
+
+  Engine& engine() noexcept { return engine_; }
+
+  Engine::RequestId send(int peer, std::int64_t tag, Bytes data) {
+    const Engine::RequestId request = ++requests_;
+    engine_.send(request, peer, tag, data);
+    return request;
+  }
+
+  Engine::RequestId receive(int peer, std::int64_t tag, std::span<std::byte> room) {
+    const Engine::RequestId request = ++requests_;
+    engine_.receive(request, peer, tag, room);
+    return request;
+  }
+
+  Engine::Completion wait(Engine::RequestId request) {
+    Caller caller(Seconds(60));
+    CHECK(engine_.wait(request, caller));
+    collect();
+    const std::scoped_lock lock(mutex_);
+    return completions_.extract(request).mapped();
+  }
+
+  std::optional<ErrorKind> failure_of(Engine::RequestId request) {
+    const std::optional<Error> error = wait(request).error;
+    return error ? std::optional(error->kind()) : std::nullopt;
+  }
+
+ private:
+  void collect() {
+    const std::scoped_lock lock(mutex_);
+    for (auto& each : engine_.take_completions()) {
+      CHECK(completions_.emplace(each.request, each).second);
+    }
+  }
+
+  Engine engine_;
+  std::atomic<Engine::RequestId> requests_{0};
+  std::mutex mutex_;
+  std::map<Engine::RequestId, Engine::Completion> completions_;
+  std::thread server_;
+};
+
+void with_messages(std::size_t size, const std::function<void(Rank&, Messages&)>& body) {
+  const host::SharedFile file = Engine::create_file(size);
+  World(size).run([&](Rank& rank) {
+    Messages messages(rank, file);
+    body(rank, messages);
+    rank.barrier();
+  });
+}
+
+/// Both ends can work it out. The sizes include empty, eager, and several times a ring.
+std::vector<std::byte> message(int sender, int tag) {
+  constexpr std::array<std::size_t, 5> kSizes{0, 1, 999, 70'000, 600'001};
+  std::vector<std::byte> data(kSizes.at(static_cast<std::size_t>(tag + sender) % kSizes.size()));
+  for (std::size_t at = 0; at < data.size(); at += 61) {
+    data[at] = static_cast<std::byte>(at + static_cast<std::size_t>((tag * 3) + sender));
+  }
+  return data;
+}
+
+TEST(threads_exchange_messages_of_every_size_in_any_order) {
+  with_messages(3, [](Rank& rank, Messages& messages) {
+    const auto exchange = [&](int first_tag) {
+      std::vector<std::pair<int, int>> order;
+      for (int index = 0; index < 30; ++index)
+        order.emplace_back(index % 3, first_tag + (index / 3));
+      std::mt19937 random(static_cast<unsigned>(first_tag + rank.number));
+      std::deque<std::vector<std::byte>> sent;
+      std::deque<std::vector<std::byte>> received;
+      std::vector<Engine::RequestId> requests;
+      std::ranges::shuffle(order, random);
+      for (const auto& [peer, tag] : order) {
+        requests.push_back(messages.send(peer, tag, sent.emplace_back(message(rank.number, tag))));
+      }
+      std::ranges::shuffle(order, random);
+      for (const auto& [peer, tag] : order) {
+        requests.push_back(
+            messages.receive(peer, tag, received.emplace_back(message(peer, tag).size())));
+      }
+      for (const Engine::RequestId request : requests) CHECK(!messages.failure_of(request));
+      for (std::size_t at = 0; const auto& [peer, tag] : order)
+        CHECK(received[at++] == message(peer, tag));
+    };
+    auto other = std::async(std::launch::async, exchange, 100);
+    exchange(0);
+    other.get();
+  });
+}
+
+TEST(a_receive_from_any_rank_names_its_sender_and_keeps_each_senders_order) {
+  with_messages(3, [](Rank& rank, Messages& messages) {
+    if (rank.number != 0) {
+      for (int count = 0; count < 200; ++count)
+        CHECK(!messages.failure_of(messages.send(0, 7, bytes_of(count))));
+      return;
+    }
+    std::array<int, 3> next{};
+    for (int step = 0; step < 400; ++step) {
+      int count = -1;
+      const int peer = messages
+                           .wait(messages.receive(p2p::kAnyRank, 7,
+                                                  std::as_writable_bytes(std::span(&count, 1))))
+                           .peer;
+      CHECK(count == next.at(static_cast<std::size_t>(peer))++);
+    }
+  });
+}
+
+TEST(a_withdrawn_receive_takes_no_message_and_a_short_one_fails_on_both_ends) {
+  with_messages(2, [](Rank& rank, Messages& messages) {
+    std::vector<std::byte> data = message(0, 4);
+    if (rank.number == 1) {
+      const Engine::RequestId withdrawn = messages.receive(0, 1, data);
+      messages.engine().withdraw(withdrawn, Error(ErrorKind::peer_timeout, "planted"));
+      CHECK(messages.failure_of(withdrawn) == ErrorKind::peer_timeout);
+    }
+    rank.barrier();
+    for (const std::size_t room : {data.size() - 1, data.size()}) {
+      const auto failure = messages.failure_of(
+          rank.number == 0 ? messages.send(1, 1, data)
+                           : messages.receive(0, 1, std::span(data).first(room)));
+      CHECK(failure == (room < data.size() ? std::optional(ErrorKind::asymmetry) : std::nullopt));
+    }
+  });
+}
+
+TEST(a_rank_that_leaves_in_the_middle_of_traffic_ends_every_request) {
+  for (int delay = 0; delay < 3000; delay += 300) {
+    with_messages(2, [delay](Rank& rank, Messages& messages) {
+      std::vector<std::byte> out = message(0, 4);
+      std::vector<std::vector<std::byte>> in(8, out);
+      std::vector<Engine::RequestId> requests;
+      for (auto& room : in) {
+        requests.push_back(messages.send(1 - rank.number, 0, out));
+        requests.push_back(messages.receive(1 - rank.number, 0, room));
+      }
+      const Engine::RequestId unanswered = messages.receive(1 - rank.number, 1, {});
+      if (rank.number == 1) {
+        std::this_thread::sleep_for(std::chrono::microseconds(delay));
+        messages.engine().leave(Error(ErrorKind::peer_lost, "planted"));
+      }
+      for (const Engine::RequestId request : requests) {
+        CHECK(messages.failure_of(request).value_or(ErrorKind::peer_lost) == ErrorKind::peer_lost);
+      }
+      CHECK(messages.failure_of(unanswered) == ErrorKind::peer_lost);
+    });
+  }
+}
+
+}  // namespace
+}  // namespace symmem::test

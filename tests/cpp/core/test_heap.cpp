@@ -51,9 +51,10 @@ TEST(a_sharer_that_vanishes_counts_as_released) {
   });
   const auto peer = owner.endpoint->attach(stranger->id(), stranger->holder_table().file().fd(),
                                            stranger->lifeline());
-  const host::HolderTable& holder table = owner.endpoint->holder_table();
-  CHECK(!holder table.hold(0, holder table.generation(0) + 1, peer->slot()));
-  CHECK(holder table.hold(0, holder table.generation(0), peer->slot()));
+  const host::HolderTable& table = owner.endpoint->holder_table();
+  const auto location = std::bit_cast<host::Location>(owner.heap.remote_key(lease));
+  CHECK(!table.hold(location.row, location.generation + 1, peer->slot()));
+  CHECK(table.hold(location.row, location.generation, peer->slot()));
   lease = Lease{};
   CHECK(owner.heap.stats().pending_allocations == 1);
   stranger.reset();

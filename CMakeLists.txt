@@ -48,6 +48,7 @@ symmem_layer(nvshmem symmem_core ${CMAKE_DL_LIBS})
 symmem_layer(collectives symmem_host symmem_nvshmem)
 symmem_layer(p2p symmem_host)
 symmem_layer(signals symmem_host symmem_nvshmem)
+symmem_layer(engine symmem_collectives symmem_p2p)
 # Each of these is compiled for an instruction set of its own.
 set_source_files_properties(csrc/collectives/reduce_avx2.cpp csrc/collectives/reduce_avx512.cpp
                             PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
@@ -77,7 +78,7 @@ if(SYMMEM_PYTHON)
 
   file(GLOB sources CONFIGURE_DEPENDS csrc/bindings/*.cpp)
   pybind11_add_module(_C NO_EXTRAS ${sources})
-  target_link_libraries(_C PRIVATE symmem_collectives symmem_p2p symmem_signals)
+  target_link_libraries(_C PRIVATE symmem_engine symmem_signals)
   set_target_properties(_C PROPERTIES UNITY_BUILD_BATCH_SIZE 10)
   target_link_options(_C PRIVATE LINKER:--exclude-libs,ALL)
 endif()

@@ -61,16 +61,20 @@ lint: .venv/installed
 	cmake -S . -B build/tidy -G Ninja --log-level=WARNING -DPython_EXECUTABLE=$(BIN)/python
 	sed -n 's/.*"file": "\(.*\)".*/\1/p' build/tidy/compile_commands.json | \
 	  xargs -P $(JOBS) -n 1 clang-tidy --quiet -p build/tidy
-	clang-tidy --quiet csrc/torch/allocator.cpp -- -std=c++20 -iquote csrc -Icsrc/torch/lean \
+	ls csrc/torch/*.cpp | xargs -P $(JOBS) -I {} clang-tidy --quiet {} -- -std=c++20 -iquote csrc -Icsrc/torch/lean \
 	  $$(python -c "import sysconfig as s; print('-isystem', s.get_path('include'), \
 	                '-isystem', s.get_path('platlib') + '/torch/include')")
 
-# Open MPI and OpenSHMEM take part if they are installed: see docs/performance.md.
+# Open MPI and OpenSHMEM take part if they are installed: see docs/performance.md. Intel MPI has an
+# environment of its own, since its launchers have the same names.
 bench: .venv/installed
 	pip install -q matplotlib
-	if command -v mpicc >/dev/null; then pip install -q mpi4py || true; fi
+	pip install -q mpi4py || true
+	$(PYTHON) -m venv build/impi && build/impi/bin/pip install -q impi-rt || true
 	if command -v oshcc >/dev/null; then pip install -q shmem4py || true; fi
 	python benchmarks/compare.py --plot docs/images/all_reduce.png
+	python benchmarks/latency.py
+	python -m benchmarks.hosts
 	TORCH_CPP_LOG_LEVEL=ERROR python benchmarks/growth.py
 	python benchmarks/diagnostics.py
 

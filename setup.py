@@ -1,4 +1,4 @@
-"""Hands the build of symmem._C to CMake, and ships the bridge's sources.
+"""Hands the build of symmem._C to CMake, and ships the sources that depend on torch.
 
 Everything else is in pyproject.toml.
 """
@@ -35,12 +35,12 @@ class CMakeBuild(build_ext):
 
 
 class BuildWithBridge(build_py):
-    """The bridge is compiled on the user's machine. An editable install reads it from csrc/."""
+    """csrc/torch is compiled on the user's machine. An editable install reads it in place."""
 
     def run(self) -> None:
         super().run()
         if not self.editable_mode:
-            shipped = Path(self.build_lib, "symmem", "_torch", "bridge", "csrc")
+            shipped = Path(self.build_lib, "symmem", "_torch", "csrc")
             shutil.rmtree(shipped, ignore_errors=True)
             for folder in ("capi", "torch"):
                 shutil.copytree(ROOT / "csrc" / folder, shipped / folder)

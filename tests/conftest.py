@@ -1,12 +1,16 @@
 import functools
 import gc
+import os
 
 import pytest
 
 import symmem
 from symmem._base import cuda
 from symmem._runtime import settling
-from tests.support import hosts
+from tests.support import ROOT, hosts
+
+# Each torch's libraries are compiled once, and kept between runs.
+os.environ["SYMMEM_CACHE_DIR"] = str(ROOT / "build" / "bridge-cache")
 
 
 def pytest_report_header():

@@ -19,9 +19,12 @@ void take_gil_or_sleep(const Take& take) noexcept {
   }
 }
 
-thread_local const char* queued_site = nullptr;
-
 }  // namespace
+
+bool has_gil() noexcept {
+  const PyThreadState* running = py::detail::get_thread_state_unchecked();
+  return running && running == PyGILState_GetThisThreadState();
+}
 
 Gil::Gil() noexcept {
   take_gil_or_sleep([this] { state_ = PyGILState_Ensure(); });
@@ -32,25 +35,30 @@ PythonCaller::~PythonCaller() {
 }
 
 void PythonCaller::will_block() noexcept {
-  if (!released_) released_ = PyEval_SaveThread();
+  if (!released_ && has_gil()) released_ = PyEval_SaveThread();
 }
 
 void PythonCaller::check_interrupt() {
+  if (!PyGILState_GetThisThreadState()) return;
   const Gil gil;
   if (PyErr_CheckSignals() != 0) throw py::error_already_set();
 }
 
-py::object PythonCaller::set_queued_site(py::handle site) {
-  const char* previous =
-      std::exchange(queued_site, site.is_none() ? nullptr : intern(to_string(site)));
-  return previous ? py::object(to_str(previous)) : py::none();
-}
+std::string PythonCaller::site() { return site_of_this_thread(); }
 
-std::string PythonCaller::site() {
-  if (queued_site) return queued_site;
+const char* site_of_this_thread() {
+  if (!PyGILState_GetThisThreadState()) return "";  // It has never run Python.
   const Gil gil;
   const char* found = find_site();
   return found ? found : "";
 }
+
+void drop_reference(PyObject* object) noexcept {
+  if (!has_gil() && !Py_IsInitialized()) return;
+  const Gil gil;
+  Py_DECREF(object);
+}
+
+SharedObject::SharedObject(py::object object) : object_(object.release().ptr(), drop_reference) {}
 
 }  // namespace symmem::bindings

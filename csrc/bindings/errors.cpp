@@ -43,6 +43,14 @@ std::optional<Error> to_error(py::handle exception) {
   return std::nullopt;
 }
 
+Error as_error(py::handle exception) {
+  return to_error(exception).value_or(Error(ErrorKind::usage, to_string(py::repr(exception))));
+}
+
+py::object as_exception(const Error& error) {
+  return error_types.at(static_cast<std::size_t>(error.kind()))(to_str(error.what()));
+}
+
 void set_python_error(const Error& error) {
   py::set_error(error_types.at(static_cast<std::size_t>(error.kind())), to_str(error.what()));
 }

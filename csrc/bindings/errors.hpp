@@ -11,6 +11,12 @@ namespace symmem::bindings {
 /// The Error that a Python exception stands for, if it is one of ours or a TypeError.
 std::optional<Error> to_error(py::handle exception);
 
+/// The same, but any other exception becomes a `usage` error.
+Error as_error(py::handle exception);
+
+/// A new instance of the Python exception that an Error stands for.
+py::object as_exception(const Error& error);
+
 /// Sets the Python exception that an Error stands for.
 void set_python_error(const Error& error);
 

@@ -76,8 +76,7 @@ py::list gather(const GroupOwner& owner, std::string_view name, const py::bytes&
 }
 
 void refuse(const GroupOwner& owner, std::string_view name, py::handle exception, double timeout) {
-  const Error error =
-      to_error(exception).value_or(Error(ErrorKind::usage, to_string(py::repr(exception))));
+  const Error error = as_error(exception);
   PythonCaller caller{Seconds(timeout)};
   Collective(*owner.group, {.name = name}, caller).refuse(error);
 }

@@ -58,6 +58,12 @@ void bind_figures(py::module_& module) {
       .def_readonly("leases", &Snapshot::leases)
       .def_readonly("pool", &Snapshot::pool)
       .def_readonly("holders", &Snapshot::holders)
+      .def_property_readonly("pins",
+                             [](const Snapshot& of) {
+                               py::list sites;
+                               for (const char* site : of.pins) sites.append(to_str(site));
+                               return sites;
+                             })
       .def_property_readonly(
           "state",
           [](const Snapshot& of) { return kStates.at(static_cast<std::size_t>(of.state)); })

@@ -22,6 +22,12 @@ class DeviceHeap final : public Heap {
   /// A lease on the active allocation, in any heap, whose data includes `address`; or an empty one.
   static Lease find(const void* address);
 
+  /// The same, but only in the CPU's heap.
+  static Lease find_on_cpu(const void* address) {
+    Lease lease = find(address);
+    return lease && lease.heap().device_type() == "cpu" ? std::move(lease) : Lease();
+  }
+
   /// Allocates for the Python thread that calls: together with `world`, if there is one.
   Lease allocate_for_python(AllocationRequest request, const GroupOwner* world);
 

@@ -13,7 +13,8 @@ PYBIND11_MODULE(_C, module) {
   bind_handles(module);
   bind_nvshmem(module);
   bind_collectives(module);
-  bind_p2p(module);
+  bind_engine(module);
+  bind_engine_table(module);
   bind_diagnostics(module);
   bind_bridge(module);
 }

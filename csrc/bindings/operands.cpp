@@ -1,104 +1,116 @@
 #include "bindings/operands.hpp"
 
-#include "bindings/errors.hpp"
 #include "bindings/heaps.hpp"
 
 namespace symmem::bindings {
 namespace {
 
-bool is_contiguous(const dlpack::Tensor& tensor) noexcept {
-  std::int64_t expected = 1;
-  for (std::int32_t axis = tensor.ndim - 1; tensor.strides && axis >= 0; --axis) {
-    if (tensor.shape[axis] != 1 && tensor.strides[axis] != expected) return false;
-    expected *= tensor.shape[axis];
-  }
-  return true;
+bool has_flag(py::handle tensor, PyObject* method) {
+  const auto answer =
+      py::reinterpret_steal<py::object>(PyObject_CallMethodNoArgs(tensor.ptr(), method));
+  if (!answer) throw py::error_already_set();
+  return answer.ptr() == Py_True;
 }
 
-/// Returns the dtype, and fills in the rest.
-const Dtype& describe(py::handle tensor, const char* name, dlpack::Tensor& described) {
-  if (torch_api().describe(tensor.ptr(), &described) == 0) {
-    if (const Dtype* dtype = find_dtype(described.dtype)) return *dtype;
+/// A tensor as DLPack describes it, and the flags that DLPack leaves out.
+class Described {
+ public:
+  Described(py::handle tensor, const char* name) {
+    static PyObject* const is_neg = PyUnicode_InternFromString("is_neg");
+    static PyObject* const is_conj = PyUnicode_InternFromString("is_conj");
+    if (!is_tensor(tensor)) {
+      throw Error(ErrorKind::wrong_type, name, " must be a torch.Tensor, not ",
+                  Py_TYPE(tensor.ptr())->tp_name);
+    }
+    const Dtype* dtype = describe(tensor);
+    if (!dtype) {
+      // A dtype that DLPack lacks can still be moved, as an integer of the same size.
+      dtype = find_dtype(tensor.attr("dtype"));
+      if (dtype && !dtype->exact)
+        view_ = tensor.attr("view")(find_dtype(dtype->dlpack)->torch_dtype);
+      if (!view_ || !describe(view_)) {
+        throw Error(ErrorKind::invalid_argument, name,
+                    " must be a dense tensor with memory of its own, but it is on ",
+                    to_string(py::str(tensor.attr("device"))), " with layout ",
+                    to_string(py::str(tensor.attr("layout"))));
+      }
+    }
+    const auto axes = static_cast<std::size_t>(dlpack_.ndim);
+    description = {
+        .data = static_cast<std::byte*>(dlpack_.data) + dlpack_.byte_offset,
+        .type = dtype,
+        .shape = {dlpack_.shape, axes},
+        .strides = {dlpack_.strides, dlpack_.strides ? axes : 0},
+        .negated = has_flag(tensor, is_neg),
+        .conjugated =
+            dtype->kind == engine::ElementType::Kind::complex && has_flag(tensor, is_conj),
+    };
+    empty = std::ranges::count(description.shape, 0) != 0;
+    if (!empty && (!dlpack_.data || (on_gpu() && dlpack_.device.type != dlpack::Device::kCuda))) {
+      throw Error(ErrorKind::invalid_argument, name,
+                  " must be a dense CPU tensor with memory of its own");
+    }
   }
-  PyErr_Clear();
-  // A dtype that DLPack lacks can still be moved, as an integer of the same size.
-  if (const Dtype* dtype = find_dtype(tensor.attr("dtype")); dtype && !dtype->exact) {
-    const py::object plain = tensor.attr("view")(find_dtype(dtype->dlpack)->torch_dtype);
-    describe(plain, name, described);
-    // The view dies here, and takes its shape with it.
-    described.ndim = 0;
-    return *dtype;
+
+  [[nodiscard]] bool on_gpu() const noexcept { return dlpack_.device.type != dlpack::Device::kCpu; }
+
+  engine::Description description;
+  bool empty = false;
+
+ private:
+  const Dtype* describe(py::handle tensor) {
+    if (torch_api().describe(tensor.ptr(), &dlpack_) == 0) return find_dtype(dlpack_.dtype);
+    PyErr_Clear();
+    return nullptr;
   }
-  throw Error(ErrorKind::invalid_argument, name, " must be a dense tensor with memory of its own");
-}
+
+  dlpack::Tensor dlpack_{};
+  py::object view_;  // The shape and strides may be its.
+};
 
 }  // namespace
 
-TensorOperand Operands::read(py::handle tensor, const char* name, bool written) {
-  if (!is_tensor(tensor)) {
-    throw Error(ErrorKind::wrong_type, name, " must be a torch.Tensor, not ",
-                Py_TYPE(tensor.ptr())->tp_name);
-  }
-  dlpack::Tensor described{};
-  TensorOperand operand;
-  operand.tensor = tensor;
-  operand.dtype = &describe(tensor, name, described);
-  operand.data = static_cast<std::byte*>(described.data) + described.byte_offset;
-  operand.nbytes = operand.dtype->itemsize;
-  for (std::int32_t axis = 0; axis < described.ndim; ++axis) {
-    operand.nbytes *= static_cast<std::size_t>(described.shape[axis]);
-  }
-  bool plain = is_contiguous(described);
-  if (!operand.dtype->exact) {
-    operand.nbytes = tensor.attr("nbytes").cast<std::size_t>();
-    plain = tensor.attr("is_contiguous")().cast<bool>();
-  } else if (operand.dtype->dlpack.code == dlpack::DataType::kComplex) {
-    plain = plain && !tensor.attr("is_conj")().cast<bool>();
-  } else if (operand.nbytes == operand.dtype->itemsize) {
-    // `x.conj().imag` is a view that torch negates lazily. It has a stride of 2, so it passes for
-    // contiguous only if it has one element.
-    plain = !tensor.attr("is_neg")().cast<bool>();
-  }
-  operand.on_gpu = described.device.type != dlpack::Device::kCpu;
-  if (operand.nbytes == 0) {
-    operand.data = nullptr;
-    return operand;
-  }
-  if (!described.data ||
-      (operand.on_gpu && (copy_strided_ || described.device.type != dlpack::Device::kCuda))) {
+engine::Tensor read_cpu_tensor(py::handle tensor, const char* name) {
+  const Described described(tensor, name);
+  if (described.on_gpu()) {
     throw Error(ErrorKind::invalid_argument, name,
                 " must be a dense CPU tensor with memory of its own");
   }
-
-  if (!plain) {
-    if (!copy_strided_) throw Error(ErrorKind::invalid_argument, name, " must be contiguous");
-    const py::object copy =
-        tensor.attr("detach")().attr("resolve_conj")().attr("resolve_neg")().attr("contiguous")();
-    temporaries_.push_back({copy, written ? tensor : py::handle()});
-    return read(copy, name, false);
-  }
-  if (Lease lease = DeviceHeap::find(operand.data);
-      lease &&
-      operand.nbytes <= static_cast<std::size_t>(lease.data() + lease->nbytes - operand.data)) {
-    operand.on_gpu = lease.heap().device_type() != "cpu";
-    operand.lease = std::move(lease);
-  }
-  return operand;
+  return {described.description, DeviceHeap::find_on_cpu(described.description.data)};
 }
 
-void Operands::keep_apart(TensorOperand& input, const collectives::Operand& output) {
-  const std::less<const std::byte*> before;
-  if (!before(input.data, output.data + output.nbytes) ||
-      !before(output.data, input.data + input.nbytes))
-    return;
-  temporaries_.push_back({input.tensor.attr("detach")().attr("clone")(), {}});
-  input = read(temporaries_.back().copy, "tensor", false);
+PlainTensor read_plain_tensor(py::handle tensor, const char* name) {
+  const Described described(tensor, name);
+  Lease lease = described.empty ? Lease() : DeviceHeap::find(described.description.data);
+  const bool on_gpu = lease ? lease.heap().device_type() != "cpu" : described.on_gpu();
+  PlainTensor read{{described.description, std::move(lease)}, on_gpu};
+  if (!read.tensor.operand().plain()) {
+    throw Error(ErrorKind::invalid_argument, name,
+                " must be contiguous, and not a negated or conjugated view");
+  }
+  return read;
 }
 
-void Operands::write_back() const {
-  for (const auto& [copy, target] : temporaries_) {
-    if (target) overwrite(target, copy);
+collectives::Reduction read_reduction(py::handle op, bool bitwise) {
+  if (!PyUnicode_Check(op.ptr())) {
+    throw Error(ErrorKind::wrong_type, "op must be a string such as \"sum\", not ",
+                Py_TYPE(op.ptr())->tp_name);
   }
+  const std::size_t known = bitwise ? engine::kReductionNames.size()
+                                    : static_cast<std::size_t>(collectives::Reduction::max) + 1;
+  for (const bool as_typed : {true, false}) {
+    const py::object name =
+        as_typed ? py::reinterpret_borrow<py::object>(op) : op.attr("strip")().attr("lower")();
+    for (std::size_t index = 0; index < known; ++index) {
+      // NOLINTNEXTLINE(*-stringview-data-usage): each is a whole literal.
+      if (PyUnicode_CompareWithASCIIString(name.ptr(), engine::kReductionNames.at(index).data()) ==
+          0) {
+        return static_cast<collectives::Reduction>(index);
+      }
+    }
+  }
+  throw Error(ErrorKind::invalid_argument, "op is ", to_string(py::repr(op)),
+              "; expected sum, avg, prod, min or max");
 }
 
 }  // namespace symmem::bindings

@@ -1,44 +1,37 @@
-// Tensors as the operands of a CPU collective.
+// Python's arguments, as the engine takes them. All of it needs the GIL.
 #pragma once
 
+#include "bindings/errors.hpp"
 #include "bindings/tensors.hpp"
-#include "collectives/collectives.hpp"
+#include "engine/reduction.hpp"
 
 namespace symmem::bindings {
 
-struct TensorOperand : collectives::Operand {
-  const Dtype* dtype = nullptr;
-  py::handle tensor;
+/// A CPU tensor of any layout. Errors call it `name`.
+engine::Tensor read_cpu_tensor(py::handle tensor, const char* name);
+
+/// An operand of symmem.ops: it is contiguous, and may be on a GPU.
+struct PlainTensor {
+  engine::Tensor tensor;
   bool on_gpu = false;  ///< In a CUDA tensor, or in a CUDA heap.
-
-  collectives::Operand plain() && { return {data, nbytes, std::move(lease)}; }
 };
+PlainTensor read_plain_tensor(py::handle tensor, const char* name);
 
-/// Reads the tensors of one call, and makes contiguous copies of those that need it. Needs the
-/// GIL, also when it is destroyed.
-class Operands {
- public:
-  /// With `copy_strided` false, a tensor that is not contiguous is an error.
-  explicit Operands(bool copy_strided) noexcept : copy_strided_(copy_strided) {}
+/// With `bitwise` false, only those that symmem.ops has.
+collectives::Reduction read_reduction(py::handle op, bool bitwise);
 
-  TensorOperand input(py::handle tensor, const char* name) { return read(tensor, name, false); }
-  TensorOperand output(py::handle tensor, const char* name) { return read(tensor, name, true); }
-
-  /// Replaces `input` with a private copy if writing `output` could change it.
-  void keep_apart(TensorOperand& input, const collectives::Operand& output);
-
-  /// Copies the results from the contiguous copies back into the user's tensors.
-  void write_back() const;
-
- private:
-  TensorOperand read(py::handle tensor, const char* name, bool written);
-
-  struct Temporary {
-    py::object copy;
-    py::handle target;  ///< Null for an input.
-  };
-  const bool copy_strided_;
-  std::vector<Temporary> temporaries_;
-};
+/// Runs `read`, and returns what it found wrong, for the engine to raise on all ranks.
+template <class Read>
+std::optional<Error> problem_in(const Read& read) {
+  try {
+    read();
+    return std::nullopt;
+  } catch (const Error& error) {
+    return error;
+  } catch (const py::error_already_set& raised) {
+    if (!raised.matches(PyExc_Exception)) throw;
+    return Error(ErrorKind::invalid_argument, to_string(py::str(raised.value())));
+  }
+}
 
 }  // namespace symmem::bindings

@@ -19,15 +19,35 @@ std::deque<Dtype>& dtypes() {
 // Python hands these over once, right after the import. The references are never dropped.
 const dlpack::ExchangeApi* api = nullptr;
 py::handle tensor_type;
-py::handle overwrite_function;
 
-void load_torch_api(const py::capsule& capsule, py::type tensor, py::function overwrite) {
+void load_torch_api(const py::capsule& capsule, py::type tensor) {
   tensor_type = tensor.release();
-  overwrite_function = overwrite.release();
+
   const auto* table = capsule.get_pointer<const dlpack::ExchangeApi>();
   while (table && table->version.major != 1) table = table->previous;
   if (!table) throw Error(ErrorKind::backend_unavailable, "this torch does not speak DLPack 1");
   api = table;
+}
+
+engine::ElementType::Kind element_kind(std::uint8_t dlpack_code) noexcept {
+  using enum engine::ElementType::Kind;
+  using Type = dlpack::DataType;
+  switch (dlpack_code) {
+    case Type::kInt:
+      return signed_integer;
+    case Type::kUnsigned:
+      return unsigned_integer;
+    case Type::kBool:
+      return boolean;
+    case Type::kFloat:
+      return floating;
+    case Type::kBfloat:
+      return bfloat;
+    case Type::kComplex:
+      return complex;
+    default:
+      return opaque;
+  }
 }
 
 /// What a tensor's storage owns.
@@ -70,13 +90,16 @@ const Dtype* find_dtype(dlpack::DataType type) noexcept {
   return nullptr;
 }
 
+const Dtype* find_dtype(std::string_view name) noexcept {
+  const auto found = std::ranges::find(dtypes(), name, &Dtype::name);
+  return found == dtypes().end() ? nullptr : &*found;
+}
+
 const dlpack::ExchangeApi& torch_api() { return *api; }
 
 bool is_tensor(py::handle object) noexcept {
   return PyObject_TypeCheck(object.ptr(), reinterpret_cast<PyTypeObject*>(tensor_type.ptr())) != 0;
 }
-
-void overwrite(py::handle target, py::handle source) { overwrite_function(target, source); }
 
 std::optional<std::size_t> bytes_in(std::span<const std::int64_t> shape,
                                     std::size_t itemsize) noexcept {
@@ -128,8 +151,9 @@ void bind_tensors(py::module_& module) {
   module.def("register_dtype", [](py::object torch_dtype, std::string name, std::size_t itemsize,
                                   std::uint8_t code, std::uint16_t lanes, bool exact) {
     const auto bits = static_cast<std::uint8_t>(8 * itemsize / lanes);
+    const auto kind = exact ? element_kind(code) : engine::ElementType::Kind::opaque;
     dtypes().push_back(
-        {torch_dtype.release(), std::move(name), itemsize, {code, bits, lanes}, exact});
+        {{std::move(name), itemsize, kind}, torch_dtype.release(), {code, bits, lanes}, exact});
   });
   module.def("allocate", allocate_tensor);
 }

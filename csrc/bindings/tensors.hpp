@@ -3,32 +3,28 @@
 
 #include "bindings/bindings.hpp"
 #include "bindings/dlpack.hpp"
-#include "core/lease.hpp"
+#include "engine/tensor.hpp"
 
 namespace symmem::bindings {
 
 constexpr std::size_t kMaxDimensions = 64;
 
-struct Dtype {
+struct Dtype : engine::ElementType {
   py::handle torch_dtype;
-  std::string name;
-  std::size_t itemsize;
-  dlpack::DataType dlpack;
+  dlpack::DataType dlpack{};
   /// If not, `dlpack` is an unsigned integer of the same size, which Python then reinterprets.
-  bool exact;
+  bool exact = false;
 };
 
 /// Null if `torch_dtype` is not one that Python has registered. Never destroyed.
 const Dtype* find_dtype(py::handle torch_dtype) noexcept;
 const Dtype* find_dtype(dlpack::DataType type) noexcept;
+const Dtype* find_dtype(std::string_view name) noexcept;
 
 /// torch's DLPack functions.
 const dlpack::ExchangeApi& torch_api();
 
 bool is_tensor(py::handle object) noexcept;
-
-/// Copies `source` into `target` as a native collective would: unseen by autograd, in any mode.
-void overwrite(py::handle target, py::handle source);
 
 /// The bytes of a contiguous tensor, or nothing if a size is negative or the total too large.
 std::optional<std::size_t> bytes_in(std::span<const std::int64_t> shape,

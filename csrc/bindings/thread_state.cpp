@@ -78,7 +78,7 @@ void bind_thread_state(py::module_& module) {
     const char* site = find_site();
     return site ? py::object(to_str(site)) : py::none();
   });
-  module.def("set_queued_site", PythonCaller::set_queued_site);
+
   module.def("signal_pad_size", [] { return signal_pad_size; });
   module.def("set_signal_pad_size", [](std::size_t size) { signal_pad_size = size; });
 

@@ -17,19 +17,24 @@ struct Invocation {
 
 // reductions.cpp
 
-/// With a `root` in the call, only the root's tensor is written.
+/// With a `root` in the signature, only the root's tensor is written.
 void all_reduce(const Invocation& invocation, const Operand& tensor, Reducer reducer);
-void reduce_scatter(const Invocation& invocation, const Operand& out, const Operand& tensor,
+void reduce_scatter(const Invocation& invocation, const Operand& out, const Pieces& inputs,
                     Reducer reducer);
 
 // movements.cpp
 
 void broadcast(const Invocation& invocation, const Operand& tensor, std::size_t root);
-void all_gather(const Invocation& invocation, const Operand& out, const Operand& tensor);
-void all_to_all(const Invocation& invocation, const Operand& out, const Operand& tensor);
+void all_gather(const Invocation& invocation, const Pieces& outputs, const Operand& tensor);
 
-/// Sends each rank a piece of its own size, and receives one from each. Always staged.
-void alltoallv(const Invocation& invocation, std::span<const Operand> receives,
-               std::span<const Operand> sends);
+/// With pieces of one size, each side being the parts of a whole.
+void all_to_all(const Invocation& invocation, const Pieces& outputs, const Pieces& inputs);
+
+/// With pieces of any sizes, which the signature need not cover: it compares them. Always staged.
+void alltoallv(const Invocation& invocation, const Pieces& outputs, const Pieces& inputs);
+
+/// The words for a sender and a receiver that differ on a piece's size.
+std::string mismatch_text(std::size_t sender, std::size_t sent, std::size_t receiver,
+                          std::size_t expected);
 
 }  // namespace symmem::collectives

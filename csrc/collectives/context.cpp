@@ -62,8 +62,8 @@ void CollectiveContext::end_direct() {
 /// Nothing if peers cannot reach the operand.
 std::optional<CollectiveContext::Header> CollectiveContext::expose(const Operand& operand,
                                                                    Exposed exposed) const {
-  const Lease& lease = operand.lease;
-  if (!lease) return std::nullopt;
+  if (!operand.lease) return std::nullopt;
+  const Lease& lease = *operand.lease;
   Header header{.exposed = exposed,
                 .segments_mapped = exchange_.last_mapped().unmapped == count_unmapped()};
   try {

@@ -3,21 +3,11 @@
 
 #include <algorithm>
 
+#include "collectives/operand.hpp"
 #include "core/heap.hpp"
 #include "host/exchange.hpp"
 
 namespace symmem::collectives {
-
-/// Contiguous memory that a collective reads or writes.
-struct Operand {
-  std::byte* data = nullptr;
-  std::size_t nbytes = 0;
-  Lease lease{};  ///< Held if it lies in this rank's symmetric CPU memory.
-};
-
-inline void copy_bytes(std::byte* to, const std::byte* from, std::size_t nbytes) {
-  if (nbytes != 0 && to != from) std::memcpy(to, from, nbytes);
-}
 
 /// One address for each rank of a group on one host.
 template <class Byte>

@@ -6,154 +6,196 @@
 namespace symmem::collectives {
 namespace {
 
-/// By rank: what this rank sends to it, or receives from it. Empty where there is nothing.
-using Pieces = std::array<std::span<std::byte>, host::HolderTable::kSlots>;
+constexpr std::size_t kChunk = CollectiveContext::kChunkBytes;
 
-/// The part of `piece` that a round moves.
-std::span<std::byte> part(std::span<std::byte> piece, std::size_t at, std::size_t width) {
-  at = std::min(at, piece.size());
-  return piece.subspan(at, std::min(width, piece.size() - at));
+bool alone(const Invocation& invocation) { return invocation.group.size() == 1; }
+
+/// A rank that sends each peer a piece of its own divides its chunk into one part for each. This is
+/// the size of a part, if the rank's longest piece has `longest` bytes and the chunk `room`.
+std::size_t part_size(std::size_t longest, std::size_t room, std::size_t ranks) {
+  return std::min(round_up(longest, 64), room / (ranks - 1) / 64 * 64);
 }
 
-/// Moves pieces of at most `longest` bytes. With `alike`, a rank sends the same piece to all, and
-/// stages it once. Otherwise each chunk is split into one part for each other rank.
-void stream(CollectiveContext& context, const Pieces& receives, const Pieces& sends,
-            std::size_t longest, bool alike) {
-  const std::size_t self = context.rank();
-  const std::size_t parts = alike ? 1 : context.size() - 1;
-  const std::size_t width =
-      std::min(round_up(longest, 64), CollectiveContext::kChunkBytes / parts / 64 * 64);
-  std::size_t at = 0;
-  do {
-    context.stage(width * parts, [&](std::byte* chunk) {
-      for (std::size_t index = 0; index < parts; ++index) {
-        const auto from = part(sends[(self + 1 + index) % context.size()], at, width);
-        copy_bytes(chunk + (index * width), from.data(), from.size());
-      }
-    });
-    for (std::size_t index = 0; index + 1 < context.size(); ++index) {
-      // This rank is the sender's index-th successor.
-      const std::size_t sender = (self + context.size() - 1 - index) % context.size();
-      const auto to = part(receives[sender], at, width);
-      copy_bytes(to.data(), context.staged(sender) + (alike ? 0 : index * width), to.size());
-    }
-    at += width;
-  } while (at < longest);
-  copy_bytes(receives[self].data(), sends[self].data(), receives[self].size());
+/// Which part of its chunk `sender` has for `receiver`.
+std::size_t part_index(std::size_t sender, std::size_t receiver, std::size_t ranks) {
+  return (receiver + ranks - sender - 1) % ranks;
 }
 
-/// Rank s's piece for rank r lies at r * `stride` in its `tensor`, and lands as piece s of r's
-/// `out`.
-void swap_pieces(const Invocation& invocation, const Operand& out, const Operand& tensor,
-                 bool alike) {
-  const auto ranks = static_cast<std::size_t>(invocation.group.size());
-  if (ranks == 1) {
-    copy_bytes(out.data, tensor.data, out.nbytes);
-    return;
+void fill_parts(const CollectiveContext& context, std::byte* chunk, const Pieces& inputs,
+                std::size_t at, std::size_t part) {
+  for (std::size_t peer = 0; peer < context.size(); ++peer) {
+    if (peer == context.rank()) continue;
+    inputs[peer].slice(at, part).read(chunk +
+                                      (part_index(context.rank(), peer, context.size()) * part));
   }
-  CollectiveContext context(invocation.group, invocation.signature, invocation.caller);
-  const std::size_t self = context.rank();
-  const std::size_t piece = out.nbytes / ranks;
-  const std::size_t stride = alike ? 0 : piece;
+}
+
+/// Tries the direct way, for ranks that swap pieces of equal size. Rank s's piece for rank r lies
+/// at r * `stride` in its `input`.
+bool swap_directly(CollectiveContext& context, const Pieces& outputs, const Operand& input,
+                   std::size_t stride) {
   // Pull from the peers' inputs if those are symmetric, and otherwise push into their outputs.
   // Pulling is better: it leaves the result in the cache of the rank that will use it.
-  const bool pull = static_cast<bool>(tensor.lease);
-  if (Addresses<std::byte> peers;
-      context.begin_direct(pull ? tensor : out, pull ? Exposed::input : Exposed::output, peers)) {
-    for (std::size_t step = 0; step < ranks; ++step) {
-      const std::size_t peer = (self + step) % ranks;
-      if (pull) {
-        copy_bytes(out.data + (peer * piece), peers[peer] + (self * stride), piece);
-      } else {
-        copy_bytes(peers[peer] + (self * piece), tensor.data + (peer * stride), piece);
-      }
+  const bool pull = input.lease != nullptr;
+  Addresses<std::byte> peers;
+  if (!context.begin_direct(pull ? input : outputs.whole(), pull ? Exposed::input : Exposed::output,
+                            peers)) {
+    return false;
+  }
+  const std::size_t self = context.rank();
+  const std::size_t piece = outputs[self].nbytes;
+  for (std::size_t step = 0; step < context.size(); ++step) {
+    const std::size_t peer = (self + step) % context.size();
+    if (pull) {
+      outputs[peer].write(peers[peer] + (self * stride));
+    } else {
+      input.slice(peer * stride, piece).read(peers[peer] + (self * piece));
     }
-    context.end_direct();
-    return;
   }
-  Pieces receives;
-  Pieces sends;
-  for (std::size_t rank = 0; rank < ranks; ++rank) {
-    receives[rank] = {out.data + (rank * piece), piece};
-    sends[rank] = {tensor.data + (rank * stride), piece};
-  }
-  stream(context, receives, sends, piece, alike);
+  context.end_direct();
+  return true;
 }
 
-std::string sizes_text(std::span<const Operand> operands) {
+std::string sizes_text(const Pieces& pieces, std::size_t ranks) {
   std::string text;
-  for (const Operand& operand : operands) text += cat(text.empty() ? "[" : ", ", operand.nbytes);
+  for (std::size_t rank = 0; rank < ranks; ++rank)
+    text += cat(rank == 0 ? "[" : ", ", pieces[rank].nbytes);
   return text + "]";
+}
+
+[[noreturn]] void sizes_differ(Collective& collective, const std::string& mismatch,
+                               const Pieces& outputs, const Pieces& inputs) {
+  const auto ranks = static_cast<std::size_t>(collective.group().size());
+  collective.disagree(mismatch, cat("sending ", sizes_text(inputs, ranks), " and receiving ",
+                                    sizes_text(outputs, ranks), " bytes"));
 }
 
 }  // namespace
 
+std::string mismatch_text(std::size_t sender, std::size_t sent, std::size_t receiver,
+                          std::size_t expected) {
+  return cat("rank ", sender, " sends ", sent, " bytes to rank ", receiver, ", which expects ",
+             expected);
+}
+
 void broadcast(const Invocation& invocation, const Operand& tensor, std::size_t root) {
-  if (invocation.group.size() == 1) return;
+  if (alone(invocation)) return;
   CollectiveContext context(invocation.group, invocation.signature, invocation.caller);
   if (Addresses<std::byte> peers; context.begin_direct(tensor, Exposed::input, peers)) {
-    copy_bytes(tensor.data, peers[root], tensor.nbytes);
+    tensor.write(peers[root]);
     context.end_direct();
     return;
   }
-  Pieces receives;
-  Pieces sends;
-  (context.rank() == root ? sends[(root + 1) % context.size()] : receives[root]) = {tensor.data,
-                                                                                    tensor.nbytes};
-  stream(context, receives, sends, tensor.nbytes, /*alike=*/true);
+  const bool sending = context.rank() == root;
+  // The root fills a chunk while the others empty the previous one, so a mid-sized tensor is cut
+  // into several to give that overlap.
+  const std::size_t step = std::clamp(round_up(tensor.nbytes / 8, 64), kChunk / 8, kChunk);
+  std::size_t at = 0;
+  do {
+    const Operand slice = tensor.slice(at, step);
+    context.stage(sending ? slice.nbytes : 0, [&](std::byte* chunk) {
+      if (sending) slice.read(chunk);
+    });
+    if (!sending) slice.write(context.staged(root));
+    at += step;
+  } while (at < tensor.nbytes);
 }
 
-void all_gather(const Invocation& invocation, const Operand& out, const Operand& tensor) {
-  swap_pieces(invocation, out, tensor, /*alike=*/true);
+void all_gather(const Invocation& invocation, const Pieces& outputs, const Operand& tensor) {
+  if (alone(invocation)) return outputs[0].copy_from(tensor);
+  CollectiveContext context(invocation.group, invocation.signature, invocation.caller);
+  if (swap_directly(context, outputs, tensor, 0)) return;
+  std::size_t at = 0;
+  do {
+    const Operand slice = tensor.slice(at, kChunk);
+    context.stage(slice.nbytes, [&](std::byte* chunk) { slice.read(chunk); });
+    // This rank's own piece goes first, while it is still in the cache.
+    outputs[context.rank()].slice(at, kChunk).copy_from(slice);
+    for (std::size_t peer = 0; peer < context.size(); ++peer) {
+      if (peer != context.rank()) outputs[peer].slice(at, kChunk).write(context.staged(peer));
+    }
+    at += kChunk;
+  } while (at < outputs.longest());
 }
 
-void all_to_all(const Invocation& invocation, const Operand& out, const Operand& tensor) {
-  swap_pieces(invocation, out, tensor, /*alike=*/false);
+void all_to_all(const Invocation& invocation, const Pieces& outputs, const Pieces& inputs) {
+  if (alone(invocation)) return outputs[0].copy_from(inputs[0]);
+  CollectiveContext context(invocation.group, invocation.signature, invocation.caller);
+  const std::size_t self = context.rank();
+  const std::size_t ranks = context.size();
+  const std::size_t piece = inputs.longest();
+  if (swap_directly(context, outputs, inputs.whole(), piece)) return;
+  const std::size_t part = part_size(piece, kChunk, ranks);
+  std::size_t at = 0;
+  do {
+    context.stage(part * (ranks - 1),
+                  [&](std::byte* chunk) { fill_parts(context, chunk, inputs, at, part); });
+    for (std::size_t peer = 0; peer < ranks; ++peer) {
+      if (peer == self) continue;
+      outputs[peer].slice(at, part).write(context.staged(peer) +
+                                          (part_index(peer, self, ranks) * part));
+    }
+    at += part;
+  } while (at < piece);
+  outputs[self].copy_from(inputs[self]);
 }
 
-void alltoallv(const Invocation& invocation, std::span<const Operand> receives,
-               std::span<const Operand> sends) {
-  const std::size_t ranks = sends.size();
-  std::optional<CollectiveContext> context;
-  std::optional<Collective> alone;
-  Collective& collective =
-      ranks == 1
-          ? alone.emplace(invocation.group, invocation.signature, invocation.caller)
-          : context.emplace(invocation.group, invocation.signature, invocation.caller).collective();
-
-  std::vector<std::uint64_t> sizes;
-  for (const auto& operands : {sends, receives}) {
-    for (const Operand& operand : operands) sizes.push_back(operand.nbytes);
+// Each chunk opens with the sizes that its rank sends and expects, so they are compared in the
+// round that carries the first data, and a small call takes one round.
+void alltoallv(const Invocation& invocation, const Pieces& outputs, const Pieces& inputs) {
+  if (alone(invocation)) {
+    if (inputs[0].nbytes == outputs[0].nbytes) return outputs[0].copy_from(inputs[0]);
+    Collective collective(invocation.group, invocation.signature, invocation.caller);
+    sizes_differ(collective, mismatch_text(0, inputs[0].nbytes, 0, outputs[0].nbytes), outputs,
+                 inputs);
   }
-  const Records records = collective.round(std::as_bytes(std::span(sizes)));
-  const auto size_in = [&](std::size_t rank, std::size_t index) {
-    return peek<std::uint64_t>(records[rank].subspan(index * sizeof(std::uint64_t)));
-  };
+  CollectiveContext context(invocation.group, invocation.signature, invocation.caller);
+  const std::size_t self = context.rank();
+  const std::size_t ranks = context.size();
+  std::array<std::uint64_t, std::size_t{2} * host::HolderTable::kSlots>
+      sizes;  // NOLINT(*-member-init)
   std::size_t longest = 0;
-  for (std::size_t sender = 0; sender < ranks; ++sender) {
-    for (std::size_t receiver = 0; receiver < ranks; ++receiver) {
-      const std::size_t sent = size_in(sender, receiver);
-      if (const std::size_t expected = size_in(receiver, ranks + sender); sent != expected) {
-        collective.disagree(
-            cat("rank ", sender, " sends ", sent, " bytes to rank ", receiver, ", which expects ",
-                expected),
-            cat("sending ", sizes_text(sends), " and receiving ", sizes_text(receives), " bytes"));
+  for (std::size_t peer = 0; peer < ranks; ++peer) {
+    sizes[2 * peer] = inputs[peer].nbytes;
+    sizes[(2 * peer) + 1] = outputs[peer].nbytes;
+    if (peer != self) longest = std::max<std::size_t>(longest, sizes[2 * peer]);
+  }
+  const Bytes header = std::as_bytes(std::span(sizes).first(2 * ranks));
+  const std::size_t data_at = round_up(header.size(), 64);
+  const auto size_from = [&](std::size_t rank, std::size_t index) {
+    return peek<std::uint64_t>(
+        Bytes(context.staged(rank), header.size()).subspan(index * sizeof(std::uint64_t)));
+  };
+
+  std::array<std::size_t, host::HolderTable::kSlots> parts;  // NOLINT(*-member-init): each rank's.
+  parts[self] = part_size(longest, kChunk - data_at, ranks);
+  std::size_t rounds = 1;
+  for (std::size_t round = 0; round < rounds; ++round) {
+    context.stage(data_at + (parts[self] * (ranks - 1)), [&](std::byte* chunk) {
+      if (round == 0) std::ranges::copy(header, chunk);
+      fill_parts(context, chunk + data_at, inputs, round * parts[self], parts[self]);
+    });
+    for (std::size_t sender = 0; round == 0 && sender < ranks; ++sender) {
+      std::size_t most = 0;
+      for (std::size_t receiver = 0; receiver < ranks; ++receiver) {
+        const std::size_t sent = size_from(sender, 2 * receiver);
+        if (const std::size_t expected = size_from(receiver, (2 * sender) + 1); sent != expected) {
+          sizes_differ(context.collective(), mismatch_text(sender, sent, receiver, expected),
+                       outputs, inputs);
+        }
+        if (sender != receiver) most = std::max(most, sent);
       }
-      if (sender != receiver) longest = std::max(longest, sent);
+      parts[sender] = part_size(most, kChunk - data_at, ranks);
+      if (most != 0) rounds = std::max(rounds, (most + parts[sender] - 1) / parts[sender]);
+    }
+    for (std::size_t peer = 0; peer < ranks; ++peer) {
+      if (peer == self) continue;
+      const std::byte* part =
+          context.staged(peer) + data_at + (part_index(peer, self, ranks) * parts[peer]);
+      outputs[peer].slice(round * parts[peer], parts[peer]).write(part);
     }
   }
-
-  Pieces to;
-  Pieces from;
-  for (std::size_t rank = 0; rank < ranks; ++rank) {
-    to[rank] = {receives[rank].data, receives[rank].nbytes};
-    from[rank] = {sends[rank].data, sends[rank].nbytes};
-  }
-  if (context) {
-    stream(*context, to, from, longest, /*alike=*/false);
-  } else {
-    copy_bytes(to[0].data(), from[0].data(), to[0].size());
-  }
+  outputs[self].copy_from(inputs[self]);
 }
 
 }  // namespace symmem::collectives

@@ -10,14 +10,26 @@ namespace {
 /// and pay for a second round.
 constexpr std::size_t kOneShotBytes = std::size_t{16} << 10U;
 
-/// What all ranks staged, from offset `at`; but this rank's own part is read where it lies.
+/// What all ranks staged, from offset `at`. If `own` is plain, this rank's part is read from there.
 Addresses<const std::byte> staged_inputs(const CollectiveContext& context, std::size_t at,
-                                         const std::byte* own) {
+                                         const Operand& own) {
   Addresses<const std::byte> inputs;
   for (std::size_t rank = 0; rank < context.size(); ++rank)
     inputs[rank] = context.staged(rank) + at;
-  inputs[context.rank()] = own;
+  if (own.plain()) inputs[context.rank()] = own.data;
   return inputs;
+}
+
+/// `inputs` are used up.
+void reduce_into(const Operand& out, std::span<const std::byte*> inputs, Reducer reducer) {
+  if (out.plain()) return reducer({&out.data, 1}, inputs, out.nbytes);
+  std::array<std::byte, kBounceBytes> bounce;  // NOLINT(*-member-init)
+  for (std::size_t at = 0; at < out.nbytes; at += kBounceBytes) {
+    const Operand slice = out.slice(at, kBounceBytes);
+    reducer(std::array{bounce.data()}, inputs, slice.nbytes);
+    slice.write(bounce.data());
+    for (const std::byte*& input : inputs) input += slice.nbytes;
+  }
 }
 
 /// Each rank reduces its share of all operands, and writes the result into all, or into the root's.
@@ -31,28 +43,33 @@ void reduce_directly(CollectiveContext& context, Addresses<std::byte>& operands,
 }
 
 /// Each rank that wants the result reduces the whole chunk.
-void reduce_in_one_round(CollectiveContext& context, std::byte* data, std::size_t nbytes,
-                         Reducer reducer, bool wanted) {
-  context.stage(nbytes, [&](std::byte* chunk) { copy_bytes(chunk, data, nbytes); });
-  if (wanted) reducer({&data, 1}, {staged_inputs(context, 0, data).data(), context.size()}, nbytes);
+void reduce_in_one_round(CollectiveContext& context, const Operand& slice, Reducer reducer,
+                         bool wanted) {
+  context.stage(slice.nbytes, [&](std::byte* chunk) { slice.read(chunk); });
+  if (!wanted) return;
+  auto inputs = staged_inputs(context, 0, slice);
+  reduce_into(slice, {inputs.data(), context.size()}, reducer);
 }
 
 /// Each rank reduces its share of the chunk, and then all collect the shares.
-void reduce_in_two_rounds(CollectiveContext& context, std::byte* data, std::size_t nbytes,
-                          Reducer reducer) {
-  const Share own(nbytes, context.rank(), context.size());
-  context.stage(nbytes, [&](std::byte* chunk) {
-    const std::size_t after = own.at + own.size;
-    copy_bytes(chunk, data, own.at);
-    copy_bytes(chunk + after, data + after, nbytes - after);
+void reduce_in_two_rounds(CollectiveContext& context, const Operand& slice, Reducer reducer) {
+  const Share share(slice.nbytes, context.rank(), context.size());
+  const Operand own = slice.slice(share.at, share.size);
+  context.stage(slice.nbytes, [&](std::byte* chunk) {
+    if (!slice.plain()) return slice.read(chunk);
+    const std::size_t after = share.at + share.size;
+    slice.slice(0, share.at).read(chunk);
+    slice.slice(after, slice.nbytes).read(chunk + after);
   });
-  const auto inputs = staged_inputs(context, own.at, data + own.at);
-  context.stage(own.size, [&](std::byte* chunk) {
-    reducer(std::array{data + own.at, chunk}, {inputs.data(), context.size()}, own.size);
+  const auto inputs = staged_inputs(context, share.at, own);
+  context.stage(share.size, [&](std::byte* chunk) {
+    const std::array outputs{chunk, own.data};
+    reducer({outputs.data(), own.plain() ? 2U : 1U}, {inputs.data(), context.size()}, share.size);
   });
   for (std::size_t rank = 0; rank < context.size(); ++rank) {
-    const Share theirs(nbytes, rank, context.size());
-    if (rank != context.rank()) copy_bytes(data + theirs.at, context.staged(rank), theirs.size);
+    if (rank == context.rank() && own.plain()) continue;
+    const Share theirs(slice.nbytes, rank, context.size());
+    slice.slice(theirs.at, theirs.size).write(context.staged(rank));
   }
 }
 
@@ -68,47 +85,46 @@ void all_reduce(const Invocation& invocation, const Operand& tensor, Reducer red
   }
   std::size_t at = 0;
   do {
-    const std::size_t nbytes = std::min(CollectiveContext::kChunkBytes, tensor.nbytes - at);
-    if (root || context.size() == 2 || nbytes <= kOneShotBytes) {
-      reduce_in_one_round(context, tensor.data + at, nbytes, reducer,
-                          !root || *root == invocation.group.rank());
+    const Operand slice = tensor.slice(at, CollectiveContext::kChunkBytes);
+    if (root || context.size() == 2 || slice.nbytes <= kOneShotBytes) {
+      reduce_in_one_round(context, slice, reducer, !root || *root == invocation.group.rank());
     } else {
-      reduce_in_two_rounds(context, tensor.data + at, nbytes, reducer);
+      reduce_in_two_rounds(context, slice, reducer);
     }
-    at += nbytes;
+    at += slice.nbytes;
   } while (at < tensor.nbytes);
 }
 
-void reduce_scatter(const Invocation& invocation, const Operand& out, const Operand& tensor,
+void reduce_scatter(const Invocation& invocation, const Operand& out, const Pieces& inputs,
                     Reducer reducer) {
-  if (invocation.group.size() == 1) {
-    copy_bytes(out.data, tensor.data, out.nbytes);
-    return;
-  }
+  if (invocation.group.size() == 1) return out.copy_from(inputs[0]);
   CollectiveContext context(invocation.group, invocation.signature, invocation.caller);
-  const std::size_t own = context.rank() * out.nbytes;
-  if (Addresses<std::byte> operands; context.begin_direct(tensor, Exposed::input, operands)) {
-    const std::span all(operands.data(), context.size());
-    for (std::byte*& operand : all) operand += own;
-    reducer({&out.data, 1}, all, out.nbytes);
+  const std::size_t self = context.rank();
+  const std::size_t ranks = context.size();
+  if (Addresses<std::byte> operands;
+      context.begin_direct(inputs.whole(), Exposed::input, operands)) {
+    Addresses<const std::byte> own;
+    for (std::size_t rank = 0; rank < ranks; ++rank)
+      own[rank] = operands[rank] + (self * out.nbytes);
+    reduce_into(out, {own.data(), ranks}, reducer);
     context.end_direct();
     return;
   }
-  const std::size_t width =
-      std::min(round_up(out.nbytes, 64), CollectiveContext::kChunkBytes / context.size() / 64 * 64);
+  const std::size_t longest = inputs.longest();
+  const std::size_t part =
+      std::min(round_up(longest, 64), CollectiveContext::kChunkBytes / ranks / 64 * 64);
   std::size_t at = 0;
   do {
-    const std::size_t nbytes = std::min(width, out.nbytes - at);
-    context.stage(width * context.size(), [&](std::byte* chunk) {
-      for (std::size_t rank = 0; rank < context.size(); ++rank) {
-        if (rank != context.rank())
-          copy_bytes(chunk + (rank * width), tensor.data + (rank * out.nbytes) + at, nbytes);
+    context.stage(part * ranks, [&](std::byte* chunk) {
+      for (std::size_t rank = 0; rank < ranks; ++rank) {
+        const Operand slice = inputs[rank].slice(at, part);
+        if (rank != self || !slice.plain()) slice.read(chunk + (rank * part));
       }
     });
-    const auto inputs = staged_inputs(context, context.rank() * width, tensor.data + own + at);
-    reducer(std::array{out.data + at}, {inputs.data(), context.size()}, nbytes);
-    at += nbytes;
-  } while (at < out.nbytes);
+    auto staged = staged_inputs(context, self * part, inputs[self].slice(at, part));
+    reduce_into(out.slice(at, part), {staged.data(), ranks}, reducer);
+    at += part;
+  } while (at < longest);
 }
 
 }  // namespace symmem::collectives

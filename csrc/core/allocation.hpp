@@ -64,6 +64,7 @@ struct Allocation {
   bool was_cached = false;   ///< Set once it is cached, which shows that all ranks released it.
   bool was_shared = false;   ///< Set once peers may have its remote key.
   std::vector<std::unique_ptr<Rendezvous>> rendezvous{};
+  std::vector<const char*> pins{};  ///< The site of each Pin.
 
   static constexpr std::size_t kAlignment = 256;
   [[nodiscard]] std::size_t pad_offset() const noexcept { return round_up(nbytes, kAlignment); }

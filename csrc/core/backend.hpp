@@ -86,8 +86,8 @@ class Backend {
                                        const Group& group, std::span<const RemoteKey> keys,
                                        Caller& caller) = 0;
 
-  /// Called when this rank releases the block, with `keep` as for `share`. Called once more,
-  /// without `keep`, if the block's pool is emptied before the peers have let go. Locked.
+  /// Called when this rank releases the block, with `keep` as for `share`. Called again if `keep`
+  /// changes while the block is pending, as when its pool is emptied. Locked.
   virtual void release(Block& /*block*/, bool /*keep*/) noexcept {}
 
   /// Looks for peers that have died, and releases their holds for them. Locked.

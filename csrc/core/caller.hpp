@@ -19,8 +19,15 @@ class Caller {
   Caller& operator=(const Caller&) = delete;
   virtual ~Caller() = default;
 
-  /// How long any one wait for a peer may last.
   [[nodiscard]] Seconds timeout() const noexcept { return timeout_; }
+
+  /// What is left of the timeout, which all the waits of one call share. The clock starts when this
+  /// is first asked, so a call that never has to wait never reads it.
+  [[nodiscard]] Seconds time_left() noexcept {
+    const Clock::time_point now = Clock::now();
+    if (start_ == Clock::time_point()) start_ = now;
+    return timeout_ - (now - start_);
+  }
 
   /// The rest of the call may take a while: let the caller's other threads run.
   virtual void will_block() noexcept {}
@@ -39,6 +46,7 @@ class Caller {
 
  private:
   Seconds timeout_;
+  Clock::time_point start_{};
 };
 
 }  // namespace symmem

@@ -72,7 +72,6 @@ Collective::~Collective() { group_.lock_owner_.store({}, std::memory_order_relea
 
 void Collective::lock_group() {
   const std::thread::id self = std::this_thread::get_id();
-  std::optional<Clock::time_point> start;
   for (std::thread::id holder;
        !group_.lock_owner_.compare_exchange_strong(holder, self, std::memory_order_acquire);
        holder = {}) {
@@ -81,8 +80,7 @@ void Collective::lock_group() {
                   " was called inside another collective on the same "
                   "group, from a finalizer or a signal handler");
     }
-    if (!start) start = Clock::now();
-    if (Clock::now() - *start > caller_.timeout()) {
+    if (caller_.time_left() < Seconds::zero()) {
       const Error late(ErrorKind::peer_timeout, signature_.text(), caller_.at(),
                        " timed out behind another thread's collective on the same group");
       group_.poison(late);
@@ -95,8 +93,12 @@ void Collective::lock_group() {
 }
 
 Records Collective::all_gather(Parts record) {
+  return or_poison([&] { return exchange_->all_gather(record, caller_); });
+}
+
+void Collective::poison_and_rethrow() {
   try {
-    return exchange_->all_gather(record, caller_);
+    throw;
   } catch (const Error& error) {
     const Error failure(error.kind(), signature_.text(), caller_.at(), " failed on rank ",
                         group_.rank(), ": ", error.what());

@@ -60,6 +60,17 @@ class Collective {
     }
   }
 
+  /// Returns `step()`, which communicates. If that throws, the ranks may be out of step, so the
+  /// group is poisoned.
+  template <class Step>
+  decltype(auto) or_poison(const Step& step) {
+    try {
+      return step();
+    } catch (...) {
+      poison_and_rethrow();
+    }
+  }
+
   /// Throws on every rank, each of which must have found `problem` in the same records. `detail`
   /// is this rank's side of it.
   [[noreturn]] void disagree(std::string_view problem, std::string_view detail);
@@ -67,6 +78,7 @@ class Collective {
  private:
   void lock_group();
   Records all_gather(Parts record);
+  [[noreturn]] void poison_and_rethrow();
   [[noreturn]] void explain(std::string_view problem, std::string_view detail, const Error* own);
 
   Group& group_;

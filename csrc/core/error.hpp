@@ -27,11 +27,19 @@ class Error : public std::runtime_error {
   /// The message is the concatenation of `parts`.
   template <class... Parts>
   explicit Error(ErrorKind kind, const Parts&... parts)
-      : std::runtime_error(cat(parts...)), kind_(kind) {}
+      : std::runtime_error(labelled(kind, cat(parts...))), kind_(kind) {}
 
   [[nodiscard]] ErrorKind kind() const noexcept { return kind_; }
 
  private:
+  /// Callers of torch.distributed recognise a timeout by that word in the message.
+  static std::string labelled(ErrorKind kind, std::string message) {
+    if (kind == ErrorKind::peer_timeout && message.find("timeout") == std::string::npos) {
+      message += " (timeout)";
+    }
+    return message;
+  }
+
   ErrorKind kind_;
 };
 

@@ -23,6 +23,31 @@ Lease::~Lease() {
   if (allocation_) heap_->end_lease(*allocation_);
 }
 
+Pin::Pin(const Lease& lease, const char* site) : heap_(&lease.heap()), id_(lease->id), site_(site) {
+  const Heap::Lock lock(heap_->mutex_);
+  heap_->registry_.find(id_)->pins.push_back(site);
+}
+
+Pin::~Pin() {
+  if (!heap_ || heap_->inherited()) return;
+  const Heap::Lock lock(heap_->mutex_);
+  Allocation* allocation = heap_->registry_.find(id_);
+  if (!allocation) return;
+  allocation->pins.erase(std::ranges::find(allocation->pins, site_));
+  if (allocation->state != State::pending) return;
+  heap_->backend_->release(allocation->block, heap_->keeps(*allocation));
+  if (!heap_->options_.collective && heap_->reclaim_if_unreachable(*allocation)) {
+    std::erase(heap_->pending_, allocation);
+  }
+}
+
+bool Pin::covers(const void* address) const {
+  if (heap_->inherited()) return false;
+  const Heap::Lock lock(heap_->mutex_);
+  const Allocation* found = heap_->registry_.find_at(static_cast<const std::byte*>(address));
+  return found && found->id == id_;
+}
+
 void Heap::open(std::shared_ptr<Backend> backend, const HeapOptions& options) {
   const Lock lock(mutex_);
   if (backend_) throw Error(ErrorKind::usage, "symmem is already initialised on ", device());
@@ -203,7 +228,7 @@ void Heap::end_lease(Allocation& allocation) noexcept {
 }
 
 bool Heap::keeps(const Allocation& allocation) const noexcept {
-  return options_.collective || allocation.pool != 0;
+  return options_.collective || allocation.pool != 0 || !allocation.pins.empty();
 }
 
 /// Ends a pending allocation that no rank can reach. Returns the block if it is to be freed.
@@ -221,7 +246,7 @@ std::optional<Block> Heap::reclaim(Allocation& allocation) noexcept {
 }
 
 bool Heap::reclaim_if_unreachable(Allocation& allocation) noexcept {
-  if (!backend_->unreachable(allocation.block)) return false;
+  if (!allocation.pins.empty() || !backend_->unreachable(allocation.block)) return false;
   if (const std::optional<Block> block = reclaim(allocation)) backend_->free(*block);
   return true;
 }

@@ -49,7 +49,8 @@ struct Snapshot {
   std::size_t leases;
   PoolId pool;
   Origin origin;
-  std::vector<int> holders;  ///< If pending, the ranks of the world known to hold it.
+  std::vector<int> holders;       ///< If pending, the ranks of the world known to hold it.
+  std::vector<const char*> pins;  ///< The site of each Pin.
 };
 
 /// One device's symmetric memory on this rank. It must outlive its leases and pools, and may be
@@ -130,6 +131,7 @@ class Heap {
  private:
   friend class Lease;
   friend class MemPool;
+  friend class Pin;
   using Lock = std::unique_lock<std::mutex>;
   struct Vote;
   class FrozenPools;

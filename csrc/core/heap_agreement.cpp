@@ -161,6 +161,7 @@ Heap::Vote Heap::own_vote(const AllocationRequest* request) {
   std::vector<std::uint64_t> released;
   std::vector<std::uint64_t> uncached;
   for (const Allocation* pending : pending_) {
+    if (!pending->pins.empty()) continue;
     released.push_back(pending->serial);
     if (pending->pool == 0) uncached.push_back(pending->serial);
   }

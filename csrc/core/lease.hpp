@@ -1,4 +1,4 @@
-// The only thing that keeps an allocation active.
+// The only thing that keeps an allocation active, and the only local thing that keeps one pending.
 #pragma once
 
 #include <utility>
@@ -39,6 +39,26 @@ class Lease {
 
   Heap* heap_ = nullptr;
   Allocation* allocation_ = nullptr;
+};
+
+/// Keeps an allocation's contents, but not the allocation active: once released, it stays pending
+/// until the Pin ends. That is how a Work keeps a result that its user has dropped.
+class Pin {
+ public:
+  /// `site` is what reports name, and must live as long as the process.
+  Pin(const Lease& lease, const char* site);
+  Pin(Pin&& other) noexcept
+      : heap_(std::exchange(other.heap_, nullptr)), id_(other.id_), site_(other.site_) {}
+  Pin& operator=(Pin&&) = delete;
+  ~Pin();
+
+  /// Whether `address` is in the pinned allocation. False once its heap has been closed.
+  [[nodiscard]] bool covers(const void* address) const;
+
+ private:
+  Heap* heap_;
+  AllocationId id_;
+  const char* site_;
 };
 
 }  // namespace symmem

@@ -48,7 +48,7 @@ class alignas(64) Doorbell {
     for (Seconds nap = kFirstNap;; nap = std::min(2 * nap, kLongestNap)) {
       caller.check_interrupt();
       inspect();
-      const Seconds left = caller.timeout() - (Clock::now() - start);
+      const Seconds left = caller.time_left();
       if (left <= Seconds::zero()) return ready();
       const Sleeper sleeper(sleepers_);
       const std::uint32_t rings = rings_.load();

@@ -245,14 +245,13 @@ bool Engine::announce(Pair& to, RequestId request) {
 /// Says whether `done()`, which runs under the mutex, came true before the caller's timeout.
 template <class Done>
 bool Engine::advance_until(Caller& caller, const Done& done) {
-  const Clock::time_point start = Clock::now();
-  Clock::time_point inspected = start;
+  std::optional<Clock::time_point> inspected;
   bool finished = false;
   const auto progressed = [&] {
     const std::scoped_lock lock(mutex_);
     const bool moved = !done() && advance();
     finished = done();
-    return finished || moved || Clock::now() - start >= caller.timeout();
+    return finished || moved;
   };
   const auto inspect = [&] {
     const std::scoped_lock lock(mutex_);
@@ -260,11 +259,12 @@ bool Engine::advance_until(Caller& caller, const Done& done) {
     inspected = Clock::now();
   };
   while (pair(rank_).status->doorbell.wait(caller, progressed, inspect) && !finished &&
-         Clock::now() - start < caller.timeout()) {
+         caller.time_left() > Seconds::zero()) {
     // The doorbell checks for Ctrl-C and for deaths only before it sleeps. Under steady traffic it
     // never sleeps, so that is done here too.
     caller.will_block();
-    if (Clock::now() - inspected > kInspectEvery) {
+    if (!inspected) inspected = Clock::now();
+    if (Clock::now() - *inspected > kInspectEvery) {
       caller.check_interrupt();
       inspect();
     }
@@ -274,7 +274,7 @@ bool Engine::advance_until(Caller& caller, const Done& done) {
 
 bool Engine::wait(RequestId request, Caller& caller) {
   const ForegroundCall foreground(*this);
-  return advance_until(caller, [&] { return !pending(request); });
+  return advance_until(caller, [&] { return !completions_.empty() || !pending(request); });
 }
 
 bool Engine::serve(Caller& caller) {
@@ -284,23 +284,25 @@ bool Engine::serve(Caller& caller) {
     return foreground_calls_ != 0 || !completions_.empty() ||
            (sends_.empty() && receives_.empty() && std::ranges::all_of(pairs_, replied));
   };
-  for (int quiet = 0;;) {
+  while (caller.time_left() > Seconds::zero()) {
     const std::uint32_t calls_ended = calls_ended_;
     if (foreground_calls_ == 0) {
-      if (!advance_until(caller, unneeded)) continue;
+      if (!advance_until(caller, unneeded)) break;
       const std::scoped_lock lock(mutex_);
       if (left_) return false;
-      if (!completions_.empty()) return true;
+      if (!completions_.empty()) break;
     }
-    if (quiet < kQuietTicksBeforeParking) {
+    if (quiet_ticks_ < kQuietTicksBeforeParking) {
       std::this_thread::sleep_for(kTick);
     } else {
       parked_ = true;
-      host::futex_wait(calls_ended_, calls_ended, std::chrono::hours(1));
+      host::futex_wait(calls_ended_, calls_ended, std::max(caller.time_left(), Seconds::zero()));
       parked_ = false;
     }
-    quiet = calls_ended_ == calls_ended ? quiet + 1 : 0;
+    quiet_ticks_ =
+        calls_ended_ == calls_ended ? std::min(quiet_ticks_ + 1, kQuietTicksBeforeParking) : 0;
   }
+  return true;
 }
 
 void Engine::notice_departures() {
@@ -384,10 +386,12 @@ bool Engine::pending(RequestId request) const {
   return sends_.contains(request) || receives_.contains(request);
 }
 
-std::vector<Engine::Completion> Engine::take_completions() {
-  const ForegroundCall foreground(*this);
+std::optional<Engine::Completion> Engine::take_completion() {
   const std::scoped_lock lock(mutex_);
-  return std::exchange(completions_, {});
+  if (completions_.empty()) return std::nullopt;
+  Completion oldest = std::move(completions_.front());
+  completions_.pop_front();
+  return oldest;
 }
 
 }  // namespace symmem::p2p

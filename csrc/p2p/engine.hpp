@@ -56,7 +56,8 @@ class Engine {
   /// A shorter message fills the front of `room`; a longer one is an error.
   void receive(RequestId request, int peer, std::int64_t tag, std::span<std::byte> room);
 
-  /// Says whether the request had its Completion before the caller's timeout.
+  /// Moves messages along until there is a completion to take, this request's or another's, or
+  /// until the request has ended. False at the caller's timeout.
   [[nodiscard]] bool wait(RequestId request, Caller& caller);
 
   /// Fails a request with `why`. An unmatched receive is simply removed. Any other request is known
@@ -64,10 +65,10 @@ class Engine {
   void withdraw(RequestId request, const Error& why);
 
   /// For a background thread: moves messages along whenever no other thread does. Returns true when
-  /// there are completions to take, and false once this rank has left.
+  /// there are completions to take or at the caller's timeout, and false once this rank has left.
   [[nodiscard]] bool serve(Caller& caller);
 
-  [[nodiscard]] std::vector<Completion> take_completions();
+  [[nodiscard]] std::optional<Completion> take_completion();
 
   /// Fails every request, present and future, with `why`, and tells the peers.
   void leave(const Error& why);
@@ -140,7 +141,7 @@ class Engine {
   std::unordered_map<RequestId, Receive> receives_;
   MatchQueue<RequestId> posted_;
   MatchQueue<Unexpected> unexpected_;
-  std::vector<Completion> completions_;
+  std::deque<Completion> completions_;
   std::optional<Error> left_;
 
   // These tell `serve` when to work. It sets `parked_`, and then sleeps unless `calls_ended_` has
@@ -150,6 +151,7 @@ class Engine {
   std::atomic<int> foreground_calls_{0};
   std::atomic<std::uint32_t> calls_ended_{0};
   std::atomic<bool> parked_{false};
+  int quiet_ticks_ = 0;  // Only `serve` uses it.
 };
 
 }  // namespace symmem::p2p

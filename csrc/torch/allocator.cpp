@@ -1,7 +1,7 @@
 // symmem as an allocator of torch.distributed._symmetric_memory, for any device type.
 //
 // torch's C++ interface changes with each release, so this file is compiled on the user's machine,
-// by symmem/_torch/bridge/build.py. It only adapts: what happens is decided behind the Table.
+// by symmem/_torch/build.py. It only adapts: what happens is decided behind the Table.
 #include <pybind11/pybind11.h>
 
 #include <algorithm>

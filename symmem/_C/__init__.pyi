@@ -7,8 +7,8 @@ import torch
 from . import bridge as bridge
 from . import collectives as collectives
 from . import diagnostics as diagnostics
+from . import engine as engine
 from . import nvshmem as nvshmem
-from . import p2p as p2p
 
 _F = TypeVar("_F", bound=Callable[..., torch.Tensor])
 
@@ -67,6 +67,8 @@ class Snapshot:
     leases: int
     pool: int
     holders: list[int]
+    #: The line of each asynchronous call whose Work pins it.
+    pins: list[str]
     site: str
     dtype: str
     shape: list[int]
@@ -107,7 +109,6 @@ def locate(address: int, /) -> Snapshot | None: ...
 
 def set_library_paths(libraries: Sequence[bytes], exceptions: Sequence[bytes], /) -> None: ...
 def find_site() -> str | None: ...
-def set_queued_site(site: str | None, /) -> str | None: ...
 def signal_pad_size() -> int: ...
 def set_signal_pad_size(size: int, /) -> None: ...
 def enter_pool(pool: MemPool, /) -> None: ...
@@ -143,9 +144,7 @@ class ExchangeFile:
 
 # tensors.cpp and empty.cpp
 
-def load_torch_api(
-    capsule: object, tensor_type: type, overwrite: Callable[[torch.Tensor, torch.Tensor], None], /
-) -> None: ...
+def load_torch_api(capsule: object, tensor_type: type, /) -> None: ...
 def register_dtype(
     dtype: torch.dtype, name: str, itemsize: int, code: int, lanes: int, exact: bool, /
 ) -> None: ...

@@ -182,7 +182,7 @@ def _storage_counts(tensor: torch.Tensor) -> tuple[int, int]:
 def _other_holder(tensor: torch.Tensor) -> str | None:
     allocation = locate(tensor)
     if allocation is not None and allocation.leases > 1:
-        return "a peer or signal-pad view, or one of torch's handles,"
+        return "a peer or signal-pad view, one of torch's handles, or a call that is under way,"
     # What these counts are for a tensor that nothing else holds depends on torch's version.
     alone = torch.empty(1, device="cpu")
     users, references = _storage_counts(tensor)

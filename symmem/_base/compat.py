@@ -6,6 +6,7 @@ release that drops one breaks only the feature that needs it, with an error that
 
 import importlib
 import inspect
+import multiprocessing
 import platform
 import sys
 from collections.abc import Callable, Iterator
@@ -39,6 +40,7 @@ _Guard = Callable[[], AbstractContextManager[None]]
 dlpack_exchange_api: Annotated[object, "torch.Tensor.__dlpack_c_exchange_api__"]
 is_fake: Annotated[Callable[[object], bool], "torch._subclasses.fake_tensor.is_fake"]
 is_view: Annotated[Callable[[torch.Tensor], bool], "torch.Tensor._is_view"]
+negated_view: Annotated[Callable[[torch.Tensor], torch.Tensor], "torch._neg_view"]
 tensor_use_count: Annotated[Callable[[torch.Tensor], int], "torch.Tensor._use_count"]
 #: Its methods and properties run no subclass's overrides.
 TensorBase: Annotated[Any, "torch._C.TensorBase"]
@@ -47,6 +49,9 @@ _storage_use_count: Annotated[Callable[[int], int], "torch._C._storage_Use_Count
 
 # Modes, autograd and the compiler.
 count_function_modes: Annotated[Callable[[], int], "torch._C._len_torch_function_stack"]
+DispatchKey: Annotated[Any, "torch._C.DispatchKey"]
+count_dispatch_modes: Annotated[Callable[[], int], "torch._C._len_torch_dispatch_stack"]
+proxy_mode: Annotated[Callable[[], object], "torch.fx.experimental.proxy_tensor.get_proxy_mode"]
 default_device_type: Annotated[Callable[[], str], "torch._C._get_default_device"]
 dispatch_modes: Annotated[
     Callable[[], list[object]], "torch.utils._python_dispatch._get_current_dispatch_mode_stack"
@@ -99,6 +104,7 @@ symmetric_backend: Annotated[
 ]
 
 # CPython.
+WorkerFinalizer: Annotated[Callable[..., object], "multiprocessing.util.Finalize"]
 frames_by_thread: Annotated[Callable[[], dict[int, FrameType]], "sys._current_frames"]
 
 _this = sys.modules[__name__]
@@ -118,7 +124,7 @@ OVERRIDDEN = (
 def look_up(path: str) -> Any:
     """Imports only what is not loaded yet, so that it also works while the interpreter exits."""
     root, *names = path.split(".")
-    found: Any = torch if root == "torch" else sys
+    found: Any = {"torch": torch, "sys": sys, "multiprocessing": multiprocessing}[root]
     try:
         for name in names:
             if isinstance(found, ModuleType) and not hasattr(found, name):

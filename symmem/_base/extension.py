@@ -7,7 +7,7 @@ import sys
 import torch
 
 from .. import _C
-from . import compat, errors, raw
+from . import compat, errors
 
 __all__ = ["PACKAGE", "_C"]
 
@@ -25,7 +25,7 @@ if getattr(_C, "__file__", None) is None:
     )
 
 _C.load_error_types(errors)
-_C.load_torch_api(compat.dlpack_exchange_api, torch.Tensor, raw.overwrite)
+_C.load_torch_api(compat.dlpack_exchange_api, torch.Tensor)
 _C.set_library_paths(
     [
         os.fsencode(path)

@@ -6,8 +6,3 @@ import torch
 def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
     """The memory of a contiguous tensor, as a flat ``uint8`` view."""
     return tensor.data.as_strided([tensor.numel()], [1]).view(torch.uint8)
-
-
-def overwrite(target: torch.Tensor, source: torch.Tensor) -> None:
-    with torch.inference_mode():
-        target.data.copy_(source)

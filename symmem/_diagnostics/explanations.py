@@ -133,6 +133,9 @@ def why_unfreed(snapshot: _C.Snapshot) -> str:
     """For an allocation that this rank has released."""
     if snapshot.state == "cached":
         return f"cached by {context.pools.get(snapshot.pool, 'a MemPool')}; call its empty_cache()"
+    if snapshot.pins:
+        where = " and ".join(dict.fromkeys(site or "an unknown line" for site in snapshot.pins))
+        return f"pending: it has the result of the Work from {where}; wait for that, or drop it"
     if snapshot.holders:
         return f"pending: released here, and still held by {name_ranks(snapshot.holders)}"
     return "pending: released here; the next collective allocation or collect() asks the peers"

@@ -19,10 +19,14 @@ import cloudpickle
 import torch
 import torch.distributed as dist
 
+from .._runtime.context import context
+from .._torch.build import Clocks
 from ._spawner import STACKS_SIGNAL
 
-#: The first byte of a rank's one message.
+#: The first byte of a rank's last message.
 RETURNED, RAISED = b"+", b"-"
+#: What it sends before and after it compiles one of symmem's libraries.
+BUILDING, BUILT = b"<", b">"
 
 
 @dataclass(frozen=True)
@@ -64,6 +68,9 @@ def main(channel: socket.socket) -> None:
     connection = Connection(channel.detach())
     assignment: Assignment = connection.recv()
     pid = os.getpid()
+    context.service(Clocks).listeners.append(
+        lambda building: connection.send_bytes(BUILDING if building else BUILT)
+    )
     try:
         outcome = RETURNED + pickled(_run(assignment))
     except BaseException as error:

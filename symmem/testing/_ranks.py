@@ -18,6 +18,7 @@ import torch.distributed as dist
 from .._base import arguments
 from .._base.errors import InvalidArgumentError, SymmemError
 from .._base.units import parse_seconds, parse_switch
+from .._torch import build
 from . import _rank, _spawner
 
 T = TypeVar("T")
@@ -54,17 +55,24 @@ class _Process:
 
     def __init__(self, stacks_file: Path) -> None:
         self.stacks_file = stacks_file
+        self.building = False
         channel, their_channel = socket.socketpair()
         self.leash, their_leash = socket.socketpair()
         self.channel = Connection(channel.detach())
         with their_channel, their_leash:
             _spawner.spawn(their_channel, their_leash)
 
-    def outcome(self) -> tuple[bool, Any]:
-        """Whether it returned, and its result or its failure. Call when a socket is readable."""
+    def outcome(self) -> tuple[bool, Any] | None:
+        """Whether it returned, and its result or its failure. Call when a socket is readable.
+
+        ``None`` if it is still running, and has only started or ended a build.
+        """
         with contextlib.suppress(EOFError, ConnectionError):
             if self.channel.poll():
                 message = self.channel.recv_bytes()
+                if message in (_rank.BUILDING, _rank.BUILT):
+                    self.building = message == _rank.BUILDING
+                    return None
                 return message.startswith(_rank.RETURNED), pickle.loads(message[1:])
         status = self.end()
         if status is None:
@@ -105,7 +113,8 @@ def run_ranks(
         fn: may be a lambda or a local function. It, ``args`` and the results are pickled.
         backend: for ``init_process_group``; with ``None``, ``fn`` is left to call that.
         strict: sets ``SYMMEM_STRICT`` in the ranks.
-        timeout: seconds, after which the ranks' stacks are reported and they are killed.
+        timeout: seconds, after which the ranks' stacks are reported and they are killed. The
+            time that symmem takes to compile its libraries, on their first use, does not count.
 
     Raises:
         RankError: with each failed rank's traceback.
@@ -179,12 +188,20 @@ def _outcomes(processes: list[_Process], seconds: float) -> tuple[dict[int, Any]
     running = dict(enumerate(processes))
     deadline = time.monotonic() + seconds
     why = f"did not finish within {seconds:g} s"
+    excused = build.LONGEST_SECONDS  # Time spent compiling, which does not count.
     while running and (left := deadline - time.monotonic()) > 0:
         ends: list[Any] = [end for each in running.values() for end in (each.channel, each.leash)]
-        ready = wait(ends, min(left, 3600))
+        if excused > 0 and not failures and any(each.building for each in running.values()):
+            start = time.monotonic()
+            ready = wait(ends, excused)
+            waited = time.monotonic() - start
+            deadline, excused = deadline + waited, excused - waited
+        else:
+            ready = wait(ends, min(left, 3600))
         for rank, process in list(running.items()):
-            if process.channel in ready or process.leash in ready:
-                returned, outcome = running.pop(rank).outcome()
+            if (process.channel in ready or process.leash in ready) and (end := process.outcome()):
+                returned, outcome = end
+                del running[rank]
                 (results if returned else failures)[rank] = outcome
                 if not returned and time.monotonic() + _GRACE_SECONDS < deadline:
                     deadline = time.monotonic() + _GRACE_SECONDS

@@ -1,5 +1,5 @@
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cpp)
 add_executable(symmem_tests ${sources})
 target_include_directories(symmem_tests PRIVATE .)
-target_link_libraries(symmem_tests PRIVATE symmem_collectives symmem_p2p symmem_signals)
+target_link_libraries(symmem_tests PRIVATE symmem_engine symmem_signals)
 add_test(NAME symmem_tests COMMAND symmem_tests)

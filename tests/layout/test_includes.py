@@ -10,6 +10,7 @@ from tests.support import ROOT
 LAYERS = [
     {"bindings"},
     {"capi"},
+    {"engine"},
     {"collectives", "p2p", "signals"},
     {"host", "nvshmem"},
     {"core"},

@@ -109,13 +109,6 @@ def test_ordinary_tensors_three_and_a_half_times_the_workspace(world):
         out = torch.empty(count)
         native.reduce_scatter(group, out, everyone[rank], "sum", 30.0)
         assert torch.equal(out, total.view(world, count)[rank])
-
-        def piece(sender, receiver):
-            return everyone[sender][: count * ((sender + 2 * receiver) % 3) // 2]
-
-        receives = [torch.empty_like(piece(peer, rank)) for peer in range(world)]
-        native.alltoallv(group, "x", [piece(rank, peer) for peer in range(world)], receives, 30.0)
-        assert all(torch.equal(receives[peer], piece(peer, rank)) for peer in range(world))
         assert symmem.memory_stats().internal_bytes < 1.01 * WORKSPACE
 
     run_ranks(body, world)

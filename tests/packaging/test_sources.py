@@ -7,7 +7,7 @@ import tarfile
 
 import pytest
 
-from symmem._torch.bridge import build
+from symmem._torch import build
 from tests.support import ROOT
 
 
@@ -32,7 +32,7 @@ def test_the_sdist_is_complete_and_the_wheel_has_the_bridge(tmp_path, monkeypatc
         needed |= {f"{folder}/{name}" for name in files_in(checkout / folder)}
     assert needed - shipped == set()
 
-    monkeypatch.setattr(build, "__file__", str(built / "symmem/_torch/bridge/build.py"))
+    monkeypatch.setattr(build, "__file__", str(built / "symmem/_torch/build.py"))
     assert build.sources().is_relative_to(built.resolve())
     for folder in build.SOURCE_FOLDERS:
         assert files_in(build.sources() / folder) == files_in(ROOT / "csrc" / folder) != set()

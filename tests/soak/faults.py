@@ -34,6 +34,17 @@ def work(rank, world, group):
         plain = torch.ones(100_000)
         dist.all_reduce(plain, group=group)
         assert plain.eq(world).all()
+        sent, room = symmem.full((50_000,), 1.0 * rank), torch.empty(50_000)
+        in_flight = [
+            dist.irecv(room, (rank - 1) % world, group),
+            dist.all_reduce(plain, group=group, async_op=True),
+            dist.isend(sent, (rank + 1) % world, group),
+        ]
+        in_flight[1].get_future().wait()
+        assert all(each.wait() for each in in_flight)
+        assert plain.eq(world * world).all()
+        assert room.eq((rank - 1) % world).all()
+        del sent, in_flight
         symmem.rendezvous(symmem.zeros(50_000))
         del tensor
         symmem.collect()

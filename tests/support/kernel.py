@@ -40,3 +40,24 @@ def resident(label):
 def address_space():
     """What counts against ``ulimit -v``."""
     return int(Path("/proc/self/statm").read_text().split()[0]) * os.sysconf("SC_PAGE_SIZE")
+
+
+def _status_bytes(field):
+    lines = Path("/proc/self/status").read_text().splitlines()
+    return 1024 * next(int(line.split()[1]) for line in lines if line.startswith(f"{field}:"))
+
+
+def private_bytes():
+    return _status_bytes("RssAnon")
+
+
+def virtual_bytes():
+    return _status_bytes("VmSize")
+
+
+def thread_names():
+    names = []
+    for path in Path("/proc/self/task").glob("*/comm"):
+        with contextlib.suppress(OSError):  # It has just ended.
+            names.append(path.read_text().strip())
+    return names

@@ -10,7 +10,8 @@ from ..._api.lifecycle import get_backend
 from ..._base import _C, compat, devices
 from ..._base.devices import DeviceLike
 from ..._base.errors import BackendUnavailableError
-from . import build, hooks
+from .. import build
+from . import hooks
 
 BACKEND = "SYMMEM"
 _TORCH_BACKENDS = ("CUDA", "NCCL", "NVSHMEM")
@@ -57,7 +58,7 @@ def choose(kind: str) -> None:
 
 @functools.cache
 def _load() -> ctypes.PyDLL:
-    path = build.library()
+    path = build.library(build.BRIDGE)
     try:
         bridge = ctypes.PyDLL(str(path))
     except OSError as error:

@@ -1,19 +1,45 @@
 """The ``"symmem"`` backend of torch.distributed. Importing this registers it.
 
-From the top: ``adapters`` are the classes that torch sees, and ``backend`` has their methods. A
-``communicator`` runs each call as one of the ``collectives``, which a ``scheduler`` keeps in order.
-A collective runs over a ``transport``: shared memory on one host, or ``hosts``, which adds
-``gloo``. Sends and receives go through ``messages``.
+Calls run in the native engine. torch reaches it through the c10d backend in csrc/torch, which
+``native`` loads, or else through the ``adapter``. The rest is what the engine needs from Python: a
+``communicator`` has its group's ``connection``, and on several hosts that includes ``hosts`` and
+``messages``, which use ``gloo``.
 """
+
+from typing import Any
 
 import torch.distributed as dist
 
-from . import adapters
+from ..._base import compat
+from ..._base.errors import BackendUnavailableError
+from .communicator import NAME, Communicator
+
+
+def create(options: Any, backend_options: object) -> Any:
+    """What ``init_process_group`` and ``new_group`` call. Collective."""
+    from . import adapter, native
+
+    backends = compat.backends_being_created()
+    if backends and [device for device, name in backends.items() if name == NAME] != ["cpu"]:
+        raise BackendUnavailableError(
+            f'the {NAME} backend takes CPU tensors only; use "{NAME}" or "cpu:{NAME},cuda:nccl"'
+        )
+    communicator = Communicator(
+        options.store,
+        options.group_rank,
+        list(options.global_ranks_in_group or range(options.group_size)),
+        options.timeout.total_seconds(),
+    )
+    try:
+        return native.backend_over(communicator) or adapter.create(communicator, options, backends)
+    except BaseException:
+        communicator.abort()
+        raise
 
 
 def register() -> None:
     """Also the ``torch.distributed.backends`` entry point, with which no import is needed."""
-    dist.Backend.register_backend(adapters.NAME, adapters.create, True, ["cpu"])
+    dist.Backend.register_backend(NAME, create, True, ["cpu"])
 
 
 register()

@@ -1,126 +1,108 @@
-"""One process group's state, from its creation to its end."""
+"""One process group's life: connecting the engine's Communicator, and ending it."""
 
+import contextlib
+import multiprocessing
 import sys
 import threading
 import weakref
-from collections.abc import Callable, Iterable, Iterator
 from functools import partial
-from typing import Any
 
 import torch.distributed as dist
 from torch import Tensor
 
-from ..._base import compat
-from ..._base.errors import InvalidArgumentError
+from ..._base import _C, compat
+from ..._base.errors import InvalidArgumentError, SymmemError
 from ..._runtime.context import Service, context
-from . import threads
+from . import sparse, threads
 from .connection import Connection, connect
-from .scheduler import Scheduler
-from .work import DONE, Results, Work
+
+NAME = "symmem"
+
+_Parting = _C.engine.Parting
+_DESTROYED = "the group has been destroyed"
+
+#: How long the interpreter's exit waits for futures' callbacks.
+_CALLBACK_SECONDS = 5.0
 
 
 class Communicator:
+    """csrc/torch/backend/backend.hpp uses its public members too."""
+
     def __init__(
         self, store: dist.Store, rank: int, world_ranks: list[int], timeout: float
     ) -> None:
         """Collective."""
-        self.timeout = timeout
-        self._store: dist.Store | None = store
-        self._rank = rank
-        self._world_ranks = world_ranks
-        self._scheduler = Scheduler()
+        self.rank = rank
+        self.size = len(world_ranks)
+        self.world_ranks = world_ranks
+        self.native = _C.engine.Communicator(timeout, partial(_reconnect, weakref.ref(self)))
+        self._store: dist.Store | None = dist.PrefixStore(NAME, store)
         self._connecting = threading.Lock()
         self._connection: Connection | None = None
-        self._ended = ""
-        self.connection()
-        context.service(_Communicators).living.add(self)
+        self.group()
+        context.service(_Communicators).add(self)
 
-    def start(
-        self, options: Any, results: Results, collective: Callable[..., None], *args: Any
-    ) -> Work:
-        """Runs or queues ``collective(transport, *args, timeout)``, as torch's ``options`` say."""
-        transport = (self._connection or self.connection()).transport
-        limit = options.timeout
-        timeout = self.timeout if limit.days < 0 else limit.total_seconds() or self.timeout
-        scheduler = self._scheduler
-        if options.asyncOp:
-            call = partial(collective, transport, *map(_aliased, args), timeout)
-            work = registered(scheduler.submit(collective.__name__, results, call), results)
-        else:
-            with scheduler.lock:
-                if scheduler.queue:
-                    scheduler.flush()
-                collective(transport, *args, timeout)
-            work = DONE
-        if context.observers:
-            context.note_use(*_tensors_in(args))
-        return work
-
-    def connection(self) -> Connection:
+    def group(self) -> _C.Group:
         """Collective at the first use after ``symmem.finalize()``."""
-        if connection := self._connection:
-            return connection
         with self._connecting:
             if self._store is None:
-                raise InvalidArgumentError(self._ended)
+                raise InvalidArgumentError(_DESTROYED)
             if self._connection is None:
-                self._connection = connect(self._store, self._rank, self._world_ranks, self.timeout)
-            return self._connection
+                made = connect(self._store, self.rank, self.world_ranks, self.native.timeout)
+                self.native.connect(made.group, made.messages, made.hosts)
+                self._connection = made
+            return self._connection.group
+
+    def all_reduce_sparse(self, tensor: Tensor, summing: bool, timeout: float) -> _C.engine.Work:
+        """A timeout that is not positive means the group's."""
+        timeout = timeout if timeout > 0 else self.native.timeout
+        task = partial(sparse.all_reduce, self.native, self.size, tensor, summing, timeout)
+        return self.native.submit("all_reduce", task, timeout)
+
+    def split(self, store: dist.Store, ranks: list[int], timeout: float) -> "Communicator | None":
+        """Collective over ``ranks``, which are this group's."""
+        if self.rank not in ranks:
+            return None
+        members = [self.world_ranks[rank] for rank in ranks]
+        return Communicator(store, ranks.index(self.rank), members, timeout)
+
+    def set_timeout(self, seconds: float) -> None:
+        self.native.timeout = seconds
 
     def flush(self) -> None:
-        self._scheduler.flush()
+        self.native.flush()
 
     def shutdown(self) -> None:
         """Finishes the collectives that were started, and leaves."""
         try:
             self.flush()
         finally:
-            self.abort("the group has been destroyed")
+            self.disconnect(_DESTROYED, _Parting.SHUTDOWN)
 
-    def abort(self, why: str = "the group has been aborted") -> None:
+    def abort(self) -> None:
         """Leaves at once. What was in progress fails."""
-        self._ended = self._ended or why
-        self._store = None
-        context.service(_Communicators).living.discard(self)
-        self.disconnect(why)
+        self.disconnect("the group has been aborted", _Parting.ABORT)
 
-    def disconnect(self, why: str) -> None:
+    def disconnect(self, why: str, parting: _Parting) -> None:
+        if parting != _Parting.PAUSE:
+            self._store = None
+            context.service(_Communicators).living.discard(self)
         connection, self._connection = self._connection, None
+        self.native.disconnect(InvalidArgumentError(why), parting)
         if connection:
-            connection.close(InvalidArgumentError(why))
+            connection.close()
 
     def disown(self) -> Connection | None:
-        """In a forked child: makes every call fail, and returns the parent's connection."""
+        """In a forked child, where the engine refuses every call: returns the connection."""
         connection, self._connection, self._store = self._connection, None, None
         self._connecting = threading.Lock()
-        self._scheduler = Scheduler()
-        self._ended = "the group belongs to the parent of this forked process"
         return connection
 
 
-def _aliased(argument: object) -> object:
-    """A queued call holds memory and not just tensor objects, so that ``free`` sees it."""
-    if isinstance(argument, list):
-        return [_aliased(each) for each in argument]
-    if isinstance(argument, Tensor) and not argument.is_sparse:
-        return argument.detach()
-    return argument
-
-
-def _tensors_in(arguments: Iterable[object]) -> Iterator[Tensor]:
-    for argument in arguments:
-        if isinstance(argument, list):
-            yield from _tensors_in(argument)
-        elif isinstance(argument, Tensor):
-            yield argument
-
-
-def registered(work: Work, results: Results) -> Work:
-    """Lets ``wait_tensor`` find a call, where torch's own process group would."""
-    if compat.works_are_registered():
-        for tensor in results:
-            compat.register_work(tensor, work)
-    return work
+def _reconnect(reference: "weakref.ref[Communicator]") -> None:
+    if (communicator := reference()) is None:
+        raise InvalidArgumentError(_DESTROYED)
+    communicator.group()
 
 
 class _Communicators(Service):
@@ -128,23 +110,41 @@ class _Communicators(Service):
 
     def __init__(self) -> None:
         self.living: weakref.WeakSet[Communicator] = weakref.WeakSet()
-        #: In a forked child: the parent's connections, whose destructors must not run here.
-        self._inherited: list[Connection | None] = []
+        #: In a forked child: the parent's objects, whose destructors must not run here.
+        self._inherited: list[object] = []
+        self._watching_worker = False
+
+    def add(self, communicator: Communicator) -> None:
+        self.living.add(communicator)
+        if not self._watching_worker and multiprocessing.parent_process():
+            # A worker that multiprocessing forked ends without running Python's exit handlers.
+            self._watching_worker = True
+            compat.WorkerFinalizer(None, self.at_exit, exitpriority=0)
 
     def finalize(self) -> None:
         for communicator in list(self.living):
             communicator.flush()
-            communicator.disconnect("symmem.finalize() was called")
+            communicator.disconnect("symmem.finalize() was called", _Parting.PAUSE)
 
     def at_exit(self) -> None:
-        failing = hasattr(sys, "last_value")  # Such a program must not wait for its peers.
+        # A program that is ending in an error must not wait for its peers.
+        failing = hasattr(sys, "last_value") or isinstance(
+            sys.exc_info()[1], Exception | KeyboardInterrupt
+        )
+        communicators = list(self.living)
         try:
-            for communicator in [] if failing else list(self.living):
-                communicator.shutdown()
+            for communicator in [] if failing else communicators:
+                communicator.flush()
+            if not failing:  # Callbacks may start further collectives.
+                _C.engine.wait_for_tasks(_CALLBACK_SECONDS)
         finally:
-            for communicator in list(self.living):
-                communicator.abort()
+            for communicator in communicators:
+                communicator.disconnect(_DESTROYED, _Parting.ABORT)
+                # What is still queued now fails at once. No thread may be left in Python.
+                with contextlib.suppress(SymmemError):
+                    communicator.flush()
             threads.stop()
+            _C.engine.wait_for_tasks(_CALLBACK_SECONDS)
 
     def disown(self) -> None:
-        self._inherited = [communicator.disown() for communicator in list(self.living)]
+        self._inherited = [(each.native, each.disown()) for each in list(self.living)]

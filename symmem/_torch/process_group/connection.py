@@ -9,29 +9,29 @@ from dataclasses import dataclass
 import torch.distributed as dist
 
 from ..._base import _C, devices
-from ..._base.errors import PeerLostError, SymmemError
+from ..._base.errors import PeerLostError
 from ..._bootstrap import consensus
 from ..._bootstrap.descriptor_channel import DescriptorChannel
 from ..._bootstrap.topology import Topology
 from ..._runtime.context import context
 from .gloo import Gloo
 from .hosts import Hosts
-from .messages import GlooMessages, Messages, SharedMessages
-from .transport import OneHost, Transport
+from .messages import GlooMessages
 
-_SET_UP = "the symmem backend's set-up"
+SET_UP = "the symmem backend's set-up"
 
 
 @dataclass(frozen=True)
 class Connection:
-    transport: Transport
-    messages: Messages
+    group: _C.Group
+    messages: _C.engine.Messages
     topology: Topology
+    hosts: Hosts | None = None
 
-    def close(self, why: SymmemError) -> None:
-        self.topology.neighbours = {}
-        self.messages.close(why)
-        self.transport.close()
+    def close(self) -> None:
+        """After the engine has let go of it."""
+        if self.hosts:
+            self.hosts.close()
         self.topology.close()
 
 
@@ -44,27 +44,26 @@ def connect(store: dist.Store, rank: int, world_ranks: list[int], timeout: float
         topology = bootstrap.connect()
         undo.callback(topology.close)
         if topology.on_one_host:
-            messages = SharedMessages(rank, len(world_ranks), _share_rings(topology, timeout))
-            connection = Connection(OneHost(topology.group), messages, topology)
+            connection = Connection(topology.group, _share_rings(topology, timeout), topology)
         else:
             connection = bootstrap.run_on_all(
-                _SET_UP, functools.partial(_connect_hosts, store, topology, world_ranks, timeout)
+                SET_UP, functools.partial(_connect_hosts, store, topology, world_ranks, timeout)
             )
             topology.group.close()  # From here on, rounds go through Gloo.
         undo.pop_all()
         return connection
 
 
-def _share_rings(topology: Topology, timeout: float) -> _C.p2p.Engine:
+def _share_rings(topology: Topology, timeout: float) -> _C.engine.Messages:
     """Rank 0 makes the file, and passes it to the others."""
     rank, size = topology.group.rank, topology.group.size
     channel = DescriptorChannel(rank)
-    files: list[_C.p2p.File] = []
-    made: list[_C.p2p.Engine] = []
+    files: list[_C.engine.RingFile] = []
+    made: list[_C.engine.Messages] = []
 
     def introduce() -> bytes:
         if rank == 0:
-            files.append(_C.p2p.File(size))
+            files.append(_C.engine.RingFile(size))
             return secrets.token_hex(16).encode()
         channel.listen()
         return channel.address.encode()
@@ -80,12 +79,13 @@ def _share_rings(topology: Topology, timeout: float) -> _C.p2p.Engine:
             raise PeerLostError("rank 0 did not send its descriptor")
         peers = [topology.neighbours.get(other) for other in range(size)]
         heap = context.heaps.of(devices.CPU)
-        made.append(_C.p2p.Engine(context.neighbourhood.endpoint(), peers, descriptors[0], heap))
+        endpoint = context.neighbourhood.endpoint()
+        made.append(_C.engine.Messages.shared(endpoint, peers, descriptors[0], heap))
 
     try:
-        secret, *addresses = consensus.gather(topology.group, _SET_UP, introduce, timeout)
-        consensus.gather(topology.group, _SET_UP, send, timeout)
-        consensus.gather(topology.group, _SET_UP, attach, timeout)
+        secret, *addresses = consensus.gather(topology.group, SET_UP, introduce, timeout)
+        consensus.gather(topology.group, SET_UP, send, timeout)
+        consensus.gather(topology.group, SET_UP, attach, timeout)
         return made[0]
     finally:
         channel.close()
@@ -120,5 +120,6 @@ def _connect_hosts(
     )
     leaders = Gloo(under("leaders"), index, len(hosts), timeout) if rank == ours[0] else None
     everyone = Gloo(under("everyone"), rank, size, timeout)
-    transport = Hosts(rank, world_ranks, hosts, here, leaders, everyone)
-    return Connection(transport, GlooMessages(everyone), topology)
+    network = Hosts(rank, world_ranks, hosts, here, leaders, everyone)
+    messages = _C.engine.Messages.over(rank, size, GlooMessages(everyone))
+    return Connection(network.group, messages, topology, network)

@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
 
 from ..._base.errors import BackendUnavailableError, PeerLostError, PeerTimeoutError, SymmemError
 
@@ -70,8 +69,3 @@ class Gloo:
             for peer in set(range(self.size)) - {self.rank}:
                 with contextlib.suppress(RuntimeError):
                     backend.recv([nothing], peer, _UNUSED_TAG).wait(timedelta(milliseconds=1))
-
-
-def as_bytes(tensor: Tensor) -> Tensor:
-    """A contiguous tensor's memory, so that Gloo need not know its dtype."""
-    return tensor.detach().as_strided([tensor.numel()], [1]).view(torch.uint8)

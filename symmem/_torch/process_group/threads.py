@@ -1,7 +1,8 @@
-"""Background threads: as many as there are tasks, since a task may wait for another."""
+"""Threads that wait for Gloo's messages: one for each, since any may be the next to end."""
 
 import queue
 import threading
+import time
 from collections.abc import Callable
 from typing import TypeAlias
 
@@ -51,8 +52,9 @@ class _Threads(Service):
         running = self._all.copy()
         for inbox in running:
             inbox.put(None)
+        deadline = time.monotonic() + _LINGER_SECONDS
         for thread in running.values():
-            thread.join(_LINGER_SECONDS)
+            thread.join(max(deadline - time.monotonic(), 0))
         self._idle.clear()
         self._all.clear()
 

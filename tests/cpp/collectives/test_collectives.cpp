@@ -51,8 +51,7 @@ TEST(all_reduce_stays_inside_its_operands) {
       const collectives::Reducer sum = collectives::find_reducer(Scalar::i32, Reduction::sum);
       collectives::all_reduce(invocation, {reinterpret_cast<std::byte*>(plain.data()), 4 * count},
                               sum);
-      collectives::all_reduce(invocation, {lease.data(), 4 * count, rank.heap.lease(lease->id)},
-                              sum);
+      collectives::all_reduce(invocation, {lease.data(), 4 * count, &lease}, sum);
       CHECK(std::ranges::count(plain, 6) == std::ssize(plain) && std::ranges::equal(plain, shared));
     }
   });

@@ -42,10 +42,12 @@ class Messages {
 
   Engine::Completion wait(Engine::RequestId request) {
     Caller caller(Seconds(60));
-    CHECK(engine_.wait(request, caller));
-    collect();
-    const std::scoped_lock lock(mutex_);
-    return completions_.extract(request).mapped();
+    for (;;) {
+      CHECK(engine_.wait(request, caller));
+      collect();
+      const std::scoped_lock lock(mutex_);
+      if (auto node = completions_.extract(request)) return node.mapped();
+    }
   }
 
   std::optional<ErrorKind> failure_of(Engine::RequestId request) {
@@ -56,8 +58,8 @@ class Messages {
  private:
   void collect() {
     const std::scoped_lock lock(mutex_);
-    for (auto& each : engine_.take_completions()) {
-      CHECK(completions_.emplace(each.request, each).second);
+    while (const auto each = engine_.take_completion()) {
+      CHECK(completions_.emplace(each->request, *each).second);
     }
   }
 

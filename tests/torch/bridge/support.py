@@ -11,7 +11,7 @@ import torch.distributed as dist
 import torch.distributed._symmetric_memory as symm_mem
 
 import symmem
-from symmem._torch.bridge import build
+from symmem._torch import build
 from symmem.testing import assert_all_freed, run_ranks
 from tests.support import ROOT
 
@@ -21,7 +21,7 @@ CACHE = ROOT / "build" / "bridge-cache"
 @contextlib.contextmanager
 def compiled_bridge():
     """Each torch's library is compiled once, and kept between runs."""
-    build.library(CACHE)
+    build.library(build.BRIDGE, CACHE)
     with mock.patch.dict(os.environ, SYMMEM_CACHE_DIR=str(CACHE)):
         yield
 

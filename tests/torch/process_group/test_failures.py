@@ -26,7 +26,7 @@ def ones(count, size=1):
 
 
 @pytest.mark.parametrize("hosts", ["aaa", "aabb"])
-def test_ranks_that_disagree_all_hear_each_call_and_go_on(hosts):
+def test_ranks_that_disagree_all_hear_each_call_and_go_on(hosts, form):
     def body(rank):
         join(hosts, rank)
         size, last = len(hosts), len(hosts) - 1
@@ -48,7 +48,7 @@ def test_ranks_that_disagree_all_hear_each_call_and_go_on(hosts):
             (all_reduce, usual, lambda: dist.broadcast(torch.ones(100), 1), "root 1"),
             (all_reduce, usual, lambda: dist.gather(torch.ones(1), dst=0), "gather(4 bytes"),
             (all_reduce, usual, lambda: dist.all_reduce_coalesced(ones(2, 100)), "2 tensors"),
-            (all_reduce, usual, lambda: dist.all_reduce(torch.ones(1, device="meta")), "failed: "),
+            (all_reduce, usual, lambda: dist.all_reduce(torch.ones(1).expand(9)), "expanded"),
             (all_reduce, usual, lambda: dist.broadcast(torch.ones(1), size), f"root is {size}"),
             (all_reduce, usual, lambda: all_gather_single(*ones(2)), "elements"),
             (all_reduce, usual, lambda: dist.all_gather(ones(1), *ones(1)), "list has 1 tensors"),
@@ -71,7 +71,7 @@ def test_ranks_that_disagree_all_hear_each_call_and_go_on(hosts):
 
         for dtype, op in [
             (torch.float32, dist.ReduceOp.BAND),
-            (torch.float32, dist._make_nccl_premul_sum(2.0)),
+            (torch.int32, dist._make_nccl_premul_sum(2.0)),
             (torch.float8_e5m2, dist.ReduceOp.SUM),
         ]:
             with pytest.raises(symmem.InvalidArgumentError):

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 
 import symmem
-from symmem._torch.process_group import chunks, gloo
+from symmem._torch.process_group import gloo
 from symmem.testing import run_ranks
 from tests.support import kernel
 from tests.support.ranks import eventually, launcher_store, pretend_host
@@ -119,7 +119,7 @@ def test_finalize_returns_everything_and_the_group_goes_on(hosts):
     run_ranks(body, len(hosts), backend=None)
 
 
-def test_a_forked_child_cannot_use_or_harm_the_group():
+def test_a_forked_child_cannot_use_or_harm_the_group(form):
     def body(rank):
         use()
         if (child := os.fork()) == 0:
@@ -163,7 +163,8 @@ def test_collectives_several_times_the_workspace(hosts):
         pretend_host(hosts[rank])
         dist.init_process_group("symmem")
         size, workspace = len(hosts), symmem.memory_stats().internal_bytes
-        rows = 7 * max(workspace, chunks.CHUNK_BYTES) // (2 * 4 * 33 * 5 * size) * size
+        buffer = 4 << 20  # What passes between hosts at a time.
+        rows = 7 * max(workspace, buffer) // (2 * 4 * 33 * 5 * size) * size
         values = torch.arange(rows * 33 * 5, dtype=torch.int32).view(rows, 33, 5)
         share = values.chunk(size)[rank]
 
@@ -182,7 +183,7 @@ def test_collectives_several_times_the_workspace(hosts):
                 all_gather_single(tensor, part)
             events = profile.kineto_results.events()
             largest = max((event.nbytes() for event in events), default=0)
-            assert strided * chunks.CHUNK_BYTES / 2 <= largest <= chunks.CHUNK_BYTES * 1.5
+            assert buffer / 2 <= largest <= buffer * 1.5 if "b" in hosts else largest < 4096
             assert torch.equal(tensor, values * size * size)
             assert torch.equal(other, (values + 1) * (size if rank == 1 else 1))
         assert symmem.memory_stats().internal_bytes == workspace

@@ -1,6 +1,8 @@
 """Sends and receives."""
 
+import multiprocessing
 import random
+import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
@@ -106,15 +108,19 @@ def test_a_flood_of_early_messages_stays_with_its_sender():
     assert 0 < run_ranks(body, 2, backend="symmem")[0] <= 256 << 10
 
 
-def test_bad_messages_are_errors_and_the_group_goes_on():
+def test_bad_messages_are_errors_and_the_group_goes_on(form):
     def body(rank):
         world, other = dist.group.WORLD, 1 - rank
         for peer, tag, message in [(2, 0, "peer is 2"), (-1, 0, "peer is -1"), (0, -1, "tag is")]:
             for call in (world.send, world.recv):
                 with pytest.raises(symmem.InvalidArgumentError, match=message):
                     call([torch.ones(1)], peer, tag)
-        with pytest.raises(symmem.InvalidArgumentError, match="is on meta"):
-            dist.send(torch.ones(1, device="meta"), other)
+        freed = torch.ones(1)
+        freed.untyped_storage().resize_(0)
+        with pytest.raises(symmem.InvalidArgumentError, match="memory of its own"):
+            dist.send(freed, other)
+        with pytest.raises(symmem.InvalidArgumentError, match="expanded"):
+            dist.recv(torch.ones(1).expand(3), other)
 
         both = r"rank 0: send\(400000 bytes, tag 0\)\n  rank 1: recv\(8 bytes, tag 0\)"
         with pytest.raises(symmem.AsymmetryError, match=both):
@@ -137,7 +143,7 @@ def test_bad_messages_are_errors_and_the_group_goes_on():
     run_ranks(body, 2, backend="symmem")
 
 
-def test_deadlines():
+def test_deadlines(form):
     def body(rank):
         group, out = dist.new_group(), torch.zeros(1)
         if rank == 0:
@@ -216,3 +222,69 @@ def test_threads_share_a_group():
             return len(list(exchanges))
 
     assert run_ranks(body, 3, backend="symmem") == [3] * 3
+
+
+def test_a_send_whose_work_is_held_outlasts_its_group(form):
+    def body(rank):
+        store, tensor = launcher_store(), torch.full((1 << 20,), 1.0 * rank)
+        if rank == 1:
+            work = dist.isend(tensor, 0)
+            dist.destroy_process_group()
+            store.set("destroyed", "")
+            work.wait()
+            eventually(lambda: symmem.memory_stats().internal_bytes == 0)
+        else:
+            store.wait(["destroyed"])
+            dist.recv(tensor, 1)
+        return tensor.unique().tolist()
+
+    assert run_ranks(body, 2, backend="symmem") == [[1], [1]]
+
+
+def test_a_receive_from_any_rank_outlasts_a_worker_that_multiprocessing_forked():
+    def worker(rank, path, results):
+        dist.init_process_group("symmem", init_method=f"file://{path}", rank=rank, world_size=3)
+        dist.barrier()
+        if rank == 0:
+            results.put([dist.recv(torch.ones(1)) for _ in range(2)])
+        else:
+            time.sleep(0.5 * (rank - 1))  # Rank 1 has ended by then.
+            dist.send(torch.ones(1), 0)
+
+    def body(_):
+        forking = multiprocessing.get_context("fork")
+        with tempfile.TemporaryDirectory() as folder:
+            results = forking.SimpleQueue()
+            workers = [
+                forking.Process(target=worker, args=(rank, f"{folder}/store", results))
+                for rank in range(3)
+            ]
+            for each in workers:
+                each.start()
+            for each in workers:
+                each.join()
+        assert [each.exitcode for each in workers] == [0] * 3
+        return sorted(results.get())
+
+    assert run_ranks(body, 1, backend=None) == [[1, 2]]
+
+
+@pytest.mark.parametrize("hosts", ["aa", "ab"])
+def test_a_receive_that_nobody_awaits_may_stand_for_longer_than_the_timeout(hosts):
+    def body(rank):
+        pretend_host(hosts[rank])
+        dist.init_process_group("symmem")
+        group, out = dist.new_group(), torch.zeros(1)
+        if rank == 0:
+            group.set_timeout(timedelta(seconds=0.05))
+            work = dist.irecv(out, 1, group)
+            time.sleep(0.3)
+        dist.barrier()
+        if rank == 0:
+            work.wait(timedelta(seconds=30))
+        else:
+            time.sleep(0.2)
+            dist.send(out.add_(1), 0, group)
+        return out.item()
+
+    assert run_ranks(body, 2, backend=None) == [1, 1]

@@ -14,7 +14,7 @@ import symmem
 from symmem.testing import run_ranks
 from tests.support.ranks import pretend_host
 
-pytestmark = pytest.mark.every_torch
+pytestmark = [pytest.mark.every_torch, pytest.mark.usefixtures("form")]
 
 HAS_BACKENDS = torch.__version__ >= (2, 14)
 
@@ -54,10 +54,11 @@ def test_uneven_lists_sparse_tensors_and_more_dtypes(hosts):
     run_ranks(body, 3, backend=None)
 
 
-def test_the_group_answers_as_torch_expects():
+def test_the_group_answers_as_torch_expects(form):
     def body(rank):
         world, tensor = dist.group.WORLD, torch.ones(2)
-        assert (dist.get_backend(), world.name(), world.group_name) == ("symmem", "symmem", "0")
+        assert (dist.get_backend(), world.group_name) == ("symmem", "0")
+        assert world._get_backend(torch.device("cpu")).name() == "symmem"
         assert dist.new_group(group_desc="pair").group_desc == "pair"
         assert dist.distributed_c10d._get_pg_default_device() == torch.device("cpu")
 
@@ -81,8 +82,10 @@ def test_the_group_answers_as_torch_expects():
         if HAS_BACKENDS:
             dist.gather_single(tensor + rank, out if rank else None, 1)
             assert rank == 0 or out.tolist() == [10, 10, 11, 11]
+        if HAS_BACKENDS or form == "native":
             torch.ops._c10d_functional.all_gather_into_tensor_out(tensor, 2, "0", out=out)
             assert functional.wait_tensor(out).tolist() == [10] * 4
+        if HAS_BACKENDS:
             dist.monitored_barrier()
             if rank == 0:
                 with pytest.raises(symmem.PeerTimeoutError, match="rank 1 did not join"):
@@ -91,11 +94,11 @@ def test_the_group_answers_as_torch_expects():
     run_ranks(body, 2, backend="symmem")
 
 
-def test_a_group_with_a_second_backend():
+def test_a_group_with_a_second_backend(form):
     def body(rank):
         with pytest.raises(symmem.BackendUnavailableError, match="CPU tensors only"):
             dist.new_group(backend="cuda:symmem")
-        if not HAS_BACKENDS:
+        if form == "adapter" and not HAS_BACKENDS:
             with pytest.raises(symmem.BackendUnavailableError, match=r"from torch 2\.14"):
                 dist.new_group(backend="cpu:symmem,cuda:gloo")
             return

@@ -51,7 +51,7 @@ def test_ddp_reports_a_killed_rank():
     with pytest.raises(RankError) as raised:
         run_ranks(body, 2, backend="symmem")
     assert list(raised.value.failures) == [1], raised.value
-    assert "PeerLostError" in raised.value.results[0]
+    assert "all_reduce(24 bytes" in raised.value.results[0]
 
 
 @pytest.mark.slow

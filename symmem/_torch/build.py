@@ -17,40 +17,80 @@ import sys
 import sysconfig
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
 
 import torch
 
-from ..._base.errors import BackendUnavailableError
+from .._base.errors import BackendUnavailableError
+from .._runtime.context import Service, context
 
 _TORCH = Path(torch.__file__).parent
-_TORCH_HEADER = _TORCH / "include/torch/csrc/distributed/c10d/symm_mem/SymmetricMemory.hpp"
+_C10D = _TORCH / "include/torch/csrc/distributed/c10d"
 _FLAGS = ["-std=c++20", "-O1", "-DNDEBUG", "-fPIC", "-fvisibility=hidden", "-shared", "-s", "-w"]
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
 _LINES_OF_COMPILER_OUTPUT = 30
 
-#: The folders of csrc/ that the bridge is made from.
+#: The folders of csrc/ that the libraries are made from.
 SOURCE_FOLDERS = ("capi", "torch")
 
 #: How long to wait for another process's build, which may be stopped, before starting one's own.
 PATIENCE_SECONDS = 300.0
 
+#: How long others allow a process that is getting a library.
+LONGEST_SECONDS = 2 * PATIENCE_SECONDS
 
-def library(cache: Path | None = None, *, force: bool = False) -> Path:
-    """The bridge for this torch, which is compiled unless the cache has it."""
-    path = (cache or cache_folder()).absolute() / _file_name()
+
+@dataclass(frozen=True)
+class Library:
+    name: str
+    #: In csrc/torch.
+    source: str
+    #: The header of torch's whose classes it derives from.
+    header: Path
+    links: tuple[str, ...]
+
+
+BRIDGE = Library("bridge", "allocator.cpp", _C10D / "symm_mem/SymmetricMemory.hpp", ())
+BACKEND = Library("backend", "backend.cpp", _C10D / "Backend.hpp", ("-ltorch_python",))
+
+
+class Clocks(Service):
+    """Whoever times this process, and must not count a build."""
+
+    def __init__(self) -> None:
+        #: Each is called with True when a build starts, and with False when it ends.
+        self.listeners: list[Callable[[bool], None]] = []
+
+    @contextlib.contextmanager
+    def stopped(self) -> Iterator[None]:
+        with contextlib.ExitStack() as restart:
+            for listener in self.listeners:
+                listener(True)
+                restart.callback(listener, False)
+            yield
+
+
+def is_cached(wanted: Library) -> bool:
+    return _is_whole(cache_folder() / _file_name(wanted))
+
+
+def library(wanted: Library, cache: Path | None = None, *, force: bool = False) -> Path:
+    """The library for this torch, which is compiled unless the cache has it."""
+    path = (cache or cache_folder()).absolute() / _file_name(wanted)
     if not force and _is_whole(path):
         return path
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        with _build_lock(path):
+        with context.service(Clocks).stopped(), _build_lock(path):
             if force or not _is_whole(path):
-                _build(path)
+                _build(wanted, path)
     except OSError as error:
         raise BackendUnavailableError(
-            f"cannot write the bridge to its cache, {path.parent}: {error.strerror or error}. Set "
-            "SYMMEM_CACHE_DIR to a writable folder, or to one that `symmem build-bridge` has filled"
+            f"cannot write the {wanted.name} to its cache, {path.parent}: "
+            f"{error.strerror or error}. Set SYMMEM_CACHE_DIR to a writable folder, or to one that "
+            "`symmem build-bridge` has filled"
         ) from None
     return path
 
@@ -62,7 +102,7 @@ def cache_folder() -> Path:
     home = shared if os.path.isabs(shared) else os.path.expanduser("~/.cache")
     if not os.path.isabs(home):
         raise BackendUnavailableError(
-            "this user has no home folder to keep the bridge in; set SYMMEM_CACHE_DIR"
+            "this user has no home folder to keep a cache in; set SYMMEM_CACHE_DIR"
         )
     return Path(home, "symmem")
 
@@ -70,25 +110,25 @@ def cache_folder() -> Path:
 def sources() -> Path:
     """A wheel has them in this package, and an editable install in the checkout."""
     package = Path(__file__).resolve().parent
-    for folder in (package / "csrc", package.parents[2] / "csrc"):
+    for folder in (package / "csrc", package.parents[1] / "csrc"):
         if (folder / "torch/allocator.cpp").is_file():
             return folder
-    raise BackendUnavailableError(f"the bridge's sources are missing from {package}; reinstall")
+    raise BackendUnavailableError(f"symmem's C++ sources are missing from {package}; reinstall")
 
 
-def _file_name() -> str:
+def _file_name(wanted: Library) -> str:
     """Covers all that the library depends on, but no path or compiler: a cache can be shipped."""
-    if not _TORCH_HEADER.is_file():
+    if not wanted.header.is_file():
         raise BackendUnavailableError(
-            f"the bridge needs torch's C++ headers, but {_TORCH_HEADER} is missing"
+            f"the {wanted.name} needs torch's C++ headers, but {wanted.header} is missing"
         )
     build = (torch.version.git_version, torch.version.cuda, torch.version.hip, _flags())
     digest = hashlib.sha256(repr((build, sysconfig.get_config_var("SOABI"))).encode())
     ours = [file for name in SOURCE_FOLDERS for file in (sources() / name).rglob("*.[ch]*")]
-    for file in [_TORCH_HEADER, *sorted(ours)]:
+    for file in [wanted.header, *sorted(ours)]:
         digest.update(file.read_bytes())
     version = re.sub(r"[^\w.+]", "_", torch.__version__)
-    return f"bridge-torch{version}-{digest.hexdigest()[:16]}.so"
+    return f"{wanted.name}-torch{version}-{digest.hexdigest()[:16]}.so"
 
 
 def _flags() -> list[str]:
@@ -139,10 +179,10 @@ def _acquire(lock: int) -> bool:
             return True
 
 
-def _compiler() -> list[str]:
+def _compiler(wanted: Library) -> list[str]:
     advice = (
         "Install g++ or set CXX, or run `symmem build-bridge` where there is a compiler and bring "
-        "its cache. The rest of symmem works without the bridge"
+        f"its cache. The rest of symmem works without the {wanted.name}"
     )
     if chosen := os.environ.get("CXX", "").strip():
         with contextlib.suppress(ValueError):
@@ -150,14 +190,15 @@ def _compiler() -> list[str]:
             if shutil.which(command[0]):
                 return command
         raise BackendUnavailableError(
-            f"the bridge needs a C++20 compiler, but CXX is {chosen!r}, which is not a program. "
-            f"{advice}"
+            f"the {wanted.name} needs a C++20 compiler, but CXX is {chosen!r}, which is not a "
+            f"program. {advice}"
         )
     for name in ("c++", "g++", "clang++"):
         if found := shutil.which(name):
             return [found]
     raise BackendUnavailableError(
-        f"the bridge needs a C++20 compiler, but none of c++, g++ and clang++ is on PATH. {advice}"
+        f"the {wanted.name} needs a C++20 compiler, but none of c++, g++ and clang++ is on PATH. "
+        f"{advice}"
     )
 
 
@@ -165,25 +206,25 @@ def include_folders() -> list[Path]:
     python = Path(sysconfig.get_path("include"))
     if not (python / "Python.h").is_file():
         raise BackendUnavailableError(
-            f"the bridge needs Python's headers, but {python} has no Python.h. Install them "
+            f"compiling needs Python's headers, but {python} has no Python.h. Install them "
             "(python3-dev or python3-devel), or bring a cache from `symmem build-bridge`"
         )
     return [_TORCH / "include", python, Path(sysconfig.get_path("platinclude"))]
 
 
-def _build(path: Path) -> None:
+def _build(wanted: Library, path: Path) -> None:
     command = [
-        *_compiler(),
+        *_compiler(wanted),
         *_flags(),
         *(f"-isystem{folder}" for folder in include_folders()),
         f"-iquote{sources()}",
-        str(sources() / "torch/allocator.cpp"),
-        # No run path: torch has loaded these by the time the bridge is.
-        *(f"-L{_TORCH / 'lib'}", "-ltorch_cpu", "-lc10"),
+        str(sources() / "torch" / wanted.source),
+        # No run path: torch has loaded these by the time the library is.
+        *(f"-L{_TORCH / 'lib'}", *wanted.links, "-ltorch_cpu", "-lc10"),
     ]
     scratch = Path(tempfile.mkdtemp(prefix=_scratch_prefix(path), dir=path.parent))
     try:
-        _say(f"compiling the bridge for torch {torch.__version__}, once, into {path.parent}")
+        _say(f"compiling the {wanted.name} for torch {torch.__version__}, once, into {path.parent}")
         output = scratch / path.name
         command += ["-o", str(output)]
         # A later torch may come to need more of its own headers than the lean ones give it.
@@ -191,8 +232,8 @@ def _build(path: Path) -> None:
             failure := _failure_of(command, scratch)
         ):
             raise BackendUnavailableError(
-                f"the bridge did not compile against torch {torch.__version__}; it needs a C++20 "
-                f"compiler, which CXX can name:\n$ {shlex.join(command)}\n{failure}"
+                f"the {wanted.name} did not compile against torch {torch.__version__}; it needs a "
+                f"C++20 compiler, which CXX can name:\n$ {shlex.join(command)}\n{failure}"
             )
         if not output.is_file():
             raise BackendUnavailableError(f"{shlex.join(command)} succeeded, but wrote no library")

@@ -12,36 +12,25 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from ..._base import compat, devices
-from ..._base.errors import BackendUnavailableError
-from .backend import NAME, BackendMethods
-from .communicator import Communicator
-
-__all__ = ["NAME", "create"]
+from ...._base import compat, devices
+from ...._base.errors import BackendUnavailableError
+from ..communicator import NAME, Communicator
+from .methods import BackendMethods
+from .work import Work
 
 _BACKEND_HAS_SUBCLASSES = torch.__version__ >= (2, 14)  # type: ignore[operator]
 
 
-def create(options: Any, backend_options: object) -> "Group | Backend":
-    """What ``init_process_group`` and ``new_group`` call. Collective."""
-    backends = compat.backends_being_created()
+def create(communicator: Communicator, options: Any, backends: dict[str, str]) -> "Group | Backend":
+    """``backends`` has the backend that the group is to have on each device."""
     alone = backends == {"cpu": NAME}
-    if backends and [device for device, name in backends.items() if name == NAME] != ["cpu"]:
-        raise BackendUnavailableError(
-            f'the {NAME} backend takes CPU tensors only; use "{NAME}" or "cpu:{NAME},cuda:nccl"'
-        )
     if backends and not alone and not _BACKEND_HAS_SUBCLASSES:
         raise BackendUnavailableError(
-            f"{NAME} can share a group with another backend from torch 2.14, but this is "
-            f'{torch.__version__}; use "{NAME}", and new_group(backend=...) for the other'
+            f"without its native form, {NAME} can share a group with another backend from torch "
+            f'2.14, but this is {torch.__version__}; use "{NAME}", and new_group(backend=...) for '
+            "the other"
         )
-    rank, size = options.group_rank, options.group_size
-    communicator = Communicator(
-        dist.PrefixStore(NAME, options.store),
-        rank,
-        list(options.global_ranks_in_group or range(size)),
-        options.timeout.total_seconds(),
-    )
+    rank, size = communicator.rank, communicator.size
     if not _BACKEND_HAS_SUBCLASSES:
         return _GroupWithoutBackend(communicator, rank, size)
     backend = Backend(communicator, rank, size)
@@ -130,3 +119,13 @@ _WITHOUT_OVERLOADS: dict[str, Callable[[], object]] = {
 for _name, _method in vars(BackendMethods).items():
     if inspect.isfunction(_method) and "opts" in inspect.signature(_method).parameters:
         setattr(Group, _name, _with_overloads(_name, _method))
+
+# torch.compile would otherwise trace these when DDP's C++ calls them, and crash.
+compat.hide_from_compiler(
+    *(
+        method
+        for owner in (BackendMethods, Backend, Group, _GroupWithoutBackend, Work)
+        for method in vars(owner).values()
+        if inspect.isfunction(method)
+    )
+)

@@ -18,11 +18,11 @@ import torch.distributed as dist
 
 import symmem
 from symmem import BackendUnavailableError, _cli
-from symmem._torch.bridge import build
+from symmem._torch import build
 from symmem.testing import RankError, run_ranks
 from tests.support.ranks import die, eventually
 
-from .support import ROOT, compiled_bridge, raises
+from .bridge.support import ROOT, compiled_bridge, raises
 
 WHOLE = b"first half, second half"
 
@@ -56,25 +56,25 @@ def compiler(tmp_path, monkeypatch):
 
 
 def test_it_is_compiled_once_with_one_line_of_progress(compiler, capsys):
-    path = build.library()
+    path = build.library(build.BRIDGE)
     assert path.parent == compiler.cache
     assert path.read_bytes().startswith(WHOLE)
     (line,) = capsys.readouterr().err.splitlines()
     assert f"compiling the bridge for torch {torch.__version__}" in line
-    assert build.library() == path
+    assert build.library(build.BRIDGE) == path
     assert (compiler.runs(), capsys.readouterr().err) == (1, "")
 
 
 def test_another_torch_or_other_sources_get_their_own(compiler, monkeypatch, tmp_path):
-    paths = {build.library()}
+    paths = {build.library(build.BRIDGE)}
     moved = shutil.copytree(build.sources(), tmp_path / "sources")
     monkeypatch.setattr(build, "sources", lambda: moved)
-    assert build.library() in paths
+    assert build.library(build.BRIDGE) in paths
     for file in ("capi/table.hpp", "torch/allocator.cpp", "torch/lean/ATen/ATen.h"):
         (moved / file).write_text("// Changed.")
-        paths.add(build.library())
+        paths.add(build.library(build.BRIDGE))
     monkeypatch.setattr(torch.version, "git_version", "another")
-    paths.add(build.library())
+    paths.add(build.library(build.BRIDGE))
     assert len(paths) == compiler.runs() == 5
 
 
@@ -83,7 +83,7 @@ def test_ranks_that_start_at_once_share_one_build(compiler):
         dist.barrier()
         if rank == 0:
             threading.Timer(0.3, compiler.hold.unlink).start()
-        return build.library().read_bytes()
+        return build.library(build.BRIDGE).read_bytes()
 
     compiler.hold.touch()
     assert all(content.startswith(WHOLE) for content in run_ranks(start, 6))
@@ -96,14 +96,14 @@ def test_a_waiting_rank_takes_over_from_one_that_is_killed(compiler):
 
     def start(rank):
         if rank == 0:
-            threading.Thread(target=build.library, daemon=True).start()
+            threading.Thread(target=build.library, args=[build.BRIDGE], daemon=True).start()
             eventually(runs.exists)
             die()
         eventually(runs.exists)
         threading.Thread(
             target=lambda: (eventually(lambda: compiler.runs() == 2), compiler.hold.unlink())
         ).start()
-        return build.library().read_bytes()
+        return build.library(build.BRIDGE).read_bytes()
 
     compiler.hold.touch()
     with pytest.raises(RankError) as failed:
@@ -121,7 +121,7 @@ def test_ctrl_c_leaves_no_half_built_library(compiler):
 
         with raises(KeyboardInterrupt, ""):
             threading.Thread(target=interrupt).start()
-            build.library()
+            build.library(build.BRIDGE)
 
     compiler.hold.touch()
     run_ranks(start, 1, backend=None)
@@ -129,12 +129,12 @@ def test_ctrl_c_leaves_no_half_built_library(compiler):
 
 
 def test_a_stalled_builder_does_not_stop_the_others(compiler, monkeypatch):
-    path = build.library()
+    path = build.library(build.BRIDGE)
     path.unlink()
     monkeypatch.setattr(build, "PATIENCE_SECONDS", 0.1)
     with path.with_suffix(".lock").open() as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
-        assert build.library().read_bytes().startswith(WHOLE)
+        assert build.library(build.BRIDGE).read_bytes().startswith(WHOLE)
 
 
 def test_a_file_system_without_locks(compiler, monkeypatch):
@@ -142,27 +142,27 @@ def test_a_file_system_without_locks(compiler, monkeypatch):
         raise OSError(errno.ENOLCK, "No locks available")
 
     monkeypatch.setattr(fcntl, "flock", refuse)
-    assert build.library().read_bytes().startswith(WHOLE)
+    assert build.library(build.BRIDGE).read_bytes().startswith(WHOLE)
 
 
 @pytest.mark.parametrize("length", [0, 5, -1])
 def test_a_truncated_library_is_built_again(compiler, length):
-    path = build.library()
+    path = build.library(build.BRIDGE)
     whole = path.read_bytes()
     path.write_bytes(whole[:length])
-    assert build.library().read_bytes() == whole
+    assert build.library(build.BRIDGE).read_bytes() == whole
 
 
 def test_torchs_full_headers_are_the_second_try(compiler):
     compiler.refuse(str(build.sources() / "torch/lean"))
-    assert build.library().read_bytes().startswith(WHOLE)
+    assert build.library(build.BRIDGE).read_bytes().startswith(WHOLE)
     assert compiler.runs() == 2
 
 
 def test_a_failure_shows_the_command_and_its_output(compiler):
     compiler.refuse("allocator.cpp")
     with pytest.raises(BackendUnavailableError, match=r"(?s)\$ sh .*out of luck.*exit status 3"):
-        build.library()
+        build.library(build.BRIDGE)
     assert compiler.suffixes_in_cache() == [".lock"]
 
 
@@ -180,13 +180,13 @@ def test_what_is_missing_is_named(compiler, monkeypatch, settings, message):
     for name, value in settings.items():
         monkeypatch.setenv(name, value)
     with pytest.raises(BackendUnavailableError, match=message):
-        build.library()
+        build.library(build.BRIDGE)
 
 
 def test_missing_python_headers_are_named(compiler, monkeypatch, tmp_path):
     monkeypatch.setattr(sysconfig, "get_path", lambda _: str(tmp_path))
     with pytest.raises(BackendUnavailableError, match="python3-dev"):
-        build.library()
+        build.library(build.BRIDGE)
 
 
 def test_where_the_cache_is(monkeypatch):
@@ -206,16 +206,17 @@ def test_the_command_fills_a_cache_that_then_needs_no_compiler_and_no_writing(
 ):
     for options in ([], [], ["--force"]):
         assert _cli.main(["build-bridge", "--cache-dir", str(tmp_path / "image"), *options]) == 0
-    assert compiler.runs() == 2
+    assert compiler.runs() == 4  # The bridge and the backend, twice.
     (path,) = map(Path, set(capsys.readouterr().out.splitlines()))
-    path.with_suffix(".lock").unlink()
+    for lock in path.parent.glob("*.lock"):
+        lock.unlink()
 
     monkeypatch.setenv("CXX", "no-such-compiler")
     assert _cli.main(["build-bridge"]) == 1
     assert "needs a C++20 compiler" in capsys.readouterr().err
     monkeypatch.setenv("SYMMEM_CACHE_DIR", str(path.parent))
-    assert build.library() == path
-    assert list(path.parent.iterdir()) == [path]
+    assert build.library(build.BRIDGE) == path
+    assert set(path.parent.iterdir()) == {path, build.library(build.BACKEND)}
 
 
 def test_the_rest_of_symmem_works_when_the_bridge_does_not(compiler):
@@ -231,7 +232,7 @@ def test_the_rest_of_symmem_works_when_the_bridge_does_not(compiler):
 def test_importing_does_not_load_it_and_exiting_with_live_handles_is_quiet():
     program = """if True:
         import sys, torch, torch.distributed as dist, symmem
-        assert "symmem._torch.bridge.build" not in sys.modules
+        assert "symmem._torch.bridge.loader" not in sys.modules
         symmem.install()
         dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
         api = torch._C._distributed_c10d._SymmetricMemory

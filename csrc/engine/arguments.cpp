@@ -1,0 +1,210 @@
+#include "engine/arguments.hpp"
+
+#include <numeric>
+
+namespace symmem::engine {
+namespace {
+
+using enum Operation::Kind;
+
+/// How many tensors one side of an operation has.
+enum class Count : std::uint8_t { none, one, list, one_at_root, list_at_root };
+
+struct Form {
+  std::string_view name;
+  Count outputs;
+  Count inputs;
+  bool reduces = false;
+  bool rooted = false;
+};
+
+/// By Operation::Kind.
+constexpr std::array<Form, 14> kForms{{
+    {"barrier", Count::none, Count::none},
+    {"all_reduce", Count::one, Count::none, true},
+    {"reduce", Count::one, Count::none, true, true},
+    {"broadcast", Count::one, Count::none, false, true},
+    {"all_gather", Count::one, Count::one},
+    {"all_gather", Count::list, Count::one},
+    {"reduce_scatter", Count::one, Count::one, true},
+    {"reduce_scatter", Count::one, Count::list, true},
+    {"all_to_all", Count::one, Count::one},
+    {"all_to_all", Count::one, Count::one},
+    {"all_to_all", Count::list, Count::list},
+    {"gather", Count::one_at_root, Count::one, false, true},
+    {"gather", Count::list_at_root, Count::one, false, true},
+    {"scatter", Count::one, Count::list_at_root, false, true},
+}};
+static_assert(kForms.size() == static_cast<std::size_t>(scatter_list) + 1);
+
+const Form& form_of(Operation::Kind kind) { return kForms.at(static_cast<std::size_t>(kind)); }
+
+template <class... Parts>
+[[noreturn]] void invalid(const Parts&... parts) {
+  throw Error(ErrorKind::invalid_argument, parts...);
+}
+
+template <class Number>
+std::string list_text(std::span<const Number> numbers) {
+  std::string text = "[";
+  for (const Number number : numbers) text += cat(text.size() == 1 ? "" : ", ", number);
+  return text + "]";
+}
+
+}  // namespace
+
+std::string_view name_of(Operation::Kind kind) { return form_of(kind).name; }
+
+CheckedArguments::CheckedArguments(const Operation& operation, Group& group,
+                                   const Transport& transport, Caller& caller)
+    : operation_(operation),
+      rank_(static_cast<std::size_t>(group.rank())),
+      ranks_(static_cast<std::size_t>(group.size())),
+      signature_{.name = name_of(operation.kind)} {
+  describe();
+  try {
+    check(transport);
+  } catch (const Error& error) {
+    Collective(group, signature_, caller).refuse(error);
+  }
+}
+
+bool CheckedArguments::at_root() const noexcept {
+  return operation_.root == static_cast<std::int64_t>(rank_);
+}
+
+/// It must cope with any arguments, since a refusal has a signature too.
+void CheckedArguments::describe() {
+  const Operation::Kind kind = operation_.kind;
+  const Form& form = form_of(kind);
+  // The side that every rank has as one tensor, where there is one.
+  const bool by_output = form.inputs != Count::one;
+  const std::span<const Tensor> own = by_output ? operation_.outputs : operation_.inputs;
+  if (!own.empty()) type_ = own.front().type();
+  if (!operation_.label.empty()) signature_.name = operation_.label;
+  if (!type_ || !operation_.label.empty()) return;
+
+  signature_.dtype = type_->name;
+  if (form.reduces)
+    signature_.mode = operation_.factor ? "premul_sum" : name_of(operation_.reduction);
+  if (form.rooted)
+    signature_.root = static_cast<int>(std::clamp<std::int64_t>(operation_.root, -1, INT32_MAX));
+  if (kind == all_gather_list || kind == reduce_scatter_list) {
+    describe_list(by_output ? operation_.inputs : operation_.outputs);
+  } else if (kind != all_to_all_rows && kind != all_to_all_list) {
+    signature_.nbytes = own.front().nbytes();
+  }
+}
+
+/// The list's sizes may differ from each other, but not from rank to rank.
+void CheckedArguments::describe_list(std::span<const Tensor> list) {
+  std::vector<std::size_t> sizes;
+  for (const Tensor& tensor : list) sizes.push_back(tensor.nbytes());
+  const bool equal =
+      !sizes.empty() && std::ranges::count(sizes, sizes.front()) == std::ssize(sizes);
+  name_ = std::string(signature_.name) + "(";
+  name_ += equal ? std::to_string(sizes.size()) + " x " + std::to_string(sizes.front())
+                 : list_text<std::size_t>(sizes);
+  name_.append(" bytes, ").append(signature_.dtype);
+  if (!signature_.mode.empty()) name_.append(", ").append(signature_.mode);
+  name_ += ')';
+  signature_ = {.name = name_};
+}
+
+void CheckedArguments::check(const Transport& transport) {
+  if (operation_.problem) throw Error(*operation_.problem);
+  const Form& form = form_of(operation_.kind);
+  if (form.rooted &&
+      (operation_.root < 0 || operation_.root >= static_cast<std::int64_t>(ranks_))) {
+    invalid("root is ", operation_.root, ", but the group has ranks 0 to ", ranks_ - 1);
+  }
+  check_counts();
+  const bool only_read =
+      (operation_.kind == broadcast && at_root()) || (operation_.kind == reduce && !at_root());
+  for (const Tensor& out : operation_.outputs) {
+    if (out.type() != type_) invalid("out is ", out.type()->name, ", but tensor is ", type_->name);
+    if (!only_read) out.check_writable();
+  }
+  for (const Tensor& input : operation_.inputs) {
+    if (input.type() != type_)
+      invalid("out is ", type_->name, ", but tensor is ", input.type()->name);
+  }
+  check_sizes();
+  if (!form.reduces) return;
+  using enum ElementType::Kind;
+  if (operation_.factor && type_->kind != floating && type_->kind != bfloat) {
+    invalid("op \"premul_sum\" cannot reduce ", type_->name);
+  }
+  transport.check(combiner_.emplace(*type_, operation_.reduction));
+}
+
+void CheckedArguments::check_counts() const {
+  const auto check_side = [this](std::string_view side, Count count, std::size_t given) {
+    if (count >= Count::one_at_root && !at_root()) count = Count::none;
+    if (count == Count::list || count == Count::list_at_root) {
+      if (given != ranks_)
+        invalid("the ", side, " list has ", given, " tensors, but the group has ", ranks_,
+                " ranks");
+    } else if (given != (count == Count::none ? 0 : 1)) {
+      invalid("this rank's call takes ", count == Count::none ? "no " : "one ", side, ", not ",
+              given);
+    }
+  };
+  check_side("output", form_of(operation_.kind).outputs, operation_.outputs.size());
+  check_side("input", form_of(operation_.kind).inputs, operation_.inputs.size());
+}
+
+void CheckedArguments::check_sizes() const {
+  const auto outputs = operation_.outputs;
+  const auto inputs = operation_.inputs;
+  const auto check_whole = [this](std::string_view side, const Tensor& whole, const Tensor& piece) {
+    if (whole.nbytes() == piece.nbytes() * ranks_) return;
+    invalid(side, " has ", whole.elements(), " elements, but ", ranks_, " ranks with ",
+            piece.elements(), " each make ", piece.elements() * ranks_);
+  };
+  const auto check_own = [](const Tensor& own, const Tensor& listed) {
+    if (own.nbytes() == listed.nbytes()) return;
+    invalid("the tensor has ", own.elements(), " elements, but its place in the list has ",
+            listed.elements());
+  };
+  switch (operation_.kind) {
+    case gather:
+    case all_gather:
+      if (!outputs.empty()) check_whole("out", outputs[0], inputs[0]);
+      return;
+    case reduce_scatter:
+      return check_whole("tensor", inputs[0], outputs[0]);
+    case all_gather_list:
+      return check_own(inputs[0], outputs[rank_]);
+    case reduce_scatter_list:
+      return check_own(outputs[0], inputs[rank_]);
+    case all_to_all:
+      if (outputs[0].nbytes() == inputs[0].nbytes() && inputs[0].elements() % ranks_ == 0) return;
+      invalid("out and tensor have ", outputs[0].elements(), " and ", inputs[0].elements(),
+              " elements; they need the same number, a multiple of the ", ranks_, " ranks");
+    case all_to_all_rows:
+      check_splits("input", inputs[0], operation_.input_splits);
+      return check_splits("output", outputs[0], operation_.output_splits);
+    default:
+      return;
+  }
+}
+
+void CheckedArguments::check_splits(std::string_view side, const Tensor& tensor,
+                                    std::span<const std::int64_t> splits) const {
+  const std::int64_t rows = tensor.rows();
+  if (rows < 0) invalid("the ", side, " has no dimension to split");
+  if (splits.empty()) {
+    if (static_cast<std::size_t>(rows) % ranks_ != 0)
+      invalid(ranks_, " ranks cannot share the ", side, "'s ", rows, " rows");
+    return;
+  }
+  const auto in_range = [rows](std::int64_t split) { return split >= 0 && split <= rows; };
+  if (splits.size() != ranks_ || !std::ranges::all_of(splits, in_range) ||
+      std::reduce(splits.begin(), splits.end()) != rows) {
+    invalid(side, "_split_sizes is ", list_text(splits), "; expected ", ranks_,
+            " sizes that add up to ", rows);
+  }
+}
+
+}  // namespace symmem::engine

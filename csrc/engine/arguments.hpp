@@ -1,0 +1,43 @@
+// Checks the arguments of an Operation, and gives the signature that ranks compare.
+#pragma once
+
+#include "engine/operation.hpp"
+
+namespace symmem::engine {
+
+class CheckedArguments {
+ public:
+  /// If the arguments are wrong, this takes the rank's place in the collective, and all ranks
+  /// throw.
+  CheckedArguments(const Operation& operation, Group& group, const Transport& transport,
+                   Caller& caller);
+  CheckedArguments(const CheckedArguments&) = delete;
+  CheckedArguments& operator=(const CheckedArguments&) = delete;
+  ~CheckedArguments() = default;
+
+  [[nodiscard]] const Signature& signature() const noexcept { return signature_; }
+
+  /// Only for an operation that reduces.
+  // NOLINTNEXTLINE(*-optional-access)
+  [[nodiscard]] const Combiner& combiner() const noexcept { return *combiner_; }
+
+ private:
+  void describe();
+  void describe_list(std::span<const Tensor> list);
+  void check(const Transport& transport);
+  void check_counts() const;
+  void check_sizes() const;
+  void check_splits(std::string_view side, const Tensor& tensor,
+                    std::span<const std::int64_t> splits) const;
+  [[nodiscard]] bool at_root() const noexcept;
+
+  const Operation& operation_;
+  const std::size_t rank_;
+  const std::size_t ranks_;
+  const ElementType* type_ = nullptr;
+  Signature signature_;
+  std::string name_;  // If the signature's name had to be composed.
+  std::optional<Combiner> combiner_;
+};
+
+}  // namespace symmem::engine

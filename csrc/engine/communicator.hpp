@@ -1,0 +1,94 @@
+// One process group of torch.distributed: where every front end's calls go.
+#pragma once
+
+#include "engine/messages.hpp"
+#include "engine/operation.hpp"
+#include "engine/queue.hpp"
+#include "engine/work.hpp"
+
+namespace symmem::engine {
+
+/// How a group's ranks reach each other.
+struct Connection {
+  std::shared_ptr<Group> group;
+  std::unique_ptr<Transport> transport;
+  std::shared_ptr<Messages> messages;
+};
+
+/// What one call of a front end asks for: usually one operation, and several if it is coalesced.
+struct Batch {
+  /// Once `tensors` is whole: adds an operation on the next outputs and the next inputs.
+  void add(Operation operation, std::size_t output_count, std::size_t input_count);
+
+  /// Makes this a batch of one operation, which has a `problem`, and of no tensors.
+  void refuse(Operation operation);
+
+  /// All outputs come first. The operations refer to these, so the vector must not grow.
+  std::vector<Tensor> tensors;
+  std::size_t outputs = 0;
+  std::vector<Operation> operations;
+};
+
+/// What an asynchronous call needs besides its arguments.
+struct Submission {
+  Owner owner;
+  const char* site;
+  Seconds timeout;
+};
+
+/// Thread-safe. In a forked child, every call throws.
+class Communicator {
+ public:
+  /// `reconnect` is called, by a call that finds no connection, and must `connect` or throw.
+  Communicator(Seconds timeout, std::function<void()> reconnect)
+      : reconnect_(std::move(reconnect)), timeout_(timeout.count()) {}
+  Communicator(const Communicator&) = delete;
+  Communicator& operator=(const Communicator&) = delete;
+  ~Communicator();
+
+  /// The timeout of a call that names none.
+  [[nodiscard]] Seconds timeout() const noexcept {
+    return Seconds(timeout_.load(std::memory_order_relaxed));
+  }
+  void set_timeout(Seconds timeout);
+
+  void connect(Connection connection);
+
+  enum class Parting : std::uint8_t {
+    pause,     ///< The next call connects again.
+    abort,     ///< Later calls fail.
+    shutdown,  ///< The same, but sends may still be delivered.
+  };
+
+  /// Leaves the group. What is in progress fails with `why`.
+  void disconnect(const Error& why, Parting parting);
+
+  /// Runs the batch here, after the collectives that were submitted before.
+  void run(const Batch& batch, Caller& caller);
+  std::shared_ptr<Work> submit(Batch batch, Submission submission, Caller& caller);
+
+  /// Queues a front end's own function, which may `run` batches. Errors call it `name`.
+  std::shared_ptr<Work> submit(std::string name, std::function<void(Caller&)> task,
+                               Submission submission, Caller& caller);
+
+  /// `peer` is empty for a receive from any rank.
+  std::shared_ptr<Work> post(Tensor tensor, bool sending, std::optional<int> peer, std::int64_t tag,
+                             Submission submission);
+
+  /// Returns once the collectives that were submitted before have ended.
+  void flush(Caller& caller);
+
+ private:
+  std::shared_ptr<const Connection> connection();
+
+  const std::function<void()> reconnect_;
+  const std::shared_ptr<Queue> queue_ = std::make_shared<Queue>();
+  std::atomic<double> timeout_;  // Relaxed: it guards nothing.
+  ForkGuard fork_guard_;
+
+  std::mutex mutex_;  // Guards the rest.
+  std::shared_ptr<const Connection> connection_;
+  std::optional<Error> ended_;
+};
+
+}  // namespace symmem::engine

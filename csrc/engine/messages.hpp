@@ -1,0 +1,102 @@
+// Sends and receives as Requests: their deadlines, their layouts, and their ending.
+#pragma once
+
+#include <unordered_map>
+
+#include "engine/request.hpp"
+#include "p2p/engine.hpp"
+
+namespace symmem::engine {
+
+/// A send or a receive of the request's one tensor. Its deadline is set when it is first awaited
+/// with no other limit, since a receive may stand for a whole job, as one for a signal to stop
+/// does.
+class Message final : public Request {
+ public:
+  using Request::Request;
+  [[nodiscard]] std::string name() const override;
+
+  bool sending = false;
+  int peer = p2p::kAnyRank;
+  std::int64_t tag = 0;
+
+  // Messages sets these when it is posted.
+  p2p::Engine::RequestId id = 0;
+
+  std::span<std::byte> buffer{};      ///< The memory that travels.
+  std::optional<PrivateCopy> copy{};  ///< The buffer, if the tensor is not plain.
+
+  void start_clock() noexcept {
+    Clock::time_point unset{};
+    awaited_.compare_exchange_strong(unset, Clock::now(), std::memory_order_relaxed);
+  }
+
+  [[nodiscard]] Seconds time_left(Clock::time_point now) const noexcept {
+    const Clock::time_point awaited = awaited_.load(std::memory_order_relaxed);
+    return awaited == Clock::time_point() ? timeout() : timeout() - Seconds(now - awaited);
+  }
+
+ private:
+  std::atomic<Clock::time_point> awaited_{};  // Relaxed: it guards nothing.
+};
+
+/// The messages of one group. A subclass moves the bytes. A background thread, which lives while
+/// any are pending, lets it do so and enforces their deadlines. Thread-safe.
+class Messages : public Driver, public std::enable_shared_from_this<Messages> {
+ public:
+  using Id = p2p::Engine::RequestId;
+
+  Messages(int rank, int size) noexcept : rank_(rank), size_(size) {}
+
+  /// Throws, with nothing posted, if the message is not valid or the group takes no more.
+  void post(const std::shared_ptr<Message>& message);
+  void finish(Request& request, Caller& caller) final;
+  void expect(Request& request) final { static_cast<Message&>(request).start_clock(); }
+
+  /// Ends a message, unless it has ended already.
+  void complete(Id id, int peer, const std::optional<Error>& error);
+
+  /// Fails every message, present and future, and tells the peers.
+  virtual void close(const Error& why) = 0;
+
+  /// Closes, but if it can, only once the sends that a Work still refers to have ended.
+  virtual void close_after_sends(const Error& why) { close(why); }
+
+ protected:
+  /// Sees to it that `complete` is called, perhaps at once.
+  virtual void start(Id id, const Message& message) = 0;
+
+  /// Returns when the message may have ended. False at the caller's timeout.
+  virtual bool advance(Message& message, Caller& caller) {
+    return message.sleep_until_ended(caller);
+  }
+
+  /// For the background thread: moves messages along until about the caller's timeout.
+  virtual void serve(Caller& caller);
+
+  /// Makes sure that the message's memory is not touched again, and completes it with `why`.
+  virtual void withdraw(Id id, const Error& why) = 0;
+
+  void fail_all(const Error& why);
+
+  /// For `close_after_sends`: withdraws the receives, and leaves the closing to the background
+  /// thread.
+  void linger(const Error& why);
+
+ private:
+  void check(const Message& message) const;
+  void withdraw_late(const Message& message);
+  void run_thread();
+  /// Needs the mutex.
+  [[nodiscard]] bool has_wanted_send() const;
+
+  const int rank_;
+  const int size_;
+  std::mutex mutex_;  // Guards the rest.
+  std::unordered_map<Id, std::shared_ptr<Message>> pending_;
+  Id last_id_ = 0;
+  bool has_thread_ = false;
+  std::optional<Error> lingering_;
+};
+
+}  // namespace symmem::engine

@@ -1,0 +1,214 @@
+// Turns each Operation into one call of a Transport.
+#include "engine/operation.hpp"
+
+#include <list>
+
+#include "engine/arguments.hpp"
+
+namespace symmem::engine {
+namespace {
+
+/// The tensors that an operation reads: its inputs, or its output if it works in place.
+std::span<const Tensor> sources_of(const Operation& operation) {
+  using enum Operation::Kind;
+  const bool in_place =
+      operation.kind == all_reduce || operation.kind == reduce || operation.kind == broadcast;
+  return in_place ? operation.outputs : operation.inputs;
+}
+
+bool overwritten_by(std::span<const Tensor> outputs, const Operand& source) {
+  return std::ranges::any_of(outputs,
+                             [&](const Tensor& out) { return out.operand().overlaps(source); });
+}
+
+/// One operation, with the private copies that some of its sources need.
+class Execution {
+ public:
+  Execution(const Operation& operation, Group& group, Transport& transport, Caller& caller)
+      : operation_(operation),
+        arguments_(operation, group, transport, caller),
+        call_{group, arguments_.signature(), caller},
+        transport_(transport),
+        rank_(static_cast<std::size_t>(group.rank())),
+        ranks_(static_cast<std::size_t>(group.size())) {}
+
+  /// Copies the sources that this operation, or one of `earlier`, would write before reading them.
+  void protect_sources(std::span<const Operation> earlier) {
+    const std::span<const Tensor> sources = sources_of(operation_);
+    for (std::size_t index = 0; index < sources.size(); ++index) {
+      const Operand source = sources[index].operand();
+      const auto writes_it = [&](const Operation& other) {
+        return overwritten_by(other.outputs, source);
+      };
+      if (operation_.factor || std::ranges::any_of(earlier, writes_it) || overwrites_own(index))
+        copy(index);
+    }
+  }
+
+  void run() {
+    using enum Operation::Kind;
+    const auto root = static_cast<std::size_t>(operation_.root);
+    switch (operation_.kind) {
+      case barrier:
+        Collective(call_.group, call_.signature, call_.caller).round();
+        return;
+      case all_reduce:
+      case reduce:
+        transport_.all_reduce(call_, source(0), arguments_.combiner());
+        if (!copies_.empty() && (operation_.kind == all_reduce || rank_ == root))
+          output(0).copy_from(source(0));
+        return;
+      case broadcast:
+        return transport_.broadcast(call_, output(0), root);
+      case all_gather:
+        return transport_.all_gather(call_, Pieces(output(0), ranks_), source(0));
+      case all_gather_list:
+        return transport_.all_gather(call_, Pieces(output_list()), source(0));
+      case reduce_scatter:
+        return transport_.reduce_scatter(call_, output(0), Pieces(source(0), ranks_),
+                                         arguments_.combiner());
+      case reduce_scatter_list:
+        return transport_.reduce_scatter(call_, output(0), Pieces(source_list()),
+                                         arguments_.combiner());
+      case all_to_all:
+        return transport_.all_to_all(call_, Pieces(output(0), ranks_), Pieces(source(0), ranks_));
+      case all_to_all_rows: {
+        std::vector<Operand> outs;
+        std::vector<Operand> inputs;
+        return transport_.alltoallv(
+            call_, by_rows(output(0), operation_.outputs[0], operation_.output_splits, outs),
+            by_rows(source(0), operation_.inputs[0], operation_.input_splits, inputs));
+      }
+      case all_to_all_list:
+        return transport_.alltoallv(call_, Pieces(output_list()), Pieces(source_list()));
+      case gather:
+        return transport_.alltoallv(call_, Pieces(rank_ == root ? output(0) : Operand{}, ranks_),
+                                    Pieces(only_for(root, source(0))));
+      case gather_list:
+        return transport_.alltoallv(call_, Pieces(output_list()),
+                                    Pieces(only_for(root, source(0))));
+      case scatter_list:
+        return transport_.alltoallv(call_, Pieces(only_for(root, output(0))),
+                                    Pieces(source_list()));
+    }
+  }
+
+ private:
+  /// Whether writing the outputs could change a source before it has been read. It cannot where the
+  /// smaller of the two is exactly this rank's own piece of the larger: that is the in-place form.
+  [[nodiscard]] bool overwrites_own(std::size_t index) const {
+    using enum Operation::Kind;
+    if (operation_.inputs.empty()) {
+      return operation_.kind != broadcast && operation_.outputs[index].may_overlap_itself();
+    }
+    const Operand input = source(index);
+    const auto same = [](const Operand& one, const Operand& other) {
+      return one.plain() && other.plain() && one.data == other.data && one.nbytes == other.nbytes;
+    };
+    const Operation::Kind kind = operation_.kind;
+    for (std::size_t at = 0; at < operation_.outputs.size(); ++at) {
+      const Operand out = output(at);
+      if (!out.overlaps(input)) continue;
+      const bool in_place =
+          ((kind == all_gather || kind == gather) && same(Pieces(out, ranks_)[rank_], input)) ||
+          (kind == reduce_scatter && same(out, Pieces(input, ranks_)[rank_])) ||
+          ((kind == all_gather_list || kind == gather_list) && at == rank_ && same(out, input)) ||
+          ((kind == reduce_scatter_list || kind == scatter_list) && index == rank_ &&
+           same(out, input));
+      if (!in_place) return true;
+    }
+    return false;
+  }
+
+  void copy(std::size_t index) {
+    const std::span<const Tensor> sources = sources_of(operation_);
+    try {
+      copies_.resize(sources.size());
+      const PrivateCopy& made = copies_[index].emplace(sources[index].operand());
+      if (operation_.factor)
+        scale({made.data(), sources[index].nbytes()}, *sources[index].type(),
+              operation_.factor->data());
+    } catch (const Error& error) {
+      Collective(call_.group, call_.signature, call_.caller).refuse(error);
+    }
+  }
+
+  [[nodiscard]] Operand output(std::size_t index) const {
+    return operation_.outputs[index].operand();
+  }
+
+  [[nodiscard]] Operand source(std::size_t index) const {
+    if (index < copies_.size()) {
+      if (const std::optional<PrivateCopy>& copied = copies_[index]) return copied->operand();
+    }
+    return sources_of(operation_)[index].operand();
+  }
+
+  // A list that this rank lacks, because it is not the root, is one of empty pieces.
+  [[nodiscard]] std::vector<Operand> output_list() const {
+    std::vector<Operand> list(ranks_);
+    for (std::size_t index = 0; index < operation_.outputs.size(); ++index)
+      list[index] = output(index);
+    return list;
+  }
+
+  [[nodiscard]] std::vector<Operand> source_list() const {
+    std::vector<Operand> list(ranks_);
+    for (std::size_t index = 0; index < operation_.inputs.size(); ++index)
+      list[index] = source(index);
+    return list;
+  }
+
+  [[nodiscard]] std::vector<Operand> only_for(std::size_t rank, const Operand& operand) const {
+    std::vector<Operand> list(ranks_);
+    list[rank] = operand;
+    return list;
+  }
+
+  /// Uneven pieces are kept in `list`.
+  [[nodiscard]] Pieces by_rows(const Operand& whole, const Tensor& tensor,
+                               std::span<const std::int64_t> splits,
+                               std::vector<Operand>& list) const {
+    if (splits.empty() || whole.nbytes == 0) return {whole, ranks_};
+    const std::size_t row = whole.nbytes / static_cast<std::size_t>(tensor.rows());
+    for (std::size_t at = 0; const std::int64_t split : splits) {
+      at += list.emplace_back(whole.slice(at, row * static_cast<std::size_t>(split))).nbytes;
+    }
+    return Pieces(list);
+  }
+
+  const Operation& operation_;
+  const CheckedArguments arguments_;
+  const Invocation call_;
+  Transport& transport_;
+  const std::size_t rank_;
+  const std::size_t ranks_;
+  std::vector<std::optional<PrivateCopy>> copies_;  // By source. Empty if there is none.
+};
+
+}  // namespace
+
+void check(const Operation& operation, Group& group, Caller& caller) {
+  const CheckedArguments checked(operation, group, OneHost(), caller);
+}
+
+void run(std::span<const Operation> operations, Group& group, Transport& transport,
+         Caller& caller) {
+  if (operations.size() == 1) {
+    Execution only(operations.front(), group, transport, caller);
+    only.protect_sources({});
+    return only.run();
+  }
+  // A rank that finds fault with any of them refuses the round below, before anything is written.
+  std::list<Execution> all;
+  for (std::size_t index = 0; index < operations.size(); ++index) {
+    all.emplace_back(operations[index], group, transport, caller)
+        .protect_sources(operations.first(index));
+  }
+  const std::string name = cat(operations.empty() ? "call" : name_of(operations.front().kind),
+                               "_coalesced(", operations.size(), " tensors)");
+  Collective(group, {.name = name}, caller).round();
+  for (Execution& each : all) each.run();
+}
+
+}  // namespace symmem::engine

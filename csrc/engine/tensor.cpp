@@ -1,0 +1,87 @@
+#include "engine/tensor.hpp"
+
+#include "core/error.hpp"
+
+namespace symmem::engine {
+namespace {
+
+using collectives::Layout;
+
+bool is_contiguous(const Description& tensor) noexcept {
+  std::int64_t expected = 1;
+  for (std::size_t axis = tensor.strides.size(); axis-- != 0;) {
+    if (tensor.shape[axis] != 1 && tensor.strides[axis] != expected) return false;
+    expected *= tensor.shape[axis];
+  }
+  return true;
+}
+
+std::unique_ptr<Layout> layout_of(const Description& tensor, std::size_t nbytes) {
+  using enum ElementType::Kind;
+  using Sign = Layout::Sign;
+  const std::size_t itemsize = tensor.type->itemsize;
+  auto layout = std::make_unique<Layout>(
+      Layout{.axes = {}, .itemsize = itemsize, .complex = tensor.type->kind == complex});
+  auto& axes = layout->axes;
+  for (std::size_t axis = tensor.strides.size(); axis-- != 0;) {
+    const auto size = static_cast<std::size_t>(tensor.shape[axis]);
+    const std::size_t stride = static_cast<std::size_t>(tensor.strides[axis]) * itemsize;
+    if (!axes.empty() && axes.back().size * axes.back().stride == stride) {
+      axes.back().size *= size;  // The two are one longer axis.
+    } else if (size != 1) {
+      axes.push_back({size, stride});
+    }
+  }
+  if (axes.empty()) axes.push_back({nbytes / itemsize, itemsize});
+
+  const bool integer = tensor.type->kind == signed_integer || tensor.type->kind == unsigned_integer;
+  if (tensor.negated) layout->signs[0] = integer ? Sign::negate_integer : Sign::negate_float;
+  if (layout->complex && tensor.negated != tensor.conjugated) layout->signs[1] = Sign::negate_float;
+  return layout;
+}
+
+}  // namespace
+
+Tensor::Tensor(const Description& description, Lease lease)
+    : nbytes_(description.type->itemsize),
+      rows_(description.shape.empty() ? -1 : description.shape.front()),
+      type_(description.type),
+      lease_(std::move(lease)) {
+  for (const std::int64_t size : description.shape) nbytes_ *= static_cast<std::size_t>(size);
+  if (nbytes_ == 0) return;
+  data_ = description.data;
+  if (description.negated || description.conjugated || !is_contiguous(description)) {
+    layout_ = layout_of(description, nbytes_);
+  }
+  exposable_ = lease_ && !layout_ &&
+               nbytes_ <= static_cast<std::size_t>(lease_.data() + lease_->nbytes - data_);
+}
+
+bool Tensor::may_overlap_itself() const {
+  if (!layout_) return false;
+  std::vector<Layout::Axis> axes = layout_->axes;
+  std::ranges::sort(axes, {}, &Layout::Axis::stride);
+  std::size_t extent = layout_->itemsize;
+  for (const Layout::Axis& axis : axes) {
+    if (axis.stride < extent) return true;
+    extent += (axis.size - 1) * axis.stride;
+  }
+  return false;
+}
+
+void Tensor::check_writable() const {
+  const auto repeats = [](const Layout::Axis& axis) { return axis.stride == 0; };
+  if (layout_ && std::ranges::any_of(layout_->axes, repeats)) {
+    throw Error(
+        ErrorKind::invalid_argument,
+        "the tensor to be written is expanded, so that its elements overlap; clone it first");
+  }
+}
+
+PrivateCopy::PrivateCopy(std::size_t nbytes)
+    : memory_(new (std::nothrow) std::byte[nbytes]), nbytes_(nbytes) {
+  if (!memory_)
+    throw Error(ErrorKind::out_of_memory, "cannot allocate a buffer of ", bytes_text(nbytes));
+}
+
+}  // namespace symmem::engine

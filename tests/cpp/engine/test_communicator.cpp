@@ -1,0 +1,156 @@
+#include <latch>
+#include <random>
+
+#include "engine/communicator.hpp"
+#include "engine/shared_messages.hpp"
+#include "engine/threads.hpp"
+#include "world.hpp"
+
+namespace symmem::test {
+namespace {
+
+using engine::Communicator;
+using engine::Work;
+using Values = std::vector<std::int32_t>;
+
+const engine::ElementType kInt32{"int32", 4, engine::ElementType::Kind::signed_integer};
+
+engine::Tensor tensor_over(std::span<std::int32_t> values, std::int64_t stride = 1,
+                           Lease lease = {}) {
+  const std::array shape{std::ssize(values) / stride};
+  const std::array strides{stride};
+  return {{reinterpret_cast<std::byte*>(values.data()), &kInt32, shape, strides}, std::move(lease)};
+}
+
+engine::Batch sum_of(engine::Tensor tensor) {
+  engine::Batch batch;
+  batch.tensors.push_back(std::move(tensor));
+  batch.outputs = 1;
+  batch.add({.kind = engine::Operation::Kind::all_reduce}, 1, 0);
+  return batch;
+}
+
+engine::Submission within(double seconds, engine::Owner owner = {}) {
+  return {std::move(owner), "test.py:1", Seconds(seconds)};
+}
+
+std::optional<ErrorKind> outcome_of(Work& work) {
+  Caller caller(Seconds(60));
+  work.wait(caller, /*limited=*/false);
+  const std::optional<Error> error = work.error();
+  return error ? std::optional(error->kind()) : std::nullopt;
+}
+
+void with_communicators(std::size_t size, const std::function<void(Rank&, Communicator&)>& body) {
+  const host::SharedFile file = p2p::Engine::create_file(size);
+  World(size).run([&](Rank& rank) {
+    Communicator communicator(Seconds(60), [] { CHECK(false); });
+    const auto ranks =
+        dynamic_cast<host::SharedMemoryExchange&>(*rank.group->exchange()).local_ranks();
+    communicator.connect({rank.group, std::make_unique<engine::OneHost>(),
+                          std::make_shared<engine::SharedMessages>(*ranks, file, rank.heap)});
+    body(rank, communicator);
+    communicator.flush(rank.caller);
+    rank.barrier();
+  });
+  engine::wait_for_tasks(Seconds(60));
+}
+
+/// Each rank ends each call in a way of its own, so every mix of runners meets.
+TEST(calls_keep_their_order_whoever_runs_them) {
+  with_communicators(3, [](Rank& rank, Communicator& communicator) {
+    constexpr std::size_t kCalls = 300;
+    std::mt19937 random(static_cast<unsigned>(rank.number));
+    std::vector<Values> all(kCalls);
+    std::vector<std::shared_ptr<Work>> unwaited;
+    std::atomic<std::size_t> owners{0};
+    std::latch announced(kCalls);
+    for (std::size_t call = 0; call < kCalls; ++call) {
+      const std::int64_t stride = 1 + static_cast<std::int64_t>(random() % 2);
+      const std::size_t count = call % 50 == 0 ? 70'000 : call + 1;
+      Values& values = all[call] =
+          Values(count * static_cast<std::size_t>(stride), rank.number + 1);
+      engine::Batch batch = sum_of(tensor_over(values, stride));
+      const auto way = random() % 5;
+      if (way == 0) {
+        communicator.run(batch, rank.caller);
+        announced.count_down();
+        continue;
+      }
+      ++owners;
+      const engine::Owner owner(nullptr, [&](void*) { --owners; });
+      const std::shared_ptr<Work> work =
+          communicator.submit(std::move(batch), within(60, owner), rank.caller);
+      if (way != 1 || !work->on_end([&] { announced.count_down(); })) announced.count_down();
+      if (way == 2) CHECK(!outcome_of(*work));
+      if (way == 3) unwaited.push_back(work);
+    }
+    announced.wait();
+    for (const auto& work : unwaited) CHECK(!outcome_of(*work));
+    unwaited.clear();
+    communicator.flush(rank.caller);
+    for (const Values& values : all) CHECK(values.front() == 6);
+    while (owners != 0) engine::wait_for_tasks(Seconds(1));
+  });
+}
+
+TEST(a_work_pins_its_symmetric_output_until_it_is_released) {
+  with_communicators(2, [](Rank& rank, Communicator& communicator) {
+    constexpr std::size_t kCount = 50'000;
+    Lease lease = rank.allocate(4 * kCount);
+    const std::span values(reinterpret_cast<std::int32_t*>(lease.data()), kCount);
+    std::ranges::fill(values, 21);
+    const auto work = communicator.submit(sum_of(tensor_over(values, 1, std::move(lease))),
+                                          within(60), rank.caller);
+    CHECK(!outcome_of(*work));
+    Values copy(kCount);
+    const auto copy_out = [&] {
+      return work->copy_pinned(std::as_writable_bytes(std::span(copy)),
+                               reinterpret_cast<std::byte*>(values.data()));
+    };
+    CHECK(copy_out() && copy == Values(kCount, 42));
+    work->release();
+    CHECK(!copy_out());
+  });
+}
+
+TEST(a_message_with_a_future_ends_at_its_deadline) {
+  with_communicators(2, [](Rank& rank, Communicator& communicator) {
+    Values room(1);
+    const auto work = communicator.post(tensor_over(room), false, 1 - rank.number, 0, within(0.01));
+    std::latch ended(1);
+    if (work->on_end([&] { ended.count_down(); })) ended.wait();
+    CHECK(outcome_of(*work) == ErrorKind::peer_timeout);
+    engine::wait_for_tasks(Seconds(60));
+  });
+}
+
+TEST(threads_share_a_group_for_messages_and_collectives) {
+  with_communicators(2, [](Rank& rank, Communicator& communicator) {
+    const auto exchange = [&](std::int64_t tag) {
+      for (std::int32_t step = 0; step < 60; ++step) {
+        const std::size_t count = step % 10 == 0 ? 40'000 : 8;
+        Values sent(count, step + rank.number);
+        Values room(2 * count, -1);
+        const auto receive =
+            communicator.post(tensor_over(room, 2), false, std::nullopt, tag, within(60));
+        const auto send =
+            communicator.post(tensor_over(sent), true, 1 - rank.number, tag, within(60));
+        CHECK(!outcome_of(*send) && !outcome_of(*receive) && receive->source() == 1 - rank.number);
+        CHECK(room[0] == step + 1 - rank.number && room[1] == -1);
+      }
+    };
+    std::array others{std::async(std::launch::async, exchange, 1),
+                      std::async(std::launch::async, exchange, 2)};
+    for (int step = 0; step < 100; ++step) {
+      Values values(3, 1);
+      CHECK(
+          !outcome_of(*communicator.submit(sum_of(tensor_over(values)), within(60), rank.caller)));
+      CHECK(values == Values(3, 2));
+    }
+    for (auto& other : others) other.get();
+  });
+}
+
+}  // namespace
+}  // namespace symmem::test

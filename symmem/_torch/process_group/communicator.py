@@ -116,10 +116,20 @@ class _Communicators(Service):
 
     def add(self, communicator: Communicator) -> None:
         self.living.add(communicator)
-        if not self._watching_worker and multiprocessing.parent_process():
-            # A worker that multiprocessing forked ends without running Python's exit handlers.
+        in_worker = multiprocessing.parent_process() is not None
+        if (
+            in_worker
+            and not self._watching_worker
+            and multiprocessing.get_start_method() != "spawn"
+        ):
             self._watching_worker = True
-            compat.WorkerFinalizer(None, self.at_exit, exitpriority=0)
+            compat.WorkerFinalizer(None, self._at_workers_end, exitpriority=0)
+
+    def _at_workers_end(self) -> None:
+        """A worker that multiprocessing forked ends without running Python's exit handlers."""
+        others = set(threading.enumerate()) - {threading.current_thread()}
+        if all(thread.daemon for thread in others):  # Any other may still be using a group.
+            self.at_exit()
 
     def finalize(self) -> None:
         for communicator in list(self.living):

@@ -152,8 +152,8 @@ void alltoallv(const Invocation& invocation, const Pieces& outputs, const Pieces
   CollectiveContext context(invocation.group, invocation.signature, invocation.caller);
   const std::size_t self = context.rank();
   const std::size_t ranks = context.size();
-  std::array<std::uint64_t, std::size_t{2} * host::HolderTable::kSlots>
-      sizes;  // NOLINT(*-member-init)
+  // NOLINTNEXTLINE(*-member-init)
+  std::array<std::uint64_t, std::size_t{2} * host::HolderTable::kSlots> sizes;
   std::size_t longest = 0;
   for (std::size_t peer = 0; peer < ranks; ++peer) {
     sizes[2 * peer] = inputs[peer].nbytes;

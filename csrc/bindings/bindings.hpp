@@ -19,6 +19,7 @@ void bind_handles(py::module_& module);
 void bind_nvshmem(py::module_& module);
 void bind_collectives(py::module_& module);
 void bind_engine(py::module_& module);
+void bind_connections(py::module_& module);
 void bind_engine_table(py::module_& module);
 void bind_diagnostics(py::module_& module);
 void bind_bridge(py::module_& module);

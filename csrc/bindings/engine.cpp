@@ -1,12 +1,13 @@
 // The engine's Communicator and Work: for setting groups up, and for the adapter written in Python.
 #include <pybind11/stl.h>
 
+#include "bindings/groups.hpp"
 #include "bindings/heaps.hpp"
-#include "bindings/network.hpp"
 #include "bindings/operands.hpp"
 #include "engine/communicator.hpp"
-#include "engine/shared_messages.hpp"
+#include "engine/several_hosts.hpp"
 #include "engine/threads.hpp"
+#include "net/exchange.hpp"
 
 namespace symmem::bindings {
 namespace {
@@ -14,12 +15,6 @@ namespace {
 using engine::Communicator;
 using engine::Work;
 using TensorLists = std::vector<std::vector<py::object>>;
-
-/// A SharedFile under a type of its own, since a C++ type has one Python class.
-struct RingFile {
-  explicit RingFile(std::size_t ranks) : file(p2p::Engine::create_file(ranks)) {}
-  host::SharedFile file;
-};
 
 /// For a call that is certain to wait for another thread, which may need the GIL.
 struct Blocking {
@@ -112,9 +107,10 @@ std::shared_ptr<Work> post_message(Communicator& communicator, py::handle tensor
 }
 
 void connect_group(Communicator& communicator, const GroupOwner& owner,
-                   std::shared_ptr<engine::Messages> messages, const py::object& hosts) {
+                   std::shared_ptr<engine::Messages> messages) {
   std::unique_ptr<engine::Transport> transport = std::make_unique<engine::OneHost>();
-  if (!hosts.is_none()) transport = std::make_unique<engine::SeveralHosts>(network_over(hosts));
+  if (dynamic_cast<net::NetworkExchange*>(owner.group->exchange().get()))
+    transport = std::make_unique<engine::SeveralHosts>();
   communicator.connect({owner.group, std::move(transport), std::move(messages)});
 }
 
@@ -181,21 +177,6 @@ void bind_engine(py::module_& module) {
       .value("PAUSE", Communicator::Parting::pause)
       .value("ABORT", Communicator::Parting::abort)
       .value("SHUTDOWN", Communicator::Parting::shutdown);
-
-  py::class_<RingFile>(submodule, "RingFile")
-      .def(py::init<std::size_t>())
-      .def_property_readonly("fd", [](const RingFile& of) { return of.file.fd(); });
-
-  py::class_<engine::Messages, std::shared_ptr<engine::Messages>>(submodule, "Messages")
-      .def_static("shared",
-                  [](std::shared_ptr<host::Endpoint> endpoint,
-                     std::vector<std::shared_ptr<host::Peer>> peers, int fd,
-                     DeviceHeap& accountant) -> std::shared_ptr<engine::Messages> {
-                    return std::make_shared<engine::SharedMessages>(
-                        host::LocalRanks{std::move(endpoint), std::move(peers)},
-                        host::SharedFile(host::Descriptor::duplicate(fd)), accountant);
-                  })
-      .def_static("over", messages_over);
 
   py::class_<Communicator, std::shared_ptr<Communicator>>(submodule, "Communicator")
       .def(py::init([](double timeout, py::function reconnect) {

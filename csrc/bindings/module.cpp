@@ -14,6 +14,7 @@ PYBIND11_MODULE(_C, module) {
   bind_nvshmem(module);
   bind_collectives(module);
   bind_engine(module);
+  bind_connections(module);
   bind_engine_table(module);
   bind_diagnostics(module);
   bind_bridge(module);

@@ -22,6 +22,9 @@ void all_reduce(const Invocation& invocation, const Operand& tensor, Reducer red
 void reduce_scatter(const Invocation& invocation, const Operand& out, const Pieces& inputs,
                     Reducer reducer);
 
+/// `inputs` are used up.
+void reduce_into(const Operand& out, std::span<const std::byte*> inputs, Reducer reducer);
+
 // movements.cpp
 
 void broadcast(const Invocation& invocation, const Operand& tensor, std::size_t root);
@@ -33,8 +36,15 @@ void all_to_all(const Invocation& invocation, const Pieces& outputs, const Piece
 /// With pieces of any sizes, which the signature need not cover: it compares them. Always staged.
 void alltoallv(const Invocation& invocation, const Pieces& outputs, const Pieces& inputs);
 
-/// The words for a sender and a receiver that differ on a piece's size.
-std::string mismatch_text(std::size_t sender, std::size_t sent, std::size_t receiver,
-                          std::size_t expected);
+struct Mismatch {
+  std::size_t sender;
+  std::size_t sent;
+  std::size_t receiver;
+  std::size_t expected;
+};
+
+/// Throws on every rank, each of which must have found the same mismatch.
+[[noreturn]] void sizes_differ(Collective& collective, const Mismatch& mismatch,
+                               const Pieces& outputs, const Pieces& inputs);
 
 }  // namespace symmem::collectives

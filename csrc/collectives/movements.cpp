@@ -63,19 +63,15 @@ std::string sizes_text(const Pieces& pieces, std::size_t ranks) {
   return text + "]";
 }
 
-[[noreturn]] void sizes_differ(Collective& collective, const std::string& mismatch,
-                               const Pieces& outputs, const Pieces& inputs) {
-  const auto ranks = static_cast<std::size_t>(collective.group().size());
-  collective.disagree(mismatch, cat("sending ", sizes_text(inputs, ranks), " and receiving ",
-                                    sizes_text(outputs, ranks), " bytes"));
-}
-
 }  // namespace
 
-std::string mismatch_text(std::size_t sender, std::size_t sent, std::size_t receiver,
-                          std::size_t expected) {
-  return cat("rank ", sender, " sends ", sent, " bytes to rank ", receiver, ", which expects ",
-             expected);
+void sizes_differ(Collective& collective, const Mismatch& mismatch, const Pieces& outputs,
+                  const Pieces& inputs) {
+  const auto ranks = static_cast<std::size_t>(collective.group().size());
+  collective.disagree(cat("rank ", mismatch.sender, " sends ", mismatch.sent, " bytes to rank ",
+                          mismatch.receiver, ", which expects ", mismatch.expected),
+                      cat("sending ", sizes_text(inputs, ranks), " and receiving ",
+                          sizes_text(outputs, ranks), " bytes"));
 }
 
 void broadcast(const Invocation& invocation, const Operand& tensor, std::size_t root) {
@@ -146,8 +142,7 @@ void alltoallv(const Invocation& invocation, const Pieces& outputs, const Pieces
   if (alone(invocation)) {
     if (inputs[0].nbytes == outputs[0].nbytes) return outputs[0].copy_from(inputs[0]);
     Collective collective(invocation.group, invocation.signature, invocation.caller);
-    sizes_differ(collective, mismatch_text(0, inputs[0].nbytes, 0, outputs[0].nbytes), outputs,
-                 inputs);
+    sizes_differ(collective, {0, inputs[0].nbytes, 0, outputs[0].nbytes}, outputs, inputs);
   }
   CollectiveContext context(invocation.group, invocation.signature, invocation.caller);
   const std::size_t self = context.rank();
@@ -180,8 +175,7 @@ void alltoallv(const Invocation& invocation, const Pieces& outputs, const Pieces
       for (std::size_t receiver = 0; receiver < ranks; ++receiver) {
         const std::size_t sent = size_from(sender, 2 * receiver);
         if (const std::size_t expected = size_from(receiver, (2 * sender) + 1); sent != expected) {
-          sizes_differ(context.collective(), mismatch_text(sender, sent, receiver, expected),
-                       outputs, inputs);
+          sizes_differ(context.collective(), {sender, sent, receiver, expected}, outputs, inputs);
         }
         if (sender != receiver) most = std::max(most, sent);
       }

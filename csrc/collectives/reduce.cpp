@@ -8,7 +8,56 @@ namespace symmem::collectives {
 namespace portable {
 constexpr std::size_t kVectorBytes = 16;  // SSE2 and NEON, which every such processor has.
 #include "collectives/reduce_kernels.inc"
+
+namespace {
+
+template <class Format>
+constexpr std::size_t kWidening = sizeof(typename Format::Wide) / sizeof(typename Format::Stored);
+
+/// As `reduce_vector`.
+template <class Format, Reduction R>
+[[gnu::always_inline]] inline void fold_vector(const Fold& fold, std::size_t at,
+                                               std::size_t nbytes) {
+  constexpr std::size_t kWider = kWidening<Format>;
+  const auto load = [&](const std::byte* input) {
+    typename Format::Stored stored{};
+    std::memcpy(&stored, input + at, nbytes);
+    return Format::widen(stored);
+  };
+  typename Format::Wide total{};
+  if (fold.partial) {
+    std::memcpy(&total, fold.partial + (at * kWider), nbytes * kWider);
+  } else {
+    total = load(fold.inputs.front());
+  }
+  for (const std::byte* input : fold.inputs.subspan(fold.partial ? 0 : 1))
+    total = combine<R, typename Format::Element>(total, load(input));
+  if (fold.total_inputs == 0) {
+    std::memcpy(fold.out + (at * kWider), &total, nbytes * kWider);
+    return;
+  }
+  const auto stored = finish<Format, R>(total, fold.total_inputs);
+  std::memcpy(fold.out + at, &stored, nbytes);
+}
+
+template <class Format, Reduction R>
+void fold(const Fold& given) {
+  const Fold stage = given;  // A copy that no store can alias stays in registers.
+  constexpr std::size_t kStep = sizeof(typename Format::Stored);
+  std::size_t at = 0;
+  for (; at + kStep <= stage.nbytes; at += kStep) fold_vector<Format, R>(stage, at, kStep);
+  if (at < stage.nbytes) fold_vector<Format, R>(stage, at, stage.nbytes - at);
+}
+
+}  // namespace
 }  // namespace portable
+
+// A network is slower than any instruction set, so there is only the portable form.
+Folder find_folder(Scalar scalar, Reduction reduction) {
+  return portable::choose(scalar, reduction, []<class Format, Reduction R>() {
+    return Folder{portable::fold<Format, R>, portable::kWidening<Format>};
+  });
+}
 
 #if defined(__x86_64__)
 bool avx2::supported() { return __builtin_cpu_supports("avx2"); }

@@ -19,7 +19,28 @@ using Reducer = void (*)(std::span<std::byte* const> outputs,
 /// The fastest that this processor runs. Null for a bitwise reduction of floats.
 Reducer find_reducer(Scalar scalar, Reduction reduction);
 
-// The same for each instruction set.
+/// One stage of a reduction whose inputs are not all in one place. The stages together give the
+/// same bits as a Reducer.
+struct Fold {
+  /// The accumulators that the previous stage left. Null in the first stage.
+  const std::byte* partial;
+  std::span<const std::byte* const> inputs;
+  std::size_t nbytes;  ///< Of each input.
+  /// In the last stage, the number of inputs of all stages, and `out` gets the result. In any
+  /// other, 0, and it gets the accumulators. It may be `partial` or an input, if that has its size.
+  std::size_t total_inputs;
+  std::byte* out;
+};
+
+struct Folder {
+  void (*run)(const Fold& fold);
+  std::size_t widening;  ///< An accumulator's size, over an element's.
+};
+
+/// Only where there is a Reducer.
+Folder find_folder(Scalar scalar, Reduction reduction);
+
+// `find_reducer` for each instruction set.
 namespace portable {
 Reducer find_reducer(Scalar scalar, Reduction reduction);
 }

@@ -99,6 +99,12 @@ Wide combine(Wide a, Wide b) {
   }
 }
 
+template <class Format, Reduction R>
+[[gnu::always_inline]] inline auto finish(typename Format::Wide total, std::size_t inputs) {
+  if constexpr (R == Reduction::avg) total /= static_cast<typename Format::Element>(inputs);
+  return Format::narrow(total);
+}
+
 /// Reduces `nbytes`, at most one vector's worth, at offset `at`.
 template <class Format, Reduction R>
 [[gnu::always_inline]] inline void reduce_vector(std::byte* const* outputs,
@@ -113,8 +119,7 @@ template <class Format, Reduction R>
     std::memcpy(&stored, inputs[input] + at, nbytes);
     total = combine<R, typename Format::Element>(total, Format::widen(stored));
   }
-  if constexpr (R == Reduction::avg) total /= static_cast<typename Format::Element>(input_count);
-  stored = Format::narrow(total);
+  stored = finish<Format, R>(total, input_count);
   for (std::size_t output = 0; output < output_count; ++output) {
     std::memcpy(outputs[output] + at, &stored, nbytes);
   }
@@ -154,51 +159,56 @@ void reduce(std::span<std::byte* const> outputs, std::span<const std::byte* cons
   }
 }
 
-template <class Format>
-Reducer reducer_for(Reduction reduction) {
+/// Returns `make.operator()<Format, R>()`, or nothing for a bitwise reduction of floats.
+template <class Format, class Make>
+auto choose_reduction(Reduction reduction, const Make& make) {
   using enum Reduction;
-  if (reduction == sum) return reduce<Format, sum>;
-  if (reduction == avg) return reduce<Format, avg>;
-  if (reduction == prod) return reduce<Format, prod>;
-  if (reduction == min) return reduce<Format, min>;
-  if (reduction == max) return reduce<Format, max>;
-  if constexpr (std::is_integral_v<typename Format::Element>) {
-    using Bits = Native<std::uint8_t>;
-    if (reduction == band) return reduce<Bits, band>;
-    if (reduction == bor) return reduce<Bits, bor>;
-    return reduce<Bits, bxor>;
+  if (reduction == sum) return make.template operator()<Format, sum>();
+  if (reduction == avg) return make.template operator()<Format, avg>();
+  if (reduction == prod) return make.template operator()<Format, prod>();
+  if (reduction == min) return make.template operator()<Format, min>();
+  if (reduction == max) return make.template operator()<Format, max>();
+  using Bits = Native<std::uint8_t>;
+  if (!std::is_integral_v<typename Format::Element>)
+    return decltype(make.template operator()<Bits, band>()) {};
+  if (reduction == band) return make.template operator()<Bits, band>();
+  if (reduction == bor) return make.template operator()<Bits, bor>();
+  return make.template operator()<Bits, bxor>();
+}
+
+template <class Make>
+auto choose(Scalar scalar, Reduction reduction, const Make& make) {
+  switch (scalar) {
+    case Scalar::f16:
+      return choose_reduction<Float16>(reduction, make);
+    case Scalar::bf16:
+      return choose_reduction<BFloat16>(reduction, make);
+    case Scalar::f32:
+      return choose_reduction<Native<float>>(reduction, make);
+    case Scalar::f64:
+      return choose_reduction<Native<double>>(reduction, make);
+    case Scalar::i8:
+      return choose_reduction<Native<std::int8_t>>(reduction, make);
+    case Scalar::i16:
+      return choose_reduction<Native<std::int16_t>>(reduction, make);
+    case Scalar::i32:
+      return choose_reduction<Native<std::int32_t>>(reduction, make);
+    case Scalar::i64:
+      return choose_reduction<Native<std::int64_t>>(reduction, make);
+    case Scalar::u8:
+      return choose_reduction<Native<std::uint8_t>>(reduction, make);
+    case Scalar::u16:
+      return choose_reduction<Native<std::uint16_t>>(reduction, make);
+    case Scalar::u32:
+      return choose_reduction<Native<std::uint32_t>>(reduction, make);
+    default:
+      return choose_reduction<Native<std::uint64_t>>(reduction, make);
   }
-  return nullptr;
 }
 
 }  // namespace
 
 Reducer find_reducer(Scalar scalar, Reduction reduction) {
-  switch (scalar) {
-    case Scalar::f16:
-      return reducer_for<Float16>(reduction);
-    case Scalar::bf16:
-      return reducer_for<BFloat16>(reduction);
-    case Scalar::f32:
-      return reducer_for<Native<float>>(reduction);
-    case Scalar::f64:
-      return reducer_for<Native<double>>(reduction);
-    case Scalar::i8:
-      return reducer_for<Native<std::int8_t>>(reduction);
-    case Scalar::i16:
-      return reducer_for<Native<std::int16_t>>(reduction);
-    case Scalar::i32:
-      return reducer_for<Native<std::int32_t>>(reduction);
-    case Scalar::i64:
-      return reducer_for<Native<std::int64_t>>(reduction);
-    case Scalar::u8:
-      return reducer_for<Native<std::uint8_t>>(reduction);
-    case Scalar::u16:
-      return reducer_for<Native<std::uint16_t>>(reduction);
-    case Scalar::u32:
-      return reducer_for<Native<std::uint32_t>>(reduction);
-    case Scalar::u64:
-      return reducer_for<Native<std::uint64_t>>(reduction);
-  }
-  return nullptr;
+  return choose(scalar, reduction,
+                []<class Format, Reduction R>() -> Reducer { return reduce<Format, R>; });
 }

@@ -20,18 +20,6 @@ Addresses<const std::byte> staged_inputs(const CollectiveContext& context, std::
   return inputs;
 }
 
-/// `inputs` are used up.
-void reduce_into(const Operand& out, std::span<const std::byte*> inputs, Reducer reducer) {
-  if (out.plain()) return reducer({&out.data, 1}, inputs, out.nbytes);
-  std::array<std::byte, kBounceBytes> bounce;  // NOLINT(*-member-init)
-  for (std::size_t at = 0; at < out.nbytes; at += kBounceBytes) {
-    const Operand slice = out.slice(at, kBounceBytes);
-    reducer(std::array{bounce.data()}, inputs, slice.nbytes);
-    slice.write(bounce.data());
-    for (const std::byte*& input : inputs) input += slice.nbytes;
-  }
-}
-
 /// Each rank reduces its share of all operands, and writes the result into all, or into the root's.
 void reduce_directly(CollectiveContext& context, Addresses<std::byte>& operands, std::size_t nbytes,
                      Reducer reducer, std::optional<int> root) {
@@ -74,6 +62,17 @@ void reduce_in_two_rounds(CollectiveContext& context, const Operand& slice, Redu
 }
 
 }  // namespace
+
+void reduce_into(const Operand& out, std::span<const std::byte*> inputs, Reducer reducer) {
+  if (out.plain()) return reducer({&out.data, 1}, inputs, out.nbytes);
+  std::array<std::byte, kBounceBytes> bounce;  // NOLINT(*-member-init)
+  for (std::size_t at = 0; at < out.nbytes; at += kBounceBytes) {
+    const Operand slice = out.slice(at, kBounceBytes);
+    reducer(std::array{bounce.data()}, inputs, slice.nbytes);
+    slice.write(bounce.data());
+    for (const std::byte*& input : inputs) input += slice.nbytes;
+  }
+}
 
 void all_reduce(const Invocation& invocation, const Operand& tensor, Reducer reducer) {
   if (invocation.group.size() == 1) return;

@@ -14,7 +14,7 @@ using Seconds = std::chrono::duration<double>;
 /// which may release a tensor.
 class Caller {
  public:
-  explicit Caller(Seconds timeout) noexcept : timeout_(timeout) {}
+  explicit Caller(Seconds timeout) noexcept : timeout_(timeout), allowed_(timeout) {}
   Caller(const Caller&) = delete;
   Caller& operator=(const Caller&) = delete;
   virtual ~Caller() = default;
@@ -26,7 +26,7 @@ class Caller {
   [[nodiscard]] Seconds time_left() noexcept {
     const Clock::time_point now = Clock::now();
     if (start_ == Clock::time_point()) start_ = now;
-    return timeout_ - (now - start_);
+    return allowed_ - (now - start_);
   }
 
   /// The rest of the call may take a while: let the caller's other threads run.
@@ -44,9 +44,28 @@ class Caller {
     return where.empty() ? where : " at " + where;
   }
 
+ protected:
+  /// Changes the time for waits, but not the timeout that errors name.
+  void allow(Seconds in_all) noexcept { allowed_ = in_all; }
+
  private:
   Seconds timeout_;
+  Seconds allowed_;
   Clock::time_point start_{};
+};
+
+/// Waits on behalf of `caller`, but for another length of time.
+class Deputy : public Caller {
+ public:
+  Deputy(Caller& caller, Seconds allowed) noexcept : Caller(caller.timeout()), caller_(caller) {
+    allow(allowed);
+  }
+
+  void will_block() noexcept override { caller_.will_block(); }
+  void check_interrupt() override { caller_.check_interrupt(); }
+
+ private:
+  Caller& caller_;
 };
 
 }  // namespace symmem

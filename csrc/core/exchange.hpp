@@ -1,6 +1,7 @@
 // The only way in which the core talks to other ranks.
 #pragma once
 
+#include <algorithm>
 #include <span>
 #include <vector>
 
@@ -14,6 +15,15 @@ using Records = std::span<const Bytes>;
 
 /// A record, as the pieces to be joined.
 using Parts = std::span<const Bytes>;
+
+/// Drops the first `count` bytes of the parts.
+inline void skip(std::span<Bytes> parts, std::size_t count) noexcept {
+  for (Bytes& part : parts) {
+    const std::size_t dropped = std::min(count, part.size());
+    part = part.subspan(dropped);
+    count -= dropped;
+  }
+}
 
 /// All-gathers records within a group. A Group lets one thread at a time run rounds.
 class Exchange {

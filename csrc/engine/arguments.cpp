@@ -55,15 +55,14 @@ std::string list_text(std::span<const Number> numbers) {
 
 std::string_view name_of(Operation::Kind kind) { return form_of(kind).name; }
 
-CheckedArguments::CheckedArguments(const Operation& operation, Group& group,
-                                   const Transport& transport, Caller& caller)
+CheckedArguments::CheckedArguments(const Operation& operation, Group& group, Caller& caller)
     : operation_(operation),
       rank_(static_cast<std::size_t>(group.rank())),
       ranks_(static_cast<std::size_t>(group.size())),
       signature_{.name = name_of(operation.kind)} {
   describe();
   try {
-    check(transport);
+    check();
   } catch (const Error& error) {
     Collective(group, signature_, caller).refuse(error);
   }
@@ -111,7 +110,7 @@ void CheckedArguments::describe_list(std::span<const Tensor> list) {
   signature_ = {.name = name_};
 }
 
-void CheckedArguments::check(const Transport& transport) {
+void CheckedArguments::check() {
   if (operation_.problem) throw Error(*operation_.problem);
   const Form& form = form_of(operation_.kind);
   if (form.rooted &&
@@ -135,7 +134,13 @@ void CheckedArguments::check(const Transport& transport) {
   if (operation_.factor && type_->kind != floating && type_->kind != bfloat) {
     invalid("op \"premul_sum\" cannot reduce ", type_->name);
   }
-  transport.check(combiner_.emplace(*type_, operation_.reduction));
+  // The number of ranks must fit the dtype, in which an integer average is divided.
+  if (operation_.reduction == collectives::Reduction::avg && type_->itemsize <= 2 &&
+      (type_->kind == signed_integer || type_->kind == unsigned_integer) &&
+      ranks_ >= std::size_t{1} << ((8 * type_->itemsize) - 1)) {
+    invalid("op \"avg\" cannot reduce ", type_->name, " over ", ranks_, " ranks");
+  }
+  combiner_.emplace(*type_, operation_.reduction);
 }
 
 void CheckedArguments::check_counts() const {

@@ -9,8 +9,7 @@ class CheckedArguments {
  public:
   /// If the arguments are wrong, this takes the rank's place in the collective, and all ranks
   /// throw.
-  CheckedArguments(const Operation& operation, Group& group, const Transport& transport,
-                   Caller& caller);
+  CheckedArguments(const Operation& operation, Group& group, Caller& caller);
   CheckedArguments(const CheckedArguments&) = delete;
   CheckedArguments& operator=(const CheckedArguments&) = delete;
   ~CheckedArguments() = default;
@@ -24,7 +23,7 @@ class CheckedArguments {
  private:
   void describe();
   void describe_list(std::span<const Tensor> list);
-  void check(const Transport& transport);
+  void check();
   void check_counts() const;
   void check_sizes() const;
   void check_splits(std::string_view side, const Tensor& tensor,

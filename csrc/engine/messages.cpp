@@ -9,25 +9,27 @@ namespace {
 
 constexpr Seconds kCheckDeadlinesEvery{50e-3};
 
-/// Waits on behalf of `caller`, until a message's own deadline.
-class MessageCaller final : public Caller {
- public:
-  MessageCaller(const Message& message, Caller& caller) noexcept
-      : Caller(message.time_left(Clock::now())), caller_(caller) {}
-
-  void will_block() noexcept override { caller_.will_block(); }
-  void check_interrupt() override { caller_.check_interrupt(); }
-
- private:
-  Caller& caller_;
-};
-
 }  // namespace
 
 std::string Message::name() const {
   const std::string whom = peer == p2p::kAnyRank ? "any rank" : cat("rank ", peer);
   return cat(sending ? "send(" : "recv(", buffer.size(), " bytes, ", sending ? "to " : "from ",
              whom, ", tag ", tag, ")");
+}
+
+Messages::Messages(std::unique_ptr<p2p::Fabric> fabric)
+    : rank_(fabric->rank),
+      size_(fabric->size),
+      engine_(std::make_shared<p2p::Engine>(std::move(fabric))) {}
+
+Messages::~Messages() {
+  if (engine_ && !engine_->inherited())
+    close(Error(ErrorKind::invalid_argument, "the group has been destroyed"));
+}
+
+std::shared_ptr<p2p::Engine> Messages::open() {
+  const std::scoped_lock lock(mutex_);
+  return engine_;
 }
 
 void Messages::check(const Message& message) const {
@@ -49,6 +51,8 @@ void Messages::post(const std::shared_ptr<Message>& message) {
   message->buffer = {operand.data, operand.nbytes};
 
   std::unique_lock lock(mutex_);
+  if (closed_) throw Error(*closed_);
+  const std::shared_ptr<p2p::Engine> engine = engine_;
   if (!has_thread_) has_thread_ = start_thread([self = shared_from_this()] { self->run_thread(); });
   if (!has_thread_) {
     throw Error(ErrorKind::out_of_memory,
@@ -58,18 +62,41 @@ void Messages::post(const std::shared_ptr<Message>& message) {
   pending_.emplace(message->id, message);
   lock.unlock();
   try {
-    start(message->id, *message);
+    if (message->sending) {
+      engine->send(message->id, message->peer, message->tag, message->buffer);
+    } else {
+      engine->receive(message->id, message->peer, message->tag, message->buffer);
+    }
   } catch (const Error&) {
     lock.lock();
     pending_.erase(message->id);
     throw;
+  }
+  collect(*engine);
+}
+
+bool Messages::advance(Message& message, Caller& caller) {
+  const std::shared_ptr<p2p::Engine> engine = open();
+  if (!engine) return message.sleep_until_ended(caller);
+  const bool in_time = engine->wait(message.id, caller);
+  collect(*engine);
+  // Other messages can keep `wait` from ever sleeping, and so from seeing the deadline or Ctrl-C.
+  if (!in_time || message.ended()) return in_time;
+  caller.check_interrupt();
+  return caller.time_left() > Seconds::zero();
+}
+
+void Messages::withdraw(Id id, const Error& why) {
+  if (const std::shared_ptr<p2p::Engine> engine = open()) {
+    engine->withdraw(id, why);
+    collect(*engine);
   }
 }
 
 void Messages::finish(Request& request, Caller& caller) {
   auto& message = static_cast<Message&>(request);
   message.start_clock();
-  MessageCaller until_deadline(message, caller);
+  Deputy until_deadline(caller, message.time_left(Clock::now()));
   try {
     while (!message.ended() && advance(message, until_deadline)) {
     }
@@ -90,29 +117,36 @@ void Messages::withdraw_late(const Message& message) {
                              message.timeout().count(), " s"));
 }
 
-void Messages::complete(Id id, int peer, const std::optional<Error>& error) {
-  std::unique_lock lock(mutex_);
-  auto node = pending_.extract(id);
-  lock.unlock();
-  if (!node) return;
-  Message& message = *node.mapped();
-  std::optional<Error> failure;
-  if (error) {
-    failure.emplace(error->kind(), message.name(), " failed on rank ", rank_, ": ", error->what());
-  } else if (message.copy && !message.sending) {
-    message.tensors().front().operand().write(message.copy->data());
+void Messages::collect(p2p::Engine& engine) {
+  while (const std::optional<p2p::Engine::Completion> done = engine.take_completion()) {
+    std::unique_lock lock(mutex_);
+    std::shared_ptr<Message> message = std::move(pending_.extract(done->request).mapped());
+    lock.unlock();
+    std::optional<Error> failure;
+    if (const std::optional<Error>& error = done->error) {
+      failure.emplace(error->kind(), message->name(), " failed on rank ", rank_, ": ",
+                      error->what());
+    } else if (message->copy && !message->sending) {
+      message->tensors().front().operand().write(message->copy->data());
+    }
+    message->copy.reset();
+    Request::end(std::move(message), std::move(failure), done->peer);
   }
-  message.copy.reset();
-  Request::end(std::move(node.mapped()), std::move(failure), peer);
 }
 
-void Messages::fail_all(const Error& why) {
-  std::vector<Id> ids;
-  {
-    const std::scoped_lock lock(mutex_);
-    for (const auto& [id, message] : pending_) ids.push_back(id);
+void Messages::close(const Error& why) {
+  std::unique_lock lock(mutex_);
+  if (closed_) return;
+  closed_ = why;
+  const std::shared_ptr<p2p::Engine> engine = std::move(engine_);
+  lock.unlock();
+  engine->leave(why);
+  collect(*engine);
+  // Leaving has woken every thread that was in the engine, and each lets go of it at once.
+  for (Caller patience(Seconds(1));
+       engine.use_count() > 1 && patience.time_left() > Seconds::zero();) {
+    std::this_thread::sleep_for(std::chrono::microseconds(100));
   }
-  for (const Id id : ids) complete(id, -1, why);
 }
 
 bool Messages::has_wanted_send() const {
@@ -121,7 +155,7 @@ bool Messages::has_wanted_send() const {
   });
 }
 
-void Messages::linger(const Error& why) {
+void Messages::close_after_sends(const Error& why) {
   std::unique_lock lock(mutex_);
   if (!has_wanted_send()) {
     lock.unlock();
@@ -137,12 +171,12 @@ void Messages::linger(const Error& why) {
   for (const Id id : receives) withdraw(id, why);
 }
 
-void Messages::serve(Caller& caller) { std::this_thread::sleep_for(caller.timeout()); }
-
 void Messages::run_thread() {
   for (Id seen = 0;;) {
     Caller period(kCheckDeadlinesEvery);
-    serve(period);
+    if (const std::shared_ptr<p2p::Engine> engine = open()) {
+      while (period.time_left() > Seconds::zero() && engine->serve(period)) collect(*engine);
+    }
     std::vector<std::shared_ptr<Message>> late;
     {
       std::unique_lock lock(mutex_);

@@ -40,50 +40,38 @@ class Message final : public Request {
   std::atomic<Clock::time_point> awaited_{};  // Relaxed: it guards nothing.
 };
 
-/// The messages of one group. A subclass moves the bytes. A background thread, which lives while
-/// any are pending, lets it do so and enforces their deadlines. Thread-safe.
-class Messages : public Driver, public std::enable_shared_from_this<Messages> {
+/// The messages of one group. A background thread, which lives while any are pending, moves them
+/// along and enforces their deadlines. Thread-safe.
+class Messages final : public Driver, public std::enable_shared_from_this<Messages> {
  public:
-  using Id = p2p::Engine::RequestId;
-
-  Messages(int rank, int size) noexcept : rank_(rank), size_(size) {}
+  explicit Messages(std::unique_ptr<p2p::Fabric> fabric);
+  Messages(const Messages&) = delete;
+  Messages& operator=(const Messages&) = delete;
+  ~Messages() override;
 
   /// Throws, with nothing posted, if the message is not valid or the group takes no more.
   void post(const std::shared_ptr<Message>& message);
-  void finish(Request& request, Caller& caller) final;
-  void expect(Request& request) final { static_cast<Message&>(request).start_clock(); }
+  void finish(Request& request, Caller& caller) override;
+  void expect(Request& request) override { static_cast<Message&>(request).start_clock(); }
 
-  /// Ends a message, unless it has ended already.
-  void complete(Id id, int peer, const std::optional<Error>& error);
+  /// Fails every message, present and future, and tells the peers. The fabric has been destroyed
+  /// when it returns, unless another thread is slow to leave it.
+  void close(const Error& why);
 
-  /// Fails every message, present and future, and tells the peers.
-  virtual void close(const Error& why) = 0;
-
-  /// Closes, but if it can, only once the sends that a Work still refers to have ended.
-  virtual void close_after_sends(const Error& why) { close(why); }
-
- protected:
-  /// Sees to it that `complete` is called, perhaps at once.
-  virtual void start(Id id, const Message& message) = 0;
-
-  /// Returns when the message may have ended. False at the caller's timeout.
-  virtual bool advance(Message& message, Caller& caller) {
-    return message.sleep_until_ended(caller);
-  }
-
-  /// For the background thread: moves messages along until about the caller's timeout.
-  virtual void serve(Caller& caller);
-
-  /// Makes sure that the message's memory is not touched again, and completes it with `why`.
-  virtual void withdraw(Id id, const Error& why) = 0;
-
-  void fail_all(const Error& why);
-
-  /// For `close_after_sends`: withdraws the receives, and leaves the closing to the background
-  /// thread.
-  void linger(const Error& why);
+  /// Withdraws the receives, and closes once the sends that a Work still refers to have ended.
+  void close_after_sends(const Error& why);
 
  private:
+  using Id = p2p::Engine::RequestId;
+
+  /// Null once it is closed.
+  std::shared_ptr<p2p::Engine> open();
+  /// Ends the messages that the engine has completed.
+  void collect(p2p::Engine& engine);
+  /// Returns when the message may have ended. False at the caller's timeout.
+  bool advance(Message& message, Caller& caller);
+  /// Makes sure that the message's memory is not touched again, and ends it with `why`.
+  void withdraw(Id id, const Error& why);
   void check(const Message& message) const;
   void withdraw_late(const Message& message);
   void run_thread();
@@ -93,6 +81,8 @@ class Messages : public Driver, public std::enable_shared_from_this<Messages> {
   const int rank_;
   const int size_;
   std::mutex mutex_;  // Guards the rest.
+  std::shared_ptr<p2p::Engine> engine_;
+  std::optional<Error> closed_;
   std::unordered_map<Id, std::shared_ptr<Message>> pending_;
   Id last_id_ = 0;
   bool has_thread_ = false;

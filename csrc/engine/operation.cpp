@@ -26,7 +26,7 @@ class Execution {
  public:
   Execution(const Operation& operation, Group& group, Transport& transport, Caller& caller)
       : operation_(operation),
-        arguments_(operation, group, transport, caller),
+        arguments_(operation, group, caller),
         call_{group, arguments_.signature(), caller},
         transport_(transport),
         rank_(static_cast<std::size_t>(group.rank())),
@@ -189,7 +189,7 @@ class Execution {
 }  // namespace
 
 void check(const Operation& operation, Group& group, Caller& caller) {
-  const CheckedArguments checked(operation, group, OneHost(), caller);
+  const CheckedArguments checked(operation, group, caller);
 }
 
 void run(std::span<const Operation> operations, Group& group, Transport& transport,

@@ -36,12 +36,16 @@ std::optional<Scalar> scalar_of(const ElementType& type, Reduction reduction) {
   }
 }
 
+/// A sum of bools is their "or", so that each stays 0 or 1.
+Reduction arithmetic_of(const ElementType& type, Reduction reduction) {
+  const bool any = type.kind == ElementType::Kind::boolean && reduction == Reduction::sum;
+  return any ? Reduction::max : reduction;
+}
+
 collectives::Reducer reducer_of(const ElementType& type, Reduction reduction) {
   const std::optional<Scalar> scalar = scalar_of(type, reduction);
-  // A sum of bools is their "or", so that each stays 0 or 1.
-  const bool any = type.kind == ElementType::Kind::boolean && reduction == Reduction::sum;
   if (const collectives::Reducer found =
-          scalar ? collectives::find_reducer(*scalar, any ? Reduction::max : reduction) : nullptr) {
+          scalar ? collectives::find_reducer(*scalar, arithmetic_of(type, reduction)) : nullptr) {
     return found;
   }
   throw Error(ErrorKind::invalid_argument, "op \"", name_of(reduction), "\" cannot reduce ",
@@ -52,6 +56,11 @@ collectives::Reducer reducer_of(const ElementType& type, Reduction reduction) {
 
 Combiner::Combiner(const ElementType& of, Reduction wanted)
     : type(&of), reduction(wanted), reducer(reducer_of(of, wanted)) {}
+
+collectives::Folder Combiner::folder() const {
+  // NOLINTNEXTLINE(*-optional-access): the constructor has found it.
+  return collectives::find_folder(*scalar_of(*type, reduction), arithmetic_of(*type, reduction));
+}
 
 void scale(std::span<std::byte> data, const ElementType& type, const std::byte* factor) {
   const collectives::Reducer multiply = reducer_of(type, Reduction::prod);

@@ -22,6 +22,8 @@ struct Combiner {
   /// Throws `invalid_argument` if the dtype has no such reduction.
   Combiner(const ElementType& of, collectives::Reduction wanted);
 
+  [[nodiscard]] collectives::Folder folder() const;
+
   const ElementType* type;
   collectives::Reduction reduction;
   collectives::Reducer reducer;

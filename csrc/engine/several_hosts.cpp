@@ -1,156 +1,255 @@
 #include "engine/several_hosts.hpp"
 
-#include <numeric>
+#include "engine/relay.hpp"
 
 namespace symmem::engine {
 namespace {
 
-constexpr std::size_t kBufferBytes = std::size_t{4} << 20U;
+using net::Mesh;
 
-/// One call: the round in which the ranks agree on it, and then its steps over the network.
-class Agreed {
- public:
-  Agreed(const Invocation& call, Network& network)
-      : call_(call), network_(network), collective_(call.group, call.signature, call.caller) {}
+/// A round gives every rank every record. Data travels in it while all that stays within this.
+constexpr std::size_t kInlineBytes = std::size_t{64} << 10U;
 
-  [[nodiscard]] Collective& collective() noexcept { return collective_; }
-  [[nodiscard]] std::size_t rank() const noexcept {
-    return static_cast<std::size_t>(call_.group.rank());
-  }
-  [[nodiscard]] std::size_t size() const noexcept {
-    return static_cast<std::size_t>(call_.group.size());
-  }
+/// One call on this rank.
+struct Call {
+  explicit Call(const Invocation& invocation)
+      : collective(invocation.group, invocation.signature, invocation.caller),
+        network(network_of(collective)),
+        rank(static_cast<std::size_t>(invocation.group.rank())),
+        ranks(static_cast<std::size_t>(invocation.group.size())) {}
 
-  /// Allocates, and then runs a round, so that a rank without the memory makes all raise.
-  std::shared_ptr<std::byte> agree_with_buffer(std::size_t nbytes) {
-    auto buffer = collective_.attempt([&] { return network_.allocate(nbytes); });
-    collective_.round();
-    return buffer;
+  /// A round whose record is the whole of `data`.
+  Records gather(const Joined& data) {
+    std::vector<std::byte> buffer(data.nbytes());
+    return collective.round(data.read(0, data.nbytes(), buffer.data()));
   }
 
-  /// Calls `step(at, width, buffer)` for each strip of `rows` pieces, the longest of which has
-  /// `longest` bytes. The buffer has `width` bytes for each row.
+  /// Reduces every rank's record, from `at`, into `out`.
+  static void reduce_records(const Operand& out, Records records, std::size_t at,
+                             const Combiner& combiner) {
+    std::vector<const std::byte*> inputs;
+    for (const Bytes record : records) inputs.push_back(record.data() + at);
+    collectives::reduce_into(out, inputs, combiner.reducer);
+  }
+
+  /// Allocates, and then runs the round, so that a rank without the memory makes all raise.
   template <class Step>
-  void in_strips(std::size_t longest, std::size_t rows, const Step& step) {
-    const std::size_t most = std::max<std::size_t>(kBufferBytes / rows / 64 * 64, 64);
-    const auto buffer = agree_with_buffer(rows * std::min(longest, most));
-    for (std::size_t at = 0; at < longest; at += most) {
-      const std::size_t width = std::min(most, longest - at);
-      collective_.or_poison([&] { step(at, width, Network::Buffer(buffer.get(), rows * width)); });
-    }
+  void with_relay(std::size_t nbytes, const Step& step) {
+    Relay relay = collective.attempt([&] { return Relay(collective, nbytes); });
+    collective.round();
+    collective.or_poison([&] { step(relay); });
   }
 
- private:
-  const Invocation& call_;
-  Network& network_;
-  Collective collective_;
+  /// Reduces `input`, of which rank r gets the bytes from `start(r)` to `start(r + 1)` in `out`.
+  template <class Start>
+  void reduce_and_deal(const Joined& input, const Operand& out, const Start& start,
+                       const Combiner& combiner);
+
+  Collective collective;
+  net::NetworkExchange& network;
+  const std::size_t rank;
+  const std::size_t ranks;
 };
 
-/// Fills `row` from the slice, and with zeros where that is short.
-void read_padded(const Operand& slice, std::span<std::byte> row) {
-  slice.read(row.data());
-  std::ranges::fill(row.subspan(slice.nbytes), std::byte{0});
+// The chain is emptied after each block, since a rank cannot take its part while it is feeding the
+// chain. A block is long enough to make up for filling the chain again.
+template <class Start>
+void Call::reduce_and_deal(const Joined& input, const Operand& out, const Start& start,
+                           const Combiner& combiner) {
+  const std::size_t block =
+      std::min(input.nbytes(), std::min<std::size_t>(network.hosts(), 32) << 21U);
+  const PrivateCopy buffer = collective.attempt([&] { return PrivateCopy(block); });
+  with_relay(block, [&](Relay& relay) {
+    std::vector<Mesh::Send> sends;
+    for (std::size_t at = 0; at < input.nbytes(); at += block) {
+      const Operand result = buffer.operand().slice(0, input.nbytes() - at);
+      const auto part_of = [&](std::size_t whose) {
+        const std::size_t from = std::clamp(start(whose), at, at + result.nbytes) - at;
+        const std::size_t to = std::clamp(start(whose + 1), at, at + result.nbytes) - at;
+        return std::span(result.data + from, to - from);
+      };
+      relay.reduce(input, at, result, combiner.folder());
+      std::span own = part_of(rank);
+      const Operand place = out.slice(std::max(at, start(rank)) - start(rank), own.size());
+      if (collective.group().rank() == relay.end_of_chain()) {
+        sends.clear();
+        for (std::size_t peer = 0; peer < ranks; ++peer) {
+          if (peer != rank && !part_of(peer).empty())
+            sends.push_back({static_cast<int>(peer), part_of(peer)});
+        }
+        network.transfer(sends, {}, collective.caller());
+      } else if (!own.empty()) {
+        if (place.plain()) own = {place.data, place.nbytes};
+        network.transfer({}, std::array{Mesh::Receive{relay.end_of_chain(), own}},
+                         collective.caller());
+      }
+      place.write(own.data());
+    }
+  });
 }
 
 }  // namespace
 
-void SeveralHosts::check(const Combiner& combiner) const {
-  using enum ElementType::Kind;
-  const ElementType& type = *combiner.type;
-  const bool integer = type.kind == signed_integer || type.kind == unsigned_integer;
-  if ((integer && combiner.reduction == collectives::Reduction::avg) ||
-      (type.kind == unsigned_integer && type.itemsize > 1) ||
-      (type.kind == complex && type.itemsize < 8)) {
-    throw Error(ErrorKind::invalid_argument, name_of(combiner.reduction), " is not available for ",
-                type.name, " in a group on several hosts");
-  }
-}
-
-void SeveralHosts::all_reduce(const Invocation& call, const Operand& tensor,
+void SeveralHosts::all_reduce(const Invocation& invocation, const Operand& tensor,
                               const Combiner& combiner) {
-  const bool wanted = call.signature.root.value_or(call.group.rank()) == call.group.rank();
-  Agreed(call, *network_)
-      .in_strips(tensor.nbytes, 1, [&](auto at, auto width, Network::Buffer buffer) {
-        tensor.slice(at, width).read(buffer.data());
-        network_->all_reduce(buffer, combiner, call.caller);
-        if (wanted) tensor.slice(at, width).write(buffer.data());
-      });
+  Call call(invocation);
+  const Joined input(tensor);
+  const std::optional<int> root = invocation.signature.root;
+  if (tensor.nbytes * call.ranks <= kInlineBytes) {
+    const Records records = call.gather(input);
+    if (!root || root == invocation.group.rank())
+      Call::reduce_records(tensor, records, 0, combiner);
+  } else if (root) {
+    const auto start = [&](std::size_t rank) {
+      return static_cast<int>(rank) <= *root ? 0 : tensor.nbytes;
+    };
+    call.reduce_and_deal(input, tensor, start, combiner);
+  } else {
+    call.with_relay(tensor.nbytes, [&](Relay& relay) {
+      relay.reduce(input, 0, tensor, combiner.folder());
+      relay.broadcast(tensor, relay.end_of_chain());
+    });
+  }
 }
 
-void SeveralHosts::reduce_scatter(const Invocation& call, const Operand& out, const Pieces& inputs,
-                                  const Combiner& combiner) {
-  Agreed agreed(call, *network_);
-  agreed.in_strips(inputs.longest(), agreed.size(), [&](auto at, auto width, Network::Buffer rows) {
-    for (std::size_t rank = 0; rank < agreed.size(); ++rank) {
-      read_padded(inputs[rank].slice(at, width), rows.subspan(rank * width, width));
-    }
-    network_->all_reduce(rows, combiner, call.caller);
-    out.slice(at, width).write(&rows[agreed.rank() * width]);
-  });
+void SeveralHosts::reduce_scatter(const Invocation& invocation, const Operand& out,
+                                  const Pieces& inputs, const Combiner& combiner) {
+  Call call(invocation);
+  const Joined input(inputs, call.ranks);
+  if (input.nbytes() * call.ranks <= kInlineBytes)
+    return Call::reduce_records(out, call.gather(input), input.start(call.rank), combiner);
+  call.reduce_and_deal(input, out, [&](std::size_t rank) { return input.start(rank); }, combiner);
 }
 
-void SeveralHosts::broadcast(const Invocation& call, const Operand& tensor, std::size_t root) {
-  Agreed agreed(call, *network_);
-  agreed.in_strips(tensor.nbytes, 1, [&](auto at, auto width, Network::Buffer buffer) {
-    if (agreed.rank() == root) tensor.slice(at, width).read(buffer.data());
-    network_->broadcast(buffer, root, call.caller);
-    if (agreed.rank() != root) tensor.slice(at, width).write(buffer.data());
-  });
+void SeveralHosts::broadcast(const Invocation& invocation, const Operand& tensor,
+                             std::size_t root) {
+  Call call(invocation);
+  if (tensor.nbytes * (call.network.hosts() - 1) > kInlineBytes) {
+    return call.with_relay(tensor.nbytes,
+                           [&](Relay& relay) { relay.broadcast(tensor, static_cast<int>(root)); });
+  }
+  const Records records = call.gather(Joined(call.rank == root ? tensor : Operand{}));
+  if (call.rank != root) tensor.write(records[root].data());
 }
 
-void SeveralHosts::all_gather(const Invocation& call, const Pieces& outputs,
+// A round is an all-gather that crosses to each host once, so this is only rounds.
+void SeveralHosts::all_gather(const Invocation& invocation, const Pieces& outputs,
                               const Operand& tensor) {
-  Agreed agreed(call, *network_);
-  agreed.in_strips(
-      outputs.longest(), agreed.size(), [&](auto at, auto width, Network::Buffer rows) {
-        read_padded(tensor.slice(at, width), rows.subspan(agreed.rank() * width, width));
-        network_->all_gather(rows, call.caller);
-        for (std::size_t rank = 0; rank < agreed.size(); ++rank)
-          outputs[rank].slice(at, width).write(&rows[rank * width]);
-      });
+  Call call(invocation);
+  // All records together should fit the leader's cell, unless that would make them tiny.
+  const std::size_t fitting = collectives::CollectiveContext::kChunkBytes / call.ranks / 64 * 64;
+  const std::size_t width = std::max<std::size_t>(fitting, 4096) - 64;
+  const std::size_t longest = outputs.longest();
+  const Joined input(tensor);
+  const PrivateCopy packed =
+      call.collective.attempt([&] { return PrivateCopy(tensor.plain() ? 0 : width); });
+  std::size_t at = 0;
+  do {
+    const Records records =
+        call.collective.round(input.read(at, tensor.slice(at, width).nbytes, packed.data()));
+    for (std::size_t rank = 0; rank < call.ranks; ++rank)
+      outputs[rank].slice(at, width).write(records[rank].data());
+    at += width;
+  } while (at < longest);
 }
 
-// A round's records go to every rank, so the sizes, of which each rank has one for every other, go
-// through the network instead. A second round then says whether all found them right.
-void SeveralHosts::alltoallv(const Invocation& call, const Pieces& outputs, const Pieces& inputs) {
-  Agreed agreed(call, *network_);
-  const std::size_t ranks = agreed.size();
-  std::vector<std::size_t> sent(ranks);
-  std::vector<std::size_t> wanted(ranks);
-  for (std::size_t rank = 0; rank < ranks; ++rank) {
-    sent[rank] = inputs[rank].nbytes;
-    wanted[rank] = outputs[rank].nbytes;
-  }
-  const std::size_t sizes = ranks * sizeof(std::size_t);
-  const std::size_t all_sent = std::reduce(sent.begin(), sent.end());
-  const std::size_t all_wanted = std::reduce(wanted.begin(), wanted.end());
-  // Two allocations, because malloc gives a block of 32 MiB or more new pages every time.
-  const auto received = agreed.collective().attempt([&] { return network_->allocate(all_wanted); });
-  const auto buffer = agreed.agree_with_buffer((2 * sizes) + all_sent);
+namespace {
 
-  agreed.collective().or_poison([&] {
-    const std::vector<std::size_t> one_each(ranks, sizeof(std::size_t));
-    std::memcpy(buffer.get() + sizes, sent.data(), sizes);
-    network_->all_to_all({buffer.get(), sizes}, {buffer.get() + sizes, sizes}, one_each, one_each,
-                         call.caller);
-  });
-  std::vector<std::size_t> incoming(ranks);
-  std::memcpy(incoming.data(), buffer.get(), sizes);
-  if (const auto [theirs, ours] = std::ranges::mismatch(incoming, wanted); ours != wanted.end()) {
-    const auto sender = static_cast<std::size_t>(ours - wanted.begin());
-    agreed.collective().refuse(Error(
-        ErrorKind::asymmetry, collectives::mismatch_text(sender, *theirs, agreed.rank(), *ours)));
-  }
-  agreed.collective().round();
+/// Each piece's sender adds this to its record's checksum, and its receiver subtracts it. So the
+/// checksums add up to 0 if all agree on the sizes, and a record does not grow with the ranks.
+std::uint64_t checksum_of(std::size_t sender, std::size_t receiver, std::size_t nbytes) {
+  return mix(mix(mix(mix(1, sender), receiver), nbytes), 0);
+}
 
-  const Network::Buffer input(buffer.get() + (2 * sizes), all_sent);
-  const Network::Buffer out(received.get(), all_wanted);
-  for (std::size_t rank = 0, at = 0; rank < ranks; at += sent[rank++])
-    inputs[rank].read(input.data() + at);
-  agreed.collective().or_poison(
-      [&] { network_->all_to_all(out, input, wanted, sent, call.caller); });
-  for (std::size_t rank = 0, at = 0; rank < ranks; at += wanted[rank++])
-    outputs[rank].write(out.data() + at);
+[[noreturn]] void explain_sizes(Call& call, const Pieces& outputs, const Pieces& inputs) {
+  std::vector<std::uint64_t> sizes;
+  for (std::size_t peer = 0; peer < call.ranks; ++peer)
+    sizes.insert(sizes.end(), {inputs[peer].nbytes, outputs[peer].nbytes});
+  const Records records = call.collective.round(std::as_bytes(std::span(sizes)));
+  const auto size_from = [&](std::size_t rank, std::size_t index) {
+    return peek<std::uint64_t>(records[rank].subspan(index * sizeof(std::uint64_t)));
+  };
+  for (std::size_t pair = 0;; ++pair) {
+    const std::size_t sender = pair / call.ranks;
+    const std::size_t receiver = pair % call.ranks;
+    const std::size_t sent = size_from(sender, 2 * receiver);
+    if (const std::size_t expected = size_from(receiver, (2 * sender) + 1); sent != expected)
+      collectives::sizes_differ(call.collective, {sender, sent, receiver, expected}, outputs,
+                                inputs);
+  }
+}
+
+/// Where each piece starts, and then the pieces. Empty if that is too much for a round.
+std::vector<std::byte> inlined(const Pieces& inputs, std::size_t ranks) {
+  const Joined all(inputs, ranks);
+  const std::size_t front = ranks * sizeof(std::uint32_t);
+  std::vector<std::byte> record;
+  if ((front + all.nbytes()) * ranks > kInlineBytes) return record;
+  for (std::size_t peer = 0; peer < ranks; ++peer)
+    append(record, bytes_of(static_cast<std::uint32_t>(front + all.start(peer))));
+  record.resize(front + all.nbytes());
+  for (std::size_t peer = 0; peer < ranks; ++peer)
+    inputs[peer].read(record.data() + front + all.start(peer));
+  return record;
+}
+
+/// The memory that travels for each piece: the piece itself if it is plain, and otherwise a buffer.
+class Wire {
+ public:
+  Wire(const Pieces& pieces, std::size_t ranks) : pieces_(pieces), buffers_(ranks) {
+    for (std::size_t rank = 0; rank < ranks; ++rank) {
+      if (!pieces[rank].plain()) buffers_[rank].emplace(pieces[rank].nbytes);
+    }
+  }
+
+  [[nodiscard]] std::span<std::byte> operator[](std::size_t rank) const {
+    const std::optional<PrivateCopy>& buffer = buffers_[rank];
+    return {buffer ? buffer->data() : pieces_[rank].data, pieces_[rank].nbytes};
+  }
+
+ private:
+  const Pieces& pieces_;
+  std::vector<std::optional<PrivateCopy>> buffers_;
+};
+
+}  // namespace
+
+// A rank with little to send puts it in the round. All else goes straight to its receiver.
+void SeveralHosts::alltoallv(const Invocation& invocation, const Pieces& outputs,
+                             const Pieces& inputs) {
+  Call call(invocation);
+  const Wire sent = call.collective.attempt([&] { return Wire(inputs, call.ranks); });
+  const Wire received = call.collective.attempt([&] { return Wire(outputs, call.ranks); });
+  std::uint64_t checksum = 0;
+  for (std::size_t peer = 0; peer < call.ranks; ++peer) {
+    checksum += checksum_of(call.rank, peer, inputs[peer].nbytes) -
+                checksum_of(peer, call.rank, outputs[peer].nbytes);
+  }
+  const std::vector<std::byte> own = inlined(inputs, call.ranks);
+  const Records records = call.collective.round(bytes_of(checksum), own);
+  checksum = 0;
+  for (const Bytes record : records) checksum += peek<std::uint64_t>(record);
+  if (checksum != 0) explain_sizes(call, outputs, inputs);
+
+  std::vector<Mesh::Send> sends;
+  std::vector<Mesh::Receive> receives;
+  for (std::size_t step = 1; step < call.ranks; ++step) {
+    const std::size_t peer = (call.rank + step) % call.ranks;
+    if (own.empty() && inputs[peer].nbytes != 0) {
+      inputs[peer].read(sent[peer].data());
+      sends.push_back({static_cast<int>(peer), sent[peer]});
+    }
+    if (const Bytes theirs = records[peer].subspan(sizeof checksum); !theirs.empty()) {
+      const auto at = peek<std::uint32_t>(theirs.subspan(call.rank * sizeof(std::uint32_t)));
+      outputs[peer].write(theirs.data() + at);
+    } else if (outputs[peer].nbytes != 0) {
+      receives.push_back({static_cast<int>(peer), received[peer]});
+    }
+  }
+  call.collective.or_poison([&] { call.network.transfer(sends, receives, invocation.caller); });
+  for (const Mesh::Receive& each : receives)
+    outputs[static_cast<std::size_t>(each.peer)].write(each.room.data());
+  outputs[call.rank].copy_from(inputs[call.rank]);
 }
 
 }  // namespace symmem::engine

@@ -19,9 +19,6 @@ class Transport {
   Transport& operator=(const Transport&) = delete;
   virtual ~Transport() = default;
 
-  /// Throws `invalid_argument` if this transport lacks the reduction.
-  virtual void check(const Combiner& /*combiner*/) const {}
-
   virtual void all_reduce(const Invocation& call, const Operand& tensor,
                           const Combiner& combiner) = 0;
   virtual void reduce_scatter(const Invocation& call, const Operand& out, const Pieces& inputs,

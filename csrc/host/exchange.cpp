@@ -214,26 +214,27 @@ void SharedMemoryExchange::fail(Abort abort, const Caller* timed_out) const {
   for (std::size_t rank = 0; rank < peers_.size(); ++rank) {
     if (rank == rank_) continue;
     const Cell::Stamp stamp = cell(rank, round_).read();
-    if (stamp.round != round_) missing.push_back(static_cast<int>(rank));
+    if (stamp.round != round_) missing.push_back(first_rank_ + static_cast<int>(rank));
     // A rank that reported a failure and then exited is not the one to blame.
     const bool reported = stamp.abort.rank == rank && stamp.abort.reason > Reason::dead;
-    if (!reported && peers_[rank]->dead()) dead.push_back(static_cast<int>(rank));
+    if (!reported && peers_[rank]->dead()) dead.push_back(first_rank_ + static_cast<int>(rank));
   }
+  const int named = first_rank_ + abort.rank;
   switch (abort.reason) {
     case Reason::late:
       if (!timed_out)
-        throw Error(ErrorKind::peer_timeout, "a peer timed out waiting for rank ", abort.rank);
+        throw Error(ErrorKind::peer_timeout, "a peer timed out waiting for rank ", named);
       throw Error(ErrorKind::peer_timeout, ranks_text(missing), " did not join within ",
                   timed_out->timeout().count(), " s");
     case Reason::gave_up:
-      throw Error(ErrorKind::peer_timeout, "rank ", abort.rank, " timed out or was interrupted");
+      throw Error(ErrorKind::peer_timeout, "rank ", named, " timed out or was interrupted");
     case Reason::left:
-      throw Error(ErrorKind::peer_lost, "rank ", abort.rank, " has left the group");
+      throw Error(ErrorKind::peer_lost, "rank ", named, " has left the group");
     case Reason::lost_peer:
-      if (dead.empty()) throw Error(ErrorKind::peer_lost, "rank ", abort.rank, " has lost a peer");
+      if (dead.empty()) throw Error(ErrorKind::peer_lost, "rank ", named, " has lost a peer");
       throw Error(ErrorKind::peer_lost, ranks_text(dead), " exited or was killed");
     default:
-      throw Error(ErrorKind::peer_lost, "rank ", abort.rank, " exited or was killed");
+      throw Error(ErrorKind::peer_lost, "rank ", named, " exited or was killed");
   }
 }
 

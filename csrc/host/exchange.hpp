@@ -38,6 +38,9 @@ class SharedMemoryExchange final : public Exchange {
   void abandon(ErrorKind why) noexcept override;
   void check_peers() const override;
 
+  /// For one host of a larger group: errors call its ranks by their numbers there.
+  void number_ranks_from(int first) noexcept { first_rank_ = first; }
+
   /// Where this rank's next record goes, for a caller that would compute it in place.
   [[nodiscard]] std::span<std::byte, kRecordBytes> next_record() const noexcept;
 
@@ -70,6 +73,7 @@ class SharedMemoryExchange final : public Exchange {
   std::shared_ptr<const LocalRanks> local_ranks_;
   std::span<const std::shared_ptr<Peer>> peers_;  // Those of local_ranks_.
   std::size_t rank_;
+  int first_rank_ = 0;
   MappedRange mapped_;
   std::uint32_t round_ = 0;  // It may wrap: only equality is tested.
   std::array<std::uint32_t, 2> own_stamps_{};

@@ -1,6 +1,8 @@
 #include "p2p/engine.hpp"
 
-#include <bit>
+#include <thread>
+
+#include "host/os.hpp"
 
 namespace symmem::p2p {
 namespace {
@@ -13,14 +15,13 @@ constexpr std::chrono::milliseconds kTick{1};
 constexpr int kQuietTicksBeforeParking = 100;
 constexpr Seconds kInspectEvery{50e-3};
 
-std::size_t ring_bytes(std::size_t ranks) noexcept {
-  constexpr std::size_t kKiB = 1024;
-  return std::clamp(std::bit_floor(2048 * kKiB / ranks), 32 * kKiB, 256 * kKiB);
-}
+/// The most data in one packet. It is also the most that is moved for one peer before the others
+/// have their turn.
+constexpr std::size_t kLongestPayload = std::size_t{1} << 20U;
 
-/// The part of a rank's share that precedes its rings: its RankStatus, then their Cursors.
-std::size_t front_bytes(std::size_t ranks) noexcept {
-  return round_up((ranks + 1) * sizeof(Ring::Cursors), 4096);
+/// The bytes of a packet with this much payload.
+constexpr std::size_t footprint(std::size_t length) noexcept {
+  return sizeof(Packet) + round_up(length, sizeof(Packet));
 }
 
 Error too_long(int sender, int receiver, const Packet& message, std::size_t room) {
@@ -30,12 +31,6 @@ Error too_long(int sender, int receiver, const Packet& message, std::size_t room
 }
 
 }  // namespace
-
-struct Engine::RankStatus {
-  host::Doorbell doorbell;
-  // Sequentially consistent: whoever sees that the rank has gone also sees its last packets.
-  std::atomic<Presence> presence;
-};
 
 /// Marks a call from a user's thread. The background thread in `serve` does nothing meanwhile.
 class Engine::ForegroundCall {
@@ -55,33 +50,8 @@ class Engine::ForegroundCall {
   Engine& engine_;
 };
 
-std::size_t Engine::bytes_per_rank(std::size_t ranks) noexcept {
-  static_assert(sizeof(RankStatus) <= sizeof(Ring::Cursors));
-  return front_bytes(ranks) + (ranks * ring_bytes(ranks));
-}
-
-host::SharedFile Engine::create_file(std::size_t ranks) {
-  const std::size_t size = ranks * bytes_per_rank(ranks);
-  host::SharedFile file = host::SharedFile::create("symmem-messages", size);
-  if (host::overcommit_is_off()) file.commit(0, size);
-  return file;
-}
-
-Engine::Engine(std::vector<std::shared_ptr<host::Peer>> peers, const host::SharedFile& file)
-    : rank_(static_cast<int>(std::ranges::find(peers, nullptr) - peers.begin())),
-      mapped_(file, 0, peers.size() * bytes_per_rank(peers.size())) {
-  const std::size_t ranks = peers.size();
-  const auto share = [&](std::size_t of) { return mapped_.base() + (of * bytes_per_rank(ranks)); };
-  const auto ring = [&](std::size_t from, std::size_t to) {
-    return Ring(reinterpret_cast<Ring::Cursors*>(share(to))[1 + from],
-                {share(to) + front_bytes(ranks) + (from * ring_bytes(ranks)), ring_bytes(ranks)});
-  };
-  const auto self = static_cast<std::size_t>(rank_);
-  for (std::size_t other = 0; other < ranks; ++other) {
-    pairs_.push_back({std::move(peers[other]), reinterpret_cast<RankStatus*>(share(other)),
-                      ring(self, other), ring(other, self)});
-  }
-}
+Engine::Engine(std::unique_ptr<Fabric> fabric)
+    : fabric_(std::move(fabric)), rank_(fabric_->rank), pairs_(static_cast<std::size_t>(size())) {}
 
 void Engine::check_postable(int peer) const {
   if (left_) throw Error(*left_);
@@ -97,7 +67,9 @@ void Engine::send(RequestId request, int peer, std::int64_t tag, Bytes data) {
   check_postable(peer);
   sends_.emplace(request, Send{peer, tag, data});
   pair(peer).unannounced.push_back(request);
-  if (pair(peer).status->presence != Presence::present) notice_departures();
+  fabric_->poll();
+  if (fabric_->presence(peer, /*thorough=*/false) != Presence::present) notice_departures();
+  if (pair(peer).unmatched > fabric_->window / 2) read_from(peer);  // It may have sent credit.
   write_to(peer);
 }
 
@@ -107,44 +79,47 @@ void Engine::receive(RequestId request, int peer, std::int64_t tag, std::span<st
   check_postable(peer == kAnyRank ? rank_ : peer);
   Receive& receive = receives_.emplace(request, Receive{peer, tag, room}).first->second;
   if (const std::optional<Unexpected> unexpected = unexpected_.pop(tag, peer)) {
-    if (const auto to = match(request, unexpected->peer, unexpected->packet)) {
-      std::ranges::copy(unexpected->payload, to->data());
-    }
+    deliver(request, *unexpected);
   } else {
     receive.posted = posted_.push(tag, peer, request);
   }
   advance();
 }
 
-/// Pairs a receive with a message. For an eager one that fits, returns the place for its payload,
-/// which the caller must copy there before it unlocks the mutex.
-std::optional<std::span<std::byte>> Engine::match(RequestId request, int rank,
-                                                  const Packet& packet) {
+/// Pairs a receive with a message, and cuts its room to size. If that is too short, fails it
+/// instead.
+bool Engine::match(RequestId request, int rank, const Packet& packet) {
   Receive& receive = receives_.at(request);
+  Pair& sender = pair(rank);
   receive.peer = rank;
   const std::size_t room = receive.room.size();
   const bool fits = packet.nbytes <= room;
-  if (packet.kind == Kind::eager) {
-    pair(rank).in.matched().fetch_add(Ring::footprint(packet.length), std::memory_order_relaxed);
+  if (packet.kind == Kind::ready_to_send) {
+    sender.replies.push_back({.kind = fits ? Kind::clear_to_send : Kind::reject,
+                              .nbytes = room,
+                              .send = packet.send,
+                              .receive = request});
+  } else if ((sender.owed += footprint(packet.length)) >= fabric_->window / 4) {
+    sender.replies.push_back({.kind = Kind::credit, .nbytes = std::exchange(sender.owed, 0)});
+  }
+  if (fits) {
+    receive.room = receive.room.first(packet.nbytes);
   } else {
-    pair(rank).replies.push_back({.kind = fits ? Kind::clear_to_send : Kind::reject,
-                                  .nbytes = room,
-                                  .send = packet.send,
-                                  .receive = request});
-  }
-  if (!fits) {
     finish(request, too_long(rank, rank_, packet, room));
-    return std::nullopt;
   }
-  const std::span to = receive.room = receive.room.first(packet.nbytes);
-  if (packet.kind == Kind::ready_to_send) return std::nullopt;
+  return fits;
+}
+
+void Engine::deliver(RequestId request, const Unexpected& message) {
+  if (!match(request, message.peer, message.packet) || message.packet.kind != Kind::eager) return;
+  std::ranges::copy(message.payload, receives_.at(request).room.data());
   finish(request);
-  return to;
 }
 
 /// Does what can be done without waiting, and says whether there was anything.
 bool Engine::advance() {
   if (left_) return false;
+  fabric_->poll();
   bool moved = false;
   for (int rank = 0; rank < size(); ++rank) {
     moved = read_from(rank) || moved;
@@ -153,34 +128,62 @@ bool Engine::advance() {
   return moved;
 }
 
-/// Reads one ring's worth at most, so that a busy peer cannot starve the others.
 bool Engine::read_from(int rank) {
-  Pair& from = pair(rank);
-  std::size_t read = 0;
-  while (read < from.in.capacity() && !from.in.empty()) {
-    const Packet packet = from.in.front();
-    arrive(rank, packet);
-    from.in.pop(packet);
-    from.status->doorbell.ring();
-    read += Ring::footprint(packet.length);
+  Incoming& in = pair(rank).in;
+  std::size_t moved = 0;
+  // Reads the part of the packet that starts at `offset`, and says whether that is whole.
+  const auto read = [&](std::span<std::byte> part, std::size_t offset) {
+    while (in.read < offset + part.size()) {
+      const std::size_t count = fabric_->read(rank, part.subspan(in.read - offset));
+      if (count == 0) return false;
+      in.read += count;
+      moved += count;
+    }
+    return true;
+  };
+  while (moved < kLongestPayload) {
+    if (in.read < sizeof(Packet)) {
+      if (!read(std::as_writable_bytes(std::span(&in.packet, 1)), 0)) break;
+      begin_arrival(rank);
+    }
+    const std::size_t end = sizeof(Packet) + in.payload.size();
+    std::array<std::byte, sizeof(Packet)> padding;  // NOLINT(*-member-init)
+    if (!read(in.payload, sizeof(Packet)) ||
+        !read(std::span(padding).first(footprint(in.payload.size()) - end), end)) {
+      break;
+    }
+    end_arrival(rank);
+    in = {};
   }
-  return read != 0;
+  return moved != 0;
 }
 
-void Engine::arrive(int rank, const Packet& packet) {
+/// Once a packet's header has come: chooses the place for its payload.
+void Engine::begin_arrival(int rank) {
+  Incoming& in = pair(rank).in;
+  const Packet& packet = in.packet;
+  if (packet.kind == Kind::data) in.receive = packet.receive;
+  if (packet.kind == Kind::eager) in.receive = posted_.pop(packet.tag, rank);
+  if (in.receive && (packet.kind == Kind::data || match(*in.receive, rank, packet))) {
+    in.payload = receives_.at(*in.receive).room.first(packet.length);
+  } else {
+    in.buffer.resize(packet.length);
+    in.payload = in.buffer;
+  }
+}
+
+void Engine::end_arrival(int rank) {
   Pair& from = pair(rank);
+  const Packet& packet = from.in.packet;
+  if (from.in.receive) {
+    const auto receive = receives_.find(*from.in.receive);
+    if (receive == receives_.end()) return;  // It was too short, and the payload is dropped.
+    std::span<std::byte>& room = receive->second.room;
+    room = room.subspan(packet.length);
+    if (room.empty()) finish(receive->first);
+    return;
+  }
   switch (packet.kind) {
-    case Kind::eager:
-    case Kind::ready_to_send: {
-      if (const std::optional<RequestId> request = posted_.pop(packet.tag, rank)) {
-        if (const auto to = match(*request, rank, packet)) from.in.copy_payload(*to);
-      } else {
-        Unexpected message{rank, packet, std::vector<std::byte>(packet.length)};
-        from.in.copy_payload(message.payload);
-        unexpected_.push(packet.tag, rank, std::move(message));
-      }
-      return;
-    }
     case Kind::clear_to_send:
       sends_.at(packet.send).receive = packet.receive;
       from.cleared.push_back(packet.send);
@@ -188,58 +191,78 @@ void Engine::arrive(int rank, const Packet& packet) {
     case Kind::reject: {
       const Send& send = sends_.at(packet.send);
       const Packet announced{.tag = send.tag, .nbytes = send.unsent.size()};
-      finish(packet.send, too_long(rank_, rank, announced, packet.nbytes));
-      return;
+      return finish(packet.send, too_long(rank_, rank, announced, packet.nbytes));
     }
-    case Kind::data: {
-      std::span<std::byte>& room = receives_.at(packet.receive).room;
-      from.in.copy_payload(room.first(packet.length));
-      room = room.subspan(packet.length);
-      if (room.empty()) finish(packet.receive);
+    case Kind::credit:
+      from.unmatched -= packet.nbytes;
       return;
+    case Kind::farewell:
+      from.farewell = packet.presence;
+      return;
+    default: {
+      // An eager message's receive may have been posted while its payload was on the way.
+      Unexpected message{rank, packet, std::move(from.in.buffer)};
+      if (const std::optional<RequestId> request = posted_.pop(packet.tag, rank))
+        return deliver(*request, message);
+      unexpected_.push(packet.tag, rank, std::move(message));
     }
   }
 }
 
 bool Engine::write_to(int rank) {
+  static constexpr std::array<std::byte, sizeof(Packet)> kPadding{};
   Pair& to = pair(rank);
-  bool moved = false;
-  const auto wrote = [&] {
-    to.status->doorbell.ring();
-    moved = true;
-  };
-  for (; !to.replies.empty() && to.out.push(to.replies.front()); wrote()) to.replies.pop_front();
-  for (; !to.unannounced.empty() && announce(to, to.unannounced.front()); wrote()) {
-    to.unannounced.pop_front();
+  std::size_t moved = 0;
+  while (moved < kLongestPayload && (to.out || (to.out = next_packet(rank)))) {
+    Outgoing& out = *to.out;
+    const std::size_t whole = footprint(out.payload.size());
+    std::array parts{bytes_of(out.packet), out.payload,
+                     Bytes(kPadding).first(whole - sizeof(Packet) - out.payload.size())};
+    skip(parts, out.written);
+    const std::size_t count = fabric_->write(rank, parts);
+    if (count == 0) break;
+    moved += count;
+    if ((out.written += count) < whole) continue;
+    const Kind kind = out.packet.kind;
+    if (kind == Kind::eager || (kind == Kind::data && sends_.at(out.packet.send).unsent.empty()))
+      finish(out.packet.send);
+    to.out.reset();
   }
-  for (std::size_t written = 0; written < to.out.capacity() && !to.cleared.empty(); wrote()) {
-    Send& send = sends_.at(to.cleared.front());
-    const Bytes chunk = send.unsent.first(std::min(send.unsent.size(), to.out.longest_payload()));
-    if (!to.out.push({.kind = Kind::data, .receive = send.receive}, chunk)) break;
-    written += Ring::footprint(chunk.size());
-    send.unsent = send.unsent.subspan(chunk.size());
-    if (send.unsent.empty()) {
-      finish(to.cleared.front());
-      to.cleared.pop_front();
-    }
-  }
-  return moved;
+  return moved != 0;
 }
 
-bool Engine::announce(Pair& to, RequestId request) {
-  const Send& send = sends_.at(request);
-  Packet packet{
-      .kind = Kind::ready_to_send, .tag = send.tag, .nbytes = send.unsent.size(), .send = request};
-  const std::uint64_t sent_eagerly = to.sent_eagerly + Ring::footprint(packet.nbytes);
-  if (packet.nbytes > to.out.longest_payload() ||
-      sent_eagerly - to.out.matched().load(std::memory_order_relaxed) > to.out.capacity()) {
-    return to.out.push(packet);
+std::optional<Engine::Outgoing> Engine::next_packet(int rank) {
+  Pair& to = pair(rank);
+  const auto take_first = [](auto& queue) {
+    const auto first = queue.front();
+    queue.pop_front();
+    return first;
+  };
+  const auto carrying = [](Packet packet, Bytes payload) {
+    packet.length = static_cast<std::uint32_t>(payload.size());
+    return Outgoing{packet, payload};
+  };
+  if (!to.replies.empty()) return Outgoing{take_first(to.replies)};
+  if (!to.unannounced.empty()) {
+    const RequestId request = take_first(to.unannounced);
+    const Send& send = sends_.at(request);
+    Packet packet{.kind = Kind::ready_to_send,
+                  .tag = send.tag,
+                  .nbytes = send.unsent.size(),
+                  .send = request};
+    const std::size_t unmatched = to.unmatched + footprint(packet.nbytes);
+    if (packet.nbytes > fabric_->window / 4 || unmatched > fabric_->window) return Outgoing{packet};
+    to.unmatched = unmatched;
+    packet.kind = Kind::eager;
+    return carrying(packet, send.unsent);
   }
-  packet.kind = Kind::eager;
-  if (!to.out.push(packet, send.unsent)) return false;
-  to.sent_eagerly = sent_eagerly;
-  finish(request);
-  return true;
+  if (to.cleared.empty()) return std::nullopt;
+  const RequestId request = to.cleared.front();
+  Send& send = sends_.at(request);
+  const Bytes chunk = send.unsent.first(std::min(send.unsent.size(), kLongestPayload));
+  send.unsent = send.unsent.subspan(chunk.size());
+  if (send.unsent.empty()) to.cleared.pop_front();
+  return carrying({.kind = Kind::data, .send = request, .receive = send.receive}, chunk);
 }
 
 /// Says whether `done()`, which runs under the mutex, came true before the caller's timeout.
@@ -258,9 +281,9 @@ bool Engine::advance_until(Caller& caller, const Done& done) {
     notice_departures();
     inspected = Clock::now();
   };
-  while (pair(rank_).status->doorbell.wait(caller, progressed, inspect) && !finished &&
+  while (fabric_->wait(caller, std::cref(progressed), std::cref(inspect)) && !finished &&
          caller.time_left() > Seconds::zero()) {
-    // The doorbell checks for Ctrl-C and for deaths only before it sleeps. Under steady traffic it
+    // The fabric checks for Ctrl-C and for deaths only before it sleeps. Under steady traffic it
     // never sleeps, so that is done here too.
     caller.will_block();
     if (!inspected) inspected = Clock::now();
@@ -280,7 +303,7 @@ bool Engine::wait(RequestId request, Caller& caller) {
 bool Engine::serve(Caller& caller) {
   caller.will_block();
   const auto unneeded = [&] {
-    const auto replied = [](const Pair& other) { return other.replies.empty(); };
+    const auto replied = [](const Pair& other) { return !other.out && other.replies.empty(); };
     return foreground_calls_ != 0 || !completions_.empty() ||
            (sends_.empty() && receives_.empty() && std::ranges::all_of(pairs_, replied));
   };
@@ -307,13 +330,15 @@ bool Engine::serve(Caller& caller) {
 
 void Engine::notice_departures() {
   if (left_) return;
+  fabric_->poll();
   int gone = 0;
   for (int rank = 0; rank < size(); ++rank) {
     if (rank == rank_) continue;
-    const bool dead = pair(rank).peer->dead();
-    const Presence presence = pair(rank).status->presence;
-    if (!dead && presence == Presence::present) continue;
-    read_from(rank);  // What it sent before it went is still good.
+    Presence presence = fabric_->presence(rank, /*thorough=*/true);
+    if (presence == Presence::present) continue;
+    while (read_from(rank)) {  // What it sent before it went is still good.
+    }
+    presence = pair(rank).farewell.value_or(presence);
     Error why(ErrorKind::peer_lost, "rank ", rank, " exited or was killed");
     if (presence == Presence::left) {
       why = Error(ErrorKind::peer_lost, "rank ", rank, " has left the group");
@@ -341,6 +366,8 @@ void Engine::fail_all_with(int rank, const Error& why) {
   }
   for (const RequestId request : requests) finish(request, why);
   if (rank == kAnyRank) return;
+  pair(rank).in = {};
+  pair(rank).out.reset();
   pair(rank).replies.clear();
   pair(rank).unannounced.clear();
   pair(rank).cleared.clear();
@@ -369,9 +396,7 @@ void Engine::leave_locked(const Error& why) {
   left_ = why;
   for (int rank = kAnyRank; rank < size(); ++rank) fail_all_with(rank, why);
   unexpected_.clear();
-  const bool gave_up = why.kind() == ErrorKind::peer_timeout;
-  pair(rank_).status->presence = gave_up ? Presence::gave_up : Presence::left;
-  for (const Pair& other : pairs_) other.status->doorbell.ring();
+  fabric_->leave(why.kind() == ErrorKind::peer_timeout ? Presence::gave_up : Presence::left);
 }
 
 void Engine::finish(RequestId request, std::optional<Error> error) {

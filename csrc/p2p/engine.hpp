@@ -1,4 +1,4 @@
-// Tagged messages between the ranks of a group on one host.
+// Tagged messages between the ranks of a group.
 #pragma once
 
 #include <deque>
@@ -9,19 +9,17 @@
 #include <vector>
 
 #include "core/process.hpp"
-#include "host/doorbell.hpp"
-#include "host/peer.hpp"
+#include "p2p/fabric.hpp"
 #include "p2p/match_queue.hpp"
-#include "p2p/ring.hpp"
 
 namespace symmem::p2p {
 
-/// A shared file has a Ring for each ordered pair of ranks. A message takes one of two protocols:
+/// A message takes one of two protocols:
 ///
 ///  * Eager. A small message is sent at once. If no receive is posted for it, it waits in the
-///    receiver's queue of unexpected messages, up to one ring's worth from each sender.
+///    receiver's queue of unexpected messages, up to the fabric's window from each sender.
 ///  * Otherwise the sender says that it is ready to send. Once a receive matches, the receiver
-///    replies that it is clear to send, and the data streams through the ring.
+///    replies that it is clear to send, and the data follows.
 ///
 /// So memory is bounded, and an unmatched message never blocks a matched one.
 ///
@@ -39,12 +37,7 @@ class Engine {
     std::optional<Error> error;
   };
 
-  /// Each rank's share of the file.
-  static std::size_t bytes_per_rank(std::size_t ranks) noexcept;
-  static host::SharedFile create_file(std::size_t ranks);
-
-  /// `peers` is in rank order, with null in this rank's own place.
-  Engine(std::vector<std::shared_ptr<host::Peer>> peers, const host::SharedFile& file);
+  explicit Engine(std::unique_ptr<Fabric> fabric);
   Engine(const Engine&) = delete;
   Engine& operator=(const Engine&) = delete;
   ~Engine() = default;
@@ -74,8 +67,6 @@ class Engine {
   void leave(const Error& why);
 
  private:
-  enum class Presence : std::uint8_t { present, left, gave_up };
-  struct RankStatus;
   class ForegroundCall;
 
   struct Send {
@@ -99,20 +90,37 @@ class Engine {
     std::vector<std::byte> payload;
   };
 
+  /// The packet that is going out to a peer. A fabric may take it a part at a time.
+  struct Outgoing {
+    Packet packet;
+    Bytes payload{};
+    std::size_t written = 0;
+  };
+
+  /// The packet that is coming in.
+  struct Incoming {
+    Packet packet{};
+    std::size_t read = 0;
+    std::span<std::byte> payload{};      // Where that goes:
+    std::optional<RequestId> receive{};  // into this receive's room,
+    std::vector<std::byte> buffer{};     // or else here.
+  };
+
   struct Pair {
-    std::shared_ptr<host::Peer> peer;
-    RankStatus* status;
-    Ring out;
-    Ring in;
+    std::optional<Outgoing> out{};
+    Incoming in{};
     std::deque<Packet> replies{};
     std::deque<RequestId> unannounced{};
     std::deque<RequestId> cleared{};
-    // Bytes sent eagerly. Minus out.matched(), it bounds the peer's queue of unexpected messages.
-    std::uint64_t sent_eagerly = 0;
+    // Bytes of eager packets: those that the peer may still be holding unmatched, and those of its
+    // own that it has yet to be given credit for.
+    std::size_t unmatched = 0;
+    std::size_t owed = 0;
+    std::optional<Presence> farewell{};
   };
 
   [[nodiscard]] Pair& pair(int rank) { return pairs_[static_cast<std::size_t>(rank)]; }
-  [[nodiscard]] int size() const noexcept { return static_cast<int>(pairs_.size()); }
+  [[nodiscard]] int size() const noexcept { return fabric_->size; }
   void check_postable(int peer) const;
 
   template <class Done>
@@ -122,9 +130,11 @@ class Engine {
   bool advance();
   bool read_from(int rank);
   bool write_to(int rank);
-  bool announce(Pair& to, RequestId request);
-  void arrive(int rank, const Packet& packet);
-  std::optional<std::span<std::byte>> match(RequestId request, int rank, const Packet& packet);
+  void begin_arrival(int rank);
+  void end_arrival(int rank);
+  std::optional<Outgoing> next_packet(int rank);
+  bool match(RequestId request, int rank, const Packet& packet);
+  void deliver(RequestId request, const Unexpected& message);
   void notice_departures();
   void fail_all_with(int rank, const Error& why);
   void leave_locked(const Error& why);
@@ -132,8 +142,8 @@ class Engine {
   [[nodiscard]] bool pending(RequestId request) const;
 
   ForkGuard fork_guard_;
-  int rank_;
-  host::MappedRange mapped_;
+  const std::unique_ptr<Fabric> fabric_;
+  const int rank_;
 
   std::mutex mutex_;  // Guards what follows, down to the atomics. Never held while waiting.
   std::vector<Pair> pairs_;

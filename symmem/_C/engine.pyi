@@ -1,5 +1,6 @@
 import enum
 from collections.abc import Callable, Sequence
+from socket import socket
 from typing import final
 
 from torch import Tensor
@@ -48,17 +49,17 @@ class RingFile:
 @final
 class Messages:
     @staticmethod
-    def shared(
+    def over_rings(
         endpoint: Endpoint, peers: Sequence[Peer | None], fd: int, accountant: Heap, /
     ) -> Messages: ...
     @staticmethod
-    def over(rank: int, size: int, carrier: object, /) -> Messages: ...
+    def over_sockets(sockets: Sequence[socket | None], /) -> Messages: ...
 
 @final
 class Communicator:
     def __init__(self, timeout: float, reconnect: Callable[[], None], /) -> None: ...
     timeout: float
-    def connect(self, group: Group, messages: Messages, hosts: object | None, /) -> None: ...
+    def connect(self, group: Group, messages: Messages, /) -> None: ...
     def disconnect(self, why: Exception, parting: Parting, /) -> None: ...
     # `outputs` and `inputs` have a list for each operation. A synchronous call returns None.
     def start(
@@ -80,5 +81,13 @@ class Communicator:
     def post(self, tensor: Tensor, sending: bool, peer: int | None, tag: int, /) -> Work: ...
     def flush(self) -> None: ...
 
+def group_over_sockets(
+    rank: int,
+    world_ranks: list[int],
+    leaders: list[int],
+    here: Group,
+    sockets: Sequence[socket | None],
+    /,
+) -> Group: ...
 def is_symmetric(address: int, /) -> bool: ...
 def wait_for_tasks(seconds: float, /) -> None: ...

@@ -84,7 +84,6 @@ set_default_backend: Annotated[Any, "torch.distributed.ProcessGroup._set_default
 backend_of: Annotated[Any, "torch.distributed.ProcessGroup._get_backend"]
 register_backend: Annotated[Any, "torch.distributed.ProcessGroup._register_backend"]
 AllgatherOptions: Annotated[Callable[[], object], "torch._C._distributed_c10d.AllgatherOptions"]
-source_rank: Annotated[Callable[[dist.Work], int], "torch.distributed.Work._source_rank"]
 set_unwrap_function: Annotated[Any, "torch.futures.Future._set_unwrap_func"]
 count_unwaited_works: Annotated[
     Callable[[], int], "torch._C._distributed_c10d._get_work_registry_size"

@@ -4,22 +4,15 @@ import collections
 import functools
 import json
 import secrets
-import threading
-from collections.abc import Callable
-from concurrent.futures import Future
-from typing import TypeVar
 
 import torch.distributed as dist
 
 from .._base import _C, machine
-from .._base.errors import BackendUnavailableError, PeerLostError, SymmemError
+from .._base.errors import PeerLostError
 from . import consensus
 from .descriptor_channel import DescriptorChannel
 from .store_exchange import StoreExchange
-from .store_round import in_background
 from .topology import Neighbourhood, Topology
-
-T = TypeVar("T")
 
 _SET_UP = "symmem's group set-up"
 
@@ -74,32 +67,6 @@ class Bootstrap:
         finally:
             self._channel.close()
             self._exchange.find_dead = self.topology.dead_ranks
-
-    def run_on_all(self, name: str, work: Callable[[], T]) -> T:
-        """After ``connect``, for a group across hosts: a further collective step of its set-up.
-
-        ``work`` may block in code that notices neither a death nor Ctrl-C, as Gloo's set-up does.
-        So it runs on a thread, while this one waits in a round that notices both. If that round
-        fails, the thread is left to end by its own timeout.
-        """
-        outcome: Future[T] = Future()
-        done = self._exchange.ready = threading.Event()
-
-        def run() -> None:
-            try:
-                outcome.set_result(work())
-            except Exception as error:
-                kind = type(error) if isinstance(error, SymmemError) else BackendUnavailableError
-                outcome.set_exception(kind(str(error)))  # With no traceback to hold `work`.
-            done.set()
-
-        def report() -> None:
-            outcome.result()
-
-        in_background(run)
-        self.topology.group.gather(name, b"", self._timeout)
-        consensus.gather(self.topology.group, name, report, self._timeout)
-        return outcome.result()
 
     def _find_dead(self) -> list[int]:
         dead = self._neighbourhood.dead_in_world()

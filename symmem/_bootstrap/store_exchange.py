@@ -1,6 +1,5 @@
 """The Exchange over a torch.distributed Store: for bootstraps, and for groups across hosts."""
 
-import threading
 import time
 from collections.abc import Callable
 
@@ -18,9 +17,6 @@ class StoreExchange:
         self.find_dead: Callable[[], list[int]] = list
         #: Part of every key from the first round on. No other exchange will ever have the same.
         self.namespace: str | None = None
-        #: If set, this rank joins the next round only once the event is set. Until then it
-        #: already notices deaths, Ctrl-C, the deadline and other ranks' failures.
-        self.ready: threading.Event | None = None
         self._store = store
         self._rank = rank
         self._size = size
@@ -51,10 +47,9 @@ class StoreExchange:
     def _run(
         self, this: Round, record: bytes, timeout: float, abandoned: Callable[[], bool]
     ) -> list[bytes]:
-        ready, self.ready = self.ready, None
         deadline = time.monotonic() + timeout
         try:
-            this.start(self.connection, record, timeout, ready)
+            this.start(self.connection, record, timeout)
             while not this.over.wait(POLL_SECONDS):
                 if dead := self.find_dead():
                     this.give_up(LOST, f"{name_ranks(dead)} exited or was killed")

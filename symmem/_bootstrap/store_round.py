@@ -50,28 +50,17 @@ class Round:
     def _use_key(self, key: str) -> None:
         self._in, self._count, self._out = (f"{key}/{part}" for part in ("in", "count", "out"))
 
-    def start(
-        self,
-        connect: Callable[[], dist.Store],
-        record: bytes,
-        timeout: float,
-        ready: threading.Event | None = None,
-    ) -> None:
-        """With ``ready``, this rank arrives only once that is set, or once the round has failed."""
-
+    def start(self, connect: Callable[[], dist.Store], record: bytes, timeout: float) -> None:
         def take_part() -> None:
             try:
-                store = connect()
-                while ready and not ready.wait(POLL_SECONDS) and not store.check([self._out]):
-                    pass
-                self._take_part(store, record, timeout)
+                self._take_part(connect(), record, timeout)
             except RuntimeError as error:
                 lost = f"the process group's store is unreachable: {error}".encode()
                 self._outcome = self._outcome or LOST + lost
             finally:
                 self.over.set()
 
-        in_background(take_part)
+        _in_background(take_part)
 
     def _take_part(self, store: dist.Store, record: bytes, timeout: float) -> None:
         if not self._arrive(store, record):
@@ -110,7 +99,7 @@ class Round:
                 if not self._outcome:
                     self._publish(self._shared_store, kind, reason)
 
-        in_background(publish)
+        _in_background(publish)
         if not self.over.wait(_GRACE_SECONDS):
             self._outcome = self._outcome or kind + reason.format(missing="the store").encode()
             self.over.set()
@@ -131,7 +120,7 @@ class Round:
         raise failure(body.decode(errors="replace") or "the exchange over the store failed")
 
 
-def in_background(work: Callable[[], None]) -> None:
+def _in_background(work: Callable[[], None]) -> None:
     threading.Thread(target=work, name="symmem-store", daemon=True).start()
 
 

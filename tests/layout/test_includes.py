@@ -12,6 +12,7 @@ LAYERS = [
     {"capi"},
     {"engine"},
     {"collectives", "p2p", "signals"},
+    {"net"},
     {"host", "nvshmem"},
     {"core"},
 ]

@@ -1,8 +1,10 @@
 """The kernel's own figures, so that freeing is confirmed from outside symmem."""
 
 import contextlib
+import ctypes
 import os
 import re
+import types
 from pathlib import Path
 
 MIB = 1 << 20
@@ -61,3 +63,17 @@ def thread_names():
         with contextlib.suppress(OSError):  # It has just ended.
             names.append(path.read_text().strip())
     return names
+
+
+@contextlib.contextmanager
+def peak_growth():
+    """Its `nbytes` becomes the most by which this process's resident memory grew."""
+
+    def peak():
+        return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) * 1024
+
+    ctypes.CDLL(None).malloc_trim(0)  # Or a new buffer could lie in pages that malloc has kept.
+    Path("/proc/self/clear_refs").write_text("5")
+    grown, before = types.SimpleNamespace(), peak()
+    yield grown
+    grown.nbytes = peak() - before

@@ -9,6 +9,7 @@ import time
 import torch.distributed as dist
 
 from symmem._base import machine
+from symmem.testing import run_ranks
 
 
 def pretend_host(name):
@@ -45,3 +46,14 @@ def torchrun(ranks, *arguments, timeout=180, **options):
     )
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
+
+
+def run_on(hosts, body, **options):
+    """Runs `body(rank)` in a "symmem" world, on a pretended host for each letter of `hosts`."""
+
+    def main(rank):
+        pretend_host(hosts[rank])
+        dist.init_process_group("symmem")
+        return body(rank)
+
+    return run_ranks(main, len(hosts), backend=None, **options)

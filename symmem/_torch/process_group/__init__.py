@@ -2,8 +2,7 @@
 
 Calls run in the native engine. torch reaches it through the c10d backend in csrc/torch, which
 ``native`` loads, or else through the ``adapter``. The rest is what the engine needs from Python: a
-``communicator`` has its group's ``connection``, and on several hosts that includes ``hosts`` and
-``messages``, which use ``gloo``.
+``communicator`` makes its group's ``connection``, and ends it.
 """
 
 from typing import Any

@@ -13,7 +13,7 @@ from torch import Tensor
 from ..._base import _C, compat
 from ..._base.errors import InvalidArgumentError, SymmemError
 from ..._runtime.context import Service, context
-from . import sparse, threads
+from . import sparse
 from .connection import Connection, connect
 
 NAME = "symmem"
@@ -49,7 +49,7 @@ class Communicator:
                 raise InvalidArgumentError(_DESTROYED)
             if self._connection is None:
                 made = connect(self._store, self.rank, self.world_ranks, self.native.timeout)
-                self.native.connect(made.group, made.messages, made.hosts)
+                self.native.connect(made.group, made.messages)
                 self._connection = made
             return self._connection.group
 
@@ -153,7 +153,6 @@ class _Communicators(Service):
                 # What is still queued now fails at once. No thread may be left in Python.
                 with contextlib.suppress(SymmemError):
                     communicator.flush()
-            threads.stop()
             _C.engine.wait_for_tasks(_CALLBACK_SECONDS)
 
     def disown(self) -> None:

@@ -1,8 +1,6 @@
 """Connects a group's ranks for the backend, apart from the group that ``rendezvous`` uses."""
 
-import collections
 import contextlib
-import functools
 import secrets
 from dataclasses import dataclass
 
@@ -10,13 +8,10 @@ import torch.distributed as dist
 
 from ..._base import _C, devices
 from ..._base.errors import PeerLostError
-from ..._bootstrap import consensus
+from ..._bootstrap import consensus, tcp
 from ..._bootstrap.descriptor_channel import DescriptorChannel
 from ..._bootstrap.topology import Topology
 from ..._runtime.context import context
-from .gloo import Gloo
-from .hosts import Hosts
-from .messages import GlooMessages
 
 SET_UP = "the symmem backend's set-up"
 
@@ -25,31 +20,28 @@ SET_UP = "the symmem backend's set-up"
 class Connection:
     group: _C.Group
     messages: _C.engine.Messages
-    topology: Topology
-    hosts: Hosts | None = None
+    #: The whole group's, and across hosts also that of this rank's host.
+    topologies: list[Topology]
 
     def close(self) -> None:
         """After the engine has let go of it."""
-        if self.hosts:
-            self.hosts.close()
-        self.topology.close()
+        self.group.close()
+        for topology in self.topologies:
+            topology.close()
 
 
 def connect(store: dist.Store, rank: int, world_ranks: list[int], timeout: float) -> Connection:
     """Collective."""
     with contextlib.ExitStack() as undo:
-        bootstrap = context.groups.bootstrap(
+        topology = context.groups.bootstrap(
             dist.PrefixStore("all", store), rank, world_ranks, timeout
-        )
-        topology = bootstrap.connect()
+        ).connect()
         undo.callback(topology.close)
         if topology.on_one_host:
-            connection = Connection(topology.group, _share_rings(topology, timeout), topology)
+            connection = Connection(topology.group, _share_rings(topology, timeout), [topology])
         else:
-            connection = bootstrap.run_on_all(
-                SET_UP, functools.partial(_connect_hosts, store, topology, world_ranks, timeout)
-            )
-            topology.group.close()  # From here on, rounds go through Gloo.
+            connection = _connect_hosts(store, topology, timeout, undo)
+            topology.group.close()  # From here on, rounds do not go through the store.
         undo.pop_all()
         return connection
 
@@ -80,7 +72,7 @@ def _share_rings(topology: Topology, timeout: float) -> _C.engine.Messages:
         peers = [topology.neighbours.get(other) for other in range(size)]
         heap = context.heaps.of(devices.CPU)
         endpoint = context.neighbourhood.endpoint()
-        made.append(_C.engine.Messages.shared(endpoint, peers, descriptors[0], heap))
+        made.append(_C.engine.Messages.over_rings(endpoint, peers, descriptors[0], heap))
 
     try:
         secret, *addresses = consensus.gather(topology.group, SET_UP, introduce, timeout)
@@ -93,33 +85,43 @@ def _share_rings(topology: Topology, timeout: float) -> _C.engine.Messages:
         made.clear()
 
 
+def _leaders(topology: Topology) -> list[int]:
+    """The first rank of each run of consecutive ranks that can share memory."""
+    leaders = [0]
+    for rank, host in enumerate(topology.leaders):
+        crowded = rank - leaders[-1] == _C.MAX_PROCESSES_PER_HOST
+        if crowded or host != topology.leaders[leaders[-1]]:
+            leaders.append(rank)
+    return leaders
+
+
 def _connect_hosts(
-    store: dist.Store, topology: Topology, world_ranks: list[int], timeout: float
+    store: dist.Store, topology: Topology, timeout: float, undo: contextlib.ExitStack
 ) -> Connection:
-    rank, size = topology.group.rank, topology.group.size
-    # Gloo leaves its addresses in the store, so its keys must be this bootstrap's own. It also
-    # needs a client of its own, because it may be left waiting on one.
-    store = dist.PrefixStore(str(topology.namespace), store.clone())  # type: ignore[attr-defined]
-    by_leader = collections.defaultdict(list)
-    for other, leader in enumerate(topology.leaders):
-        by_leader[leader].append(other)
-    most = _C.MAX_PROCESSES_PER_HOST  # A more crowded host counts as several.
-    hosts = [
-        ranks[at : at + most] for ranks in by_leader.values() for at in range(0, len(ranks), most)
-    ]
-    index, ours = next((index, host) for index, host in enumerate(hosts) if rank in host)
+    group, leaders = topology.group, _leaders(topology)
+    first = max(leader for leader in leaders if leader <= group.rank)
+    end = min(leader for leader in [*leaders, group.size] if leader > group.rank)
+    here: list[Topology] = []
+    made: list[Connection] = []
 
-    def under(name: str) -> dist.Store:
-        return dist.PrefixStore(name, store)
+    def meet_neighbours() -> None:
+        ours = dist.PrefixStore(f"{topology.namespace}/host{first}", store)
+        members = topology.world_ranks[first:end]
+        here.append(context.groups.bootstrap(ours, group.rank - first, members, timeout).connect())
+        undo.callback(here[0].close)
 
-    neighbours = [world_ranks[other] for other in ours]
-    here = (
-        context.groups.bootstrap(under(f"host{index}"), ours.index(rank), neighbours, timeout)
-        .connect()
-        .group
-    )
-    leaders = Gloo(under("leaders"), index, len(hosts), timeout) if rank == ours[0] else None
-    everyone = Gloo(under("everyone"), rank, size, timeout)
-    network = Hosts(rank, world_ranks, hosts, here, leaders, everyone)
-    messages = _C.engine.Messages.over(rank, size, GlooMessages(everyone))
-    return Connection(network.group, messages, topology, network)
+    def join() -> None:
+        network = _C.engine.group_over_sockets(
+            group.rank, topology.world_ranks, leaders, here[0].group, for_collectives
+        )
+        undo.callback(network.close)
+        messages = _C.engine.Messages.over_sockets(for_messages)
+        made.append(Connection(network, messages, [topology, *here]))
+
+    try:
+        consensus.gather(group, SET_UP, meet_neighbours, timeout)
+        with tcp.connected(group, SET_UP, 2, timeout) as (for_collectives, for_messages):
+            consensus.gather(group, SET_UP, join, timeout)
+        return made[0]
+    finally:
+        made.clear()

@@ -2,9 +2,8 @@
 #include <random>
 
 #include "engine/communicator.hpp"
-#include "engine/shared_messages.hpp"
 #include "engine/threads.hpp"
-#include "world.hpp"
+#include "network.hpp"
 
 namespace symmem::test {
 namespace {
@@ -42,13 +41,10 @@ std::optional<ErrorKind> outcome_of(Work& work) {
 }
 
 void with_communicators(std::size_t size, const std::function<void(Rank&, Communicator&)>& body) {
-  const host::SharedFile file = p2p::Engine::create_file(size);
-  World(size).run([&](Rank& rank) {
+  with_each_fabric(size, [&](Rank& rank, std::unique_ptr<p2p::Fabric> fabric) {
     Communicator communicator(Seconds(60), [] { CHECK(false); });
-    const auto ranks =
-        dynamic_cast<host::SharedMemoryExchange&>(*rank.group->exchange()).local_ranks();
     communicator.connect({rank.group, std::make_unique<engine::OneHost>(),
-                          std::make_shared<engine::SharedMessages>(*ranks, file, rank.heap)});
+                          std::make_shared<engine::Messages>(std::move(fabric))});
     body(rank, communicator);
     communicator.flush(rank.caller);
     rank.barrier();

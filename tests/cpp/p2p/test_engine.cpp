@@ -1,7 +1,7 @@
 #include <random>
 
+#include "network.hpp"
 #include "p2p/engine.hpp"
-#include "world.hpp"
 
 namespace symmem::test {
 namespace {
@@ -11,11 +11,8 @@ using p2p::Engine;
 /// A rank's engine, with the background thread that the backend would give it.
 class Messages {
  public:
-  Messages(Rank& rank, const host::SharedFile& file)
-      : engine_(
-            dynamic_cast<host::SharedMemoryExchange&>(*rank.group->exchange()).local_ranks()->peers,
-            file),
-        server_([this] {
+  explicit Messages(std::unique_ptr<p2p::Fabric> fabric)
+      : engine_(std::move(fabric)), server_([this] {
           Caller caller(Seconds(60));
           while (engine_.serve(caller)) collect();
         }) {}
@@ -71,17 +68,16 @@ class Messages {
 };
 
 void with_messages(std::size_t size, const std::function<void(Rank&, Messages&)>& body) {
-  const host::SharedFile file = Engine::create_file(size);
-  World(size).run([&](Rank& rank) {
-    Messages messages(rank, file);
+  with_each_fabric(size, [&](Rank& rank, std::unique_ptr<p2p::Fabric> fabric) {
+    Messages messages(std::move(fabric));
     body(rank, messages);
     rank.barrier();
   });
 }
 
-/// Both ends can work it out. The sizes include empty, eager, and several times a ring.
+/// Both ends can work it out. The sizes include empty, eager, and longer than a packet.
 std::vector<std::byte> message(int sender, int tag) {
-  constexpr std::array<std::size_t, 5> kSizes{0, 1, 999, 70'000, 600'001};
+  constexpr std::array<std::size_t, 5> kSizes{0, 1, 7'999, 70'000, 1'200'001};
   std::vector<std::byte> data(kSizes.at(static_cast<std::size_t>(tag + sender) % kSizes.size()));
   for (std::size_t at = 0; at < data.size(); at += 61) {
     data[at] = static_cast<std::byte>(at + static_cast<std::size_t>((tag * 3) + sender));

@@ -99,9 +99,8 @@ def test_a_timeout_ends_the_group_and_no_other(hosts):
         return None if rank == last else (raised.type, str(raised.value))
 
     reports = run_ranks(body, len(hosts), backend=None)[:-1]
-    assert any(kind is symmem.PeerTimeoutError for kind, _ in reports)
-    if len(set(hosts)) == 1:
-        assert all(kind is symmem.PeerTimeoutError and "rank 2" in text for kind, text in reports)
+    assert {kind for kind, _ in reports} == {symmem.PeerTimeoutError}
+    assert f"rank {len(hosts) - 1}" in reports[-1][1]
 
 
 @pytest.mark.every_torch
@@ -128,7 +127,7 @@ WAITS = {
 
 @pytest.mark.parametrize(
     ("hosts", "wait"),
-    [*(("aaa", wait) for wait in WAITS), ("aabb", "all_reduce"), ("aabb", "recv")],
+    [(hosts, wait) for hosts in ("aaa", "aabb") for wait in WAITS],
 )
 def test_a_killed_rank_is_noticed(hosts, wait):
     def body(rank):
@@ -150,9 +149,9 @@ def test_a_killed_rank_is_noticed(hosts, wait):
         run_ranks(body, len(hosts), backend=None)
     victim = len(hosts) - 1
     assert list(raised.value.failures) == [victim], raised.value
-    for rank, (delay, message) in raised.value.results.items():
+    for delay, message in raised.value.results.values():
         assert delay < 2
-        assert hosts[rank] != hosts[victim] or f"rank {victim}" in message
+        assert f"rank {victim}" in message
 
 
 @pytest.mark.parametrize("hosts", ["aa", "ab"])

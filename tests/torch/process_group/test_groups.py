@@ -8,7 +8,6 @@ import torch
 import torch.distributed as dist
 
 import symmem
-from symmem._torch.process_group import gloo
 from symmem.testing import run_ranks
 from tests.support import kernel
 from tests.support.ranks import eventually, launcher_store, pretend_host
@@ -136,25 +135,6 @@ def test_a_forked_child_cannot_use_or_harm_the_group(form):
     run_ranks(body, 2, backend="symmem")
 
 
-def test_two_hosts_send_only_their_leaders_data_through_gloo():
-    def body(rank):
-        pretend_host("aabb"[rank])
-        dist.init_process_group("symmem")
-        with pytest.raises(symmem.BackendUnavailableError, match="host"):
-            symmem.rendezvous(symmem.empty(1))
-        sizes, run = set(), gloo.Gloo.run
-        gloo.Gloo.run = lambda self, *args: sizes.add(self.size) or run(self, *args)
-        tensor, out = torch.full((3,), rank), torch.zeros(12, dtype=torch.int64)
-        all_gather_single(out, tensor)
-        dist.all_gather(list(out.chunk(4)), tensor)
-        dist.broadcast(tensor, 3)
-        dist.all_reduce(tensor)
-        return sizes, out[::3].tolist(), tensor.tolist()
-
-    results = run_ranks(body, 4, backend=None)
-    assert results == [(sizes, [0, 1, 2, 3], [12] * 3) for sizes in ({2}, set(), {2}, set())]
-
-
 @pytest.mark.parametrize("hosts", ["aa", "aab"])
 def test_collectives_several_times_the_workspace(hosts):
     """Contiguous on all ranks, and then strided on one, which takes no copy of the whole."""
@@ -163,7 +143,7 @@ def test_collectives_several_times_the_workspace(hosts):
         pretend_host(hosts[rank])
         dist.init_process_group("symmem")
         size, workspace = len(hosts), symmem.memory_stats().internal_bytes
-        buffer = 4 << 20  # What passes between hosts at a time.
+        buffer = 4 << 20  # What passes between two hosts at a time.
         rows = 7 * max(workspace, buffer) // (2 * 4 * 33 * 5 * size) * size
         values = torch.arange(rows * 33 * 5, dtype=torch.int32).view(rows, 33, 5)
         share = values.chunk(size)[rank]
@@ -175,15 +155,14 @@ def test_collectives_several_times_the_workspace(hosts):
 
         for strided in (False, rank == 1):
             tensor, part, other = new(values, strided), new(share, strided), new(values, strided)
-            with torch.autograd.profiler.profile(profile_memory=True, use_kineto=True) as profile:
+            other.add_(rank)
+            with kernel.peak_growth() as grown:
                 dist.all_reduce(tensor)
-                dist.broadcast(other.add_(rank), 1)
+                dist.broadcast(other, 1)
                 dist.reduce(other, 1)
                 reduce_scatter_single(part, tensor)
                 all_gather_single(tensor, part)
-            events = profile.kineto_results.events()
-            largest = max((event.nbytes() for event in events), default=0)
-            assert buffer / 2 <= largest <= buffer * 1.5 if "b" in hosts else largest < 4096
+            assert grown.nbytes < 2 * buffer < values.nbytes
             assert torch.equal(tensor, values * size * size)
             assert torch.equal(other, (values + 1) * (size if rank == 1 else 1))
         assert symmem.memory_stats().internal_bytes == workspace

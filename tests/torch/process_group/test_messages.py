@@ -13,10 +13,10 @@ import torch.distributed as dist
 
 import symmem
 from symmem.testing import run_ranks
-from tests.support.ranks import eventually, launcher_store, pretend_host
+from tests.support.ranks import eventually, launcher_store, pretend_host, run_on
 
-# Around the longest message that travels whole, and past the size of a ring.
-SIZES = [0, 1, 65_496, 65_497, 262_144, 917_509]
+# Around the longest eager messages, and past the size of a ring and of a packet.
+SIZES = [0, 1, 8_192, 65_536, 65_537, 1_117_509]
 
 
 def pattern(size, seed):
@@ -69,7 +69,8 @@ def test_any_source_names_the_sender(hosts):
     assert run_ranks(body, 4, backend=None)[3] == [1, 1, 2, 2]
 
 
-def test_messages_move_while_nobody_waits_for_them():
+@pytest.mark.parametrize("hosts", ["aa", "ab"])
+def test_messages_move_while_nobody_waits_for_them(hosts):
     def body(rank):
         store = launcher_store()
         for quiet in (0, 0.3):  # Long enough for the background thread to park.
@@ -85,12 +86,13 @@ def test_messages_move_while_nobody_waits_for_them():
                     store.set(f"{quiet} {poster}", "")
             assert torch.equal(tensor, pattern(3_000_000, 1))
 
-    run_ranks(body, 2, backend="symmem")
+    run_on(hosts, body)
 
 
-def test_a_flood_of_early_messages_stays_with_its_sender():
+@pytest.mark.parametrize("hosts", ["aa", "ab"])
+def test_a_flood_of_early_messages_stays_with_its_sender(hosts):
     def body(rank):
-        count, size = 300, 30_000
+        count, size = 300, 7_000
         if rank == 0:
             works = [dist.isend(pattern(size, tag), 1, tag=tag) for tag in range(count)]
             dist.send(torch.ones(1), 1, tag=count)
@@ -105,10 +107,11 @@ def test_a_flood_of_early_messages_stays_with_its_sender():
             dist.recv(out := torch.empty(size, dtype=torch.uint8), 0, tag=tag)
             assert torch.equal(out, pattern(size, tag))
 
-    assert 0 < run_ranks(body, 2, backend="symmem")[0] <= 256 << 10
+    assert 0 < run_on(hosts, body)[0] <= 256 << 10
 
 
-def test_bad_messages_are_errors_and_the_group_goes_on(form):
+@pytest.mark.parametrize("hosts", ["aa", "ab"])
+def test_bad_messages_are_errors_and_the_group_goes_on(hosts, form):
     def body(rank):
         world, other = dist.group.WORLD, 1 - rank
         for peer, tag, message in [(2, 0, "peer is 2"), (-1, 0, "peer is -1"), (0, -1, "tag is")]:
@@ -140,10 +143,11 @@ def test_bad_messages_are_errors_and_the_group_goes_on(form):
         assert all(work.wait() for work in works)
         assert out.tolist() == [7, 7, 7]
 
-    run_ranks(body, 2, backend="symmem")
+    run_on(hosts, body)
 
 
-def test_deadlines(form):
+@pytest.mark.parametrize("hosts", ["aa", "ab"])
+def test_deadlines(hosts, form):
     def body(rank):
         group, out = dist.new_group(), torch.zeros(1)
         if rank == 0:
@@ -173,10 +177,11 @@ def test_deadlines(form):
             with pytest.raises(symmem.PeerTimeoutError, match="rank 0 timed out"):
                 dist.recv(torch.ones(100_000), 0, group)
 
-    run_ranks(body, 2, backend="symmem")
+    run_on(hosts, body)
 
 
-def test_a_rank_that_has_left_is_still_heard():
+@pytest.mark.parametrize("hosts", ["aaa", "abb"])
+def test_a_rank_that_has_left_is_still_heard(hosts):
     def body(rank):
         store, out = launcher_store(), torch.zeros(1)
         if rank == 0:
@@ -198,10 +203,11 @@ def test_a_rank_that_has_left_is_still_heard():
             dist.destroy_process_group()
             store.set(f"{rank} left", "")
 
-    run_ranks(body, 3, backend="symmem")
+    run_on(hosts, body)
 
 
-def test_threads_share_a_group():
+@pytest.mark.parametrize("hosts", ["aaa", "abb"])
+def test_threads_share_a_group(hosts):
     def body(rank):
         def exchange(tag):
             dice = random.Random(tag)
@@ -221,10 +227,11 @@ def test_threads_share_a_group():
                 dist.barrier()
             return len(list(exchanges))
 
-    assert run_ranks(body, 3, backend="symmem") == [3] * 3
+    assert run_on(hosts, body) == [3] * 3
 
 
-def test_a_send_whose_work_is_held_outlasts_its_group(form):
+@pytest.mark.parametrize("hosts", ["aa", "ab"])
+def test_a_send_whose_work_is_held_outlasts_its_group(hosts, form):
     def body(rank):
         store, tensor = launcher_store(), torch.full((1 << 20,), 1.0 * rank)
         if rank == 1:
@@ -238,7 +245,7 @@ def test_a_send_whose_work_is_held_outlasts_its_group(form):
             dist.recv(tensor, 1)
         return tensor.unique().tolist()
 
-    assert run_ranks(body, 2, backend="symmem") == [[1], [1]]
+    assert run_on(hosts, body) == [[1], [1]]
 
 
 def test_a_receive_from_any_rank_outlasts_a_worker_that_multiprocessing_forked():

@@ -5,20 +5,10 @@ import torch
 import torch.distributed as dist
 
 import symmem
-from symmem.testing import run_ranks
-from tests.support.ranks import pretend_host
+from tests.support.ranks import run_on
 from tests.torch.process_group.programs import all_gather_single, reduce_scatter_single
 
 pytestmark = pytest.mark.usefixtures("form")
-
-
-def on(hosts, body):
-    def main(rank):
-        pretend_host(hosts[rank])
-        dist.init_process_group("symmem")
-        body(rank)
-
-    run_ranks(main, len(hosts), backend=None, timeout=120)
 
 
 @pytest.mark.parametrize("hosts", ["aa", "ab"])
@@ -60,7 +50,7 @@ def test_inputs_are_read_as_they_were_however_the_output_overlaps_them(hosts):
         dist.group.WORLD.allreduce_coalesced([twice, twice]).wait()
         assert twice.item() == 2
 
-    on(hosts, body)
+    run_on(hosts, body, timeout=120)
 
 
 @pytest.mark.parametrize("hosts", ["aa", "ab"])
@@ -86,7 +76,7 @@ def test_negated_and_conjugated_views_on_one_rank(hosts):
                 (world.send if rank == sender else world.recv)([tensor], 1 - rank, 0).wait()
                 assert torch.equal(tensor, values)
 
-    on(hosts, body)
+    run_on(hosts, body, timeout=120)
 
 
 def test_symmem_ops_refuses_a_negated_view_on_all_ranks():
@@ -96,7 +86,7 @@ def test_symmem_ops_refuses_a_negated_view_on_all_ranks():
             symmem.ops.all_reduce(torch._neg_view(tensor) if rank else tensor)
         assert tensor.tolist() == [1] * 4
 
-    on("aa", body)
+    run_on("aa", body, timeout=120)
 
 
 @pytest.mark.parametrize("hosts", ["aaa", "aab"])
@@ -112,4 +102,4 @@ def test_an_average_does_not_overflow_and_premul_sum_scales_each_rank(hosts):
                 dist.reduce(tensor, 1, op)
                 assert tensor.tolist() == [9 if rank == 1 else 2] * 3
 
-    on(hosts, body)
+    run_on(hosts, body, timeout=120)

@@ -2,19 +2,22 @@
 
 import os
 import signal
+import socket
+import subprocess
 import threading
 import time
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
 
 import symmem
+from symmem._bootstrap import interface, tcp
 from symmem._bootstrap.bootstrap import Bootstrap
-from symmem._torch.process_group import connection
 from symmem.testing import RankError
-from tests.support.ranks import die, torchrun
+from tests.support.ranks import die, eventually, torchrun
 
 
 @pytest.mark.slow
@@ -34,7 +37,7 @@ def die_at(step):
         first = iter([connect])
         Bootstrap.connect = lambda self: next(first, lambda _: die())(self)
     else:
-        connection.Gloo = lambda *_: die()
+        tcp._Connector._answer_and_call = lambda *_: die()
 
 
 @pytest.mark.parametrize("victim", [0, 3])
@@ -43,9 +46,9 @@ def die_at(step):
     [
         ("new_group", "before it"),
         ("new_group", "connecting its host"),
-        ("new_group", "connecting Gloo"),
+        ("new_group", "connecting the hosts"),
         ("init_process_group", "connecting its host"),
-        ("init_process_group", "connecting Gloo"),
+        ("init_process_group", "connecting the hosts"),
     ],
 )
 def test_a_death_is_named_on_every_host(on_hosts, call, step, victim):
@@ -66,13 +69,13 @@ def test_a_death_is_named_on_every_host(on_hosts, call, step, victim):
     assert list(raised.value.failures) == [victim], raised.value
 
 
-def test_ctrl_c_ends_the_wait_for_gloo_on_every_host(on_hosts):
+def test_ctrl_c_ends_the_set_up_on_every_host(on_hosts):
     def body(rank, join):
         join()
         if rank == 1:
-            connection.Gloo = lambda *_: time.sleep(600)
+            interface.listen = lambda listen=interface.listen: time.sleep(2) or listen()
         else:
-            threading.Timer(1, os.kill, (os.getpid(), signal.SIGINT)).start()
+            threading.Timer(0.7, os.kill, (os.getpid(), signal.SIGINT)).start()
         with pytest.raises([KeyboardInterrupt, symmem.PeerTimeoutError][rank]):
             dist.new_group()
         dist.all_reduce(count := torch.ones(1))
@@ -81,15 +84,61 @@ def test_ctrl_c_ends_the_wait_for_gloo_on_every_host(on_hosts):
     assert on_hosts(body, "ab") == [2, 2]
 
 
-def test_one_ranks_failure_after_gloo_has_connected_is_raised_on_all(on_hosts):
+@pytest.mark.parametrize(
+    ("name", "value", "message"),
+    [
+        ("GLOO_SOCKET_IFNAME", "eth9", "names 'eth9', which is not an interface.*lo, veth0"),
+        ("GLOO_SOCKET_IFNAME", "lo", "cannot connect to rank 1 at 127.0.0.1.*GLOO_SOCKET_IFNAME"),
+        ("GLOO_DEVICE_TRANSPORT", "tcp_tls", "does not encrypt"),
+    ],
+)
+def test_one_ranks_bad_setting_is_raised_on_all(on_hosts, name, value, message):
     def body(rank, join):
         join()
-        hosts = connection.Hosts
-        if rank == 1:
-            connection.Hosts = lambda *_: int("planted")
-        with pytest.raises(symmem.BackendUnavailableError, match=r"(?s)on rank 1.*planted"):
+        descriptors = len(os.listdir("/proc/self/fd"))
+        with (
+            mock.patch.dict(os.environ, {name: value} if rank == 1 else {}),
+            pytest.raises(symmem.BackendUnavailableError, match=message),
+        ):
             dist.new_group()
-        connection.Hosts = hosts
+        eventually(lambda: len(os.listdir("/proc/self/fd")) <= descriptors)
+        os.environ["GLOO_SOCKET_IFNAME"] = " veth0 , lo"
         dist.barrier(dist.new_group())
 
     on_hosts(body, "ab")
+
+
+def test_hosts_connect_over_ipv6(on_hosts):
+    def body(rank, join):
+        for words in ("flush dev veth0", f"add 2001:db8::{rank + 1}/64 dev veth0 nodad"):
+            family = "-4" if "flush" in words else "-6"
+            if subprocess.run(["ip", family, "address", *words.split()]).returncode:
+                return None
+        join()
+        dist.all_reduce(count := torch.ones(1))
+        return count.item()
+
+    counts = on_hosts(body, "ab")
+    if counts == [None, None]:
+        pytest.skip("this kernel has no IPv6")
+    assert counts == [2, 2]
+
+
+def test_strangers_are_dropped_and_many_ranks_connect_in_several_rounds(on_hosts):
+    def body(rank, join):
+        strangers = []
+
+        def listen(listen=interface.listen):
+            listener = listen()
+            for said in (b"", b"GET /", bytes(24), b"x" * 100):
+                strangers.append(socket.create_connection(listener.getsockname()[:2]))
+                strangers[-1].sendall(said)
+            strangers[1].close()
+            return listener
+
+        interface.listen, tcp._CALLS_PER_ROUND = listen, 2
+        join()
+        dist.all_to_all_single(out := torch.zeros(6 << 14), torch.full((6 << 14,), 1.0 * rank))
+        return out.unique().tolist()
+
+    assert on_hosts(body, "aababb") == [list(range(6))] * 6

@@ -1,0 +1,35 @@
+// What the ranks say to each other about messages.
+#pragma once
+
+#include <array>
+#include <cstdint>
+
+namespace symmem::p2p {
+
+enum class Presence : std::uint8_t { present, left, gave_up, dead };
+
+/// The header of a packet. Its payload follows, padded to the header's size, which is a cache line.
+struct Packet {
+  enum class Kind : std::uint8_t {
+    eager,          ///< A small message, with its payload.
+    ready_to_send,  ///< Announces a message, whose data stays with the sender for now.
+    clear_to_send,  ///< The reply once a receive has matched it.
+    reject,         ///< The reply if that receive has room for only `nbytes`.
+    data,           ///< The next bytes of a message that is clear to send.
+    credit,         ///< Says that receives have matched a further `nbytes` of eager packets.
+    farewell,       ///< The last packet on a socket: it gives the rank's `presence`.
+  };
+
+  Kind kind{};
+  Presence presence{};
+  std::uint16_t unused = 0;
+  std::uint32_t length = 0;  ///< Of the payload.
+  std::int64_t tag = 0;
+  std::uint64_t nbytes = 0;   ///< Of the whole message.
+  std::uint64_t send = 0;     ///< The sender's request.
+  std::uint64_t receive = 0;  ///< The receiver's request.
+  std::array<std::uint64_t, 3> padding{};
+};
+static_assert(sizeof(Packet) == 64);
+
+}  // namespace symmem::p2p

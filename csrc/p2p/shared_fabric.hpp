@@ -1,0 +1,52 @@
+// The Fabric of a group on one host: a shared file with a Ring for each ordered pair of ranks.
+#pragma once
+
+#include "core/heap.hpp"
+#include "host/endpoint.hpp"
+#include "p2p/fabric.hpp"
+#include "p2p/ring.hpp"
+
+namespace symmem::p2p {
+
+class SharedFabric final : public Fabric {
+ public:
+  static host::SharedFile create_file(std::size_t ranks);
+
+  /// For as long as it lives, this rank's share of `file` shows as internal in `accountant`.
+  SharedFabric(host::LocalRanks ranks, const host::SharedFile& file, Heap& accountant);
+  SharedFabric(const SharedFabric&) = delete;
+  SharedFabric& operator=(const SharedFabric&) = delete;
+  ~SharedFabric() override;
+
+  std::size_t write(int to, Parts packet) noexcept override { return pair(to).out.write(packet); }
+  std::size_t read(int from, std::span<std::byte> room) noexcept override {
+    return pair(from).in.read(room);
+  }
+  [[nodiscard]] Presence presence(int of, bool thorough) const noexcept override;
+  void leave(Presence how) noexcept override;
+  [[nodiscard]] bool wait(Caller& caller, const std::function<bool()>& ready,
+                          const std::function<void()>& inspect) override;
+
+ private:
+  struct Status {
+    host::Doorbell doorbell;
+    // Sequentially consistent: whoever sees that the rank has gone also sees its last packets.
+    std::atomic<Presence> presence;
+  };
+
+  struct Pair {
+    Status* status;
+    Ring out;
+    Ring in;
+  };
+
+  [[nodiscard]] Pair& pair(int with) noexcept { return pairs_[static_cast<std::size_t>(with)]; }
+
+  ForkGuard fork_guard_;
+  host::LocalRanks ranks_;
+  Heap& accountant_;
+  host::MappedRange mapped_;
+  std::vector<Pair> pairs_;
+};
+
+}  // namespace symmem::p2p

@@ -1,0 +1,173 @@
+"""Groups that span hosts."""
+
+import os
+import time
+import zlib
+from datetime import timedelta
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import symmem
+from symmem.testing import RankError
+from tests.support.ranks import die, eventually, launcher_store, run_on
+from tests.torch.process_group.programs import reduce_scatter_single
+
+Op = dist.ReduceOp
+
+
+def count(kind):
+    return len(os.listdir(f"/proc/self/{kind}"))
+
+
+def test_reductions_give_the_bits_of_one_host():
+    def body(rank):
+        generator, results = torch.Generator().manual_seed(rank), []
+        for size in (5 * 3, 5 * 30_001):
+            noise = torch.randn(size, generator=generator).mul(4).exp()
+            noise[rank] = torch.nan
+            for dtype, ops in [
+                (torch.float16, [Op.AVG, Op.MAX]),
+                (torch.bfloat16, [Op.SUM, Op.MIN]),
+                (torch.float32, [Op.SUM, Op.AVG, Op.PRODUCT]),
+                (torch.complex64, [Op.AVG]),
+                (torch.int8, [Op.AVG, Op.BXOR]),
+                (torch.bool, [Op.SUM]),
+            ]:
+                values = (noise if dtype.is_floating_point else noise.nan_to_num() % 9 // 1).to(
+                    dtype
+                )
+                for op in ops:
+                    dist.all_reduce(everywhere := values.clone(), op)
+                    dist.reduce(at_root := values.clone(), 1, op)
+                    reduce_scatter_single(part := values.new_empty(size // 5), values, op)
+                    bits = torch.cat([everywhere, at_root, part]).view(torch.uint8)
+                    results.append(zlib.crc32(bits.numpy()))
+        return results
+
+    one, *several = (run_on(hosts, body) for hosts in ("aaaaa", "aabbc", "abcde"))
+    assert several == [one, one]
+
+
+def test_only_one_copy_of_a_reduction_crosses_in_each_direction(on_hosts):
+    def body(rank, join):
+        def sent():
+            lines = Path("/proc/thread-self/net/dev").read_text().splitlines()
+            return int(next(line for line in lines if "veth0" in line).split(":")[1].split()[8])
+
+        join()
+        before = sent()
+        dist.barrier()
+        dist.all_reduce(tensor := torch.ones(2 << 20))
+        dist.barrier()
+        return (sent() - before) / tensor.nbytes
+
+    assert all(1 <= each < 1.2 for each in on_hosts(body, "aabb"))
+
+
+def test_messages_in_flight_share_one_thread():
+    def body(rank):
+        before, tensors = count("task"), torch.arange(2000.0).mul(rank).split(1)
+        post = dist.isend if rank else dist.irecv
+        if rank:
+            dist.barrier()
+        works = [post(tensor, 1 - rank, tag=tag) for tag, tensor in enumerate(tensors)]
+        assert count("task") <= before + 1
+        if not rank:
+            dist.barrier()
+        assert all(work.wait() for work in works)
+        assert torch.cat(tensors).tolist() == list(range(2000))
+
+    run_on("ab", body)
+
+
+def test_groups_that_end_with_a_receive_pending_leave_nothing():
+    def body(rank):
+        before = count("fd"), count("task")
+        for _ in range(5):
+            group = dist.new_group()
+            work = dist.irecv(torch.ones(1), group=group)
+            dist.barrier(group)
+            dist.destroy_process_group(group)
+            with pytest.raises(symmem.SymmemError):
+                work.wait()
+        del group, work
+        eventually(lambda: count("fd") <= before[0] and count("task") <= before[1])
+
+    run_on("aab", body)
+
+
+@pytest.mark.parametrize("late", [0, 3])
+def test_a_late_rank_is_named_on_every_host_and_fails_too(late):
+    def body(rank):
+        group = dist.new_group()
+        group.set_timeout(timedelta(seconds=0.2))
+        dist.barrier()
+        if rank == late:
+            dist.barrier()
+        with pytest.raises(
+            symmem.PeerTimeoutError, match=f"rank {late}.* did not join within 0.2 s"
+        ):
+            dist.barrier(group)
+        if rank != late:
+            dist.barrier()
+
+    run_on("aabb", body)
+
+
+@pytest.mark.parametrize("late", [0, 1])
+def test_a_death_is_noticed_while_a_neighbour_is_late(late):
+    def body(rank):
+        store = launcher_store()
+        if rank == 2:
+            time.sleep(0.2)
+            die()
+        if rank == late:
+            store.wait(["noticed"])
+        with pytest.raises(symmem.PeerLostError, match="rank 2 exited or was killed"):
+            dist.barrier()
+        store.set("noticed", "")
+
+    with pytest.raises(RankError) as raised:
+        run_on("aab", body)
+    assert list(raised.value.failures) == [2], raised.value
+
+
+def test_a_forked_child_does_not_hide_its_parents_death():
+    def body(rank):
+        store = launcher_store()
+        if rank == 1:
+            if os.fork() == 0:
+                try:
+                    launcher_store().wait(["noticed"])
+                finally:
+                    os._exit(0)
+            die()
+        for wait in (lambda: dist.recv(torch.ones(1)), dist.barrier):
+            with pytest.raises(symmem.PeerLostError, match="rank 1 exited or was killed"):
+                wait()
+        store.set("noticed", "")
+
+    with pytest.raises(RankError) as raised:
+        run_on("ab", body)
+    assert list(raised.value.failures) == [1], raised.value
+
+
+def test_what_a_rank_sent_before_it_left_arrives_although_it_left_messages_unread(on_hosts):
+    def body(rank, join):
+        join()
+        for _ in range(5):
+            group, tensor = dist.new_group(), torch.full((3 << 20,), 1.0 * rank)
+            if rank:
+                dist.send(tensor, 0, group)
+            else:
+                work = dist.irecv(tensor, 1, group)
+                while not work.is_completed():
+                    dist.isend(torch.ones(1), 1, group, tag=1)
+                assert work.wait()
+                assert tensor.unique().tolist() == [1]
+            dist.destroy_process_group(group)
+
+    on_hosts(body, "ab")

@@ -27,10 +27,20 @@ namespace entries {
 using capi::Request;
 using capi::Thrown;
 
-template <auto kTheirs, auto kOurs>
-constexpr bool kAgree = static_cast<int>(kTheirs) == static_cast<int>(kOurs);
-static_assert(kAgree<capi::Kind::scatter_list, engine::Operation::Kind::scatter_list>);
-static_assert(kAgree<capi::Reduction::bxor, collectives::Reduction::bxor>);
+// The table has enumerations of its own, since csrc/torch sees no other header.
+template <class E>
+constexpr std::array kKinds{E::barrier,         E::all_reduce,          E::reduce,
+                            E::broadcast,       E::all_gather,          E::all_gather_list,
+                            E::reduce_scatter,  E::reduce_scatter_list, E::all_to_all,
+                            E::all_to_all_rows, E::all_to_all_list,     E::gather,
+                            E::gather_list,     E::scatter_list};
+template <class E>
+constexpr std::array kReductions{E::sum, E::avg, E::prod, E::min, E::max, E::band, E::bor, E::bxor};
+constexpr auto kNumber = [](auto member) { return static_cast<int>(member); };
+static_assert(std::ranges::equal(kKinds<capi::Kind>, kKinds<engine::Operation::Kind>, {}, kNumber,
+                                 kNumber));
+static_assert(std::ranges::equal(kReductions<capi::Reduction>, kReductions<collectives::Reduction>,
+                                 {}, kNumber, kNumber));
 
 // NOLINTBEGIN(bugprone-unhandled-exception-at-new): only if a few bytes
 // cannot be allocated.
@@ -56,14 +66,18 @@ engine::Communicator& native(capi::Communicator* group) noexcept {
   return *reinterpret_cast<engine::Communicator*>(group);
 }
 
+engine::Description description_of(const capi::Tensor& tensor) noexcept {
+  return {.data = static_cast<std::byte*>(tensor.data),
+          .type = reinterpret_cast<const engine::ElementType*>(tensor.type),
+          .shape = {tensor.shape.data, tensor.shape.size},
+          .strides = {tensor.strides, tensor.shape.size},
+          .negated = tensor.negated,
+          .conjugated = tensor.conjugated};
+}
+
 engine::Tensor tensor_of(const capi::Tensor& tensor) {
-  return {{.data = static_cast<std::byte*>(tensor.data),
-           .type = reinterpret_cast<const engine::ElementType*>(tensor.type),
-           .shape = {tensor.shape.data, tensor.shape.size},
-           .strides = {tensor.strides, tensor.shape.size},
-           .negated = tensor.negated,
-           .conjugated = tensor.conjugated},
-          DeviceHeap::find_on_cpu(tensor.data)};
+  return {description_of(tensor),
+          tensor.symmetric ? DeviceHeap::find_on_cpu(tensor.data) : Lease()};
 }
 
 engine::Batch batch_of(const capi::Call& call) {
@@ -162,6 +176,11 @@ constexpr capi::EngineTable kEngineTable{
         },
     .run = run,
     .submit = submit,
+    .send_at_once =
+        [](capi::Communicator* group, const capi::Tensor* tensor, int peer,
+           std::int64_t tag) noexcept {
+          return native(group).send_at_once({description_of(*tensor), Lease()}, peer, tag);
+        },
     .post = post,
     .ended = [](Request* request) noexcept { return request->work->ended(); },
     .error =
@@ -171,6 +190,13 @@ constexpr capi::EngineTable kEngineTable{
         },
     .source = [](Request* request) noexcept { return request->work->source(); },
     .wait = wait,
+    .finish_if_quick =
+        [](Request* request) noexcept {
+          return caught([&] {
+            PythonCaller caller{Seconds()};
+            request->work->finish_if_quick(caller);
+          });
+        },
     .on_end =
         [](Request* request, capi::Callback callback) noexcept {
           return request->work->on_end([callback] { callback.function(callback.argument); });
@@ -181,6 +207,7 @@ constexpr capi::EngineTable kEngineTable{
                                             static_cast<const std::byte*>(from));
         },
     .release = [](Request* request) noexcept { request->work->release(); },
+    .share = [](Request* request) noexcept { return new Request(*request); },
     .drop = [](Request* request) noexcept { delete request; },
     .invalid_argument =
         [](const char* message) noexcept {

@@ -47,6 +47,7 @@ struct Tensor {
   const std::int64_t* strides;
   bool negated;
   bool conjugated;
+  bool symmetric;  ///< What `is_symmetric` says of it.
 };
 
 /// How many tensors one operation takes.
@@ -78,7 +79,7 @@ struct Callback {
 /// Any thread may call these, with or without the GIL, unless noted.
 struct EngineTable {
   /// Changes whenever this file does.
-  static constexpr std::uint32_t kVersion = 1;
+  static constexpr std::uint32_t kVersion = 2;
   std::uint32_t version;
 
   /// By a name such as "float32". Null if there is none.
@@ -95,6 +96,10 @@ struct EngineTable {
   Thrown* (*submit)(Communicator* group, const Call* call, Callback release,
                     Request** started) noexcept;
 
+  /// True if the message has been sent, and false if it must be posted instead.
+  bool (*send_at_once)(Communicator* group, const Tensor* tensor, int peer,
+                       std::int64_t tag) noexcept;
+
   /// `peer` is null for a receive from any rank.
   Thrown* (*post)(Communicator* group, const Tensor* tensor, bool sending, const int* peer,
                   std::int64_t tag, Callback release, Request** started) noexcept;
@@ -104,9 +109,12 @@ struct EngineTable {
   Thrown* (*error)(Request* request) noexcept;
   int (*source)(Request* request) noexcept;
   Thrown* (*wait)(Request* request, double timeout) noexcept;
+  Thrown* (*finish_if_quick)(Request* request) noexcept;
   bool (*on_end)(Request* request, Callback callback) noexcept;
   bool (*copy_pinned)(Request* request, void* to, const void* from, std::size_t nbytes) noexcept;
   void (*release)(Request* request) noexcept;
+  /// Another reference to the same request. Each must be dropped.
+  Request* (*share)(Request* request) noexcept;
   void (*drop)(Request* request) noexcept;
 
   Thrown* (*invalid_argument)(const char* message) noexcept;

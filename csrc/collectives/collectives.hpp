@@ -33,7 +33,7 @@ void all_gather(const Invocation& invocation, const Pieces& outputs, const Opera
 /// With pieces of one size, each side being the parts of a whole.
 void all_to_all(const Invocation& invocation, const Pieces& outputs, const Pieces& inputs);
 
-/// With pieces of any sizes, which the signature need not cover: it compares them. Always staged.
+/// With pieces of any sizes, which the signature need not cover: it compares them. Never direct.
 void alltoallv(const Invocation& invocation, const Pieces& outputs, const Pieces& inputs);
 
 struct Mismatch {

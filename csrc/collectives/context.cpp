@@ -22,8 +22,6 @@ CollectiveContext::CollectiveContext(Group& group, const Signature& signature, C
       exchange_(shared_memory_of(collective_)),
       rank_(static_cast<std::size_t>(group.rank())),
       size_(static_cast<std::size_t>(group.size())) {
-  // Up to this size, the whole call can take less time than giving up the GIL and getting it back.
-  constexpr std::size_t kBriefBytes = std::size_t{64} << 10U;
   if (signature.nbytes.value_or(kBriefBytes + 1) > kBriefBytes) caller.will_block();
 }
 
@@ -57,6 +55,33 @@ void CollectiveContext::end_direct() {
   // Before the round, so that a tensor which is dropped right after the call is freed at once.
   holds_.clear();
   round({}, 0);
+}
+
+// A rank that gives up may free its input while a peer is reading it. The peer then reads garbage
+// or nothing, and its last round fails.
+bool CollectiveContext::pull(const Pieces& outputs, const Pieces& inputs) {
+  const host::LocalRanks& local = *exchange_.local_ranks();
+  bool plain = true;
+  for (std::size_t rank = 0; rank < size_; ++rank)
+    plain = plain && outputs[rank].plain() && inputs[rank].plain();
+  stage(plain ? size_ * sizeof(host::ForeignMemory) : 0, [&](std::byte* chunk) {
+    for (std::size_t rank = 0; rank < size_; ++rank) {
+      const auto piece = host::ForeignMemory::of(inputs[rank].data, local.endpoint->id());
+      std::memcpy(chunk + (rank * sizeof piece), &piece, sizeof piece);
+    }
+  });
+  const auto is_empty = [](Bytes record) { return record.size() == sizeof(Header); };
+  if (std::ranges::any_of(records_, is_empty)) return false;
+
+  bool allowed = true;
+  for (std::size_t step = 1; allowed && step < size_; ++step) {
+    const std::size_t peer = (rank_ + step) % size_;
+    const auto piece = peek<host::ForeignMemory>(
+        records_[peer].subspan(sizeof(Header) + (rank_ * sizeof(host::ForeignMemory))));
+    allowed = piece.read({outputs[peer].data, outputs[peer].nbytes}, local.peers[peer]->id());
+  }
+  round({}, allowed ? 1 : 0);
+  return exchange_.may_pull() = std::ranges::none_of(records_, is_empty);
 }
 
 /// Nothing if peers cannot reach the operand.

@@ -13,6 +13,10 @@ namespace symmem::collectives {
 template <class Byte>
 using Addresses = std::array<Byte*, host::HolderTable::kSlots>;
 
+/// Up to this size, a whole call can take less time than giving up the GIL and getting it back, or
+/// than waking another thread.
+constexpr std::size_t kBriefBytes = std::size_t{64} << 10U;
+
 /// A rank's share of `nbytes`. Shares begin on cache lines, and so on elements.
 struct Share {
   Share(std::size_t nbytes, std::size_t rank, std::size_t ranks) {
@@ -27,13 +31,16 @@ struct Share {
 /// Which of its operands a rank exposes to its peers. All ranks must expose the same one.
 enum class Exposed : std::uint8_t { none, input, output };
 
-/// The rounds of one collective in a group on one host. An algorithm moves its data in one of two
-/// ways, and tries the first one first:
+/// The rounds of one collective in a group on one host. An algorithm moves its data in one of these
+/// ways, and tries them in this order:
 ///
 ///  * Direct. Every rank's operand is symmetric. Each rank holds its peers' blocks, works straight
 ///    on them, drops the holds and runs a closing round. The operands need not be counterparts, and
 ///    no rendezvous is used or made. If the call fails on one rank while another is still at work,
 ///    that one's hold keeps the block pending.
+///  * Pulled. The kernel copies large pieces out of the peers' ordinary memory, where it allows
+///    that. One copy takes it longer than a staged copy in and out that overlap, so this is for
+///    calls in which all ranks are busy at once.
 ///  * Staged. The data is copied through the exchange's cells, one chunk a round. The first chunk
 ///    travels in the round that compares the calls, so a small collective takes one round.
 class CollectiveContext {
@@ -54,6 +61,15 @@ class CollectiveContext {
   [[nodiscard]] bool begin_direct(const Operand& operand, Exposed exposed,
                                   Addresses<std::byte>& operands);
   void end_direct();
+
+  /// Whether it is worth trying to pull pieces of this size. It is the same on all ranks.
+  [[nodiscard]] bool would_pull(std::size_t piece) const noexcept {
+    return piece >= kChunkBytes && exchange_.may_pull();
+  }
+
+  /// Tries to fill each of `outputs` but this rank's own from that rank's piece of `inputs` for
+  /// this one. The result is the same on all ranks. If false, stage the data.
+  [[nodiscard]] bool pull(const Pieces& outputs, const Pieces& inputs);
 
   /// Runs a round that carries the `nbytes` which `fill(chunk)` writes. `fill` may run twice.
   template <class Fill>

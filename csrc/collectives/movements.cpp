@@ -85,7 +85,7 @@ void broadcast(const Invocation& invocation, const Operand& tensor, std::size_t 
   const bool sending = context.rank() == root;
   // The root fills a chunk while the others empty the previous one, so a mid-sized tensor is cut
   // into several to give that overlap.
-  const std::size_t step = std::clamp(round_up(tensor.nbytes / 8, 64), kChunk / 8, kChunk);
+  const std::size_t step = std::clamp(round_up(tensor.nbytes / 16, 64), kChunk / 16, kChunk);
   std::size_t at = 0;
   do {
     const Operand slice = tensor.slice(at, step);
@@ -101,6 +101,11 @@ void all_gather(const Invocation& invocation, const Pieces& outputs, const Opera
   if (alone(invocation)) return outputs[0].copy_from(tensor);
   CollectiveContext context(invocation.group, invocation.signature, invocation.caller);
   if (swap_directly(context, outputs, tensor, 0)) return;
+  // With more ranks, staging copies each piece in once for all of them.
+  if (context.size() == 2 && context.would_pull(outputs.longest()) &&
+      context.pull(outputs, Pieces(std::array{tensor, tensor}))) {
+    return outputs[context.rank()].copy_from(tensor);
+  }
   std::size_t at = 0;
   do {
     const Operand slice = tensor.slice(at, kChunk);
@@ -136,8 +141,54 @@ void all_to_all(const Invocation& invocation, const Pieces& outputs, const Piece
   outputs[self].copy_from(inputs[self]);
 }
 
-// Each chunk opens with the sizes that its rank sends and expects, so they are compared in the
-// round that carries the first data, and a small call takes one round.
+namespace {
+
+/// What every rank sends and expects, as it stood at the front of their first chunks.
+class Sizes {
+ public:
+  // NOLINTNEXTLINE(*-member-init): only the first `ranks` are used.
+  Sizes(const Pieces& outputs, const Pieces& inputs, std::size_t ranks) : ranks_(ranks) {
+    for (std::size_t peer = 0; peer < ranks; ++peer) {
+      own_[2 * peer] = inputs[peer].nbytes;
+      own_[(2 * peer) + 1] = outputs[peer].nbytes;
+    }
+  }
+
+  [[nodiscard]] Bytes own() const noexcept {
+    return std::as_bytes(std::span(own_).first(2 * ranks_));
+  }
+
+  /// Reads all ranks' sizes from the last round. If they agree, fills in `longest`.
+  std::optional<Mismatch> compare(const CollectiveContext& context) {
+    const auto size_from = [&](std::size_t rank, std::size_t index) {
+      return peek<std::uint64_t>(
+          Bytes(context.staged(rank), own().size()).subspan(index * sizeof(std::uint64_t)));
+    };
+    for (std::size_t sender = 0; sender < ranks_; ++sender) {
+      longest[sender] = 0;
+      for (std::size_t receiver = 0; receiver < ranks_; ++receiver) {
+        const std::size_t sent = size_from(sender, 2 * receiver);
+        const std::size_t expected = size_from(receiver, (2 * sender) + 1);
+        if (sent != expected) return Mismatch{sender, sent, receiver, expected};
+        if (sender != receiver) longest[sender] = std::max(longest[sender], sent);
+      }
+    }
+    return std::nullopt;
+  }
+
+  /// For each rank, the longest piece that it sends to another.
+  std::array<std::size_t, host::HolderTable::kSlots> longest;
+
+ private:
+  std::size_t ranks_;
+  std::array<std::uint64_t, std::size_t{2} * host::HolderTable::kSlots> own_;
+};
+
+}  // namespace
+
+// The first chunk opens with the sizes that its rank sends and expects, so they are compared in the
+// round that carries the first data, and a small call takes one round. A rank whose pieces may be
+// pulled sends no data in that round.
 void alltoallv(const Invocation& invocation, const Pieces& outputs, const Pieces& inputs) {
   if (alone(invocation)) {
     if (inputs[0].nbytes == outputs[0].nbytes) return outputs[0].copy_from(inputs[0]);
@@ -147,46 +198,43 @@ void alltoallv(const Invocation& invocation, const Pieces& outputs, const Pieces
   CollectiveContext context(invocation.group, invocation.signature, invocation.caller);
   const std::size_t self = context.rank();
   const std::size_t ranks = context.size();
-  // NOLINTNEXTLINE(*-member-init)
-  std::array<std::uint64_t, std::size_t{2} * host::HolderTable::kSlots> sizes;
-  std::size_t longest = 0;
-  for (std::size_t peer = 0; peer < ranks; ++peer) {
-    sizes[2 * peer] = inputs[peer].nbytes;
-    sizes[(2 * peer) + 1] = outputs[peer].nbytes;
-    if (peer != self) longest = std::max<std::size_t>(longest, sizes[2 * peer]);
-  }
-  const Bytes header = std::as_bytes(std::span(sizes).first(2 * ranks));
-  const std::size_t data_at = round_up(header.size(), 64);
-  const auto size_from = [&](std::size_t rank, std::size_t index) {
-    return peek<std::uint64_t>(
-        Bytes(context.staged(rank), header.size()).subspan(index * sizeof(std::uint64_t)));
+  Sizes sizes(outputs, inputs, ranks);
+  const std::size_t data_at = round_up(sizes.own().size(), 64);
+  const auto part_of = [&](std::size_t rank) {
+    return part_size(sizes.longest[rank], kChunk - data_at, ranks);
   };
+  sizes.longest[self] = 0;
+  for (std::size_t peer = 0; peer < ranks; ++peer) {
+    if (peer != self) sizes.longest[self] = std::max(sizes.longest[self], inputs[peer].nbytes);
+  }
 
-  std::array<std::size_t, host::HolderTable::kSlots> parts;  // NOLINT(*-member-init): each rank's.
-  parts[self] = part_size(longest, kChunk - data_at, ranks);
-  std::size_t rounds = 1;
-  for (std::size_t round = 0; round < rounds; ++round) {
-    context.stage(data_at + (parts[self] * (ranks - 1)), [&](std::byte* chunk) {
-      if (round == 0) std::ranges::copy(header, chunk);
-      fill_parts(context, chunk + data_at, inputs, round * parts[self], parts[self]);
+  // For each rank: how much of each of its pieces has been staged.
+  std::array<std::size_t, host::HolderTable::kSlots> done;  // NOLINT(*-member-init)
+  std::fill_n(done.begin(), ranks, 0);
+  for (bool first = true, more = true; more; first = false) {
+    const auto step_of = [&](std::size_t rank) {
+      return first && context.would_pull(sizes.longest[rank]) ? 0 : part_of(rank);
+    };
+    const std::size_t own = step_of(self);
+    context.stage(data_at + (own * (ranks - 1)), [&](std::byte* chunk) {
+      if (first) std::ranges::copy(sizes.own(), chunk);
+      fill_parts(context, chunk + data_at, inputs, done[self], own);
     });
-    for (std::size_t sender = 0; round == 0 && sender < ranks; ++sender) {
-      std::size_t most = 0;
-      for (std::size_t receiver = 0; receiver < ranks; ++receiver) {
-        const std::size_t sent = size_from(sender, 2 * receiver);
-        if (const std::size_t expected = size_from(receiver, (2 * sender) + 1); sent != expected) {
-          sizes_differ(context.collective(), {sender, sent, receiver, expected}, outputs, inputs);
-        }
-        if (sender != receiver) most = std::max(most, sent);
-      }
-      parts[sender] = part_size(most, kChunk - data_at, ranks);
-      if (most != 0) rounds = std::max(rounds, (most + parts[sender] - 1) / parts[sender]);
-    }
+    if (const std::optional<Mismatch> mismatch = first ? sizes.compare(context) : std::nullopt)
+      sizes_differ(context.collective(), *mismatch, outputs, inputs);
+    more = false;
     for (std::size_t peer = 0; peer < ranks; ++peer) {
-      if (peer == self) continue;
-      const std::byte* part =
-          context.staged(peer) + data_at + (part_index(peer, self, ranks) * parts[peer]);
-      outputs[peer].slice(round * parts[peer], parts[peer]).write(part);
+      const std::size_t step = step_of(peer);
+      if (peer != self) {
+        outputs[peer]
+            .slice(done[peer], step)
+            .write(context.staged(peer) + data_at + (part_index(peer, self, ranks) * step));
+      }
+      more = (done[peer] += step) < sizes.longest[peer] || more;
+    }
+    if (first && context.would_pull(std::ranges::min(std::span(sizes.longest).first(ranks))) &&
+        context.pull(outputs, inputs)) {
+      break;
     }
   }
   outputs[self].copy_from(inputs[self]);

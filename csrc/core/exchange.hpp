@@ -44,6 +44,10 @@ class Exchange {
 
   /// Throws if a peer is known to have abandoned the exchange after a failure. Never waits.
   virtual void check_peers() const {}
+
+  /// Tells the peers that this rank is about to run the next round, and says whether all have done
+  /// the same or joined it. It waits only for a moment.
+  [[nodiscard]] virtual bool peers_are_at_hand() { return false; }
 };
 
 /// The exchange of a world of one.
@@ -57,6 +61,7 @@ class SoloExchange final : public Exchange {
   }
 
   void abandon(ErrorKind /*why*/) noexcept override {}
+  [[nodiscard]] bool peers_are_at_hand() override { return true; }
 
  private:
   std::vector<std::byte> joined_;

@@ -23,6 +23,15 @@ class BatchRequest final : public QueuedRequest {
     engine::run(operations_, *connection->group, *connection->transport, caller);
   }
 
+  [[nodiscard]] bool is_quick() override {
+    const auto is_small = [](const Tensor& tensor) {
+      return tensor.nbytes() <= collectives::kBriefBytes;
+    };
+    if (operations_.size() != 1 || !std::ranges::all_of(tensors(), is_small)) return false;
+    const std::shared_ptr<Exchange> exchange = connection_->group->exchange();
+    return exchange && exchange->peers_are_at_hand();
+  }
+
  private:
   const std::vector<Operation> operations_;
   std::shared_ptr<const Connection> connection_;
@@ -136,6 +145,14 @@ std::shared_ptr<Work> Communicator::submit(std::string name, std::function<void(
   auto work = std::make_shared<Work>(request, queue_, 0);
   queue_->submit(request, caller);
   return work;
+}
+
+bool Communicator::send_at_once(const Tensor& tensor, int peer, std::int64_t tag) noexcept {
+  if (fork_guard_.inherited()) return false;
+  std::unique_lock lock(mutex_);
+  const std::shared_ptr<Messages> messages = connection_ ? connection_->messages : nullptr;
+  lock.unlock();
+  return messages && messages->send_at_once(tensor, peer, tag);
 }
 
 std::shared_ptr<Work> Communicator::post(Tensor tensor, bool sending, std::optional<int> peer,

@@ -71,6 +71,9 @@ class Communicator {
   std::shared_ptr<Work> submit(std::string name, std::function<void(Caller&)> task,
                                Submission submission, Caller& caller);
 
+  /// As Messages::send_at_once.
+  [[nodiscard]] bool send_at_once(const Tensor& tensor, int peer, std::int64_t tag) noexcept;
+
   /// `peer` is empty for a receive from any rank.
   std::shared_ptr<Work> post(Tensor tensor, bool sending, std::optional<int> peer, std::int64_t tag,
                              Submission submission);

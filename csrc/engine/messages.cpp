@@ -9,6 +9,8 @@ namespace {
 
 constexpr Seconds kCheckDeadlinesEvery{50e-3};
 
+bool is_valid(std::int64_t tag) noexcept { return tag >= 0 && tag <= INT32_MAX; }
+
 }  // namespace
 
 std::string Message::name() const {
@@ -37,10 +39,17 @@ void Messages::check(const Message& message) const {
     throw Error(ErrorKind::invalid_argument, "the peer is ", message.peer,
                 ", but the ranks are 0 to ", size_ - 1);
   }
-  if (message.tag < 0 || message.tag > INT32_MAX) {
+  if (!is_valid(message.tag)) {
     throw Error(ErrorKind::invalid_argument, "tag is ", message.tag, "; expected 0 to ", INT32_MAX);
   }
   if (!message.sending) message.tensors().front().check_writable();
+}
+
+bool Messages::send_at_once(const Tensor& tensor, int peer, std::int64_t tag) noexcept {
+  const collectives::Operand operand = tensor.operand();
+  if (!operand.plain() || peer < 0 || peer >= size_ || !is_valid(tag)) return false;
+  const std::shared_ptr<p2p::Engine> engine = open();
+  return engine && engine->send_at_once(peer, tag, {operand.data, operand.nbytes});
 }
 
 void Messages::post(const std::shared_ptr<Message>& message) {

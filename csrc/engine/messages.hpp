@@ -49,6 +49,10 @@ class Messages final : public Driver, public std::enable_shared_from_this<Messag
   Messages& operator=(const Messages&) = delete;
   ~Messages() override;
 
+  /// Sends a small message with no Request, if all of it can go now. Otherwise, and if anything is
+  /// wrong with it, does nothing and returns false.
+  [[nodiscard]] bool send_at_once(const Tensor& tensor, int peer, std::int64_t tag) noexcept;
+
   /// Throws, with nothing posted, if the message is not valid or the group takes no more.
   void post(const std::shared_ptr<Message>& message);
   void finish(Request& request, Caller& caller) override;

@@ -5,8 +5,8 @@
 namespace symmem::engine {
 namespace {
 
-constexpr std::chrono::microseconds kTick{250};
-constexpr int kQuietTicksBeforeSleeping = 8;
+constexpr std::chrono::microseconds kTick{1000};
+constexpr int kQuietTicksBeforeSleeping = 4;
 constexpr std::chrono::seconds kIdleBeforeEnding{1};
 constexpr std::chrono::milliseconds kCheckInterruptEvery{50};
 
@@ -81,6 +81,17 @@ void Queue::finish(Request& request, Caller& caller) {
                 "a signal handler");
   }
   help_until(lock, caller, [&] { return request.ended(); });
+}
+
+void Queue::finish_if_quick(Request& request, Caller& caller) {
+  Lock lock(mutex_);
+  if (runner_ != std::thread::id() || waiting_.empty() || waiting_.front().get() != &request)
+    return;
+  runner_ = std::this_thread::get_id();
+  lock.unlock();
+  const bool quick = static_cast<QueuedRequest&>(request).is_quick();
+  lock.lock();
+  quick ? run_next(lock, &caller) : step_down();
 }
 
 template <class Done>

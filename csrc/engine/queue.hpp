@@ -14,6 +14,9 @@ class QueuedRequest : public Request {
  public:
   using Request::Request;
   virtual void run(Caller& caller) = 0;
+
+  /// Only for the runner: whether `run` would take only a moment. If not, it must still run soon.
+  [[nodiscard]] virtual bool is_quick() { return false; }
 };
 
 /// A synchronous call runs on its caller's thread. An asynchronous one runs on a background thread,
@@ -35,6 +38,7 @@ class Queue final : public Driver, public std::enable_shared_from_this<Queue> {
   void submit(const std::shared_ptr<QueuedRequest>& request, Caller& caller);
 
   void finish(Request& request, Caller& caller) override;
+  void finish_if_quick(Request& request, Caller& caller) override;
   void hurry() override;
 
  private:

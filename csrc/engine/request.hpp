@@ -25,6 +25,9 @@ class Driver {
   /// Returns once the request has ended, having done its work on this thread if that was possible.
   virtual void finish(Request& request, Caller& caller) = 0;
 
+  /// Does the request's work on this thread if that will take only a moment, and otherwise nothing.
+  virtual void finish_if_quick(Request& /*request*/, Caller& /*caller*/) {}
+
   /// Says that somebody wants the request's result, and will not call `finish` for it.
   virtual void hurry() {}
 

@@ -25,6 +25,12 @@ class Work {
   /// at the caller's timeout, and the request goes on. The request's own error is not thrown.
   void wait(Caller& caller, bool limited);
 
+  /// Before `on_end`, which must follow unless the request has then ended: as
+  /// Driver::finish_if_quick.
+  void finish_if_quick(Caller& caller) {
+    if (!ended()) driver_->finish_if_quick(*request_, caller);
+  }
+
   /// As Request::on_end.
   [[nodiscard]] bool on_end(std::function<void()> callback);
 

@@ -24,6 +24,8 @@ inline void cpu_relax() noexcept {
 /// either the poll sees the change, or the ringer sees the sleeper and wakes it.
 class alignas(64) Doorbell {
  public:
+  static constexpr int kSpins = 100;
+
   void ring() noexcept {
     if (sleepers_.load() == 0) return;
     rings_.fetch_add(1);
@@ -59,7 +61,6 @@ class alignas(64) Doorbell {
   }
 
  private:
-  static constexpr int kSpins = 100;
   static constexpr Seconds kYieldFor{500e-6};
   // Each sleep has a time limit, because nobody rings when a peer dies or when a user's own code
   // writes to a signal pad.

@@ -15,7 +15,8 @@ class Endpoint {
  public:
   Endpoint();
 
-  [[nodiscard]] EndpointId id() const noexcept { return id_; }
+  /// It is random, and so serves as the token of this process's ForeignMemory.
+  [[nodiscard]] const EndpointId& id() const noexcept { return id_; }
   [[nodiscard]] const HolderTable& holder_table() const noexcept { return holder_table_; }
   [[nodiscard]] int lifeline() const noexcept { return lifeline_.far_end(); }
   [[nodiscard]] bool inherited() const noexcept { return fork_guard_.inherited(); }

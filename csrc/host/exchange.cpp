@@ -22,14 +22,19 @@ struct SharedMemoryExchange::Cell {
   // A Stamp. Sequentially consistent: setting it publishes the record, and the Doorbell needs that
   // order to lose no wake-up.
   alignas(64) std::atomic<std::uint64_t> stamp;
-  std::uint64_t length;  // Of the whole record, which may go on in later steps.
+  // Of the whole record, which may go on in later steps. Before the stamp, it can say that the rank
+  // is at hand. Relaxed: the stamp publishes the one, and the other is a hint.
+  std::atomic<std::uint64_t> word;
   std::array<std::byte, kRecordBytes> record;
 
+  [[nodiscard]] std::uint64_t length() const noexcept {
+    return word.load(std::memory_order_relaxed);
+  }
   [[nodiscard]] Stamp read() const noexcept { return std::bit_cast<Stamp>(stamp.load()); }
 
   bool replace(Stamp expected, Stamp desired) noexcept {
-    auto word = std::bit_cast<std::uint64_t>(expected);
-    return stamp.compare_exchange_strong(word, std::bit_cast<std::uint64_t>(desired));
+    auto before = std::bit_cast<std::uint64_t>(expected);
+    return stamp.compare_exchange_strong(before, std::bit_cast<std::uint64_t>(desired));
   }
 };
 
@@ -79,8 +84,8 @@ Records SharedMemoryExchange::all_gather(Parts record, Caller& caller) {
   step(length, caller);
   for (std::size_t rank = 0; rank < records_.size(); ++rank) {
     const Cell& theirs = cell(rank, round_);
-    if (theirs.length > kRecordBytes) return gather_long(record, caller);
-    records_[rank] = Bytes(theirs.record).first(theirs.length);
+    if (theirs.length() > kRecordBytes) return gather_long(record, caller);
+    records_[rank] = Bytes(theirs.record).first(theirs.length());
   }
   long_records_.clear();
   return records_;
@@ -95,7 +100,7 @@ Records SharedMemoryExchange::gather_long(Parts record, Caller& caller) {
     bool more = false;
     for (std::size_t rank = 0; rank < gathered.size(); ++rank) {
       const Cell& theirs = cell(rank, round_);
-      const std::size_t left = theirs.length - gathered[rank].size();
+      const std::size_t left = theirs.length() - gathered[rank].size();
       append(gathered[rank], Bytes(theirs.record).first(std::min(left, kRecordBytes)));
       more = more || left > kRecordBytes;
     }
@@ -112,7 +117,7 @@ Records SharedMemoryExchange::gather_long(Parts record, Caller& caller) {
 
 void SharedMemoryExchange::step(std::size_t length, Caller& caller) {
   Cell& own = cell(rank_, round_ + 1);
-  own.length = length;
+  own.word.store(length, std::memory_order_relaxed);
   const std::uint32_t last = std::exchange(own_stamps_[(round_ + 1) % 2], round_ + 1);
   ++round_;
   if (!own.replace({last, {}}, {round_, {}})) fail(own.read().abort, nullptr);
@@ -198,6 +203,23 @@ void SharedMemoryExchange::check_peers() const {
       fail(abort, nullptr);
     }
   }
+}
+
+bool SharedMemoryExchange::peers_are_at_hand() {
+  // About what it costs to hand the round to another thread, and its result back.
+  constexpr Seconds kMoment{100e-6};
+  const std::uint32_t next = round_ + 1;
+  const std::uint64_t at_hand = (std::uint64_t{1} << 63U) | next;
+  cell(rank_, next).word.store(at_hand, std::memory_order_relaxed);
+  Caller patience(kMoment);
+  for (std::size_t rank = 0; rank < peers_.size(); ++rank) {
+    const Cell& theirs = cell(rank, next);
+    for (int spins = 0; theirs.length() != at_hand && theirs.read().round != next; ++spins) {
+      if (patience.time_left() < Seconds::zero()) return false;
+      spins < Doorbell::kSpins ? cpu_relax() : std::this_thread::yield();
+    }
+  }
+  return true;
 }
 
 void SharedMemoryExchange::ring_all() const noexcept {

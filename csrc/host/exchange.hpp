@@ -37,6 +37,7 @@ class SharedMemoryExchange final : public Exchange {
   Records all_gather(Parts record, Caller& caller) override;
   void abandon(ErrorKind why) noexcept override;
   void check_peers() const override;
+  [[nodiscard]] bool peers_are_at_hand() override;
 
   /// For one host of a larger group: errors call its ranks by their numbers there.
   void number_ranks_from(int first) noexcept { first_rank_ = first; }
@@ -56,6 +57,10 @@ class SharedMemoryExchange final : public Exchange {
     std::optional<std::size_t> unmapped;
   };
   [[nodiscard]] LastMapped& last_mapped() noexcept { return last_mapped_; }
+
+  /// False once the kernel has refused any rank another's ForeignMemory. The group's lock guards
+  /// it.
+  [[nodiscard]] bool& may_pull() noexcept { return may_pull_; }
 
  private:
   struct Cell;
@@ -79,6 +84,7 @@ class SharedMemoryExchange final : public Exchange {
   std::array<std::uint32_t, 2> own_stamps_{};
   std::atomic<bool> abandoned_{false};  // Set by any thread, to end a wait in progress.
   LastMapped last_mapped_;
+  bool may_pull_ = true;
   std::vector<Bytes> records_;
   std::vector<std::vector<std::byte>> long_records_;
 };

@@ -7,6 +7,7 @@
 #include <sys/resource.h>
 #include <sys/stat.h>
 #include <sys/syscall.h>
+#include <sys/uio.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -125,6 +126,26 @@ bool Lifeline::any_broken(std::span<const int> far_ends) noexcept {
     far_ends = far_ends.subspan(count);
   }
   return false;
+}
+
+ForeignMemory ForeignMemory::of(const std::byte* data, const std::uint64_t& token) noexcept {
+  return {static_cast<std::uint64_t>(::getpid()), reinterpret_cast<std::uintptr_t>(&token),
+          reinterpret_cast<std::uintptr_t>(data)};
+}
+
+bool ForeignMemory::read(std::span<std::byte> to, std::uint64_t token) const noexcept {
+  constexpr std::size_t kMostAtOnce = std::size_t{1} << 30U;
+  for (std::size_t at = 0; at < to.size(); at += kMostAtOnce) {
+    const std::size_t length = std::min(kMostAtOnce, to.size() - at);
+    std::uint64_t found = ~token;
+    const std::array<iovec, 2> ours{{{&found, sizeof found}, {&to[at], length}}};
+    const std::array<iovec, 2> theirs{{{reinterpret_cast<void*>(token_address), sizeof found},
+                                       {reinterpret_cast<void*>(address + at), length}}};
+    const ssize_t count =
+        ::process_vm_readv(static_cast<pid_t>(pid), ours.data(), 2, theirs.data(), 2, 0);
+    if (std::cmp_not_equal(count, sizeof found + length) || found != token) return false;
+  }
+  return true;
 }
 
 void futex_wait(std::atomic<std::uint32_t>& word, std::uint32_t expected, Seconds limit) noexcept {

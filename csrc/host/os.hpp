@@ -87,6 +87,20 @@ class Lifeline {
   int near_end_ = -1;
 };
 
+/// Memory of another process, which need not be shared.
+struct ForeignMemory {
+  /// As the process itself knows it. In another pid namespace it means some other process,
+  std::uint64_t pid;
+  /// so this is the address of a random word of its own, to tell.
+  std::uint64_t token_address;
+  std::uint64_t address;
+
+  static ForeignMemory of(const std::byte* data, const std::uint64_t& token) noexcept;
+
+  /// Has the kernel copy it. False if that is not allowed, or if `token` is not the word there.
+  [[nodiscard]] bool read(std::span<std::byte> to, std::uint64_t token) const noexcept;
+};
+
 /// Sleeps while `word`, which may be in shared memory, equals `expected`; a signal ends it early.
 void futex_wait(std::atomic<std::uint32_t>& word, std::uint32_t expected, Seconds limit) noexcept;
 void futex_wake_all(std::atomic<std::uint32_t>& word) noexcept;

@@ -73,6 +73,28 @@ void Engine::send(RequestId request, int peer, std::int64_t tag, Bytes data) {
   write_to(peer);
 }
 
+bool Engine::send_at_once(int peer, std::int64_t tag, Bytes data) {
+  const std::scoped_lock lock(mutex_);
+  Pair& to = pair(peer);
+  if (left_ || to.out || !to.unannounced.empty() || !may_go_eagerly(peer, data.size()) ||
+      !fabric_->has_room(peer, footprint(data.size())) ||
+      fabric_->presence(peer, /*thorough=*/false) != Presence::present) {
+    return false;
+  }
+  const Outgoing whole{{.kind = Kind::eager,
+                        .length = static_cast<std::uint32_t>(data.size()),
+                        .tag = tag,
+                        .nbytes = data.size()},
+                       data};
+  to.unmatched += fabric_->write(peer, whole.rest());
+  return true;
+}
+
+bool Engine::may_go_eagerly(int rank, std::size_t nbytes) {
+  return nbytes <= fabric_->window / 4 &&
+         pair(rank).unmatched + footprint(nbytes) <= fabric_->window;
+}
+
 void Engine::receive(RequestId request, int peer, std::int64_t tag, std::span<std::byte> room) {
   const ForegroundCall foreground(*this);
   const std::scoped_lock lock(mutex_);
@@ -209,20 +231,24 @@ void Engine::end_arrival(int rank) {
   }
 }
 
-bool Engine::write_to(int rank) {
+std::array<Bytes, 3> Engine::Outgoing::rest() const noexcept {
   static constexpr std::array<std::byte, sizeof(Packet)> kPadding{};
+  std::array parts{
+      bytes_of(packet), payload,
+      Bytes(kPadding).first(footprint(payload.size()) - sizeof(Packet) - payload.size())};
+  skip(parts, written);
+  return parts;
+}
+
+bool Engine::write_to(int rank) {
   Pair& to = pair(rank);
   std::size_t moved = 0;
   while (moved < kLongestPayload && (to.out || (to.out = next_packet(rank)))) {
     Outgoing& out = *to.out;
-    const std::size_t whole = footprint(out.payload.size());
-    std::array parts{bytes_of(out.packet), out.payload,
-                     Bytes(kPadding).first(whole - sizeof(Packet) - out.payload.size())};
-    skip(parts, out.written);
-    const std::size_t count = fabric_->write(rank, parts);
+    const std::size_t count = fabric_->write(rank, out.rest());
     if (count == 0) break;
     moved += count;
-    if ((out.written += count) < whole) continue;
+    if ((out.written += count) < footprint(out.payload.size())) continue;
     const Kind kind = out.packet.kind;
     if (kind == Kind::eager || (kind == Kind::data && sends_.at(out.packet.send).unsent.empty()))
       finish(out.packet.send);
@@ -250,9 +276,8 @@ std::optional<Engine::Outgoing> Engine::next_packet(int rank) {
                   .tag = send.tag,
                   .nbytes = send.unsent.size(),
                   .send = request};
-    const std::size_t unmatched = to.unmatched + footprint(packet.nbytes);
-    if (packet.nbytes > fabric_->window / 4 || unmatched > fabric_->window) return Outgoing{packet};
-    to.unmatched = unmatched;
+    if (!may_go_eagerly(rank, packet.nbytes)) return Outgoing{packet};
+    to.unmatched += footprint(packet.nbytes);
     packet.kind = Kind::eager;
     return carrying(packet, send.unsent);
   }

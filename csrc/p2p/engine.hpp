@@ -46,6 +46,9 @@ class Engine {
 
   void send(RequestId request, int peer, std::int64_t tag, Bytes data);
 
+  /// Sends an eager message, with no Completion, if all of it can go now. Says whether it has.
+  [[nodiscard]] bool send_at_once(int peer, std::int64_t tag, Bytes data);
+
   /// A shorter message fills the front of `room`; a longer one is an error.
   void receive(RequestId request, int peer, std::int64_t tag, std::span<std::byte> room);
 
@@ -95,6 +98,8 @@ class Engine {
     Packet packet;
     Bytes payload{};
     std::size_t written = 0;
+
+    [[nodiscard]] std::array<Bytes, 3> rest() const noexcept;
   };
 
   /// The packet that is coming in.
@@ -133,6 +138,7 @@ class Engine {
   void begin_arrival(int rank);
   void end_arrival(int rank);
   std::optional<Outgoing> next_packet(int rank);
+  [[nodiscard]] bool may_go_eagerly(int rank, std::size_t nbytes);
   bool match(RequestId request, int rank, const Packet& packet);
   void deliver(RequestId request, const Unexpected& message);
   void notice_departures();

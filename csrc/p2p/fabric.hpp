@@ -25,6 +25,9 @@ class Fabric {
   virtual std::size_t write(int to, Parts packet) noexcept = 0;
   virtual std::size_t read(int from, std::span<std::byte> room) noexcept = 0;
 
+  /// Whether `write` is certain to take this many bytes.
+  [[nodiscard]] virtual bool has_room(int /*to*/, std::size_t /*nbytes*/) noexcept { return false; }
+
   /// Once a rank is not present, all that it wrote can be read. A death may show only if
   /// `thorough`.
   [[nodiscard]] virtual Presence presence(int of, bool thorough) const noexcept = 0;

@@ -26,13 +26,17 @@ class Ring {
   Ring(Cursors& cursors, std::span<std::byte> space, host::Doorbell& far_end) noexcept
       : cursors_(&cursors), space_(space), far_end_(&far_end) {}
 
+  [[nodiscard]] bool has_room(std::size_t nbytes) noexcept {
+    if (limit_ - position_ < nbytes) limit_ = cursors_->read.load() + space_.size();
+    return limit_ - position_ >= nbytes;
+  }
+
   std::size_t write(Parts parts) noexcept {
     const std::uint64_t start = position_;
     for (Bytes part : parts) {
       while (!part.empty()) {
-        if (position_ == limit_) limit_ = cursors_->read.load() + space_.size();
+        if (!has_room(1)) return publish(cursors_->written) - start;
         const std::span place = next(part.size());
-        if (place.empty()) return publish(cursors_->written) - start;
         std::memcpy(place.data(), part.data(), place.size());
         part = part.subspan(place.size());
         if (position_ - published_ >= kStep) publish(cursors_->written);

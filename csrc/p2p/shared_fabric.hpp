@@ -22,6 +22,9 @@ class SharedFabric final : public Fabric {
   std::size_t read(int from, std::span<std::byte> room) noexcept override {
     return pair(from).in.read(room);
   }
+  [[nodiscard]] bool has_room(int to, std::size_t nbytes) noexcept override {
+    return pair(to).out.has_room(nbytes);
+  }
   [[nodiscard]] Presence presence(int of, bool thorough) const noexcept override;
   void leave(Presence how) noexcept override;
   [[nodiscard]] bool wait(Caller& caller, const std::function<bool()>& ready,

@@ -27,9 +27,41 @@ py::list result_of(Work& work) {
   return tensors;
 }
 
-bool wait(Work& work, const py::object& timeout) {
-  work.wait_for(timeout.is_none() ? 0 : timeout.attr("total_seconds")().cast<double>());
-  return true;
+/// `wait(timeout=None)`, in CPython's own convention: pybind11's takes as long as the wait itself.
+PyObject* wait(PyObject* self, PyObject* const* given, Py_ssize_t count, PyObject* names) noexcept {
+  try {
+    const Py_ssize_t named = names ? PyTuple_GET_SIZE(names) : 0;
+    if (count + named > 1 || (named == 1 && PyUnicode_CompareWithASCIIString(
+                                                PyTuple_GET_ITEM(names, 0), "timeout") != 0)) {
+      throw py::type_error("wait() takes one argument, timeout");
+    }
+    const py::handle timeout = count + named == 1 ? *given : Py_None;
+    if (!timeout.is_none() && !py::hasattr(timeout, "total_seconds"))
+      throw py::type_error("timeout must be a timedelta");
+    py::handle(self).cast<Work&>().wait_for(
+        timeout.is_none() ? 0 : timeout.attr("total_seconds")().cast<double>());
+    Py_RETURN_TRUE;
+  } catch (py::error_already_set& raised) {
+    raised.restore();
+  } catch (const py::builtin_exception& failure) {
+    failure.set_error();
+  } catch (const std::exception& other) {
+    PyErr_SetString(PyExc_RuntimeError, other.what());
+  }
+  return nullptr;
+}
+
+/// torch's own forms of these methods are deprecated, or cannot give their result to Python.
+void bind_work(const py::module_& module) {
+  py::class_<Work, c10d::Work, c10::intrusive_ptr<Work>> type(module, "Work");
+  type.def("is_success", &Work::isSuccess)
+      .def("source_rank", &Work::sourceRank)
+      .def("result", result_of)
+      .def("exception", exception_of);
+  static PyMethodDef method{"wait", reinterpret_cast<PyCFunction>(wait),
+                            METH_FASTCALL | METH_KEYWORDS, nullptr};
+  type.attr("wait") = py::reinterpret_steal<py::object>(
+      PyDescr_NewMethod(reinterpret_cast<PyTypeObject*>(type.ptr()), &method));
 }
 
 /// False if the table is not the one that this was compiled for.
@@ -41,13 +73,8 @@ bool attach(std::uintptr_t address) {
 }  // namespace
 
 PYBIND11_MODULE(symmem_backend, module) {
-  // torch's own forms of these are deprecated, or cannot give their result to Python.
-  py::class_<Work, c10d::Work, c10::intrusive_ptr<Work>>(module, "Work")
-      .def("wait", wait, py::arg("timeout") = py::none())
-      .def("is_success", &Work::isSuccess)
-      .def("source_rank", &Work::sourceRank)
-      .def("result", result_of)
-      .def("exception", exception_of);
+  bind_work(module);
+  py::cast(Work::done()).release();  // Its Python object stays too.
 
   py::class_<Backend, c10d::Backend, c10::intrusive_ptr<Backend>>(module, "Backend")
       .def_property_readonly("options", &Backend::getBackendOptions);

@@ -103,6 +103,7 @@ def test_unrelated_operands_are_not_staged():
         assert whole[rank].eq(6).all()
         assert whole[:rank].eq(rank + 1).all()
         direct = kernel.resident("symmem-exchange")
+        kernel.forbid_reading_other_processes()
         ops.all_gather(*[(whole, torch.ones(MIB)), (torch.ones(2 * MIB), other[:MIB])][rank])
         return direct, kernel.resident("symmem-exchange")
 

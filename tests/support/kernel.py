@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import os
 import re
+import struct
 import types
 from pathlib import Path
 
@@ -77,3 +78,15 @@ def peak_growth():
     grown, before = types.SimpleNamespace(), peak()
     yield grown
     grown.nbytes = peak() - before
+
+
+def forbid_reading_other_processes():
+    """Makes process_vm_readv fail in this process from now on, as a container's filter can."""
+    number = {"x86_64": 310, "aarch64": 270}[os.uname().machine]
+    # Load the call's number; if it is that one, return EPERM; otherwise allow the call.
+    program = [(0x20, 0, 0, 0), (0x15, 0, 1, number), (6, 0, 0, 0x50001), (6, 0, 0, 0x7FFF0000)]
+    code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *each) for each in program))
+    libc = ctypes.CDLL(None)
+    assert libc.prctl(38, *map(ctypes.c_ulong, (1, 0, 0, 0))) == 0  # PR_SET_NO_NEW_PRIVS
+    described = struct.pack("HP", len(program), ctypes.addressof(code))
+    assert libc.prctl(22, ctypes.c_ulong(2), described) == 0  # PR_SET_SECCOMP, a filter

@@ -51,6 +51,8 @@ inline std::string problem_with(const at::Tensor& tensor) {
   return {};
 }
 
+using TensorRefs = c10::ArrayRef<const at::Tensor*>;
+
 /// It refers to `tensor`, which must have no problem.
 inline capi::Tensor describe(const at::Tensor& tensor, bool written) {
   void* data = nullptr;
@@ -62,7 +64,9 @@ inline capi::Tensor describe(const at::Tensor& tensor, bool written) {
           {tensor.sizes().data(), tensor.sizes().size()},
           tensor.strides().data(),
           tensor.is_neg(),
-          tensor.is_conj()};
+          tensor.is_conj(),
+          // An empty view has no address of its own.
+          table->is_symmetric(data ? data : tensor.storage().data())};
 }
 
 /// The arguments of one call, which it refers to. A fault in them is noted rather than thrown,
@@ -130,11 +134,13 @@ class Arguments {
   /// Call it once, last. A timeout that is not positive means the group's.
   const capi::Call& finish(std::chrono::milliseconds timeout) {
     for (const at::Tensor* tensor : outputs_) take(*tensor, /*written=*/true);
+    ordinary_outputs_ = ordinary_.size();
     for (const at::Tensor* tensor : inputs_) take(*tensor, /*written=*/false);
     if (!problem_.empty()) {
       call_.problem = problem_.c_str();
       outputs_.clear();
-      inputs_.clear();
+      ordinary_.clear();
+      ordinary_outputs_ = 0;
     }
     call_.tensors = {described_.data(), described_.size()};
     call_.operations = {counts_.data(), counts_.size()};
@@ -144,12 +150,17 @@ class Arguments {
 
   using Tensors = c10::SmallVector<const at::Tensor*, 8>;
   [[nodiscard]] const Tensors& outputs() const noexcept { return outputs_; }
-  [[nodiscard]] const Tensors& inputs() const noexcept { return inputs_; }
+
+  /// After `finish`: those that are not symmetric, the outputs first.
+  [[nodiscard]] const Tensors& ordinary() const noexcept { return ordinary_; }
+  [[nodiscard]] std::size_t ordinary_outputs() const noexcept { return ordinary_outputs_; }
 
  private:
   void take(const at::Tensor& tensor, bool written) {
-    if (refuse(problem_with(tensor)).problem_.empty())
-      described_.push_back(describe(tensor, written));
+    if (problem_.empty()) problem_ = problem_with(tensor);
+    if (!problem_.empty()) return;
+    described_.push_back(describe(tensor, written));
+    if (!described_.back().symmetric) ordinary_.push_back(&tensor);
   }
 
   void multiply_by(const c10d::NCCLPreMulSumSupplement& given) {
@@ -174,6 +185,8 @@ class Arguments {
   capi::Call call_;
   Tensors outputs_;
   Tensors inputs_;
+  Tensors ordinary_;
+  std::size_t ordinary_outputs_ = 0;
   c10::SmallVector<capi::Counts, 1> counts_;
   c10::SmallVector<capi::Tensor, 2> described_;
   std::array<std::byte, 8> factor_{};

@@ -54,9 +54,9 @@ class Backend final : public c10d::Backend {
     const py::object work = python().attr("all_reduce_sparse")(
         to_python(tensors[0]), opts.reduceOp == c10d::ReduceOp::SUM,
         std::chrono::duration<double>(opts.timeout).count());
-    auto started =
-        c10::make_intrusive<Work>(rank_, Type::_ALLREDUCE_SPARSE, table->request_of(work.ptr()),
-                                  Results{Result(tensors[0])}, Held{tensors[0]});
+    const at::Tensor* const only = tensors.data();
+    auto started = c10::make_intrusive<Work>(rank_, Type::_ALLREDUCE_SPARSE,
+                                             table->request_of(work.ptr()), only, only);
     if (!opts.asyncOp) started->wait_for(0);
     return started;
   }
@@ -226,32 +226,17 @@ class Backend final : public c10d::Backend {
     python().attr(method)(given...);
   }
 
-  /// An empty view has no address of its own.
-  static bool is_symmetric(const at::Tensor& tensor) {
-    return table->is_symmetric(tensor.numel() == 0 ? tensor.storage().data()
-                                                   : tensor.const_data_ptr());
-  }
-
-  /// What a request must keep of its tensors. The engine keeps the symmetric ones itself.
-  static capi::Callback keep(const Arguments::Tensors& outputs, const Arguments::Tensors& inputs) {
+  /// A request must keep its ordinary tensors' memory. The engine keeps the symmetric ones' itself.
+  static capi::Callback keep(TensorRefs ordinary) {
+    if (ordinary.size() == 1) {
+      return {[](void* storage) noexcept {
+                c10::raw::intrusive_ptr::decref(static_cast<c10::StorageImpl*>(storage));
+              },
+              c10::Storage(ordinary[0]->storage()).unsafeReleaseStorageImpl()};
+    }
     auto storages = std::make_unique<c10::SmallVector<c10::Storage, 2>>();
-    for (const Arguments::Tensors* side : {&outputs, &inputs}) {
-      for (const at::Tensor* tensor : *side) {
-        if (!is_symmetric(*tensor)) storages->push_back(tensor->storage());
-      }
-    }
+    for (const at::Tensor* tensor : ordinary) storages->push_back(tensor->storage());
     return deleter_of(std::move(storages));
-  }
-
-  [[nodiscard]] Started work_for(Type type, capi::Request* request,
-                                 const Arguments::Tensors& outputs) const {
-    Results results;
-    Held held;
-    for (const at::Tensor* tensor : outputs) {
-      results.emplace_back(*tensor);
-      if (!is_symmetric(*tensor)) held.push_back(*tensor);
-    }
-    return c10::make_intrusive<Work>(rank_, type, request, std::move(results), std::move(held));
   }
 
   /// `results` are the outputs in the order in which a future gives them, if that is another.
@@ -260,11 +245,14 @@ class Backend final : public c10d::Backend {
                 const Arguments::Tensors* results = nullptr) {
     const capi::Call& call = arguments.finish(opts.timeout);
     ++sequence_;
+    const TensorRefs ordinary = arguments.ordinary();
     capi::Request* request = nullptr;
-    check(opts.asyncOp ? table->submit(group_, &call, keep(arguments.outputs(), arguments.inputs()),
-                                       &request)
+    check(opts.asyncOp ? table->submit(group_, &call, keep(ordinary), &request)
                        : table->run(group_, &call));
-    return work_for(type, request, results && !call.problem ? *results : arguments.outputs());
+    if (!request && arguments.outputs().empty()) return Work::done();
+    return c10::make_intrusive<Work>(rank_, type, request,
+                                     results && !call.problem ? *results : arguments.outputs(),
+                                     ordinary.slice(0, arguments.ordinary_outputs()));
   }
 
   Started post(Type type, const Tensors& tensors, const int* peer, int tag) {
@@ -274,10 +262,13 @@ class Backend final : public c10d::Backend {
     if (!problem.empty()) throw Failure(table->invalid_argument(problem.c_str()));
     const bool sending = type == Type::SEND;
     const capi::Tensor tensor = describe(tensors[0], /*written=*/!sending);
-    const Arguments::Tensors only{tensors.data()};
+    if (sending && table->send_at_once(group_, &tensor, *peer, tag)) return Work::done();
+    const at::Tensor* const only = tensors.data();
+    const TensorRefs ordinary(&only, tensor.symmetric ? 0 : 1);
     capi::Request* request = nullptr;
-    check(table->post(group_, &tensor, sending, peer, tag, keep(only, {}), &request));
-    return work_for(type, request, sending ? Arguments::Tensors() : only);
+    check(table->post(group_, &tensor, sending, peer, tag, keep(ordinary), &request));
+    return c10::make_intrusive<Work>(rank_, type, request, sending ? TensorRefs() : only,
+                                     sending ? TensorRefs() : ordinary);
   }
 
   const std::unique_ptr<PyObject, void (*)(void*) noexcept> python_;

@@ -12,7 +12,10 @@
 namespace symmem::backend {
 
 using Future = c10::ivalue::Future;
-using Request = std::shared_ptr<capi::Request>;
+struct DropRequest {
+  void operator()(capi::Request* request) const noexcept { table->drop(request); }
+};
+using Request = std::unique_ptr<capi::Request, DropRequest>;
 using Results = c10::SmallVector<Result, 1>;
 
 inline c10::intrusive_ptr<Future> new_future() {

@@ -10,17 +10,24 @@
 
 namespace symmem::backend {
 
-using Held = c10::SmallVector<at::Tensor, 1>;
-
 /// Until `wait` returns, it holds the call's ordinary outputs, and its request pins the symmetric
 /// ones. Without a request, it stands for a call that has succeeded.
 class Work final : public c10d::Work {
  public:
-  Work(int rank, c10d::OpType type, capi::Request* request, Results results, Held held)
-      : c10d::Work(rank, type),
-        request_(request ? Request(request, table->drop) : nullptr),
-        results_(std::move(results)),
-        held_(std::move(held)) {}
+  /// `held` are the ordinary ones among `outputs`.
+  Work(int rank, c10d::OpType type, capi::Request* request, TensorRefs outputs, TensorRefs held)
+      : c10d::Work(rank, type), request_(request) {
+    for (const at::Tensor* tensor : outputs) results_.emplace_back(*tensor);
+    for (const at::Tensor* tensor : held) held_.push_back(*tensor);
+  }
+
+  /// Making a Work and its Python object takes longer than a barrier or a small send. So calls that
+  /// have succeeded and have no outputs share this one, which is never destroyed.
+  static c10::intrusive_ptr<Work> done() {
+    static const auto* const shared = new auto(
+        c10::make_intrusive<Work>(-1, c10d::OpType::UNKNOWN, nullptr, TensorRefs(), TensorRefs()));
+    return *shared;
+  }
 
   bool isCompleted() override { return !request_ || table->ended(request_.get()); }
   [[nodiscard]] bool isSuccess() const override { return !exception(); }
@@ -53,16 +60,16 @@ class Work final : public c10d::Work {
   }
 
   c10::intrusive_ptr<Future> getFuture() override {
+    if (request_) check(table->finish_if_quick(request_.get()));
     c10::intrusive_ptr<Future> future = new_future();
-
     std::vector<at::Tensor> found = find(results_);
-    // A result that is gone for good is this call's fault, and not the future's.
-    if (isCompleted() && isSuccess()) found = completed(std::move(found), results_, request_.get());
-    if (!request_) {
-      future->markCompleted(std::move(found));
+    if (isCompleted() && isSuccess()) {
+      // A result that is gone for good is this call's fault, and not the future's.
+      future->markCompleted(completed(std::move(found), results_, request_.get()));
       return future;
     }
-    auto promise = std::make_unique<Promise>(request_, results_, std::move(found), future);
+    auto promise = std::make_unique<Promise>(Request(table->share(request_.get())), results_,
+                                             std::move(found), future);
     {
       const std::scoped_lock lock(mutex_);
       promises_.push_back(promise->progress());
@@ -95,12 +102,16 @@ class Work final : public c10d::Work {
   /// Once the request has ended: waits for its futures, lets go of its tensors, and throws its
   /// error.
   void finish(double seconds) {
+    if (!request_ && results_.empty()) return;  // A forked child may find `done()`'s mutex locked.
     std::unique_lock lock(mutex_);
     const std::vector<Promise::Progress> promises = promises_;
-    lock.unlock();
-    for (const Promise::Progress& promise : promises) await(promise, seconds);
-    lock.lock();
-    const Held held = std::move(held_);  // Dropping a tensor may take the GIL.
+    for (const Promise::Progress& promise : promises) {
+      lock.unlock();
+      await(promise, seconds);
+      lock.lock();
+    }
+    const c10::SmallVector<at::Tensor, 1> held =
+        std::move(held_);  // Dropping a tensor may take the GIL.
     lock.unlock();
     if (!request_) return;
     table->release(request_.get());
@@ -108,10 +119,10 @@ class Work final : public c10d::Work {
   }
 
   const Request request_;
-  const Results results_;
+  Results results_;
 
   // The base's mutex guards these.
-  Held held_;
+  c10::SmallVector<at::Tensor, 1> held_;
   std::vector<Promise::Progress> promises_;
 };
 

@@ -77,6 +77,7 @@ TEST(calls_keep_their_order_whoever_runs_them) {
       const engine::Owner owner(nullptr, [&](void*) { --owners; });
       const std::shared_ptr<Work> work =
           communicator.submit(std::move(batch), within(60, owner), rank.caller);
+      if (way == 1) work->finish_if_quick(rank.caller);
       if (way != 1 || !work->on_end([&] { announced.count_down(); })) announced.count_down();
       if (way == 2) CHECK(!outcome_of(*work));
       if (way == 3) unwaited.push_back(work);
@@ -130,9 +131,11 @@ TEST(threads_share_a_group_for_messages_and_collectives) {
         Values room(2 * count, -1);
         const auto receive =
             communicator.post(tensor_over(room, 2), false, std::nullopt, tag, within(60));
-        const auto send =
-            communicator.post(tensor_over(sent), true, 1 - rank.number, tag, within(60));
-        CHECK(!outcome_of(*send) && !outcome_of(*receive) && receive->source() == 1 - rank.number);
+        CHECK(
+            (step % 2 == 1 && communicator.send_at_once(tensor_over(sent), 1 - rank.number, tag)) ||
+            !outcome_of(
+                *communicator.post(tensor_over(sent), true, 1 - rank.number, tag, within(60))));
+        CHECK(!outcome_of(*receive) && receive->source() == 1 - rank.number);
         CHECK(room[0] == step + 1 - rank.number && room[1] == -1);
       }
     };

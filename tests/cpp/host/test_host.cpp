@@ -77,5 +77,16 @@ TEST(closing_a_group_ends_a_wait_on_another_thread) {
   CHECK(waiting.wait_for(std::chrono::seconds(30)) == std::future_status::ready && waiting.get());
 }
 
+TEST(foreign_memory_is_read_only_from_the_process_that_has_the_token) {
+  const std::uint64_t token = host::random_word();
+  const std::vector<std::byte> data(10'000, std::byte{7});
+  std::vector<std::byte> copy(data.size());
+  host::ForeignMemory memory = host::ForeignMemory::of(data.data(), token);
+  CHECK(memory.read(copy, token) && copy == data);
+  CHECK(!memory.read(copy, token + 1));
+  memory.address = 4096;
+  CHECK(!memory.read(copy, token));
+}
+
 }  // namespace
 }  // namespace symmem::test

@@ -1,5 +1,7 @@
 """What torch can do with the native backend, and how ranks come to have it or the adapter."""
 
+import functools
+import json
 import os
 import time
 import warnings
@@ -80,6 +82,58 @@ def test_operators_options_and_splitting():
     assert run_ranks(body, 3, backend="symmem") == [(0, 2, 4), (0, 1, 2), (1, 2, 4)]
 
 
+@pytest.mark.skipif(torch.__version__ < (2, 14), reason="torch cannot record a third-party backend")
+def test_the_flight_recorder_sees_the_calls(monkeypatch):
+    monkeypatch.setenv("TORCH_FR_BUFFER_SIZE", "100")
+
+    def body(rank):
+        c10d = torch._C._distributed_c10d
+        hook = c10d.FlightRecorderHook.attach(dist.group.WORLD)
+        reduced(torch.ones(3))
+        dist.broadcast(torch.ones(5), 0, async_op=True).wait()
+        (dist.recv if rank else dist.send)(torch.ones(7), 1 - rank)
+        hook.remove()
+        entries = json.loads(c10d._dump_fr_trace_json())["entries"]
+        return [(each["input_sizes"] or each["output_sizes"], each["retired"]) for each in entries]
+
+    assert run_ranks(body, 2, backend="symmem") == [[([[size]], True) for size in (3, 5, 7)]] * 2
+
+
+@pytest.mark.skipif(torch.__version__ < (2, 13), reason="torch lacks the setting")
+def test_torch_may_be_told_to_rendezvous_through_the_group():
+    def body(rank):
+        from torch.distributed import _symmetric_memory as symm_mem
+
+        world = dist.group.WORLD
+        assert not world.use_pg_for_symm_mem_rendezvous
+        world.use_pg_for_symm_mem_rendezvous = True
+        assert world.use_pg_for_symm_mem_rendezvous
+        symmem.install("cpu")
+        tensor = symm_mem.empty(1, device="cpu").fill_(rank)
+        handle = symm_mem.rendezvous(tensor, world)
+        handle.barrier()
+        return handle.get_buffer(1 - rank, (1,), tensor.dtype).item()
+
+    assert run_ranks(body, 2, backend="symmem") == [1, 0]
+
+
+def test_the_work_of_a_synchronous_call_or_a_small_send_is_done(form):
+    def body(rank):
+        options = dist.AllreduceOptions()
+        options.asyncOp = False
+        work = dist.group.WORLD.allreduce([tensor := torch.ones(1)], options)
+        assert (tensor.item(), work.is_completed(), work.exception()) == (2, True, None)
+        assert work.wait() is work.wait(timeout=timedelta(seconds=1)) is True
+        assert work.result()[0] is tensor
+        message = (dist.irecv if rank else dist.isend)(tensor, 1 - rank)
+        assert len(message.get_future().wait()) == rank
+        for wrong in (lambda: message.wait(1, 2), lambda: message.wait(limit=None)):
+            with pytest.raises(TypeError):
+                wrong()
+
+    run_ranks(body, 2, backend="symmem")
+
+
 def test_torchs_detailed_debug_checks_the_calls():
     def body(rank):
         dist.set_debug_level(dist.DebugLevel.DETAIL)
@@ -103,14 +157,16 @@ def test_ddps_built_in_hooks(hook):
 
 
 @pytest.mark.slow
-def test_compiling_around_ddp_and_around_a_graph_break(form):
+def test_compiling_around_ddp_inside_it_and_around_a_graph_break(form):
     def body(rank):
-        model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 1, bias=False))
-        compiled = torch.compile(model, backend="aot_eager")
-        for _ in range(3):
-            model.zero_grad()
-            compiled(torch.full((2,), rank + 1.0)).sum().backward()
-            assert model.module.weight.grad.tolist() == [[1.5, 1.5]]
+        compile_ = functools.partial(torch.compile, backend="aot_eager")
+        ddp = torch.nn.parallel.DistributedDataParallel
+        for outer, inner in [(compile_, ddp), (ddp, compile_)]:
+            model = outer(inner(layer := torch.nn.Linear(2, 1, bias=False)))
+            for _ in range(3):
+                layer.zero_grad()
+                model(torch.full((2,), rank + 1.0)).sum().backward()
+                assert layer.weight.grad.tolist() == [[1.5, 1.5]]
 
         @torch.compile(backend="aot_eager")
         def step(tensor):

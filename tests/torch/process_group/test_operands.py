@@ -5,6 +5,7 @@ import torch
 import torch.distributed as dist
 
 import symmem
+from tests.support import kernel
 from tests.support.ranks import run_on
 from tests.torch.process_group.programs import all_gather_single, reduce_scatter_single
 
@@ -103,3 +104,26 @@ def test_an_average_does_not_overflow_and_premul_sum_scales_each_rank(hosts):
                 assert tensor.tolist() == [9 if rank == 1 else 2] * 3
 
     run_on(hosts, body, timeout=120)
+
+
+@pytest.mark.parametrize("hosts", ["aa", "aaa"])
+@pytest.mark.parametrize("hindrance", [None, "forbidden", "strided", "one sends little"])
+def test_large_pieces_are_pulled_or_else_staged(hosts, hindrance):
+    def body(rank):
+        size, last = len(hosts), rank == len(hosts) - 1
+        if hindrance == "forbidden" and last:
+            kernel.forbid_reading_other_processes()
+
+        def piece(sender, receiver):
+            little = hindrance == "one sends little" and sender == 0
+            values = torch.arange(5 if little else 70_001 + 50_000 * sender) + 7 * sender + receiver
+            return values.repeat_interleave(2)[::2] if hindrance == "strided" and last else values
+
+        for _ in range(2):
+            outputs = [torch.zeros_like(piece(sender, rank)) for sender in range(size)]
+            dist.all_to_all(outputs, [piece(rank, receiver) for receiver in range(size)])
+            assert all(torch.equal(out, piece(sender, rank)) for sender, out in enumerate(outputs))
+            dist.all_gather(outputs, piece(rank, 9))
+            assert all(torch.equal(out, piece(sender, 9)) for sender, out in enumerate(outputs))
+
+    run_on(hosts, body)

@@ -44,9 +44,8 @@ class Work(dist.Work):
                     )
             request.release()
         self._held = []
-        if (
-            not self.is_success()
-        ):  # No variable may hold the error, whose traceback holds this frame.
+        # No variable may hold the error, whose traceback holds this frame.
+        if not self.is_success():
             raise self.exception()  # type: ignore[misc]
         return True
 

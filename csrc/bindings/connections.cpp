@@ -39,6 +39,7 @@ void bind_connections(py::module_& module) {
       .def_property_readonly("fd", [](const RingFile& of) { return of.file.fd(); });
 
   py::class_<engine::Messages, std::shared_ptr<engine::Messages>>(submodule, "Messages")
+      .def("dead_ranks", &engine::Messages::dead_ranks, py::call_guard<py::gil_scoped_release>())
       .def_static(
           "over_rings",
           [](std::shared_ptr<host::Endpoint> endpoint,

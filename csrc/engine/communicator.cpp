@@ -28,6 +28,10 @@ class BatchRequest final : public QueuedRequest {
       return tensor.nbytes() <= collectives::kBriefBytes;
     };
     if (operations_.size() != 1 || !std::ranges::all_of(tensors(), is_small)) return false;
+    // An uneven all_to_all lasts as long as its largest piece, which may be between other ranks.
+    const Operation::Kind kind = operations_.front().kind;
+    if (kind == Operation::Kind::all_to_all_rows || kind == Operation::Kind::all_to_all_list)
+      return false;
     const std::shared_ptr<Exchange> exchange = connection_->group->exchange();
     return exchange && exchange->peers_are_at_hand();
   }

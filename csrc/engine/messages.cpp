@@ -171,13 +171,20 @@ void Messages::close_after_sends(const Error& why) {
     return close(why);
   }
   lingering_ = why;
-  std::vector<Id> receives;
-  for (const auto& [id, message] : pending_) {
-    message->start_clock();
-    if (!message->sending) receives.push_back(id);
-  }
+  for (const auto& [id, message] : pending_) message->start_clock();
   lock.unlock();
-  for (const Id id : receives) withdraw(id, why);
+  if (const std::shared_ptr<p2p::Engine> engine = open()) {
+    engine->withdraw_unmatched_receives(why);
+    collect(*engine);
+  }
+}
+
+std::vector<int> Messages::dead_ranks() {
+  const std::shared_ptr<p2p::Engine> engine = open();
+  if (!engine) return {};
+  std::vector<int> dead = engine->dead_ranks();
+  collect(*engine);
+  return dead;
 }
 
 void Messages::run_thread() {

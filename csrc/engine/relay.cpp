@@ -59,7 +59,8 @@ void Relay::reduce(const Joined& input, std::size_t at, const Operand& out,
   for (std::size_t done = 0; done < out.nbytes; done += strip_, after_strip()) {
     const std::size_t length = std::min(strip_, out.nbytes - done);
     const Bytes own = input.read(at + done, length, packed_.data());
-    const Records here = network_.gather_here(leading ? Bytes() : own, caller_);
+    const Records here =
+        network_.gather_here(leading ? Bytes() : own, network_.leader(host_), caller_);
     if (!leading) continue;
     inputs.assign(1, own.data());
     for (const Bytes theirs : here.subspan(1)) inputs.push_back(theirs.data());
@@ -100,7 +101,7 @@ void Relay::broadcast(const Operand& tensor, int root) {
   for (std::size_t done = 0; done < tensor.nbytes; done += strip_, after_strip()) {
     const Operand slice = tensor.slice(done, strip_);
     if (rank_ != speaker(place)) {
-      slice.write(network_.gather_here({}, caller_)[ours].data());
+      slice.write(network_.gather_here({}, speaker(place), caller_)[ours].data());
       continue;
     }
     const std::span strip(slice.plain() ? slice.data : packed_.data(), slice.nbytes);
@@ -116,7 +117,7 @@ void Relay::broadcast(const Operand& tensor, int root) {
          ++child)
       sends.push_back({speaker(child), strip});
     network_.transfer(sends, {}, caller_);
-    network_.gather_here(strip, caller_);
+    network_.gather_here(strip, rank_, caller_);
   }
 }
 

@@ -95,13 +95,15 @@ void NetworkExchange::swap_with_leaders(Records ours, Caller& caller) {
   mesh_.transfer(sends, receives, patient);
 }
 
-Records NetworkExchange::gather_here(Bytes record, Caller& caller) {
-  return or_leave([&] { return here_->all_gather(std::array{record}, caller); });
+Records NetworkExchange::gather_here(Bytes record, int speaker, Caller& caller) {
+  Deputy patient(caller, caller.time_left() + (rank_ == speaker ? 0 : 2) * kGrace);
+  return or_leave([&] { return here_->all_gather(std::array{record}, patient); });
 }
 
 void NetworkExchange::transfer(std::span<const Mesh::Send> sends,
                                std::span<const Mesh::Receive> receives, Caller& caller) {
-  or_leave([&] { mesh_.transfer(sends, receives, caller); });
+  Deputy patient(caller, caller.time_left() + kGrace);
+  or_leave([&] { mesh_.transfer(sends, receives, patient); });
 }
 
 void NetworkExchange::abandon(ErrorKind why) noexcept {

@@ -25,8 +25,9 @@ class NetworkExchange final : public Exchange {
   [[nodiscard]] std::size_t host_of(int rank) const noexcept;
 
   /// For moving data once a round has shown that the ranks agree: a round of this host alone, and
-  /// a transfer between any ranks. Each ends the group if it fails.
-  Records gather_here(Bytes record, Caller& caller);
+  /// a transfer between any ranks. Each ends the group if it fails. The `speaker` is the rank of
+  /// this host that may be held up by other hosts.
+  Records gather_here(Bytes record, int speaker, Caller& caller);
   void transfer(std::span<const Mesh::Send> sends, std::span<const Mesh::Receive> receives,
                 Caller& caller);
 

@@ -9,6 +9,10 @@ namespace {
 
 constexpr std::size_t kLongestFarewell = 1024;
 
+/// A rank that has done its part may exit abruptly, so that is no reason to fail a transfer until
+/// nothing has moved for this many naps.
+constexpr int kNapsInAStall = 10;
+
 Error broken(std::span<const int> ranks) {
   return Error(ErrorKind::peer_lost, ranks_text(ranks),
                " exited or was killed, or gave up in the middle of a transfer");
@@ -48,6 +52,20 @@ std::optional<Error> Mesh::Link::drain() {
     }
   }
   return std::nullopt;
+}
+
+bool Mesh::Link::ends_in_order() const {
+  std::vector<std::byte> unread;
+  append(unread, bytes_of(header).first(header_read));
+  socket->peek(unread);
+  Bytes rest = unread;
+  for (std::size_t taken = payload_read; rest.size() >= sizeof(Header); taken = 0) {
+    const auto next = take<Header>(rest);
+    if (next.farewell != Header::kData)
+      return static_cast<ErrorKind>(next.farewell) == ErrorKind::usage;
+    rest = rest.subspan(std::min(rest.size(), next.length - taken));
+  }
+  return false;
 }
 
 bool Mesh::advance(const Send& send) {
@@ -97,7 +115,9 @@ void Mesh::transfer(std::span<const Send> sends, std::span<const Receive> receiv
     jobs[job] = {links_[static_cast<std::size_t>(peer_of(job))].socket->fd(),
                  static_cast<short>(wanted | POLLRDHUP), wanted};
   }
-  for (std::size_t unfinished = jobs.size();; await(jobs, caller)) {
+  int naps = 0;
+  for (std::size_t unfinished = jobs.size();; naps = await(jobs, caller) ? 0 : naps + 1) {
+    if (naps % kNapsInAStall == kNapsInAStall - 1) check_bystanders();
     for (std::size_t job = 0; job < jobs.size(); ++job) {
       if (jobs[job].revents == 0) continue;
       const bool sending = job < sends.size();
@@ -119,17 +139,27 @@ void Mesh::transfer(std::span<const Send> sends, std::span<const Receive> receiv
   }
 }
 
-/// Returns when a job can go on, or after a nap.
-void Mesh::await(std::span<pollfd> jobs, Caller& caller) {
+/// Returns true when a job can go on, or false after a nap.
+bool Mesh::await(std::span<pollfd> jobs, Caller& caller) {
   caller.will_block();
   for (const Clock::time_point start = Clock::now(); Clock::now() - start < kYieldFor;) {
-    if (::poll(jobs.data(), jobs.size(), 0) > 0) return;
+    if (::poll(jobs.data(), jobs.size(), 0) > 0) return true;
     std::this_thread::yield();
   }
-  if (::poll(jobs.data(), jobs.size(), milliseconds_in(caller.time_left())) > 0) return;
+  if (::poll(jobs.data(), jobs.size(), milliseconds_in(caller.time_left())) > 0) return true;
   caller.check_interrupt();
   const std::scoped_lock lock(mutex_);
   if (left_) throw Error(*left_);
+  return false;
+}
+
+/// The rank that should tell of a failure may be busy elsewhere.
+void Mesh::check_bystanders() const {
+  if (!any_ended()) return;
+  for (std::size_t rank = 0; rank < links_.size(); ++rank) {
+    if (endings_[rank].revents != 0 && !links_[rank].ends_in_order())
+      throw broken(std::array{static_cast<int>(rank)});
+  }
 }
 
 bool Mesh::any_ended() const noexcept { return ::poll(endings_.data(), endings_.size(), 0) > 0; }
@@ -161,12 +191,15 @@ void Mesh::leave(const Error& why) noexcept {
   left_ = why;
   const Bytes text = bytes_of_text(std::string_view(why.what()).substr(0, kLongestFarewell));
   const Header header{text.size(), static_cast<std::uint64_t>(why.kind())};
+  std::vector<Parting> partings;
   for (const Link& link : links_) {
     if (!link.socket) continue;
-    if (link.written == 0)
-      static_cast<void>(link.socket->write(std::array{bytes_of(header), text}));
-    link.socket->stop_writing();
+    Parting& parting = partings.emplace_back(Parting{link.socket.get()});
+    if (link.written != 0) continue;
+    append(parting.bytes, bytes_of(header));
+    append(parting.bytes, text);
   }
+  stop_writing(std::move(partings));
 }
 
 }  // namespace symmem::net

@@ -64,12 +64,15 @@ class Mesh {
     std::optional<bool> read_header() noexcept;
     /// Skips all data, and returns the farewell if there is one.
     std::optional<Error> drain();
+    /// Whether the connection has an orderly farewell still to be read.
+    [[nodiscard]] bool ends_in_order() const;
   };
 
   // These do what they can without waiting, and say whether they have finished.
   bool advance(const Send& send);
   bool advance(const Receive& receive);
-  void await(std::span<pollfd> jobs, Caller& caller);
+  bool await(std::span<pollfd> jobs, Caller& caller);
+  void check_bystanders() const;
 
   std::vector<Link> links_;
   mutable std::vector<pollfd> endings_;  // By rank, for asking which connections have ended.

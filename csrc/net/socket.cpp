@@ -9,6 +9,7 @@
 #include <algorithm>
 #include <array>
 #include <cerrno>
+#include <thread>
 
 #include "core/process.hpp"
 
@@ -50,13 +51,37 @@ std::optional<std::size_t> Socket::read(std::span<std::byte> room) const noexcep
   return result == 0 ? std::nullopt : count_of(result);
 }
 
-void Socket::stop_writing() const noexcept { ::shutdown(fd_, SHUT_WR); }
+void Socket::peek(std::vector<std::byte>& unread) const {
+  int waiting = 0;
+  if (::ioctl(fd_, SIOCINQ, &waiting) != 0) return;
+  const std::size_t before = unread.size();
+  unread.resize(before + static_cast<std::size_t>(waiting));
+  const ssize_t result =
+      ::recv(fd_, unread.data() + before, unread.size() - before, MSG_DONTWAIT | MSG_PEEK);
+  unread.resize(before + count_of(result).value_or(0));
+}
 
-bool Socket::delivered() const noexcept {
+std::size_t Socket::undelivered() const noexcept {
   int unacknowledged = 0;
   pollfd ended{fd_, POLLRDHUP, 0};
-  return ::ioctl(fd_, SIOCOUTQ, &unacknowledged) != 0 || unacknowledged == 0 ||
-         ::poll(&ended, 1, 0) > 0;
+  if (::ioctl(fd_, SIOCOUTQ, &unacknowledged) != 0 || ::poll(&ended, 1, 0) > 0) return 0;
+  return static_cast<std::size_t>(unacknowledged);
+}
+
+void stop_writing(std::vector<Parting> partings) noexcept {
+  for (Caller patience(Seconds(0.25));;) {
+    const bool last_try = patience.time_left() <= Seconds::zero();
+    std::erase_if(partings, [&](Parting& each) {
+      const std::size_t count =
+          each.socket->write(std::array{Bytes(each.bytes)}).value_or(each.bytes.size());
+      each.bytes.erase(each.bytes.begin(), each.bytes.begin() + static_cast<std::ptrdiff_t>(count));
+      if (!each.bytes.empty() && !last_try) return false;
+      ::shutdown(each.socket->fd(), SHUT_WR);
+      return true;
+    });
+    if (partings.empty()) return;
+    std::this_thread::sleep_for(std::chrono::milliseconds(1));
+  }
 }
 
 int own_rank(const Sockets& sockets) noexcept {

@@ -24,11 +24,11 @@ class Socket {
   [[nodiscard]] std::optional<std::size_t> write(Parts parts) const noexcept;
   [[nodiscard]] std::optional<std::size_t> read(std::span<std::byte> room) const noexcept;
 
-  /// The peer reads what has been written, and then finds the connection ended.
-  void stop_writing() const noexcept;
+  /// Appends all that `read` could return now, and leaves it unread.
+  void peek(std::vector<std::byte>& unread) const;
 
-  /// Whether the peer's kernel has all that was written, or never will.
-  [[nodiscard]] bool delivered() const noexcept;
+  /// The bytes written that the peer's kernel has yet to take, or 0 if it never will.
+  [[nodiscard]] std::size_t undelivered() const noexcept;
 
  private:
   int fd_;
@@ -37,6 +37,16 @@ class Socket {
 /// A connection to each rank of a group, with null in this rank's own place.
 using Sockets = std::vector<std::unique_ptr<Socket>>;
 int own_rank(const Sockets& sockets) noexcept;
+
+/// The last bytes for a connection.
+struct Parting {
+  const Socket* socket;
+  std::vector<std::byte> bytes{};
+};
+
+/// Writes them, waiting a moment for room if it must. Each peer reads what has been written, and
+/// then finds the connection ended.
+void stop_writing(std::vector<Parting> partings) noexcept;
 
 /// How long a wait for the network polls before it sleeps, and the longest that it then sleeps
 /// without looking for Ctrl-C.

@@ -219,7 +219,7 @@ void Engine::end_arrival(int rank) {
       from.unmatched -= packet.nbytes;
       return;
     case Kind::farewell:
-      from.farewell = packet.presence;
+      from.departure = packet.presence;
       return;
     default: {
       // An eager message's receive may have been posted while its payload was on the way.
@@ -363,7 +363,8 @@ void Engine::notice_departures() {
     if (presence == Presence::present) continue;
     while (read_from(rank)) {  // What it sent before it went is still good.
     }
-    presence = pair(rank).farewell.value_or(presence);
+    if (!pair(rank).departure) pair(rank).departure = presence;
+    presence = pair(rank).departure.value_or(presence);
     Error why(ErrorKind::peer_lost, "rank ", rank, " exited or was killed");
     if (presence == Presence::left) {
       why = Error(ErrorKind::peer_lost, "rank ", rank, " has left the group");
@@ -410,6 +411,27 @@ void Engine::withdraw(RequestId request, const Error& why) {
                      "a send or receive on rank ", rank_, " timed out or was interrupted"));
 }
 
+void Engine::withdraw_unmatched_receives(const Error& why) {
+  const ForegroundCall foreground(*this);
+  const std::scoped_lock lock(mutex_);
+  std::vector<RequestId> unmatched;
+  for (auto& [request, receive] : receives_) {
+    if (posted_.erase(receive.posted)) unmatched.push_back(request);
+  }
+  for (const RequestId request : unmatched) finish(request, why);
+}
+
+std::vector<int> Engine::dead_ranks() {
+  const ForegroundCall foreground(*this);
+  const std::scoped_lock lock(mutex_);
+  notice_departures();
+  std::vector<int> dead;
+  for (int rank = 0; rank < size(); ++rank) {
+    if (pair(rank).departure == Presence::dead) dead.push_back(rank);
+  }
+  return dead;
+}
+
 void Engine::leave(const Error& why) {
   const ForegroundCall foreground(*this);
   const std::scoped_lock lock(mutex_);
@@ -419,9 +441,13 @@ void Engine::leave(const Error& why) {
 void Engine::leave_locked(const Error& why) {
   if (left_) return;
   left_ = why;
+  std::vector<std::array<Bytes, 3>> unfinished;
+  for (const Pair& to : pairs_)
+    unfinished.push_back(to.out && to.out->written != 0 ? to.out->rest() : std::array<Bytes, 3>());
+  fabric_->leave(why.kind() == ErrorKind::peer_timeout ? Presence::gave_up : Presence::left,
+                 unfinished);
   for (int rank = kAnyRank; rank < size(); ++rank) fail_all_with(rank, why);
   unexpected_.clear();
-  fabric_->leave(why.kind() == ErrorKind::peer_timeout ? Presence::gave_up : Presence::left);
 }
 
 void Engine::finish(RequestId request, std::optional<Error> error) {

@@ -59,6 +59,10 @@ class Engine {
   /// Fails a request with `why`. An unmatched receive is simply removed. Any other request is known
   /// to its peer and cannot be taken back, so this rank then does `leave(why)`.
   void withdraw(RequestId request, const Error& why);
+  void withdraw_unmatched_receives(const Error& why);
+
+  /// The ranks that have ended without leaving.
+  [[nodiscard]] std::vector<int> dead_ranks();
 
   /// For a background thread: moves messages along whenever no other thread does. Returns true when
   /// there are completions to take or at the caller's timeout, and false once this rank has left.
@@ -121,7 +125,7 @@ class Engine {
     // own that it has yet to be given credit for.
     std::size_t unmatched = 0;
     std::size_t owed = 0;
-    std::optional<Presence> farewell{};
+    std::optional<Presence> departure{};  // As its farewell says, or else as the fabric saw it.
   };
 
   [[nodiscard]] Pair& pair(int rank) { return pairs_[static_cast<std::size_t>(rank)]; }

@@ -64,7 +64,8 @@ Presence SharedFabric::presence(int of, bool thorough) const noexcept {
   return dead && said == Presence::present ? Presence::dead : said;
 }
 
-void SharedFabric::leave(Presence how) noexcept {
+void SharedFabric::leave(Presence how,
+                         std::span<const std::array<Bytes, 3>> /*unfinished*/) noexcept {
   pair(rank).status->presence = how;
   for (const Pair& other : pairs_) other.status->doorbell.ring();
 }

@@ -55,12 +55,14 @@ SocketFabric::SocketFabric(net::Sockets sockets)
 
 SocketFabric::~SocketFabric() {
   if (fork_guard_.inherited()) return;
-  Caller patience(Seconds(1));
-  for (const Link& link : links_) {
-    while (link.used && !link.mid_packet && !link.socket->delivered() &&
-           patience.time_left() > Seconds::zero()) {
-      std::this_thread::sleep_for(std::chrono::milliseconds(1));
-    }
+  constexpr Seconds kLongestStall{2};
+  std::size_t least = SIZE_MAX;
+  for (Clock::time_point fell = Clock::now(); Clock::now() - fell < kLongestStall;) {
+    std::size_t left = 0;
+    for (const Link& link : links_) left += link.used ? link.socket->undelivered() : 0;
+    if (left == 0) return;
+    if (left < std::exchange(least, std::min(least, left))) fell = Clock::now();
+    std::this_thread::sleep_for(std::chrono::milliseconds(1));
   }
 }
 
@@ -99,7 +101,6 @@ std::size_t SocketFabric::write(int to, Parts packet) noexcept {
   const std::size_t count = link.socket->write(packet).value_or(0);
   link.writable = count != 0;
   link.used = true;
-  if (count != 0) link.mid_packet = count < length;
   return moved(count);
 }
 
@@ -130,13 +131,17 @@ Presence SocketFabric::presence(int of, bool /*thorough*/) const noexcept {
   return links_[static_cast<std::size_t>(of)].ended ? Presence::dead : Presence::present;
 }
 
-void SocketFabric::leave(Presence how) noexcept {
+void SocketFabric::leave(Presence how, std::span<const std::array<Bytes, 3>> unfinished) noexcept {
   const Packet farewell{.kind = Packet::Kind::farewell, .presence = how};
-  for (const Link& link : links_) {
-    if (!link.socket) continue;
-    if (!link.mid_packet) static_cast<void>(link.socket->write(std::array{bytes_of(farewell)}));
-    link.socket->stop_writing();
+  std::vector<net::Parting> partings;
+  for (std::size_t peer = 0; peer < links_.size(); ++peer) {
+    if (!links_[peer].socket) continue;
+    net::Parting& parting = partings.emplace_back(net::Parting{links_[peer].socket.get()});
+    if (links_[peer].ended) continue;
+    for (const Bytes part : unfinished[peer]) append(parting.bytes, part);
+    append(parting.bytes, bytes_of(farewell));
   }
+  net::stop_writing(std::move(partings));
   moved(1);
 }
 

@@ -15,14 +15,14 @@ class SocketFabric final : public Fabric {
   explicit SocketFabric(net::Sockets sockets);
   SocketFabric(const SocketFabric&) = delete;
   SocketFabric& operator=(const SocketFabric&) = delete;
-  /// Waits briefly for the peers' kernels to take what was sent: closing could discard it.
+  /// Waits while the peers' kernels are taking what was sent, since closing could discard it.
   ~SocketFabric() override;
 
   void poll() noexcept override;
   std::size_t write(int to, Parts packet) noexcept override;
   std::size_t read(int from, std::span<std::byte> room) noexcept override;
   [[nodiscard]] Presence presence(int of, bool thorough) const noexcept override;
-  void leave(Presence how) noexcept override;
+  void leave(Presence how, std::span<const std::array<Bytes, 3>> unfinished) noexcept override;
   [[nodiscard]] bool wait(Caller& caller, const std::function<bool()>& ready,
                           const std::function<void()>& inspect) override;
 
@@ -36,8 +36,7 @@ class SocketFabric final : public Fabric {
     bool readable = false;
     bool writable = true;
     bool ended = false;
-    bool used = false;        // Whether anything has been written,
-    bool mid_packet = false;  // and whether that stops short of a packet's end.
+    bool used = false;  // Whether a packet has been written.
     // Bytes read ahead, so that a small packet takes one system call.
     std::vector<std::byte> inbox{};
     std::size_t taken = 0;

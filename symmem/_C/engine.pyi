@@ -48,6 +48,7 @@ class RingFile:
 
 @final
 class Messages:
+    def dead_ranks(self) -> list[int]: ...
     @staticmethod
     def over_rings(
         endpoint: Endpoint, peers: Sequence[Peer | None], fd: int, accountant: Heap, /

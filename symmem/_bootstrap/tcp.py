@@ -89,7 +89,7 @@ class _Connector:
         for index in range(len(self._meshes)):
             try:
                 # Half, so that the peers are still in the round to hear why.
-                connection = socket.create_connection((host, port), self._timeout / 2)
+                connection = socket.create_connection((host, port), min(self._timeout / 2, 2e6))
                 self._owned.enter_context(connection)
                 connection.sendall(_GREETING.pack(bytes.fromhex(secret), self._group.rank, index))
             except OSError as error:

@@ -21,17 +21,21 @@ class Topology:
     on_one_host: bool = False
     #: For a group across hosts: the random name under which it uses the store.
     namespace: str | None = None
+    #: Connections to all the other ranks, if it has them. They show a death on any host.
+    messages: _C.engine.Messages | None = None
 
     @staticmethod
     def solo(world_rank: int = 0) -> "Topology":
         return Topology(_C.Group.solo(world_rank), [world_rank], [0], on_one_host=True)
 
     def dead_ranks(self) -> list[int]:
-        return [rank for rank, peer in self.neighbours.items() if peer.dead]
+        near = [rank for rank, peer in self.neighbours.items() if peer.dead]
+        messages = self.messages
+        return near or (messages.dead_ranks() if messages else [])
 
     def close(self) -> None:
         self.neighbours = {}
-        self.namespace = None
+        self.namespace = self.messages = None
         self.group.close()
 
 

@@ -122,6 +122,7 @@ def _connect_hosts(
         consensus.gather(group, SET_UP, meet_neighbours, timeout)
         with tcp.connected(group, SET_UP, 2, timeout) as (for_collectives, for_messages):
             consensus.gather(group, SET_UP, join, timeout)
+        topology.messages = made[0].messages
         return made[0]
     finally:
         made.clear()

@@ -1,6 +1,8 @@
 """Groups that span hosts."""
 
 import os
+import signal
+import threading
 import time
 import zlib
 from datetime import timedelta
@@ -117,22 +119,104 @@ def test_a_late_rank_is_named_on_every_host_and_fails_too(late):
     run_on("aabb", body)
 
 
-@pytest.mark.parametrize("late", [0, 1])
-def test_a_death_is_noticed_while_a_neighbour_is_late(late):
+@pytest.mark.parametrize(("hosts", "late"), [("aab", 0), ("aab", 1), ("aabb", 2)])
+def test_a_death_is_noticed_while_a_neighbour_is_late(hosts, late):
+    last = len(hosts) - 1
+
     def body(rank):
         store = launcher_store()
-        if rank == 2:
+        if rank == last:
             time.sleep(0.2)
             die()
         if rank == late:
             store.wait(["noticed"])
-        with pytest.raises(symmem.PeerLostError, match="rank 2 exited or was killed"):
+        with pytest.raises(symmem.PeerLostError, match=f"rank {last} exited or was killed"):
             dist.barrier()
         store.set("noticed", "")
 
     with pytest.raises(RankError) as raised:
+        run_on(hosts, body)
+    assert list(raised.value.failures) == [last], raised.value
+
+
+def test_new_group_names_a_dead_rank_that_was_alone_on_its_host():
+    def body(rank):
+        if rank == 2:
+            time.sleep(0.2)
+            die()
+        with pytest.raises(symmem.PeerLostError, match="rank 2 exited or was killed"):
+            dist.new_group()
+
+    with pytest.raises(RankError) as raised:
         run_on("aab", body)
     assert list(raised.value.failures) == [2], raised.value
+
+
+def test_a_rank_that_stalls_in_a_long_collective_is_the_one_named():
+    def body(rank):
+        store, group, tensor = launcher_store(), dist.new_group(), torch.ones(4 << 20)
+        store.set(f"pid{rank}", str(os.getpid()))
+        dist.barrier()
+        group.set_timeout(timedelta(seconds=1))
+        stalling = int(store.get("pid2"))
+        if rank == 0:
+            threading.Timer(0.1, os.kill, (stalling, signal.SIGSTOP)).start()
+        try:
+            with pytest.raises(symmem.PeerTimeoutError, match="rank 2" if rank != 2 else None):  # noqa: PT012
+                while True:
+                    dist.all_reduce(tensor, Op.MAX, group)
+        finally:
+            os.kill(stalling, signal.SIGCONT)
+
+    run_on("aabb", body)
+
+
+def test_a_rank_that_leaves_in_the_middle_of_a_message_is_not_taken_for_dead():
+    def body(rank):
+        for _ in range(3):
+            group, tensor = dist.new_group(), torch.full((32 << 20,), rank, dtype=torch.uint8)
+            if rank:
+                dist.isend(tensor, 0, group)
+                dist.recv(torch.ones(1), 0)
+            else:
+                work = dist.irecv(tensor, 1, group)
+                while tensor[0] == 0:
+                    pass
+                dist.send(torch.ones(1), 1)
+                with pytest.raises(symmem.PeerLostError, match="rank 1 has left the group"):  # noqa: PT012
+                    work.wait()
+                    dist.recv(tensor, 1, group)
+            dist.destroy_process_group(group)
+
+    run_on("ab", body)
+
+
+@pytest.mark.parametrize("hosts", ["aa", "ab"])
+def test_a_held_send_outlasts_its_group_although_a_receive_is_under_way(hosts):
+    def body(rank):
+        store, group, tensor = launcher_store(), dist.new_group(), torch.full((1 << 20,), rank)
+        if rank:
+            store.set("pid", str(os.getpid()))
+            dist.isend(tensor.clone(), 0, group, tag=1)
+            dist.send(torch.ones(1), 0, group, tag=2)
+            store.wait(["destroyed"])
+            dist.recv(tensor, 0, group)
+            assert tensor.unique().tolist() == [0]
+            return
+        dist.recv(torch.ones(1), 1, group, tag=2)
+        os.kill(peer := int(store.get("pid")), signal.SIGSTOP)
+        dist.irecv(tensor.clone(), 1, group, tag=1)
+        work = dist.isend(tensor, 1, group)
+        dist.destroy_process_group(group)
+        os.kill(peer, signal.SIGCONT)
+        store.set("destroyed", "")
+        assert work.wait()
+
+    run_on(hosts, body)
+
+
+def test_a_timeout_of_millennia_is_accepted():
+    run_on("ab", lambda rank: dist.barrier(dist.new_group(timeout=timedelta(days=10**6))))
 
 
 def test_a_forked_child_does_not_hide_its_parents_death():

@@ -36,7 +36,7 @@ find_package(Threads REQUIRED)
 
 # A layer is a folder of csrc/, and links only the layers below it.
 function(symmem_layer name)
-  file(GLOB sources CONFIGURE_DEPENDS "${PROJECT_SOURCE_DIR}/csrc/${name}/*.cpp")
+  file(GLOB_RECURSE sources CONFIGURE_DEPENDS "${PROJECT_SOURCE_DIR}/csrc/${name}/*.cpp")
   add_library(symmem_${name} STATIC ${sources})
   target_include_directories(symmem_${name} PUBLIC "${PROJECT_SOURCE_DIR}/csrc")
   target_link_libraries(symmem_${name} PUBLIC ${ARGN})
@@ -54,20 +54,24 @@ symmem_layer(engine symmem_collectives symmem_p2p)
 set_source_files_properties(csrc/collectives/reduce_avx2.cpp csrc/collectives/reduce_avx512.cpp
                             PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 
-# The CUDA kernel travels as text, for NVRTC to compile, so that building needs no CUDA toolkit.
+# The CUDA kernels travel as text, for NVRTC to compile, so that building needs no CUDA toolkit.
+file(GLOB_RECURSE kernel_files CONFIGURE_DEPENDS RELATIVE "${PROJECT_SOURCE_DIR}/csrc" csrc/*.cu csrc/*.cuh)
 set(kernel_sources "")
-foreach(name signals/device_kernel.cu signals/device_job.hpp signals/protocol.hpp nvshmem/status_page.hpp)
+foreach(name ${kernel_files}
+             collectives/cuda/job.hpp collectives/reduce_rules.inc collectives/reduction_kinds.hpp
+             nvshmem/kernel_types.hpp nvshmem/lane.hpp nvshmem/status_page.hpp
+             signals/device_job.hpp signals/protocol.hpp)
   file(READ "csrc/${name}" text)
   string(APPEND kernel_sources "{\"${name}\", R\"source(${text})source\"},\n")
   set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS "csrc/${name}")
 endforeach()
-file(CONFIGURE OUTPUT device_sources.cpp @ONLY CONTENT [[
-#include "signals/device_sources.hpp"
-std::vector<std::pair<std::string_view, std::string_view>> symmem::signals::kernel_sources() {
+file(CONFIGURE OUTPUT kernel_sources.cpp @ONLY CONTENT [[
+#include "nvshmem/kernel_sources.hpp"
+std::vector<std::pair<std::string_view, std::string_view>> symmem::nvshmem::kernel_sources() {
   return {@kernel_sources@};
 }
 ]])
-target_sources(symmem_signals PRIVATE "${PROJECT_BINARY_DIR}/device_sources.cpp")
+target_sources(symmem_nvshmem PRIVATE "${PROJECT_BINARY_DIR}/kernel_sources.cpp")
 
 if(SYMMEM_PYTHON)
   find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)

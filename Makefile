@@ -10,9 +10,11 @@ NEWEST := $(CURDIR)/.venv-newest/bin
 SOURCES := $(shell find csrc -type f) CMakeLists.txt setup.py pyproject.toml
 CPP_FILES := $(shell find csrc tests -regex '.*\.\(cpp\|hpp\|h\|cu\|cuh\|inc\)')
 
+OWN_PATH := $(PATH)
 export PATH := $(BIN):$(PATH)
 
 .PHONY: demo test test-slow test-cpp test-newest test-package test-gpu lint bench soak clean
+.PHONY: bench-gpu gpu-extension
 
 demo: .venv/installed
 	symmem demo
@@ -46,11 +48,22 @@ test-package: .venv/installed .venv-newest/ready build/wheel
 # Uses $(PYTHON) as it is, so needs no network: it must have a CUDA build of torch, and pytest,
 # cloudpickle, setuptools, pybind11, cmake and ninja. See docs/gpu.md. Status 5 from pytest means
 # that all its tests were deselected, for want of a GPU.
-test-gpu: export PATH := $(subst $(BIN):,,$(PATH))
-test-gpu:
-	$(PYTHON) setup.py -q build_ext --inplace --build-temp build/gpu
-	PYTHONPATH=$(CURDIR) $(PYTHON) -m pytest tests/gpu $(PYTEST_ARGS) || test $$? = 5
+# Each part is a target of its own, and is meant to take under 10 minutes.
+GPU_PARTS := OneRank OneCardMemory OneCardCollectives CardsMemory CardsCollectives test_bridge
+test-gpu: $(GPU_PARTS:%=test-gpu-%) bench-gpu
+
+test-gpu-%: export PATH := $(OWN_PATH)
+bench-gpu gpu-extension: export PATH := $(OWN_PATH)
+
+test-gpu-%: gpu-extension
+	PYTHONPATH=$(CURDIR) $(PYTHON) -m pytest tests/gpu -k $* $(PYTEST_ARGS) || test $$? = 5
+
+bench-gpu: gpu-extension
+	PYTHONPATH=$(CURDIR) $(PYTHON) benchmarks/gpu_collectives.py
 	PYTHONPATH=$(CURDIR) $(PYTHON) benchmarks/gpu_allocation.py
+
+gpu-extension:
+	$(PYTHON) setup.py -q build_ext --inplace --build-temp build/gpu
 
 lint: .venv/installed
 	ruff format --check .
@@ -77,6 +90,7 @@ bench: .venv/installed
 	python -m benchmarks.hosts
 	TORCH_CPP_LOG_LEVEL=ERROR python benchmarks/growth.py
 	python benchmarks/diagnostics.py
+	python benchmarks/gpu_calls.py
 
 soak: .venv/installed
 	python -m tests.soak $(SOAK_ARGS)

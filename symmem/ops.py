@@ -11,7 +11,6 @@ ordered on the current stream on CUDA.
 
 import torch as _torch
 
-from ._api import cuda_ops as _cuda_ops
 from ._api.handle import Handle as _Handle
 from ._base import _C
 from ._base import arguments as _arguments
@@ -23,14 +22,12 @@ from ._runtime.groups import GroupLike as _GroupLike
 __all__ = ["all_gather", "all_reduce", "all_to_all", "broadcast", "get", "put", "reduce_scatter"]
 
 
-# Each checks its arguments, and then does the work on the CPU or returns False for CUDA tensors.
 _native = _C.collectives
 
 
 def all_reduce(tensor: _torch.Tensor, op: str = "sum", group: _GroupLike = None) -> _torch.Tensor:
     """Reduces ``tensor`` over all ranks, in place."""
-    if not _native.all_reduce(_context.groups.resolve(group), tensor, op, None):
-        _cuda_ops.all_reduce(tensor, op.strip().lower(), group)
+    _native.all_reduce(_context.groups.resolve(group), tensor, op, None)
     if _context.observers:
         _context.note_use(tensor)
     return tensor
@@ -38,8 +35,7 @@ def all_reduce(tensor: _torch.Tensor, op: str = "sum", group: _GroupLike = None)
 
 def broadcast(tensor: _torch.Tensor, root: int, group: _GroupLike = None) -> _torch.Tensor:
     """Copies the root's ``tensor`` into every rank's."""
-    if not _native.broadcast(_context.groups.resolve(group), tensor, root, None):
-        _cuda_ops.broadcast(tensor, int(root), group)
+    _native.broadcast(_context.groups.resolve(group), tensor, root, None)
     if _context.observers:
         _context.note_use(tensor)
     return tensor
@@ -49,8 +45,7 @@ def all_gather(
     out: _torch.Tensor, tensor: _torch.Tensor, group: _GroupLike = None
 ) -> _torch.Tensor:
     """Fills ``out`` with every rank's ``tensor``, in rank order."""
-    if not _native.all_gather(_context.groups.resolve(group), out, tensor, None):
-        _cuda_ops.all_gather(out, tensor, group)
+    _native.all_gather(_context.groups.resolve(group), out, tensor, None)
     if _context.observers:
         _context.note_use(out, tensor)
     return out
@@ -60,8 +55,7 @@ def reduce_scatter(
     out: _torch.Tensor, tensor: _torch.Tensor, op: str = "sum", group: _GroupLike = None
 ) -> _torch.Tensor:
     """Reduces ``tensor`` over all ranks, and gives rank r the r-th of its equal pieces."""
-    if not _native.reduce_scatter(_context.groups.resolve(group), out, tensor, op, None):
-        _cuda_ops.reduce_scatter(out, tensor, op.strip().lower(), group)
+    _native.reduce_scatter(_context.groups.resolve(group), out, tensor, op, None)
     if _context.observers:
         _context.note_use(out, tensor)
     return out
@@ -71,8 +65,7 @@ def all_to_all(
     out: _torch.Tensor, tensor: _torch.Tensor, group: _GroupLike = None
 ) -> _torch.Tensor:
     """Sends the r-th of ``tensor``'s equal pieces to rank r; ``out`` gets one from each rank."""
-    if not _native.all_to_all(_context.groups.resolve(group), out, tensor, None):
-        _cuda_ops.all_to_all(out, tensor, group)
+    _native.all_to_all(_context.groups.resolve(group), out, tensor, None)
     if _context.observers:
         _context.note_use(out, tensor)
     return out
@@ -85,7 +78,7 @@ def put(src: _torch.Tensor, hdl: _Handle, peer: int, offset: int = 0) -> None:
     """
     peer, start = _target(src, "src", hdl, peer, offset)
     if hdl.device.type == "cuda":
-        _cuda_ops.put(src, hdl, peer, start)  # In bytes from the allocation's start.
+        _C.nvshmem.transfer(src, hdl._native, peer, start, True)
     else:
         _copy(hdl.get_buffer(peer, [src.nbytes], _torch.uint8, start), _as_bytes(src))
     if _context.observers:
@@ -96,7 +89,7 @@ def get(dst: _torch.Tensor, hdl: _Handle, peer: int, offset: int = 0) -> None:
     """Fills ``dst`` from ``peer``'s counterpart, ``offset`` elements after ``hdl.offset``."""
     peer, start = _target(dst, "dst", hdl, peer, offset)
     if hdl.device.type == "cuda":
-        _cuda_ops.get(dst, hdl, peer, start)  # In bytes from the allocation's start.
+        _C.nvshmem.transfer(dst, hdl._native, peer, start, False)
     else:
         _copy(_as_bytes(dst), hdl.get_buffer(peer, [dst.nbytes], _torch.uint8, start))
     if _context.observers:

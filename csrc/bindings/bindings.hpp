@@ -17,10 +17,12 @@ void bind_empty(py::module_& module);
 void bind_handles(py::module_& module);
 
 void bind_nvshmem(py::module_& module);
+void bind_gpu(py::module_& module);
 void bind_collectives(py::module_& module);
 void bind_engine(py::module_& module);
 void bind_connections(py::module_& module);
 void bind_engine_table(py::module_& module);
+void bind_gpu_table(py::module_& module);
 void bind_diagnostics(py::module_& module);
 void bind_bridge(py::module_& module);
 }  // namespace symmem::bindings

@@ -62,7 +62,6 @@ struct TorchHandle : capi::Membership {
     pads = reinterpret_cast<void* const*>(mapping.pads.data());
     buffers_on_device = static_cast<void**>(const_cast<void*>(mapping.buffers_on_device));
     pads_on_device = static_cast<void**>(const_cast<void*>(mapping.pads_on_device));
-    multicast = mapping.multicast;
   }
 
   const Handle handle;
@@ -187,8 +186,12 @@ Failure signal(const capi::Membership* membership, Signal kind, int peer, int ch
   });
 }
 
+Failure multicast(const capi::Membership* membership, void** address) {
+  return attempt([&] { *address = handle_of(membership).handle.multicast(); });
+}
+
 constexpr capi::Table kTable{
-    capi::Table::kVersion, allocate, release, size_at, rendezvous, drop, check, signal};
+    capi::Table::kVersion, allocate, release, size_at, rendezvous, drop, check, signal, multicast};
 
 }  // namespace
 

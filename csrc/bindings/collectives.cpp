@@ -1,15 +1,13 @@
 // The engine's collectives on a Group, for symmem.ops and for the kernels of install().
 //
 // With a timeout, a function takes any CPU tensor. With None it serves symmem.ops: an operand must
-// be symmetric and all contiguous, the heap's timeout applies, and for operands on a GPU it returns
-// False after the checks, having done nothing.
+// be symmetric and all contiguous, the heap's timeout applies, and they may be on a GPU.
 #include <pybind11/stl.h>
 
 #include "bindings/caller.hpp"
-#include "bindings/groups.hpp"
-#include "bindings/heaps.hpp"
+#include "bindings/gpu.hpp"
 #include "bindings/operands.hpp"
-#include "engine/operation.hpp"
+#include "engine/arguments.hpp"
 
 namespace symmem::bindings {
 namespace {
@@ -44,7 +42,39 @@ bool read_ops_operands(const Arguments& given, engine::Tensor& out, engine::Tens
   return on_gpu;
 }
 
-bool run_collective(engine::Operation::Kind kind, const GroupOwner& owner, const Arguments& given,
+/// For operands that could not be read. Without early checks, a refusal must take the way on which
+/// the peers are waiting.
+bool seem_on_gpu(const Arguments& given, const engine::Tensor& out, const engine::Tensor& tensor) {
+  const std::shared_ptr<const Gpu> gpu = DeviceHeap::running_gpu();
+  if (!gpu) return false;
+  for (const engine::Tensor* read : {&out, &tensor}) {
+    if (read->lease()) return &read->lease().heap() == gpu->heap;
+  }
+  return std::ranges::any_of(std::array{given.out, given.tensor}, [&](py::handle each) {
+    return each && is_tensor(each) && gpu->has(each);
+  });
+}
+
+void run_on_gpu(engine::Operation& operation, const GroupOwner& owner, const Arguments& given,
+                Seconds timeout) {
+  const std::shared_ptr<const Gpu> gpu = DeviceHeap::running_gpu();
+  PythonCaller caller(timeout);
+  if (!gpu) {  // So no operand is symmetric, and unless they are empty that is an error.
+    const engine::CheckedArguments arguments(operation, *owner.group, caller);
+    Collective(*owner.group, arguments.signature(), caller).round();
+    return;
+  }
+  if (!operation.problem) {
+    operation.problem = problem_in([&] {
+      gpu->check_device(given.out ? given.out : given.tensor, operation.outputs.front(),
+                        given.out ? "out" : "tensor");
+      if (given.out) gpu->check_device(given.tensor, operation.inputs.front(), "tensor");
+    });
+  }
+  engine::gpu::run(operation, gpu->setting(owner, caller));
+}
+
+void run_collective(engine::Operation::Kind kind, const GroupOwner& owner, const Arguments& given,
                     Timeout timeout) {
   engine::Tensor out;
   engine::Tensor tensor;
@@ -67,14 +97,11 @@ bool run_collective(engine::Operation::Kind kind, const GroupOwner& owner, const
     const Lease& lease = tensor.lease() ? tensor.lease() : out.lease();
     return lease ? timeout_of(lease.heap()) : default_timeout();
   };
+  if (on_gpu || (operation.problem && !timeout && seem_on_gpu(given, out, tensor)))
+    return run_on_gpu(operation, owner, given, ops_timeout());
   PythonCaller caller(timeout ? Seconds(*timeout) : ops_timeout());
-  if (on_gpu) {
-    engine::check(operation, *owner.group, caller);
-    return false;
-  }
   engine::OneHost transport;
   engine::run({&operation, 1}, *owner.group, transport, caller);
-  return true;
 }
 
 }  // namespace
@@ -87,28 +114,27 @@ void bind_collectives(py::module_& module) {
                          double timeout) { run_collective(barrier, group, {}, timeout); })
       .def("all_reduce",
            [](const GroupOwner& group, handle tensor, handle op, Timeout timeout) {
-             return run_collective(all_reduce, group, {.tensor = tensor, .op = op}, timeout);
+             run_collective(all_reduce, group, {.tensor = tensor, .op = op}, timeout);
            })
       .def("reduce",
            [](const GroupOwner& group, handle tensor, handle op, handle root, Timeout timeout) {
-             return run_collective(reduce, group, {.tensor = tensor, .op = op, .root = root},
-                                   timeout);
+             run_collective(reduce, group, {.tensor = tensor, .op = op, .root = root}, timeout);
            })
       .def("broadcast",
            [](const GroupOwner& group, handle tensor, handle root, Timeout timeout) {
-             return run_collective(broadcast, group, {.tensor = tensor, .root = root}, timeout);
+             run_collective(broadcast, group, {.tensor = tensor, .root = root}, timeout);
            })
       .def("all_gather",
            [](const GroupOwner& group, handle out, handle tensor, Timeout timeout) {
-             return run_collective(all_gather, group, {.out = out, .tensor = tensor}, timeout);
+             run_collective(all_gather, group, {.out = out, .tensor = tensor}, timeout);
            })
       .def("reduce_scatter",
            [](const GroupOwner& group, handle out, handle tensor, handle op, Timeout timeout) {
-             return run_collective(reduce_scatter, group, {.out = out, .tensor = tensor, .op = op},
-                                   timeout);
+             run_collective(reduce_scatter, group, {.out = out, .tensor = tensor, .op = op},
+                            timeout);
            })
       .def("all_to_all", [](const GroupOwner& group, handle out, handle tensor, Timeout timeout) {
-        return run_collective(all_to_all, group, {.out = out, .tensor = tensor}, timeout);
+        run_collective(all_to_all, group, {.out = out, .tensor = tensor}, timeout);
       });
 }
 

@@ -1,8 +1,8 @@
 // The C function table through which the c10d backend reaches the engine.
 #include "capi/engine_table.hpp"
 
-#include "bindings/caller.hpp"
 #include "bindings/heaps.hpp"
+#include "bindings/table_calls.hpp"
 #include "bindings/tensors.hpp"
 #include "engine/communicator.hpp"
 
@@ -10,12 +10,6 @@ namespace symmem::capi {
 
 struct Request {
   std::shared_ptr<engine::Work> work;
-};
-
-struct Thrown {
-  Error error;
-  /// The Python exception, such as KeyboardInterrupt, if `error` only describes one.
-  std::optional<bindings::SharedObject> interruption{};
 };
 
 }  // namespace symmem::capi
@@ -27,82 +21,10 @@ namespace entries {
 using capi::Request;
 using capi::Thrown;
 
-// The table has enumerations of its own, since csrc/torch sees no other header.
-template <class E>
-constexpr std::array kKinds{E::barrier,         E::all_reduce,          E::reduce,
-                            E::broadcast,       E::all_gather,          E::all_gather_list,
-                            E::reduce_scatter,  E::reduce_scatter_list, E::all_to_all,
-                            E::all_to_all_rows, E::all_to_all_list,     E::gather,
-                            E::gather_list,     E::scatter_list};
-template <class E>
-constexpr std::array kReductions{E::sum, E::avg, E::prod, E::min, E::max, E::band, E::bor, E::bxor};
-constexpr auto kNumber = [](auto member) { return static_cast<int>(member); };
-static_assert(std::ranges::equal(kKinds<capi::Kind>, kKinds<engine::Operation::Kind>, {}, kNumber,
-                                 kNumber));
-static_assert(std::ranges::equal(kReductions<capi::Reduction>, kReductions<collectives::Reduction>,
-                                 {}, kNumber, kNumber));
-
 // NOLINTBEGIN(bugprone-unhandled-exception-at-new): only if a few bytes
 // cannot be allocated.
-template <class Step>
-Thrown* caught(const Step& step) noexcept {
-  try {
-    step();
-    return nullptr;
-  } catch (const Error& error) {
-    return new Thrown{error};
-  } catch (const py::error_already_set& raised) {
-    const Gil gil;
-    if (raised.trace()) PyException_SetTraceback(raised.value().ptr(), raised.trace().ptr());
-    return new Thrown{as_error(raised.value()), SharedObject(raised.value())};
-  } catch (const std::bad_alloc&) {
-    return new Thrown{Error(ErrorKind::out_of_memory, "out of memory")};
-  } catch (const std::exception& other) {
-    return new Thrown{Error(ErrorKind::usage, other.what())};
-  }
-}
-
 engine::Communicator& native(capi::Communicator* group) noexcept {
   return *reinterpret_cast<engine::Communicator*>(group);
-}
-
-engine::Description description_of(const capi::Tensor& tensor) noexcept {
-  return {.data = static_cast<std::byte*>(tensor.data),
-          .type = reinterpret_cast<const engine::ElementType*>(tensor.type),
-          .shape = {tensor.shape.data, tensor.shape.size},
-          .strides = {tensor.strides, tensor.shape.size},
-          .negated = tensor.negated,
-          .conjugated = tensor.conjugated};
-}
-
-engine::Tensor tensor_of(const capi::Tensor& tensor) {
-  return {description_of(tensor),
-          tensor.symmetric ? DeviceHeap::find_on_cpu(tensor.data) : Lease()};
-}
-
-engine::Batch batch_of(const capi::Call& call) {
-  const auto listed = [](capi::Array<std::int64_t> splits) {
-    return std::vector(splits.data, splits.data + splits.size);
-  };
-  engine::Operation shared{.kind = static_cast<engine::Operation::Kind>(call.kind),
-                           .reduction = static_cast<collectives::Reduction>(call.reduction),
-                           .root = call.root,
-                           .output_splits = listed(call.output_splits),
-                           .input_splits = listed(call.input_splits)};
-  engine::Batch batch;
-  if (call.problem) {
-    shared.problem.emplace(ErrorKind::invalid_argument, call.problem);
-    batch.refuse(std::move(shared));
-    return batch;
-  }
-  if (call.factor) std::memcpy(shared.factor.emplace().data(), call.factor, sizeof(*shared.factor));
-  const std::span operations(call.operations.data, call.operations.size);
-  batch.tensors.reserve(call.tensors.size);
-  for (const capi::Tensor& tensor : std::span(call.tensors.data, call.tensors.size))
-    batch.tensors.push_back(tensor_of(tensor));
-  for (const capi::Counts counts : operations) batch.outputs += counts.outputs;
-  for (const capi::Counts counts : operations) batch.add(shared, counts.outputs, counts.inputs);
-  return batch;
 }
 
 Seconds timeout_for(capi::Communicator* group, const capi::Call& call) noexcept {

@@ -4,9 +4,9 @@
 
 #include "bindings/caller.hpp"
 #include "bindings/errors.hpp"
+#include "bindings/gpu.hpp"
 #include "bindings/groups.hpp"
 #include "bindings/heaps.hpp"
-#include "bindings/nvshmem.hpp"
 #include "bindings/site.hpp"
 #include "bindings/tensors.hpp"
 #include "signals/device_signals.hpp"
@@ -47,6 +47,14 @@ Seconds Handle::to_timeout(py::handle milliseconds) const {
   const std::int64_t number = to_integer(milliseconds, "timeout_ms");
   if (number < 0) throw Error(ErrorKind::invalid_argument, "timeout_ms is negative: ", number);
   return number == 0 ? timeout : Seconds(static_cast<double>(number) / 1000);
+}
+
+void* Handle::multicast() const {
+  const Lease active = lease();
+  if (!on_gpu) return nullptr;
+  nvshmem::Stream stream = Gpu::running()->current_stream();
+  PythonCaller caller(timeout);
+  return nvshmem::multicast_address(rendezvous(active), stream, caller);
 }
 
 namespace {
@@ -112,9 +120,8 @@ void signal(const Handle& handle, py::handle channel, py::handle timeout_ms, con
   const Lease lease = handle.lease();
   const Rendezvous& joined = handle.rendezvous(lease);
   if (!handle.on_gpu) return action(signals::HostSignals(lease, joined, number, caller));
-  const char* site = find_site();
-  action(signals::DeviceSignals(lease, joined, number, current_stream(DeviceHeap::of(lease)),
-                                site ? site : "<unknown>", caller));
+  action(signals::DeviceSignals(lease, joined, number, Gpu::running()->current_stream(),
+                                site_or_unknown(), caller));
 }
 
 }  // namespace
@@ -135,7 +142,8 @@ void bind_handles(py::module_& module) {
       .def_property_readonly("pads", pointers(&Mapping::pads))
       .def_property_readonly("buffers_on_device", pointer(&Mapping::buffers_on_device))
       .def_property_readonly("pads_on_device", pointer(&Mapping::pads_on_device))
-      .def_property_readonly("multicast", pointer(&Mapping::multicast))
+      .def_property_readonly("multicast",
+                             [](const Handle& of) { return number_of(of.multicast()); })
       .def("to_rank", &Handle::to_rank)
       .def("view", view)
       .def("barrier",

@@ -24,6 +24,9 @@ struct Handle {
   /// A `timeout_ms` argument; 0 is the configured timeout.
   [[nodiscard]] Seconds to_timeout(py::handle milliseconds) const;
 
+  /// As nvshmem::multicast_address, and null on the CPU. Needs the GIL.
+  [[nodiscard]] void* multicast() const;
+
   Heap* heap;
   AllocationId id;
   const char* site;

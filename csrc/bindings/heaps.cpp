@@ -21,6 +21,13 @@ Lease DeviceHeap::find(const void* address) {
   return {};
 }
 
+std::shared_ptr<const Gpu> DeviceHeap::running_gpu() {
+  for (const DeviceHeap* heap = newest.load(std::memory_order_acquire); heap; heap = heap->older_) {
+    if (heap->gpu && !heap->inherited()) return heap->gpu;
+  }
+  return nullptr;
+}
+
 Lease DeviceHeap::allocate_for_python(AllocationRequest request, const GroupOwner* world) {
   PythonCaller caller(world ? timeout_of(*this) : Seconds::zero());
   return world ? allocate(std::move(request), world->group, caller)
@@ -33,6 +40,17 @@ namespace {
 
 /// Python's function for `default_timeout`. The reference is never dropped.
 py::handle default_timeout_source;
+
+/// Of a Snapshot's pins.
+auto sites_of(PinRecord::Holder holder) {
+  return [holder](const Snapshot& of) {
+    py::list sites;
+    for (const PinRecord& pin : of.pins) {
+      if (pin.holder == holder) sites.append(to_str(pin.site));
+    }
+    return sites;
+  };
+}
 
 void bind_figures(py::module_& module) {
   py::class_<Stats>(module, "Stats")
@@ -58,12 +76,8 @@ void bind_figures(py::module_& module) {
       .def_readonly("leases", &Snapshot::leases)
       .def_readonly("pool", &Snapshot::pool)
       .def_readonly("holders", &Snapshot::holders)
-      .def_property_readonly("pins",
-                             [](const Snapshot& of) {
-                               py::list sites;
-                               for (const char* site : of.pins) sites.append(to_str(site));
-                               return sites;
-                             })
+      .def_property_readonly("works", sites_of(PinRecord::Holder::work))
+      .def_property_readonly("graphs", sites_of(PinRecord::Holder::graph))
       .def_property_readonly(
           "state",
           [](const Snapshot& of) { return kStates.at(static_cast<std::size_t>(of.state)); })
@@ -104,9 +118,12 @@ void bind_heaps(py::module_& module) {
       .def_property_readonly("options", &Heap::options)
       .def("close",
            [](DeviceHeap& heap, bool together) {
-             PythonCaller caller(timeout_of(heap));
-             caller.will_block();
-             heap.close(together);
+             {
+               PythonCaller caller(timeout_of(heap));
+               caller.will_block();
+               heap.close(together);
+             }
+             heap.gpu.reset();
            })
       .def("bound_elsewhere",
            [](const DeviceHeap& heap, const GroupOwner& world) {

@@ -8,6 +8,8 @@
 
 namespace symmem::bindings {
 
+struct Gpu;
+
 /// A Heap whose tensors appear on a DLPack device. Never destroyed, so that a tensor's deleter can
 /// run at any time, even after static destructors.
 class DeviceHeap final : public Heap {
@@ -28,13 +30,15 @@ class DeviceHeap final : public Heap {
     return lease && lease.heap().device_type() == "cpu" ? std::move(lease) : Lease();
   }
 
+  /// Null unless a CUDA heap is open. Needs the GIL.
+  static std::shared_ptr<const Gpu> running_gpu();
+
   /// Allocates for the Python thread that calls: together with `world`, if there is one.
   Lease allocate_for_python(AllocationRequest request, const GroupOwner* world);
 
   const dlpack::Device dlpack_device;
-  /// Of a CUDA heap: a function that returns the calling thread's current stream. The GIL guards
-  /// it.
-  py::object current_stream;
+  /// Set while it is an open CUDA heap. The GIL guards it.
+  std::shared_ptr<const Gpu> gpu;
 
  private:
   DeviceHeap(std::string name, dlpack::Device device, DeviceHeap* older)

@@ -12,10 +12,12 @@ PYBIND11_MODULE(_C, module) {
   bind_empty(module);
   bind_handles(module);
   bind_nvshmem(module);
+  bind_gpu(module);
   bind_collectives(module);
   bind_engine(module);
   bind_connections(module);
   bind_engine_table(module);
+  bind_gpu_table(module);
   bind_diagnostics(module);
   bind_bridge(module);
 }

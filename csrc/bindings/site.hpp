@@ -10,6 +10,11 @@ namespace symmem::bindings {
 /// text lives as long as the process. Needs the GIL.
 const char* find_site();
 
+inline const char* site_or_unknown() {
+  const char* site = find_site();
+  return site ? site : "<unknown>";
+}
+
 /// The same for each of the innermost such frames, one a line, innermost first. Needs the GIL.
 std::string find_stack();
 

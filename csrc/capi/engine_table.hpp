@@ -44,7 +44,7 @@ struct Tensor {
   void* data;
   const ElementType* type;
   Array<std::int64_t> shape;
-  const std::int64_t* strides;
+  const std::int64_t* strides;  ///< Null if it is contiguous.
   bool negated;
   bool conjugated;
   bool symmetric;  ///< What `is_symmetric` says of it.

@@ -24,7 +24,6 @@ struct Membership {
   void* const* pads;
   void** buffers_on_device;
   void** pads_on_device;
-  void* multicast;
 };
 
 enum class Signal : std::uint8_t { barrier, put, wait };
@@ -33,7 +32,7 @@ enum class Signal : std::uint8_t { barrier, put, wait };
 /// never wait for a peer.
 struct Table {
   /// Changes whenever this file does.
-  static constexpr std::uint32_t kVersion = 1;
+  static constexpr std::uint32_t kVersion = 2;
   std::uint32_t version;
 
   /// `group`, which may be null, is the one that a rendezvous without a name means.
@@ -53,6 +52,9 @@ struct Table {
 
   Failure (*signal)(const Membership* joined, Signal signal, int peer, int channel,
                     std::size_t timeout_ms);
+
+  /// Collective the first time for a subgroup's ranks, on a machine that has multicast.
+  Failure (*multicast)(const Membership* joined, void** address);
 };
 
 }  // namespace symmem::capi

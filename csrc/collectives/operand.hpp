@@ -37,7 +37,7 @@ struct Layout {
 struct Operand {
   std::byte* data = nullptr;  ///< If plain, the first of these bytes; otherwise the tensor's first.
   std::size_t nbytes = 0;
-  const Lease* lease = nullptr;    ///< Set if it is plain, and in this rank's symmetric CPU memory.
+  const Lease* lease = nullptr;    ///< Set if it is plain, and in this rank's symmetric memory.
   const Layout* layout = nullptr;  ///< Null if it is plain: contiguous, and just what it stores.
   std::size_t start = 0;           ///< If not plain: the bytes of the tensor that come before it.
 

@@ -31,7 +31,7 @@ template <class Format, Reduction R>
     total = load(fold.inputs.front());
   }
   for (const std::byte* input : fold.inputs.subspan(fold.partial ? 0 : 1))
-    total = combine<R, typename Format::Element>(total, load(input));
+    total = accumulate<R, typename Format::Element>(total, load(input));
   if (fold.total_inputs == 0) {
     std::memcpy(fold.out + (at * kWider), &total, nbytes * kWider);
     return;

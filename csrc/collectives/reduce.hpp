@@ -5,10 +5,9 @@
 #include <cstdint>
 #include <span>
 
-namespace symmem::collectives {
+#include "collectives/reduction_kinds.hpp"
 
-enum class Scalar : std::uint8_t { f16, bf16, f32, f64, i8, i16, i32, i64, u8, u16, u32, u64 };
-enum class Reduction : std::uint8_t { sum, avg, prod, min, max, band, bor, bxor };
+namespace symmem::collectives {
 
 /// Combines `inputs` in their order and writes the result to each of `outputs`, which may be among
 /// the inputs. 16-bit floats accumulate in float32 and are rounded once. Integers wrap, and their

@@ -3,6 +3,8 @@
 
 namespace {
 
+#include "collectives/reduce_rules.inc"
+
 template <class T, std::size_t Lanes>
 struct VectorOf {
   // NOLINTNEXTLINE(modernize-use-using): GCC ignores the attribute on a dependent alias.
@@ -34,10 +36,8 @@ struct BFloat16 {
     return __builtin_bit_cast(Floats, __builtin_convertvector(stored, UnsignedWords) << 16);
   }
   static Stored narrow(Wide wide) {
-    const auto bits = __builtin_bit_cast(UnsignedWords, wide);
-    const UnsignedWords to_even = (bits + 0x7fff + ((bits >> 16) & 1)) >> 16;
-    const Words not_a_number = __builtin_bit_cast(Words, bits & 0x7fffffff) > 0x7f800000;
-    return __builtin_convertvector(not_a_number ? UnsignedWords{} + 0x7fc0 : to_even, Halves);
+    return __builtin_convertvector(round_to_bfloat16(__builtin_bit_cast(UnsignedWords, wide)),
+                                   Halves);
   }
 };
 
@@ -74,28 +74,13 @@ struct Float16 {
 };
 
 template <Reduction R, class Element, class Wide>
-Wide combine(Wide a, Wide b) {
-  if constexpr (R == Reduction::min || R == Reduction::max) {
-    const Wide better = (R == Reduction::min ? b < a : b > a) ? b : a;
-    // NOLINTNEXTLINE(misc-redundant-expression): the test for a NaN.
-    if constexpr (std::is_floating_point_v<Element>) return b != b ? b : better;
-    return better;
-  } else if constexpr (std::is_integral_v<Element> && std::is_signed_v<Element>) {
-    // Only unsigned arithmetic is allowed to wrap.
-    using Unsigned = std::make_unsigned_t<Element>;
-    return __builtin_bit_cast(Wide,
-                              (combine<R, Unsigned>(__builtin_bit_cast(Vector<Unsigned>, a),
-                                                    __builtin_bit_cast(Vector<Unsigned>, b))));
-  } else if constexpr (R == Reduction::prod) {
-    return a * b;
-  } else if constexpr (R == Reduction::band) {
-    return a & b;
-  } else if constexpr (R == Reduction::bor) {
-    return a | b;
-  } else if constexpr (R == Reduction::bxor) {
-    return a ^ b;
+Wide accumulate(Wide total, Wide next) {
+  if constexpr (std::is_integral_v<Element> && R != Reduction::min && R != Reduction::max) {
+    using Unsigned = Vector<std::make_unsigned_t<Element>>;
+    return __builtin_bit_cast(
+        Wide, combine<R>(__builtin_bit_cast(Unsigned, total), __builtin_bit_cast(Unsigned, next)));
   } else {
-    return a + b;
+    return combine<R>(total, next);
   }
 }
 
@@ -117,7 +102,7 @@ template <class Format, Reduction R>
   auto total = Format::widen(stored);
   for (std::size_t input = 1; input < input_count; ++input) {
     std::memcpy(&stored, inputs[input] + at, nbytes);
-    total = combine<R, typename Format::Element>(total, Format::widen(stored));
+    total = accumulate<R, typename Format::Element>(total, Format::widen(stored));
   }
   stored = finish<Format, R>(total, input_count);
   for (std::size_t output = 0; output < output_count; ++output) {

@@ -48,6 +48,15 @@ struct Rendezvous {
   mutable std::vector<std::size_t> channels{};  ///< The signal channels that the group has used.
 };
 
+/// What reports say of a Pin.
+struct PinRecord {
+  enum class Holder : std::uint8_t { work, graph };
+  Holder holder;
+  const char* site;  ///< It lives as long as the process.
+
+  bool operator==(const PinRecord&) const = default;
+};
+
 /// Owned by one unique_ptr in the heap's Registry. The heap's mutex guards what is not const.
 struct Allocation {
   const AllocationId id;
@@ -64,7 +73,7 @@ struct Allocation {
   bool was_cached = false;   ///< Set once it is cached, which shows that all ranks released it.
   bool was_shared = false;   ///< Set once peers may have its remote key.
   std::vector<std::unique_ptr<Rendezvous>> rendezvous{};
-  std::vector<const char*> pins{};  ///< The site of each Pin.
+  std::vector<PinRecord> pins{};
 
   static constexpr std::size_t kAlignment = 256;
   [[nodiscard]] std::size_t pad_offset() const noexcept { return round_up(nbytes, kAlignment); }

@@ -42,7 +42,31 @@ class Mapping {
   std::vector<std::byte*> pads;     ///< Likewise.
   const void* buffers_on_device = nullptr;  ///< `buffers`, where the device can read it.
   const void* pads_on_device = nullptr;
-  void* multicast = nullptr;
+};
+
+/// A device's unfinished work, on all its streams: nobody knows which of them have used a block.
+class DeviceQueues {
+ public:
+  /// Whose earlier work a fence puts before this rank's later work. Each includes the one before.
+  enum class Reach : std::uint8_t { none, own_rank, world };
+
+  DeviceQueues() = default;
+  DeviceQueues(const DeviceQueues&) = delete;
+  DeviceQueues& operator=(const DeviceQueues&) = delete;
+  virtual ~DeviceQueues() = default;
+
+  /// The most that `fence` can do.
+  [[nodiscard]] virtual Reach reach() const noexcept = 0;
+
+  /// Orders the work on the device itself, and so waits for nothing. With `world`, all ranks call
+  /// it.
+  virtual void fence(Reach reach, Caller& caller) = 0;
+
+  /// Whether the back end's `reserve` and `free` must follow a `drain`.
+  [[nodiscard]] virtual bool busy() const noexcept = 0;
+
+  /// Waits for all of this rank's work.
+  virtual void drain(Caller& caller) = 0;
 };
 
 /// Methods are called from any thread, concurrently. Those marked "locked" run under the heap's
@@ -99,8 +123,8 @@ class Backend {
   /// Undoes `share` for a block that no peer holds any more, before a pool caches it. Locked.
   virtual void recycle(Block& /*block*/) noexcept {}
 
-  /// Waits until work queued on the device can no longer touch the blocks released so far.
-  virtual void quiesce(Caller& /*caller*/) {}
+  /// Null unless work is queued on a device, which may touch a block after its release.
+  [[nodiscard]] virtual DeviceQueues* queues() noexcept { return nullptr; }
 
   /// The orderly end, with every block freed. Skipped after a lost peer.
   virtual void shut_down() noexcept {}

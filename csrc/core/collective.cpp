@@ -93,6 +93,7 @@ void Collective::lock_group() {
 }
 
 Records Collective::all_gather(Parts record) {
+  ++group_.rounds_;
   return or_poison([&] { return exchange_->all_gather(record, caller_); });
 }
 

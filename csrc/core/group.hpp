@@ -24,6 +24,9 @@ class Group {
   [[nodiscard]] int world_rank(int rank) const {
     return world_ranks_.at(static_cast<std::size_t>(rank));
   }
+  [[nodiscard]] const std::vector<int>& world_ranks() const noexcept { return world_ranks_; }
+  /// How many this rank has begun, for benchmarks. Ask only while no collective is in progress.
+  [[nodiscard]] std::uint64_t rounds() const noexcept { return rounds_; }
   [[nodiscard]] bool inherited() const noexcept { return fork_guard_.inherited(); }
   [[nodiscard]] bool closed() const { return exchange() == nullptr; }
   [[nodiscard]] bool poisoned() const noexcept { return poisoned_.load(std::memory_order_acquire); }
@@ -60,10 +63,11 @@ class Group {
   std::atomic<bool> poisoned_{false};  // Release and acquire publish cause_, which is written once.
 
   // The group's lock: the thread whose collective is in progress. It is no mutex, because a wait
-  // for it needs a deadline. Acquire and release hand over the exchange's state and the member
+  // for it needs a deadline. Acquire and release hand over the exchange's state and the members
   // below.
   std::atomic<std::thread::id> lock_owner_;
   std::vector<Bytes> payloads_;
+  std::uint64_t rounds_ = 0;
 };
 
 }  // namespace symmem

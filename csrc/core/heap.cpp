@@ -23,9 +23,10 @@ Lease::~Lease() {
   if (allocation_) heap_->end_lease(*allocation_);
 }
 
-Pin::Pin(const Lease& lease, const char* site) : heap_(&lease.heap()), id_(lease->id), site_(site) {
+Pin::Pin(const Lease& lease, PinRecord record)
+    : heap_(&lease.heap()), id_(lease->id), record_(record) {
   const Heap::Lock lock(heap_->mutex_);
-  heap_->registry_.find(id_)->pins.push_back(site);
+  heap_->registry_.find(id_)->pins.push_back(record);
 }
 
 Pin::~Pin() {
@@ -33,7 +34,7 @@ Pin::~Pin() {
   const Heap::Lock lock(heap_->mutex_);
   Allocation* allocation = heap_->registry_.find(id_);
   if (!allocation) return;
-  allocation->pins.erase(std::ranges::find(allocation->pins, site_));
+  allocation->pins.erase(std::ranges::find(allocation->pins, record_));
   if (allocation->state != State::pending) return;
   heap_->backend_->release(allocation->block, heap_->keeps(*allocation));
   if (!heap_->options_.collective && heap_->reclaim_if_unreachable(*allocation)) {

@@ -49,8 +49,8 @@ struct Snapshot {
   std::size_t leases;
   PoolId pool;
   Origin origin;
-  std::vector<int> holders;       ///< If pending, the ranks of the world known to hold it.
-  std::vector<const char*> pins;  ///< The site of each Pin.
+  std::vector<int> holders;  ///< If pending, the ranks of the world known to hold it.
+  std::vector<PinRecord> pins;
 };
 
 /// One device's symmetric memory on this rank. It must outlive its leases and pools, and may be
@@ -134,6 +134,7 @@ class Heap {
   friend class Pin;
   using Lock = std::unique_lock<std::mutex>;
   struct Vote;
+  struct Tally;
   class FrozenPools;
 
   // heap.cpp. All but the first three need the mutex.
@@ -167,8 +168,9 @@ class Heap {
   // heap_agreement.cpp. These take the mutex themselves.
   void make_room(std::size_t size);
   Vote own_vote(const AllocationRequest* request);
-  bool agree(Collective& collective, const Vote& own);
-  std::vector<Block> apply(const Vote& own, std::vector<Vote> votes);
+  Tally agree(Collective& collective, const Vote& own, bool may_fence);
+  Tally count(const Vote& own, std::vector<Vote> votes);
+  std::vector<Block> apply(const Tally& tally);
 
   ForkGuard fork_guard_;
   mutable std::mutex mutex_;

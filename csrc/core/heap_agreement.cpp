@@ -4,6 +4,9 @@
 // votes: which allocations it has released, which of those it does not want cached, which pool it
 // is using, and whether it has room. All ranks read the same votes, so all free the same blocks in
 // the same order, keep equal caches, and enter the back end together or not at all.
+//
+// A device may still have work queued on the blocks that a vote ends. If they only go to a cache, a
+// fence on the device keeps that work ahead of the next tenant's. Otherwise all ranks drain theirs.
 #include <algorithm>
 #include <set>
 
@@ -11,6 +14,8 @@
 
 namespace symmem {
 namespace {
+
+using Reach = DeviceQueues::Reach;
 
 constexpr std::uint64_t kNoPool = 0;
 constexpr std::uint64_t kUnusedPool = ~std::uint64_t{0};
@@ -22,7 +27,11 @@ struct Heap::Vote {
   struct Ballot {
     std::uint64_t pad_size = 0;
     std::uint64_t pool = kNoPool;
-    std::uint64_t has_room = 0;
+    bool has_room = false;
+    bool busy = false;
+    Reach fence_offered = Reach::none;
+    Reach fence_needed = Reach::own_rank;  ///< By the allocations that this rank has released.
+    std::uint32_t unused = 0;
 
     [[nodiscard]] std::string text() const {
       const std::string pad = cat("with a signal pad of ", pad_size, " bytes, ");
@@ -35,6 +44,21 @@ struct Heap::Vote {
   Ballot ballot;
   Serials released;
   Serials uncached;  ///< Those of `released` not to be cached. One rank's vote decides for all.
+};
+
+/// All ranks' votes together. Each rank finds the same.
+struct Heap::Tally {
+  bool all_have_room = true;
+  bool any_busy = false;
+  Reach fence_offered = Reach::world;
+  Reach fence_needed = Reach::own_rank;
+  std::set<std::uint64_t> ending;
+  std::set<std::uint64_t> uncached;
+
+  [[nodiscard]] bool a_fence_will_do() const {
+    return fence_offered >= fence_needed &&
+           std::ranges::none_of(ending, [this](auto serial) { return uncached.contains(serial); });
+  }
 };
 
 /// From a vote until its allocation is made, the caches must stay as the peers believe them to be.
@@ -85,11 +109,11 @@ Lease Heap::allocate(AllocationRequest request, const std::shared_ptr<Group>& wo
   Vote vote = own_vote(&request);
   try {
     make_room(size);
-    vote.ballot.has_room = 1;
+    vote.ballot.has_room = true;
   } catch (const Error&) {
-    vote.ballot.has_room = 0;  // Not final: the vote may free enough, or the pool have a block.
+    vote.ballot.has_room = false;  // Not final: the vote may free enough, or the pool have a block.
   }
-  const bool all_have_room = agree(collective, vote);
+  const Tally tally = agree(collective, vote, /*may_fence=*/request.pool != 0);
 
   Lock lock(mutex_);
   // The serial is used up even if the back end then fails, so that all ranks' serials stay equal.
@@ -101,9 +125,10 @@ Lease Heap::allocate(AllocationRequest request, const std::shared_ptr<Group>& wo
       const Lock reading(mutex_);
       return out_of_memory(request, cause);
     };
-    if (!all_have_room) {
+    if (!tally.all_have_room || tally.any_busy) {
       try {
         make_room(size);
+        if (tally.any_busy) backend->queues()->drain(caller);
       } catch (const Error& cause) {
         collective.refuse(explained(cause));
       }
@@ -134,7 +159,7 @@ void Heap::collect(const std::shared_ptr<Group>& world, Caller& caller) {
   {
     // Where allocation is local the vote is empty, and its round just says that all are here.
     const FrozenPools frozen(*this);
-    agree(collective, own_vote(nullptr));
+    agree(collective, own_vote(nullptr), /*may_fence=*/false);
   }  // The end of `frozen` also reclaims what the peers have let go of.
   collective.round();
 }
@@ -163,6 +188,7 @@ Heap::Vote Heap::own_vote(const AllocationRequest* request) {
   for (const Allocation* pending : pending_) {
     if (!pending->pins.empty()) continue;
     released.push_back(pending->serial);
+    if (pending->was_shared) vote.ballot.fence_needed = Reach::world;
     if (pending->pool == 0) uncached.push_back(pending->serial);
   }
   vote.released = Serials(std::move(released));
@@ -170,62 +196,82 @@ Heap::Vote Heap::own_vote(const AllocationRequest* request) {
   return vote;
 }
 
-/// Exchanges votes and carries out their result. Returns whether every rank had room.
-bool Heap::agree(Collective& collective, const Vote& own) {
+/// Exchanges votes and carries out their result.
+Heap::Tally Heap::agree(Collective& collective, const Vote& own, bool may_fence) {
   const std::shared_ptr<Backend> backend = this->backend();
-  if (!own.released.empty()) collective.attempt([&] { backend->quiesce(collective.caller()); });
+  DeviceQueues* const queues = backend ? backend->queues() : nullptr;
+  Vote::Ballot cast = own.ballot;
+  cast.busy = queues && queues->busy();
+  cast.fence_offered = queues && may_fence ? queues->reach() : Reach::none;
 
   std::vector<std::byte> sets;
   own.released.append_to(sets);
   own.uncached.append_to(sets);
   std::vector<Vote> votes;
-  bool all_have_room = true;
-  for (Bytes record : collective.round(bytes_of(own.ballot), sets)) {
+  for (Bytes record : collective.round(bytes_of(cast), sets)) {
     const auto ballot = take<Vote::Ballot>(record);
-    if (ballot.pad_size != own.ballot.pad_size || ballot.pool != own.ballot.pool) {
-      collective.disagree("ranks made different allocations", own.ballot.text());
+    if (ballot.pad_size != cast.pad_size || ballot.pool != cast.pool) {
+      collective.disagree("ranks made different allocations", cast.text());
     }
-    all_have_room = all_have_room && ballot.has_room != 0;
     votes.push_back({ballot, Serials::take_from(record), Serials::take_from(record)});
   }
+  Tally tally = count(own, std::move(votes));
 
-  const std::vector<Block> blocks = apply(own, std::move(votes));
+  if (queues && !tally.ending.empty()) {
+    tally.any_busy = tally.a_fence_will_do();
+    if (tally.any_busy) {
+      collective.or_poison([&] { queues->fence(tally.fence_needed, collective.caller()); });
+    } else {
+      collective.attempt([&] { queues->drain(collective.caller()); });
+      collective.round();
+    }
+  }
+  const std::vector<Block> blocks = apply(tally);
   if (!blocks.empty()) collective.caller().will_block();
   for (const Block& block : blocks) backend->free(block);
-  return all_have_room;
+  return tally;
 }
 
-/// Returns the blocks to free, in the order in which every rank will free them.
-std::vector<Block> Heap::apply(const Vote& own, std::vector<Vote> votes) {
+Heap::Tally Heap::count(const Vote& own, std::vector<Vote> votes) {
+  Tally tally;
   std::vector<std::uint64_t> released_by_all = own.released.list();
-  std::set<std::uint64_t> uncached;
   for (const Vote* previous = nullptr; const Vote& vote : votes) {
+    tally.all_have_room &= vote.ballot.has_room;
+    tally.any_busy |= vote.ballot.busy;
+    tally.fence_offered = std::min(tally.fence_offered, vote.ballot.fence_offered);
+    tally.fence_needed = std::max(tally.fence_needed, vote.ballot.fence_needed);
     // Most ranks vote as the previous one did, which adds nothing.
     if (previous && vote.released == previous->released && vote.uncached == previous->uncached) {
       continue;
     }
     previous = &vote;
     std::erase_if(released_by_all, [&](auto serial) { return !vote.released.contains(serial); });
-    for (const std::uint64_t serial : vote.uncached.list()) uncached.insert(serial);
+    for (const std::uint64_t serial : vote.uncached.list()) tally.uncached.insert(serial);
   }
 
   const Lock lock(mutex_);
-  if (!options_.collective) return {};
+  if (!options_.collective) return tally;
   released_by_rank_.clear();
   for (Vote& vote : votes) released_by_rank_.push_back(std::move(vote.released));
 
-  std::set<std::uint64_t> ending(released_by_all.begin(), released_by_all.end());
-  for (const std::uint64_t serial : uncached) {
+  tally.ending.insert(released_by_all.begin(), released_by_all.end());
+  for (const std::uint64_t serial : tally.uncached) {
     // Emptying a pool is local, so other ranks may still have this one in their caches.
     const auto known = by_serial_.find(serial);
-    if (known != by_serial_.end() && known->second->was_cached) ending.insert(serial);
+    if (known != by_serial_.end() && known->second->was_cached) tally.ending.insert(serial);
   }
-  std::erase_if(pending_, [&](Allocation* pending) { return ending.contains(pending->serial); });
+  return tally;
+}
 
+/// Returns the blocks to free, in the order in which every rank will free them.
+std::vector<Block> Heap::apply(const Tally& tally) {
+  const Lock lock(mutex_);
+  std::erase_if(pending_,
+                [&](Allocation* pending) { return tally.ending.contains(pending->serial); });
   std::vector<Block> blocks;
-  for (const std::uint64_t serial : ending) {
+  for (const std::uint64_t serial : tally.ending) {
     Allocation& allocation = *by_serial_.at(serial);
-    if (uncached.contains(serial)) {
+    if (tally.uncached.contains(serial)) {
       if (allocation.state == State::cached) cache_of(allocation.pool)->erase(allocation);
       allocation.pool = 0;
     }

@@ -42,13 +42,13 @@ class Lease {
 };
 
 /// Keeps an allocation's contents, but not the allocation active: once released, it stays pending
-/// until the Pin ends. That is how a Work keeps a result that its user has dropped.
+/// until the Pin ends. That is how a Work keeps a result that its user has dropped, and a CUDA
+/// graph its operands.
 class Pin {
  public:
-  /// `site` is what reports name, and must live as long as the process.
-  Pin(const Lease& lease, const char* site);
+  Pin(const Lease& lease, PinRecord record);
   Pin(Pin&& other) noexcept
-      : heap_(std::exchange(other.heap_, nullptr)), id_(other.id_), site_(other.site_) {}
+      : heap_(std::exchange(other.heap_, nullptr)), id_(other.id_), record_(other.record_) {}
   Pin& operator=(Pin&&) = delete;
   ~Pin();
 
@@ -58,7 +58,7 @@ class Pin {
  private:
   Heap* heap_;
   AllocationId id_;
-  const char* site_;
+  PinRecord record_;
 };
 
 }  // namespace symmem

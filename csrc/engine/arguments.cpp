@@ -56,6 +56,11 @@ std::string list_text(std::span<const Number> numbers) {
 std::string_view name_of(Operation::Kind kind) { return form_of(kind).name; }
 
 CheckedArguments::CheckedArguments(const Operation& operation, Group& group, Caller& caller)
+    : CheckedArguments(operation, group) {
+  if (problem_) Collective(group, signature_, caller).refuse(*problem_);
+}
+
+CheckedArguments::CheckedArguments(const Operation& operation, const Group& group)
     : operation_(operation),
       rank_(static_cast<std::size_t>(group.rank())),
       ranks_(static_cast<std::size_t>(group.size())),
@@ -64,7 +69,7 @@ CheckedArguments::CheckedArguments(const Operation& operation, Group& group, Cal
   try {
     check();
   } catch (const Error& error) {
-    Collective(group, signature_, caller).refuse(error);
+    problem_ = error;
   }
 }
 

@@ -10,11 +10,17 @@ class CheckedArguments {
   /// If the arguments are wrong, this takes the rank's place in the collective, and all ranks
   /// throw.
   CheckedArguments(const Operation& operation, Group& group, Caller& caller);
+
+  /// For a caller that tells the other ranks itself: see `problem`.
+  CheckedArguments(const Operation& operation, const Group& group);
+
   CheckedArguments(const CheckedArguments&) = delete;
   CheckedArguments& operator=(const CheckedArguments&) = delete;
   ~CheckedArguments() = default;
 
   [[nodiscard]] const Signature& signature() const noexcept { return signature_; }
+
+  [[nodiscard]] const std::optional<Error>& problem() const noexcept { return problem_; }
 
   /// Only for an operation that reduces.
   // NOLINTNEXTLINE(*-optional-access)
@@ -37,6 +43,7 @@ class CheckedArguments {
   Signature signature_;
   std::string name_;  // If the signature's name had to be composed.
   std::optional<Combiner> combiner_;
+  std::optional<Error> problem_;
 };
 
 }  // namespace symmem::engine

@@ -188,10 +188,6 @@ class Execution {
 
 }  // namespace
 
-void check(const Operation& operation, Group& group, Caller& caller) {
-  const CheckedArguments checked(operation, group, caller);
-}
-
 void run(std::span<const Operation> operations, Group& group, Transport& transport,
          Caller& caller) {
   if (operations.size() == 1) {

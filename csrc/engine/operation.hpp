@@ -47,10 +47,6 @@ struct Operation {
 /// Such as "all_reduce".
 std::string_view name_of(Operation::Kind kind);
 
-/// Collective only if the arguments are wrong on this rank, when it makes all ranks raise. For a
-/// caller that will move the data in another way.
-void check(const Operation& operation, Group& group, Caller& caller);
-
 /// Runs the operations in order. Several must be of one kind, and equal in number on all ranks.
 /// Each sees its inputs as they were at the start, whatever an earlier one wrote.
 void run(std::span<const Operation> operations, Group& group, Transport& transport, Caller& caller);

@@ -58,9 +58,13 @@ Combiner::Combiner(const ElementType& of, Reduction wanted)
     : type(&of), reduction(wanted), reducer(reducer_of(of, wanted)) {}
 
 collectives::Folder Combiner::folder() const {
-  // NOLINTNEXTLINE(*-optional-access): the constructor has found it.
-  return collectives::find_folder(*scalar_of(*type, reduction), arithmetic_of(*type, reduction));
+  return collectives::find_folder(scalar(), arithmetic());
 }
+
+// NOLINTNEXTLINE(*-optional-access): the constructor has found it.
+Scalar Combiner::scalar() const { return *scalar_of(*type, reduction); }
+
+Reduction Combiner::arithmetic() const { return arithmetic_of(*type, reduction); }
 
 void scale(std::span<std::byte> data, const ElementType& type, const std::byte* factor) {
   const collectives::Reducer multiply = reducer_of(type, Reduction::prod);

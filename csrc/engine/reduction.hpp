@@ -24,6 +24,10 @@ struct Combiner {
 
   [[nodiscard]] collectives::Folder folder() const;
 
+  /// What the arithmetic is done on, and how. For bools that is not always `reduction`.
+  [[nodiscard]] collectives::Scalar scalar() const;
+  [[nodiscard]] collectives::Reduction arithmetic() const;
+
   const ElementType* type;
   collectives::Reduction reduction;
   collectives::Reducer reducer;

@@ -5,7 +5,8 @@ namespace symmem::engine {
 Work::Work(std::shared_ptr<Request> request, std::shared_ptr<Driver> driver, std::size_t outputs)
     : request_(std::move(request)), driver_(std::move(driver)) {
   for (const Tensor& out : request_->tensors().first(outputs)) {
-    if (out.lease()) pins_.emplace_back(out.lease(), request_->site());
+    if (out.lease())
+      pins_.emplace_back(out.lease(), PinRecord{PinRecord::Holder::work, request_->site()});
   }
 }
 

@@ -12,14 +12,22 @@ using Address = unsigned long long;  ///< CUdeviceptr.
 using Context = struct OpaqueContext*;
 using Event = struct OpaqueEvent*;
 using Function = struct OpaqueFunction*;
+using Graph = struct OpaqueGraph*;
+using GraphNode = struct OpaqueGraphNode*;
 using Module = struct OpaqueModule*;
 using Stream = struct OpaqueStream*;
+using UserObject = struct OpaqueUserObject*;
 
 constexpr int kNotReady = 600;
 constexpr int kCaptureImplicit = 906;
 constexpr int kOutOfMemory = 2;
 constexpr int kCapabilityMajor = 75;
 constexpr int kCapabilityMinor = 76;
+constexpr int kMultiprocessors = 16;
+constexpr int kHasVirtualMemory = 102;
+constexpr int kHasRdmaWithVirtualMemory = 110;
+constexpr int kMostThreadsInBlock = 0;
+constexpr unsigned kDestructorIsAsynchronous = 1;
 constexpr int kCaptureModeRelaxed = 2;
 constexpr int kNotCapturing = 0;
 constexpr unsigned kStreamNonBlocking = 1;
@@ -48,30 +56,46 @@ constexpr unsigned kHostMemoryMapped = 2;
   X(address_range, cuMemGetAddressRange_v2, int(Address*, std::size_t*, Address))                 \
   X(allocate, cuMemAlloc_v2, int(Address*, std::size_t))                                          \
   X(free, cuMemFree_v2, int(Address))                                                             \
+  X(allocate_on_stream, cuMemAllocAsync, int(Address*, std::size_t, Stream))                      \
+  X(free_on_stream, cuMemFreeAsync, int(Address, Stream))                                         \
   X(allocate_host, cuMemHostAlloc, int(void**, std::size_t, unsigned))                            \
   X(free_host, cuMemFreeHost, int(void*))                                                         \
   X(host_on_device, cuMemHostGetDevicePointer_v2, int(Address*, void*, unsigned))                 \
   X(set_bytes, cuMemsetD8Async, int(Address, unsigned char, std::size_t, Stream))                 \
   X(upload, cuMemcpyHtoDAsync_v2, int(Address, const void*, std::size_t, Stream))                 \
+  X(copy, cuMemcpyDtoDAsync_v2, int(Address, Address, std::size_t, Stream))                       \
   X(create_stream, cuStreamCreate, int(Stream*, unsigned))                                        \
   X(destroy_stream, cuStreamDestroy_v2, int(Stream))                                              \
   X(query_stream, cuStreamQuery, int(Stream))                                                     \
   X(synchronize_stream, cuStreamSynchronize, int(Stream))                                         \
-  X(capture_status, cuStreamIsCapturing, int(Stream, int*))                                       \
+  X(capture_info, cuStreamGetCaptureInfo_v2,                                                      \
+    int(Stream, int*, std::uint64_t*, Graph*, const GraphNode**, std::size_t*))                   \
+  X(create_user_object, cuUserObjectCreate,                                                       \
+    int(UserObject*, void*, void (*)(void*), unsigned, unsigned))                                 \
+  X(release_user_object, cuUserObjectRelease, int(UserObject, unsigned))                          \
+  X(retain_in_graph, cuGraphRetainUserObject, int(Graph, UserObject, unsigned, unsigned))         \
   X(wait_for_event, cuStreamWaitEvent, int(Stream, Event, unsigned))                              \
   X(create_event, cuEventCreate, int(Event*, unsigned))                                           \
   X(destroy_event, cuEventDestroy_v2, int(Event))                                                 \
   X(record_event, cuEventRecord, int(Event, Stream))                                              \
+  X(query_event, cuEventQuery, int(Event))                                                        \
   X(load_module, cuModuleLoadData, int(Module*, const void*))                                     \
   X(unload_module, cuModuleUnload, int(Module))                                                   \
   X(function, cuModuleGetFunction, int(Function*, Module, const char*))                           \
+  X(function_attribute, cuFuncGetAttribute, int(int*, int, Function))                             \
   X(launch, cuLaunchKernel, int(Function, unsigned, unsigned, unsigned, unsigned, unsigned,       \
                                 unsigned, unsigned, Stream, void**, void**))
+
+// Drivers before CUDA 12.5 lack these.
+#define SYMMEM_NEWER_DRIVER_CALLS(X)                                                              \
+  X(record_all_streams, cuCtxRecordEvent, int(Context, Event))                                    \
+  X(all_streams_wait, cuCtxWaitEvent, int(Context, Event))
 // clang-format on
 
 using Team = std::int32_t;
 constexpr Team kWorldTeam = 0;
 constexpr Team kSharedTeam = 1;
+constexpr Team kNodeTeam = 2;
 
 constexpr unsigned kInitWithUniqueId = 8;
 constexpr long kTeamConfigHasUniqueId = 2;
@@ -125,6 +149,7 @@ struct TeamConfig {
   X(free, nvshmem_free, void(void*))                                                              \
   X(pointer, nvshmem_ptr, void*(const void*, int))                                                \
   X(multicast_pointer, nvshmemx_mc_ptr, void*(Team, const void*))                                 \
+  X(team_size, nvshmem_team_n_pes, int(Team))                                                     \
   X(team_unique_id, nvshmemx_team_get_uniqueid, int(std::uint64_t*))                              \
   X(create_team, nvshmemx_team_init, int(Team*, TeamConfig*, long, int, int))                     \
   X(destroy_team, nvshmem_team_destroy, void(Team))                                               \
@@ -147,6 +172,7 @@ using Pointer = Prototype*;
 #define SYMMEM_MEMBER(member, symbol, ...) Pointer<__VA_ARGS__> member = nullptr;
 struct DriverCalls {
   SYMMEM_DRIVER_CALLS(SYMMEM_MEMBER)
+  SYMMEM_NEWER_DRIVER_CALLS(SYMMEM_MEMBER)
 };
 struct NvshmemCalls {
   SYMMEM_NVSHMEM_CALLS(SYMMEM_MEMBER)

@@ -14,6 +14,12 @@ std::size_t network_bytes(std::size_t ranks) {
   return round_up(16 * std::max<std::size_t>(2304, 4 * ranks), 512);
 }
 
+std::uint64_t hash_of_mapped_peers(const Session& session) {
+  std::uint64_t hash = 1;
+  for (const Workspace* each : session.workspaces()) hash = mix(hash, each ? 1 : 0);
+  return hash;
+}
+
 }  // namespace
 
 Tables::Tables(Device& device, std::size_t ranks, Heap& accountant)
@@ -48,12 +54,37 @@ void Tables::grow() {
   accountant_.add_overhead(static_cast<std::ptrdiff_t>(kTablesInSlab * table_bytes_));
 }
 
-CudaBackend::CudaBackend(std::shared_ptr<Session> session, bool networked, Heap& accountant)
+void* multicast_address(const Rendezvous& rendezvous, Stream stream, Caller& caller) {
+  const auto& mapping = static_cast<const CudaMapping&>(*rendezvous.mapping);
+  Session& session = *mapping.session;
+  Group& group = *rendezvous.group;
+  if (!session.has_multicast() || !mapping.all_mapped) return nullptr;
+  std::optional<Teams::Outcome> outcome = session.teams().find(group, /*mapped=*/true);
+  if (!outcome) {
+    Collective collective(group, {.name = "multicast_ptr"}, caller);
+    collective.attempt([&] {
+      session.check_usable();
+      if (!session.device().capture_on(stream)) return;
+      throw Error(ErrorKind::usage,
+                  "a subgroup's multicast_ptr must be read once before a CUDA graph is captured");
+    });
+    outcome = session.teams().create(collective);
+  }
+  if (!outcome->team) return nullptr;
+  caller.will_block();
+  return Session::LockedApi(session)->multicast_pointer(
+      *outcome->team, mapping.buffers[static_cast<std::size_t>(group.rank())]);
+}
+
+CudaBackend::CudaBackend(std::shared_ptr<Session> session, bool networked,
+                         WorldBarrier world_barrier, Heap& accountant)
     : session_(std::move(session)),
+      world_barrier_(std::move(world_barrier)),
       accountant_(accountant),
-      network_bytes_(networked ? network_bytes(session_->mapped().size()) : 0),
-      reach_(std::hash<std::vector<bool>>{}(session_->mapped())),
-      tables_(session_->device(), session_->mapped().size(), accountant) {
+      network_bytes_(networked ? network_bytes(session_->workspaces().size()) : 0),
+      mapped_peers_(hash_of_mapped_peers(*session_)),
+      tables_(session_->device(), session_->workspaces().size(), accountant),
+      fence_end_(session_->device().take_event()) {
   accountant_.add_overhead(kWorkspace);
 }
 
@@ -67,25 +98,25 @@ std::size_t CudaBackend::heap_bytes() const noexcept {
 }
 
 Block CudaBackend::reserve(std::size_t size) {
-  std::byte* base = session_->allocate(size + network_bytes_);
-  if (base) return {.base = base, .size = size};
-  throw Error(ErrorKind::out_of_memory, "NVSHMEM's heap is full (see NVSHMEM_SYMMETRIC_SIZE)");
+  return {.base = session_->allocate(size + network_bytes_), .size = size};
 }
 
 void CudaBackend::zero(std::byte* begin, std::size_t size, Caller& caller) {
   caller.will_block();
+  session_->await(fence_end_, caller);
   session_->device().zero(begin, size);
   // Signals to peers across the network keep their state behind the block, not in the pad.
   const std::span<std::byte> network_channels = session_->block_at(begin).last(network_bytes_);
   session_->device().zero(network_channels.data(), network_channels.size());
 }
 
-RemoteKey CudaBackend::share(Block& /*block*/, bool /*keep*/) { return {{reach_}}; }
+RemoteKey CudaBackend::share(Block& /*block*/, bool /*keep*/) { return {{mapped_peers_}}; }
 
 std::unique_ptr<Mapping> CudaBackend::map(const Block& block, std::size_t pad_offset,
                                           const Group& group, std::span<const RemoteKey> keys,
                                           Caller& caller) {
   caller.will_block();
+  session_->await(fence_end_, caller);
   auto mapping = std::make_unique<CudaMapping>();
   mapping->session = session_.get();
   mapping->network_channels = {block.base + block.size, network_bytes_};
@@ -93,22 +124,20 @@ std::unique_ptr<Mapping> CudaBackend::map(const Block& block, std::size_t pad_of
     const Session::LockedApi nvshmem(*session_);
     for (int rank = 0; rank < group.size(); ++rank) {
       const int pe = mapping->pes.emplace_back(group.world_rank(rank));
-      if (static_cast<std::size_t>(pe) >= session_->mapped().size()) {
+      if (static_cast<std::size_t>(pe) >= session_->workspaces().size()) {
         throw Error(ErrorKind::usage, "rank ", pe, " is outside NVSHMEM's world");
       }
       auto* base = static_cast<std::byte*>(nvshmem->pointer(block.base, pe));
       mapping->buffers.push_back(rank == group.rank() ? block.base : base);
       mapping->pads.push_back(base ? mapping->buffers.back() + pad_offset : nullptr);
     }
-    if (const std::optional<Team> team = session_->team_of(group)) {
-      mapping->multicast = nvshmem->multicast_pointer(*team, block.base);
-    }
   }
   // Each key is a hash of the peers that its rank has mapped. If all are equal to ours, and we have
   // mapped every member, then so has every member.
-  mapping->all_mapped =
-      std::ranges::count(mapping->buffers, nullptr) == 0 &&
-      std::ranges::all_of(keys, [&](const RemoteKey& each) { return each.words[0] == reach_; });
+  mapping->all_mapped = std::ranges::count(mapping->buffers, nullptr) == 0 &&
+                        std::ranges::all_of(keys, [&](const RemoteKey& each) {
+                          return each.words[0] == mapped_peers_;
+                        });
 
   std::vector<std::byte*> both = mapping->buffers;
   both.insert(both.end(), mapping->pads.begin(), mapping->pads.end());
@@ -119,22 +148,29 @@ std::unique_ptr<Mapping> CudaBackend::map(const Block& block, std::size_t pad_of
   return mapping;
 }
 
-// This runs in a tensor's deleter, so it must not call CUDA: any call might wait, or invalidate a
-// graph that is being captured.
-void CudaBackend::release(Block& /*block*/, bool /*keep*/) noexcept {
-  released_.store(true, std::memory_order_relaxed);
+DeviceQueues::Reach CudaBackend::reach() const noexcept {
+  if (!session_->device().can_fence()) return Reach::none;
+  return world_barrier_ ? Reach::world : Reach::own_rank;
 }
 
-void CudaBackend::quiesce(Caller& caller) {
-  // Nobody knows which streams have used a block, so all of them are waited for.
-  if (!released_.exchange(false, std::memory_order_relaxed)) return;
-  try {
-    session_->drain(caller);
-    session_->check_faults();
-  } catch (...) {
-    released_.store(true, std::memory_order_relaxed);
-    throw;
+void CudaBackend::fence(Reach reach, Caller& caller) {
+  caller.will_block();
+  std::function<void(Stream)> between;
+  if (reach == Reach::world && session_->workspaces().size() > 1) {
+    between = [&](Stream stream) { world_barrier_(stream, caller.timeout()); };
   }
+  fenced_.store(true, std::memory_order_relaxed);
+  session_->device().fence(fence_end_, between);
+}
+
+bool CudaBackend::busy() const noexcept {
+  return fenced_.load(std::memory_order_relaxed) || session_->has_collectives();
+}
+
+void CudaBackend::drain(Caller& caller) {
+  session_->drain(caller);
+  fenced_.store(false, std::memory_order_relaxed);
+  session_->check_faults();
 }
 
 }  // namespace symmem::nvshmem

@@ -47,10 +47,19 @@ class CudaMapping final : public Mapping {
   Tables::Table table{nullptr, {}};
 };
 
-class CudaBackend final : public Backend {
+/// The multicast address of an allocation in a group, or null if it can have none. Where it can,
+/// the first call for a subgroup's ranks is collective, since it makes their team.
+void* multicast_address(const Rendezvous& rendezvous, Stream stream, Caller& caller);
+
+class CudaBackend final : public Backend, private DeviceQueues {
  public:
+  /// Queues a barrier of the world on a stream. Empty if symmem's own kernel cannot reach all
+  /// ranks.
+  using WorldBarrier = std::function<void(Stream, Seconds timeout)>;
+
   /// `networked` says whether any rank of the world lacks addresses for another.
-  CudaBackend(std::shared_ptr<Session> session, bool networked, Heap& accountant);
+  CudaBackend(std::shared_ptr<Session> session, bool networked, WorldBarrier world_barrier,
+              Heap& accountant);
   CudaBackend(const CudaBackend&) = delete;
   CudaBackend& operator=(const CudaBackend&) = delete;
   ~CudaBackend() override;
@@ -65,19 +74,26 @@ class CudaBackend final : public Backend {
   RemoteKey share(Block& block, bool keep) override;
   std::unique_ptr<Mapping> map(const Block& block, std::size_t pad_offset, const Group& group,
                                std::span<const RemoteKey> keys, Caller& caller) override;
-  void release(Block& block, bool keep) noexcept override;
-  void quiesce(Caller& caller) override;
+  [[nodiscard]] DeviceQueues* queues() noexcept override { return this; }
   void shut_down() noexcept override { session_->end(); }
 
  private:
+  [[nodiscard]] Reach reach() const noexcept override;
+  void fence(Reach reach, Caller& caller) override;
+  [[nodiscard]] bool busy() const noexcept override;
+  void drain(Caller& caller) override;
+
   const std::shared_ptr<Session> session_;
+  const WorldBarrier world_barrier_;
   Heap& accountant_;
   const std::size_t network_bytes_;
-  const std::uint64_t reach_;
+  const std::uint64_t mapped_peers_;
   Tables tables_;
-  // Whether a block has been released since the device was last drained. Relaxed: the heap's mutex
-  // orders a release before the vote that reports it.
-  std::atomic<bool> released_{false};
+  // All later work waits for the last fence, symmem's own and NVSHMEM's too. So whatever waits for
+  // such work first waits for this event, which it can do with a deadline.
+  Event fence_end_;
+  // Whether there has been a fence since the last drain. Relaxed: the world's lock orders both.
+  std::atomic<bool> fenced_{false};
 };
 
 }  // namespace symmem::nvshmem

@@ -1,15 +1,27 @@
 #include "nvshmem/device.hpp"
 
+#include <algorithm>
 #include <new>
+#include <utility>
 
 namespace symmem::nvshmem {
 
+namespace {
+
+/// By Kernel.
+constexpr std::array kKernelNames{"symmem_signal", "symmem_collective", "symmem_local_step"};
+
+}  // namespace
+
 // If the push fails, so do the calls that follow, and they report it.
-Device::Scope::Scope(Context context) noexcept : pushed_(driver().push_context(context) == 0) {
+Device::Scope::Scope(Context context) noexcept : outer_(std::exchange(current, context)) {
+  if (outer_ == context) return;
+  pushed_ = driver().push_context(context) == 0;
   driver().exchange_capture_mode(&capture_mode_);
 }
 
 Device::Scope::~Scope() {
+  if (std::exchange(current, outer_) == outer_) return;
   driver().exchange_capture_mode(&capture_mode_);
   if (Context popped = nullptr; pushed_) driver().pop_context(&popped);
 }
@@ -43,7 +55,7 @@ void Device::Destroy::operator()(std::byte* memory) const noexcept {
   driver().free(address_of(memory));
 }
 
-Device::Device(int ordinal, const std::string& image, const char* kernel) {
+Device::Device(int ordinal, const std::string& image) {
   int device = 0;
   Context context = nullptr;
   check(cuda_.device(&device, ordinal), "looking for the device");
@@ -55,15 +67,22 @@ Device::Device(int ordinal, const std::string& image, const char* kernel) {
   check(cuda_.create_stream(&stream, kStreamNonBlocking), "creating a stream");
   stream_ = own(stream);
 
-  Event event = nullptr;
-  check(cuda_.create_event(&event, kEventWithoutTiming), "creating an event");
-  mark_ = own(event);
-
   // Loaded now: loading may wait for the device, where a kernel may later be waiting for a peer.
   Module module = nullptr;
-  check(cuda_.load_module(&module, image.c_str()), "loading the signal kernel");
+  constexpr const char* kLoading = "loading symmem's kernels";
+  check(cuda_.load_module(&module, image.c_str()), kLoading);
   module_ = own(module);
-  check(cuda_.function(&kernel_, module, kernel), "loading the signal kernel");
+  int threads = INT32_MAX;
+  for (std::size_t index = 0; index < kernels_.size(); ++index) {
+    int most = 0;
+    check(cuda_.function(&kernels_.at(index), module, kKernelNames.at(index)), kLoading);
+    check(cuda_.function_attribute(&most, kMostThreadsInBlock, kernels_.at(index)), kLoading);
+    threads = std::min(threads, most);
+  }
+  // A collective's blocks wait for each other, so all must fit on the device at once, beside the
+  // program's own kernels.
+  const int blocks = std::clamp(describe_device(ordinal).multiprocessors / 3, 1, 64);
+  largest_ = {static_cast<unsigned>(blocks), static_cast<unsigned>(threads)};
 
   void* page = nullptr;
   Address mapped = 0;
@@ -79,15 +98,33 @@ void Device::check_health() const {
   if (result != kNotReady) check(result, "running earlier work on the device");
 }
 
-bool Device::capturing(Stream stream) const {
+std::optional<Capture> Device::capture_on(Stream stream) const {
   const Scope scope(*this);
   int status = kNotCapturing;
-  const int result = cuda_.capture_status(stream, &status);
+  Capture capture;
+  const int result =
+      cuda_.capture_info(stream, &status, &capture.id, &capture.graph, nullptr, nullptr);
   // The legacy default stream gives this result while a stream that it synchronizes with is being
   // captured.
-  if (result == kCaptureImplicit) return true;
+  if (result == kCaptureImplicit) return Capture{};
   check(result, "examining the current stream");
-  return status != kNotCapturing;
+  return status == kNotCapturing ? std::nullopt : std::optional(capture);
+}
+
+void Device::keep_with(const Capture& capture, std::shared_ptr<void> owned) const {
+  constexpr const char* kDoing = "tying memory to the graph that is being captured";
+  using Box = std::shared_ptr<void>;
+  const Scope scope(*this);
+  auto box = std::make_unique<Box>(std::move(owned));
+  UserObject object = nullptr;
+  check(cuda_.create_user_object(
+            &object, box.get(), [](void* kept) { delete static_cast<Box*>(kept); }, 1,
+            kDestructorIsAsynchronous),
+        kDoing);
+  std::ignore = box.release();
+  const int result = cuda_.retain_in_graph(capture.graph, object, 1, 0);
+  cuda_.release_user_object(object, 1);
+  check(result, kDoing);
 }
 
 std::size_t Device::free_memory() const {
@@ -134,20 +171,88 @@ std::byte* Device::allocate(std::size_t size) {
   return memory_.emplace_back(std::move(memory)).get();
 }
 
-void Device::launch(unsigned threads, void* argument, Stream stream) const {
+std::byte* Device::allocate(std::size_t size, Stream stream) const {
   const Scope scope(*this);
-  check(cuda_.launch(kernel_, 1, 1, 1, threads, 1, 1, 0, stream, &argument, nullptr),
-        "launching the signal kernel");
+  Address address = 0;
+  check(cuda_.allocate_on_stream(&address, size, stream), "allocating a copy of an operand");
+  return pointer_to(address);
 }
 
-void Device::follow_mark(Stream stream) const {
+void Device::free(std::byte* memory, Stream stream) const noexcept {
   const Scope scope(*this);
-  check(cuda_.wait_for_event(stream, mark_.get(), 0), "ordering two streams");
+  cuda_.free_on_stream(address_of(memory), stream);
 }
 
-void Device::mark(Stream stream) const {
+void Device::copy(std::byte* to, const std::byte* from, std::size_t nbytes, Stream stream) const {
+  if (nbytes == 0 || to == from) return;
   const Scope scope(*this);
-  check(cuda_.record_event(mark_.get(), stream), "ordering two streams");
+  check(cuda_.copy(address_of(to), address_of(from), nbytes, stream), "copying an operand");
+}
+
+Device::Grid Device::grid_for(std::size_t nbytes) const noexcept {
+  const std::size_t in_block = std::size_t{32} * largest_.threads;  // Two accesses for each thread.
+  const std::size_t blocks = round_up(nbytes, in_block) / in_block;
+  return {static_cast<unsigned>(std::clamp<std::size_t>(blocks, 1, largest_.blocks)),
+          largest_.threads};
+}
+
+void Device::launch(Kernel kernel, Grid grid, void* argument, Stream stream) const {
+  const Scope scope(*this);
+  check(cuda_.launch(kernels_.at(static_cast<std::size_t>(kernel)), grid.blocks, 1, 1, grid.threads,
+                     1, 1, 0, stream, &argument, nullptr),
+        "launching a kernel");
+}
+
+Event Device::take_event() {
+  const std::scoped_lock lock(mutex_);
+  Event event = nullptr;
+  if (!spare_events_.empty()) {
+    event = spare_events_.back();
+    spare_events_.pop_back();
+    return event;
+  }
+  const Scope scope(*this);
+  check(cuda_.create_event(&event, kEventWithoutTiming), "creating an event");
+  events_.push_back(own(event));
+  spare_events_.reserve(events_.capacity());  // Room for all, so that giving back never allocates.
+  return event;
+}
+
+void Device::give_back(Event event) noexcept {
+  const std::scoped_lock lock(mutex_);
+  spare_events_.push_back(event);
+}
+
+void Device::record(Event event, Stream stream) const {
+  const Scope scope(*this);
+  check(cuda_.record_event(event, stream), "ordering two streams");
+}
+
+void Device::follow(Event event, Stream stream) const {
+  const Scope scope(*this);
+  check(cuda_.wait_for_event(stream, event, 0), "ordering two streams");
+}
+
+bool Device::has_passed(Event event) const {
+  const Scope scope(*this);
+  const int result = cuda_.query_event(event);
+  if (result != kNotReady) check(result, "running earlier work on the device");
+  return result == 0;
+}
+
+bool Device::can_fence() const noexcept {
+  return cuda_.record_all_streams && cuda_.all_streams_wait;
+}
+
+void Device::fence(Event event, const std::function<void(Stream)>& between) const {
+  const Scope scope(*this);
+  check(cuda_.record_all_streams(context_.get(), event), "ordering all streams");
+  if (between) {
+    follow(event, stream_.get());
+    between(stream_.get());
+    record(event, stream_.get());
+  }
+  check(cuda_.all_streams_wait(context_.get(), event), "ordering all streams");
 }
 
 }  // namespace symmem::nvshmem

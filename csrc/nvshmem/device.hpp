@@ -1,11 +1,14 @@
 // What symmem holds on a GPU apart from NVSHMEM, and the driver calls that use it.
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <mutex>
+#include <optional>
 #include <vector>
 
 #include "core/bytes.hpp"
+#include "core/caller.hpp"
 #include "nvshmem/libraries.hpp"
 #include "nvshmem/status_page.hpp"
 
@@ -19,11 +22,25 @@ inline std::byte* pointer_to(Address address) noexcept {
   return reinterpret_cast<std::byte*>(address);  // NOLINT(performance-no-int-to-ptr)
 }
 
+/// A kernel's deadline.
+inline std::uint64_t in_nanoseconds(Seconds timeout) noexcept {
+  return static_cast<std::uint64_t>(std::min(timeout.count() * 1e9, 1e18));
+}
+
+enum class Kernel : std::uint8_t { signal, collective, local_step };
+
+/// A CUDA graph that a stream is being captured into.
+struct Capture {
+  std::uint64_t id = 0;
+  Graph graph = nullptr;
+};
+
 /// Methods may be called from any thread, whatever context is current there.
 class Device {
  public:
   /// Makes the device's primary context, which is torch's, current on this thread. Meanwhile the
-  /// thread's calls do not count against a graph that another thread is capturing.
+  /// thread's calls do not count against a graph that another thread is capturing. Inside another,
+  /// it is free.
   class Scope {
    public:
     explicit Scope(const Device& device) noexcept : Scope(device.context_.get()) {}
@@ -33,17 +50,24 @@ class Device {
     ~Scope();
 
    private:
-    bool pushed_;
+    static inline thread_local Context current = nullptr;
+    Context outer_;
+    bool pushed_ = false;
     int capture_mode_ = kCaptureModeRelaxed;
   };
 
-  /// `image` is the compiled kernel, which is called `kernel`.
-  Device(int ordinal, const std::string& image, const char* kernel);
+  /// `image` has the compiled kernels.
+  Device(int ordinal, const std::string& image);
 
   /// Throws if an earlier fault, such as an illegal access, has made the context unusable.
   void check_health() const;
 
-  [[nodiscard]] bool capturing(Stream stream) const;
+  [[nodiscard]] std::optional<Capture> capture_on(Stream stream) const;
+
+  /// Drops `owned`, on a thread of CUDA's, once the graph and all made from it have been destroyed
+  /// and their replays have ended. Its destructor must not call CUDA.
+  void keep_with(const Capture& capture, std::shared_ptr<void> owned) const;
+
   [[nodiscard]] std::size_t free_memory() const;
 
   /// The end of the physical mapping that includes `address`, or null if the driver will not say.
@@ -59,12 +83,34 @@ class Device {
   /// Memory that lasts as long as this object.
   std::byte* allocate(std::size_t size);
 
-  /// Runs the kernel as one block. `argument` is its only parameter.
-  void launch(unsigned threads, void* argument, Stream stream) const;
+  /// These three are ordered on the stream.
+  [[nodiscard]] std::byte* allocate(std::size_t size, Stream stream) const;
+  void free(std::byte* memory, Stream stream) const noexcept;
+  void copy(std::byte* to, const std::byte* from, std::size_t nbytes, Stream stream) const;
 
-  /// Makes `stream` wait for the work that was on a stream at the last `mark`.
-  void follow_mark(Stream stream) const;
-  void mark(Stream stream) const;
+  struct Grid {
+    unsigned blocks;
+    unsigned threads;
+  };
+
+  /// For a collective's kernel that moves this much.
+  [[nodiscard]] Grid grid_for(std::size_t nbytes) const noexcept;
+
+  /// `argument` is the kernel's only parameter.
+  void launch(Kernel kernel, Grid grid, void* argument, Stream stream) const;
+
+  /// An event that lasts as long as this object. Giving it back is no CUDA call.
+  [[nodiscard]] Event take_event();
+  void give_back(Event event) noexcept;
+
+  void record(Event event, Stream stream) const;
+  void follow(Event event, Stream stream) const;
+  [[nodiscard]] bool has_passed(Event event) const;
+
+  /// Puts all streams' later work behind all their earlier work and behind what `between` queues.
+  /// `event` passes when that is done.
+  [[nodiscard]] bool can_fence() const noexcept;
+  void fence(Event event, const std::function<void(Stream)>& between) const;
 
   [[nodiscard]] StatusPage& status_page() const noexcept { return *status_page_; }
   [[nodiscard]] StatusPage* status_page_on_device() const noexcept {
@@ -95,14 +141,16 @@ class Device {
   const DriverCalls& cuda_ = driver();
   std::unique_ptr<OpaqueContext, ReleaseContext> context_{nullptr, {}};
   Owned<OpaqueStream> stream_{nullptr, {}};
-  Owned<OpaqueEvent> mark_{nullptr, {}};
   Owned<OpaqueModule> module_{nullptr, {}};
   Owned<StatusPage> status_page_{nullptr, {}};
   StatusPage* status_page_on_device_ = nullptr;
-  Function kernel_ = nullptr;
+  std::array<Function, 3> kernels_{};
+  Grid largest_{};
 
-  std::mutex mutex_;  // Guards memory_.
+  std::mutex mutex_;  // Guards the rest.
   std::vector<Owned<std::byte>> memory_;
+  std::vector<Owned<OpaqueEvent>> events_;
+  std::vector<Event> spare_events_;
 };
 
 }  // namespace symmem::nvshmem

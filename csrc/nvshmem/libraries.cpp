@@ -19,8 +19,13 @@ class SharedObject {
   ~SharedObject() { ::dlclose(handle_); }
 
   template <class Prototype>
-  void find(Prototype*& function, const char* symbol) const {
+  void look_for(Prototype*& function, const char* symbol) const {
     function = reinterpret_cast<Prototype*>(::dlsym(handle_, symbol));
+  }
+
+  template <class Prototype>
+  void find(Prototype*& function, const char* symbol) const {
+    look_for(function, symbol);
     if (function) return;
     throw Error(ErrorKind::backend_unavailable, path_, " is too old: it has no ", symbol);
   }
@@ -31,6 +36,7 @@ class SharedObject {
 };
 
 #define SYMMEM_FIND(member, symbol, ...) object.find(calls.member, #symbol);
+#define SYMMEM_LOOK_FOR(member, symbol, ...) object.look_for(calls.member, #symbol);
 
 std::string name_of(const DriverCalls& calls, int result) {
   const char* name = nullptr;
@@ -41,6 +47,7 @@ DriverCalls open_driver() {
   const SharedObject object("libcuda.so.1");
   DriverCalls calls;
   SYMMEM_DRIVER_CALLS(SYMMEM_FIND)
+  SYMMEM_NEWER_DRIVER_CALLS(SYMMEM_LOOK_FOR)
   if (const int result = calls.init(0); result != 0) {
     throw Error(ErrorKind::backend_unavailable,
                 "the CUDA driver does not start: ", name_of(calls, result));
@@ -66,18 +73,24 @@ DeviceFacts describe_device(int ordinal) {
   constexpr int kLength = 256;
   const DriverCalls& cuda = driver();
   int device = 0;
-  int major = 0;
-  int minor = 0;
   std::size_t memory = 0;
   std::array<char, kLength + 1> name{};
   std::array<char, kLength + 1> bus{};
   check(cuda.device(&device, ordinal), "looking for the device");
   check(cuda.device_name(name.data(), kLength, device), kDoing);
   check(cuda.device_bus(bus.data(), kLength, device), kDoing);
-  check(cuda.device_attribute(&major, kCapabilityMajor, device), kDoing);
-  check(cuda.device_attribute(&minor, kCapabilityMinor, device), kDoing);
   check(cuda.device_memory(&memory, device), kDoing);
-  return {name.data(), bus.data(), (10 * major) + minor, memory};
+  const auto attribute = [&](int which) {
+    int value = 0;
+    check(cuda.device_attribute(&value, which, device), kDoing);
+    return value;
+  };
+  return {name.data(),
+          bus.data(),
+          (10 * attribute(kCapabilityMajor)) + attribute(kCapabilityMinor),
+          memory,
+          attribute(kMultiprocessors),
+          attribute(kHasVirtualMemory) != 0 && attribute(kHasRdmaWithVirtualMemory) != 0};
 }
 
 NvshmemCalls open_nvshmem(const std::string& path) {

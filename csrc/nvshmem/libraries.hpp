@@ -19,6 +19,8 @@ struct DeviceFacts {
   std::string bus;  ///< Equal for processes on one host that use the same card.
   int capability;   ///< Such as 90.
   std::size_t memory;
+  int multiprocessors;
+  bool heap_can_grow;  ///< If not, NVSHMEM chooses a fixed heap by itself.
 };
 
 DeviceFacts describe_device(int ordinal);

@@ -4,6 +4,8 @@
 #include <future>
 #include <utility>
 
+#include "nvshmem/probe.hpp"
+
 namespace symmem::nvshmem {
 namespace {
 
@@ -41,10 +43,10 @@ bool finishes(Work work, Caller& caller, const Inspect& inspect) {
   return true;
 }
 
-std::vector<int> members_of(const Group& group) {
-  std::vector<int> members(static_cast<std::size_t>(group.size()));
-  for (int rank = 0; int& member : members) member = group.world_rank(rank++);
-  return members;
+Error device_is_late(const Caller& caller) {
+  return Error(ErrorKind::peer_timeout, "the work queued on the GPU did not finish within ",
+               caller.timeout().count(),
+               " s; is it waiting for something that a peer does only after this call?");
 }
 
 /// Keeps the device's resources until the process ends: freeing them could wait for a kernel.
@@ -58,8 +60,14 @@ void keep_for_ever(std::shared_ptr<Device> device) noexcept {
 
 }  // namespace
 
-Session::Session(const NvshmemCalls& calls, std::shared_ptr<Device> device, const Growth& growth)
-    : calls_(calls), device_(std::move(device)), growth_(growth) {
+Session::Session(const NvshmemCalls& calls, std::shared_ptr<Device> device, Growth growth,
+                 const TeamRules& team_rules)
+    : calls_(calls),
+      device_(std::move(device)),
+      growth_(std::move(growth)),
+      lanes_(device_->status_page()),
+      teams_(*this, team_rules),
+      turns_(*device_) {
   if (bootstrap_stuck.load(std::memory_order_relaxed)) {
     throw Error(ErrorKind::backend_unavailable,
                 "an earlier NVSHMEM bootstrap in this process never returned; restart the process");
@@ -79,7 +87,12 @@ void Session::join(const UniqueId& id, int rank, int ranks, Caller& caller) {
     if (result == 0) result = calls.init(kInitWithUniqueId, &attributes);
     // Some releases return 0 though they could not set the device up.
     const int status = calls.status();
-    if (result == 0 && status >= static_cast<int>(Status::ready)) return;
+    if (result == 0 && status >= static_cast<int>(Status::ready)) {
+      if (has_its_teams(calls)) return;
+      throw Error(ErrorKind::backend_unavailable,
+                  "NVSHMEM says that it has started, but could not set up its proxy or its teams; "
+                  "NVSHMEM_DEBUG=INFO makes it say why. Only a new process can try again");
+    }
     throw Error(ErrorKind::backend_unavailable, "NVSHMEM ",
                 status == static_cast<int>(Status::bootstrapped)
                     ? "found its peers but could not set up the GPU"
@@ -104,17 +117,17 @@ void Session::join(const UniqueId& id, int rank, int ranks, Caller& caller) {
 }
 
 void Session::start(std::shared_ptr<Group> world, std::function<std::optional<int>()> find_dead) {
-  workspace_ = allocate(kWorkspaceBytes);
-  if (!workspace_) {
-    throw Error(ErrorKind::out_of_memory, "NVSHMEM's heap has no room for a workspace of ",
-                bytes_text(kWorkspaceBytes), " (see NVSHMEM_SYMMETRIC_SIZE)");
-  }
+  workspace_ = reinterpret_cast<Workspace*>(allocate(kWorkspaceBytes));
+  device_->zero(reinterpret_cast<std::byte*>(&workspace_->lanes), sizeof workspace_->lanes);
+  teams_.add_world(*world);
   const LockedApi nvshmem(*this);
   for (int pe = 0; pe < world->size(); ++pe) {
-    mapped_.push_back(nvshmem->pointer(workspace_, pe) != nullptr);
+    workspaces_.push_back(pe == world->rank()
+                              ? workspace_
+                              : static_cast<Workspace*>(nvshmem->pointer(workspace_, pe)));
   }
+  has_multicast_ = nvshmem->multicast_pointer(kSharedTeam, workspace_) != nullptr;
   const std::scoped_lock lock(mutex_);
-  teams_.emplace(members_of(*world), kWorldTeam);
   world_ = std::move(world);
   find_dead_ = std::move(find_dead);
 }
@@ -122,15 +135,16 @@ void Session::start(std::shared_ptr<Group> world, std::function<std::optional<in
 void Session::end() noexcept {
   if (!joined_) return;
   abandon();
-  collective_queued_.store(true, std::memory_order_relaxed);
-  finish_collectives();
+  {
+    const Device::Scope scope(*device_);
+    driver()
+        .synchronize_context();  // The peers are committed, so a failure must not stop this rank.
+  }
+  // Teams and blocks are returned one by one, in an order that all ranks share. NVSHMEM's
+  // finalize would not do it if another library still holds a reference.
+  teams_.destroy_all();
   {
     const LockedApi nvshmem(*this);
-    // Teams and blocks are returned one by one, in an order that all ranks share. NVSHMEM's
-    // finalize would not do it if another library still holds a reference.
-    for (const auto& [members, team] : teams_) {
-      if (team != kWorldTeam) nvshmem->destroy_team(team);
-    }
     for (std::byte* base : extents_.bases()) nvshmem->free(base);
     nvshmem->finalize();
   }
@@ -157,7 +171,19 @@ std::optional<int> Session::dead_rank() const {
   return find_dead_ ? find_dead_() : std::nullopt;
 }
 
+Error Session::late(const std::string& what) const {
+  const std::optional<int> dead = dead_rank();
+  return Error(dead ? ErrorKind::peer_lost : ErrorKind::peer_timeout, what,
+               dead ? cat(", and rank ", *dead, " of the world has exited") : "",
+               ". The work queued after it ran without waiting, so discard its results.");
+}
+
 void Session::check_faults() {
+  lanes_.check_faults([this](const std::string& what) { return late(what); });
+  check_signal_faults();
+}
+
+void Session::check_signal_faults() {
   StatusPage& status_page = device_->status_page();
   // Acquire pairs with the kernel's release of the report; the release below hands the space back.
   const std::atomic_ref state(status_page.state);
@@ -165,19 +191,17 @@ void Session::check_faults() {
   std::unique_lock lock(mutex_);
   if (state.load(std::memory_order_acquire) != StatusPage::kFull) return;
   const WaitInfo wait = status_page.wait;
-  const std::uint32_t late = status_page.late_rank;
+  const std::uint32_t late_rank = status_page.late_rank;
   state.store(StatusPage::kEmpty, std::memory_order_release);
   const auto named = named_groups_.find(wait.group_to_poison);
   const std::shared_ptr<Group> group =
       named == named_groups_.end() ? nullptr : named->second.lock();
   lock.unlock();
 
-  const std::optional<int> dead = dead_rank();
-  const Error fault(dead ? ErrorKind::peer_lost : ErrorKind::peer_timeout, wait.call, "(channel ",
-                    wait.channel, ") at ", wait.site, " failed on rank ", wait.rank, ": rank ",
-                    late, " did not answer within ", static_cast<double>(wait.timeout_ns) / 1e9,
-                    " s", dead ? cat(", and rank ", *dead, " of the world has exited") : "",
-                    ". The work queued after it ran without waiting, so discard its results.");
+  const Error fault =
+      late(cat(wait.call, "(channel ", wait.channel, ") at ", wait.site, " failed on rank ",
+               wait.rank, ": rank ", late_rank, " did not answer within ",
+               static_cast<double>(wait.timeout_ns) / 1e9, " s"));
   if (group) group->poison(fault);
   throw Error(fault);
 }
@@ -212,14 +236,38 @@ std::uint64_t Session::name_for_faults(const std::shared_ptr<Group>& group) {
 
 void Session::drain(Caller& caller) {
   const auto inspect = [this] { check_neighbours(); };
-  if (finishes([device = device_] { device->synchronize(); }, caller, inspect)) return;
-  throw Error(ErrorKind::peer_timeout, "the work queued on the GPU did not finish within ",
-              caller.timeout().count(),
-              " s; is it waiting for something that a peer does only after this call?");
+  if (!finishes([device = device_] { device->synchronize(); }, caller, inspect))
+    throw device_is_late(caller);
+  collective_queued_.store(false, std::memory_order_relaxed);
+}
+
+void Session::await(Event event, Caller& caller) {
+  constexpr Seconds kYieldFor{1e-3};
+  for (const Clock::time_point start = Clock::now(); !device_->has_passed(event);) {
+    caller.will_block();
+    if (caller.time_left() < Seconds::zero()) throw device_is_late(caller);
+    if (Clock::now() - start < kYieldFor) {
+      std::this_thread::yield();
+      continue;
+    }
+    caller.check_interrupt();
+    check_neighbours();
+    std::this_thread::sleep_for(std::chrono::microseconds(200));
+  }
+}
+
+void Session::pin(const std::optional<Capture>& capture, std::span<const Lease* const> leases,
+                  const char* site) const {
+  if (!capture) return;
+  auto pins = std::make_shared<std::vector<Pin>>();
+  for (const Lease* lease : leases) {
+    if (*lease) pins->emplace_back(*lease, PinRecord{PinRecord::Holder::graph, site});
+  }
+  if (!pins->empty()) device_->keep_with(*capture, std::move(pins));
 }
 
 void Session::check_room(std::size_t size) const {
-  if (growth_.fixed) return;
+  if (!growth_.fixed.empty()) return;
   std::unique_lock lock(mutex_);
   if (!growth_.shared && extents_.has_gap(size)) return;
   const std::size_t backed = round_up(extents_.backed_bytes(), growth_.granule);
@@ -241,31 +289,27 @@ void Session::check_room(std::size_t size) const {
   }
 }
 
-void Session::note_collective(bool captured) noexcept {
-  (captured ? collective_captured_ : collective_queued_).store(true, std::memory_order_relaxed);
+void Session::note_collective(const std::optional<Capture>& capture) {
+  if (capture) return device_->keep_with(*capture, in_graphs_);
+  collective_queued_.store(true, std::memory_order_relaxed);
 }
 
-/// The barrier inside malloc and free shares a counter with the collectives on streams. Every rank
-/// has queued the same ones by now, so they will finish.
-void Session::finish_collectives() noexcept {
-  if (!collective_queued_.exchange(false, std::memory_order_relaxed) &&
-      !collective_captured_.load(std::memory_order_relaxed)) {
-    return;
-  }
-  const Device::Scope scope(*device_);
-  driver().synchronize_context();  // The peers are committed, so a failure must not stop this rank.
+bool Session::has_collectives() const noexcept {
+  return collective_queued_.load(std::memory_order_relaxed) || has_captured_collectives();
 }
 
 std::byte* Session::allocate(std::size_t size) {
-  finish_collectives();
   auto* base = static_cast<std::byte*>(LockedApi(*this)->malloc(size));
-  if (!base) return nullptr;
+  if (!base) {
+    throw Error(ErrorKind::out_of_memory, "NVSHMEM's heap has no room for ", bytes_text(size),
+                growth_.fixed.empty() ? "" : ". ", growth_.fixed);
+  }
   const std::byte* end = base + size;
   const std::byte* backed_to = device_->end_of_mapping(end - 1);
   // NVSHMEM's heap grows by less than two granules beyond the block. If the driver reports more, or
   // nothing, assume only that the block itself is backed.
   if (!backed_to || backed_to < end ||
-      (!growth_.fixed && static_cast<std::size_t>(backed_to - end) >= 2 * growth_.granule)) {
+      (growth_.fixed.empty() && static_cast<std::size_t>(backed_to - end) >= 2 * growth_.granule)) {
     backed_to = end;
   }
   const std::scoped_lock lock(mutex_);
@@ -274,7 +318,6 @@ std::byte* Session::allocate(std::size_t size) {
 }
 
 void Session::free(std::byte* base) noexcept {
-  finish_collectives();
   LockedApi(*this)->free(base);
   const std::scoped_lock lock(mutex_);
   extents_.remove(base);
@@ -288,35 +331,6 @@ std::span<std::byte> Session::block_at(std::byte* address) const {
 std::size_t Session::backed_bytes() const noexcept {
   const std::scoped_lock lock(mutex_);
   return extents_.backed_bytes();
-}
-
-std::optional<Team> Session::team_of(const Group& group) const {
-  const std::vector<int> members = members_of(group);
-  const std::scoped_lock lock(mutex_);
-  const auto found = teams_.find(members);
-  return found == teams_.end() ? std::nullopt : std::optional(found->second);
-}
-
-std::size_t Session::teams_created() const {
-  const std::scoped_lock lock(mutex_);
-  return teams_.size() - 1;
-}
-
-bool Session::create_team(const Group& group, std::uint64_t id) {
-  TeamConfig config{.unique_id = id};
-  Team team = -1;
-  const int result = LockedApi(*this)->create_team(&team, &config, kTeamConfigHasUniqueId,
-                                                   group.size(), group.rank());
-  if (result != 0 || team < 0) return false;
-  const std::scoped_lock lock(mutex_);
-  teams_.emplace(members_of(group), team);
-  return true;
-}
-
-void Session::forget_team(const Group& group) {
-  const std::vector<int> members = members_of(group);
-  const std::scoped_lock lock(mutex_);
-  teams_.erase(members);
 }
 
 }  // namespace symmem::nvshmem

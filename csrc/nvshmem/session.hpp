@@ -6,9 +6,12 @@
 #include <map>
 #include <optional>
 
-#include "core/group.hpp"
+#include "core/lease.hpp"
 #include "nvshmem/device.hpp"
 #include "nvshmem/extents.hpp"
+#include "nvshmem/lanes.hpp"
+#include "nvshmem/teams.hpp"
+#include "nvshmem/turns.hpp"
 
 namespace symmem::nvshmem {
 
@@ -17,8 +20,9 @@ struct Growth {
   std::size_t granule;
   std::size_t ceiling;
   std::size_t ranks_on_card;  ///< They all grow at once.
-  bool fixed;                 ///< The heap never grows, and refuses harmlessly when it is full.
-  bool shared;                ///< Another library allocates from it too.
+  /// If not empty: why the heap never grows. It then refuses harmlessly when it is full.
+  std::string fixed;
+  bool shared;  ///< Another library allocates from it too.
 };
 
 /// Nothing here checks that the ranks agree: each "collective" method must follow a round that has
@@ -29,8 +33,7 @@ struct Growth {
 /// only together with all ranks.
 class Session {
  public:
-  /// For staging what is not symmetric. A subgroup could not allocate it later by itself.
-  static constexpr std::size_t kWorkspaceBytes = std::size_t{16} << 20U;
+  static constexpr std::size_t kWorkspaceBytes = (sizeof(Workspace) + 511) / 512 * 512;
 
   /// Access to NVSHMEM's functions, for as long as it lives. It holds a process-wide lock, since
   /// NVSHMEM serves one thread at a time, and makes the device's context current.
@@ -48,7 +51,8 @@ class Session {
     Device::Scope scope_;
   };
 
-  Session(const NvshmemCalls& calls, std::shared_ptr<Device> device, const Growth& growth);
+  Session(const NvshmemCalls& calls, std::shared_ptr<Device> device, Growth growth,
+          const TeamRules& team_rules);
   Session(const Session&) = delete;
   Session& operator=(const Session&) = delete;
   ~Session();
@@ -68,12 +72,17 @@ class Session {
   [[nodiscard]] bool joined() const noexcept { return joined_; }
   [[nodiscard]] bool limited() const noexcept { return limited_; }
   [[nodiscard]] Device& device() const noexcept { return *device_; }
-  [[nodiscard]] std::byte* workspace() const noexcept { return workspace_; }
+  [[nodiscard]] std::weak_ptr<Device> weak_device() const noexcept { return device_; }
+  [[nodiscard]] Workspace& workspace() const noexcept { return *workspace_; }
+  [[nodiscard]] bool has_multicast() const noexcept { return has_multicast_; }
+  [[nodiscard]] Lanes& lanes() noexcept { return lanes_; }
+  [[nodiscard]] Teams& teams() noexcept { return teams_; }
+  [[nodiscard]] Turns& turns() noexcept { return turns_; }
 
-  /// For each rank of the world, whether its memory has addresses here.
-  [[nodiscard]] const std::vector<bool>& mapped() const noexcept { return mapped_; }
+  /// By rank of the world. Null for a peer that only the network reaches.
+  [[nodiscard]] const std::vector<Workspace*>& workspaces() const noexcept { return workspaces_; }
 
-  /// Throws the timeout that a kernel has reported since the last call, if there is one.
+  /// Throws what a kernel has reported since the last call, if anything.
   void check_faults();
 
   /// Throws if entering NVSHMEM could hang or end the process.
@@ -85,31 +94,38 @@ class Session {
   /// Waits for every stream, within the caller's timeout.
   void drain(Caller& caller);
 
+  /// Waits for an event, within the caller's timeout.
+  void await(Event event, Caller& caller);
+
+  /// If a stream is being captured, the graph keeps these allocations pending for as long as it
+  /// lives.
+  void pin(const std::optional<Capture>& capture, std::span<const Lease* const> leases,
+           const char* site) const;
+
   /// Throws `out_of_memory` unless `allocate(size)` is safe.
   void check_room(std::size_t size) const;
 
-  /// Collective. Null, on every rank, if the heap is full and NVSHMEM survives that.
+  /// Collective. Throws `out_of_memory`, on every rank, if the heap is full and NVSHMEM survives
+  /// that. If `has_collectives`, both must follow a `drain`.
   std::byte* allocate(std::size_t size);
   void free(std::byte* base) noexcept;
 
   [[nodiscard]] std::span<std::byte> block_at(std::byte* address) const;
   [[nodiscard]] std::size_t backed_bytes() const noexcept;
 
-  /// The team of the group's ranks, in its order. Groups of the same ranks share one.
-  [[nodiscard]] std::optional<Team> team_of(const Group& group) const;
-  [[nodiscard]] std::size_t teams_created() const;
+  /// One of NVSHMEM's collectives is being queued. If it is captured, it may run at any later time.
+  void note_collective(const std::optional<Capture>& capture);
 
-  /// Collective over the group, with an id from one member's `team_unique_id`. False if it fails.
-  bool create_team(const Group& group, std::uint64_t id);
-
-  /// Gives up a team that other members failed to create.
-  void forget_team(const Group& group);
-
-  /// A collective has been queued on a stream, or captured, so that it may run at any later time.
-  void note_collective(bool captured) noexcept;
+  /// Whether any of them may be unfinished. The barrier inside `allocate` and `free` shares their
+  /// counter.
+  [[nodiscard]] bool has_collectives() const noexcept;
+  [[nodiscard]] bool has_captured_collectives() const noexcept {
+    return in_graphs_.use_count() > 1;
+  }
 
  private:
-  void finish_collectives() noexcept;
+  void check_signal_faults();
+  [[nodiscard]] Error late(const std::string& what) const;
   void cancel_waits() const noexcept;
   /// If a rank on this host has died, ends the kernels' waits and throws.
   void check_neighbours();
@@ -123,18 +139,23 @@ class Session {
   // Set by `join` and `start`, before any other thread can use the session.
   bool joined_ = false;
   bool limited_ = false;
-  std::byte* workspace_ = nullptr;
-  std::vector<bool> mapped_;
+  bool has_multicast_ = false;
+  Workspace* workspace_ = nullptr;
+  std::vector<Workspace*> workspaces_;
+
+  Lanes lanes_;
+  Teams teams_;
+  Turns turns_;
 
   // Relaxed: callers order a collective and the next allocation themselves.
   std::atomic<bool> collective_queued_{false};
-  std::atomic<bool> collective_captured_{false};
+  const std::shared_ptr<void> in_graphs_ =
+      std::make_shared<char>();  // Each such graph has a share.
 
   mutable std::mutex mutex_;  // Guards the rest. Never held while waiting.
   std::shared_ptr<Group> world_;
   std::function<std::optional<int>()> find_dead_;
   Extents extents_;
-  std::map<std::vector<int>, Team> teams_;
   std::map<std::uint64_t, std::weak_ptr<Group>> named_groups_;
   std::uint64_t last_name_ = 0;
 };

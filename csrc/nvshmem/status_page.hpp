@@ -2,18 +2,7 @@
 // Both the host compiler and NVRTC read this file.
 #pragma once
 
-#ifdef __CUDACC_RTC__
-// NVRTC has no standard library.
-namespace std {
-using size_t = unsigned long;
-using uint32_t = unsigned int;
-using uint64_t = unsigned long;
-enum class byte : unsigned char {};
-}  // namespace std
-#else
-#include <cstddef>
-#include <cstdint>
-#endif
+#include "nvshmem/lane.hpp"
 
 namespace symmem::nvshmem {
 
@@ -28,6 +17,32 @@ struct WaitInfo {
   std::uint32_t rank;
 };
 
+/// Why a collective on one lane wrote nothing, or gave up.
+struct LaneReport {
+  enum class Fault : std::uint32_t {  // NOLINT(performance-enum-size)
+    calls_differ,
+    /// The same, but found when NVSHMEM's collectives had been queued, and those may never end.
+    calls_differ_too_late,
+    timed_out,  ///< Waiting for `late_rank`.
+    spoiled,    ///< By a peer that timed out waiting for `late_rank`.
+  };
+  struct Account {
+    std::uint32_t rank;
+    CallInfo call;
+  };
+
+  std::uint32_t state;  ///< As StatusPage::state.
+  Fault fault;
+  std::uint32_t rank;
+  std::uint32_t late_rank;
+  const char* site;
+  std::uint64_t timeout_ns;
+  CallInfo call;
+  /// If the calls differ: those of all ranks, or in a group across the network of two that differ.
+  std::uint32_t account_count;
+  Account accounts[kMostMappedRanks];  // NOLINT(*-avoid-c-arrays)
+};
+
 struct StatusPage {
   static constexpr std::uint32_t kEmpty = 0;
   static constexpr std::uint32_t kClaimed = 1;
@@ -39,6 +54,8 @@ struct StatusPage {
   std::uint32_t state;
   std::uint32_t late_rank;
   WaitInfo wait;
+
+  LaneReport lanes[kLanes];  // NOLINT(*-avoid-c-arrays)
 };
 
 }  // namespace symmem::nvshmem

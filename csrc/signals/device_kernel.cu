@@ -1,36 +1,13 @@
 // The signal kernel. Its text is part of the extension, and NVRTC compiles it for the GPU at hand.
 //
-// A thread serves a peer. A wait that times out reports through the status page instead of
-// trapping, which would take the whole CUDA context with it.
+// A thread serves a peer.
+#include "nvshmem/deadline.cuh"
 #include "signals/device_job.hpp"
 #include "signals/protocol.hpp"
 
 namespace symmem::signals::kernel {
 
-#ifdef __CUDACC_RTC__
-inline std::uint64_t nanoseconds() {
-  std::uint64_t now;
-  asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));
-  return now;
-}
-#endif
-
 using nvshmem::StatusPage;
-
-/// Repeats `attempt` until it succeeds. False if the job's time runs out first.
-template <class Attempt>
-bool retry_until(const DeviceJob& job, std::uint64_t start, const Attempt& attempt) {
-  for (std::uint32_t tries = 1; !attempt(); ++tries) {
-    if (tries < 64) continue;
-    __nanosleep(128);
-    // The status page is across the bus, so it is read seldom.
-    if (tries % 256 == 0 && (nanoseconds() - start > job.wait.timeout_ns ||
-                             protocol::load(&job.status_page->cancelled) != 0)) {
-      return attempt();
-    }
-  }
-  return true;
-}
 
 /// Only this rank writes the counter, so a load and a store are enough.
 inline bool advance_if(bool may, std::uint32_t* counter) {
@@ -79,7 +56,7 @@ extern "C" __global__ void symmem_signal(const symmem::signals::DeviceJob job) {
     if (job.opening != 0) protocol::store(job.broken, 0);
     if (protocol::load(job.broken) != 0) return;
   }
-  const std::uint64_t start = kernel::nanoseconds();
+  symmem::device::Deadline deadline(*job.status_page, job.wait.timeout_ns);
   const bool barrier = job.steps == (DeviceJob::kPut | DeviceJob::kTake);
   for (std::uint32_t step = DeviceJob::kPut; step <= DeviceJob::kTake; ++step) {
     if ((job.steps & step) == 0) continue;
@@ -89,7 +66,7 @@ extern "C" __global__ void symmem_signal(const symmem::signals::DeviceJob job) {
       const auto attempt = [&] {
         return step == DeviceJob::kPut ? kernel::try_put(job, peer) : kernel::try_take(job, peer);
       };
-      if (kernel::retry_until(job, start, attempt)) continue;
+      if (deadline.retry(attempt)) continue;
       // Take back our signal to the late peer, or it would pass a barrier that failed here.
       if (barrier && step == DeviceJob::kTake) {
         protocol::try_take(kernel::word(job, peer, job.wait.rank));

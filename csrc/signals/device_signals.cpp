@@ -10,15 +10,12 @@ using nvshmem::Session;
 
 constexpr std::size_t kMostThreads = 256;
 
-std::uint64_t in_nanoseconds(Seconds timeout) {
-  return static_cast<std::uint64_t>(std::min(timeout.count() * 1e9, 1e18));
-}
-
 }  // namespace
 
 DeviceSignals::DeviceSignals(const Lease& lease, const Rendezvous& rendezvous, std::int64_t channel,
                              nvshmem::Stream stream, const char* site, Caller& caller)
-    : mapping_(static_cast<const nvshmem::CudaMapping&>(*rendezvous.mapping)),
+    : lease_(lease),
+      mapping_(static_cast<const nvshmem::CudaMapping&>(*rendezvous.mapping)),
       session_(*mapping_.session),
       group_(lease.heap().claim_channel(lease, rendezvous, channel)),
       rank_(static_cast<std::size_t>(group_->rank())),
@@ -28,7 +25,7 @@ DeviceSignals::DeviceSignals(const Lease& lease, const Rendezvous& rendezvous, s
   job_.status_page = session_.device().status_page_on_device();
   job_.ranks = static_cast<std::uint32_t>(group_->size());
   job_.wait.site = site;
-  job_.wait.timeout_ns = in_nanoseconds(caller.timeout());
+  job_.wait.timeout_ns = nvshmem::in_nanoseconds(caller.timeout());
   job_.wait.channel = static_cast<std::uint32_t>(channel);
   job_.wait.rank = static_cast<std::uint32_t>(rank_);
   caller.will_block();  // A launch waits while the stream's queue is full.
@@ -67,6 +64,7 @@ void DeviceSignals::barrier() {
 
 void DeviceSignals::prepare(const char* call, bool uses_network) {
   job_.wait.call = call;
+  session_.pin(session_.device().capture_on(stream_), std::array{&lease_}, job_.wait.site);
   if (!uses_network) return session_.check_faults();
   session_.check_usable();
   if (session_.limited()) {
@@ -74,7 +72,7 @@ void DeviceSignals::prepare(const char* call, bool uses_network) {
                 " cannot cross the network while ranks share a GPU without MPS");
   }
   const std::size_t channels =
-      mapping_.network_channels.size() / sizeof(NetworkChannel) / session_.mapped().size();
+      mapping_.network_channels.size() / sizeof(NetworkChannel) / session_.workspaces().size();
   if (job_.wait.channel >= channels) {
     throw Error(ErrorKind::invalid_argument, "channel is ", job_.wait.channel,
                 ", but only channels 0 to ", channels - 1, " cross the network");
@@ -84,7 +82,7 @@ void DeviceSignals::prepare(const char* call, bool uses_network) {
 /// Indexed by PE, not by rank in the group, so that the counts of a pair outlast any one group.
 NetworkChannel* DeviceSignals::channel_to(std::size_t peer) const noexcept {
   return reinterpret_cast<NetworkChannel*>(mapping_.network_channels.data()) +
-         (job_.wait.channel * session_.mapped().size()) + mapping_.pes[peer];
+         (job_.wait.channel * session_.workspaces().size()) + mapping_.pes[peer];
 }
 
 void DeviceSignals::launch(std::uint32_t steps, std::size_t first_peer, std::size_t end_peer) {
@@ -93,7 +91,7 @@ void DeviceSignals::launch(std::uint32_t steps, std::size_t first_peer, std::siz
   job_.end_peer = static_cast<std::uint32_t>(end_peer);
   job_.network = mapping_.pads[first_peer] ? nullptr : channel_to(first_peer);
   const auto threads = static_cast<unsigned>(std::min(end_peer - first_peer, kMostThreads));
-  session_.device().launch(threads, &job_, stream_);
+  session_.device().launch(nvshmem::Kernel::signal, {1, threads}, &job_, stream_);
 }
 
 // NVSHMEM names remote memory by the matching local address. So in both of these, a put to

@@ -6,9 +6,6 @@
 
 namespace symmem::signals {
 
-/// The name of the kernel in device_kernel.cu.
-constexpr const char* kSignalKernel = "symmem_signal";
-
 /// Lives for one call, which only queues work: a timeout is thrown by a later call. Ranks are in
 /// the group, and have been checked. `site` must live as long as the process.
 class DeviceSignals {
@@ -29,6 +26,7 @@ class DeviceSignals {
   void send(std::size_t receiver);
   void receive(std::size_t sender);
 
+  const Lease& lease_;
   const nvshmem::CudaMapping& mapping_;
   nvshmem::Session& session_;
   const std::shared_ptr<Group> group_;

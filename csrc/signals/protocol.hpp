@@ -5,7 +5,7 @@
 #pragma once
 
 #ifdef __CUDACC_RTC__
-#include "nvshmem/status_page.hpp"  // For the integer types.
+#include "nvshmem/primitives.cuh"
 #else
 #include <atomic>
 #include <cstddef>
@@ -16,29 +16,16 @@ namespace symmem::signals::protocol {
 
 #ifdef __CUDACC_RTC__
 
-// Acquire and release at the scope of the system: a signal carries the sender's earlier writes to
-// another GPU.
+// A signal carries the sender's earlier writes to another GPU.
 inline std::uint32_t load(std::uint32_t* word) {
-  std::uint32_t value;
-  asm volatile("ld.acquire.sys.u32 %0, [%1];" : "=r"(value) : "l"(word) : "memory");
-  return value;
+  return device::load<device::Order::acquire>(word);
 }
 
 inline void store(std::uint32_t* word, std::uint32_t value) {
-  asm volatile("st.release.sys.u32 [%0], %1;" : : "l"(word), "r"(value) : "memory");
+  device::store<device::Order::release>(word, value);
 }
 
-/// Loads first. Across PCIe a compare-and-swap is a read and then a write, so one that fails could
-/// write an old value over the peer's change.
-inline bool compare_and_swap(std::uint32_t* word, std::uint32_t from, std::uint32_t to) {
-  if (load(word) != from) return false;
-  std::uint32_t seen;
-  asm volatile("atom.acq_rel.sys.cas.b32 %0, [%1], %2, %3;"
-               : "=r"(seen)
-               : "l"(word), "r"(from), "r"(to)
-               : "memory");
-  return seen == from;
-}
+using device::compare_and_swap;
 
 #else
 

@@ -56,8 +56,12 @@ class Handle final : public torch_api::SymmetricMemory {
   void** get_buffer_ptrs_dev() override { return usable().buffers_on_device; }
   std::vector<void*> get_signal_pad_ptrs() override { return by_rank(usable_with_pads().pads); }
   void** get_signal_pad_ptrs_dev() override { return usable_with_pads().pads_on_device; }
-  bool has_multicast_support() override { return joined_->multicast != nullptr; }
-  void* get_multicast_ptr() override { return usable().multicast; }
+  bool has_multicast_support() override { return get_multicast_ptr() != nullptr; }
+  void* get_multicast_ptr() override {
+    void* address = nullptr;
+    check(table->multicast(joined_.get(), &address));
+    return address;
+  }
 
   std::size_t get_buffer_size() override { return joined_->buffer_size; }
   std::size_t get_offset() override { return joined_->offset; }

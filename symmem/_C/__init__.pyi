@@ -35,6 +35,7 @@ class Group:
     ) -> Group: ...
     rank: int
     size: int
+    rounds: int
     closed: bool
     poisoned: bool
     lost_a_peer: bool
@@ -68,7 +69,9 @@ class Snapshot:
     pool: int
     holders: list[int]
     #: The line of each asynchronous call whose Work pins it.
-    pins: list[str]
+    works: list[str]
+    #: The line of each call that a living CUDA graph has captured it in.
+    graphs: list[str]
     site: str
     dtype: str
     shape: list[int]

@@ -9,6 +9,7 @@ from . import Endpoint, Group, Heap, Peer
 
 #: The address of the EngineTable in csrc/capi/engine_table.hpp.
 TABLE: int
+GPU_TABLE: int
 
 # csrc/engine/operation.hpp says what tensors each takes.
 class Kind(enum.Enum):

@@ -1,5 +1,5 @@
-from collections.abc import Callable, Mapping
-from typing import ClassVar, final
+from collections.abc import Mapping
+from typing import final
 
 import torch
 
@@ -11,18 +11,10 @@ def kernel_sources() -> list[tuple[str, str]]: ...
 def driver_version() -> int: ...
 def contains(heap: Heap, address: int, /) -> bool: ...
 def has_joined(storage: int, group: Group, /) -> bool: ...
-def world_rank(handle: Handle, rank: int, /) -> int: ...
-def agree(
-    group: Group,
-    name: str,
-    nbytes: int,
-    dtype: str,
-    mode: str,
-    root: int | None,
-    words: tuple[int, int],
-    timeout: float,
-    /,
-) -> bool: ...
+def is_mapped(group: Group, timeout: float, /) -> bool: ...
+def transfer(
+    tensor: torch.Tensor, handle: Handle, peer: int, start: int, sending: bool, /
+) -> None: ...
 
 @final
 class DeviceFacts:
@@ -31,6 +23,7 @@ class DeviceFacts:
     bus: str
     capability: int
     memory: int
+    heap_can_grow: bool
 
 @final
 class Library:
@@ -43,56 +36,29 @@ class Library:
 @final
 class Growth:
     def __init__(
-        self, *, granule: int, ceiling: int, ranks_on_card: int, fixed: bool, shared: bool
+        self, *, granule: int, ceiling: int, ranks_on_card: int, fixed: str, shared: bool
     ) -> None: ...
 
 @final
-class Movement:
-    broadcast: ClassVar[Movement]
-    all_gather: ClassVar[Movement]
-    all_to_all: ClassVar[Movement]
+class TeamRules:
+    def __init__(
+        self, *, most: int, start_is_unset: bool, shares_multicast: bool, network_radix: int
+    ) -> None: ...
 
 @final
 class Session:
-    def __init__(self, library: Library, ordinal: int, image: bytes, growth: Growth, /) -> None: ...
-    limited: bool
-    mapped: list[bool]
-    teams_created: int
-    has_multicast: bool
+    def __init__(
+        self, library: Library, ordinal: int, image: bytes, growth: Growth, teams: TeamRules, /
+    ) -> None: ...
+    maps_all: bool
+    has_captured_collectives: bool
     def check_room(self, size: int, /) -> None: ...
-    def check_faults(self) -> None: ...
     def check_usable(self) -> None: ...
     def join(self, unique_id: bytes, rank: int, ranks: int, timeout: float, /) -> None: ...
     def start(self, world: Group, neighbours: Mapping[int, Peer], /) -> None: ...
-    def end(self) -> None: ...
-    def workspace(self, heap: Heap, /) -> torch.Tensor: ...
     def open_heap(
-        self,
-        heap: Heap,
-        options: HeapOptions,
-        world: Group,
-        networked: bool,
-        current_stream: Callable[[], int],
-        /,
+        self, heap: Heap, options: HeapOptions, world: Group, networked: bool, backend: object, /
     ) -> None: ...
-    def team_of(self, group: Group, /) -> int | None: ...
-    def team_id(self) -> int: ...
-    def create_team(self, group: Group, id: int, /) -> bool: ...
-    def forget_team(self, group: Group, /) -> None: ...
+    def end(self) -> None: ...
     def capturing(self, stream: int, /) -> bool: ...
-    def follow_mark(self, stream: int, /) -> None: ...
-    def mark(self, stream: int, /) -> None: ...
     def drain(self, timeout: float, /) -> None: ...
-    def move(
-        self,
-        movement: Movement,
-        team: int,
-        to: int,
-        source: int,
-        nbytes: int,
-        root: int,
-        stream: int,
-        /,
-    ) -> None: ...
-    def put(self, to: int, source: int, nbytes: int, pe: int, stream: int, /) -> None: ...
-    def get(self, to: int, source: int, nbytes: int, pe: int, stream: int, /) -> None: ...

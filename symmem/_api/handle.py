@@ -90,7 +90,10 @@ class Handle:
 
     @property
     def multicast_ptr(self) -> int:
-        """0 if there is none, as on the CPU."""
+        """0 if there is none, as on the CPU.
+
+        On a machine with multicast, the first read for a subgroup's ranks is collective over them.
+        """
         return self._native.multicast
 
     def get_buffer(

@@ -16,6 +16,7 @@ def init(
     heap_limit: int | str | None = None,
     timeout: float | str | timedelta | None = None,
     strict: bool | None = None,
+    early_checks: bool | None = None,
 ) -> None:
     """Starts symmem on a device. Optional: the first use does it, with the environment's settings.
 
@@ -25,10 +26,12 @@ def init(
             Otherwise ``SYMMEM_HEAP_LIMIT``, or the memory that the process may use.
         timeout: the seconds that a wait for a peer may last. Otherwise ``SYMMEM_TIMEOUT``, or 600.
         strict: apply the GPU's rules on the CPU too. Otherwise ``SYMMEM_STRICT``.
+        early_checks: if off, the CUDA collectives of ``symmem.ops`` take no round on the host, and
+            ranks whose calls differ raise later. Otherwise ``SYMMEM_EARLY_CHECKS``, or on.
 
     On CUDA it is collective over the world.
     """
-    settings = Settings.from_arguments(heap_limit, timeout, strict)
+    settings = Settings.from_arguments(heap_limit, timeout, strict, early_checks)
     context.open_heap(devices.or_default(device), settings)
 
 

@@ -11,6 +11,7 @@ import platform
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
+from datetime import timedelta
 from types import FrameType, ModuleType
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -67,9 +68,10 @@ _set_strategy: Annotated[Any, "torch._C._dynamo.eval_frame.set_code_exec_strateg
 _Strategy: Annotated[Any, "torch._C._dynamo.eval_frame._FrameExecStrategy"]
 _skip: Annotated[Any, "torch._C._dynamo.eval_frame._FrameAction.SKIP"]
 
-# CUDA. Only a build of torch for CUDA has the second.
+# CUDA. Only a build of torch for CUDA has the last two.
 cuda_is_in_bad_fork: Annotated[Callable[[], bool], "torch.cuda._is_in_bad_fork"]
 cuda_raw_stream: Annotated[Callable[[int], int], "torch._C._cuda_getCurrentRawStream"]
+NcclBackend: Annotated[Any, "torch._C._distributed_c10d.ProcessGroupNCCL"]
 
 # Process groups.
 _c10d: Annotated[ModuleType, "torch.distributed.distributed_c10d"]
@@ -176,6 +178,12 @@ def hide_from_compiler(*functions: Callable[..., object]) -> None:
 def live_process_groups() -> dict[dist.ProcessGroup, object]:
     """The process groups of this rank that have not been destroyed, as the keys of a dict."""
     return _member(_this._c10d, "_world").pg_map  # type: ignore[no-any-return]
+
+
+def set_backend_timeout(options: Any, timeout: timedelta) -> None:
+    """``options`` is a ``Backend.Options``."""
+    _member(options, "_timeout")
+    options._timeout = timeout
 
 
 def symmetric_workspaces() -> list[torch.Tensor]:

@@ -1,12 +1,17 @@
 """Everything that symmem asks torch about CUDA."""
 
+from datetime import timedelta
+
 import torch
+import torch.distributed as dist
 
 from . import compat
 from .errors import BackendUnavailableError
 
 #: DLPack's number for the kind of device on which the CUDA heap's tensors appear.
 DLPACK_DEVICE_TYPE = 2
+#: The type of device whose tensors a process group treats as CUDA's.
+TORCH_DEVICE_TYPE = "cuda"
 
 
 def cuda_major() -> int | None:
@@ -53,3 +58,29 @@ def is_capturing() -> bool:
 
 def is_on(tensor: torch.Tensor, index: int) -> bool:
     return tensor.is_cuda and tensor.get_device() == index
+
+
+def new_stream(index: int) -> object:
+    """Of high priority: the peers' kernels spin until this rank's have started."""
+    return torch.cuda.Stream(index, priority=-1)
+
+
+def new_nccl_backend(
+    store: dist.Store,
+    rank: int,
+    world_ranks: list[int],
+    name: str,
+    timeout: timedelta,
+    options: object,
+) -> object:
+    """Local: NCCL connects at its first call. ``options`` is the user's ``pg_options``."""
+    if not dist.is_nccl_available():
+        raise BackendUnavailableError(
+            f"this call is for NCCL, which torch {torch.__version__} lacks"
+        )
+    backend = compat.NcclBackend
+    chosen = options if isinstance(options, backend.Options) else backend.Options()
+    compat.set_backend_timeout(chosen, timeout)
+    chosen.global_ranks_in_group = world_ranks
+    chosen.group_name = name
+    return backend(store, rank, len(world_ranks), chosen)

@@ -8,6 +8,7 @@ import argparse
 import sys
 from pathlib import Path
 
+from .._base import cuda
 from .._base.errors import BackendUnavailableError
 
 
@@ -28,6 +29,8 @@ def run(arguments: argparse.Namespace) -> int:
     print(build.library(build.BRIDGE, arguments.cache_dir, force=arguments.force))
     try:
         build.library(build.BACKEND, arguments.cache_dir, force=arguments.force)
+        if cuda.cuda_major():
+            build.library(build.GPU_BACKEND, arguments.cache_dir, force=arguments.force)
     except BackendUnavailableError as error:  # Jobs still run, as they do without a compiler.
         print(f"symmem: jobs will use the backend's Python adapter: {error}", file=sys.stderr)
     return 0

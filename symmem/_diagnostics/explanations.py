@@ -133,12 +133,19 @@ def why_unfreed(snapshot: _C.Snapshot) -> str:
     """For an allocation that this rank has released."""
     if snapshot.state == "cached":
         return f"cached by {context.pools.get(snapshot.pool, 'a MemPool')}; call its empty_cache()"
-    if snapshot.pins:
-        where = " and ".join(dict.fromkeys(site or "an unknown line" for site in snapshot.pins))
+    if snapshot.works:
+        where = _lines(snapshot.works)
         return f"pending: it has the result of the Work from {where}; wait for that, or drop it"
+    if snapshot.graphs:
+        where = _lines(snapshot.graphs)
+        return f"pending: a CUDA graph captured it at {where}; it is freed once that is destroyed"
     if snapshot.holders:
         return f"pending: released here, and still held by {name_ranks(snapshot.holders)}"
     return "pending: released here; the next collective allocation or collect() asks the peers"
+
+
+def _lines(sites: list[str]) -> str:
+    return " and ".join(dict.fromkeys(site or "an unknown line" for site in sites))
 
 
 def name_ranks(ranks: Sequence[int]) -> str:

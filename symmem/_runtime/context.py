@@ -100,7 +100,7 @@ class Context:
             world = self.groups.topology_of(None, timeout)
             gpu = self.nvshmem.start(device, settings, world, self.heaps.of, timeout)
         gpu.check_device(device)
-        settings.check_unchanged(gpu.heap)
+        settings.check_unchanged(gpu.heap, gpu.early_checks)
         return gpu.heap
 
     def prepare_to_allocate(self, device: object) -> tuple[_C.Heap, _C.Group | None]:
@@ -157,15 +157,17 @@ class Context:
             service.finalize()
         for heap in self.heaps.matching():
             options = heap.options
+            gpu = self.nvshmem.running
+            on_gpu = gpu is not None and heap is gpu.heap
             together = False
             if world and options and options.collective and not heap.bound_elsewhere(world):
                 try:
                     heap.collect(world, timeout)
-                    together = True
+                    together = gpu.prepare_to_end(world) if gpu and on_gpu else True
                 except PeerLostError:
                     world = None
             self.heaps.close(heap, together=together)
-            if (gpu := self.nvshmem.running) and heap is gpu.heap:
+            if on_gpu:
                 self.nvshmem.heap_closed(together=together)
         self.groups.close_all()
         self.neighbourhood.drop_endpoint()

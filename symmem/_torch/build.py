@@ -54,6 +54,7 @@ class Library:
 
 BRIDGE = Library("bridge", "allocator.cpp", _C10D / "symm_mem/SymmetricMemory.hpp", ())
 BACKEND = Library("backend", "backend.cpp", _C10D / "Backend.hpp", ("-ltorch_python",))
+GPU_BACKEND = Library("gpu_backend", "gpu_backend.cpp", BACKEND.header, BACKEND.links)
 
 
 class Clocks(Service):

@@ -136,10 +136,12 @@ def assert_all_freed(
         # All are here. A rank that has a leak takes a while to explain it.
         patience = max(patience, seconds)
         own = _report(lambda: _active(device, excused))
-        states = gather([own, num_active_allocations(device)], patience)
+        # Found before collecting, since a destroyed graph lets go a moment later.
+        in_graphs = _held_by_graphs(device)
+        states = gather([own, num_active_allocations(device) + len(in_graphs)], patience)
         context.collect(device, patience)
         excusing = {rank for rank, (leak, active) in enumerate(states) if active and not leak}
-        unfreed = gather(_unfreed(device, excusing), patience)
+        unfreed = gather(_unfreed(device, excusing, in_graphs), patience)
 
     findings = collections.defaultdict(list)
     for rank, (leak, _) in enumerate(states):
@@ -154,12 +156,21 @@ def assert_all_freed(
         )
 
 
-def _unfreed(device: DeviceLike, excusing: set[int]) -> list[str]:
-    """``excusing`` are the ranks whose active allocations are all ignored or persistent."""
+def _held_by_graphs(device: DeviceLike) -> set[int]:
+    return {
+        record.id
+        for record, snapshot in accounting.snapshots(context.heaps.matching(device))
+        if snapshot.graphs and not snapshot.works
+    }
+
+
+def _unfreed(device: DeviceLike, excusing: set[int], in_graphs: set[int]) -> list[str]:
+    """``excusing`` are the ranks that hold only what is ignored, persistent or in a CUDA graph."""
     causes = collections.defaultdict(list)
     for record, snapshot in accounting.snapshots(context.heaps.matching(device)):
         waits_for_excused = snapshot.holders and excusing.issuperset(snapshot.holders)
-        if snapshot.state != "active" and not snapshot.persistent and not waits_for_excused:
+        excused = snapshot.persistent or waits_for_excused or record.id in in_graphs
+        if snapshot.state != "active" and not excused:
             causes[explanations.why_unfreed(snapshot)].append(record)
     return [f"{cause}:\n{accounting.describe(records)}" for cause, records in causes.items()]
 

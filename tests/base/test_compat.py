@@ -13,7 +13,7 @@ pytestmark = pytest.mark.every_torch
 
 
 def test_this_torch_has_every_private_interface():
-    absent = set() if torch.version.cuda else {"cuda_raw_stream"}
+    absent = set() if torch.version.cuda else {"cuda_raw_stream", "NcclBackend"}
     for name in compat.PATHS.keys() - absent:
         assert getattr(compat, name) is not None
     for path in compat.OVERRIDDEN:

@@ -7,7 +7,12 @@ std::vector<symmem::test::Case>& symmem::test::cases() {
   return all;
 }
 
-int main() {
+/// An argument names the only test to run.
+int main(int count, char** arguments) {
+  if (count > 1) {
+    std::erase_if(symmem::test::cases(),
+                  [&](const auto& each) { return std::string_view(each.name) != arguments[1]; });
+  }
   std::size_t failed = 0;
   for (const auto& [name, run] : symmem::test::cases()) {
     try {

@@ -8,6 +8,7 @@ import tempfile
 from pathlib import Path
 
 import torch
+import torch.distributed as dist
 
 import symmem
 from symmem.testing import run_ranks
@@ -15,8 +16,8 @@ from tests.backends.nvshmem.gpu import Gpu
 
 # One host needs no InfiniBand and no network interface.
 _ONE_HOST = {"NVSHMEM_REMOTE_TRANSPORT": "none", "NVSHMEM_BOOTSTRAP_UID_SOCK_IFNAME": "lo"}
-# Neither NCCL nor multicast can be set up between ranks on the same card.
-_ONE_CARD = {"NVSHMEM_DISABLE_NCCL": "1", "NVSHMEM_DISABLE_NVLS": "1"}
+# Multicast cannot be set up between ranks on the same card.
+_ONE_CARD = {"NVSHMEM_DISABLE_NVLS": "1"}
 
 _CYCLES_PER_SECOND = 1.5e9
 
@@ -81,5 +82,5 @@ def gpu(world_sizes, one_card=False):
         delay=delay,
         fill=fill,
         capture=capture,
-        has_collectives=not one_card,
+        new_group=lambda backend: dist.new_group(backend=backend),
     )

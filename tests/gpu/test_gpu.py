@@ -1,6 +1,8 @@
 import pytest
 import torch
+import torch.distributed as dist
 import torch.distributed._symmetric_memory as torch_api
+from torch.nn.parallel import DistributedDataParallel
 
 import symmem
 from symmem import ops
@@ -8,7 +10,9 @@ from symmem._cli import main
 from symmem.testing import assert_all_freed
 from tests.backends.contract import BackendContract
 from tests.backends.contract.suite import run
-from tests.backends.nvshmem.ops_suite import OpsContract, run_collectives
+from tests.backends.nvshmem.group_suite import GroupContract
+from tests.backends.nvshmem.kernel_suite import KernelContract
+from tests.backends.nvshmem.ops_suite import OpsContract
 from tests.backends.nvshmem.suite import SignalContract, StreamContract
 
 from . import rig
@@ -19,7 +23,7 @@ pytestmark = pytest.mark.gpu
 MIB = 1 << 20
 
 
-class Hardware(BackendContract, SignalContract, StreamContract, OpsContract):
+class Memory(BackendContract, SignalContract, StreamContract):
     """With what the double cannot show."""
 
     @pytest.mark.parametrize("world", [1, 2])
@@ -59,20 +63,28 @@ class Hardware(BackendContract, SignalContract, StreamContract, OpsContract):
 
         run(backend, body, world)
 
-    def test_a_staged_reduction_is_captured(self, backend):
-        def body(rank):
-            tensor = symmem.zeros(3 * MIB, device="cuda")
-            ops.all_reduce(tensor)
-            replay = backend.capture(lambda: ops.all_reduce(tensor))
-            for step in range(3):
-                tensor.fill_(step + rank)
-                replay()
-                assert tensor.eq(2 * step + 1).all()
 
-        run_collectives(backend, body, 2)
+class Collectives(OpsContract, KernelContract, GroupContract):
+    pass
 
 
-class TestOneRank(Hardware):
+class OnOneCard:
+    """Without MPS, the ranks' kernels take turns."""
+
+    @pytest.fixture
+    def backend(self):
+        return rig.gpu((2,), one_card=True)
+
+
+class OnACardEach:
+    @pytest.fixture
+    def backend(self):
+        if torch.cuda.device_count() < 2:
+            pytest.skip("needs two GPUs")
+        return rig.gpu(tuple(range(2, torch.cuda.device_count() + 1)))
+
+
+class TestOneRank(Memory, OpsContract):
     @pytest.fixture
     def backend(self):
         return rig.gpu((1,))
@@ -81,21 +93,35 @@ class TestOneRank(Hardware):
         assert backend.launch(lambda rank: main(["doctor", "--require=cuda"]), 1) == [0]
 
 
-class TestTwoRanksOnOneCard(Hardware):
-    """Without MPS, NVSHMEM has no collectives here, and the ranks' kernels take turns."""
-
-    @pytest.fixture
-    def backend(self):
-        return rig.gpu((2,), one_card=True)
+class TestOneCardMemory(OnOneCard, Memory):
+    pass
 
 
-class TestOneRankACard(Hardware):
-    @pytest.fixture
-    def backend(self):
-        if torch.cuda.device_count() < 2:
-            pytest.skip("needs two GPUs")
-        return rig.gpu(tuple(range(2, torch.cuda.device_count() + 1)))
+class TestOneCardCollectives(OnOneCard, Collectives):
+    pass
 
+
+class TestCardsCollectives(OnACardEach, Collectives):
+    def test_ddp_and_the_calls_that_go_to_nccl(self, backend):
+        def body(rank):
+            group = backend.new_group("cuda:symmem")
+            model = DistributedDataParallel(torch.nn.Linear(4, 1).cuda(), process_group=group)
+            model(torch.full((1, 4), 1.0 + rank, device="cuda")).sum().backward()
+            assert model.module.weight.grad.eq(1.5).all()
+            sent, received = torch.full((2, 4), rank, device="cuda")
+            batch = [
+                dist.P2POp(dist.isend, sent, 1 - rank, group),
+                dist.P2POp(dist.irecv, received, 1 - rank, group),
+            ]
+            for work in dist.batch_isend_irecv(batch):
+                work.wait()
+            assert received.eq(1 - rank).all()
+            dist.destroy_process_group(group)
+
+        run(backend, body, 2)
+
+
+class TestCardsMemory(OnACardEach, Memory):
     def test_nvshmem_is_shared_with_torchs_back_end(self, backend):
         if not torch_api.is_nvshmem_available():
             pytest.skip("this torch has no NVSHMEM back end")

@@ -32,6 +32,15 @@ inline std::size_t extent_of(const at::Tensor& tensor) {
   return static_cast<std::size_t>(last + 1) * tensor.itemsize();
 }
 
+/// Of a strided tensor.
+inline bool has_memory(const at::Tensor& tensor) {
+  if (tensor.numel() == 0) return true;
+  const std::size_t end =
+      (static_cast<std::size_t>(tensor.storage_offset()) * tensor.itemsize()) + extent_of(tensor);
+  return tensor.has_storage() && tensor.storage().nbytes() >= end &&
+         tensor.storage().unsafeGetStorageImpl()->_mutable_data_ptr_no_checks();
+}
+
 /// Why the engine cannot take the tensor, or nothing.
 inline std::string problem_with(const at::Tensor& tensor) {
   if (!tensor.defined()) return "a tensor is undefined";
@@ -41,14 +50,7 @@ inline std::string problem_with(const at::Tensor& tensor) {
       !element_type(tensor.scalar_type())) {
     return "the tensor is sparse, quantized or nested, but this call takes plain ones";
   }
-  if (tensor.numel() == 0) return {};
-  const std::size_t end =
-      (static_cast<std::size_t>(tensor.storage_offset()) * tensor.itemsize()) + extent_of(tensor);
-  if (!tensor.has_storage() || tensor.storage().nbytes() < end ||
-      !tensor.storage().unsafeGetStorageImpl()->_mutable_data_ptr_no_checks()) {
-    return "the tensor must be a dense CPU tensor with memory of its own";
-  }
-  return {};
+  return has_memory(tensor) ? "" : "the tensor must be a dense CPU tensor with memory of its own";
 }
 
 using TensorRefs = c10::ArrayRef<const at::Tensor*>;

@@ -1,4 +1,4 @@
-"""Compiles the signal kernel with NVRTC, which comes with torch, so that nvcc is never needed."""
+"""Compiles the kernels with NVRTC, which comes with torch, so that nvcc is never needed."""
 
 import contextlib
 import ctypes
@@ -9,7 +9,7 @@ from pathlib import Path
 from ..._base import _C
 from ..._base.errors import BackendUnavailableError
 
-# The kernel uses memory ordering and __nanosleep, which came with Volta.
+# The kernels use memory ordering and __nanosleep, which came with Volta.
 _OLDEST_CAPABILITY = 70
 
 
@@ -20,7 +20,7 @@ def image(nvrtc: Path, capability: int) -> bytes:
     known = [each for each in compiler.capabilities() if _OLDEST_CAPABILITY <= each <= capability]
     if not known:
         raise BackendUnavailableError(
-            f"the GPU (sm_{capability}) is too old for the signal kernel, or for {nvrtc.name}"
+            f"the GPU (sm_{capability}) is too old for symmem's kernels, or for {nvrtc.name}"
         )
     if capability in known:
         return compiler.compile(f"sm_{capability}", "CUBIN")
@@ -61,14 +61,16 @@ class _Compiler:
         return buffer.raw
 
     def compile(self, architecture: str, product: str) -> bytes:
-        (name, text), *headers = _C.nvshmem.kernel_sources()
-        names, texts = zip(*headers, strict=True)
+        names, texts = zip(*_C.nvshmem.kernel_sources(), strict=True)
+        text = "".join(f'#include "{name}"\n' for name in names if name.endswith(".cu"))
+        # Fusing a multiplication with an addition would give other bits than the CPU's.
         options = [f"--gpu-architecture={architecture}", "--std=c++17", "-default-device"]
+        options.append("--fmad=false")
         program = ctypes.c_void_p()
         self._call(
             "CreateProgram",
-            *(ctypes.byref(program), text.encode(), name.encode()),
-            *(len(headers), _strings(texts), _strings(names)),
+            *(ctypes.byref(program), text.encode(), b"symmem.cu"),
+            *(len(names), _strings(texts), _strings(names)),
         )
         try:
             self._call("CompileProgram", program, len(options), _strings(options))
@@ -76,7 +78,7 @@ class _Compiler:
         except BackendUnavailableError as error:
             log = self._read(program, "ProgramLog").rstrip(b"\0").decode(errors="replace")
             raise BackendUnavailableError(
-                f"cannot compile the signal kernel for {architecture}: {error}\n{log}"
+                f"cannot compile symmem's kernels for {architecture}: {error}\n{log}"
             ) from None
         finally:
             self._call("DestroyProgram", ctypes.byref(program))

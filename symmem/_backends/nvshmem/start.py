@@ -1,7 +1,6 @@
 """Starts NVSHMEM over torch.distributed, in rounds, so that a failure anywhere is raised by all."""
 
 import collections
-import functools
 import json
 import secrets
 import threading
@@ -18,7 +17,7 @@ from ..._base.settings import DEFAULT_TIMEOUT, Settings
 from ..._bootstrap import consensus
 from ..._bootstrap.topology import Topology
 from . import kernel, libraries, options
-from .backend import NvshmemBackend
+from .backend import NvshmemBackend, would_hang_at_end
 
 _CALL = "symmem's NVSHMEM set-up"
 
@@ -107,22 +106,22 @@ class _Start:
         name, _, unique_id = proposals[0].partition(b" ")
         self._round(lambda: self._join(name.decode(), unique_id))
         networked = any(self._round(self._take_workspace))
-        heap = heap_of(self._device)
-        try:
-            self._round(lambda: self._open(heap, networked=networked))
-        except BaseException:
-            heap.close(False)
-            raise
         process_group = dist.group.WORLD
-        return NvshmemBackend(
+        backend = NvshmemBackend(
             self._device.index,
-            heap,
+            heap_of(self._device),
             self._session,
-            self._session.workspace(heap),
             self._settings.timeout or DEFAULT_TIMEOUT,
-            self._options.teams,
+            self._settings.early_checks is not False,
+            self._options.uses_nccl,
             None if process_group is None else weakref.ref(process_group),
         )
+        try:
+            self._round(lambda: self._open(backend, networked=networked))
+        except BaseException:
+            backend.heap.close(False)
+            raise
+        return backend
 
     def _hello(self) -> bytes:
         """Everything that can be found out without entering NVSHMEM."""
@@ -141,7 +140,7 @@ class _Start:
                 "be undone; restart the process"
             )
         if native.status == _NOT_STARTED:
-            options.ask_for_teams(native.version)
+            options.set_defaults(native.version)
             state = "not running"
         else:
             state = (
@@ -150,9 +149,19 @@ class _Start:
                 else "running"
             )
             self._check_place(*native.place)
-        self._options = options.Options.from_environment(native.version)
+        self._options = options.Options.from_environment(
+            native.version, heap_can_grow=self._facts.heap_can_grow
+        )
+        if (unended := self._launcher.unended) and would_hang_at_end(
+            unended.session, uses_nccl=self._options.uses_nccl
+        ):
+            raise SymmemError(
+                "NVSHMEM cannot start again while a CUDA graph from before symmem.finalize() "
+                "holds one of its NCCL collectives; destroy the graph"
+            )
+        settings = f"{self._options}, early_checks={self._settings.early_checks is not False}"
         card = f"{self._topology.leaders[self._world.rank]}/{self._facts.bus}"
-        hello = _Hello(card, self._library.version, str(self._options), state)
+        hello = _Hello(card, self._library.version, settings, state)
         return json.dumps(asdict(hello)).encode()
 
     def _check_place(self, pe: int, pes: int) -> None:
@@ -202,10 +211,12 @@ class _Start:
             granule=chosen.granule,
             ceiling=chosen.ceiling,
             ranks_on_card=sum(hello.card == hellos[self._world.rank].card for hello in hellos),
-            fixed=chosen.fixed_size is not None,
+            fixed=chosen.fixed,
             shared=shared,
         )
-        self._session = _C.nvshmem.Session(native, self._device.index, self._image, growth)
+        self._session = _C.nvshmem.Session(
+            native, self._device.index, self._image, growth, chosen.team_rules()
+        )
         if not shared:
             self._session.check_room(chosen.granule)  # Starting takes that much.
         if self._world.rank != 0:
@@ -219,9 +230,8 @@ class _Start:
 
     def _take_workspace(self) -> bytes:
         self._session.start(self._world, self._topology.neighbours)
-        return b"" if all(self._session.mapped) else b"networked"
+        return b"" if self._session.maps_all else b"networked"
 
-    def _open(self, heap: _C.Heap, *, networked: bool) -> None:
+    def _open(self, backend: NvshmemBackend, *, networked: bool) -> None:
         chosen = replace(self._settings, strict=True).heap_options(self._facts.memory)
-        stream = functools.partial(cuda.current_stream, self._device.index)
-        self._session.open_heap(heap, chosen, self._world, networked, stream)
+        self._session.open_heap(backend.heap, chosen, self._world, networked, backend)

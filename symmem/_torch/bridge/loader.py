@@ -11,7 +11,7 @@ from ..._base import _C, compat, devices
 from ..._base.devices import DeviceLike
 from ..._base.errors import BackendUnavailableError
 from .. import build
-from . import hooks
+from . import hooks, refused_ops
 
 BACKEND = "SYMMEM"
 _TORCH_BACKENDS = ("CUDA", "NCCL", "NVSHMEM")
@@ -49,6 +49,8 @@ def choose(kind: str) -> None:
         from . import kernels
 
         kernels.register()
+    else:
+        refused_ops.register()
     # Unedited code names its GPU backend. That must neither displace symmem nor fail for want of a
     # GPU; but where torch's own backends serve a GPU, it is still theirs.
     if kind == "cuda" or torch.cuda.device_count() == 0:

@@ -2,14 +2,14 @@
 
 Calls run in the native engine. torch reaches it through the c10d backend in csrc/torch, which
 ``native`` loads, or else through the ``adapter``. The rest is what the engine needs from Python: a
-``communicator`` makes its group's ``connection``, and ends it.
+``communicator`` makes its group's ``connection``, and ends it. ``gpu`` adds CUDA tensors.
 """
 
 from typing import Any
 
 import torch.distributed as dist
 
-from ..._base import compat
+from ..._base import compat, cuda
 from ..._base.errors import BackendUnavailableError
 from .communicator import NAME, Communicator
 
@@ -19,10 +19,13 @@ def create(options: Any, backend_options: object) -> Any:
     from . import adapter, native
 
     backends = compat.backends_being_created()
-    if backends and [device for device, name in backends.items() if name == NAME] != ["cpu"]:
+    devices = {device for device, name in backends.items() if name == NAME}
+    if devices - {"cpu", "cuda"}:
         raise BackendUnavailableError(
-            f'the {NAME} backend takes CPU tensors only; use "{NAME}" or "cpu:{NAME},cuda:nccl"'
+            f"the {NAME} backend takes CPU and CUDA tensors, not {min(devices - {'cpu', 'cuda'})}"
         )
+    if "cuda" in devices and (why := cuda.problem()):
+        raise BackendUnavailableError(f'"cuda:{NAME}" cannot be used: {why}')
     communicator = Communicator(
         options.store,
         options.group_rank,
@@ -30,6 +33,10 @@ def create(options: Any, backend_options: object) -> Any:
         options.timeout.total_seconds(),
     )
     try:
+        if "cuda" in devices:
+            return native.gpu_backend_over(
+                communicator, options, backend_options, serves_cpu="cpu" in devices
+            )
         return native.backend_over(communicator) or adapter.create(communicator, options, backends)
     except BaseException:
         communicator.abort()

@@ -53,6 +53,12 @@ class Communicator:
                 self._connection = made
             return self._connection.group
 
+    @property
+    def on_one_host(self) -> bool:
+        """Ask after ``group``."""
+        connection = self._connection
+        return connection is not None and connection.topologies[0].on_one_host
+
     def all_reduce_sparse(self, tensor: Tensor, summing: bool, timeout: float) -> _C.engine.Work:
         """A timeout that is not positive means the group's."""
         timeout = timeout if timeout > 0 else self.native.timeout

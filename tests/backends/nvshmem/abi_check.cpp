@@ -36,6 +36,7 @@ constexpr bool alike(OurResult (*)(Ours...), TheirResult (*)(Theirs...)) {
   static_assert(alike(ours::Pointer<__VA_ARGS__>{}, &symbol), #symbol);
 namespace symmem::nvshmem {
 SYMMEM_DRIVER_CALLS(CHECK)
+SYMMEM_NEWER_DRIVER_CALLS(CHECK)
 SYMMEM_NVSHMEM_CALLS(CHECK)
 }  // namespace symmem::nvshmem
 
@@ -44,6 +45,12 @@ static_assert(ours::kCaptureImplicit == CUDA_ERROR_STREAM_CAPTURE_IMPLICIT);
 static_assert(ours::kOutOfMemory == CUDA_ERROR_OUT_OF_MEMORY);
 static_assert(ours::kCapabilityMajor == CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR);
 static_assert(ours::kCapabilityMinor == CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR);
+static_assert(ours::kMultiprocessors == CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT);
+static_assert(ours::kHasVirtualMemory == CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED);
+static_assert(ours::kHasRdmaWithVirtualMemory ==
+              CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED);
+static_assert(ours::kMostThreadsInBlock == CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK);
+static_assert(ours::kDestructorIsAsynchronous == CU_USER_OBJECT_NO_DESTRUCTOR_SYNC);
 static_assert(ours::kCaptureModeRelaxed == CU_STREAM_CAPTURE_MODE_RELAXED);
 static_assert(ours::kNotCapturing == CU_STREAM_CAPTURE_STATUS_NONE);
 static_assert(ours::kStreamNonBlocking == CU_STREAM_NON_BLOCKING);
@@ -52,6 +59,7 @@ static_assert(ours::kHostMemoryMapped == CU_MEMHOSTALLOC_DEVICEMAP);
 
 static_assert(ours::kWorldTeam == NVSHMEM_TEAM_WORLD);
 static_assert(ours::kSharedTeam == NVSHMEM_TEAM_SHARED);
+static_assert(ours::kNodeTeam == NVSHMEMX_TEAM_NODE);
 static_assert(ours::kInitWithUniqueId == NVSHMEMX_INIT_WITH_UNIQUEID);
 static_assert(ours::kTeamConfigHasUniqueId == NVSHMEM_TEAM_CONFIG_MASK_UNIQUEID);
 static_assert(ours::kAtLeast == NVSHMEM_CMP_GE);

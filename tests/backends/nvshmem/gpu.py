@@ -18,5 +18,5 @@ class Gpu(Backend):
     fill: Callable
     #: ``capture(work)`` records a graph, and returns a function that replays it.
     capture: Callable
-    #: False where ranks share a card without MPS.
-    has_collectives: bool = True
+    #: ``new_group(backend)`` has all ranks, and takes the ``plain_device``'s tensors as CUDA's.
+    new_group: Callable

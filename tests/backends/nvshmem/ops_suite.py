@@ -18,12 +18,6 @@ REDUCIBLE = [
 ]
 
 
-def run_collectives(backend, body, world):
-    if world > 1 and not backend.has_collectives:
-        pytest.skip("NVSHMEM has no collectives while ranks share a card without MPS")
-    return run(backend, body, world)
-
-
 def sample(seed, count, dtype):
     """Floats are small integers, so that any order of reduction is exact. Integers wrap."""
     generator = torch.Generator().manual_seed(seed)
@@ -85,23 +79,48 @@ class OpsContract:
             nothing = symmem.empty(0, device="cuda")
             assert ops.all_reduce(nothing) is ops.all_gather(nothing, nothing)
 
-        run_collectives(backend, body, world)
+        run(backend, body, world)
 
     def test_collectives_larger_than_the_workspace(self, backend):
         def body(rank):
             piece = 7 * MIB // 2 // 3 * 2 + 1  # Each tensor is more than twice what is staged.
             check_movements(backend, None, [0, 1], piece, (True, True), 1)
 
-        run_collectives(backend, body, 2)
+        run(backend, body, 2)
 
-    def test_operands_that_overlap_anyhow(self, backend):
+    @pytest.mark.parametrize("piece", [4, 20_001])
+    def test_operands_that_overlap_anyhow(self, backend, piece):
         def body(rank):
-            inputs = [sample(peer, 9, torch.int32) for peer in range(2)]
-            tensor = place(backend, inputs[rank])
-            ops.all_gather(tensor[1:], tensor[:4])
-            assert torch.equal(tensor[1:].cpu(), torch.cat([each[:4] for each in inputs]))
+            inputs = torch.stack([sample(peer, 2 * piece + 1, torch.int32) for peer in range(2)])
+            tensor, own = place(backend, inputs[rank]), inputs[:, :-1].view(2, 2, piece)[:, rank]
+            for call, expected in [
+                (lambda: ops.all_gather(tensor[1:], tensor[:piece]), inputs[:, :piece]),
+                (lambda: ops.all_to_all(tensor[1:], tensor[:-1]), own),
+                (
+                    lambda: ops.reduce_scatter(tensor[1 : piece + 1], tensor[:-1], "max"),
+                    own.amax(0),
+                ),
+            ]:
+                tensor.copy_(inputs[rank])
+                assert torch.equal(call().cpu(), expected.reshape(-1))
 
-        run_collectives(backend, body, 2)
+        run(backend, body, 2)
+
+    def test_put_and_get_within_one_tensor(self, backend):
+        def body(rank):
+            values = sample(0, 9 * MIB, torch.uint8)  # More than is staged at a time.
+            handle = symmem.rendezvous(tensor := place(backend, values))
+            for move, local, offset, result, expected in [
+                (ops.put, tensor[:-3], 3, tensor[3:], values[:-3]),
+                (ops.put, tensor[3:], 0, tensor[:-3], values[3:]),
+                (ops.get, tensor[:-3], 3, tensor[:-3], values[3:]),
+                (ops.get, tensor[3:], 0, tensor[3:], values[:-3]),
+            ]:
+                tensor.copy_(values)
+                move(local, handle, rank, offset)
+                assert torch.equal(result.cpu(), expected)
+
+        run(backend, body, 1)
 
     @pytest.mark.parametrize("world", [2, 3])
     def test_reductions_match_the_cpus(self, backend, world):
@@ -121,15 +140,12 @@ class OpsContract:
                     (piece, reference.view(world, 12)[rank]),
                     (ops.all_reduce(tensor, op), reference),
                 ]:
-                    if op == "avg" and (dtype.is_floating_point or dtype.is_complex):
-                        torch.testing.assert_close(result.cpu(), expected)
-                    else:
-                        assert torch.equal(result.cpu(), expected), (dtype, op)
+                    assert torch.equal(result.cpu(), expected), (dtype, op)
 
             noise = torch.randn(1000, generator=torch.Generator().manual_seed(rank))
             return as_bytes(ops.all_reduce(place(backend, noise))).tolist()
 
-        first, *others = run_collectives(backend, body, world)
+        first, *others = run(backend, body, world)
         assert all(bits == first for bits in others)
 
     def test_subgroups_run_without_the_other_ranks(self, backend):
@@ -139,7 +155,7 @@ class OpsContract:
                 check_movements(backend, group, members, 32, (True, True), 0)
                 check_movements(backend, group, members, 5, (False, True), 0)
 
-        run_collectives(backend, body, 4)
+        run(backend, body, 4)
 
     def test_calls_that_differ_raise_on_all_ranks_and_enter_nothing(self, backend):
         def body(rank):
@@ -155,7 +171,7 @@ class OpsContract:
                     mistake()
             assert ops.all_reduce(tensor).eq(2).all()
 
-        run_collectives(backend, body, 2)
+        run(backend, body, 2)
 
     def test_collectives_are_ordered_on_their_streams(self, backend):
         def body(rank):
@@ -173,24 +189,29 @@ class OpsContract:
             for index, out in enumerate(outs):
                 assert out.tolist() == [10 * index] * 64 + [10 * index + 1] * 64
 
-        run_collectives(backend, body, 2)
+        run(backend, body, 2)
 
-    def test_a_collective_is_captured_once_it_has_run(self, backend):
+    @pytest.mark.parametrize("piece", [16, 20_001])
+    def test_a_graph_replays_every_collective(self, backend, piece):
         def body(rank):
-            source = symmem.zeros(16, device="cuda")
-            out = symmem.zeros(32, device="cuda")
+            source, pieces = (symmem.zeros(count, device="cuda") for count in (piece, 2 * piece))
+            plain = torch.zeros(2 * piece, device=backend.plain_device)
 
-            def too_soon():
-                with pytest.raises(symmem.SymmemError, match="must run once"):
-                    ops.all_gather(out, source)
+            def work():
+                ops.all_gather(pieces, source)
+                ops.all_to_all(plain, pieces)
+                ops.reduce_scatter(source, plain)
+                ops.all_reduce(source)
+                ops.broadcast(pieces, 1)
 
-            backend.capture(too_soon)
-            ops.all_gather(out, source)
+            work()
             backend.synchronize()
-            replay = backend.capture(lambda: ops.all_gather(out, source))
+            replay = backend.capture(work)
             for step in range(3):
                 source.fill_(step + rank)
                 replay()
-                assert out.tolist() == [step] * 16 + [step + 1] * 16
+                assert source.eq(4 * step + 2).all()
+                assert pieces.tolist() == [step] * piece + [step + 1] * piece
+                ops.all_reduce(source)  # Replays and calls may alternate.
 
-        run_collectives(backend, body, 2)
+        run(backend, body, 2)

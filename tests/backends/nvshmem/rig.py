@@ -9,14 +9,18 @@ import os
 import subprocess
 import sys
 import threading
+import types
+import weakref
 from pathlib import Path
 
 import torch
+import torch.distributed as dist
 
 import symmem
 from symmem import _C
 from symmem._backends.nvshmem import libraries
 from symmem._base import cuda
+from symmem._runtime.context import context
 from symmem.testing import run_ranks
 from tests.support import ROOT
 from tests.support.ranks import pretend_host
@@ -41,6 +45,7 @@ def build():
     """A folder laid out like site-packages, whose NVIDIA wheels hold the double."""
     sources = sorted((Path(__file__).parent / "double").iterdir())
     kernel = [ROOT / "csrc" / name for name, _ in _C.nvshmem.kernel_sources()]
+    kernel.append(ROOT / "tests/support/cuda_on_threads.hpp")
     digest = hashlib.sha256(b"".join(path.read_bytes() for path in sources + kernel))
     digest.update(os.fsencode(ROOT))
     folder = ROOT / "build" / "double" / digest.hexdigest()[:16]
@@ -51,18 +56,30 @@ def build():
             command = [
                 *(os.environ.get("CXX", "g++"), "-std=c++20", "-Wall", "-Wextra", "-shared"),
                 *("-fPIC", "-fvisibility=hidden", "-pthread", f"-Wl,-soname,{DRIVER},-Bsymbolic"),
-                *(f"-I{ROOT}/csrc", f'-DSOURCE_FOLDER="{ROOT}/csrc"', "-o", folder / DRIVER),
+                *(f"-I{ROOT}/csrc", f"-I{ROOT}/tests", f'-DSOURCE_FOLDER="{ROOT}/csrc"'),
+                # As on a GPU, any type may alias any other, and a misaligned access is a fault.
+                *("-O1", "-fno-strict-aliasing", "-ffp-contract=off", "-Wno-unknown-pragmas"),
+                *("-fsanitize=alignment", "-fsanitize-undefined-trap-on-error"),
+                *("-o", folder / DRIVER, *(path for path in sources if path.suffix == ".cpp")),
             ]
-            subprocess.run(
-                command + [path for path in sources if path.suffix == ".cpp"], check=True
+            subprocess.run(command, check=True)
+            _lay_out(folder)
+            (folder / "old").mkdir(exist_ok=True)
+            without = (
+                (folder / DRIVER).read_bytes().replace(b"cuCtxRecordEvent", b"not_in_cuda_12_4")
             )
-            for name in (f"nvshmem/lib/{libraries.NVSHMEM}", "cu13/lib/libnvrtc.so.13"):
-                link = folder / "nvidia" / name
-                link.parent.mkdir(parents=True, exist_ok=True)
-                link.unlink(missing_ok=True)
-                link.symlink_to(folder / DRIVER)
+            (folder / "old" / DRIVER).write_bytes(without)
+            _lay_out(folder / "old")
             (folder / "done").touch()
     return folder
+
+
+def _lay_out(folder):
+    for name in (f"nvshmem/lib/{libraries.NVSHMEM}", "cu13/lib/libnvrtc.so.13"):
+        link = folder / "nvidia" / name
+        link.parent.mkdir(parents=True, exist_ok=True)
+        link.unlink(missing_ok=True)
+        link.symlink_to(folder / DRIVER)
 
 
 def call(name, *arguments, returns=ctypes.c_long):
@@ -94,6 +111,8 @@ class _InStreamOrder(torch.overrides.TorchFunctionMode):
 def install(folder, rank):
     """Gives this process a "GPU". The product's own loader finds the double's libraries."""
     global _library
+    if os.environ.get("DOUBLE_OLD_DRIVER"):
+        folder /= "old"
     _library = ctypes.CDLL(str(folder / DRIVER))
     sys.path.insert(0, str(folder))
     if torch.version.cuda:  # It has loaded the real ones.
@@ -107,6 +126,7 @@ def install(folder, rank):
     cuda.current_stream = current_stream
     cuda.is_capturing = lambda: bool(call("double_is_capturing", current_stream()))
     cuda.is_on = lambda tensor, index: tensor.is_cpu
+    cuda.new_stream = lambda index: types.SimpleNamespace(cuda_stream=call("double_new_stream"))
     if on_host := os.environ.get("DOUBLE_RANKS_PER_HOST"):
         pretend_host(rank // int(on_host))
 
@@ -179,13 +199,46 @@ def fill(tensor, byte):
 
 
 def capture(work):
+    """The graph is destroyed with the function that replays it."""
     with new_stream():
         graph = call("double_begin_capture", current_stream())
         try:
             work()
         finally:
-            call("double_end_capture", current_stream())
-    return lambda: call("double_replay", current_stream(), graph)
+            call("double_end_capture", graph)
+
+    def replay():
+        call("double_replay", current_stream(), graph)
+
+    weakref.finalize(replay, call, "double_destroy_graph", graph)
+    return replay
+
+
+def costs(work):
+    """What ``work()`` costs this rank. All but the rounds are the double's own counts."""
+
+    def counts():
+        return {
+            "launches": call("double_launches"),
+            "host_rounds": context.groups.resolve(None).rounds,
+            "device_syncs": call("double_synchronizations"),
+            "nvshmem_calls": call("double_nvshmem_calls"),
+        }
+
+    before = counts()
+    work()
+    return {name: count - before[name] for name, count in counts().items()}
+
+
+def new_group(backend, ranks=None, plain_device_type="cpu"):
+    """Gloo stands in for NCCL. As it is given torch's CPU tensors, it sees no stream."""
+
+    def new_gloo(store, rank, world_ranks, name, timeout, options):
+        return dist.ProcessGroupGloo(store, rank, len(world_ranks), timeout)
+
+    cuda.new_nccl_backend = new_gloo
+    cuda.TORCH_DEVICE_TYPE = plain_device_type
+    return dist.new_group(ranks, backend=backend)
 
 
 def gpu(**environment):
@@ -201,4 +254,5 @@ def gpu(**environment):
         delay=delay,
         fill=fill,
         capture=capture,
+        new_group=new_group,
     )

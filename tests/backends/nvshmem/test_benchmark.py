@@ -1,6 +1,8 @@
-"""benchmarks/gpu_allocation.py, as far as it can go without a GPU."""
+"""The GPU benchmarks, as far as they can go without a GPU."""
 
+import json
 import runpy
+import subprocess
 import sys
 
 import pytest
@@ -11,6 +13,7 @@ from symmem.testing import run_ranks
 from . import rig
 
 SCRIPT = str(rig.ROOT / "benchmarks" / "gpu_allocation.py")
+COLLECTIVES = str(rig.ROOT / "benchmarks" / "gpu_collectives.py")
 
 
 def test_it_measures_symmem_and_finds_nothing_lost():
@@ -26,12 +29,36 @@ def test_it_measures_symmem_and_finds_nothing_lost():
     assert [lost for *_, lost in rows] == [0] * 12
 
 
-def test_it_skips_with_a_reason(capfd):
+@pytest.mark.parametrize("script", [SCRIPT, COLLECTIVES])
+def test_they_skip_with_a_reason(script, capfd):
     def body(rank):
         symmem.is_nvshmem_available = lambda: False
-        sys.argv = [SCRIPT]
+        sys.argv = [script]
         with pytest.raises(SystemExit, match=r"^0$"):
-            runpy.run_path(SCRIPT, run_name="__main__")
+            runpy.run_path(script, run_name="__main__")
 
     run_ranks(body, 1, backend=None)
     assert "skipped: the NVSHMEM back end cannot run" in capfd.readouterr().out
+
+
+def test_the_collectives_are_set_beside_the_best_peer():
+    def body(rank):
+        script = runpy.run_path(COLLECTIVES)
+        times = script["measure"]("symmem", [2048], lambda call: rig.costs(call)["launches"] * 6e-6)
+        peers = {"NCCL": dict.fromkeys(times, 12e-6), "one-shot": {("all_reduce", 2048): 4e-6}}
+        return script["table"]({"symmem": times, **peers})
+
+    table = rig.run_audited(body, 2)[0]
+    assert "| all_reduce | 2,048 | 6.0 | 12.0 | 4.0 |  | 1.50 **missed** |" in table
+    assert table.count("| 0.50 |") == 4
+
+
+def test_a_warm_collective_is_one_launch_and_a_pooled_allocation_one_round():
+    script = rig.ROOT / "benchmarks" / "gpu_calls.py"
+    rows = json.loads(subprocess.check_output([sys.executable, script, "--json"]))
+    free = {"launches": 0, "host_rounds": 0, "device_syncs": 0, "nvshmem_calls": 0}
+    five = ["all_reduce", "all_gather", "reduce_scatter", "all_to_all", "broadcast"]
+    assert rows == [
+        *({"call": name, **free, "launches": 1} for name in five),
+        {"call": "pooled_empty", **free, "host_rounds": 1},
+    ]

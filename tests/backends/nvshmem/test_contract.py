@@ -6,11 +6,12 @@ from tests.backends.contract import BackendContract
 from tests.backends.contract.model import Program
 
 from . import rig
+from .kernel_suite import KernelContract
 from .ops_suite import OpsContract
 from .suite import SignalContract, StreamContract
 
 
-class TestOneHost(BackendContract, SignalContract, StreamContract, OpsContract):
+class TestOneHost(BackendContract, SignalContract, StreamContract, OpsContract, KernelContract):
     @pytest.fixture
     def backend(self):
         return rig.gpu()
@@ -20,6 +21,18 @@ class TestAHostEach(SignalContract):
     @pytest.fixture
     def backend(self):
         return rig.gpu(DOUBLE_RANKS_PER_HOST=1)
+
+
+class TestCollectivesAcrossTheNetwork(OpsContract):
+    """The ranks share a host, so that the CPU's collectives can be the reference."""
+
+    @pytest.fixture
+    def backend(self):
+        return rig.gpu(DOUBLE_RANKS_PER_NVLINK=1)
+
+    @pytest.mark.parametrize("world", [2, 3])
+    def test_random_calls_give_the_bits_of_the_cpu(self, backend, world):
+        KernelContract().test_random_calls_give_the_bits_of_the_cpu(backend, world)
 
 
 class TestTwoHostsOfTwo:
@@ -53,8 +66,20 @@ class TestTwoRanksOnOneCard:
     def test_graphs(self, backend):
         SignalContract().test_a_graph_captures_earlier_tensors_but_no_allocation(backend, 2)
 
+    def test_collectives(self, backend):
+        KernelContract().test_random_calls_give_the_bits_of_the_cpu(backend, 3)
+
     def test_a_random_program(self, backend):
         backend.launch(lambda rank: Program(backend, 6, rank).run(400), 3)
+
+
+@pytest.mark.parametrize("machine", ["DOUBLE_ONE_QUEUE", "DOUBLE_NO_PEER_ATOMICS"])
+def test_collectives_need_neither_concurrent_streams_nor_atomics_between_gpus(machine):
+    backend = rig.gpu(**{machine: 1})
+    OpsContract().test_collectives_are_ordered_on_their_streams(backend)
+    KernelContract().test_random_calls_give_the_bits_of_the_cpu(backend, 5)
+    if machine == "DOUBLE_ONE_QUEUE":
+        StreamContract().test_a_block_outlasts_late_work_on_any_stream(backend, 2, pooled=True)
 
 
 @pytest.mark.parametrize(

@@ -69,6 +69,8 @@ def test_it_starts_at_first_use_and_describes_itself():
         symmem.init("cuda", strict=False)
         with pytest.raises(symmem.InvalidArgumentError, match="already running"):
             symmem.init("cuda", timeout=5)
+        with pytest.raises(symmem.InvalidArgumentError, match="with early_checks=True"):
+            symmem.init("cuda", early_checks=False)
 
     rig.run_audited(body, 2)
 
@@ -207,6 +209,11 @@ def without_library():
             symmem.OutOfMemoryError,
             "has .* free",
         ),
+        (
+            lambda: os.environ.update(SYMMEM_EARLY_CHECKS="no"),
+            symmem.BackendUnavailableError,
+            "settings differ.*early_checks=False on rank 1",
+        ),
         (lambda: pretend_host("other"), symmem.BackendUnavailableError, "ranks on every host"),
     ],
 )
@@ -232,6 +239,19 @@ def test_a_device_set_up_that_fails_on_one_rank_is_seen_though_init_returns_0():
             empty()
         symmem.finalize()
         assert [name for name, *_ in rig.log()] == ["init"]
+
+    rig.run(body, 2)
+
+
+def test_teams_that_could_not_be_set_up_are_seen_though_the_status_says_initialized():
+    def body(rank):
+        os.environ["DOUBLE_TEAM_SETUP_FAILS"] = str(rank)
+        with pytest.raises(symmem.BackendUnavailableError, match=r"(?s)rank 1.*proxy or its teams"):
+            empty()
+        with pytest.raises(symmem.BackendUnavailableError):
+            empty()
+        assert rig.log("malloc") == []
+        assert symmem.zeros(4).sum() == 0
 
     rig.run(body, 2)
 

@@ -1,6 +1,5 @@
-"""Room, reclaim and teams, as the double's log and figures show them."""
+"""Room and reclaim, as the double's log and figures show them."""
 
-import os
 import threading
 
 import pytest
@@ -43,28 +42,71 @@ def test_a_release_calls_no_cuda_and_the_free_waits_for_the_last_rank():
     rig.run_audited(body, 2)
 
 
-def test_the_device_is_waited_for_only_after_a_release():
+def test_the_device_is_waited_for_only_before_a_free():
     def body(rank):
         kept = [empty() for _ in range(5)]
-        assert rig.call("double_synchronizations") == 0
         if rank == 0:
             kept.pop()  # It stays pending, since rank 1 keeps its own.
-        kept += [empty() for _ in range(5)]
-        assert rig.call("double_synchronizations") == 1 - rank
+        assert rig.costs(lambda: kept.append(empty()))["device_syncs"] == 0
+        del kept[0]
+        assert rig.costs(lambda: kept.extend([empty(), empty()]))["device_syncs"] == 1
 
     rig.run_audited(body, 2)
 
 
-def test_a_pool_keeps_nvshmem_out_of_the_loop():
+@pytest.mark.parametrize(
+    ("machine", "shared", "launches", "device_syncs"),
+    [
+        ({}, False, 0, 0),
+        ({}, True, 1, 0),
+        ({"DOUBLE_RANKS_PER_HOST": 1}, False, 0, 0),
+        ({"DOUBLE_RANKS_PER_HOST": 1}, True, 0, 1),
+        ({"DOUBLE_OLD_DRIVER": 1}, False, 0, 1),
+    ],
+)
+def test_a_warm_pool_orders_reuse_on_the_device_where_it_can(
+    machine, shared, launches, device_syncs
+):
     def body(rank):
         with symmem.use_mem_pool(symmem.MemPool("cuda")):
-            symmem.rendezvous(empty(MIB))
-            calls = rig.log()
-            for _ in range(20):
-                symmem.rendezvous(empty(MIB))
-            assert rig.log() == calls
+            tensor = empty(MIB)
+            address = tensor.data_ptr()
+            if shared:
+                symmem.rendezvous(tensor)
+            with rig.new_stream():
+                rig.delay(0.2)
+                rig.fill(tensor, 7)
+            del tensor
+            made = []
+            assert rig.costs(lambda: made.append(empty(MIB))) == {
+                "launches": launches,
+                "host_rounds": 1 + device_syncs,
+                "device_syncs": device_syncs,
+                "nvshmem_calls": 0,
+            }
+        assert made[0].data_ptr() == address
+        with rig.new_stream():
+            rig.fill(made[0], 1)
+        rig.synchronize()
+        assert made[0].eq(1).all()
 
-    rig.run_audited(body, 2)
+    rig.run_audited(body, 2, **machine)
+
+
+def test_what_waits_behind_a_pools_fence_has_a_deadline():
+    def body(rank):
+        symmem.init("cuda", timeout=0.3)
+        with symmem.use_mem_pool(symmem.MemPool("cuda")):
+            empty()
+            rig.delay(2)
+            tensor = empty()
+            for call in (lambda: symmem.rendezvous(tensor), lambda: empty(MIB)):
+                with pytest.raises(symmem.PeerTimeoutError, match="GPU did not finish"):
+                    call()
+            rig.synchronize()
+            symmem.rendezvous(empty(MIB))
+
+    rig.run_audited(body, 1)
 
 
 def test_room_is_checked_on_all_ranks_before_the_heap_would_grow():
@@ -93,6 +135,7 @@ def test_room_is_checked_on_all_ranks_before_the_heap_would_grow():
             600,
             "NVSHMEM_SYMMETRIC_SIZE",
         ),
+        ({"DOUBLE_NO_GPUDIRECT": 1}, 600, r"fixed at 1\.0 GiB, since this GPU has no GPUDirect"),
         ({"DOUBLE_ONE_CARD": 1, "DOUBLE_MEMORY_MIB": 2200}, 600, "for each of 2 ranks"),
     ],
 )
@@ -106,13 +149,13 @@ def test_each_of_nvshmems_limits_is_an_error_and_not_an_exit(environment, fits, 
     rig.run_audited(body, 2, **environment)
 
 
-def test_tables_and_teams_stay_flat():
+def test_tables_and_lanes_stay_flat():
     def body(rank):
         def cycle():
             group = dist.new_group([0, 1])
-            tensors = [empty(16) for _ in range(30)]
+            tensors = [empty(16) for _ in range(4)]
             if rank < 2:
-                for index in range(30):
+                for index in range(4):
                     symmem.rendezvous(tensors[index], group).barrier()
                 ops.all_reduce(tensors[0], group=group)
                 dist.destroy_process_group(group)
@@ -121,12 +164,21 @@ def test_tables_and_teams_stay_flat():
             stats = symmem.memory_stats("cuda")
             return stats.reserved_bytes, rig.held_bytes(), rig.call("double_resources")
 
-        assert len({cycle() for _ in range(10)}) == 1
-        assert len(rig.log("create_team")) == (rank < 2)
-        symmem.finalize()
-        assert len(rig.log("destroy_team")) == (rank < 2)
+        assert len({cycle() for _ in range(70)}) == 1
+        assert rig.log("create_team") == []
 
     rig.run_audited(body, 3)
+
+
+def test_groups_of_the_same_ranks_share_lanes_once_there_are_many():
+    def body(rank):
+        tensor = empty(16).fill_(1)
+        groups = [dist.new_group([0, 1]) for _ in range(70)]
+        for group in groups + groups:
+            ops.all_reduce(tensor, "max", group)
+        assert ops.all_reduce(tensor).eq(2).all()
+
+    rig.run_audited(body, 2)
 
 
 def test_more_handles_than_one_slab_of_tables_holds():
@@ -139,37 +191,6 @@ def test_more_handles_than_one_slab_of_tables_holds():
         assert symmem.memory_stats("cuda").internal_bytes > before
 
     rig.run_audited(body, 1)
-
-
-def test_multicast_belongs_to_the_groups_team_and_teams_run_out_harmlessly():
-    def body(rank):
-        tensor = empty(16)
-        groups = [dist.new_group([0, 1]), dist.new_group([0, 2])]
-        pointers = [symmem.rendezvous(tensor).multicast_ptr]
-        if rank != 2:
-            pointers.append(symmem.rendezvous(tensor, groups[0]).multicast_ptr)
-        assert all(pointers)
-        assert len(set(pointers)) == len(pointers)
-        if rank != 1:
-            assert symmem.rendezvous(tensor, groups[1]).multicast_ptr == 0
-            with pytest.raises(symmem.BackendUnavailableError, match="NVSHMEM_MAX_TEAMS above 50"):
-                ops.all_reduce(tensor, group=groups[1])
-        ops.all_reduce(tensor)
-
-    rig.run_audited(body, 3, DOUBLE_MULTICAST=1, NVSHMEM_MAX_TEAMS=50)
-
-
-def test_a_team_that_fails_on_one_member_exists_on_none():
-    def body(rank):
-        tensor, group = empty(16), dist.new_group([0, 1])
-        if rank < 2:
-            os.environ["DOUBLE_TEAM_FAILS"] = str(rank)
-            with pytest.raises(symmem.BackendUnavailableError, match="could not create a team"):
-                ops.all_reduce(tensor, group=group)
-            del os.environ["DOUBLE_TEAM_FAILS"]
-            assert ops.all_reduce(tensor.fill_(2), group=group).eq(4).all()
-
-    rig.run_audited(body, 3)
 
 
 def test_a_network_peer_has_no_address_and_few_channels():
@@ -202,22 +223,6 @@ def test_a_pooled_block_forgets_its_network_signals():
     rig.run_audited(body, 2, DOUBLE_RANKS_PER_HOST=1)
 
 
-def test_ranks_that_share_a_card_get_an_error_for_collectives():
-    def body(rank):
-        with pytest.raises(symmem.BackendUnavailableError, match="share a GPU without MPS"):
-            ops.all_reduce(empty())
-
-    rig.run_audited(body, 2, DOUBLE_ONE_CARD=1)
-
-
-def test_equal_symmetric_operands_are_not_staged():
-    def body(rank):
-        ops.all_gather(empty(20 * MIB), empty(10 * MIB))
-        assert [call[:2] for call in rig.log("fcollect")] == [("fcollect", 10 * MIB)]
-
-    rig.run_audited(body, 2)
-
-
 def test_an_operand_on_another_device_is_refused():
     def body(rank):
         handle = symmem.rendezvous(tensor := empty(16))
@@ -228,7 +233,7 @@ def test_an_operand_on_another_device_is_refused():
         if rank == 1:
             with pytest.raises(symmem.InvalidArgumentError, match="src is on cpu"):
                 ops.put(stray, handle, 0)
-        assert rig.log("fcollect") == []
+        assert rig.call("double_launches") == 0
 
     rig.run_audited(body, 2)
 

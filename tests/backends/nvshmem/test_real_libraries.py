@@ -1,5 +1,6 @@
 """Against NVIDIA's own headers, NVSHMEM and NVRTC. No driver is needed."""
 
+import ctypes
 import importlib.util
 import os
 import re
@@ -52,6 +53,9 @@ def test_wrong_declarations_are_caught(wheels, tmp_path):
 def check_driver_symbols(include):
     """An unversioned name that cuda.h redirects is still exported, with an older signature."""
     symbols = re.findall(r"X\(\w+, (cu\w+),", ABI.read_text())
+    # CUDA 13 redirects this to a later form, and still exports the one that all drivers have.
+    symbols.remove("cuStreamGetCaptureInfo_v2")
+    assert "CUDAAPI cuStreamGetCaptureInfo_v2(" in (include / "cuda.h").read_text()
     names = " ".join(re.sub(r"_v\d$", "", symbol) for symbol in symbols)
     command = [COMPILER, "-E", "-P", "-xc++", f"-I{include}", "-"]
     expanded = subprocess.check_output(command, input=f"#include <cuda.h>\n{names}", text=True)
@@ -108,28 +112,83 @@ def test_the_copy_that_torch_loaded_comes_first(wheels):
     run_ranks(body, 1, backend=None)
 
 
-def check_kernel(nvrtc):
-    for capability in CAPABILITIES:
-        image = kernel.image(nvrtc, capability)
-        magic, machine, flags = struct.unpack_from("<4s14xH28xI", image)
-        assert (magic, machine) == (b"\x7fELF", 190)  # EM_CUDA.
-        assert capability in (flags & 0xFF, flags >> 8 & 0xFF)  # Newer files moved the field.
-        assert b".text.symmem_signal" in image
-    ptx = kernel.image(nvrtc, 999).decode()  # A GPU that is newer than the compiler.
-    assert all(each in ptx for each in ("atom.acq_rel.sys.cas", "ld.acquire.sys", "globaltimer"))
-    with pytest.raises(symmem.BackendUnavailableError, match=r"sm_60.*too old"):
-        kernel.image(nvrtc, 60)
+def check_kernel(nvrtc, capability):
+    """Compiles it as the product does, and reads what the compiler made."""
+    seen = {}
+    call = kernel._Compiler._call
+
+    def spy(compiler, name, *arguments):
+        if name == "CompileProgram":
+            program, _, options = arguments
+            options = [*options, b"--ptxas-options=-v"]
+            options += [b"--no-cache"] * nvrtc.name.endswith(".13")  # Or ptxas would say nothing.
+            call(compiler, name, program, len(options), (ctypes.c_char_p * len(options))(*options))
+            seen.update(
+                {each: compiler._read(program, each).decode() for each in ("PTX", "ProgramLog")}
+            )
+        else:
+            call(compiler, name, *arguments)
+
+    kernel._Compiler._call = spy
+    image = kernel.image(nvrtc, capability)
+    magic, machine, flags = struct.unpack_from("<4s14xH28xI", image)
+    assert (magic, machine) == (b"\x7fELF", 190)  # EM_CUDA.
+    assert capability in (flags & 0xFF, flags >> 8 & 0xFF)  # Newer files moved the field.
+    for name in ("signal", "collective", "local_step"):
+        assert f".text.symmem_{name}".encode() in image
+    assert faults_in(seen["PTX"], seen["ProgramLog"]) == []
+    for name, planted in [("PTX", ".sys"), ("PTX", ".v4"), ("PTX", ".v2")]:
+        seen[name] = seen[name].replace(planted, ".gpu")
+    spilling = seen["ProgramLog"].replace(" 0 bytes spill stores", " 8 bytes spill stores", 1)
+    assert len(faults_in(seen["PTX"], spilling)) == 10
 
 
-def test_the_kernel_compiles_with_the_nvrtc_of_cuda_12(wheels):
+def faults_in(ptx, log):
+    functions = re.split(r"(?m)^(?=(?:\.\w+ )*\.(?:entry|func)\b)", ptx)
+
+    def text_of(name):
+        return "".join(each for each in functions if name in each.partition("(")[0])
+
+    wide = r"(?:\.global)?\.(?:v4\.[ubf]32|v2\.[ubf]64)"
+    wanted = [
+        ("symmem_signal", r"atom\.acq_rel\.sys\.cas"),
+        ("symmem_collective", r"ld\.acquire\.sys"),
+        ("symmem_collective", r"st\.release\.sys"),
+        ("symmem_collective", r"atom\.acq_rel\.sys\.add"),
+        *((name, access + wide) for name in ("4copy", "6reduce") for access in ("ld", "st")),
+    ]
+    faults = [f"{name} lacks {form}" for name, form in wanted if not re.search(form, text_of(name))]
+    if re.search(r"\.(acquire|release|acq_rel|relaxed)\.(?!sys)", ptx):
+        faults.append("an ordered access has less than the system's scope")
+    if "globaltimer" not in text_of("symmem_collective"):
+        faults.append("no deadline")
+    if set(re.findall(r"(\d+) bytes spill", log)) != {"0"}:
+        faults.append("registers spill")
+    return faults
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("capability", CAPABILITIES)
+def test_the_kernels_compile_with_the_nvrtc_of_cuda_12(wheels, capability):
     nvrtc = next(wheels.glob("nvidia/*/lib/libnvrtc.so.12"))
-    run_ranks(lambda rank: check_kernel(nvrtc), 1, backend=None)
+    run_ranks(lambda rank: check_kernel(nvrtc, capability), 1, backend=None)
 
 
 @pytest.mark.every_torch
 @needs_cuda_torch
-def test_the_kernel_compiles_with_torchs_nvrtc():
-    run_ranks(lambda rank: check_kernel(libraries.find_nvrtc().path), 1, backend=None)
+@pytest.mark.parametrize("capability", CAPABILITIES)
+def test_the_kernels_compile_with_torchs_nvrtc(capability):
+    run_ranks(lambda rank: check_kernel(libraries.find_nvrtc().path, capability), 1, backend=None)
+
+
+def test_a_gpu_newer_than_the_compiler_gets_ptx_and_an_old_one_an_error(wheels):
+    def body(rank):
+        nvrtc = next(wheels.glob("nvidia/*/lib/libnvrtc.so.12"))
+        assert b".entry symmem_collective" in kernel.image(nvrtc, 999)
+        with pytest.raises(symmem.BackendUnavailableError, match=r"sm_60.*too old"):
+            kernel.image(nvrtc, 60)
+
+    run_ranks(body, 1, backend=None)
 
 
 def test_two_ranks_go_through_the_real_bootstrap_to_one_error(wheels):

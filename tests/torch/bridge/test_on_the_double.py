@@ -1,5 +1,6 @@
 """The bridge over the NVSHMEM back end, with its test double in place of a GPU."""
 
+import pytest
 import torch
 import torch.distributed as dist
 from torch._C._distributed_c10d import _SymmetricMemory
@@ -47,3 +48,23 @@ def test_torchs_allocations_and_handles_follow_the_gpus_rules():
 
     with compiled_bridge():
         rig.run_audited(main, 2)
+
+
+@pytest.mark.every_torch
+def test_ops_that_need_torchs_own_nvshmem_raise_before_any_launch():
+    def main(rank):
+        tensor, splits = torch.ones(4), torch.ones(2, dtype=torch.int64)
+        symmem.install("cuda")
+        symm_mem = torch.ops.symm_mem
+        for op, arguments in [
+            (symm_mem.all_to_all_vdev, (tensor, tensor, splits, splits, world())),
+            (symm_mem.all_to_all_vdev_2d, (tensor, tensor, splits, splits, world())),
+            (symm_mem.all_to_all_vdev_2d_offset, (tensor, tensor, splits, splits, world())),
+            (symm_mem.tile_reduce, (tensor, tensor, 0, world())),
+            (symm_mem.multi_root_tile_reduce, ([tensor], tensor, [0], world())),
+        ]:
+            with raises(symmem.BackendUnavailableError, "torch's own NVSHMEM back end"):
+                op.default.redispatch(torch.DispatchKeySet(torch.DispatchKey.CUDA), *arguments)
+
+    with compiled_bridge():
+        rig.run(main, 1)

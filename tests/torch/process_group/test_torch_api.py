@@ -96,8 +96,11 @@ def test_the_group_answers_as_torch_expects(form):
 
 def test_a_group_with_a_second_backend(form):
     def body(rank):
-        with pytest.raises(symmem.BackendUnavailableError, match="CPU tensors only"):
-            dist.new_group(backend="cuda:symmem")
+        with pytest.raises(symmem.BackendUnavailableError, match="CUDA tensors, not xpu"):
+            dist.new_group(backend="xpu:symmem")
+        if not torch.cuda.is_available():
+            with pytest.raises(symmem.BackendUnavailableError, match="cannot be used"):
+                dist.new_group(backend="cuda:symmem")
         if form == "adapter" and not HAS_BACKENDS:
             with pytest.raises(symmem.BackendUnavailableError, match=r"from torch 2\.14"):
                 dist.new_group(backend="cpu:symmem,cuda:gloo")

@@ -12,6 +12,7 @@
 #include <cstdio>
 #include <cstdlib>
 #include <functional>
+#include <memory>
 #include <string>
 
 #define EXPORT extern "C" __attribute__((visibility("default")))
@@ -33,6 +34,10 @@ inline long setting(const char* name, long otherwise = 0) {
 void require_context();
 void enqueue(void* stream, Work work);
 bool is_capturing(void* stream);
+/// The graph that `stream` is being captured into holds `owned` until it is destroyed.
+void keep_in_graph(void* stream, std::shared_ptr<void> owned);
+/// As a kernel on a stream of the library's own, which the host waits for.
+void run_on_private_stream(const Work& work);
 void require_no_capture();
 void synchronize_device();
 bool is_faulted();
@@ -44,7 +49,10 @@ bool take_device_memory(long bytes);
 bool find_mapping(std::uintptr_t address, std::uintptr_t* base, std::size_t* size);
 /// Fatal if the range is in a heap, this rank's or a peer's, and not inside one live block.
 void require_live(const void* address, std::size_t size);
+bool is_in_a_peers_heap(const void* address);
 
 // kernel.cpp
 bool is_compiled_kernel(const char* image);
-Work bind_kernel(unsigned threads, const void* argument);
+/// Null if there is no such kernel.
+const void* find_kernel(const char* name);
+Work bind_kernel(const void* kernel, unsigned blocks, unsigned threads, const void* argument);

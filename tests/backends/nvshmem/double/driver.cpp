@@ -15,6 +15,14 @@ namespace {
 constexpr int kInvalidValue = 1, kOutOfMemory = 2, kInvalidDevice = 101, kInvalidImage = 200;
 constexpr int kNotFound = 500, kNotReady = 600, kIllegalAddress = 700;
 constexpr int kDevices = 8, kGlobalCapture = 0;
+// A small GPU, so that a grid is a few threads.
+constexpr int kMultiprocessors = 9, kMostThreads = 4;
+
+/// All streams of a capture add to one list, which is a valid order for their work.
+struct Graph {
+  std::vector<Work> work;
+  std::vector<std::shared_ptr<void>> kept;
+};
 
 class Stream {
  public:
@@ -22,7 +30,7 @@ class Stream {
 
   void add(Work work) {
     const std::scoped_lock lock(mutex_);
-    if (graph) return graph->push_back(std::move(work));
+    if (graph) return graph->work.push_back(std::move(work));
     queue_.push_back(std::move(work));
     ++added_;
     changed_.notify_all();
@@ -33,9 +41,9 @@ class Stream {
     return added_;
   }
 
-  bool idle() {
+  bool has_done(std::size_t count) {
     const std::scoped_lock lock(mutex_);
-    return done_ == added_;
+    return done_ >= count;
   }
 
   void wait_for(std::size_t count) {
@@ -43,7 +51,7 @@ class Stream {
     changed_.wait(lock, [&] { return done_ >= count; });
   }
 
-  std::vector<Work>* graph = nullptr;  ///< While it is being captured.
+  Graph* graph = nullptr;  ///< While it is being captured.
 
  private:
   void serve() {
@@ -64,26 +72,44 @@ class Stream {
 };
 
 struct Event {
-  Stream* stream = nullptr;
-  std::size_t count = 0;
+  std::vector<std::pair<Stream*, std::size_t>> ends;
+  Graph* graph = nullptr;  ///< If it was recorded in a capture.
+
+  void wait() const {
+    for (const auto& [stream, count] : ends) stream->wait_for(count);
+  }
 };
 
 std::mutex streams_mutex;
 auto& streams = *new std::vector<Stream*>;  // Never destroyed: their threads outlive main.
+auto& last_context_wait = *new Event;       // It holds up streams that are made later too.
 
-std::atomic<long> calls, resources, retained, captures, used_memory, synchronizations;
+std::atomic<long> calls, resources, retained, captures, used_memory, synchronizations, launches;
 std::atomic<bool> faulted;
 thread_local int contexts = 0;
+thread_local bool in_destructor = false;
 thread_local int capture_mode = kGlobalCapture;
 
 Stream* new_stream() {
   const std::scoped_lock lock(streams_mutex);
-  return streams.emplace_back(new Stream);
+  Stream* stream = streams.emplace_back(new Stream);
+  stream->add([event = last_context_wait] { event.wait(); });
+  return stream;
 }
 
+/// With DOUBLE_ONE_QUEUE, no work overtakes earlier work of any stream. That is the worst that
+/// CUDA_DEVICE_MAX_CONNECTIONS=1 or the lazy loading of a kernel can do.
 Stream& stream_of(void* handle) {
   static Stream* const legacy = new_stream();
-  return handle ? *static_cast<Stream*>(handle) : *legacy;
+  return handle && !setting("DOUBLE_ONE_QUEUE") ? *static_cast<Stream*>(handle) : *legacy;
+}
+
+Event all_streams() {
+  require_no_capture();
+  const std::scoped_lock lock(streams_mutex);
+  Event event;
+  for (Stream* stream : streams) event.ends.emplace_back(stream, stream->added());
+  return event;
 }
 
 long total_memory() { return setting("DOUBLE_MEMORY_MIB", 4096) << 20; }
@@ -123,14 +149,18 @@ bool is_capturing(void* stream) { return stream_of(stream).graph != nullptr; }
 void require_no_capture() { require(captures == 0, "the device was synchronized in a capture"); }
 bool is_faulted() { return faulted; }
 
-void synchronize_device() {
-  require_no_capture();
-  std::vector<Event> ends;
-  {
-    const std::scoped_lock lock(streams_mutex);
-    for (Stream* stream : streams) ends.push_back({stream, stream->added()});
-  }
-  for (const Event& end : ends) end.stream->wait_for(end.count);
+void synchronize_device() { all_streams().wait(); }
+
+void keep_in_graph(void* stream, std::shared_ptr<void> owned) {
+  stream_of(stream).graph->kept.push_back(std::move(owned));
+}
+
+void run_on_private_stream(const Work& work) {
+  std::unique_lock lock(streams_mutex);
+  const Event event = last_context_wait;
+  lock.unlock();
+  event.wait();
+  work();
 }
 
 bool take_device_memory(long bytes) {
@@ -152,7 +182,20 @@ EXPORT int cuDeviceGet(int* device, int ordinal) {
 }
 
 EXPORT int cuDeviceGetAttribute(int* value, int attribute, int) {
-  return *value = attribute == 75 ? 9 : 0, attribute == 75 || attribute == 76 ? 0 : kInvalidValue;
+  switch (attribute) {
+    case 16:
+      return *value = kMultiprocessors, 0;
+    case 75:
+      return *value = 9, 0;
+    case 76:
+      return *value = 0, 0;
+    case 102:
+      return *value = 1, 0;
+    case 110:
+      return *value = !setting("DOUBLE_NO_GPUDIRECT"), 0;
+    default:
+      return kInvalidValue;
+  }
 }
 
 EXPORT int cuDeviceGetName(char* name, int size, int) {
@@ -176,6 +219,7 @@ EXPORT int cuDevicePrimaryCtxRelease_v2(int) {
 }
 
 EXPORT int cuCtxPushCurrent_v2(void* context) {
+  require(!in_destructor, "a user object's destructor called CUDA");
   require(context == &retained, "an unknown context was pushed");
   return ++calls, ++contexts, 0;
 }
@@ -214,6 +258,20 @@ EXPORT int cuMemAlloc_v2(void** memory, std::size_t size) {
 
 EXPORT int cuMemFree_v2(void* memory) { return synchronize_device(), destroy(memory); }
 
+// A graph's copy of these would allocate and free at each replay.
+EXPORT int cuMemAllocAsync(void** memory, std::size_t size, void* stream) {
+  if (const int error = enter()) return error;
+  if (used_memory + static_cast<long>(size) > total_memory()) return kOutOfMemory;
+  create(memory, std::malloc(size));
+  if (is_capturing(stream)) keep_in_graph(stream, {*memory, std::free});
+  return 0;
+}
+
+EXPORT int cuMemFreeAsync(void* memory, void* stream) {
+  if (!is_capturing(stream)) enqueue(stream, [=] { std::free(memory); });
+  return destroy();
+}
+
 EXPORT int cuMemHostAlloc(void** memory, std::size_t size, unsigned flags) {
   require(flags == 2, "host memory that a kernel uses must be mapped");
   return cuMemAlloc_v2(memory, size);
@@ -236,6 +294,14 @@ EXPORT int cuMemcpyHtoDAsync_v2(void* to, const void* from, std::size_t size, vo
   return 0;
 }
 
+EXPORT int cuMemcpyDtoDAsync_v2(char* to, const char* from, std::size_t size, void* stream) {
+  if (const int error = enter()) return error;
+  require(to + size <= from || from + size <= to, "a copy's two sides overlap");
+  enqueue(stream,
+          [=] { require_live(to, size), require_live(from, size), std::memcpy(to, from, size); });
+  return 0;
+}
+
 EXPORT int cuStreamCreate(void** stream, unsigned flags) {
   require(flags == 1, "a blocking stream would wait for the user's default stream");
   return enter(), create<void*>(stream, new_stream());
@@ -245,34 +311,84 @@ EXPORT int cuStreamDestroy_v2(void*) { return destroy(); }
 
 EXPORT int cuStreamQuery(void* stream) {
   if (const int error = enter_unsafe()) return error;
-  return stream_of(stream).idle() ? 0 : kNotReady;
+  return stream_of(stream).has_done(stream_of(stream).added()) ? 0 : kNotReady;
 }
 
 EXPORT int cuStreamSynchronize(void* stream) {
   if (const int error = enter_unsafe()) return error;
   require(!is_capturing(stream), "a stream was synchronized while it was being captured");
+  ++synchronizations;
   return stream_of(stream).wait_for(stream_of(stream).added()), 0;
 }
 
-EXPORT int cuStreamIsCapturing(void* stream, int* status) {
-  return *status = is_capturing(stream), enter();
+EXPORT int cuStreamGetCaptureInfo_v2(void* stream, int* status, std::uintptr_t* id, Graph** graph,
+                                     void*, void*) {
+  *graph = stream_of(stream).graph;
+  *id = reinterpret_cast<std::uintptr_t>(*graph);  // No graph's address is reused.
+  return *status = *graph != nullptr, enter();
 }
 
-EXPORT int cuEventCreate(Event** event, unsigned) {
-  return enter(), create(event, new (std::malloc(sizeof(Event))) Event);
-}
+using UserObject = std::shared_ptr<void>;
 
-EXPORT int cuEventDestroy_v2(Event* event) { return destroy(event); }
-
-EXPORT int cuEventRecord(Event* event, void* stream) {
-  require(!is_capturing(stream), "an event in a capture cannot be waited for outside it");
-  *event = {&stream_of(stream), stream_of(stream).added()};
+EXPORT int cuUserObjectCreate(UserObject** object, void* owned, void (*destructor)(void*),
+                              unsigned references, unsigned flags) {
+  if (references != 1 || flags != 1) return kInvalidValue;
+  *object = new UserObject(owned, [destructor](void* pointer) {
+    std::thread([=] {
+      in_destructor = true;
+      destructor(pointer);
+    }).join();
+  });
   return enter();
 }
 
-EXPORT int cuStreamWaitEvent(void* stream, Event* event, unsigned) {
-  require(!is_capturing(stream), "a capture cannot wait for an event from outside it");
-  if (event->stream) enqueue(stream, [end = *event] { end.stream->wait_for(end.count); });
+EXPORT int cuGraphRetainUserObject(Graph* graph, UserObject* object, unsigned count,
+                                   unsigned flags) {
+  if (!graph || count != 1 || flags != 0) return kInvalidValue;
+  return graph->kept.push_back(*object), enter();
+}
+
+EXPORT int cuUserObjectRelease(UserObject* object, unsigned) { return delete object, enter(); }
+
+EXPORT int cuEventCreate(Event** event, unsigned) { return enter(), create(event, new Event); }
+EXPORT int cuEventDestroy_v2(Event* event) { return delete event, destroy(); }
+
+EXPORT int cuEventRecord(Event* event, void* handle) {
+  Stream& stream = stream_of(handle);
+  *event = {{{&stream, stream.added()}}, stream.graph};
+  return enter();
+}
+
+EXPORT int cuEventQuery(Event* event) {
+  if (const int error = enter_unsafe()) return error;
+  require(!event->graph, "an event in a capture was queried");
+  for (const auto& [stream, count] : event->ends) {
+    if (!stream->has_done(count)) return kNotReady;
+  }
+  return 0;
+}
+
+EXPORT int cuStreamWaitEvent(void* handle, Event* event, unsigned) {
+  Stream& stream = stream_of(handle);
+  if (event->graph) {  // The stream joins the capture.
+    require(event->ends[0].first->graph == event->graph,
+            "an event from an ended capture was waited for");
+    require(!stream.graph || stream.graph == event->graph, "two captures were merged");
+    stream.graph = event->graph;
+  } else {
+    require(!stream.graph, "a capture cannot wait for an event from outside it");
+    stream.add([copy = *event] { copy.wait(); });
+  }
+  return enter();
+}
+
+EXPORT int cuCtxRecordEvent(void*, Event* event) { return *event = all_streams(), enter(); }
+
+EXPORT int cuCtxWaitEvent(void*, Event* event) {
+  require_no_capture();
+  const std::scoped_lock lock(streams_mutex);
+  last_context_wait = *event;
+  for (Stream* stream : streams) stream->add([copy = *event] { copy.wait(); });
   return enter();
 }
 
@@ -283,19 +399,23 @@ EXPORT int cuModuleLoadData(void** module, const char* image) {
 
 EXPORT int cuModuleUnload(void*) { return synchronize_device(), destroy(); }
 
-EXPORT int cuModuleGetFunction(void** function, void* module, const char* name) {
-  return *function = module, std::strcmp(name, "symmem_signal") == 0 ? enter() : kNotFound;
+EXPORT int cuModuleGetFunction(const void** function, void*, const char* name) {
+  return *function = find_kernel(name), *function ? enter() : kNotFound;
+}
+
+EXPORT int cuFuncGetAttribute(int* value, int attribute, void*) {
+  return *value = kMostThreads, attribute == 0 ? enter() : kInvalidValue;
 }
 
 EXPORT int cuLaunchKernel(void* function, unsigned grid_x, unsigned grid_y, unsigned grid_z,
                           unsigned block_x, unsigned block_y, unsigned block_z, unsigned,
                           void* stream, void** arguments, void** extra) {
   if (const int error = enter()) return error;
-  const bool one_block = grid_x * grid_y * grid_z * block_y * block_z == 1;
-  if (function != &calls || !one_block || block_x == 0 || block_x > 1024 || extra) {
-    return kInvalidValue;
-  }
-  return enqueue(stream, bind_kernel(block_x, arguments[0])), 0;
+  const bool flat = grid_y * grid_z * block_y * block_z == 1;
+  if (!flat || grid_x == 0 || block_x == 0 || block_x > 1024 || extra) return kInvalidValue;
+  require(grid_x <= kMultiprocessors, "blocks that wait for each other must fit on the GPU");
+  ++launches;
+  return enqueue(stream, bind_kernel(function, grid_x, block_x, arguments[0])), 0;
 }
 
 // What the tests do in torch's place.
@@ -303,6 +423,7 @@ EXPORT int cuLaunchKernel(void* function, unsigned grid_x, unsigned grid_y, unsi
 EXPORT long double_driver_calls() { return calls; }
 EXPORT long double_resources() { return resources; }
 EXPORT long double_synchronizations() { return synchronizations; }
+EXPORT long double_launches() { return launches; }
 EXPORT long double_free_memory() { return total_memory() - used_memory; }
 EXPORT long double_take_memory(long bytes) { return take_device_memory(bytes); }
 EXPORT long double_fault() { return faulted = true; }
@@ -323,14 +444,22 @@ EXPORT long double_fill(void* stream, void* to, long value, long size) {
 }
 
 EXPORT void* double_begin_capture(void* stream) {
-  return ++captures, stream_of(stream).graph = new std::vector<Work>;
+  return ++captures, stream_of(stream).graph = new Graph;
 }
 
-EXPORT long double_end_capture(void* stream) {
-  return stream_of(stream).graph = nullptr, --captures;
+EXPORT long double_end_capture(Graph* graph) {
+  const std::scoped_lock lock(streams_mutex);
+  for (Stream* stream : streams) {
+    if (stream->graph == graph) stream->graph = nullptr;
+  }
+  return --captures;
 }
 
-EXPORT long double_replay(void* stream, const std::vector<Work>* graph) {
-  for (const Work& work : *graph) enqueue(stream, work);
+/// A replay keeps what its graph keeps.
+EXPORT long double_replay(void* stream, const Graph* graph) {
+  for (const Work& work : graph->work) enqueue(stream, work);
+  enqueue(stream, [kept = std::make_shared<decltype(graph->kept)>(graph->kept)] { kept->clear(); });
   return 0;
 }
+
+EXPORT long double_destroy_graph(Graph* graph) { return *graph = {}, 0; }

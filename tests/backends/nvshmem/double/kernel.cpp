@@ -1,31 +1,21 @@
-// NVRTC, and the product's own kernel, compiled for the host and run on the streams' threads.
-#include <chrono>
-#include <cstring>
+// NVRTC, and the product's own kernels, compiled for the host and run on threads.
 #include <fstream>
 #include <sstream>
-#include <thread>
-#include <vector>
 
 #include "double.hpp"
-
-// What CUDA gives a kernel.
-#define __global__
-static thread_local struct {
-  unsigned x;
-} threadIdx, blockDim;
-static void __nanosleep(unsigned) { ::usleep(100); }
-
-namespace symmem::signals::kernel {
-static std::uint64_t nanoseconds() {
-  return std::chrono::nanoseconds(std::chrono::steady_clock::now().time_since_epoch()).count();
-}
-}  // namespace symmem::signals::kernel
-
+#include "support/cuda_on_threads.hpp"
+// After what CUDA gives them.
+#include "collectives/cuda/kernels.cu"
 #include "signals/device_kernel.cu"
 
 namespace {
 
-constexpr char kImage[] = "the signal kernel for sm_90";
+using symmem::collectives::cuda::Job;
+using symmem::collectives::cuda::Kind;
+using symmem::collectives::cuda::LocalJob;
+using symmem::signals::DeviceJob;
+
+constexpr char kImage[] = "symmem's kernels for sm_90";
 
 /// The product must ask for the very text that is compiled above.
 void require_current(const char* name, const char* text) {
@@ -34,37 +24,64 @@ void require_current(const char* name, const char* text) {
   require(file.str() == text, "the extension holds another version of the kernel: rebuild it");
 }
 
+void require_memory(const DeviceJob& job) {
+  require_live(job.network, sizeof(*job.network));
+  require_live(job.pads[job.wait.rank], 1);
+}
+
+void require_memory(const Job& job) {
+  const bool scatters = job.kind == Kind::reduce_scatter || job.kind == Kind::all_to_all;
+  require_live(job.input, job.piece * (scatters ? job.origin.ranks : 1));
+  for (const std::byte* out : job.outputs) require_live(out, job.piece);
+  require_live(job.workspaces[job.origin.rank], sizeof(*job.workspaces[0]));
+}
+
+void require_memory(const LocalJob& job) {
+  require_live(job.to.first, job.nbytes);
+  require_live(job.from.first, job.nbytes);
+}
+
+template <class Argument, void (*kKernel)(Argument)>
+Work bind(unsigned blocks, unsigned threads, const void* argument) {
+  return [=, job = *static_cast<const Argument*>(argument)] {
+    require_memory(job);
+    cuda_on_threads::run_grid(blocks, threads, [&] { kKernel(job); });
+    require_memory(job);
+  };
+}
+
+constexpr struct Kernel {
+  const char* name;
+  Work (*bind)(unsigned, unsigned, const void*);
+} kKernels[] = {{"symmem_signal", bind<DeviceJob, symmem_signal>},
+                {"symmem_collective", bind<Job, symmem_collective>},
+                {"symmem_local_step", bind<LocalJob, symmem_local_step>}};
+
 }  // namespace
 
 bool is_compiled_kernel(const char* image) { return std::strcmp(image, kImage) == 0; }
 
-Work bind_kernel(unsigned threads, const void* argument) {
-  return [threads, job = *static_cast<const symmem::signals::DeviceJob*>(argument)] {
-    const auto run = [&](unsigned index) {
-      threadIdx.x = index;
-      blockDim.x = threads;
-      symmem_signal(job);
+const void* find_kernel(const char* name) {
+  if (setting("DOUBLE_NO_PEER_ATOMICS")) {
+    cuda_on_threads::before_atomic = [](const void* word) {
+      require(!is_in_a_peers_heap(word), "an atomic crossed PCIe");
     };
-    const auto require_memory = [&] {
-      require_live(job.network, sizeof(*job.network));
-      require_live(job.pads[job.wait.rank], 1);
-    };
-    require_memory();
-    {
-      std::vector<std::jthread> others;
-      for (unsigned index = 1; index < threads; ++index) others.emplace_back(run, index);
-      run(0);
-    }
-    require_memory();
-  };
+  }
+  for (const Kernel& kernel : kKernels) {
+    if (std::strcmp(kernel.name, name) == 0) return &kernel;
+  }
+  return nullptr;
+}
+
+Work bind_kernel(const void* kernel, unsigned blocks, unsigned threads, const void* argument) {
+  return static_cast<const Kernel*>(kernel)->bind(blocks, threads, argument);
 }
 
 EXPORT int nvrtcGetNumSupportedArchs(int* count) { return *count = 2, 0; }
 EXPORT int nvrtcGetSupportedArchs(int* all) { return all[0] = 80, all[1] = 90, 0; }
 
-EXPORT int nvrtcCreateProgram(void**, const char* text, const char* name, int headers,
-                              const char** texts, const char** names) {
-  require_current(name, text);
+EXPORT int nvrtcCreateProgram(void**, const char*, const char*, int headers, const char** texts,
+                              const char** names) {
   for (int i = 0; i < headers; ++i) require_current(names[i], texts[i]);
   return 0;
 }

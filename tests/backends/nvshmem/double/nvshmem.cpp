@@ -10,6 +10,7 @@
 #include <map>
 #include <mutex>
 #include <random>
+#include <utility>
 #include <vector>
 
 #include "double.hpp"
@@ -22,6 +23,7 @@ constexpr int kMostRanks = 8, kWorld = 0, kPredefinedTeams = 6, kTeamSlots = 256
 constexpr int kBootstrapped = 1, kReady = 2, kLimited = 3;
 constexpr std::size_t kStride = std::size_t{8} << 30;  // From one rank's heap to the next.
 constexpr std::size_t kUnit = 512, kOwnUse = 1 << 20, kScribble = 64 << 10;
+constexpr long kCommunicatorBytes = 64 << 20;
 
 struct Team {
   std::atomic<std::uint64_t> id;
@@ -43,6 +45,14 @@ struct State {
   int status = 0, references = 0, pe = 0, pes = 0;
   char* file = nullptr;  ///< The teams, and then the heaps.
   std::map<int, Membership> teams;
+  int* team_pool = nullptr;  ///< The sizes of the predefined teams, once they have been set up.
+  std::atomic<long> calls{0};
+
+  // Options are read once, at the first bootstrap.
+  bool latched = false, uses_nccl = false, shares_multicast = false;
+  long communicators = 0;
+  std::shared_ptr<void> in_graphs =
+      std::make_shared<char>();           ///< Shared by graphs with NCCL's calls.
   std::atomic<int> world_collectives{0};  ///< Queued on streams, and unfinished.
 
   std::mutex mutex;                           // Guards the rest.
@@ -56,12 +66,73 @@ char* heap_of(int pe) { return state.file + kStride * (pe + 1); }
 std::size_t heap_size() { return state.mappings.empty() ? 0 : state.mappings.back(); }
 std::size_t offset_of(const void* at) { return static_cast<const char*>(at) - heap_of(state.pe); }
 std::size_t round_up(std::size_t size, std::size_t unit) { return (size + unit - 1) / unit * unit; }
-bool is_fixed() { return setting("NVSHMEM_DISABLE_CUDA_VMM") != 0; }
+bool is_fixed() {
+  return setting("NVSHMEM_DISABLE_CUDA_VMM") != 0 || setting("DOUBLE_NO_GPUDIRECT");
+}
+bool is_before_3_9() { return setting("DOUBLE_MINOR_VERSION", 4) < 9; }
 Team& shared(int team) { return reinterpret_cast<Team*>(state.file)[team]; }
 
 bool is_mapped(int pe) {
-  const long on_host = setting("DOUBLE_RANKS_PER_HOST", kMostRanks);
+  const long on_host =
+      setting("DOUBLE_RANKS_PER_NVLINK", setting("DOUBLE_RANKS_PER_HOST", kMostRanks));
   return pe / on_host == state.pe / on_host;
+}
+
+std::vector<int> members_of(int team) {
+  return {shared(team).members, shared(team).members + state.teams[team].size};
+}
+
+/// 0 if the members are not evenly spaced.
+int stride_of(const std::vector<int>& members) {
+  for (std::size_t at = 2; at < members.size(); ++at) {
+    if (members[at] - members[at - 1] != members[1] - members[0]) return 0;
+  }
+  return members.size() > 1 ? members[1] - members[0] : 1;
+}
+
+// Before 3.9, nvshmemx_team_init leaves the team's `start` at -1. The next two follow from that.
+
+/// team_internal.cpp takes teams of equal start, stride and size for the same, and gives the new
+/// one the old one's multicast object, while members that lack the old one wait for a new object.
+void set_up_multicast(int team) {
+  const std::vector<int> members = members_of(team);
+  if (!setting("DOUBLE_MULTICAST") || !std::ranges::all_of(members, is_mapped)) return;
+  if (!state.shares_multicast || !is_before_3_9() || stride_of(members) == 0) return;
+  for (const auto& [other, self] : state.teams) {
+    const std::vector<int> theirs = members_of(other);
+    require(other == kWorld || theirs == members || theirs.size() != members.size() ||
+                stride_of(theirs) != stride_of(members),
+            "a team took another's multicast object, so its other members hang");
+  }
+}
+
+/// barrier.cuh has a form for each radix that is a power of two. For any other, an evenly spaced
+/// team finds its peers from `start`. The radix of a team of mapped peers is its size.
+void require_sound_barrier(int team) {
+  const std::vector<int> members = members_of(team);
+  const long size = std::ssize(members);
+  const long radix = std::ranges::all_of(members, is_mapped)
+                         ? size
+                         : std::min(size, setting("NVSHMEM_BARRIER_TG_DISSEM_KVAL", 2));
+  require(
+      team == kWorld || !is_before_3_9() || stride_of(members) == 0 || (radix & (radix - 1)) == 0,
+      "a team's barrier signalled PE -1");
+}
+
+void latch_options() {
+  if (std::exchange(state.latched, true)) return;
+  state.uses_nccl = !setting("NVSHMEM_DISABLE_NCCL");
+  state.shares_multicast = !setting("NVSHMEM_DISABLE_NVLS_SHARING");
+}
+
+void add_communicators(long count) {
+  if (!state.uses_nccl || state.pes == 1 || setting("DOUBLE_ONE_CARD")) return;
+  require(take_device_memory(count * kCommunicatorBytes), "NCCL is out of memory");
+  state.communicators += count;
+}
+
+void require_no_nccl_in_graphs() {
+  require(state.in_graphs.use_count() == 1, "ncclCommDestroy waits for a graph");
 }
 
 void note(const std::string& call, std::size_t first = 0, std::size_t second = 0) {
@@ -73,6 +144,7 @@ void note(const std::string& call, std::size_t first = 0, std::size_t second = 0
 struct Entry {
   static inline std::atomic<bool> taken;
   Entry() {
+    ++state.calls;
     require(state.status >= kReady, "NVSHMEM is not running");
     require(!taken.exchange(true), "two threads are inside NVSHMEM");
     require(!is_faulted(), "a CUDA call inside NVSHMEM failed");
@@ -125,7 +197,7 @@ void meet(int team, Membership self, const Signature& call) {
 void host_barrier(const Signature& call) {
   require_no_capture();
   require(state.world_collectives == 0, "a host barrier overlaps a collective on a stream");
-  meet(kWorld, {state.pe, state.pes}, call);
+  run_on_private_stream([&] { meet(kWorld, {state.pe, state.pes}, call); });
 }
 
 void grow(std::size_t size) {
@@ -153,7 +225,10 @@ int collective(const char* name, int team, Signature call, void* stream, Send se
   const Entry entry;
   require_own_gpu();
   require(state.teams.contains(team), "an unknown team");
+  require_sound_barrier(team);
   note(name, call[2]);
+  const bool on_nccl = state.communicators != 0 && std::strcmp(name, "barrier") != 0;
+  if (on_nccl && is_capturing(stream)) keep_in_graph(stream, state.in_graphs);
   const Membership self = state.teams[team];
   const int counted = team == kWorld && !is_capturing(stream);
   state.world_collectives += counted;
@@ -211,6 +286,12 @@ void require_live(const void* address, std::size_t size) {
           "the device touched memory that is not allocated");
 }
 
+bool is_in_a_peers_heap(const void* address) {
+  const std::size_t pe =
+      static_cast<std::size_t>(static_cast<const char*>(address) - heap_of(0)) / kStride;
+  return state.file && pe < kMostRanks && static_cast<int>(pe) != state.pe;
+}
+
 EXPORT void nvshmemx_vendor_get_version_info(int* major, int* minor, int* patch) {
   *major = 3, *minor = setting("DOUBLE_MINOR_VERSION", 4), *patch = 5;
 }
@@ -219,7 +300,12 @@ EXPORT int nvshmemx_init_status() { return state.status; }
 EXPORT int nvshmem_my_pe() { return state.pe; }
 EXPORT int nvshmem_n_pes() { return state.pes; }
 
+EXPORT int nvshmem_team_n_pes(int team) {
+  return *static_cast<volatile int*>(state.team_pool + team);
+}
+
 EXPORT int nvshmemx_get_uniqueid(char* id) {
+  latch_options();
   const int file = ::memfd_create("double", MFD_CLOEXEC);
   require(file >= 0 && ::ftruncate(file, kStride * (kMostRanks + 1)) == 0, "no memfd");
   std::snprintf(id + 4, 124, "/proc/%d/fd/%d", ::getpid(), file);
@@ -235,6 +321,7 @@ EXPORT int nvshmemx_hostlib_init_attr(unsigned flags, const Attributes* attribut
               attributes->arguments_version == 0x10080 && attributes->id_version == 0x10018,
           "the init attributes are malformed");
   note("init");
+  latch_options();
   if (state.references++ > 0) return 0;  // Whatever the attributes say.
   while (setting("DOUBLE_BOOTSTRAP_HANGS")) ::pause();
   const int file = ::open(attributes->id + 4, O_RDWR | O_CLOEXEC);
@@ -251,6 +338,12 @@ EXPORT int nvshmemx_hostlib_init_attr(unsigned flags, const Attributes* attribut
   require_context();
   grow(is_fixed() ? setting("NVSHMEM_SYMMETRIC_SIZE", 1 << 30) : 1);
   state.status = setting("DOUBLE_ONE_CARD") ? kLimited : kReady;
+  // The proxy and the teams come after that status, and init.cu drops their errors.
+  if (setting("DOUBLE_TEAM_SETUP_FAILS")) return 0;
+  static int sizes[kPredefinedTeams];
+  state.team_pool = sizes;
+  std::ranges::fill(sizes, state.pes);
+  add_communicators(kPredefinedTeams);
   return 0;
 }
 
@@ -260,6 +353,9 @@ EXPORT void nvshmemx_hostlib_finalize() {
   if (--state.references > 0) return;
   synchronize_device();
   host_barrier({'e'});
+  require_no_nccl_in_graphs();
+  add_communicators(-state.communicators);
+  state.team_pool = nullptr;
   take_device_memory(-static_cast<long>(heap_size()));
   ::munmap(state.file, kStride * (kMostRanks + 1));
   state.file = nullptr, state.status = state.pe = state.pes = 0;
@@ -269,6 +365,7 @@ EXPORT void nvshmemx_hostlib_finalize() {
 EXPORT void* nvshmem_malloc(std::size_t requested) {
   const Entry entry;
   require(requested != 0, "malloc(0) skips the barrier");
+  nvshmem_team_n_pes(kWorld);
   const std::size_t size = round_up(requested, kUnit);
   std::size_t offset = kOwnUse;
   bool fits = true;
@@ -335,6 +432,8 @@ EXPORT int nvshmemx_team_init(int* team, const std::uint64_t* config, long mask,
   }
   shared(*team).members[rank] = state.pe;
   meet(*team, state.teams[*team] = {rank, size}, {'t', static_cast<std::size_t>(size)});
+  set_up_multicast(*team);
+  add_communicators(1);
   return note("create_team", size), setting("DOUBLE_TEAM_FAILS");
 }
 
@@ -342,6 +441,8 @@ EXPORT void nvshmem_team_destroy(int team) {
   const Entry entry;
   require(team != kWorld && state.teams.contains(team), "this team cannot be destroyed");
   synchronize_device();
+  require_sound_barrier(team);
+  require_no_nccl_in_graphs();
   meet(team, state.teams[team], {'d'});
   note("destroy_team", state.teams[team].size);
   state.teams.erase(team);
@@ -420,6 +521,8 @@ EXPORT int nvshmemx_alltoallmem_on_stream(int team, char* to, const char* from, 
 
 /// The collective calls so far, a line each: a name and two numbers.
 EXPORT const char* double_log() { return state.log.c_str(); }
+
+EXPORT long double_nvshmem_calls() { return state.calls; }
 
 EXPORT long double_held_bytes() {
   const std::scoped_lock lock(state.mutex);

@@ -1,0 +1,60 @@
+// Queues one collective on a stream. Its arguments have been checked.
+#pragma once
+
+#include "collectives/cuda/job.hpp"
+#include "nvshmem/session.hpp"
+
+namespace symmem::collectives::cuda {
+
+/// By default it is a refusal, which makes the other ranks raise.
+struct Call {
+  nvshmem::Session& session;
+  const nvshmem::Route& route;
+  nvshmem::Stream stream;
+  const char* site;  ///< It lives as long as the process.
+  Seconds timeout;
+
+  // As in a Job.
+  nvshmem::CallInfo info{};
+  std::uint32_t epoch = Job::kCaptured;
+  Kind kind = Kind::barrier;
+  Scalar scalar{};
+  Reduction reduction{};
+  std::uint32_t root = 0;
+  std::size_t piece = 0;
+  std::byte* input = nullptr;
+  std::uint32_t serial = 0;
+
+  /// For all_gather and all_to_all, the first of a piece for each rank.
+  std::byte* output = nullptr;
+  /// Where a mapped all_gather's pieces lie apart: each of them.
+  std::span<std::byte* const> outputs{};
+
+  [[nodiscard]] std::uint32_t ranks() const noexcept {
+    return static_cast<std::uint32_t>(route.pes.size());
+  }
+
+  [[nodiscard]] Origin origin() const noexcept {
+    return {session.device().status_page_on_device(),
+            site,
+            nvshmem::in_nanoseconds(timeout),
+            info,
+            route.rank,
+            ranks()};
+  }
+};
+
+/// One launch of symmem's own kernel.
+void launch_mapped(const Call& call);
+
+/// What a round on the host has shown of a call across the network.
+enum class Agreement : std::uint8_t {
+  none,   ///< There was no round, so the calls are compared on the device.
+  calls,  ///< The calls are alike.
+  places  ///< So are their operands' places in the heap, which NVSHMEM can take as they are.
+};
+
+/// NVSHMEM's collectives, with local steps between them. The call is no barrier.
+void queue_across_network(const Call& call, nvshmem::Team team, Agreement agreement);
+
+}  // namespace symmem::collectives::cuda

@@ -1,0 +1,25 @@
+#include "collectives/cuda/call.hpp"
+
+namespace symmem::collectives::cuda {
+
+void launch_mapped(const Call& call) {
+  Job job{call.origin(),  call.epoch,    call.kind,  call.scalar,
+          call.reduction, call.root,     call.piece, call.input,
+          call.serial,    {call.output}, {},         {}};
+  const bool gathers = call.kind == Kind::all_gather || call.kind == Kind::all_to_all;
+  // NOLINTBEGIN(*-constant-array-index): a mapped route has no more ranks than a Job.
+  for (std::uint32_t rank = 0; rank < call.ranks(); ++rank) {
+    if (gathers)
+      job.outputs[rank] =
+          call.outputs.empty() ? call.output + (rank * call.piece) : call.outputs[rank];
+    job.workspaces[rank] =
+        call.session.workspaces()[static_cast<std::size_t>(call.route.pes[rank])];
+    job.lanes[rank] = call.route.lanes[rank];
+  }
+  // NOLINTEND(*-constant-array-index)
+  const nvshmem::Device& device = call.session.device();
+  device.launch(nvshmem::Kernel::collective,
+                device.grid_for(call.piece * (gathers ? call.ranks() : 1)), &job, call.stream);
+}
+
+}  // namespace symmem::collectives::cuda

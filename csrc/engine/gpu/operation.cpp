@@ -1,0 +1,290 @@
+#include "engine/gpu/operation.hpp"
+
+#include "collectives/cuda/call.hpp"
+#include "engine/arguments.hpp"
+#include "nvshmem/call_info.hpp"
+
+namespace symmem::engine::gpu {
+namespace {
+
+using collectives::cuda::Agreement;
+using collectives::cuda::Call;
+using collectives::cuda::Kind;
+using nvshmem::Route;
+
+constexpr std::string_view kFirstCall = "a group's first collective on CUDA";
+
+Kind kind_of(Operation::Kind kind) {
+  using enum Operation::Kind;
+  switch (kind) {
+    case barrier:
+      return Kind::barrier;
+    case all_reduce:
+      return Kind::all_reduce;
+    case broadcast:
+      return Kind::broadcast;
+    case all_gather:
+    case all_gather_list:
+      return Kind::all_gather;
+    case reduce_scatter:
+      return Kind::reduce_scatter;
+    case all_to_all:
+      return Kind::all_to_all;
+    default:
+      throw Error(ErrorKind::usage, "symmem has no kernel for this form of ", name_of(kind));
+  }
+}
+
+bool maps_all(const Setting& setting) {
+  const std::vector<nvshmem::Workspace*>& workspaces = setting.session.workspaces();
+  return std::ranges::all_of(setting.group->world_ranks(), [&](int pe) {
+    return pe < std::ssize(workspaces) && workspaces[static_cast<std::size_t>(pe)] != nullptr;
+  });
+}
+
+const Route& connect_within(Collective& collective, const Setting& setting) {
+  nvshmem::Session& session = setting.session;
+  if (const Route* known = session.lanes().route_of(*setting.group)) return *known;
+  collective.attempt(setting.check_world);
+  return session.lanes().connect(collective, setting.group, maps_all(setting));
+}
+
+/// An operand's offset from the workspace, which is the same on all ranks for counterparts.
+using Places = std::array<std::uint64_t, 2>;
+constexpr Places kStaged{1, 1};
+
+class Launch {
+ public:
+  Launch(const Operation& operation, const Setting& setting)
+      : operation_(operation),
+        setting_(setting),
+        session_(setting.session),
+        group_(*setting.group),
+        ranks_(group_.world_ranks().size()),
+        kind_(kind_of(operation.kind)),
+        arguments_(operation, group_),
+        signature_(arguments_.signature()) {}
+  Launch(const Launch&) = delete;
+  Launch& operator=(const Launch&) = delete;
+  ~Launch() {
+    if (copy_) session_.device().free(copy_, setting_.stream);
+  }
+
+  /// All ranks raise here, or none.
+  void with_round() {
+    const std::string mode = cat(signature_.mode, signature_.mode.empty() ? "" : " ", "on CUDA");
+    Signature shown = signature_;
+    shown.mode = mode;
+    Collective collective(group_, shown, setting_.caller);
+    const Places own = collective.attempt([&] {
+      prepare(session_.lanes().route_of(group_));
+      return places();
+    });
+    const bool alike = std::ranges::all_of(
+        collective.round(bytes_of(own)), [&](Bytes theirs) { return peek<Places>(theirs) == own; });
+    if (input_.nbytes == 0 && kind_ != Kind::barrier) return;
+    const Route& route = connect_within(collective, setting_);
+    if (!route.mapped) make_team(collective);
+    queue(route, session_.lanes().epoch(route),
+          alike && own != kStaged ? Agreement::places : Agreement::calls);
+  }
+
+  /// A rank that raises here makes the others raise at a later call.
+  void without_round() {
+    if (group_.inherited() || group_.closed())
+      throw Error(ErrorKind::invalid_argument, "the group has been destroyed");
+    group_.check_not_poisoned();
+    const Route& route = connect(setting_);
+    if (!route.mapped && !session_.teams().find(group_, false)) {
+      Collective collective(group_, {.name = kFirstCall}, setting_.caller);
+      make_team(collective);
+    }
+    // If `prepare` raises for calls that differed, this epoch has ended, and the refusal does
+    // nothing.
+    const std::uint32_t epoch = session_.lanes().epoch(route);
+    try {
+      prepare(&route);
+    } catch (const Error&) {
+      refuse(route, epoch);
+      throw;
+    }
+    queue(route, epoch, Agreement::none);
+  }
+
+ private:
+  /// All that can fail on one rank alone. `route` is null before the group's first call.
+  void prepare(const Route* route) {
+    if (const std::optional<Error>& problem = arguments_.problem()) throw Error(*problem);
+    const nvshmem::Device::Scope scope(session_.device());
+    session_.check_usable();
+    capture_ = session_.device().capture_on(setting_.stream);
+    if (kind_ == Kind::barrier) return;
+    const Tensor& input =
+        (operation_.inputs.empty() ? operation_.outputs : operation_.inputs).front();
+    input_ = input.operand();
+    output_ = operation_.outputs.front().operand();
+    if (operation_.kind == Operation::Kind::all_gather_list)
+      signature_ = {
+          .name = name_of(operation_.kind), .nbytes = input_.nbytes, .dtype = input.type()->name};
+    if (capture_) {
+      if (route ? !route->mapped : !maps_all(setting_)) check_warm();
+      std::vector<const Lease*> leases{&input.lease()};
+      for (const Tensor& out :
+           operation_.outputs.first(operation_.inputs.empty() ? 0 : operation_.outputs.size()))
+        leases.push_back(&out.lease());
+      session_.pin(capture_, leases, setting_.site);
+    }
+    if (!overwrites_input()) return;
+    copy_ = session_.device().allocate(input_.nbytes, setting_.stream);
+    session_.device().copy(copy_, input_.data, input_.nbytes, setting_.stream);
+    input_ = {copy_, input_.nbytes};
+  }
+
+  /// The in-place forms do not: each byte there is read before it is written.
+  [[nodiscard]] bool overwrites_input() const {
+    const auto rank = static_cast<std::size_t>(group_.rank());
+    if (operation_.kind == Operation::Kind::all_gather_list) {
+      return std::ranges::any_of(operation_.outputs, [&](const Tensor& out) {
+        return out.operand().overlaps(input_) &&
+               (&out != &operation_.outputs[rank] || out.operand().data != input_.data);
+      });
+    }
+    if (!output_.overlaps(input_)) return false;
+    if (kind_ == Kind::all_gather) return Pieces(output_, ranks_)[rank].data != input_.data;
+    if (kind_ == Kind::reduce_scatter) return Pieces(input_, ranks_)[rank].data != output_.data;
+    return output_.data != input_.data;
+  }
+
+  [[nodiscard]] std::size_t piece() const noexcept {
+    return kind_ == Kind::reduce_scatter || kind_ == Kind::all_to_all ? input_.nbytes / ranks_
+                                                                      : input_.nbytes;
+  }
+
+  /// Where the operands are, if one of NVSHMEM's collectives could take them as they are.
+  [[nodiscard]] Places places() const {
+    constexpr std::size_t kLargest = std::size_t{1}
+                                     << 30U;  // Its kernels keep some offsets in an int.
+    const std::uint64_t workspace = nvshmem::address_of(&session_.workspace());
+    const Places offsets{nvshmem::address_of(output_.data) - workspace,
+                         nvshmem::address_of(input_.data) - workspace};
+    const bool only_moves =
+        kind_ == Kind::broadcast ||
+        ((kind_ == Kind::all_gather || kind_ == Kind::all_to_all) && !output_.overlaps(input_));
+    const bool fit = output_.lease && input_.lease && output_.nbytes <= kLargest &&
+                     (offsets[0] | offsets[1] | piece()) % 16 == 0;
+    return only_moves && fit ? offsets : kStaged;
+  }
+
+  void make_team(Collective& collective) const {
+    if (session_.teams().find(group_, false)) return;
+    collective.attempt([&] {
+      session_.check_usable();
+      if (session_.device().capture_on(setting_.stream)) check_warm();
+    });
+    session_.teams().create(collective);
+  }
+
+  [[nodiscard]] nvshmem::Team team() const {
+    const auto outcome = session_.teams().find(group_, false).value_or(nvshmem::Teams::Outcome{});
+    if (outcome.team) return *outcome.team;
+    throw Error(ErrorKind::backend_unavailable, signature_.name,
+                " needs an NVSHMEM team to reach this group's network peers, and ",
+                outcome.obstacle);
+  }
+
+  void check_warm() const {
+    if (session_.teams().find(group_, false) &&
+        session_.teams().is_warm(team(), signature_.name, input_.nbytes))
+      return;
+    throw Error(ErrorKind::usage, signature_.name, " must run once in this group, with at least ",
+                input_.nbytes, " bytes, before it is captured in a CUDA graph");
+  }
+
+  [[nodiscard]] Call refusal(const Route& route, std::uint32_t epoch) const {
+    return {.session = session_,
+            .route = route,
+            .stream = setting_.stream,
+            .site = setting_.site,
+            .timeout = setting_.caller.timeout(),
+            .epoch = capture_ ? collectives::cuda::Job::kCaptured : epoch};
+  }
+
+  /// It does what it can: the error that led here is the one to raise.
+  void refuse(const Route& route, std::uint32_t epoch) const {
+    try {
+      if (ranks_ == 1 || group_.poisoned() || session_.device().capture_on(setting_.stream)) return;
+      if (!route.mapped) session_.check_usable();
+      submit(refusal(route, epoch), Agreement::none);
+    } catch (const Error&) {  // NOLINT(bugprone-empty-catch)
+    }
+  }
+
+  void queue(const Route& route, std::uint32_t epoch, Agreement agreement) const {
+    setting_.caller.will_block();  // A launch waits while the stream's queue is full.
+    if (ranks_ == 1)
+      return session_.device().copy(output_.data, input_.data, input_.nbytes, setting_.stream);
+    Call call = refusal(route, epoch);
+    call.info = nvshmem::call_info_of(signature_);
+    call.kind = kind_;
+    call.root = static_cast<std::uint32_t>(operation_.root);
+    call.piece = piece();
+    call.input = input_.data;
+    call.output = output_.data;
+    if (kind_ == Kind::all_reduce || kind_ == Kind::reduce_scatter) {
+      call.scalar = arguments_.combiner().scalar();
+      call.reduction = arguments_.combiner().arithmetic();
+    }
+    // In place, an all_to_all would overwrite what its peers have yet to read.
+    if (input_.lease && (kind_ != Kind::all_to_all || input_.data != output_.data))
+      call.serial = static_cast<std::uint32_t>((*input_.lease)->serial % UINT32_MAX) + 1;
+    std::vector<std::byte*> list;
+    if (operation_.kind == Operation::Kind::all_gather_list) {
+      for (const Tensor& out : operation_.outputs) list.push_back(out.operand().data);
+      call.outputs = list;
+    }
+    submit(call, agreement);
+    if (!route.mapped && !capture_)
+      session_.teams().note_warm(team(), signature_.name, input_.nbytes);
+  }
+
+  void submit(const Call& call, Agreement agreement) const {
+    setting_.caller.will_block();
+    const nvshmem::Device::Scope scope(session_.device());
+    if (call.route.mapped)
+      return session_.turns().take(call.stream, capture_, [&] { launch_mapped(call); });
+    const nvshmem::Team members = team();
+    session_.note_collective(capture_);
+    session_.turns().take(call.stream, capture_,
+                          [&] { queue_across_network(call, members, agreement); });
+  }
+
+  const Operation& operation_;
+  const Setting& setting_;
+  nvshmem::Session& session_;
+  Group& group_;
+  const std::size_t ranks_;
+  const Kind kind_;
+  const CheckedArguments arguments_;
+  Signature signature_;
+
+  // Set by `prepare`.
+  std::optional<nvshmem::Capture> capture_;
+  Operand input_;
+  Operand output_;
+  std::byte* copy_ = nullptr;  // Of an input that the output would overwrite too soon.
+};
+
+}  // namespace
+
+const Route& connect(const Setting& setting) {
+  if (const Route* known = setting.session.lanes().route_of(*setting.group)) return *known;
+  Collective collective(*setting.group, {.name = kFirstCall}, setting.caller);
+  return connect_within(collective, setting);
+}
+
+void run(const Operation& operation, const Setting& setting) {
+  Launch launch(operation, setting);
+  setting.early_checks ? launch.with_round() : launch.without_round();
+}
+
+}  // namespace symmem::engine::gpu

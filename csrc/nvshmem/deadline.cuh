@@ -1,0 +1,40 @@
+// How a kernel waits. One that runs out of time reports through the status page instead of
+// trapping, which would take the whole CUDA context with it.
+#pragma once
+
+#include "nvshmem/primitives.cuh"
+#include "nvshmem/status_page.hpp"
+
+namespace symmem::device {
+
+/// For all the waits of one thread. The clock starts when one turns out to be slow.
+class Deadline {
+ public:
+  Deadline(const nvshmem::StatusPage& status_page, std::uint64_t timeout_ns)
+      : status_page_(status_page), timeout_ns_(timeout_ns) {}
+
+  /// Repeats `attempt` until it succeeds. False if the time runs out first, or the host cancels.
+  template <class Attempt>
+  bool retry(const Attempt& attempt) {
+#pragma unroll 1
+    for (std::uint32_t tries = 1; !attempt(); ++tries) {
+      if (tries < 64) continue;
+      __nanosleep(128);
+      // The status page is across the bus, so it is read seldom.
+      if (tries % 256 != 0) continue;
+      const std::uint64_t now = nanoseconds();
+      if (start_ == 0) start_ = now;
+      if (now - start_ > timeout_ns_ || load<Order::relaxed>(&status_page_.cancelled) != 0) {
+        return attempt();
+      }
+    }
+    return true;
+  }
+
+ private:
+  const nvshmem::StatusPage& status_page_;
+  const std::uint64_t timeout_ns_;
+  std::uint64_t start_ = 0;
+};
+
+}  // namespace symmem::device

@@ -1,0 +1,57 @@
+// The layout of a rank's workspace in NVSHMEM's heap. Both the host compiler and NVRTC read this
+// file.
+#pragma once
+
+#include "nvshmem/kernel_types.hpp"
+
+// NOLINTBEGIN(*-avoid-c-arrays): NVRTC has no std::array.
+namespace symmem::nvshmem {
+
+/// The largest group that symmem's own collective kernel serves.
+constexpr std::uint32_t kMostMappedRanks = 72;
+constexpr std::uint32_t kLanes = 64;
+
+/// A rank's call, for its peers to compare. Only the host reads it, in call_info.hpp. All zeros is
+/// a refusal: the rank raised instead of making its call.
+struct CallInfo {
+  std::uint64_t words[6];
+};
+
+/// What a rank writes to each member of its group, itself included, at a barrier.
+struct alignas(64) Post {
+  // Only a call's first barrier sets these three.
+  CallInfo call;
+  std::uint64_t offset;  ///< Of the rank's input, from its workspace.
+  std::uint32_t serial;  ///< Of the input's allocation; 0 if peers may not touch the input.
+
+  std::uint32_t barrier;  ///< The barrier's number. Release and acquire publish all else.
+};
+
+/// One group's state on one rank. Peers write only `posts` and `spoiled`, and with plain stores.
+/// The counts are on the device, so that a graph's replays advance them too.
+struct Lane {
+  static constexpr std::size_t kOutboxBytes = (32 * 1024UL) + (32UL * kMostMappedRanks);
+
+  /// By the parity of the barrier's number, and by sender. No rank can get two barriers ahead.
+  Post posts[2][kMostMappedRanks];
+  /// Once any member has given up: 1 more than the rank that it was waiting for. It is for good.
+  std::uint32_t spoiled;
+  std::uint32_t barriers;  ///< How many this rank has arrived at.
+  std::uint32_t arrivals;  ///< The blocks of its kernel that have arrived at the next.
+  std::uint32_t halted;    ///< The last epoch in which calls differed: see Job::epoch.
+  /// A small call's input, by the parity of its one barrier.
+  alignas(128) std::byte outbox[2][kOutboxBytes];
+};
+
+/// It is allocated at the start, since a subgroup could not allocate by itself.
+struct Workspace {
+  static constexpr std::size_t kStagingBytes = 8UL << 20U;
+
+  /// For what peers cannot reach where it is. All groups share it, so a rank runs one collective at
+  /// a time.
+  std::byte staging[2][kStagingBytes];
+  Lane lanes[kLanes];
+};
+
+}  // namespace symmem::nvshmem
+// NOLINTEND(*-avoid-c-arrays)

@@ -1,0 +1,174 @@
+#include "nvshmem/lanes.hpp"
+
+#include <map>
+
+#include "nvshmem/call_info.hpp"
+
+namespace symmem::nvshmem {
+namespace {
+
+constexpr std::size_t kFenceLane = 0;
+constexpr std::uint8_t kNoLane = kLanes;
+static_assert(kLanes <= 64, "a set of lanes is one word");
+
+bool has_ended(const std::weak_ptr<Group>& known) {
+  const std::shared_ptr<Group> group = known.lock();
+  return !group || group->closed();
+}
+
+Error calls_differ(const LaneReport& report) {
+  std::map<std::string, std::vector<int>> ranks_by_call;
+  for (const LaneReport::Account& account :
+       std::span(std::data(report.accounts), report.account_count))
+    ranks_by_call[text_of_call(account.call)].push_back(static_cast<int>(account.rank));
+  std::map<int, std::string> lines;
+  for (const auto& [call, ranks] : ranks_by_call)
+    lines[ranks.front()] = cat("\n  ", ranks_text(ranks), ": ", call);
+
+  std::string message =
+      cat("ranks made different calls on CUDA, rank ", report.rank, " at ", report.site, ":");
+  for (const auto& [rank, line] : lines) message += line;
+  return Error(
+      ErrorKind::asymmetry, message,
+      report.fault == LaneReport::Fault::calls_differ
+          ? "\nThat call wrote nothing, and neither have the group's collectives since."
+          : "\nNVSHMEM's collectives had been queued by then, and may never end; restart the job.");
+}
+
+std::string timed_out(const LaneReport& report) {
+  return cat(text_of_call(report.call), " at ", report.site, " failed on rank ", report.rank,
+             ": rank ", report.late_rank, " did not join within ",
+             report.fault == LaneReport::Fault::timed_out
+                 ? cat(static_cast<double>(report.timeout_ns) / 1e9, " s")
+                 : "a peer's timeout");
+}
+
+}  // namespace
+
+struct Lanes::Proposal {
+  // Lanes that have the group's members and have not been spoiled, by their numbers on its rank 0.
+  std::uint64_t sound = 0;
+  std::uint64_t idle = 0;  ///< Those of `sound` whose groups have all ended.
+  std::uint8_t fresh = kNoLane;
+  bool maps_all = false;
+  std::array<std::uint8_t, 6> unused{};
+};
+
+const Route& Lanes::open_for_fences(const std::shared_ptr<Group>& world) {
+  const std::scoped_lock lock(mutex_);
+  State& state = states_[kFenceLane];
+  state.groups = {world};
+  return state.route.emplace(Route{
+      world->world_ranks(), std::vector<std::uint8_t>(world->world_ranks().size(), kFenceLane),
+      static_cast<std::uint32_t>(world->rank()), true});
+}
+
+const Route* Lanes::route_of(const Group& group) const {
+  const std::scoped_lock lock(mutex_);
+  for (const State& state : std::span(states_).subspan(kFenceLane + 1)) {
+    for (const std::weak_ptr<Group>& known : state.groups) {
+      if (state.route && known.lock().get() == &group) return &*state.route;
+    }
+  }
+  return nullptr;
+}
+
+Lanes::Proposal Lanes::propose(const Group& group, bool maps_all) {
+  const std::scoped_lock lock(mutex_);
+  Proposal own{.maps_all = maps_all};
+  for (std::uint8_t lane = kFenceLane + 1; lane < kLanes; ++lane) {
+    State& state = states_.at(lane);
+    if (!state.taken && own.fresh == kNoLane) {
+      state.taken = true;
+      own.fresh = lane;
+    }
+    if (!state.route || state.spoiled || state.route->pes != group.world_ranks()) continue;
+    std::erase_if(state.groups, has_ended);
+    const std::uint64_t bit = std::uint64_t{1} << state.route->lanes.front();
+    own.sound |= bit;
+    if (state.groups.empty()) own.idle |= bit;
+  }
+  return own;
+}
+
+const Route& Lanes::connect(Collective& collective, const std::shared_ptr<Group>& group,
+                            bool maps_all) {
+  const Proposal own = propose(*group, maps_all);
+  const auto give_back = [&] {
+    if (own.fresh != kNoLane) states_.at(own.fresh).taken = false;
+  };
+  Route route{group->world_ranks(),
+              {},
+              static_cast<std::uint32_t>(group->rank()),
+              group->world_ranks().size() <= kMostMappedRanks};
+  Proposal all = own;
+  try {
+    for (const Bytes record : collective.round(bytes_of(own))) {
+      const auto theirs = peek<Proposal>(record);
+      all.sound &= theirs.sound;
+      all.idle &= theirs.idle;
+      all.fresh = std::max(all.fresh, theirs.fresh);
+      route.mapped &= theirs.maps_all;
+      route.lanes.push_back(theirs.fresh);
+    }
+  } catch (...) {
+    const std::scoped_lock lock(mutex_);
+    give_back();
+    throw;
+  }
+
+  // Groups that share a lane share its timeouts, so they do only once half of the lanes are taken.
+  const std::uint64_t reusable = all.idle != 0 || all.fresh < kLanes / 2 ? all.idle : all.sound;
+  const std::scoped_lock lock(mutex_);
+  if (reusable == 0 && all.fresh != kNoLane) {
+    states_.at(own.fresh).groups = {group};
+    return states_.at(own.fresh).route.emplace(std::move(route));
+  }
+  give_back();
+  for (State& state : states_) {
+    if (state.route && state.route->pes == route.pes &&
+        state.route->lanes.front() == std::countr_zero(reusable)) {
+      state.groups.emplace_back(group);
+      return *state.route;
+    }
+  }
+  throw Error(ErrorKind::backend_unavailable,
+              "a member of this group has already run CUDA collectives with ", kLanes - 1,
+              " sets of ranks, which is the most until symmem.finalize()");
+}
+
+std::uint32_t Lanes::epoch(const Route& route) const {
+  const std::scoped_lock lock(mutex_);
+  return states_.at(route.own_lane()).epoch;
+}
+
+void Lanes::check_faults(const std::function<Error(const std::string&)>& as_timeout) {
+  for (std::size_t lane = 0; LaneReport& published : status_page_.lanes) {
+    State& state = states_.at(lane++);
+    // Acquire pairs with the kernel's release of the report; the release below hands the space
+    // back.
+    const std::atomic_ref fullness(published.state);
+    if (fullness.load(std::memory_order_acquire) != StatusPage::kFull) continue;
+    std::unique_lock lock(mutex_);
+    // A spoiled lane's report stays full, which silences the kernels that are still queued on it.
+    if (state.spoiled || fullness.load(std::memory_order_acquire) != StatusPage::kFull) continue;
+    if (published.fault == LaneReport::Fault::calls_differ) {
+      const Error differing = calls_differ(published);
+      ++state.epoch;
+      fullness.store(StatusPage::kEmpty, std::memory_order_release);
+      throw Error(differing);
+    }
+    state.spoiled = true;
+    const std::vector<std::weak_ptr<Group>> groups = state.groups;
+    lock.unlock();
+    const Error fault = published.fault == LaneReport::Fault::calls_differ_too_late
+                            ? calls_differ(published)
+                            : as_timeout(timed_out(published));
+    for (const std::weak_ptr<Group>& known : groups) {
+      if (const std::shared_ptr<Group> group = known.lock()) group->poison(fault);
+    }
+    throw Error(fault);
+  }
+}
+
+}  // namespace symmem::nvshmem

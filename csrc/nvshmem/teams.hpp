@@ -1,0 +1,62 @@
+// NVSHMEM's teams. Only multicast and collectives across the network need one.
+#pragma once
+
+#include <map>
+
+#include "core/collective.hpp"
+#include "nvshmem/abi.hpp"
+
+namespace symmem::nvshmem {
+
+class Session;
+
+/// What NVSHMEM's release and options mean for teams. It is equal on all ranks.
+struct TeamRules {
+  std::size_t most;  ///< NVSHMEM_MAX_TEAMS.
+  /// Before release 3.9, a team that its members make by themselves does not know its first rank.
+  bool start_is_unset;
+  bool shares_multicast;      ///< Between teams that it takes to be the same.
+  std::size_t network_radix;  ///< Of the barrier of a team whose members are not all mapped.
+};
+
+/// Groups of the same ranks share a team, which lasts as long as the session. Thread-safe.
+class Teams {
+ public:
+  Teams(Session& session, const TeamRules& rules) noexcept : session_(session), rules_(rules) {}
+
+  void add_world(const Group& world);
+
+  /// A group's team, or else why it can have none.
+  struct Outcome {
+    std::optional<Team> team;
+    std::string obstacle;
+  };
+
+  /// Local. Empty if only `create` can tell. `mapped` says whether all members have each other
+  /// mapped.
+  [[nodiscard]] std::optional<Outcome> find(const Group& group, bool mapped) const;
+
+  /// Takes two rounds, and waits for the device. All members get the same outcome.
+  Outcome create(Collective& collective);
+
+  /// Collective over the world.
+  void destroy_all() noexcept;
+
+  /// NVSHMEM sets a large collective up at its first use, and ends the process if that is captured.
+  /// So these keep the most that each call has moved outside a capture.
+  void note_warm(Team team, std::string_view call, std::size_t nbytes);
+  [[nodiscard]] bool is_warm(Team team, std::string_view call, std::size_t nbytes) const;
+
+ private:
+  [[nodiscard]] std::string known_obstacle(const Group& group, bool mapped) const;
+  [[nodiscard]] bool has_room() const;
+
+  Session& session_;
+  const TeamRules rules_;
+  mutable std::mutex mutex_;  // Guards the rest. Never held while waiting.
+  std::map<std::vector<int>, Outcome> outcomes_;
+  std::size_t created_ = 0;
+  std::map<std::pair<Team, std::string>, std::size_t> warm_;
+};
+
+}  // namespace symmem::nvshmem

@@ -1,0 +1,119 @@
+// The c10d::Work of calls on CUDA tensors. As NCCL's, it orders streams instead of blocking.
+#pragma once
+
+#include <ATen/core/ivalue.h>
+#include <c10/core/StreamGuard.h>
+
+#include <torch/csrc/distributed/c10d/Work.hpp>
+
+#include "capi/gpu_table.hpp"
+#include "torch/backend/table.hpp"
+
+namespace symmem::backend {
+
+inline const capi::GpuTable* gpu_table = nullptr;
+
+using Tensors = std::vector<at::Tensor>;
+using Started = c10::intrusive_ptr<c10d::Work>;
+
+/// It holds the tensors of a call on a side stream until `wait`, so that torch does not reuse their
+/// memory meanwhile.
+class StreamWork final : public c10d::Work {
+ public:
+  /// `completion` is null if the call is on the caller's own stream and is no barrier. `stream` is
+  /// the side stream, if the call is on one that torch knows.
+  StreamWork(int rank, c10d::OpType type, capi::Completion* completion,
+             std::optional<c10::Stream> stream, double timeout, const Tensors& outputs,
+             Tensors held)
+      : c10d::Work(rank, type),
+        completion_(completion, gpu_table->drop),
+        stream_(stream),
+        timeout_(timeout),
+        held_(std::move(held)) {
+    for (const at::Tensor& tensor : outputs) outputs_.emplace_back(tensor.getIntrusivePtr());
+  }
+  StreamWork(const StreamWork&) = delete;
+  StreamWork& operator=(const StreamWork&) = delete;
+  ~StreamWork() override = default;
+
+  /// If nobody has waited, torch's allocator must, before it reuses the memory.
+  void release_resources() override {
+    for (const at::Tensor& tensor : std::exchange(held_, {})) {
+      if (stream_)
+        c10::impl::VirtualGuardImpl(stream_->device_type())
+            .recordDataPtrOnStream(tensor.storage().data_ptr(), *stream_);
+    }
+  }
+
+  bool isCompleted() override {
+    bool done = true;
+    if (completion_) check(gpu_table->done(completion_.get(), &done));
+    return done;
+  }
+
+  /// The host waits only for a barrier, or if it gives a timeout.
+  bool wait(std::chrono::milliseconds timeout) override {
+    if (!completion_) return true;
+    check(gpu_table->hold_up(completion_.get()));
+    Tensors held;  // Dropping a tensor may take the GIL.
+    {
+      const std::scoped_lock lock(mutex_);
+      held.swap(held_);
+    }
+    if (timeout.count() > 0) {
+      check(gpu_table->await(completion_.get(), std::chrono::duration<double>(timeout).count()));
+    } else if (opType_ == c10d::OpType::BARRIER) {
+      check(gpu_table->await(completion_.get(),
+                             timeout_ + 1));  // The kernel's own error comes first.
+    }
+    return true;
+  }
+
+  Tensors result() override {
+    Tensors found;
+    for (const auto& output : outputs_) {
+      if (auto tensor = output.lock()) found.emplace_back(std::move(tensor));
+    }
+    if (found.size() == outputs_.size()) return found;
+    throw Failure(
+        table->usage_error("the call's tensors have been dropped since it was waited for"));
+  }
+
+  /// It is complete at once, and makes the stream of whoever uses it wait.
+  c10::intrusive_ptr<c10::ivalue::Future> getFuture() override {
+    std::vector<c10::Device> devices;
+    if (stream_) devices.push_back(stream_->device());
+    auto future = c10::make_intrusive<c10::ivalue::Future>(
+        c10::ListType::create(c10::TensorType::get()), devices);
+    const c10::OptionalStreamGuard guard(stream_);
+    future->markCompleted(result());
+    return future;
+  }
+
+ private:
+  const std::unique_ptr<capi::Completion, void (*)(capi::Completion*) noexcept> completion_;
+  const std::optional<c10::Stream> stream_;
+  const double timeout_;
+  std::vector<c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>> outputs_;
+  Tensors held_;  // The base's mutex guards it.
+};
+
+/// For all the calls between `startCoalescing` and `endCoalescing`.
+class JointWork final : public c10d::Work {
+ public:
+  JointWork(int rank, std::vector<Started> parts)
+      : c10d::Work(rank, c10d::OpType::COALESCED), parts_(std::move(parts)) {}
+
+  bool isCompleted() override {
+    return std::ranges::all_of(parts_, [](const Started& part) { return part->isCompleted(); });
+  }
+
+  bool wait(std::chrono::milliseconds timeout) override {
+    return std::ranges::all_of(parts_, [&](const Started& part) { return part->wait(timeout); });
+  }
+
+ private:
+  const std::vector<Started> parts_;
+};
+
+}  // namespace symmem::backend

@@ -1,0 +1,264 @@
+"""symmem's own collective kernel, for mapped peers, on a GPU and over the double."""
+
+import random
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import symmem
+from symmem import ops
+from symmem.testing import assert_all_freed
+from tests.backends.contract.suite import run
+
+from .ops_suite import OPS
+
+DTYPES = [
+    *(torch.float32, torch.bfloat16, torch.float16, torch.float64),
+    *(torch.int8, torch.uint8, torch.int16, torch.int32, torch.int64),
+]
+CALLS = ["all_reduce", "broadcast", "all_gather", "reduce_scatter", "all_to_all"]
+GUARD = 24  # Elements around each operand, which must not change.
+
+
+def noise(seed, count, dtype):
+    """Of many magnitudes, so that another order of addition would give other bits."""
+    generator = torch.Generator().manual_seed(seed)
+    if not dtype.is_floating_point:
+        raw = torch.randint(256, (count * dtype.itemsize,), generator=generator, dtype=torch.uint8)
+        return raw.view(dtype)
+    values = torch.randn(2, count, generator=generator, dtype=torch.float64)
+    values = (values[0] * (3 * values[1]).exp()).to(dtype)
+    special = [torch.inf, torch.nan, -0.0, torch.finfo(dtype).smallest_normal / 4]
+    values[seed % 7 :: 37] = special[seed % 4]
+    return values
+
+
+def bits(tensor):
+    """Which NaN a sum gives is up to the processor."""
+    tensor = tensor.cpu()
+    if tensor.is_floating_point():
+        tensor = tensor.masked_fill(tensor.isnan(), torch.nan)
+    return tensor.view(torch.uint8)
+
+
+def call(name, out, tensor, op, root):
+    if name == "all_reduce":
+        ops.all_reduce(tensor, op)
+    elif name == "broadcast":
+        ops.broadcast(tensor, root)
+    elif name == "reduce_scatter":
+        ops.reduce_scatter(out, tensor, op)
+    else:
+        getattr(ops, name)(out, tensor)
+
+
+def compare_with_the_cpu(backend, rank, world, calls):
+    """Random calls. A rank is late at times, and may have offsets and operands of its own."""
+    shared, own = random.Random(world), random.Random(100 * world + rank)
+    room = (80_000 // 8 * world + 2 * GUARD) * 8
+    on_gpu, on_cpu = (
+        [symmem.empty(room, dtype=torch.uint8, device=device) for _ in range(2)]
+        for device in ("cuda", "cpu")
+    )
+    ordinary = torch.empty(room, dtype=torch.uint8, device=backend.plain_device)
+    for step in range(calls):
+        name, dtype, op = CALLS[step % 5], shared.choice(DTYPES), shared.choice(OPS)
+        root, alike = shared.randrange(world), shared.random() < 0.7
+        # One-shot for any call, for some, and for none.
+        piece = shared.randrange(
+            1, shared.choice([40, 3_000, 30_000, 80_000, 80_000]) // dtype.itemsize
+        )
+        counts = (
+            piece * (world if name in ("all_gather", "all_to_all") else 1),
+            piece * (world if name in ("reduce_scatter", "all_to_all") else 1),
+        )
+        shifts = [(shared if alike else own).randrange(GUARD) for _ in counts]
+        memories = list(on_gpu)
+        if not alike and own.random() < 0.5:
+            memories.reverse()
+        if not alike and name not in ("all_reduce", "broadcast") and own.random() < 0.5:
+            memories[own.randrange(2)] = ordinary
+        results = []
+        for pair in (memories, on_cpu):
+            wholes, operands = [], []
+            for index, (memory, count, shift) in enumerate(zip(pair, counts, shifts, strict=True)):
+                values = noise(1000 * step + 2 * rank + index, count + 2 * GUARD, dtype)
+                wholes.append(memory.view(dtype)[: len(values)].copy_(values))
+                operands.append(wholes[-1][shift : shift + count])
+            backend.delay(0.003 * (own.random() < 0.2))
+            call(name, *operands, op, root)
+            results.append(torch.cat([bits(whole) for whole in wholes]))
+        assert torch.equal(*results), (step, name, dtype, op, piece, shifts)
+
+
+class KernelContract:
+    @pytest.mark.parametrize("world", [2, 3, 5, 8])
+    def test_random_calls_give_the_bits_of_the_cpu(self, backend, world):
+        def body(rank):
+            symmem.init("cuda", early_checks=world % 2 == 1)
+            compare_with_the_cpu(backend, rank, world, 240 // world)
+
+        run(backend, body, world)
+
+    def test_many_calls_are_queued_without_waiting_and_keep_their_order(self, backend):
+        def body(rank):
+            symmem.init("cuda", early_checks=False)
+            tensors = [symmem.zeros(n, dtype=torch.int64, device="cuda") for n in (3, 5_000)]
+            ops.all_reduce(tensors[0])
+            for tensor in tensors:
+                tensor.fill_(1)
+            if rank == 1:
+                dist.barrier()  # Rank 0 has returned from all its calls by then.
+            for step in range(40):
+                with backend.new_stream():
+                    ops.all_reduce(tensors[step % 2])
+            if rank == 0:
+                dist.barrier()
+            backend.synchronize()
+            assert all(tensor.eq(2**20).all() for tensor in tensors)
+
+        run(backend, body, 2)
+
+    def test_without_early_checks_calls_that_differ_write_nothing_and_raise_later(self, backend):
+        def body(rank):
+            symmem.init("cuda", early_checks=False)
+            tensor = symmem.full((40_000,), 1.0 + rank, device="cuda")
+            for mistake, telltale in [
+                (lambda: ops.all_reduce(tensor[: 4 + 39_996 * rank]), "16 bytes.*160000 bytes"),
+                (lambda: ops.all_reduce(tensor, OPS[rank]), "float32, sum.*float32, avg"),
+                (lambda: ops.broadcast(tensor, rank), "root 0.*root 1"),
+                (lambda: ops.all_reduce(tensor.view(torch.int32) if rank else tensor), "int32"),
+                (lambda: ops.all_reduce(tensor) if rank else ops.broadcast(tensor, 0), "broadcast"),
+            ]:
+                mistake()
+                backend.synchronize()
+                with pytest.raises(
+                    symmem.AsymmetryError, match=rf"(?s)kernel_suite.py:\d+.*{telltale}"
+                ):
+                    ops.all_reduce(tensor)
+                assert tensor.eq(1 + rank).all()
+            assert ops.all_reduce(tensor).eq(3).all()
+
+        run(backend, body, 2)
+
+    def test_ranks_that_hear_of_a_difference_at_different_calls_get_back_in_step(self, backend):
+        def body(rank):
+            symmem.init("cuda", early_checks=False)
+            tensor = ops.all_reduce(symmem.full((8,), 1.0, device="cuda"))
+            if rank == 1:
+                dist.barrier()
+            ops.broadcast(tensor, rank)
+            if rank == 0:
+                for _ in range(3):
+                    ops.all_reduce(tensor)
+                dist.barrier()
+            backend.synchronize()
+            with pytest.raises(symmem.AsymmetryError, match="neither have the group's collectives"):
+                ops.all_reduce(tensor)
+            assert ops.all_reduce(tensor).eq(4).all()
+
+        run(backend, body, 2)
+
+    def test_without_early_checks_one_ranks_bad_argument_is_raised_on_all(self, backend):
+        def body(rank):
+            symmem.init("cuda", early_checks=False)
+            tensor = symmem.full((8,), 1.0, device="cuda")
+            ordinary = torch.ones(4, device=backend.plain_device)
+            for mistake in (
+                lambda: ops.all_reduce(tensor, "mean"),
+                lambda: ops.all_reduce(tensor[::2]),
+                lambda: ops.all_reduce(ordinary),
+            ):
+                if rank == 0:
+                    with pytest.raises(symmem.InvalidArgumentError):
+                        mistake()
+                else:
+                    ops.all_reduce(tensor)
+                    backend.synchronize()
+                    with pytest.raises(symmem.AsymmetryError, match="rank 0: raised an error"):
+                        ops.all_reduce(tensor)
+            assert ops.all_reduce(tensor).eq(2).all()
+
+        run(backend, body, 2)
+
+    def test_a_rank_that_stays_away_costs_one_timeout_and_only_that_group(self, backend):
+        def body(rank):
+            symmem.init("cuda", early_checks=False, timeout=2)
+            group, tensor = dist.new_group([0, 1]), symmem.full((8,), 1.0, device="cuda")
+            ops.all_reduce(tensor, group=group)
+            if rank == 1:
+                dist.barrier()
+            for _ in range(100 * (1 - rank) + rank):
+                ops.all_reduce(tensor, group=group)
+            backend.synchronize()
+            with pytest.raises(
+                symmem.PeerTimeoutError, match=r"all_reduce\(32 .*rank 1 did not join"
+            ):
+                ops.all_reduce(tensor, group=group)
+            with pytest.raises(symmem.PeerTimeoutError, match="no more collectives"):
+                ops.all_reduce(tensor, group=group)
+            if rank == 0:
+                dist.barrier()
+            dist.barrier()
+            assert ops.all_reduce(tensor).eq(4).all()
+            assert ops.all_reduce(tensor, group=dist.new_group([0, 1])).eq(8).all()
+
+        run(backend, body, 2)
+
+    def test_a_collective_is_captured_before_it_has_ever_run(self, backend):
+        def body(rank):
+            tensor = symmem.full((8,), 1.0, device="cuda")
+            replay = backend.capture(lambda: ops.all_reduce(tensor))
+            for _ in range(5):
+                replay()
+            assert tensor.eq(32).all()
+
+        run(backend, body, 2)
+
+    @pytest.mark.parametrize("captured", ["all_reduce", "put", "put_signal"])
+    def test_a_graph_keeps_what_it_captured_pending(self, backend, captured):
+        def body(rank):
+            held = [symmem.full((8,), 1.0, device="cuda")]
+            address, handle = held[0].data_ptr(), symmem.rendezvous(held[0])
+            calls = {
+                "all_reduce": lambda: ops.all_reduce(held[0]),
+                # Only one rank's graph has these.
+                "put": lambda: rank or ops.put(held[0], handle, 1),
+                "put_signal": lambda: rank or handle.put_signal(1),
+            }
+            replay = backend.capture(calls[captured])
+            held.clear()
+            assert_all_freed()
+            if rank == 0:
+                assert "a CUDA graph captured it at" in symmem.explain(handle)
+            tenant = symmem.full((8,), 5.0 + rank, device="cuda")
+            assert tenant.data_ptr() != address
+            replay()
+            backend.synchronize()
+            dist.barrier()
+            assert tenant.eq(5 + rank).all()
+            del replay, tenant
+            for _ in range(20):  # CUDA lets go on a thread of its own.
+                backend.delay(0.005)
+                backend.synchronize()
+                symmem.collect()
+            assert symmem.memory_stats("cuda").pending_allocations == 0
+            assert symmem.empty(8, device="cuda").data_ptr() == address
+
+        run(backend, body, 2)
+
+    def test_finalize_passes_while_a_graph_is_alive(self, backend):
+        def body(rank):
+            held = [symmem.full((8,), 1.0, device="cuda")]
+            replay = backend.capture(lambda: ops.all_reduce(held[0]))
+            backend.delay(0.2 * rank)
+            replay()
+            held.clear()
+            symmem.finalize()
+            assert symmem.memory_stats().heap_bytes == 0
+            tensor = symmem.full((8,), 1.0, device="cuda")
+            del replay
+            assert ops.all_reduce(tensor).eq(2).all()
+
+        run(backend, body, 2)

@@ -1,0 +1,145 @@
+// The collective kernel's own source, with every rank's grid as threads of this process, so that
+// ThreadSanitizer sees all accesses under the kernel's own memory orders.
+#include <fcntl.h>
+#include <spawn.h>
+#include <sys/wait.h>
+
+#include <array>
+#include <numeric>
+
+#include "check.hpp"
+#include "support/cuda_on_threads.hpp"
+// After what CUDA gives it.
+#include "collectives/cuda/kernels.cu"
+
+namespace symmem::test {
+namespace {
+
+using collectives::cuda::Job;
+using collectives::cuda::Kind;
+using device::Order;
+
+constexpr const char* kRemoved = "SYMMEM_TEST_REMOVED_ORDER";
+constexpr std::uint32_t kRanks = 3;
+constexpr std::size_t kLongest = 9001;  // Elements in a piece: too many for one shot.
+
+struct Gpu {
+  // Zeroed pages that are touched only where they are used.
+  std::unique_ptr<nvshmem::Workspace, decltype(&std::free)> memory{
+      static_cast<nvshmem::Workspace*>(std::calloc(2, sizeof(nvshmem::Workspace))), std::free};
+  nvshmem::StatusPage status_page{};
+  std::vector<std::uint32_t> input = std::vector<std::uint32_t>(kRanks * kLongest);
+  std::vector<std::uint32_t> output = input;
+
+  [[nodiscard]] nvshmem::Workspace* workspace() const {
+    const std::size_t past =
+        reinterpret_cast<std::uintptr_t>(memory.get()) % alignof(nvshmem::Workspace);
+    return reinterpret_cast<nvshmem::Workspace*>(reinterpret_cast<std::byte*>(memory.get()) +
+                                                 alignof(nvshmem::Workspace) - past);
+  }
+};
+
+std::uint32_t value_of(std::size_t call, std::size_t rank, std::size_t at) {
+  return static_cast<std::uint32_t>((call * 1000003) + (rank * 100003) + at);
+}
+
+std::uint32_t expected(Kind kind, std::size_t call, std::size_t rank, std::size_t piece,
+                       std::size_t at) {
+  const auto sum = [&](std::size_t of) {
+    return value_of(call, 0, of) + value_of(call, 1, of) + value_of(call, 2, of);
+  };
+  switch (kind) {
+    case Kind::all_reduce:
+      return sum(at);
+    case Kind::broadcast:
+      return value_of(call, 1, at);
+    case Kind::all_gather:
+      return value_of(call, at / piece, at % piece);
+    case Kind::reduce_scatter:
+      return sum((rank * piece) + at);
+    default:
+      return value_of(call, at / piece, (rank * piece) + (at % piece));
+  }
+}
+
+/// Between kernels, a rank writes its input and reads its output with no synchronization of its
+/// own.
+bool run_call(std::vector<Gpu>& gpus, std::uint32_t rank, std::size_t call, Kind kind,
+              std::size_t piece, std::uint32_t serial) {
+  Gpu& gpu = gpus[rank];
+  const bool in_place = kind == Kind::all_reduce || kind == Kind::broadcast;
+  const bool gathers = kind == Kind::all_gather || kind == Kind::all_to_all;
+  std::iota(gpu.input.data(), gpu.input.data() + (kRanks * piece), value_of(call, rank, 0));
+  std::uint32_t* const out = (in_place ? gpu.input : gpu.output).data();
+  Job job{{&gpu.status_page, "", 60'000'000'000, {{call + 1}}, rank, kRanks},
+          1,
+          kind,
+          collectives::Scalar::u32,
+          collectives::Reduction::sum,
+          1,
+          piece * sizeof *out,
+          reinterpret_cast<std::byte*>(gpu.input.data()),
+          serial,
+          {},
+          {},
+          {}};
+  for (std::uint32_t peer = 0; peer < kRanks; ++peer) {
+    job.outputs[peer] = reinterpret_cast<std::byte*>(out + (gathers ? peer * piece : 0));
+    job.workspaces[peer] = gpus[peer].workspace();
+  }
+  cuda_on_threads::run_grid(2 + (rank % 2), 2, [&] { symmem_collective(job); });
+  for (std::size_t at = 0; at < piece * (gathers ? kRanks : 1); ++at) {
+    if (out[at] != expected(kind, call, rank, piece, at)) return false;
+  }
+  return true;
+}
+
+TEST(cuda_collectives_are_free_of_races) {
+  // NOLINTNEXTLINE(concurrency-mt-unsafe)
+  if (const char* order = std::getenv(kRemoved))
+    cuda_on_threads::removed = static_cast<Order>(std::atoi(order));
+  std::vector<Gpu> gpus(kRanks);
+  std::atomic<int> wrong{0};
+  {
+    std::vector<std::jthread> ranks;
+    for (std::uint32_t rank = 0; rank < kRanks; ++rank) {
+      ranks.emplace_back([&, rank] {
+        std::size_t call = 0;
+        // One-shot, direct and staged.
+        for (const auto& [piece, serial] :
+             {std::pair<std::size_t, std::uint32_t>{37, 1}, {kLongest, 1}, {kLongest, 0}, {5, 0}}) {
+          for (const Kind kind : {Kind::all_reduce, Kind::broadcast, Kind::all_gather,
+                                  Kind::reduce_scatter, Kind::all_to_all}) {
+            if (!run_call(gpus, rank, call++, kind, piece, serial)) ++wrong;
+          }
+        }
+      });
+    }
+  }
+  CHECK(wrong == 0);
+}
+
+#ifdef __SANITIZE_THREAD__
+// In the test above, each of the three orders is used by one line of protocol.cuh.
+TEST(removing_any_fence_from_the_cuda_protocol_is_a_race) {
+  for (const Order order : {Order::acquire, Order::release, Order::acq_rel}) {
+    std::array<std::string, 4> words{"/proc/self/exe", "cuda_collectives_are_free_of_races",
+                                     cat(kRemoved, "=", static_cast<int>(order)),
+                                     "TSAN_OPTIONS=halt_on_error=1 exitcode=66 symbolize=0"};
+    const std::array<char*, 3> arguments{words[0].data(), words[1].data()};
+    const std::array<char*, 3> environment{words[2].data(), words[3].data()};
+    posix_spawn_file_actions_t quiet;
+    posix_spawn_file_actions_init(&quiet);
+    posix_spawn_file_actions_addopen(&quiet, STDERR_FILENO, "/dev/null", O_WRONLY, 0);
+    pid_t child = 0;
+    int status = 0;
+    CHECK(posix_spawn(&child, arguments[0], &quiet, nullptr, arguments.data(),
+                      environment.data()) == 0);
+    posix_spawn_file_actions_destroy(&quiet);
+    CHECK(waitpid(child, &status, 0) == child && WIFEXITED(status) && WEXITSTATUS(status) == 66);
+  }
+}
+#endif
+
+}  // namespace
+}  // namespace symmem::test

@@ -41,13 +41,13 @@ struct Array {
 };
 
 struct Tensor {
-  void* data;
-  const ElementType* type;
+  void* data = nullptr;
+  const ElementType* type = nullptr;
   Array<std::int64_t> shape;
-  const std::int64_t* strides;  ///< Null if it is contiguous.
-  bool negated;
-  bool conjugated;
-  bool symmetric;  ///< What `is_symmetric` says of it.
+  const std::int64_t* strides = nullptr;  ///< Null if it is contiguous.
+  bool negated = false;
+  bool conjugated = false;
+  bool symmetric = false;  ///< What `is_symmetric` says of it.
 };
 
 /// How many tensors one operation takes.

@@ -12,6 +12,7 @@ constexpr std::size_t kVectorBytes = 16;  // SSE2 and NEON, which every such pro
 namespace {
 
 template <class Format>
+// NOLINTNEXTLINE(bugprone-sizeof-expression): most formats do not widen.
 constexpr std::size_t kWidening = sizeof(typename Format::Wide) / sizeof(typename Format::Stored);
 
 /// As `reduce_vector`.

@@ -45,7 +45,8 @@ std::optional<Error> Mesh::Link::drain() {
       if (count == 0) break;
       return Error(static_cast<ErrorKind>(header.farewell), text_of(room.first(count)));
     }
-    if ((payload_read += count) == header.length) {
+    payload_read += count;
+    if (payload_read == header.length) {
       header_read = payload_read = 0;
     } else if (count == 0) {
       break;
@@ -77,7 +78,8 @@ bool Mesh::advance(const Send& send) {
   skip(parts, link.written);
   const std::optional<std::size_t> count = link.socket->write(parts);
   if (!count) throw broken({&send.peer, 1});
-  if ((link.written += *count) < sizeof header + send.data.size()) return false;
+  link.written += *count;
+  if (link.written < sizeof header + send.data.size()) return false;
   link.written = 0;
   return true;
 }
@@ -97,7 +99,8 @@ bool Mesh::advance(const Receive& receive) {
   if (link.payload_read < room.size()) {
     const std::optional<std::size_t> count = link.socket->read(room.subspan(link.payload_read));
     if (!count) throw broken({&receive.peer, 1});
-    if ((link.payload_read += *count) < room.size()) return false;
+    link.payload_read += *count;
+    if (link.payload_read < room.size()) return false;
   }
   link.header_read = link.payload_read = 0;
   return true;

@@ -66,9 +66,12 @@ const Route& Lanes::open_for_fences(const std::shared_ptr<Group>& world) {
 const Route* Lanes::route_of(const Group& group) const {
   const std::scoped_lock lock(mutex_);
   for (const State& state : std::span(states_).subspan(kFenceLane + 1)) {
-    for (const std::weak_ptr<Group>& known : state.groups) {
-      if (state.route && known.lock().get() == &group) return &*state.route;
-    }
+    const auto is_it = [&](const std::weak_ptr<Group>& known) {
+      return known.lock().get() == &group;
+    };
+    if (const std::optional<Route>& route = state.route;
+        route && std::ranges::any_of(state.groups, is_it))
+      return &*route;
   }
   return nullptr;
 }

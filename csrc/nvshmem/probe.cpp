@@ -11,7 +11,7 @@ namespace symmem::nvshmem {
 namespace {
 
 struct Probe {
-  int (*team_size)(Team);
+  int (*team_size)(Team) = nullptr;
   bool answered = false;
 };
 

@@ -121,8 +121,10 @@ bool Engine::match(RequestId request, int rank, const Packet& packet) {
                               .nbytes = room,
                               .send = packet.send,
                               .receive = request});
-  } else if ((sender.owed += footprint(packet.length)) >= fabric_->window / 4) {
-    sender.replies.push_back({.kind = Kind::credit, .nbytes = std::exchange(sender.owed, 0)});
+  } else {
+    sender.owed += footprint(packet.length);
+    if (sender.owed >= fabric_->window / 4)
+      sender.replies.push_back({.kind = Kind::credit, .nbytes = std::exchange(sender.owed, 0)});
   }
   if (fits) {
     receive.room = receive.room.first(packet.nbytes);
@@ -248,7 +250,8 @@ bool Engine::write_to(int rank) {
     const std::size_t count = fabric_->write(rank, out.rest());
     if (count == 0) break;
     moved += count;
-    if ((out.written += count) < footprint(out.payload.size())) continue;
+    out.written += count;
+    if (out.written < footprint(out.payload.size())) continue;
     const Kind kind = out.packet.kind;
     if (kind == Kind::eager || (kind == Kind::data && sends_.at(out.packet.send).unsent.empty()))
       finish(out.packet.send);
@@ -442,6 +445,7 @@ void Engine::leave_locked(const Error& why) {
   if (left_) return;
   left_ = why;
   std::vector<std::array<Bytes, 3>> unfinished;
+  unfinished.reserve(pairs_.size());
   for (const Pair& to : pairs_)
     unfinished.push_back(to.out && to.out->written != 0 ? to.out->rest() : std::array<Bytes, 3>());
   fabric_->leave(why.kind() == ErrorKind::peer_timeout ? Presence::gave_up : Presence::left,

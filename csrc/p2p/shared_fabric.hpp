@@ -38,7 +38,7 @@ class SharedFabric final : public Fabric {
   };
 
   struct Pair {
-    Status* status;
+    Status* status = nullptr;
     Ring out;
     Ring in;
   };

@@ -120,7 +120,8 @@ std::size_t SocketFabric::read(int from, std::span<std::byte> room) noexcept {
   }
   const std::size_t count = std::min(room.size(), link.inbox.size() - link.taken);
   std::copy_n(link.inbox.data() + link.taken, count, room.data());
-  if ((link.taken += count) == link.inbox.size()) {
+  link.taken += count;
+  if (link.taken == link.inbox.size()) {
     link.inbox.clear();
     link.taken = 0;
   }

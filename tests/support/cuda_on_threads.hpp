@@ -2,10 +2,10 @@
 // grid's, with the same memory orders. Include it before the kernel's source.
 #pragma once
 
+#include <pthread.h>
 #include <unistd.h>
 
 #include <atomic>
-#include <barrier>
 #include <bit>
 #include <chrono>
 #include <cstdio>
@@ -31,9 +31,14 @@ struct Index {
 struct Block {
   static constexpr std::size_t kSlotBytes = 2048;
 
-  explicit Block(unsigned threads) : barrier(threads) { std::memset(shared, 0xA5, sizeof shared); }
+  explicit Block(unsigned threads) {
+    pthread_barrier_init(&barrier, nullptr, threads);
+    std::memset(shared, 0xA5, sizeof shared);
+  }
+  ~Block() { pthread_barrier_destroy(&barrier); }
 
-  std::barrier<> barrier;
+  // std::barrier has state that all barriers share, which would order one block after another.
+  pthread_barrier_t barrier;
   alignas(16) std::byte shared[4][kSlotBytes];
 };
 
@@ -57,7 +62,7 @@ inline std::memory_order order_of(symmem::device::Order order) {
 
 inline thread_local cuda_on_threads::Index threadIdx, blockIdx, blockDim, gridDim;
 
-inline void __syncthreads() { cuda_on_threads::block->barrier.arrive_and_wait(); }
+inline void __syncthreads() { pthread_barrier_wait(&cuda_on_threads::block->barrier); }
 inline void __nanosleep(unsigned) { ::usleep(100); }
 inline float __uint_as_float(std::uint32_t bits) { return std::bit_cast<float>(bits); }
 inline std::uint32_t __float_as_uint(float value) { return std::bit_cast<std::uint32_t>(value); }

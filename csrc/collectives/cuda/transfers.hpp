@@ -8,13 +8,13 @@
 namespace symmem::collectives::cuda {
 
 struct Transfer {
-  bool sending;
+  bool sending = false;
   Operand local;
   /// The remote side, named by the place of its counterpart on this rank.
   Operand remote;
-  int pe;
-  nvshmem::Stream stream;
-  const char* site;  ///< It lives as long as the process.
+  int pe = 0;
+  nvshmem::Stream stream = nullptr;
+  const char* site = nullptr;  ///< It lives as long as the process.
 };
 
 /// The data has arrived when the stream goes on.

@@ -13,7 +13,7 @@ from ._api.lifecycle import (
     set_backend,
     set_signal_pad_size,
 )
-from ._api.pool import MemPool, use_mem_pool
+from ._api.pool import MemPool
 from ._api.statistics import (
     MemoryStats,
     active_allocations,
@@ -43,8 +43,11 @@ from ._diagnostics import (
     report_peak_memory,
 )
 from ._runtime.accounting import AllocationRecord
+from ._torch import lending as _lending  # noqa: F401  (it registers with multiprocessing)
+from ._torch import operators as _operators  # noqa: F401  (it defines torch.ops.symmem)
 from ._torch import process_group as _process_group  # noqa: F401  (it registers the backend)
 from ._torch.bridge import install
+from ._torch.capture import use_mem_pool
 from .ops import get
 
 __version__ = "0.1.0"

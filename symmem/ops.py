@@ -10,12 +10,14 @@ ordered on the current stream on CUDA.
 """
 
 import torch as _torch
+from torch.compiler import is_dynamo_compiling as _is_compiling
 
+from ._api import collectives as _watched
+from ._api import tracing as _tracing
+from ._api import transfers as _transfers
 from ._api.handle import Handle as _Handle
 from ._base import _C
-from ._base import arguments as _arguments
-from ._base.errors import InvalidArgumentError as _InvalidArgumentError
-from ._base.raw import as_bytes as _as_bytes
+from ._base import compat as _compat
 from ._runtime.context import context as _context
 from ._runtime.groups import GroupLike as _GroupLike
 
@@ -27,16 +29,18 @@ _native = _C.collectives
 
 def all_reduce(tensor: _torch.Tensor, op: str = "sum", group: _GroupLike = None) -> _torch.Tensor:
     """Reduces ``tensor`` over all ranks, in place."""
-    _native.all_reduce(_context.groups.resolve(group), tensor, op, None)
-    if _context.observers:
+    if _is_compiling() or not _native.all_reduce_if_plain(tensor, op, group):
+        _watched.run("all_reduce", (tensor,), (op,), group)
+    elif _context.observers:
         _context.note_use(tensor)
     return tensor
 
 
 def broadcast(tensor: _torch.Tensor, root: int, group: _GroupLike = None) -> _torch.Tensor:
     """Copies the root's ``tensor`` into every rank's."""
-    _native.broadcast(_context.groups.resolve(group), tensor, root, None)
-    if _context.observers:
+    if _is_compiling() or not _native.broadcast_if_plain(tensor, root, group):
+        _watched.run("broadcast", (tensor,), (root,), group)
+    elif _context.observers:
         _context.note_use(tensor)
     return tensor
 
@@ -45,8 +49,9 @@ def all_gather(
     out: _torch.Tensor, tensor: _torch.Tensor, group: _GroupLike = None
 ) -> _torch.Tensor:
     """Fills ``out`` with every rank's ``tensor``, in rank order."""
-    _native.all_gather(_context.groups.resolve(group), out, tensor, None)
-    if _context.observers:
+    if _is_compiling() or not _native.all_gather_if_plain(out, tensor, group):
+        _watched.run("all_gather", (out, tensor), (), group)
+    elif _context.observers:
         _context.note_use(out, tensor)
     return out
 
@@ -55,8 +60,9 @@ def reduce_scatter(
     out: _torch.Tensor, tensor: _torch.Tensor, op: str = "sum", group: _GroupLike = None
 ) -> _torch.Tensor:
     """Reduces ``tensor`` over all ranks, and gives rank r the r-th of its equal pieces."""
-    _native.reduce_scatter(_context.groups.resolve(group), out, tensor, op, None)
-    if _context.observers:
+    if _is_compiling() or not _native.reduce_scatter_if_plain(out, tensor, op, group):
+        _watched.run("reduce_scatter", (out, tensor), (op,), group)
+    elif _context.observers:
         _context.note_use(out, tensor)
     return out
 
@@ -65,8 +71,9 @@ def all_to_all(
     out: _torch.Tensor, tensor: _torch.Tensor, group: _GroupLike = None
 ) -> _torch.Tensor:
     """Sends the r-th of ``tensor``'s equal pieces to rank r; ``out`` gets one from each rank."""
-    _native.all_to_all(_context.groups.resolve(group), out, tensor, None)
-    if _context.observers:
+    if _is_compiling() or not _native.all_to_all_if_plain(out, tensor, group):
+        _watched.run("all_to_all", (out, tensor), (), group)
+    elif _context.observers:
         _context.note_use(out, tensor)
     return out
 
@@ -76,46 +83,14 @@ def put(src: _torch.Tensor, hdl: _Handle, peer: int, offset: int = 0) -> None:
 
     The peer is not told: follow it with a signal or a barrier.
     """
-    peer, start = _target(src, "src", hdl, peer, offset)
-    if hdl.device.type == "cuda":
-        _C.nvshmem.transfer(src, hdl._native, peer, start, True)
-    else:
-        _copy(hdl.get_buffer(peer, [src.nbytes], _torch.uint8, start), _as_bytes(src))
-    if _context.observers:
-        _context.note_use(src, hdl._native.id)
+    _transfers.put(src, hdl, peer, offset)
 
 
 def get(dst: _torch.Tensor, hdl: _Handle, peer: int, offset: int = 0) -> None:
     """Fills ``dst`` from ``peer``'s counterpart, ``offset`` elements after ``hdl.offset``."""
-    peer, start = _target(dst, "dst", hdl, peer, offset)
-    if hdl.device.type == "cuda":
-        _C.nvshmem.transfer(dst, hdl._native, peer, start, False)
-    else:
-        _copy(_as_bytes(dst), hdl.get_buffer(peer, [dst.nbytes], _torch.uint8, start))
-    if _context.observers:
-        _context.note_use(dst, hdl._native.id)
+    _transfers.get(dst, hdl, peer, offset)
 
 
-def _target(
-    tensor: _torch.Tensor, name: str, hdl: _Handle, peer: int, offset: int
-) -> tuple[int, int]:
-    _arguments.tensor(tensor, name)
-    if not isinstance(hdl, _Handle):
-        raise TypeError(f"hdl must be a symmem.Handle, not {type(hdl).__name__}")
-    peer = hdl._native.to_rank(peer, "peer")
-    plain = tensor.layout is _torch.strided and not (tensor.is_meta or tensor.is_quantized)
-    if not plain or not tensor.is_contiguous() or tensor.is_conj() or tensor.is_neg():
-        raise _InvalidArgumentError(f"{name} must be a dense, contiguous tensor")
-    start = hdl.offset + _arguments.extent(offset, "offset") * tensor.itemsize
-    if start + tensor.nbytes > hdl.buffer_size:
-        raise _InvalidArgumentError(
-            f"{name} and offset reach bytes {start} to {start + tensor.nbytes}, "
-            f"but the buffer has {hdl.buffer_size}"
-        )
-    return peer, start
-
-
-def _copy(to: _torch.Tensor, source: _torch.Tensor) -> None:
-    # torch cannot see that two storages share memory, as they do when the peer is this rank.
-    overlapping = abs(to.data_ptr() - source.data_ptr()) < to.nbytes
-    to.copy_(source.clone() if overlapping else source)
+# After a graph break, Dynamo would otherwise trace them anew as functions of their own.
+_compat.hide_from_compiler(all_gather, all_reduce, all_to_all, broadcast, reduce_scatter)
+_compat.keep_out_of_graphs(_tracing.ORDERS_ACCESSES, put, get)

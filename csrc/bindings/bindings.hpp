@@ -12,7 +12,9 @@ void bind_thread_state(py::module_& module);
 void bind_groups(py::module_& module);
 void bind_heaps(py::module_& module);
 void bind_host(py::module_& module);
+void bind_loans(py::module_& module);
 void bind_tensors(py::module_& module);
+void bind_eager(py::module_& module);
 void bind_empty(py::module_& module);
 void bind_handles(py::module_& module);
 

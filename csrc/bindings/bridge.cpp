@@ -104,7 +104,7 @@ std::uintptr_t allocate_for_torch(DeviceHeap& heap, std::size_t nbytes, std::siz
   // torch tells its allocator neither the shape nor the dtype.
   const std::array shape{static_cast<std::int64_t>(nbytes)};
   AllocationRequest request = make_request(heap, nbytes, "uint8", shape);
-  request.pad_size = pad_size;
+  if (pad_size != capi::Table::kOwnPadSize) request.pad_size = pad_size;
   auto labels = std::make_shared<Labels>(request.origin.labels ? *request.origin.labels : Labels{});
   request.origin.labels = labels;
   Lease lease = heap.allocate_for_python(std::move(request), world);
@@ -116,11 +116,14 @@ std::uintptr_t allocate_for_torch(DeviceHeap& heap, std::size_t nbytes, std::siz
   return reinterpret_cast<std::uintptr_t>(data);
 }
 
-void release(void* data) noexcept {
+bool release_if_ours(void* data) noexcept {
   std::unique_lock lock(fork_mutex());
   const auto released = torch_allocations->extract(data);
   lock.unlock();  // The lease ends after this, and takes the heap's mutex.
+  return !released.empty();
 }
+
+void release(void* data) noexcept { release_if_ours(data); }
 
 std::int64_t size_at(const void* address) noexcept {
   const Lease lease = DeviceHeap::find(address);
@@ -190,8 +193,16 @@ Failure multicast(const capi::Membership* membership, void** address) {
   return attempt([&] { *address = handle_of(membership).handle.multicast(); });
 }
 
-constexpr capi::Table kTable{
-    capi::Table::kVersion, allocate, release, size_at, rendezvous, drop, check, signal, multicast};
+constexpr capi::Table kTable{capi::Table::kVersion,
+                             allocate,
+                             release,
+                             release_if_ours,
+                             size_at,
+                             rendezvous,
+                             drop,
+                             check,
+                             signal,
+                             multicast};
 
 }  // namespace
 

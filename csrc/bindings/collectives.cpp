@@ -1,10 +1,11 @@
 // The engine's collectives on a Group, for symmem.ops and for the kernels of install().
 //
-// With a timeout, a function takes any CPU tensor. With None it serves symmem.ops: an operand must
-// be symmetric and all contiguous, the heap's timeout applies, and they may be on a GPU.
+// Each takes the rules that apply to its operands: None for those of symmem.ops, TRACED for the
+// same but that no operand need be symmetric, and a timeout in seconds for any CPU tensor.
 #include <pybind11/stl.h>
 
 #include "bindings/caller.hpp"
+#include "bindings/eager.hpp"
 #include "bindings/gpu.hpp"
 #include "bindings/operands.hpp"
 #include "engine/arguments.hpp"
@@ -13,6 +14,7 @@ namespace symmem::bindings {
 namespace {
 
 using Timeout = std::optional<double>;
+constexpr double kTraced = -1;
 
 /// Each is null if the collective has no such argument. Without `out`, it works in place.
 struct Arguments {
@@ -23,14 +25,15 @@ struct Arguments {
 };
 
 /// Applies the rules of symmem.ops to the operands, and says whether they are on a GPU.
-bool read_ops_operands(const Arguments& given, engine::Tensor& out, engine::Tensor& tensor) {
+bool read_ops_operands(const Arguments& given, bool traced, engine::Tensor& out,
+                       engine::Tensor& tensor) {
   PlainTensor to = given.out ? read_plain_tensor(given.out, "out") : PlainTensor{};
   PlainTensor from = read_plain_tensor(given.tensor, "tensor");
   out = std::move(to.tensor);
   tensor = std::move(from.tensor);
   const bool out_symmetric = out.operand().lease != nullptr;
   const bool symmetric = tensor.operand().lease != nullptr;
-  if (!symmetric && !out_symmetric && tensor.nbytes() != 0) {
+  if (!traced && !symmetric && !out_symmetric && tensor.nbytes() != 0) {
     throw Error(ErrorKind::invalid_argument,
                 given.out ? "neither out nor tensor is" : "tensor is not",
                 " in this rank's symmetric memory; allocate with symmem.empty()");
@@ -59,7 +62,10 @@ void run_on_gpu(engine::Operation& operation, const GroupOwner& owner, const Arg
                 Seconds timeout) {
   const std::shared_ptr<const Gpu> gpu = DeviceHeap::running_gpu();
   PythonCaller caller(timeout);
-  if (!gpu) {  // So no operand is symmetric, and unless they are empty that is an error.
+  if (!gpu) {
+    if (!operation.problem && operation.outputs.front().nbytes() != 0)
+      operation.problem.emplace(ErrorKind::usage,
+                                "symmem is not running on CUDA; call symmem.init(\"cuda\")");
     const engine::CheckedArguments arguments(operation, *owner.group, caller);
     Collective(*owner.group, arguments.signature(), caller).round();
     return;
@@ -76,6 +82,8 @@ void run_on_gpu(engine::Operation& operation, const GroupOwner& owner, const Arg
 
 void run_collective(engine::Operation::Kind kind, const GroupOwner& owner, const Arguments& given,
                     Timeout timeout) {
+  const bool traced = timeout == kTraced;
+  const bool of_ops = traced || !timeout;
   engine::Tensor out;
   engine::Tensor tensor;
   engine::Operation operation{.kind = kind};
@@ -83,25 +91,50 @@ void run_collective(engine::Operation::Kind kind, const GroupOwner& owner, const
   if (given.out) operation.inputs = {&tensor, 1};
   bool on_gpu = false;
   operation.problem = problem_in([&] {
-    if (!timeout) {
-      on_gpu = read_ops_operands(given, out, tensor);
+    if (of_ops) {
+      on_gpu = read_ops_operands(given, traced, out, tensor);
     } else if (given.tensor) {
       if (given.out) out = read_cpu_tensor(given.out, "out");
       tensor = read_cpu_tensor(given.tensor, "tensor");
     }
-    if (given.op) operation.reduction = read_reduction(given.op, /*bitwise=*/timeout.has_value());
+    if (given.op) operation.reduction = read_reduction(given.op, /*bitwise=*/!of_ops);
     if (given.root) operation.root = to_integer(given.root, "root");
   });
+
+  // Before the call, since one that fails may have written too.
+  const bool only_read =
+      kind == engine::Operation::Kind::broadcast && operation.root == owner.group->rank();
+  if (of_ops && !operation.problem && !only_read)
+    bump_version(given.out ? given.out : given.tensor);
 
   const auto ops_timeout = [&] {
     const Lease& lease = tensor.lease() ? tensor.lease() : out.lease();
     return lease ? timeout_of(lease.heap()) : default_timeout();
   };
-  if (on_gpu || (operation.problem && !timeout && seem_on_gpu(given, out, tensor)))
+  if (on_gpu || (operation.problem && of_ops && seem_on_gpu(given, out, tensor)))
     return run_on_gpu(operation, owner, given, ops_timeout());
-  PythonCaller caller(timeout ? Seconds(*timeout) : ops_timeout());
+  PythonCaller caller(of_ops ? ops_timeout() : Seconds(timeout.value_or(0)));
   engine::OneHost transport;
   engine::run({&operation, 1}, *owner.group, transport, caller);
+}
+
+/// `given` is the operands, any op or root, and a `group` argument. False, having done nothing,
+/// unless the call is plain.
+template <engine::Operation::Kind kKind>
+bool run_if_plain(Objects given) {
+  using enum engine::Operation::Kind;
+  constexpr std::size_t kOperands = kKind == all_reduce || kKind == broadcast ? 1 : 2;
+  constexpr bool kReduces = kKind == all_reduce || kKind == reduce_scatter;
+  constexpr std::size_t kOptions = kReduces || kKind == broadcast ? 1 : 0;
+  if (given.size() != kOperands + kOptions + 1 || !is_plain(given.first(kOperands))) return false;
+  const py::object group = resolve_group(given.back());
+  run_collective(kKind, group.cast<const GroupOwner&>(),
+                 {.out = kOperands == 2 ? given[0] : nullptr,
+                  .tensor = given[kOperands - 1],
+                  .op = kReduces ? given[kOperands] : nullptr,
+                  .root = kKind == broadcast ? given[kOperands] : nullptr},
+                 std::nullopt);
+  return true;
 }
 
 }  // namespace
@@ -109,7 +142,14 @@ void run_collective(engine::Operation::Kind kind, const GroupOwner& owner, const
 void bind_collectives(py::module_& module) {
   using enum engine::Operation::Kind;
   using py::handle;
-  module.def_submodule("collectives")
+  py::module_ submodule = module.def_submodule("collectives");
+  submodule.attr("TRACED") = kTraced;
+  define_fast<run_if_plain<all_reduce>>(submodule, "all_reduce_if_plain");
+  define_fast<run_if_plain<broadcast>>(submodule, "broadcast_if_plain");
+  define_fast<run_if_plain<all_gather>>(submodule, "all_gather_if_plain");
+  define_fast<run_if_plain<reduce_scatter>>(submodule, "reduce_scatter_if_plain");
+  define_fast<run_if_plain<all_to_all>>(submodule, "all_to_all_if_plain");
+  submodule
       .def("barrier", [](const GroupOwner& group,
                          double timeout) { run_collective(barrier, group, {}, timeout); })
       .def("all_reduce",

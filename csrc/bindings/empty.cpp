@@ -2,6 +2,7 @@
 //
 // It serves only the common case: a valid request to the open, local CPU heap. Everything else,
 // including every mistake, goes to the Python function that it wraps.
+#include "bindings/eager.hpp"
 #include "bindings/errors.hpp"
 #include "bindings/heaps.hpp"
 #include "bindings/tensors.hpp"
@@ -83,7 +84,7 @@ py::object try_empty(PyObject* const* arguments, std::size_t positional, PyObjec
   }
   const Dtype* dtype =
       torch_dtype.is_none() ? find_dtype(call(fast_path.default_dtype)) : find_dtype(torch_dtype);
-  if (!dtype || !dtype->exact || !means_cpu(device)) return {};
+  if (!dtype || !dtype->exact || !means_cpu(device) || !is_plain({})) return {};
   const std::span<const std::int64_t> sizes(shape.sizes.data(), shape.count);
   const std::optional<std::size_t> nbytes = bytes_in(sizes, dtype->itemsize);
   DeviceHeap* heap = fast_path.heap;

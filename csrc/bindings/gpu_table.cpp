@@ -25,12 +25,23 @@ void launch_on_gpu(py::handle group, const capi::Call& call, int device, std::ui
   engine::gpu::Setting setting = gpu->setting(group.cast<const GroupOwner&>(), caller);
   setting.early_checks = false;
   auto completion = made ? std::make_unique<capi::Completion>(gpu->session) : nullptr;
+  nvshmem::Stream callers = setting.stream;
   if (completion && side_stream != 0) {
     completion->record(setting.stream);
     setting.stream = to_stream(side_stream);
     completion->hold_up(setting.stream);
   }
-  for (const engine::Operation& operation : batch.operations) engine::gpu::run(operation, setting);
+  try {
+    for (const engine::Operation& operation : batch.operations)
+      engine::gpu::run(operation, setting);
+  } catch (const Error&) {
+    // There will be no Work to keep the tensors of the operations that were queued.
+    if (completion && batch.operations.size() > 1) {
+      completion->record(setting.stream);
+      completion->hold_up(callers);
+    }
+    throw;
+  }
   if (!completion) return;
   completion->record(setting.stream);
   *made = completion.release();

@@ -3,6 +3,7 @@
 #include <pybind11/stl.h>
 
 #include "bindings/caller.hpp"
+#include "bindings/eager.hpp"
 #include "bindings/errors.hpp"
 #include "bindings/gpu.hpp"
 #include "bindings/groups.hpp"
@@ -124,6 +125,29 @@ void signal(const Handle& handle, py::handle channel, py::handle timeout_ms, con
                                 site_or_unknown(), caller));
 }
 
+void barrier(const Handle& handle, py::handle channel, py::handle timeout_ms) {
+  signal(handle, channel, timeout_ms, [](auto&& pad) { pad.barrier(); });
+}
+
+void put_signal(const Handle& handle, py::handle rank, py::handle channel, py::handle timeout_ms) {
+  const std::size_t peer = handle.to_rank(rank, "dst_rank");
+  signal(handle, channel, timeout_ms, [peer](auto&& pad) { pad.put(peer); });
+}
+
+void wait_signal(const Handle& handle, py::handle rank, py::handle channel, py::handle timeout_ms) {
+  const std::size_t peer = handle.to_rank(rank, "src_rank");
+  signal(handle, channel, timeout_ms, [peer](auto&& pad) { pad.wait(peer); });
+}
+
+/// `given` is a Handle and the call's arguments. False, having done nothing, unless the call is
+/// plain.
+template <auto kCall, std::size_t... kArguments>
+bool signal_if_plain(Objects given) {
+  if (given.size() != 1 + sizeof...(kArguments) || !is_plain({})) return false;
+  kCall(py::handle(given[0]).cast<const Handle&>(), given[kArguments]...);
+  return true;
+}
+
 }  // namespace
 
 void bind_handles(py::module_& module) {
@@ -146,21 +170,13 @@ void bind_handles(py::module_& module) {
                              [](const Handle& of) { return number_of(of.multicast()); })
       .def("to_rank", &Handle::to_rank)
       .def("view", view)
-      .def("barrier",
-           [](const Handle& handle, py::handle channel, py::handle timeout_ms) {
-             signal(handle, channel, timeout_ms, [](auto&& pad) { pad.barrier(); });
-           })
-      .def("put_signal",
-           [](const Handle& handle, py::handle rank, py::handle channel, py::handle timeout_ms) {
-             const std::size_t peer = handle.to_rank(rank, "dst_rank");
-             signal(handle, channel, timeout_ms, [peer](auto&& pad) { pad.put(peer); });
-           })
-      .def("wait_signal",
-           [](const Handle& handle, py::handle rank, py::handle channel, py::handle timeout_ms) {
-             const std::size_t peer = handle.to_rank(rank, "src_rank");
-             signal(handle, channel, timeout_ms, [peer](auto&& pad) { pad.wait(peer); });
-           });
+      .def("barrier", barrier)
+      .def("put_signal", put_signal)
+      .def("wait_signal", wait_signal);
 
+  define_fast<signal_if_plain<barrier, 1, 2>>(module, "barrier_if_plain");
+  define_fast<signal_if_plain<put_signal, 1, 2, 3>>(module, "put_signal_if_plain");
+  define_fast<signal_if_plain<wait_signal, 1, 2, 3>>(module, "wait_signal_if_plain");
   module.def("rendezvous", make_handle);
 }
 

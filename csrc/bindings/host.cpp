@@ -28,6 +28,7 @@ void bind_host(py::module_& module) {
                                                   endpoint.lifeline()};
                              })
       .def("attach", &Endpoint::attach)
+      .def("notice_deaths", &Endpoint::notice_deaths)
       .def("open_heap",
            [](const std::shared_ptr<Endpoint>& endpoint, DeviceHeap& heap,
               const HeapOptions& options, std::size_t machine_bytes) {

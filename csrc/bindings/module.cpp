@@ -8,7 +8,9 @@ PYBIND11_MODULE(_C, module) {
   bind_heaps(module);
   bind_thread_state(module);
   bind_host(module);
+  bind_loans(module);
   bind_tensors(module);
+  bind_eager(module);
   bind_empty(module);
   bind_handles(module);
   bind_nvshmem(module);

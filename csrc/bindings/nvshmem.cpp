@@ -138,8 +138,11 @@ void bind_nvshmem(py::module_& parent) {
       .def(py::init([](const NvshmemCalls& calls, int ordinal, const std::string& image,
                        const nvshmem::Growth& growth, const nvshmem::TeamRules& teams) {
         return blocking([&] {
-          return std::make_shared<Session>(calls, std::make_shared<nvshmem::Device>(ordinal, image),
-                                           growth, teams);
+          return std::make_shared<Session>(
+              calls,
+              std::make_shared<nvshmem::Device>(ordinal, image,
+                                                static_cast<int>(growth.ranks_on_card)),
+              growth, teams);
         });
       }))
       .def_property_readonly(
@@ -147,7 +150,8 @@ void bind_nvshmem(py::module_& parent) {
           [](const Session& of) { return std::ranges::count(of.workspaces(), nullptr) == 0; })
       .def_property_readonly("has_captured_collectives", &Session::has_captured_collectives)
       .def("check_room", &Session::check_room)
-      .def("check_usable", &Session::check_usable)
+      .def("check_faults", [](Session& of) { of.check_faults(); })
+      .def("check_usable", [](Session& of) { of.check_usable(); })
       .def("join", join)
       .def("start", start)
       .def("open_heap", open_heap)

@@ -39,6 +39,8 @@ LibraryPaths& library_paths() {
 
 constexpr std::size_t kFramesInAStack = 32;
 
+thread_local const char* given_site = nullptr;
+
 /// torch.fx and Inductor write the code that they run. The user's line is the call into it.
 bool is_generated(py::handle frame, std::string_view file) {
   const py::object name = py::dict(frame.attr("f_globals")).attr("get")("__name__");
@@ -75,6 +77,7 @@ const char* site_of(PyFrameObject* frame) {
 /// Passes the user's sites to `visit`, innermost first, for as long as it returns true.
 template <class Visit>
 void visit_sites(const Visit& visit) {
+  if (given_site && !visit(given_site)) return;
   auto frame = py::reinterpret_borrow<py::object>(reinterpret_cast<PyObject*>(PyEval_GetFrame()));
   while (frame) {
     auto* current = reinterpret_cast<PyFrameObject*>(frame.ptr());
@@ -104,6 +107,8 @@ std::string find_stack() {
   });
   return stack;
 }
+
+void give_site(const char* site) noexcept { given_site = site; }
 
 const char* intern(std::string text) {
   static auto* const texts = new std::unordered_set<std::string>;

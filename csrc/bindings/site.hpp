@@ -18,6 +18,10 @@ inline const char* site_or_unknown() {
 /// The same for each of the innermost such frames, one a line, innermost first. Needs the GIL.
 std::string find_stack();
 
+/// Until it is called again with null, `site` counts as this thread's innermost frame. It is for
+/// compiled code, which has no frame for the user's line.
+void give_site(const char* site) noexcept;
+
 /// An equal text that lives as long as the process. Needs the GIL.
 const char* intern(std::string text);
 

@@ -101,6 +101,10 @@ bool is_tensor(py::handle object) noexcept {
   return PyObject_TypeCheck(object.ptr(), reinterpret_cast<PyTypeObject*>(tensor_type.ptr())) != 0;
 }
 
+bool is_exactly_tensor(py::handle object) noexcept {
+  return py::type::handle_of(object).is(tensor_type);
+}
+
 std::optional<std::size_t> bytes_in(std::span<const std::int64_t> shape,
                                     std::size_t itemsize) noexcept {
   if (shape.size() > kMaxDimensions) return std::nullopt;

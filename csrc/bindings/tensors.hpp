@@ -25,6 +25,7 @@ const Dtype* find_dtype(std::string_view name) noexcept;
 const dlpack::ExchangeApi& torch_api();
 
 bool is_tensor(py::handle object) noexcept;
+bool is_exactly_tensor(py::handle object) noexcept;
 
 /// The bytes of a contiguous tensor, or nothing if a size is negative or the total too large.
 std::optional<std::size_t> bytes_in(std::span<const std::int64_t> shape,

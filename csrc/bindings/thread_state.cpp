@@ -79,6 +79,9 @@ void bind_thread_state(py::module_& module) {
     return site ? py::object(to_str(site)) : py::none();
   });
 
+  module.def("give_site",
+             [](std::string site) { give_site(site.empty() ? nullptr : intern(std::move(site))); });
+
   module.def("signal_pad_size", [] { return signal_pad_size; });
   module.def("set_signal_pad_size", [](std::size_t size) { signal_pad_size = size; });
 

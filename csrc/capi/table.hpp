@@ -32,13 +32,16 @@ enum class Signal : std::uint8_t { barrier, put, wait };
 /// never wait for a peer.
 struct Table {
   /// Changes whenever this file does.
-  static constexpr std::uint32_t kVersion = 2;
+  static constexpr std::uint32_t kVersion = 3;
+  /// As a `pad_size`: that of symmem's own allocations.
+  static constexpr std::size_t kOwnPadSize = SIZE_MAX;
   std::uint32_t version;
 
   /// `group`, which may be null, is the one that a rendezvous without a name means.
   Failure (*allocate)(const char* device_type, int device_index, std::size_t nbytes,
                       std::size_t pad_size, const char* group, void** data);
   void (*release)(void* data) noexcept;
+  bool (*release_if_ours)(void* data) noexcept;
 
   /// The size of the active allocation that includes `address`, or -1.
   std::int64_t (*size_at)(const void* address) noexcept;

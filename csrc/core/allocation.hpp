@@ -50,7 +50,8 @@ struct Rendezvous {
 
 /// What reports say of a Pin.
 struct PinRecord {
-  enum class Holder : std::uint8_t { work, graph };
+  /// A `message` is on its way to another process, which must still be able to become a sharer.
+  enum class Holder : std::uint8_t { work, graph, message };
   Holder holder;
   const char* site;  ///< It lives as long as the process.
 
@@ -72,6 +73,7 @@ struct Allocation {
   std::uint64_t serial = 0;  ///< In a collective heap, the number that all ranks know it by.
   bool was_cached = false;   ///< Set once it is cached, which shows that all ranks released it.
   bool was_shared = false;   ///< Set once peers may have its remote key.
+  bool was_lent = false;     ///< Set once it has been sent to a process outside any group.
   std::vector<std::unique_ptr<Rendezvous>> rendezvous{};
   std::vector<PinRecord> pins{};
 

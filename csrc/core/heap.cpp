@@ -26,7 +26,9 @@ Lease::~Lease() {
 Pin::Pin(const Lease& lease, PinRecord record)
     : heap_(&lease.heap()), id_(lease->id), record_(record) {
   const Heap::Lock lock(heap_->mutex_);
-  heap_->registry_.find(id_)->pins.push_back(record);
+  Allocation& allocation = *heap_->registry_.find(id_);
+  allocation.pins.push_back(record);
+  allocation.was_lent |= record.holder == PinRecord::Holder::message;
 }
 
 Pin::~Pin() {
@@ -36,7 +38,7 @@ Pin::~Pin() {
   if (!allocation) return;
   allocation->pins.erase(std::ranges::find(allocation->pins, record_));
   if (allocation->state != State::pending) return;
-  heap_->backend_->release(allocation->block, heap_->keeps(*allocation));
+  heap_->release(*allocation);
   if (!heap_->options_.collective && heap_->reclaim_if_unreachable(*allocation)) {
     std::erase(heap_->pending_, allocation);
   }
@@ -223,9 +225,15 @@ void Heap::end_lease(Allocation& allocation) noexcept {
   if (allocation.was_shared) poll_liveness();
   // Release our own block before dropping our holds on the peers' blocks. A peer that sees our hold
   // gone then knows that it can be the last holder of ours, and return its pages.
-  backend_->release(allocation.block, keeps(allocation));
+  release(allocation);
   for (const auto& rendezvous : allocation.rendezvous) rendezvous->mapping->let_go();
   if (options_.collective || !reclaim_if_unreachable(allocation)) pending_.push_back(&allocation);
+}
+
+/// Once the back end hears of it, no process can become a sharer.
+void Heap::release(Allocation& pending) noexcept {
+  if (std::ranges::count(pending.pins, PinRecord::Holder::message, &PinRecord::holder) != 0) return;
+  backend_->release(pending.block, keeps(pending));
 }
 
 bool Heap::keeps(const Allocation& allocation) const noexcept {
@@ -300,7 +308,7 @@ void Heap::run_pending_pool_actions() noexcept {
       for (Allocation* pending : pending_) {
         if (pending->pool != pool) continue;
         pending->pool = 0;
-        backend_->release(pending->block, keeps(*pending));
+        release(*pending);
       }
     }
     entry = action == Cache::PendingAction::drop ? caches_.erase(entry) : std::next(entry);

@@ -51,6 +51,7 @@ struct Snapshot {
   Origin origin;
   std::vector<int> holders;  ///< If pending, the ranks of the world known to hold it.
   std::vector<PinRecord> pins;
+  bool was_lent;
 };
 
 /// One device's symmetric memory on this rank. It must outlive its leases and pools, and may be
@@ -150,6 +151,7 @@ class Heap {
   std::optional<Block> reuse(PoolId pool, std::size_t size) noexcept;
   Allocation& adopt(AllocationRequest&& request, const Block& block);
   Lease lease_if_active(Allocation* allocation);
+  void release(Allocation& pending) noexcept;
   bool keeps(const Allocation& allocation) const noexcept;
   std::optional<Block> reclaim(Allocation& allocation) noexcept;
   bool reclaim_if_unreachable(Allocation& allocation) noexcept;

@@ -7,7 +7,7 @@
 
 namespace symmem::device {
 
-/// For all the waits of one thread. The clock starts when one turns out to be slow.
+/// For one thread's waits at one barrier or signal. The clock starts when one turns out to be slow.
 class Deadline {
  public:
   Deadline(const nvshmem::StatusPage& status_page, std::uint64_t timeout_ns)

@@ -55,7 +55,7 @@ void Device::Destroy::operator()(std::byte* memory) const noexcept {
   driver().free(address_of(memory));
 }
 
-Device::Device(int ordinal, const std::string& image) {
+Device::Device(int ordinal, const std::string& image, int ranks_on_card) {
   int device = 0;
   Context context = nullptr;
   check(cuda_.device(&device, ordinal), "looking for the device");
@@ -80,8 +80,9 @@ Device::Device(int ordinal, const std::string& image) {
     threads = std::min(threads, most);
   }
   // A collective's blocks wait for each other, so all must fit on the device at once, beside the
-  // program's own kernels.
-  const int blocks = std::clamp(describe_device(ordinal).multiprocessors / 3, 1, 64);
+  // program's own kernels, and those of other ranks under MPS.
+  const int blocks =
+      std::clamp(describe_device(ordinal).multiprocessors / std::max(3, ranks_on_card), 1, 64);
   largest_ = {static_cast<unsigned>(blocks), static_cast<unsigned>(threads)};
 
   void* page = nullptr;

@@ -57,7 +57,7 @@ class Device {
   };
 
   /// `image` has the compiled kernels.
-  Device(int ordinal, const std::string& image);
+  Device(int ordinal, const std::string& image, int ranks_on_card);
 
   /// Throws if an earlier fault, such as an illegal access, has made the context unusable.
   void check_health() const;

@@ -11,8 +11,7 @@ namespace symmem::nvshmem {
 constexpr std::uint32_t kMostMappedRanks = 72;
 constexpr std::uint32_t kLanes = 64;
 
-/// A rank's call, for its peers to compare. Only the host reads it, in call_info.hpp. All zeros is
-/// a refusal: the rank raised instead of making its call.
+/// A rank's call, for its peers to compare. Only the host reads it, in call_info.hpp.
 struct CallInfo {
   std::uint64_t words[6];
 };

@@ -16,7 +16,19 @@ bool has_ended(const std::weak_ptr<Group>& known) {
   return !group || group->closed();
 }
 
+bool out_of_step(const LaneReport& report) {
+  const auto gap_of = [](const CallInfo& call) { return std::bit_cast<PackedSignature>(call).gap; };
+  return std::ranges::any_of(
+      std::span(std::data(report.accounts), report.account_count),
+      [&](const auto& account) { return gap_of(account.call) != gap_of(report.call); });
+}
+
 Error calls_differ(const LaneReport& report) {
+  if (out_of_step(report)) {
+    return Error(ErrorKind::asymmetry, text_of_call(report.call), " at ", report.site,
+                 " wrote nothing: since their calls on CUDA differed, the ranks have made "
+                 "different numbers of them");
+  }
   std::map<std::string, std::vector<int>> ranks_by_call;
   for (const LaneReport::Account& account :
        std::span(std::data(report.accounts), report.account_count))
@@ -136,16 +148,25 @@ const Route& Lanes::connect(Collective& collective, const std::shared_ptr<Group>
     }
   }
   throw Error(ErrorKind::backend_unavailable,
-              "a member of this group has already run CUDA collectives with ", kLanes - 1,
-              " sets of ranks, which is the most until symmem.finalize()");
+              "a member of this group has run CUDA collectives in too many groups: its ",
+              kLanes - 1, " lanes last until symmem.finalize()");
 }
 
-std::uint32_t Lanes::epoch(const Route& route) const {
+Lanes::Ticket Lanes::count_call(const Route& route) {
   const std::scoped_lock lock(mutex_);
-  return states_.at(route.own_lane()).epoch;
+  State& state = states_.at(route.own_lane());
+  return {state.epoch, ++state.calls};
 }
 
-void Lanes::check_faults(const std::function<Error(const std::string&)>& as_timeout) {
+std::uint16_t Lanes::take_gap(const Route& route, Ticket ticket) {
+  const std::scoped_lock lock(mutex_);
+  State& state = states_.at(route.own_lane());
+  if (ticket.epoch != state.epoch || state.differed_at == 0) return 0;
+  return static_cast<std::uint16_t>(ticket.number - std::exchange(state.differed_at, 0));
+}
+
+void Lanes::check_faults(const std::function<Error(const std::string&)>& as_timeout,
+                         const Route* only) {
   for (std::size_t lane = 0; LaneReport& published : status_page_.lanes) {
     State& state = states_.at(lane++);
     // Acquire pairs with the kernel's release of the report; the release below hands the space
@@ -155,7 +176,10 @@ void Lanes::check_faults(const std::function<Error(const std::string&)>& as_time
     std::unique_lock lock(mutex_);
     // A spoiled lane's report stays full, which silences the kernels that are still queued on it.
     if (state.spoiled || fullness.load(std::memory_order_acquire) != StatusPage::kFull) continue;
-    if (published.fault == LaneReport::Fault::calls_differ) {
+    const bool differ = published.fault == LaneReport::Fault::calls_differ;
+    if (differ && only && &state != &states_.at(only->own_lane())) continue;
+    if (differ && !out_of_step(published)) {
+      state.differed_at = published.number;
       const Error differing = calls_differ(published);
       ++state.epoch;
       fullness.store(StatusPage::kEmpty, std::memory_order_release);
@@ -164,7 +188,7 @@ void Lanes::check_faults(const std::function<Error(const std::string&)>& as_time
     state.spoiled = true;
     const std::vector<std::weak_ptr<Group>> groups = state.groups;
     lock.unlock();
-    const Error fault = published.fault == LaneReport::Fault::calls_differ_too_late
+    const Error fault = differ || published.fault == LaneReport::Fault::calls_differ_too_late
                             ? calls_differ(published)
                             : as_timeout(timed_out(published));
     for (const std::weak_ptr<Group>& known : groups) {

@@ -35,17 +35,32 @@ class Lanes {
   /// Takes one round. `maps_all` says whether this rank has addresses for every member.
   const Route& connect(Collective& collective, const std::shared_ptr<Group>& group, bool maps_all);
 
-  /// For Job::epoch.
-  [[nodiscard]] std::uint32_t epoch(const Route& route) const;
+  /// A call's place among this rank's on its lane.
+  struct Ticket {
+    std::uint32_t epoch;  ///< For Job::epoch.
+    std::uint32_t number;
+  };
+
+  /// Every call takes one, even if it then raises.
+  Ticket count_call(const Route& route);
+
+  /// For the first job after an error for calls that differed: how many calls later it is. For any
+  /// other job, 0. Ranks hear of the error at calls of their own. If their gaps differ, going on
+  /// would pair one rank's step with another's next, so that poisons the group.
+  std::uint16_t take_gap(const Route& route, Ticket ticket);
 
   /// Throws what a kernel has reported since the last call, if anything. `as_timeout` words one.
-  void check_faults(const std::function<Error(const std::string&)>& as_timeout);
+  /// A collective passes its route, and then hears only of its own lane's calls that differed:
+  /// raising for another's would make its own differ.
+  void check_faults(const std::function<Error(const std::string&)>& as_timeout, const Route* only);
 
  private:
   struct State {
     bool taken = false;
     bool spoiled = false;
     std::uint32_t epoch = 1;
+    std::uint32_t calls = 0;
+    std::uint32_t differed_at = 0;  // The number of that call, until the gap is taken.
     std::optional<Route> route;
     std::vector<std::weak_ptr<Group>> groups;
   };

@@ -178,8 +178,8 @@ Error Session::late(const std::string& what) const {
                ". The work queued after it ran without waiting, so discard its results.");
 }
 
-void Session::check_faults() {
-  lanes_.check_faults([this](const std::string& what) { return late(what); });
+void Session::check_faults(const Route* only) {
+  lanes_.check_faults([this](const std::string& what) { return late(what); }, only);
   check_signal_faults();
 }
 
@@ -214,9 +214,9 @@ void Session::check_neighbours() {
               " exited or was killed, and NVSHMEM cannot go on without it");
 }
 
-void Session::check_usable() {
+void Session::check_usable(const Route* only) {
   check_neighbours();
-  check_faults();
+  check_faults(only);
   device_->check_health();
   std::unique_lock lock(mutex_);
   const std::shared_ptr<Group> world = world_;

@@ -82,11 +82,11 @@ class Session {
   /// By rank of the world. Null for a peer that only the network reaches.
   [[nodiscard]] const std::vector<Workspace*>& workspaces() const noexcept { return workspaces_; }
 
-  /// Throws what a kernel has reported since the last call, if anything.
-  void check_faults();
+  /// Throws what a kernel has reported since the last call, if anything. `only` is as for Lanes.
+  void check_faults(const Route* only = nullptr);
 
   /// Throws if entering NVSHMEM could hang or end the process.
-  void check_usable();
+  void check_usable(const Route* only = nullptr);
 
   /// A number by which a kernel's fault can name the group to poison.
   std::uint64_t name_for_faults(const std::shared_ptr<Group>& group);

@@ -35,6 +35,7 @@ struct LaneReport {
   Fault fault;
   std::uint32_t rank;
   std::uint32_t late_rank;
+  std::uint32_t number;  ///< As in the kernel's Origin.
   const char* site;
   std::uint64_t timeout_ns;
   CallInfo call;

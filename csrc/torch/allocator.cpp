@@ -2,38 +2,22 @@
 //
 // torch's C++ interface changes with each release, so this file is compiled on the user's machine,
 // by symmem/_torch/build.py. It only adapts: what happens is decided behind the Table.
-#include <pybind11/pybind11.h>
-
 #include <algorithm>
 #include <map>
 #include <torch/csrc/distributed/c10d/symm_mem/SymmetricMemory.hpp>
 #include <tuple>
 
-#include "capi/table.hpp"
+#include "torch/allocator/capture.hpp"
 
 namespace symmem::bridge {
 namespace {
 
-namespace py =
-    pybind11;  // torch's own copy, so that torch knows the exception that `check` throws.
 namespace torch_api = c10d::symmetric_memory;
-using capi::Failure;
 using capi::Membership;
 using capi::Signal;
 using capi::Table;
 
 constexpr const char* kName = "SYMMEM";
-
-const Table* table = nullptr;
-
-/// Raises a failure through torch as the Python exception that it is.
-void check(Failure failure) {
-  if (!failure) return;
-  const py::gil_scoped_acquire gil;
-  const auto exception = py::reinterpret_steal<py::object>(static_cast<PyObject*>(failure));
-  PyErr_SetObject(py::type::handle_of(exception).ptr(), exception.ptr());
-  throw py::error_already_set();
-}
 
 const char* name_or_null(const std::optional<std::string>& group) {
   return group && !group->empty() ? group->c_str() : nullptr;
@@ -190,13 +174,28 @@ void register_as(c10::DeviceType device_type, const char* name) {
 
 extern "C" {
 
-/// Registers an allocator for a device type, which `set_backend("SYMMEM")` then chooses. False if
-/// the table is of another version.
-C10_EXPORT bool symmem_bridge_register(const Table* given, const char* device_type) {
-  if (given->version != Table::kVersion) return false;
+/// Comes before any other call. False if the table is of another version.
+C10_EXPORT bool symmem_bridge_attach(const Table* given) {
   table = given;
+  return given->version == Table::kVersion;
+}
+
+/// Registers an allocator for a device type, which `set_backend("SYMMEM")` then chooses.
+C10_EXPORT void symmem_bridge_register(const char* device_type) {
   register_as(c10::Device(device_type).type(), kName);
-  return true;
+}
+
+/// Says whether what torch allocates on this thread's CPU is symmetric, and returns whether it was.
+C10_EXPORT bool symmem_bridge_capture(bool wanted) { return CapturingAllocator::capture(wanted); }
+
+/// These two have the form of a CUDAPluggableAllocator's functions.
+C10_EXPORT void* symmem_bridge_cuda_allocate(std::size_t size, int device, void* /*stream*/) {
+  return allocate_captured("cuda", device, size);
+}
+
+C10_EXPORT void symmem_bridge_cuda_free(void* data, std::size_t /*size*/, int /*device*/,
+                                        void* /*stream*/) {
+  table->release(data);
 }
 
 /// Makes `set_backend(name)` succeed and change nothing that matters: the name now stands for an

@@ -11,7 +11,10 @@ namespace symmem::backend {
 
 PYBIND11_MODULE(symmem_gpu_backend, module) {
   py::class_<GpuBackend, c10d::Backend, c10::intrusive_ptr<GpuBackend>>(module, "Backend")
-      .def_property_readonly("options", &GpuBackend::getBackendOptions);
+      .def_property_readonly("options", &GpuBackend::getBackendOptions)
+      // torch takes any CUDA backend that can split for NCCL, whose non-members must do this.
+      .def("perform_nocolor_split",
+           [](const GpuBackend& /*self*/, const py::object& /*device*/) {});
 
   // False if a table is not the one that this was compiled for.
   module.def("attach", [](std::uintptr_t engine, std::uintptr_t gpu) {

@@ -4,11 +4,12 @@ from collections.abc import Sequence
 
 import torch
 
-from .._base import _C, arguments, dtypes
+from .._base import _C, arguments, compat, dtypes
 from .._base.errors import InvalidArgumentError
 from .._bootstrap import consensus
 from .._runtime.context import context
 from .._runtime.groups import GroupLike
+from . import tracing
 from .tensors import not_symmetric, storage_address
 
 
@@ -136,19 +137,25 @@ class Handle:
 
     def barrier(self, channel: int = 0, timeout_ms: int = 0) -> None:
         """Waits for all ranks of the group. A timeout of 0 means the configured one."""
-        self._native.barrier(channel, timeout_ms)
+        if not _C.barrier_if_plain(self._native, channel, timeout_ms):
+            with tracing.untraced("barrier"):
+                self._native.barrier(channel, timeout_ms)
         if context.observers:
             context.note_use(self._native.id)
 
     def put_signal(self, dst_rank: int, channel: int = 0, timeout_ms: int = 0) -> None:
         """Signals ``dst_rank``, once it has taken the previous signal on this channel."""
-        self._native.put_signal(dst_rank, channel, timeout_ms)
+        if not _C.put_signal_if_plain(self._native, dst_rank, channel, timeout_ms):
+            with tracing.untraced("put_signal"):
+                self._native.put_signal(dst_rank, channel, timeout_ms)
         if context.observers:
             context.note_use(self._native.id)
 
     def wait_signal(self, src_rank: int, channel: int = 0, timeout_ms: int = 0) -> None:
         """Takes a signal from ``src_rank``. Its writes before the signal are visible afterwards."""
-        self._native.wait_signal(src_rank, channel, timeout_ms)
+        if not _C.wait_signal_if_plain(self._native, src_rank, channel, timeout_ms):
+            with tracing.untraced("wait_signal"):
+                self._native.wait_signal(src_rank, channel, timeout_ms)
         if context.observers:
             context.note_use(self._native.id)
 
@@ -163,6 +170,8 @@ def rendezvous(tensor: torch.Tensor, group: GroupLike = None) -> Handle:
 
     Collective the first time for an allocation and a group, local afterwards.
     """
+    if not _C.is_plain():
+        tracing.refuse_tracing("rendezvous")
     members = context.groups.resolve(group)
     if not isinstance(tensor, torch.Tensor):
         error: Exception = TypeError(f"tensor must be a torch.Tensor, not {type(tensor).__name__}")
@@ -175,3 +184,15 @@ def rendezvous(tensor: torch.Tensor, group: GroupLike = None) -> Handle:
     else:
         error = not_symmetric("tensor")
     consensus.refuse(members, "rendezvous", error, context.heaps.timeout())
+
+
+compat.keep_out_of_graphs(
+    tracing.ORDERS_ACCESSES, Handle.barrier, Handle.put_signal, Handle.wait_signal
+)
+compat.keep_out_of_graphs(
+    "symmem's handles reach memory that a compiler cannot see",
+    rendezvous,
+    Handle.get_buffer,
+    Handle.get_remote_tensor,
+    Handle.get_signal_pad,
+)

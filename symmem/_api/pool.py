@@ -22,6 +22,8 @@ class MemPool:
         self._device = devices.for_allocating(device)
         self._native = _C.MemPool(context.heaps.of(self._device))
         self._site = _C.find_site() or "<unknown>"
+        #: Once it has captured on CUDA: torch's own pool, which has those segments.
+        self._of_torch: object | None = None
         context.pools[self._native.id] = self
 
     def __repr__(self) -> str:
@@ -33,15 +35,13 @@ class MemPool:
 
     def empty_cache(self) -> None:
         """Gives up the cached blocks, and those that still wait for a peer. Local, like release."""
+        self._of_torch = None
         self._native.empty_cache()
 
 
 @contextlib.contextmanager
-def use_mem_pool(pool: MemPool) -> Iterator[None]:
-    """Within the context, this thread's symmem factories use ``pool`` on its device.
-
-    ``torch.empty`` is not captured.
-    """
+def using(pool: MemPool) -> Iterator[None]:
+    """Within the context, this thread's symmetric allocations on its device come from ``pool``."""
     if not isinstance(pool, MemPool):
         raise TypeError(f"pool must be a symmem.MemPool, not {type(pool).__name__}")
     _C.enter_pool(pool._native)

@@ -6,16 +6,45 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch.compiler import is_dynamo_compiling
 
-from .._base import _C, arguments, compat, devices, dtypes
+from .._base import _C, arguments, compat, devices, dtypes, imports
 from .._base.devices import DeviceLike
 from .._base.errors import InUseError, InvalidArgumentError, SymmemError
 from .._bootstrap import consensus
 from .._runtime.context import context
 from .._runtime.settling import settle
+from . import tracing
 
 
-def _allocate(sizes: object, dtype: object, device: object, fill: object = None) -> torch.Tensor:
+def _make(call: str, sizes: Any, dtype: Any, device: object, fill: object = None) -> torch.Tensor:
+    if not is_dynamo_compiling() and _C.is_plain():
+        return allocate(sizes, dtype, device, fill)
+    site = tracing.traced_site()
+    if site is None:
+        return _allocate_profiled(call, sizes, dtype, device, fill)
+    operator = getattr(torch.ops.symmem, call).default
+    made: torch.Tensor = operator(
+        list(sizes) if isinstance(sizes, Sequence) else [sizes],
+        *([fill] if call == "full" else []),
+        torch.get_default_dtype() if dtype is None else dtype,
+        str(torch.device(_device_name(device))),
+        site,
+    )
+    return made
+
+
+@compat.run_while_compiling
+def _device_name(device: object) -> str:
+    return str(devices.or_default(device))
+
+
+def _allocate_profiled(call: str, *given: object) -> torch.Tensor:
+    with tracing.profiled(call):
+        return allocate(*given)
+
+
+def allocate(sizes: object, dtype: object, device: object, fill: object = None) -> torch.Tensor:
     heap, world = context.prepare_to_allocate(device)
     try:
         checked = dtypes.checked(torch.get_default_dtype() if dtype is None else dtype)
@@ -71,7 +100,7 @@ def _empty(
     ``size`` is integers or one sequence. On the CPU the call is local. On CUDA, and with
     ``strict``, it is collective over the world: same sizes, same order.
     """
-    return _allocate(_one_shape(size), dtype, device)
+    return _make("empty", _one_shape(size), dtype, device)
 
 
 _empty.__name__ = _empty.__qualname__ = "empty"
@@ -89,7 +118,7 @@ def zeros(
     *size: int | Sequence[int], dtype: torch.dtype | None = None, device: DeviceLike = None
 ) -> torch.Tensor:
     """As ``empty``, filled with zeros."""
-    return _allocate(_one_shape(size), dtype, device, 0)
+    return _make("zeros", _one_shape(size), dtype, device, 0)
 
 
 def full(
@@ -101,9 +130,19 @@ def full(
 ) -> torch.Tensor:
     """As ``empty``, filled with ``fill_value``, whose type decides the default dtype."""
     if dtype is None:
+        dtype = _dtype_of(fill_value)
+    return _make("full", size, dtype, device, () if fill_value is None else fill_value)
+
+
+def _dtype_of(fill: Any) -> torch.dtype | None:
+    if isinstance(fill, bool):
+        return torch.bool
+    if isinstance(fill, int | torch.SymInt):
+        return torch.int64
+    if not isinstance(fill, float):
         with contextlib.suppress(TypeError, RuntimeError, OverflowError, ValueError):
-            dtype = torch.full((), fill_value, device="cpu").dtype
-    return _allocate(size, dtype, device, () if fill_value is None else fill_value)
+            return torch.full((), fill, device="cpu").dtype
+    return None
 
 
 def empty_like(
@@ -116,6 +155,17 @@ def empty_like(
         dtype=input.dtype if dtype is None else dtype,
         device=input.device if device is None else device,
     )
+
+
+def _teach_dynamo() -> None:
+    """It cannot read a function that is written in C."""
+    torch.compiler.substitute_in_graph(empty, skip_signature_check=True)(_empty)
+
+
+imports.after_import("torch._dynamo", _teach_dynamo)
+# After a graph break, Dynamo would otherwise trace them anew as functions of their own.
+compat.hide_from_compiler(_empty, zeros, full, empty_like)
+compat.keep_out_of_graphs("symmem's tensors stay where they are allocated", _allocate_profiled)
 
 
 def storage_address(tensor: torch.Tensor) -> int:

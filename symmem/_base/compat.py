@@ -4,6 +4,7 @@ Most are declared below, each with its type and its path, and are looked up at t
 release that drops one breaks only the feature that needs it, with an error that names the version.
 """
 
+import functools
 import importlib
 import inspect
 import multiprocessing
@@ -12,8 +13,9 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from datetime import timedelta
+from traceback import StackSummary
 from types import FrameType, ModuleType
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -35,6 +37,7 @@ try:  # These two are base classes, so they are needed at import.
 except ImportError as error:
     raise _unsupported(f"{error.name}") from error
 
+F = TypeVar("F", bound=Callable[..., object])
 _Guard = Callable[[], AbstractContextManager[None]]
 
 # Tensors and storages.
@@ -64,6 +67,20 @@ without_torch_dispatch: Annotated[_Guard, "torch._C._DisableTorchDispatch"]
 below_autograd: Annotated[_Guard, "torch._C._AutoDispatchBelowAutograd"]
 #: The base of the autograd nodes that are written in Python.
 FunctionBase: Annotated[type, "torch._C._FunctionBase"]
+is_jit_tracing: Annotated[Callable[[], bool], "torch._C._is_tracing"]
+increment_version: Annotated[Callable[..., None], "torch._C._increment_version"]
+RecordFunction: Annotated[Any, "torch._C._profiler._RecordFunctionFast"]
+profiler_is_on: Annotated[bool, "torch.autograd.profiler._is_profiler_enabled"]
+any_dispatch_mode_is_on: Annotated[bool, "torch.utils._python_dispatch._is_in_torch_dispatch_mode"]
+fake_mode: Annotated[Callable[[], object], "torch._guards.active_fake_mode"]
+traced_stack: Annotated[Callable[[], StackSummary], "torch._guards.TracingContext.extract_stack"]
+_register_effect: Annotated[Any, "torch.library.Library._register_effectful_op"]
+_ordered: Annotated[Any, "torch._library.effects.EffectType.ORDERED"]
+FunctionalMode: Annotated[Any, "torch._subclasses.functional_tensor.FunctionalTensorMode"]
+UnsupportedOperator: Annotated[Any, "torch._subclasses.fake_tensor.UnsupportedOperatorException"]
+_library_entries: Annotated[Any, "torch._library.simple_registry.singleton"]
+_has_kernel: Annotated[Any, "torch._C._dispatch_has_kernel_for_dispatch_key"]
+_translator: Annotated[Any, "torch._dynamo.symbolic_convert.InstructionTranslator.current_tx"]
 _set_strategy: Annotated[Any, "torch._C._dynamo.eval_frame.set_code_exec_strategy"]
 _Strategy: Annotated[Any, "torch._C._dynamo.eval_frame._FrameExecStrategy"]
 _skip: Annotated[Any, "torch._C._dynamo.eval_frame._FrameAction.SKIP"]
@@ -75,6 +92,9 @@ NcclBackend: Annotated[Any, "torch._C._distributed_c10d.ProcessGroupNCCL"]
 
 # Process groups.
 _c10d: Annotated[ModuleType, "torch.distributed.distributed_c10d"]
+process_groups: Annotated[object, "torch.distributed.distributed_c10d._world"]
+#: The attribute of that which has the default group. A stand-in for it may lack it.
+DEFAULT_GROUP = "_default_pg"
 group_named: Annotated[
     Callable[[str], dist.ProcessGroup], "torch._C._distributed_c10d._resolve_process_group"
 ]
@@ -100,6 +120,10 @@ register_work: Annotated[
 # torch's own symmetric memory.
 _symmetric_memory: Annotated[ModuleType, "torch.distributed._symmetric_memory"]
 SymmetricMemory: Annotated[Any, "torch._C._distributed_c10d._SymmetricMemory"]
+scaled_mm: Annotated[Callable[..., torch.Tensor], "torch._scaled_mm"]
+to_dtypes: Annotated[
+    Any, "torch.distributed._symmetric_memory._maybe_convert_scalar_types_to_dtypes"
+]
 symmetric_backend: Annotated[
     Callable[[torch.device], str | None], "torch.distributed._symmetric_memory.get_backend"
 ]
@@ -175,6 +199,70 @@ def hide_from_compiler(*functions: Callable[..., object]) -> None:
         _this._set_strategy(function.__code__, _this._Strategy(_this._skip, _this._skip))
 
 
+def keep_out_of_graphs(why: str, *functions: Callable[..., object]) -> None:
+    """As ``torch.compiler.disable``, but in place: it costs a call nothing, and imports nothing."""
+    hide_from_compiler(*functions)
+    for function in functions:
+        vars(function).update(_torchdynamo_disable=True, _torchdynamo_disable_msg=why)
+
+
+def run_while_compiling(function: F) -> F:
+    """As ``torch.compiler.assume_constant_result``, which would import the compiler."""
+    vars(function).update(_dynamo_marked_constant=True)
+    return function
+
+
+def graph_may_break() -> bool:
+    """Whether Dynamo is tracing on this thread, and a graph break would be no error."""
+    try:
+        translator = _this._translator() if "torch._dynamo" in sys.modules else None
+    except AttributeError:  # It has never traced on this thread.
+        translator = None
+    if translator is None:
+        return False
+    current = _member(_member(translator, "output"), "current_tx")
+    return not (_member(translator, "one_graph") or _member(current, "error_on_graph_break"))
+
+
+def before_compiling(finish: Callable[[torch.fx.GraphModule, list[object]], None]) -> None:
+    """While Dynamo traces: has it call ``finish``, once, with its graph and that graph's inputs."""
+    output = _member(_this._translator(), "output")
+    if any(getattr(each, "finish", None) is finish for each in output.register_finalizer_fns):
+        return
+
+    def finalizer(module: torch.fx.GraphModule) -> None:
+        finish(module, _member(output, "example_inputs")())
+
+    vars(finalizer).update(finish=finish)
+    _member(output, "add_graph_finalizer")(finalizer)
+
+
+def keep_in_order(library: torch.library.Library, name: str) -> None:
+    """Has compilers neither drop, merge nor reorder the calls of an operator."""
+    _this._register_effect(library, f"{library.ns}::{name}", _this._ordered)
+
+
+def parameters_of(operator: object) -> dict[str, object]:
+    """An operator's, in order, with their defaults."""
+    return {each.name: each.default_value for each in _member(operator, "_schema").arguments}
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    return int(_member(tensor, "_version"))
+
+
+def base_of(tensor: torch.Tensor) -> torch.Tensor:
+    """The tensor that this one is a view of, or else itself. Dynamo can trace it."""
+    return tensor if tensor._base is None else tensor._base
+
+
+def variable(name: str) -> tuple[dict[str, object], str]:
+    """For one of the names above that torch rebinds: its module's globals, and its key there."""
+    module, _, key = PATHS[name].rpartition(".")
+    look_up(PATHS[name])
+    return vars(look_up(module)), sys.intern(key)
+
+
 def live_process_groups() -> dict[dist.ProcessGroup, object]:
     """The process groups of this rank that have not been destroyed, as the keys of a dict."""
     return _member(_this._c10d, "_world").pg_map  # type: ignore[no-any-return]
@@ -190,6 +278,32 @@ def symmetric_workspaces() -> list[torch.Tensor]:
     """The tensors that ``get_symm_mem_workspace`` keeps, one for each group."""
     by_group = _member(_this._symmetric_memory, "_group_name_to_workspace_tensor")
     return [tensor for tensor in by_group.values() if tensor is not None]
+
+
+def drop_symmetric_workspaces() -> None:
+    """torch makes each again when it is next needed."""
+    _member(_this._symmetric_memory, "_group_name_to_workspace_tensor").clear()
+
+
+def wrap_symmetric_get(wrapper: Callable[..., None]) -> None:
+    """``wrapper`` is given torch's own ``symm_mem.get`` first. Before torch 2.14 there is none."""
+    if usual := getattr(_this._symmetric_memory, "get", None):
+        _this._symmetric_memory.get = functools.wraps(usual)(functools.partial(wrapper, usual))
+
+
+INDUCTOR_WRAPPER = "torch._inductor.codegen.wrapper"
+
+
+def replace_comm_buffer_line(write: Callable[..., None]) -> None:
+    """``write`` is given Inductor's own method, and that method's arguments."""
+    line = sys.modules[INDUCTOR_WRAPPER].AllocateLine
+    if usual := getattr(line, "_codegen_comm_buffer", None):
+        line._codegen_comm_buffer = lambda self, code: write(usual, self, code)
+
+
+def has_meta_kernel(name: str) -> bool:
+    entry = _this._library_entries.find(name)
+    return bool(entry.fake_impl.kernel or _this._has_kernel(name, "Meta"))
 
 
 def backends_being_created() -> dict[str, str]:

@@ -1,6 +1,9 @@
 """Everything that symmem asks torch about CUDA."""
 
+import functools
+from contextlib import AbstractContextManager
 from datetime import timedelta
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -84,3 +87,18 @@ def new_nccl_backend(
     chosen.global_ranks_in_group = world_ranks
     chosen.group_name = name
     return backend(store, rank, len(world_ranks), chosen)
+
+
+def new_pool(library: str, allocate: str, free: str, device: torch.device) -> object:
+    """A ``torch.cuda.MemPool`` over two functions of a library. A segment has one tensor."""
+    with torch.cuda.device(device):
+        return torch.cuda.MemPool(_allocator(library, allocate, free).allocator(), no_split=True)
+
+
+@functools.cache  # Segments may outlive their pool, and need it to be freed.
+def _allocator(library: str, allocate: str, free: str) -> Any:
+    return torch.cuda.memory.CUDAPluggableAllocator(library, allocate, free)
+
+
+def use_pool(pool: Any, device: torch.device) -> AbstractContextManager[None]:
+    return torch.cuda.use_mem_pool(pool, device)

@@ -26,6 +26,15 @@ if getattr(_C, "__file__", None) is None:
 
 _C.load_error_types(errors)
 _C.load_torch_api(compat.dlpack_exchange_api, torch.Tensor)
+_C.load_torch_state(
+    compat.count_dispatch_modes,
+    compat.is_jit_tracing,
+    compat.variable("any_dispatch_mode_is_on"),
+    compat.variable("profiler_is_on"),
+    compat.increment_version,
+    compat.variable("process_groups"),
+    compat.DEFAULT_GROUP,
+)
 _C.set_library_paths(
     [
         os.fsencode(path)

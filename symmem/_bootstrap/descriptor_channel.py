@@ -46,7 +46,7 @@ class DescriptorChannel:
         self._outgoing[rank] = connection
         with _blaming(rank):
             connection.connect(f"\0{address}")
-        if not _same_user(connection):
+        if not same_user(connection):
             raise BackendUnavailableError(
                 f"rank {rank} runs as another user, so it cannot share memory"
             )
@@ -61,7 +61,7 @@ class DescriptorChannel:
         with contextlib.suppress(BlockingIOError):
             while True:
                 connection = self._owned.enter_context(self._listener.accept()[0])
-                if _same_user(connection):
+                if same_user(connection):
                     connection.setblocking(False)
                     self._incoming.append(connection)
         for connection in self._incoming:
@@ -93,7 +93,7 @@ class DescriptorChannel:
         return gone
 
 
-def _same_user(connection: socket.socket) -> bool:
+def same_user(connection: socket.socket) -> bool:
     credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
     return bool(_CREDENTIALS.unpack(credentials)[1] == os.geteuid())
 

@@ -15,12 +15,13 @@ import torch.distributed as dist
 from .. import ops
 from .._api.handle import rendezvous
 from .._api.lifecycle import collect
-from .._api.pool import MemPool, use_mem_pool
+from .._api.pool import MemPool
 from .._api.statistics import memory_stats, num_active_allocations
 from .._api.tensors import empty, full
 from .._base import _C, machine
 from .._base.errors import InvalidArgumentError
 from .._base.units import format_bytes, parse_bytes
+from .._torch.capture import use_mem_pool
 from ..testing import LeakError, assert_all_freed, assert_no_leaks, run_ranks
 
 _cache: list[torch.Tensor] = []

@@ -141,6 +141,8 @@ def why_unfreed(snapshot: _C.Snapshot) -> str:
         return f"pending: a CUDA graph captured it at {where}; it is freed once that is destroyed"
     if snapshot.holders:
         return f"pending: released here, and still held by {name_ranks(snapshot.holders)}"
+    if snapshot.was_lent:
+        return "pending: it was sent to another process, which holds it or has yet to receive it"
     return "pending: released here; the next collective allocation or collect() asks the peers"
 
 

@@ -57,15 +57,13 @@ def storage_of(tensor: torch.Tensor) -> torch.UntypedStorage | None:
 
 def place_of(storage: torch.UntypedStorage) -> Place | None:
     """``None`` outside symmetric memory."""
-    if storage.resizable():  # Symmetric memory never is.
-        return None
     try:
         address = storage.data_ptr()
     except RuntimeError:
         return None
     if own := _C.locate(address):
         return Place(own.id, "")
-    for heap in context.heaps.matching():
+    for heap in [] if storage.resizable() else context.heaps.matching():  # A view never is.
         if view := _C.diagnostics.find_view(heap, address):
             allocation, rank, pad = view
             return Place(allocation, f"a {'signal-pad' if pad else 'peer'} view of rank {rank}")

@@ -228,7 +228,10 @@ def _storages_in(values: Iterable[object], found: _Found) -> _Found:
 
 def _known_storage(storage: torch.UntypedStorage) -> TrackedStorage | None:
     """``None`` for an ordinary storage that no watcher saw being made."""
-    if (known := tracked.get(id(storage))) is not None:
+    known = tracked.get(id(storage))
+    if known is not None and known.id > 0 and known.nbytes != storage.nbytes():
+        del tracked[known.key]  # A captured storage that is resized leaves its allocation.
+    elif known is not None:
         _check_size(known, storage)
         return known
     place = storages.place_of(storage)

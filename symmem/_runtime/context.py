@@ -36,6 +36,12 @@ class Service:
     Making one must do nothing but set attributes, since two threads may both make the first.
     """
 
+    def empty_caches(self) -> None:
+        """Memory is about to be collected: give up cached blocks."""
+
+    def drop_buffers(self) -> None:
+        """``symmem.finalize()`` is about to look for active tensors: drop what can be remade."""
+
     def finalize(self) -> None:
         """``symmem.finalize()`` is about to close the heaps: give up groups and workspaces."""
 
@@ -103,6 +109,13 @@ class Context:
         settings.check_unchanged(gpu.heap, gpu.early_checks)
         return gpu.heap
 
+    def leave_earlier_world(self) -> None:
+        """Local. Closes the CUDA heap of a destroyed world, unless it still has a tensor."""
+        gpu = self.nvshmem.running
+        if gpu and not gpu.is_of_this_world() and not gpu.heap.active_allocations():
+            self.heaps.close(gpu.heap, together=False)
+            self.nvshmem.heap_closed(together=False)
+
     def prepare_to_allocate(self, device: object) -> tuple[_C.Heap, _C.Group | None]:
         """The open heap, and the world if allocation is collective. On CUDA, so is this call."""
         try:
@@ -133,6 +146,8 @@ class Context:
         """Collective over the world."""
         world = self.groups.resolve(None)
         cpu = self.heaps.of(devices.CPU)
+        for service in list(self._services.values()):
+            service.empty_caches()
         try:
             # Each rank opens its CPU heap when it likes, so that heap takes part even while closed.
             heaps = [heap for heap in self.heaps.matching(device) if heap is cpu or heap.options]
@@ -145,6 +160,8 @@ class Context:
 
     def finalize(self) -> None:
         """Closes every heap and group, as ``symmem.finalize`` describes."""
+        for service in list(self._services.values()):
+            service.drop_buffers()
         settle(lambda: accounting.count_active(self.heaps.matching()) == 0)
         held = accounting.describe(accounting.active(self.heaps.matching()))
         timeout = self.heaps.timeout()
@@ -203,5 +220,6 @@ class Context:
 
 context = Context()
 _C.set_default_timeout(lambda: context.heaps.timeout())
+_C.set_group_resolver(lambda group: context.groups.resolve_for_native(group))
 os.register_at_fork(after_in_child=context.after_fork)
 atexit.register(context.at_exit)

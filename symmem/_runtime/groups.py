@@ -63,10 +63,17 @@ class Groups:
 
     def resolve(self, group: GroupLike, timeout: float | None = None) -> _C.Group:
         """Collective at a group's first use."""
-        # Every collective comes through here, so the usual case makes no further call.
+        # The usual case makes no further call.
         if group is None and (state := self._states.get(id(dist.group.WORLD))) and state.topology:
             return state.topology.group
         return self.topology_of(group, timeout).group
+
+    def resolve_for_native(self, group: GroupLike) -> _C.Group:
+        """The native collectives then remember the world, and do not ask for it again."""
+        members = self.resolve(group)
+        if group is None and (world := dist.group.WORLD) is not None:
+            _C.remember_world(id(world), members)
+        return members
 
     def topology_of(self, group: GroupLike, timeout: float | None = None) -> Topology:
         """Collective at a group's first use."""
@@ -115,6 +122,7 @@ class Groups:
     def _forget(self, key: int) -> None:
         if self._disowned:
             return
+        _C.remember_world(0, None)
         state = self._states.pop(key, None)
         if state and state.topology:
             state.topology.close()
@@ -137,3 +145,4 @@ class Groups:
     def disown(self) -> None:
         """In a forked child: keeps the parent's groups as they are, whatever is dropped here."""
         self._disowned = True
+        _C.remember_world(0, None)

@@ -1,3 +1,5 @@
+from multiprocessing.reduction import ForkingPickler
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -39,6 +41,25 @@ class Memory(BackendContract, SignalContract, StreamContract):
             assert weight.grad.eq(32).all()
             symmem.free(tensor)
             del weight
+            assert_all_freed()
+
+        run(backend, body, world)
+
+    @pytest.mark.parametrize("world", [1, 2])
+    def test_torchs_allocations_are_captured_and_none_is_sent(self, backend, world):
+        def body(rank):
+            pool = symmem.MemPool("cuda")
+            with symmem.use_mem_pool(pool, capture=True):
+                tensor = torch.full((8,), 1.0 + rank, device="cuda")
+            assert ops.all_reduce(tensor, "max").eq(world).all()
+            with pytest.raises(symmem.InvalidArgumentError, match="send a clone"):
+                ForkingPickler.dumps(tensor)
+            compiled = torch.compile(
+                lambda x: ops.all_reduce(x * 2), fullgraph=True, backend="aot_eager"
+            )
+            assert compiled(tensor).eq(2 * world * world).all()
+            del tensor
+            pool.empty_cache()
             assert_all_freed()
 
         run(backend, body, world)

@@ -17,6 +17,7 @@ struct Call {
   // As in a Job.
   nvshmem::CallInfo info{};
   std::uint32_t epoch = Job::kCaptured;
+  std::uint32_t number = 0;
   Kind kind = Kind::barrier;
   Scalar scalar{};
   Reduction reduction{};
@@ -40,7 +41,8 @@ struct Call {
             nvshmem::in_nanoseconds(timeout),
             info,
             route.rank,
-            ranks()};
+            ranks(),
+            number};
   }
 };
 

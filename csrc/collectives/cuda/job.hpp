@@ -24,6 +24,7 @@ struct Origin {
   nvshmem::CallInfo call;
   std::uint32_t rank;
   std::uint32_t ranks;
+  std::uint32_t number;  ///< Of the call, among this rank's on its lane. 0 if nobody counts.
 };
 
 /// One whole collective among ranks that have each other's memory mapped.
@@ -33,8 +34,7 @@ struct Job {
 
   Origin origin;
   /// It starts at 1, and rises when the host raises for calls that differed. Each host does so at
-  /// a call of its own, so the jobs that are left in that epoch do nothing. That way the first call
-  /// that each rank makes after its error meets the others' first.
+  /// a call of its own, so the jobs that are left in that epoch do nothing.
   std::uint32_t epoch;
   Kind kind;
   Scalar scalar;

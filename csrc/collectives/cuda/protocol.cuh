@@ -27,6 +27,7 @@ void report(const Origin& origin, std::uint32_t lane, LaneReport::Fault fault, c
   if (!device::compare_and_swap(&to.state, StatusPage::kEmpty, StatusPage::kClaimed)) return;
   to.fault = fault;
   to.rank = origin.rank;
+  to.number = origin.number;
   to.site = origin.site;
   to.timeout_ns = origin.timeout_ns;
   to.call = origin.call;
@@ -43,8 +44,7 @@ void report(const Origin& origin, std::uint32_t lane, LaneReport::Fault fault, c
 /// All threads of a block must make the same calls. When one returns false, the kernel ends.
 class Meeting {
  public:
-  explicit Meeting(const Job& job)
-      : job_(job), origin_(job.origin), deadline_(*origin_.status_page, origin_.timeout_ns) {}
+  explicit Meeting(const Job& job) : job_(job), origin_(job.origin) {}
 
   Lane& lane_of(std::uint32_t rank) const { return job_.workspaces[rank]->lanes[job_.lanes[rank]]; }
 
@@ -80,7 +80,7 @@ class Meeting {
       visit(rank, post);
       return post.serial == job_.serial ? Outcome::counterpart : Outcome::arrived;
     };
-    if (!barrier(describe, examine) || origin_.call == CallInfo{}) return false;
+    if (!barrier(describe, examine)) return false;
     if (worst_ == Outcome::differs) halt();
     counterparts_ = worst_ == Outcome::counterpart && job_.serial != 0;
     return worst_ != Outcome::differs;
@@ -110,6 +110,7 @@ class Meeting {
   template <class Describe, class Examine>
   bool barrier(const Describe& describe, const Examine& examine) {
     Lane& own = lane_of(origin_.rank);
+    device::Deadline deadline(*origin_.status_page, origin_.timeout_ns);
     const std::uint32_t number = ++barriers_;
     if (arrive(own)) {
 #pragma unroll 1
@@ -123,7 +124,7 @@ class Meeting {
     for (std::uint32_t rank = threadIdx.x; rank < origin_.ranks; rank += blockDim.x) {
       const Post& post = own.posts[number % 2][rank];
       bool spoiled = false;
-      const bool in_time = deadline_.retry([&] {
+      const bool in_time = deadline.retry([&] {
         const bool posted = device::load<Order::acquire>(&post.barrier) == number;
         // Also after a post: its rank may have given up since, and be reusing its memory.
         spoiled = device::load<Order::relaxed>(&own.spoiled) != 0;
@@ -192,7 +193,6 @@ class Meeting {
   const Job& job_;
   const Origin& origin_;
   Shared& shared_ = device::block_shared<Shared>();
-  device::Deadline deadline_;
   std::uint32_t barriers_ = 0;
   Outcome worst_ = Outcome::counterpart;
   bool counterparts_ = false;

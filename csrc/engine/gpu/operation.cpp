@@ -11,6 +11,7 @@ using collectives::cuda::Agreement;
 using collectives::cuda::Call;
 using collectives::cuda::Kind;
 using nvshmem::Route;
+using Ticket = nvshmem::Lanes::Ticket;
 
 constexpr std::string_view kFirstCall = "a group's first collective on CUDA";
 
@@ -85,7 +86,7 @@ class Launch {
     if (input_.nbytes == 0 && kind_ != Kind::barrier) return;
     const Route& route = connect_within(collective, setting_);
     if (!route.mapped) make_team(collective);
-    queue(route, session_.lanes().epoch(route),
+    queue(route, session_.lanes().count_call(route),
           alike && own != kStaged ? Agreement::places : Agreement::calls);
   }
 
@@ -101,14 +102,14 @@ class Launch {
     }
     // If `prepare` raises for calls that differed, this epoch has ended, and the refusal does
     // nothing.
-    const std::uint32_t epoch = session_.lanes().epoch(route);
+    const Ticket ticket = session_.lanes().count_call(route);
     try {
       prepare(&route);
     } catch (const Error&) {
-      refuse(route, epoch);
+      refuse(route, ticket);
       throw;
     }
-    queue(route, epoch, Agreement::none);
+    queue(route, ticket, Agreement::none);
   }
 
  private:
@@ -116,7 +117,7 @@ class Launch {
   void prepare(const Route* route) {
     if (const std::optional<Error>& problem = arguments_.problem()) throw Error(*problem);
     const nvshmem::Device::Scope scope(session_.device());
-    session_.check_usable();
+    session_.check_usable(route);
     capture_ = session_.device().capture_on(setting_.stream);
     if (kind_ == Kind::barrier) return;
     const Tensor& input =
@@ -200,31 +201,33 @@ class Launch {
                 input_.nbytes, " bytes, before it is captured in a CUDA graph");
   }
 
-  [[nodiscard]] Call refusal(const Route& route, std::uint32_t epoch) const {
+  [[nodiscard]] Call call_for(const Signature& signature, const Route& route, Ticket ticket) const {
     return {.session = session_,
             .route = route,
             .stream = setting_.stream,
             .site = setting_.site,
             .timeout = setting_.caller.timeout(),
-            .epoch = capture_ ? collectives::cuda::Job::kCaptured : epoch};
+            .info = nvshmem::call_info_of(signature,
+                                          capture_ ? 0 : session_.lanes().take_gap(route, ticket)),
+            .epoch = capture_ ? collectives::cuda::Job::kCaptured : ticket.epoch,
+            .number = capture_ ? 0 : ticket.number};
   }
 
   /// It does what it can: the error that led here is the one to raise.
-  void refuse(const Route& route, std::uint32_t epoch) const {
+  void refuse(const Route& route, Ticket ticket) const {
     try {
       if (ranks_ == 1 || group_.poisoned() || session_.device().capture_on(setting_.stream)) return;
-      if (!route.mapped) session_.check_usable();
-      submit(refusal(route, epoch), Agreement::none);
+      if (!route.mapped) session_.check_usable(&route);
+      submit(call_for({}, route, ticket), Agreement::none);
     } catch (const Error&) {  // NOLINT(bugprone-empty-catch)
     }
   }
 
-  void queue(const Route& route, std::uint32_t epoch, Agreement agreement) const {
+  void queue(const Route& route, Ticket ticket, Agreement agreement) const {
     setting_.caller.will_block();  // A launch waits while the stream's queue is full.
     if (ranks_ == 1)
       return session_.device().copy(output_.data, input_.data, input_.nbytes, setting_.stream);
-    Call call = refusal(route, epoch);
-    call.info = nvshmem::call_info_of(signature_);
+    Call call = call_for(signature_, route, ticket);
     call.kind = kind_;
     call.root = static_cast<std::uint32_t>(operation_.root);
     call.piece = piece();

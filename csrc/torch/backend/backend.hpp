@@ -18,6 +18,14 @@ inline py::object to_python(const at::Tensor& tensor) {
   return py::reinterpret_steal<py::object>(wrapped);
 }
 
+/// As THPVariable_Unpack, which is inline in that header. `tensor` must be one.
+inline at::Tensor from_python(const py::object& tensor) {
+  auto* const impl =
+      reinterpret_cast<c10::TensorImpl*>(tensor.attr("_cdata").cast<std::uintptr_t>());
+  return at::Tensor(
+      c10::intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>::reclaim_copy(impl));
+}
+
 /// Where torch has renamed a method, this has the old name, to which the new one forwards.
 class Backend final : public c10d::Backend {
  public:
@@ -199,6 +207,18 @@ class Backend final : public c10d::Backend {
   void setTimeout(std::chrono::milliseconds timeout) override {
     call("set_timeout", std::chrono::duration<double>(timeout).count());
     options_->timeout = timeout;
+  }
+
+  bool supportsTensorAlloc(c10::DeviceIndex index) override {
+    const py::gil_scoped_acquire gil;
+    return python().attr("can_allocate")(static_cast<int>(index)).cast<bool>();
+  }
+
+  at::Tensor allocateTensor(long size, at::TensorOptions options) override {
+    const py::gil_scoped_acquire gil;
+    const std::string dtype(c10::getDtypeNames(options.dtype().toScalarType()).first);
+    const int index = options.device().is_cpu() ? -1 : std::max<int>(options.device().index(), 0);
+    return from_python(python().attr("allocate")(size, dtype, index));
   }
 
   [[nodiscard]] bool supportsSplitting() const override { return true; }

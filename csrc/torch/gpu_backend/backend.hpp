@@ -90,10 +90,11 @@ class GpuBackend final : public c10d::Backend {
   }
 
   /// torch does not say for which device it is. Its own choice is the CPU, unless a GPU was named.
+  /// With none named, a barrier must not choose one for NVSHMEM: the program may not have yet.
   Started barrier(const c10d::BarrierOptions& opts) override {
     int device = bound_device_id_ ? bound_device_id_->index() : -1;
     if (!opts.device_ids.empty()) device = static_cast<int>(opts.device_ids.front());
-    if (device < 0 && serves_cpu_) return noted(cpu_.barrier(opts));
+    if (device < 0 && (serves_cpu_ || !ask("has_a_device"))) return noted(cpu_.barrier(opts));
     const Started launched =
         launch({Type::BARRIER, Kind::barrier}, device, opts.asyncOp, opts.timeout);
     return noted(launched ? launched : nccl().barrier(opts));
@@ -166,6 +167,30 @@ class GpuBackend final : public c10d::Backend {
     if (Backend* made = nccl_) made->setTimeout(timeout);
   }
 
+  bool supportsTensorAlloc(c10::DeviceIndex index) override {
+    return cpu_.supportsTensorAlloc(index);
+  }
+  at::Tensor allocateTensor(long size, at::TensorOptions options) override {
+    return cpu_.allocateTensor(size, options);
+  }
+
+  // DeviceMesh splits whenever the group has a device_id.
+  [[nodiscard]] bool supportsSplitting() const override { return true; }
+
+  c10::intrusive_ptr<Backend> split(const c10::intrusive_ptr<c10d::Store>& store,
+                                    const std::vector<int>& ranks,
+                                    const c10::intrusive_ptr<Options>& opts) override {
+    const py::gil_scoped_acquire gil;
+    py::list members;
+    for (const int rank : ranks) members.append(rank);
+    const py::object part = python().attr("split")(
+        store, members, std::chrono::duration<double>(opts->timeout).count(), opts->group_name);
+    if (part.is_none()) return nullptr;
+    auto made = c10::make_intrusive<GpuBackend>(part);
+    made->setBoundDeviceId(bound_device_id_);
+    return made;
+  }
+
   void shutdown() override {
     if (Backend* made = nccl_) made->shutdown();
     call("shutdown");
@@ -200,6 +225,11 @@ class GpuBackend final : public c10d::Backend {
     python().attr(method)();
   }
 
+  [[nodiscard]] bool ask(const char* property) const {
+    const py::gil_scoped_acquire gil;
+    return python().attr(property).cast<bool>();
+  }
+
   [[nodiscard]] bool on_gpu(at::TensorList tensors) const {
     return std::ranges::any_of(tensors, [this](const at::Tensor& tensor) {
       return tensor.defined() &&
@@ -211,7 +241,9 @@ class GpuBackend final : public c10d::Backend {
   Backend& nccl() {
     if (!nccl_) {
       const py::gil_scoped_acquire gil;
-      nccl_ = python().attr("nccl")().cast<Backend*>();
+      auto* const made = python().attr("nccl")().cast<Backend*>();
+      made->setBoundDeviceId(bound_device_id_);
+      nccl_ = made;
     }
     Backend& made = *nccl_;
     if (batch_ && made.supportsCoalescing()) {
@@ -254,7 +286,7 @@ class GpuBackend final : public c10d::Backend {
     if (async) {
       const py::object side = python().attr("side_stream");
       side_stream = side.attr("cuda_stream").cast<std::uintptr_t>();
-      if (!wanted.outputs.empty() && wanted.outputs[0].is_cuda()) {
+      if (gpu_type_ == c10::kCUDA && (wanted.outputs.empty() || wanted.outputs[0].is_cuda())) {
         as_torchs =
             c10::Stream::unpack3(side.attr("stream_id").cast<c10::StreamId>(),
                                  side.attr("device_index").cast<c10::DeviceIndex>(), c10::kCUDA);

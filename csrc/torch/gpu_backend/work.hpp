@@ -30,19 +30,20 @@ class StreamWork final : public c10d::Work {
         stream_(stream),
         timeout_(timeout),
         held_(std::move(held)) {
-    for (const at::Tensor& tensor : outputs) outputs_.emplace_back(tensor.getIntrusivePtr());
+    for (const at::Tensor& tensor : outputs) {
+      outputs_.emplace_back(tensor.getIntrusivePtr());
+      if (!gpu_table->is_in_gpu_heap(tensor.storage().data())) ordinary_outputs_.push_back(tensor);
+    }
   }
   StreamWork(const StreamWork&) = delete;
   StreamWork& operator=(const StreamWork&) = delete;
-  ~StreamWork() override = default;
 
   /// If nobody has waited, torch's allocator must, before it reuses the memory.
-  void release_resources() override {
-    for (const at::Tensor& tensor : std::exchange(held_, {})) {
-      if (stream_)
-        c10::impl::VirtualGuardImpl(stream_->device_type())
-            .recordDataPtrOnStream(tensor.storage().data_ptr(), *stream_);
-    }
+  ~StreamWork() override {
+    if (!stream_) return;
+    const c10::impl::VirtualGuardImpl streams(stream_->device_type());
+    for (const at::Tensor& tensor : held_)
+      streams.recordDataPtrOnStream(tensor.storage().data_ptr(), *stream_);
   }
 
   bool isCompleted() override {
@@ -51,15 +52,17 @@ class StreamWork final : public c10d::Work {
     return done;
   }
 
+  void synchronize() override {
+    if (completion_) check(gpu_table->hold_up(completion_.get()));
+    Tensors held;  // Dropped after the lock, since that may take the GIL.
+    const std::scoped_lock lock(mutex_);
+    held.swap(held_);
+  }
+
   /// The host waits only for a barrier, or if it gives a timeout.
   bool wait(std::chrono::milliseconds timeout) override {
     if (!completion_) return true;
-    check(gpu_table->hold_up(completion_.get()));
-    Tensors held;  // Dropping a tensor may take the GIL.
-    {
-      const std::scoped_lock lock(mutex_);
-      held.swap(held_);
-    }
+    synchronize();
     if (timeout.count() > 0) {
       check(gpu_table->await(completion_.get(), std::chrono::duration<double>(timeout).count()));
     } else if (opType_ == c10d::OpType::BARRIER) {
@@ -95,7 +98,8 @@ class StreamWork final : public c10d::Work {
   const std::optional<c10::Stream> stream_;
   const double timeout_;
   std::vector<c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>> outputs_;
-  Tensors held_;  // The base's mutex guards it.
+  Tensors ordinary_outputs_;  // Symmetric ones must be free to go.
+  Tensors held_;              // The base's mutex guards it.
 };
 
 /// For all the calls between `startCoalescing` and `endCoalescing`.
@@ -110,6 +114,20 @@ class JointWork final : public c10d::Work {
 
   bool wait(std::chrono::milliseconds timeout) override {
     return std::ranges::all_of(parts_, [&](const Started& part) { return part->wait(timeout); });
+  }
+
+  void synchronize() override {
+    for (const Started& part : parts_) part->synchronize();
+  }
+
+  /// For several parts, it makes the current stream wait, and has no value.
+  c10::intrusive_ptr<c10::ivalue::Future> getFuture() override {
+    if (parts_.size() == 1) return parts_.front()->getFuture();
+    wait(kNoTimeout);
+    auto future =
+        c10::make_intrusive<c10::ivalue::Future>(c10::ListType::create(c10::TensorType::get()));
+    future->markCompleted(Tensors());
+    return future;
   }
 
  private:

@@ -34,11 +34,12 @@ class NvshmemBackend:
     def has(self, tensor: torch.Tensor) -> bool:
         return cuda.is_on(tensor, self.index)
 
-    def check_world(self) -> None:
+    def is_of_this_world(self) -> bool:
         current = dist.group.WORLD
-        if (self.world is None) != (current is None) or (
-            self.world and self.world() is not current
-        ):
+        return current is None if self.world is None else self.world() is current is not None
+
+    def check_world(self) -> None:
+        if not self.is_of_this_world():
             raise SymmemError(
                 f"symmetric memory on {self.heap.device} belongs to an earlier world: "
                 "drop its tensors and call symmem.finalize() first"

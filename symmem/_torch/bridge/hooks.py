@@ -28,6 +28,10 @@ def allocate(device_type: str, index: int, nbytes: int, pad_size: int, group: st
     return _C.bridge.allocate(heap, nbytes, pad_size, world, group)
 
 
+# torch may allocate in the middle of a compiled function.
+compat.hide_from_compiler(allocate)
+
+
 def note_use(allocation: int) -> None:
     context.note_use(allocation)
 

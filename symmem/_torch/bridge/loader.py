@@ -11,7 +11,7 @@ from ..._base import _C, compat, devices
 from ..._base.devices import DeviceLike
 from ..._base.errors import BackendUnavailableError
 from .. import build
-from . import hooks, refused_ops
+from . import compiled_buffers, hooks, refused_ops
 
 BACKEND = "SYMMEM"
 _TORCH_BACKENDS = ("CUDA", "NCCL", "NVSHMEM")
@@ -32,10 +32,8 @@ def install(device: DeviceLike) -> None:
 
 
 def choose(kind: str) -> None:
-    bridge = _load()
-    table = ctypes.c_void_p(_C.bridge.table(hooks))
-    if not bridge.symmem_bridge_register(table, kind.encode()):
-        raise BackendUnavailableError("symmem._C is older or newer than its sources; reinstall")
+    bridge = load()
+    bridge.symmem_bridge_register(kind.encode())
     set_backend = compat.SymmetricMemory.set_backend
     try:
         set_backend(BACKEND)
@@ -45,6 +43,7 @@ def choose(kind: str) -> None:
             f'"{compat.symmetric_backend(torch.device(kind))}"; call symmem.install() for every '
             "device before the first use of torch.distributed._symmetric_memory"
         ) from None
+    compiled_buffers.serve(kind)
     if kind == "cpu":
         from . import kernels
 
@@ -59,15 +58,21 @@ def choose(kind: str) -> None:
 
 
 @functools.cache
-def _load() -> ctypes.PyDLL:
-    path = build.library(build.BRIDGE)
+def path() -> str:
+    return str(build.library(build.BRIDGE))
+
+
+@functools.cache
+def load() -> ctypes.PyDLL:
+    """The library, attached to ``symmem._C``. That alone changes nothing in torch."""
     try:
-        bridge = ctypes.PyDLL(str(path))
+        bridge = ctypes.PyDLL(path())
     except OSError as error:
         raise BackendUnavailableError(
             f"cannot load the bridge: {error}. If it was built for another system, run `symmem "
             "build-bridge --force`; if its folder is mounted noexec, set SYMMEM_CACHE_DIR"
         ) from None
-    bridge.symmem_bridge_register.restype = ctypes.c_bool
-    bridge.symmem_bridge_absorb.restype = None
+    bridge.symmem_bridge_attach.restype = ctypes.c_bool
+    if not bridge.symmem_bridge_attach(ctypes.c_void_p(_C.bridge.table(hooks))):
+        raise BackendUnavailableError("symmem._C is older or newer than its sources; reinstall")
     return bridge

@@ -7,6 +7,7 @@ import threading
 import weakref
 from functools import partial
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
 
@@ -14,6 +15,7 @@ from ..._base import _C, compat
 from ..._base.errors import InvalidArgumentError, SymmemError
 from ..._runtime.context import Service, context
 from . import sparse
+from .buffers import Buffers
 from .connection import Connection, connect
 
 NAME = "symmem"
@@ -37,6 +39,7 @@ class Communicator:
         self.world_ranks = world_ranks
         self.native = _C.engine.Communicator(timeout, partial(_reconnect, weakref.ref(self)))
         self._store: dist.Store | None = dist.PrefixStore(NAME, store)
+        self.buffers = Buffers(self.size)
         self._connecting = threading.Lock()
         self._connection: Connection | None = None
         self.group()
@@ -58,6 +61,14 @@ class Communicator:
         """Ask after ``group``."""
         connection = self._connection
         return connection is not None and connection.topologies[0].on_one_host
+
+    def can_allocate(self, index: int) -> bool:
+        """``index`` is a GPU's, or -1 for the CPU. Across hosts, nothing would be gained."""
+        self.group()
+        return self.on_one_host and self.buffers.are_possible(_device(index))
+
+    def allocate(self, count: int, dtype: str, index: int) -> Tensor:
+        return self.buffers.allocate(count, getattr(torch, dtype), _device(index))
 
     def all_reduce_sparse(self, tensor: Tensor, summing: bool, timeout: float) -> _C.engine.Work:
         """A timeout that is not positive means the group's."""
@@ -92,6 +103,7 @@ class Communicator:
     def disconnect(self, why: str, parting: _Parting) -> None:
         if parting != _Parting.PAUSE:
             self._store = None
+            self.buffers.empty_cache()
             context.service(_Communicators).living.discard(self)
         connection, self._connection = self._connection, None
         self.native.disconnect(InvalidArgumentError(why), parting)
@@ -103,6 +115,14 @@ class Communicator:
         connection, self._connection, self._store = self._connection, None, None
         self._connecting = threading.Lock()
         return connection
+
+
+def _device(index: int) -> torch.device:
+    return torch.device("cpu") if index < 0 else torch.device("cuda", index)
+
+
+# DDP rebuilds its buckets in the middle of a compiled function.
+compat.hide_from_compiler(Communicator.can_allocate, Communicator.allocate)
 
 
 def _reconnect(reference: "weakref.ref[Communicator]") -> None:
@@ -136,6 +156,10 @@ class _Communicators(Service):
         others = set(threading.enumerate()) - {threading.current_thread()}
         if all(thread.daemon for thread in others):  # Any other may still be using a group.
             self.at_exit()
+
+    def empty_caches(self) -> None:
+        for communicator in list(self.living):
+            communicator.buffers.empty_cache()
 
     def finalize(self) -> None:
         for communicator in list(self.living):

@@ -2,8 +2,9 @@
 
 import functools
 import threading
+from collections.abc import Callable
+from dataclasses import dataclass
 from datetime import timedelta
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -14,30 +15,48 @@ from ..._runtime.context import context
 from .communicator import Communicator
 
 
+@dataclass(frozen=True)
+class Recipe:
+    """What a group has in common with those that are split from it."""
+
+    cpu_backend_over: Callable[[Communicator], object]
+    #: Whether torch sends it CPU tensors too.
+    serves_cpu: bool
+    nccl_options: object
+
+
 class GpuGroup:
     """csrc/torch/gpu_backend/backend.hpp uses its public members."""
 
     def __init__(
         self,
         communicator: Communicator,
-        cpu: object,
-        options: Any,
-        nccl_options: object,
-        *,
-        serves_cpu: bool,
+        store: dist.Store,
+        name: str,
+        recipe: Recipe,
     ) -> None:
-        #: The backend for CPU tensors, and whether the group gives it any.
-        self.cpu = cpu
-        self.serves_cpu = serves_cpu
+        #: The backend for CPU tensors.
+        self.cpu = recipe.cpu_backend_over(communicator)
+        self.serves_cpu = recipe.serves_cpu
         self.device_type = cuda.TORCH_DEVICE_TYPE
         self._communicator = communicator
-        self._store = dist.PrefixStore("nccl", options.store)
-        self._name = options.group_id
-        self._nccl_options = nccl_options
+        self._store = dist.PrefixStore("nccl", store)
+        self._name = name
+        self._recipe = recipe
         self._lock = threading.Lock()
         self._nccl: object | None = None
         #: The native group whose route is known, and whether that is mapped.
         self._route: tuple[_C.Group | None, bool] = (None, False)
+
+    def split(
+        self, store: dist.Store, ranks: list[int], timeout: float, name: str
+    ) -> "GpuGroup | None":
+        part = self._communicator.split(store, ranks, timeout)
+        return None if part is None else GpuGroup(part, store, name, self._recipe)
+
+    @property
+    def has_a_device(self) -> bool:
+        return context.nvshmem.running is not None or self._nccl is not None
 
     def served(self, index: int) -> _C.Group | None:
         """The native group, if the kernels serve it. All its ranks get the same answer.
@@ -50,6 +69,7 @@ class GpuGroup:
         if self._route[0] is not group:
             if not communicator.on_one_host:
                 return None
+            context.leave_earlier_world()
             if context.nvshmem.running is None:
                 if communicator.size != dist.get_world_size():
                     return None
@@ -76,7 +96,7 @@ class GpuGroup:
                     communicator.world_ranks,
                     self._name,
                     timedelta(seconds=communicator.native.timeout),
-                    self._nccl_options,
+                    self._recipe.nccl_options,
                 )
             return self._nccl
 
@@ -85,6 +105,7 @@ class GpuGroup:
         group, mapped = self._route
         if group and mapped and not group.closed and (gpu := context.nvshmem.running):
             gpu.session.drain(self._communicator.native.timeout)
+            gpu.session.check_faults()
 
     def shutdown(self) -> None:
         """Peers' kernels may be reading this rank's memory until its own have ended."""

@@ -12,7 +12,7 @@ from .. import build
 from . import lazy_views
 from .communicator import NAME, Communicator
 from .connection import SET_UP
-from .gpu import GpuGroup
+from .gpu import GpuGroup, Recipe
 
 _loaded: dict[build.Library, ModuleType | str] = {}
 
@@ -39,10 +39,8 @@ def gpu_backend_over(
             )
         modules.append(module)
     lazy_views.register()
-    cpu = modules[0].create(communicator)
-    return modules[1].create(
-        GpuGroup(communicator, cpu, options, nccl_options, serves_cpu=serves_cpu)
-    )
+    recipe = Recipe(modules[0].create, serves_cpu, nccl_options)
+    return modules[1].create(GpuGroup(communicator, options.store, options.group_id, recipe))
 
 
 def _load_together(communicator: Communicator, library: build.Library) -> ModuleType | str:

@@ -69,11 +69,12 @@ class GroupContract:
                 work = dist.all_reduce(tensor, group=group, async_op=True)
                 if rank == 0:
                     assert other.sum() == 0  # Its stream goes on.
-            work.wait()
+            work.synchronize()
             if rank == 0:
                 assert not work.is_completed()
                 dist.barrier()
             assert tensor.eq(3).all()
+            assert work.wait()
             assert work.is_completed()
             assert work.get_future().value()[0].data_ptr() == tensor.data_ptr()
             del tensor, other

@@ -142,21 +142,27 @@ class KernelContract:
 
         run(backend, body, 2)
 
-    def test_ranks_that_hear_of_a_difference_at_different_calls_get_back_in_step(self, backend):
+    @pytest.mark.parametrize("ahead", [0, 3])
+    def test_a_group_goes_on_after_a_difference_only_if_its_ranks_are_in_step(self, backend, ahead):
         def body(rank):
             symmem.init("cuda", early_checks=False)
-            tensor = ops.all_reduce(symmem.full((8,), 1.0, device="cuda"))
+            group, tensor = dist.new_group([0, 1]), symmem.full((8,), 1.0, device="cuda")
+            ops.all_reduce(tensor, group=group)
             if rank == 1:
                 dist.barrier()
-            ops.broadcast(tensor, rank)
+            ops.broadcast(tensor, rank, group)
             if rank == 0:
-                for _ in range(3):
-                    ops.all_reduce(tensor)
+                for _ in range(ahead):
+                    ops.all_reduce(tensor, group=group)
                 dist.barrier()
             backend.synchronize()
+            assert ops.all_reduce(tensor).eq(4).all()  # Another group is not disturbed.
             with pytest.raises(symmem.AsymmetryError, match="neither have the group's collectives"):
-                ops.all_reduce(tensor)
-            assert ops.all_reduce(tensor).eq(4).all()
+                ops.all_reduce(tensor, group=group)
+            assert ops.all_reduce(tensor, group=group).eq(4 if ahead else 8).all()
+            for message in ["different numbers", "no more collectives"] if ahead else []:
+                with pytest.raises(symmem.AsymmetryError, match=message):
+                    ops.all_reduce(tensor, group=group)
 
         run(backend, body, 2)
 
@@ -175,9 +181,11 @@ class KernelContract:
                         mistake()
                 else:
                     ops.all_reduce(tensor)
-                    backend.synchronize()
-                    with pytest.raises(symmem.AsymmetryError, match="rank 0: raised an error"):
-                        ops.all_reduce(tensor)
+                backend.synchronize()
+                with pytest.raises(symmem.AsymmetryError, match="rank 0: raised an error"):
+                    ops.all_reduce(tensor)
+                with pytest.raises(symmem.InvalidArgumentError):
+                    mistake()  # If all ranks raise, nothing is left to tell.
             assert ops.all_reduce(tensor).eq(2).all()
 
         run(backend, body, 2)

@@ -71,7 +71,7 @@ bool run_call(std::vector<Gpu>& gpus, std::uint32_t rank, std::size_t call, Kind
   const bool gathers = kind == Kind::all_gather || kind == Kind::all_to_all;
   std::iota(gpu.input.data(), gpu.input.data() + (kRanks * piece), value_of(call, rank, 0));
   std::uint32_t* const out = (in_place ? gpu.input : gpu.output).data();
-  Job job{{&gpu.status_page, "", 60'000'000'000, {{call + 1}}, rank, kRanks},
+  Job job{{&gpu.status_page, "", 60'000'000'000, {{call + 1}}, rank, kRanks, 0},
           1,
           kind,
           collectives::Scalar::u32,

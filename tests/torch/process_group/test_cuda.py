@@ -10,6 +10,7 @@ from symmem._runtime.context import context
 from symmem._torch import build
 from tests.backends.nvshmem import rig
 from tests.backends.nvshmem.group_suite import BOTH, GroupContract, Op, five_collectives
+from tests.support.ranks import launcher_store
 
 pytestmark = [pytest.mark.slow, pytest.mark.every_torch]
 
@@ -140,3 +141,40 @@ def test_without_a_compiler_it_says_what_to_use_instead(monkeypatch, tmp_path):
     monkeypatch.setenv("CXX", "no-such-compiler")
     monkeypatch.setenv("SYMMEM_CACHE_DIR", str(tmp_path))
     rig.run(body, 2)
+
+
+def remake_world(rank, name):
+    dist.destroy_process_group()
+    store = dist.PrefixStore(name, launcher_store())
+    dist.init_process_group(BOTH, store=store, rank=rank, world_size=2)
+
+
+def test_a_new_world_takes_over_and_the_last_calls_error_is_not_lost():
+    def body(rank):
+        rig.new_group(BOTH)
+        tensor = torch.ones(4)
+        for name in "ab":
+            remake_world(rank, name)
+            assert launches(lambda: dist.all_reduce(tensor)) == 1
+        dist.broadcast(tensor, rank)
+        with pytest.raises(symmem.AsymmetryError, match="root 1"):
+            dist.destroy_process_group()
+        assert tensor.eq(4).all()
+
+    rig.run(body, 2)
+
+
+def test_a_group_splits_and_an_early_barrier_chooses_no_gpu():
+    def body(rank):
+        whole = rig.new_group(BOTH)
+        backend = rig.new_group("cuda:symmem")._get_backend(torch.device("cuda"))
+        backend.barrier().wait()
+        assert rig.log() == []
+        symmem.init("cuda")
+        assert launches(lambda: backend.barrier().wait()) == 1
+        if rank != 1:
+            part, tensor = whole.split_group([0, 2], group_name="part"), torch.ones(4)
+            assert launches(lambda: part.allreduce(tensor).wait()) == 1
+            assert tensor.eq(2).all()
+
+    rig.run_audited(body, 3)

@@ -9,11 +9,11 @@ from typing import Any
 import torch
 
 from ...._base import compat
-from . import all_to_all, gathers, one_sided, reductions
+from . import all_to_all, gathers, one_sided, reductions, scaled_matmuls, traced_forms
 
 KERNELS = {
     kernel.__name__: kernel
-    for module in (all_to_all, gathers, one_sided, reductions)
+    for module in (all_to_all, gathers, one_sided, reductions, scaled_matmuls)
     for kernel in module.KERNELS
 }
 
@@ -27,13 +27,15 @@ def register() -> None:
     for name, kernel in KERNELS.items():
         if hasattr(torch.ops.symm_mem, name):
             library.impl(name, _opaque(kernel), "CPU")
+    traced_forms.register(library)
+    compat.wrap_symmetric_get(one_sided.get)
 
 
 def _opaque(kernel: Callable[..., Any]) -> Callable[..., Any]:
     """Hides a kernel's steps from autograd, which would find gradients that leave out the peers."""
 
     def run(*arguments: Any, **keywords: Any) -> Any:
-        with compat.below_autograd():
+        with compat.below_autograd(), torch.no_grad():
             return kernel(*arguments, **keywords)
 
     return run

@@ -15,7 +15,7 @@ def _gathered_shape(call: OpCall, tensor: Tensor) -> tuple[int, ...]:
     return (tensor.shape[0] * call.size, *tensor.shape[1:])
 
 
-def _all_gather(call: OpCall, tensor: Tensor) -> Tensor:
+def gather_rows(call: OpCall, tensor: Tensor) -> Tensor:
     """Along the first dimension, of a tensor that need not be symmetric."""
     out = tensor.new_empty(_gathered_shape(call, tensor))
     _C.collectives.all_gather(call.group, out, tensor, call.timeout)
@@ -36,7 +36,7 @@ def _low_contention_all_gather(tensor: Tensor, group_name: str) -> Tensor:
     call = OpCall("_low_contention_all_gather", group_name)
     if is_symm_mem_tensor(tensor):
         call.join(tensor=tensor)
-    return _all_gather(call, tensor)
+    return gather_rows(call, tensor)
 
 
 def fused_all_gather_matmul(
@@ -48,9 +48,9 @@ def fused_all_gather_matmul(
     call.multipliable(shard, bs, call.size if contracted else 1)
     call.index("gather_dim", gather_dim, shard.dim())
     if contracted:
-        a = torch.cat(list(_all_gather(call, shard.unsqueeze(0))), dim=-1)
+        a = torch.cat(list(gather_rows(call, shard.unsqueeze(0))), dim=-1)
         return a if return_A else None, [a @ b for b in bs]
-    a = _all_gather(call, shard.movedim(gather_dim, 0))
+    a = gather_rows(call, shard.movedim(gather_dim, 0))
     products = [(a @ b).movedim(0, gather_dim) for b in bs]
     return a.movedim(0, gather_dim) if return_A else None, products
 

@@ -1,6 +1,8 @@
 """The ops that one rank makes alone. As in NVSHMEM, a ``peer`` is a rank of the world."""
 
 import warnings
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -57,6 +59,18 @@ def nvshmem_get(tensor: Tensor, peer: int) -> None:
     _allocation_of("nvshmem_get", tensor)
     _warn_if_offset("nvshmem_get", tensor)
     ops.get(tensor, rendezvous(tensor), peer)
+
+
+def get(usual: Callable[..., None], dst: Tensor, hdl: Any, peer: int, offset: int = 0) -> None:
+    """torch's own checks the arguments, and then knows only its own backends."""
+    try:
+        return usual(dst, hdl, peer, offset)
+    except ValueError as error:
+        if not (dst.is_cpu and "unsupported backend" in str(error)):
+            raise
+    source = hdl.get_buffer(peer, dst.shape, dst.dtype, hdl.offset // dst.itemsize + offset)
+    overlapping = abs(dst.data_ptr() - source.data_ptr()) < dst.nbytes
+    dst.detach().copy_(source.clone() if overlapping else source)
 
 
 def _route(op: str, allocation: _C.Snapshot, peer: int) -> tuple[_C.Handle, int]:

@@ -30,6 +30,10 @@ class OpCall:
         error = InvalidArgumentError(f"{self.name}: {problem}")
         consensus.refuse(self.group, self.name, error, self.timeout)
 
+    def agree(self) -> None:
+        """For checks that come after the op's last collective."""
+        self.group.gather(self.name, b"", self.timeout)
+
     def contiguous(self, **tensors: Tensor) -> None:
         for name, tensor in tensors.items():
             if not tensor.is_contiguous():

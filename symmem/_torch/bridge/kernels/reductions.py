@@ -212,8 +212,12 @@ def fused_matmul_reduce_scatter(
     call.multipliable(a, [b])
     call.index("scatter_dim", scatter_dim, a.dim())
     call.divisible("the scattered dimension", (*a.shape[:-1], b.shape[1])[scatter_dim])
-    partial = (a @ b).movedim(scatter_dim, 0).contiguous()
-    return _reduce_scatter(call, partial, reduce_op).movedim(0, scatter_dim).contiguous()
+    return scatter_sum(call, a @ b, scatter_dim, reduce_op)
+
+
+def scatter_sum(call: OpCall, partial: Tensor, dim: int, reduce_op: str) -> Tensor:
+    pieces = partial.movedim(dim, 0).contiguous()
+    return _reduce_scatter(call, pieces, reduce_op).movedim(0, dim).contiguous()
 
 
 KERNELS = (

@@ -86,9 +86,6 @@ class _GroupWithoutBackend(Group):
     def _get_backend(self, device: torch.device) -> Any:
         return self if torch.device(device).type == "cpu" else compat.backend_of(self, device)
 
-    def supports_tensor_alloc(self, device: torch.device) -> bool:
-        return False
-
 
 def _with_overloads(name: str, method: Callable[..., dist.Work]) -> Callable[..., dist.Work]:
     """torch's group also takes calls such as ``allreduce(tensor)``, which it expands for us."""

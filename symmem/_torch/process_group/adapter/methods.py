@@ -30,6 +30,12 @@ _OPS = {
 class BackendMethods:
     _communicator: Communicator
 
+    def supports_tensor_alloc(self, device: torch.device) -> bool:
+        return device.type == "cpu" and self._communicator.can_allocate(-1)
+
+    def allocate_tensor(self, size: int, *, dtype: torch.dtype, device: torch.device) -> Tensor:
+        return self._communicator.buffers.allocate(size, dtype, device)
+
     def allreduce(self, tensors: _Tensors, opts: Any) -> Work:
         if len(tensors) == 1 and (tensor := _plain(tensors[0])).is_sparse:
             _refuse_tracing()

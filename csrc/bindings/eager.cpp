@@ -1,0 +1,97 @@
+#include "bindings/eager.hpp"
+
+#include <pybind11/stl.h>
+
+#include "bindings/tensors.hpp"
+
+namespace symmem::bindings {
+namespace {
+
+/// A global of one of torch's modules. Reading one costs a fifth of the cheapest call.
+struct Variable {
+  py::handle globals;
+  py::handle name;
+
+  [[nodiscard]] PyObject* value() const noexcept {
+    return PyDict_GetItem(globals.ptr(), name.ptr());
+  }
+};
+using GivenVariable = std::pair<py::dict, py::str>;
+
+/// Python hands these over once. The references are never dropped.
+struct {
+  std::array<py::handle, 2> tracer_signs;
+  std::array<Variable, 2> watcher_flags;
+  py::handle increment_version;
+  Variable groups;
+  py::handle default_group;  // Its attribute.
+  py::handle requires_grad;
+  py::handle resolve;
+} torch_state;
+
+/// The default process group as it was last resolved, and its Group, which is a reference.
+struct {
+  std::uintptr_t process_group = 0;
+  PyObject* group = nullptr;
+} last_world;
+
+bool is_true(PyObject* result) {
+  if (!result) throw py::error_already_set();
+  return PyObject_IsTrue(py::reinterpret_steal<py::object>(result).ptr()) == 1;
+}
+
+Variable keep(GivenVariable given) { return {given.first.release(), given.second.release()}; }
+
+void load_torch_state(py::object dispatch_modes, py::object is_jit_tracing, GivenVariable in_a_mode,
+                      GivenVariable profiling, py::object increment_version, GivenVariable groups,
+                      py::str default_group) {
+  torch_state = {{dispatch_modes.release(), is_jit_tracing.release()},
+                 {keep(std::move(in_a_mode)), keep(std::move(profiling))},
+                 increment_version.release(),
+                 keep(std::move(groups)),
+                 default_group.release(),
+                 PyUnicode_InternFromString("requires_grad"),
+                 {}};
+}
+
+}  // namespace
+
+bool is_plain(Objects operands) {
+  const auto is_set = [](const Variable& flag) { return flag.value() != Py_False; };
+  const auto shows = [](py::handle sign) { return is_true(PyObject_CallNoArgs(sign.ptr())); };
+  const auto needs_nothing = [](PyObject* each) {
+    return is_exactly_tensor(each) &&
+           !is_true(PyObject_GetAttr(each, torch_state.requires_grad.ptr()));
+  };
+  return std::ranges::none_of(torch_state.watcher_flags, is_set) &&
+         std::ranges::none_of(torch_state.tracer_signs, shows) &&
+         std::ranges::all_of(operands, needs_nothing);
+}
+
+void bump_version(py::handle tensor) {
+  is_true(PyObject_CallOneArg(torch_state.increment_version.ptr(), py::make_tuple(tensor).ptr()));
+}
+
+py::object resolve_group(py::handle group) {
+  if (group.is_none() && last_world.group) {
+    const py::object current =
+        py::getattr(torch_state.groups.value(), torch_state.default_group, py::none());
+    if (reinterpret_cast<std::uintptr_t>(current.ptr()) == last_world.process_group)
+      return py::reinterpret_borrow<py::object>(last_world.group);
+  }
+  return torch_state.resolve(group);
+}
+
+void bind_eager(py::module_& module) {
+  module.def("load_torch_state", load_torch_state);
+  module.def("set_group_resolver",
+             [](py::function resolve) { torch_state.resolve = resolve.release(); });
+  module.def("remember_world", [](std::uintptr_t process_group, py::object group) {
+    last_world.process_group = process_group;
+    Py_XDECREF(std::exchange(last_world.group, group.is_none() ? nullptr : group.release().ptr()));
+  });
+  module.def("bump_version", bump_version);
+  define_fast<is_plain>(module, "is_plain");
+}
+
+}  // namespace symmem::bindings

@@ -1,0 +1,54 @@
+"""The collectives of ``symmem.ops`` when torch is watching: a tracer, the profiler or autograd."""
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from .._base import _C, compat
+from .._runtime.context import context
+from .._runtime.groups import GroupLike
+from . import gradients, tracing
+
+
+def run(
+    call: str, operands: tuple[Tensor, ...], options: tuple[Any, ...], group: GroupLike
+) -> None:
+    """``operands`` is the tensor, or ``out`` and the tensor. ``options`` is any op or root."""
+    site = tracing.traced_site()
+    if site is None:
+        _run_eagerly(call, operands, options, group)
+        return
+    # Only an operator that writes nothing can be kept in order, so its result is copied back.
+    name = group.group_name if isinstance(group, dist.ProcessGroup) else group
+    in_place = () if len(operands) == 1 else (_is_in_place(operands),)
+    written = operands[0]
+    result = getattr(torch.ops.symmem, call).default(*operands, *options, *in_place, name, site)
+    if gradients.is_parameter(written):
+        written, result = written.detach(), result.detach()
+    written.copy_(result)
+
+
+def _is_in_place(operands: tuple[Tensor, ...]) -> bool:
+    return compat.base_of(operands[0]) is compat.base_of(operands[-1])
+
+
+def _run_eagerly(
+    call: str, operands: tuple[Tensor, ...], options: tuple[Any, ...], group: GroupLike
+) -> None:
+    with tracing.profiled(call):
+        getattr(_C.collectives, call)(context.groups.resolve(group), *operands, *options, None)
+    if context.observers:
+        context.note_use(*operands)
+    if torch.is_grad_enabled() and any(each.requires_grad for each in operands):
+        site = _C.find_site() or ""
+        rule = gradients.rule_of(
+            call, options[0] if options else None, in_place=_is_in_place(operands)
+        )
+        gradients.note_overwritten(operands[0], rule, call, site)
+        if rule is gradients.Rule.CONSTANT and operands[-1].requires_grad:
+            gradients.warn_of_constant(call, site)
+
+
+compat.keep_out_of_graphs("symmem's collectives run in place", _run_eagerly)

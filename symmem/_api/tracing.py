@@ -1,0 +1,77 @@
+"""Whether torch is tracing a call, and what it must then become.
+
+``torch.compile`` runs the functions here as Dynamo's; ``torch.export``, ``make_fx`` and
+``torch.jit.trace`` run them as they are. The operators are in ``_torch/operators.py``.
+"""
+
+import contextlib
+import os
+from collections.abc import Iterator
+
+import torch
+from torch.compiler import is_dynamo_compiling
+
+from .._base import _C, compat
+from .._base.errors import SymmemError
+from .._base.extension import PACKAGE
+from . import whole_graphs
+
+_LIBRARIES = (PACKAGE, os.path.dirname(torch.__file__) + os.sep)
+
+
+def traced_site() -> str | None:
+    """The user's line if this call must become an operator, and ``None`` if it must really run.
+
+    Where Dynamo may break its graph, it runs. That keeps it in place, and in order with the
+    accesses to peers' memory around it.
+    """
+    if is_dynamo_compiling():
+        return _site_in_a_whole_graph()
+    return _as_text(_C.find_site() or "") if _is_traced() else None
+
+
+def _is_traced() -> bool:
+    return (
+        compat.is_jit_tracing() or compat.proxy_mode() is not None or compat.fake_mode() is not None
+    )
+
+
+@compat.run_while_compiling
+def _site_in_a_whole_graph() -> str | None:
+    if compat.graph_may_break():
+        return None
+    compat.before_compiling(whole_graphs.finish)
+    frames = [each for each in compat.traced_stack() if not each.filename.startswith(_LIBRARIES)]
+    return _as_text(f"{frames[-1].filename}:{frames[-1].lineno}") if frames else ""
+
+
+def _as_text(site: str) -> str:
+    """An operator's string must be valid UTF-8, and a file's name need not be."""
+    return site.encode(errors="replace").decode()
+
+
+def refuse_tracing(call: str) -> None:
+    """For a call that no operator stands for. Dynamo never gets here: it breaks its graph."""
+    if _is_traced():
+        raise SymmemError(
+            f"{call} cannot be traced, since it orders accesses to memory that a compiler cannot "
+            "see. Call it outside the traced code, or use torch.compile without fullgraph"
+        )
+
+
+@contextlib.contextmanager
+def untraced(call: str) -> Iterator[None]:
+    """Around such a call: refuses a tracer, and shows the call to the profiler."""
+    refuse_tracing(call)
+    with profiled(call):
+        yield
+
+
+def profiled(call: str) -> contextlib.AbstractContextManager[None]:
+    return compat.RecordFunction(f"symmem::{call}")  # type: ignore[no-any-return]
+
+
+#: For ``compat.keep_out_of_graphs``.
+ORDERS_ACCESSES = (
+    "symmem's barriers, signals, put and get order accesses that a compiler cannot see"
+)

@@ -1,0 +1,49 @@
+"""Waits for a module that is too slow to import for programs that never use it."""
+
+import importlib.util
+import sys
+from collections.abc import Callable
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any
+
+
+def after_import(name: str, callback: Callable[[], None]) -> None:
+    """Calls it once, as soon as the module has been imported."""
+    if name in sys.modules:
+        callback()
+    else:
+        sys.meta_path.insert(0, _Watch(name, callback))
+
+
+class _Watch:
+    """A finder that has the usual ones find its module, and then wraps that one module's loader."""
+
+    def __init__(self, name: str, callback: Callable[[], None]) -> None:
+        self._name = name
+        self._callback = callback
+        self._standing_aside = False
+        self._loader: Any = None
+
+    def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
+        if name != self._name or self._standing_aside:
+            return None
+        self._standing_aside = True
+        try:
+            spec = importlib.util.find_spec(name)
+        finally:
+            self._standing_aside = False
+        if spec is not None:
+            self._loader, spec.loader = spec.loader, self  # type: ignore[assignment]
+        return spec
+
+    def create_module(self, spec: ModuleSpec) -> ModuleType | None:
+        return self._loader.create_module(spec)  # type: ignore[no-any-return]
+
+    def exec_module(self, module: ModuleType) -> None:
+        assert module.__spec__ is not None
+        module.__loader__ = module.__spec__.loader = self._loader
+        self._loader.exec_module(module)
+        # It stays in sys.meta_path, which another thread may be going through.
+        self._standing_aside = True
+        self._callback()

@@ -1,0 +1,153 @@
+"""Makes any process of this user on this host a sharer of one CPU allocation.
+
+The owner makes an offer, whose ticket travels however the user likes. The borrower calls the
+owner's socket with the ticket's secret, and the two swap heap files and lifelines, as ranks do. The
+borrower then takes a hold on the block and says so, which ends the offer.
+"""
+
+import contextlib
+import os
+import secrets
+import socket
+import struct
+import threading
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from .._base import _C
+from .._base.errors import BackendUnavailableError, PeerLostError, PeerTimeoutError, SymmemError
+from .descriptor_channel import same_user
+
+_ENDPOINT = struct.Struct("<Q")
+_SECRET_BYTES = 16
+_LONGEST_MESSAGE = 1024
+_TAKEN = b"taken"
+
+
+@dataclass(frozen=True)
+class Ticket:
+    address: str
+    secret: bytes
+    key: list[int]
+    #: Of the bytes that are lent, within the block.
+    offset: int
+    nbytes: int
+    site: str
+    timeout: float
+
+
+def _new_socket() -> socket.socket:
+    return socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+
+
+def _introduce(connection: socket.socket, endpoint: _C.Endpoint, secret: bytes) -> None:
+    socket.send_fds(connection, [secret + _ENDPOINT.pack(endpoint.id)], endpoint.descriptors)
+
+
+@contextlib.contextmanager
+def _introduction(connection: socket.socket) -> Iterator[tuple[bytes, list[int]]]:
+    message, descriptors, _, _ = socket.recv_fds(connection, _LONGEST_MESSAGE, 2)
+    try:
+        yield message, descriptors
+    finally:
+        for descriptor in descriptors:
+            os.close(descriptor)
+
+
+def _attach(endpoint: _C.Endpoint, message: bytes, descriptors: list[int]) -> _C.Peer:
+    if len(descriptors) != 2:
+        raise BackendUnavailableError("too many open files to receive a peer's (see ulimit -n)")
+    endpoint.notice_deaths()  # It frees the places of earlier peers.
+    return endpoint.attach(*_ENDPOINT.unpack(message[_SECRET_BYTES:]), *descriptors)
+
+
+class Lender:
+    """The owner's side. A thread answers borrowers, and another serves each."""
+
+    def __init__(self, endpoint: _C.Endpoint, timeout: float) -> None:
+        self._endpoint: _C.Endpoint | None = endpoint
+        self._timeout = timeout
+        self._offers: dict[bytes, _C.Offer] = {}
+        self._address = f"\0symmem-{secrets.token_hex(16)}"
+        self._listener = _new_socket()
+        self._listener.bind(self._address)
+        self._listener.listen(128)
+        self._thread = threading.Thread(target=self._answer, name="symmem-lender", daemon=True)
+        self._thread.start()
+
+    def offer(self, allocation: _C.Snapshot, address: int, nbytes: int) -> Ticket:
+        secret, offer = secrets.token_bytes(_SECRET_BYTES), _C.Offer(address)
+        self._offers[secret] = offer
+        offset = address - allocation.address
+        return Ticket(
+            self._address, secret, offer.key, offset, nbytes, allocation.site, self._timeout
+        )
+
+    def close(self) -> None:
+        """Withdraws the offers that are left."""
+        self._listener.shutdown(socket.SHUT_RDWR)
+        self._thread.join()
+        self.disown()
+        self._offers.clear()
+
+    def disown(self) -> None:
+        """A forked child's copy of the socket would hide its parent's death."""
+        self._listener.close()
+        self._endpoint = None
+
+    def _answer(self) -> None:
+        with contextlib.suppress(OSError):
+            while True:
+                connection, _ = self._listener.accept()
+                threading.Thread(target=self._serve, args=(connection,), daemon=True).start()
+
+    def _serve(self, connection: socket.socket) -> None:
+        with connection, contextlib.suppress(OSError):
+            connection.settimeout(min(self._timeout, 2e6))
+            if not same_user(connection):
+                return
+            with _introduction(connection) as (message, descriptors):
+                secret, endpoint = message[:_SECRET_BYTES], self._endpoint
+                held: list[object] = [self._offers.pop(secret, None)]
+                try:
+                    if held[0] is None or endpoint is None:
+                        raise SymmemError("it has been received already")
+                    held.append(_attach(endpoint, message, descriptors))
+                except SymmemError as error:
+                    connection.send(str(error).encode())
+                    return
+            _introduce(connection, endpoint, secret)
+            connection.recv(len(_TAKEN))
+            held.clear()
+
+
+def borrow(endpoint: _C.Endpoint, ticket: Ticket) -> _C.Loan:
+    """``endpoint`` must not be the owner's."""
+    failed = f"cannot receive the symmetric tensor allocated at {ticket.site}"
+    try:
+        with _new_socket() as connection:
+            # Set after connecting, since with a timeout a full backlog would be an error.
+            connection.connect(ticket.address)
+            connection.settimeout(min(ticket.timeout, 2e6))
+            if not same_user(connection):
+                raise BackendUnavailableError(f"{failed}: its sender is another user")
+            _introduce(connection, endpoint, ticket.secret)
+            with _introduction(connection) as (message, descriptors):
+                if not message:
+                    raise ConnectionResetError
+                if not message.startswith(ticket.secret):
+                    raise SymmemError(f"{failed}: {message.decode(errors='replace')}")
+                owner = _attach(endpoint, message, descriptors)
+            loan = _C.Loan(endpoint, owner, ticket.key, ticket.offset, ticket.nbytes)
+            with contextlib.suppress(ConnectionError):
+                connection.send(_TAKEN)
+                connection.recv(1)  # It closes once the offer has ended.
+            return loan
+    except TimeoutError:
+        raise PeerTimeoutError(
+            f"{failed}: its sender did not answer within {ticket.timeout:g} s (timeout)"
+        ) from None
+    except ConnectionError:
+        raise PeerLostError(
+            f"{failed}: its sender has exited or finalized, or is on another host"
+        ) from None

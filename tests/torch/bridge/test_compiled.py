@@ -1,0 +1,58 @@
+"""torch's own ops under Inductor, after install()."""
+
+import random
+
+import pytest
+import torch
+import torch.distributed._symmetric_memory as symm_mem
+
+import symmem
+from symmem.testing import assert_all_freed, run_ranks
+
+from .support import compiled_bridge, world
+
+pytestmark = [pytest.mark.slow, pytest.mark.every_torch]
+
+
+def test_inductors_buffers_are_symmetric_kept_and_no_leak(monkeypatch, tmp_path):
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
+
+    def body(rank):
+        symmem.install()
+        library = torch.library.Library("ours", "DEF")
+        library.define("theirs(Tensor input, str group_name) -> Tensor")
+
+        def theirs(input, group_name):
+            handle = symm_mem.rendezvous(input, group_name)
+            handle.barrier()
+            copy = handle.get_buffer(1 - rank, input.shape, input.dtype).clone()
+            handle.barrier()
+            return copy
+
+        library.impl("theirs", theirs, "CPU")
+        library.impl("theirs", lambda input, group_name: torch.empty_like(input), "Meta")
+        library.register_symm_mem_args("theirs", ["input"])
+        name, ops = world(), torch.ops.symm_mem
+        cases = [
+            (lambda x: ops.one_shot_all_reduce(x * 2, "sum", name) + 1, 4, 7),
+            (lambda x: ops.one_shot_all_reduce(x * 3, "sum", name) + 1, 64, 10),
+            (lambda x: torch.ops.ours.theirs(x * 2, name) + 1, 8, 5 - 2 * rank),
+            (lambda x: ops.two_shot_all_reduce_(symmem.empty(4).copy_(x), "sum", name) + 1, 4, 4),
+        ]
+        compiled = []
+        for function, size, expected in cases:
+            random.seed(0)
+            torch.manual_seed(0)
+            x = torch.full((size,), rank + 1.0)
+            compiled.append((torch.compile(function, fullgraph=True), x, expected))
+            compiled[-1][0](x)
+        for _ in range(2):
+            for _ in range(2):
+                assert all(function(x).eq(expected).all() for function, x, expected in compiled)
+            assert symmem.num_active_allocations() == 3
+            assert_all_freed()
+            symmem.finalize()
+            assert symmem.memory_stats().heap_bytes == 0
+
+    with compiled_bridge():
+        run_ranks(body, 2, timeout=400)

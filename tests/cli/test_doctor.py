@@ -85,4 +85,4 @@ def test_the_search_goes_in_order_and_survives_broken_files(tmp_path):
 )
 def test_nvshmems_sizes_are_read_as_it_reads_them(monkeypatch, text, size):
     monkeypatch.setenv("NVSHMEM_CUMEM_GRANULARITY", text)
-    assert options.Options.from_environment((3, 4, 5)).granule == size
+    assert options.Options.from_environment((3, 4, 5), heap_can_grow=True).granule == size

@@ -190,6 +190,7 @@ def test_allocation_waits_for_the_device_only_while_such_a_graph_lives_and_has_a
         symmem.init("cuda", timeout=1)
         kept = [ops.all_reduce(ones())]
         replay = rig.capture(lambda: ops.all_reduce(kept[0]))
+        dist.barrier()
         rig.delay(1.3)
         with pytest.raises(symmem.PeerTimeoutError, match="GPU did not finish within 1 s"):
             ones()

@@ -10,7 +10,7 @@ from torch._C._distributed_c10d import _SymmetricMemory
 
 import symmem
 
-from .support import gathered, numbers, same, summed, symmetric, world
+from .support import eights, gathered, numbers, same, summed, symmetric, world
 
 ops = torch.ops.symm_mem
 FLOATS = (torch.float32, torch.bfloat16)
@@ -277,3 +277,23 @@ def case_writes_of_32_bits(rank):
     for channel in (0, 1):
         handle.wait_signal((rank - 1) % size, channel)
     dist.barrier()
+
+
+def case_scaled_products(rank):
+    size = dist.get_world_size()
+    a, b = eights(rank, 4, 8, 16), eights(9, 32, 16).T
+    one, rows = torch.tensor(0.5), torch.arange(1.0, 33).view(4, 8, 1) + rank
+    scales = [(one, one), (rows, torch.ones(1, 32))]
+    for dim, (a_scale, b_scale) in itertools.product((0, 1), scales):
+        products = [torch.empty(4, 8, 32) for _ in range(size)]
+        dist.all_gather(products, (a.float() * a_scale) @ (b.float() * b_scale))
+        whole, (product,) = ops.fused_all_gather_scaled_matmul(
+            a, [b], a_scale, [b_scale], dim, world(), [None], [None], [torch.float32], [False]
+        )
+        shards = [eights(each, 4, 8, 16).float() for each in range(size)]
+        assert torch.equal(whole.float(), torch.cat(shards, dim))
+        assert torch.equal(product, torch.cat(products, dim))
+        scattered = ops.fused_scaled_matmul_reduce_scatter(
+            a, b, a_scale, b_scale, "sum", dim, dim, world(), [4, 8, 32], out_dtype=torch.float32
+        )
+        assert torch.equal(scattered, sum(products).chunk(size, dim)[rank])

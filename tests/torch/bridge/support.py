@@ -86,3 +86,8 @@ def gathered(tensor, group=None):
 
 def same(actual, expected):
     torch.testing.assert_close(actual, expected, rtol=0, atol=0)
+
+
+def eights(seed, *shape):
+    generator = torch.Generator().manual_seed(seed)
+    return torch.randint(-3, 4, shape, generator=generator).to(torch.float8_e4m3fn)

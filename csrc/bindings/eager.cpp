@@ -22,6 +22,7 @@ using GivenVariable = std::pair<py::dict, py::str>;
 struct {
   std::array<py::handle, 2> tracer_signs;
   std::array<Variable, 2> watcher_flags;
+  Variable dual_level;  // -1 outside forward-mode AD.
   py::handle increment_version;
   Variable groups;
   py::handle default_group;  // Its attribute.
@@ -43,10 +44,11 @@ bool is_true(PyObject* result) {
 Variable keep(GivenVariable given) { return {given.first.release(), given.second.release()}; }
 
 void load_torch_state(py::object dispatch_modes, py::object is_jit_tracing, GivenVariable in_a_mode,
-                      GivenVariable profiling, py::object increment_version, GivenVariable groups,
-                      py::str default_group) {
+                      GivenVariable profiling, GivenVariable dual_level,
+                      py::object increment_version, GivenVariable groups, py::str default_group) {
   torch_state = {{dispatch_modes.release(), is_jit_tracing.release()},
                  {keep(std::move(in_a_mode)), keep(std::move(profiling))},
+                 keep(std::move(dual_level)),
                  increment_version.release(),
                  keep(std::move(groups)),
                  default_group.release(),
@@ -64,6 +66,7 @@ bool is_plain(Objects operands) {
            !is_true(PyObject_GetAttr(each, torch_state.requires_grad.ptr()));
   };
   return std::ranges::none_of(torch_state.watcher_flags, is_set) &&
+         (operands.empty() || PyLong_AsLong(torch_state.dual_level.value()) < 0) &&
          std::ranges::none_of(torch_state.tracer_signs, shows) &&
          std::ranges::all_of(operands, needs_nothing);
 }

@@ -120,6 +120,7 @@ def load_torch_state(
     is_jit_tracing: object,
     in_a_mode: tuple[dict[str, object], str],
     profiling: tuple[dict[str, object], str],
+    dual_level: tuple[dict[str, object], str],
     increment_version: object,
     groups: tuple[dict[str, object], str],
     default_group: str,

@@ -41,6 +41,7 @@ def _run_eagerly(
         getattr(_C.collectives, call)(context.groups.resolve(group), *operands, *options, None)
     if context.observers:
         context.note_use(*operands)
+    gradients.refuse_tangents(call, *operands)
     if torch.is_grad_enabled() and any(each.requires_grad for each in operands):
         site = _C.find_site() or ""
         rule = gradients.rule_of(

@@ -24,8 +24,13 @@ def get(dst: torch.Tensor, hdl: Handle, peer: int, offset: int) -> None:
         return _transfer(dst, hdl, peer, offset, sending=False)
     with tracing.untraced("get"):
         _transfer(dst, hdl, peer, offset, sending=False)
+    note_got(dst)
+
+
+def note_got(dst: torch.Tensor) -> None:
+    gradients.refuse_tangents("get", dst)
     if torch.is_grad_enabled():
-        gradients.note_overwritten(dst, gradients.Rule.CONSTANT, "get", "")
+        gradients.note_overwritten(dst, gradients.Rule.CONSTANT, "get", _C.find_site() or "")
 
 
 def _transfer(tensor: torch.Tensor, hdl: Handle, peer: int, offset: int, *, sending: bool) -> None:

@@ -71,12 +71,16 @@ is_jit_tracing: Annotated[Callable[[], bool], "torch._C._is_tracing"]
 increment_version: Annotated[Callable[..., None], "torch._C._increment_version"]
 RecordFunction: Annotated[Any, "torch._C._profiler._RecordFunctionFast"]
 profiler_is_on: Annotated[bool, "torch.autograd.profiler._is_profiler_enabled"]
+dual_level: Annotated[int, "torch.autograd.forward_ad._current_level"]
+#: -1 outside a backward pass.
+backward_pass: Annotated[Callable[[], int], "torch._C._current_graph_task_id"]
 any_dispatch_mode_is_on: Annotated[bool, "torch.utils._python_dispatch._is_in_torch_dispatch_mode"]
 fake_mode: Annotated[Callable[[], object], "torch._guards.active_fake_mode"]
 traced_stack: Annotated[Callable[[], StackSummary], "torch._guards.TracingContext.extract_stack"]
 _register_effect: Annotated[Any, "torch.library.Library._register_effectful_op"]
 _ordered: Annotated[Any, "torch._library.effects.EffectType.ORDERED"]
 FunctionalMode: Annotated[Any, "torch._subclasses.functional_tensor.FunctionalTensorMode"]
+FakeTensor: Annotated[Any, "torch._subclasses.fake_tensor.FakeTensor"]
 UnsupportedOperator: Annotated[Any, "torch._subclasses.fake_tensor.UnsupportedOperatorException"]
 _library_entries: Annotated[Any, "torch._library.simple_registry.singleton"]
 _has_kernel: Annotated[Any, "torch._C._dispatch_has_kernel_for_dispatch_key"]
@@ -212,34 +216,52 @@ def run_while_compiling(function: F) -> F:
     return function
 
 
+def _dynamos_translator() -> object:
+    try:
+        return _this._translator() if "torch._dynamo" in sys.modules else None
+    except AttributeError:  # It has never traced on this thread.
+        return None
+
+
 def graph_may_break() -> bool:
     """Whether Dynamo is tracing on this thread, and a graph break would be no error."""
-    try:
-        translator = _this._translator() if "torch._dynamo" in sys.modules else None
-    except AttributeError:  # It has never traced on this thread.
-        translator = None
-    if translator is None:
+    if (translator := _dynamos_translator()) is None:
         return False
     current = _member(_member(translator, "output"), "current_tx")
     return not (_member(translator, "one_graph") or _member(current, "error_on_graph_break"))
 
 
-def before_compiling(finish: Callable[[torch.fx.GraphModule, list[object]], None]) -> None:
-    """While Dynamo traces: has it call ``finish``, once, with its graph and that graph's inputs."""
-    output = _member(_this._translator(), "output")
-    if any(getattr(each, "finish", None) is finish for each in output.register_finalizer_fns):
+def before_compiling(finish: Callable[[torch.fx.GraphModule], None]) -> None:
+    """If Dynamo is tracing, has it call ``finish``, once, with its graph."""
+    if (translator := _dynamos_translator()) is None:
         return
-
-    def finalizer(module: torch.fx.GraphModule) -> None:
-        finish(module, _member(output, "example_inputs")())
-
-    vars(finalizer).update(finish=finish)
-    _member(output, "add_graph_finalizer")(finalizer)
+    output = _member(translator, "output")
+    if finish not in _member(output, "register_finalizer_fns"):
+        _member(output, "add_graph_finalizer")(finish)
 
 
 def keep_in_order(library: torch.library.Library, name: str) -> None:
     """Has compilers neither drop, merge nor reorder the calls of an operator."""
     _this._register_effect(library, f"{library.ns}::{name}", _this._ordered)
+
+
+def never_recompute(module: torch.fx.GraphModule, saved: Callable[[object], bool]) -> None:
+    """Has a checkpointed part of Dynamo's graph save the results of the operators named."""
+    from torch.utils.checkpoint import CheckpointPolicy, create_selective_checkpoint_contexts
+
+    usual = module.meta.get("_checkpoint_context_fn") or functools.partial(
+        create_selective_checkpoint_contexts, lambda *_, **__: CheckpointPolicy.PREFER_RECOMPUTE
+    )
+
+    def contexts() -> tuple[object, object]:
+        forward, again = usual()
+        policy = _member(forward, "policy_fn")
+        forward.policy_fn = lambda context, op, *given, **keywords: (
+            CheckpointPolicy.MUST_SAVE if saved(op) else policy(context, op, *given, **keywords)
+        )
+        return forward, again
+
+    module.meta["_checkpoint_context_fn"] = contexts
 
 
 def parameters_of(operator: object) -> dict[str, object]:

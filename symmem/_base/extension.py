@@ -31,6 +31,7 @@ _C.load_torch_state(
     compat.is_jit_tracing,
     compat.variable("any_dispatch_mode_is_on"),
     compat.variable("profiler_is_on"),
+    compat.variable("dual_level"),
     compat.increment_version,
     compat.variable("process_groups"),
     compat.DEFAULT_GROUP,

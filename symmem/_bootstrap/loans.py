@@ -72,6 +72,7 @@ class Lender:
         self._listener = _new_socket()
         self._listener.bind(self._address)
         self._listener.listen(128)
+        self._closing = threading.Event()
         self._thread = threading.Thread(target=self._answer, name="symmem-lender", daemon=True)
         self._thread.start()
 
@@ -85,6 +86,7 @@ class Lender:
 
     def close(self) -> None:
         """Withdraws the offers that are left."""
+        self._closing.set()
         self._listener.shutdown(socket.SHUT_RDWR)
         self._thread.join()
         self.disown()
@@ -96,10 +98,16 @@ class Lender:
         self._endpoint = None
 
     def _answer(self) -> None:
-        with contextlib.suppress(OSError):
-            while True:
+        while not self._closing.is_set():
+            try:
                 connection, _ = self._listener.accept()
+            except OSError:  # Unless it is closing, descriptors have run out for now.
+                self._closing.wait(0.05)
+                continue
+            try:
                 threading.Thread(target=self._serve, args=(connection,), daemon=True).start()
+            except RuntimeError:
+                self._serve(connection)
 
     def _serve(self, connection: socket.socket) -> None:
         with connection, contextlib.suppress(OSError):

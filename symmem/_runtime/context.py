@@ -67,6 +67,7 @@ class Context:
         self._start(forked=False)
 
     def _start(self, *, forked: bool) -> None:
+        self.forked = forked
         self.neighbourhood = Neighbourhood()
         self.heaps = Heaps(self.neighbourhood)
         self.groups = Groups(self.neighbourhood, self.heaps, forked=forked)

@@ -2,7 +2,7 @@
 
 import contextlib
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from .._api.pool import MemPool, using
 from .._base import cuda
@@ -12,7 +12,9 @@ from .._runtime.context import context
 
 
 class _Thread(threading.local):
-    captures_cpu = False
+    def __init__(self) -> None:
+        #: For each open context of a CPU pool, innermost last: the bridge's switch if it captures.
+        self.contexts: dict[object, Callable[[bool], object] | None] = {}
 
 
 _thread = _Thread()
@@ -28,19 +30,34 @@ def use_mem_pool(pool: MemPool, *, capture: bool = False) -> Iterator[None]:
     """
     capture = parse_switch(capture, "capture")
     with using(pool), contextlib.ExitStack() as capturing:
-        if pool.device.type == "cpu" and capture != _thread.captures_cpu:
-            _capture_cpu(wanted=capture)
-            capturing.callback(_capture_cpu, wanted=not capture)
-        elif pool.device.type == "cuda" and capture:
+        if pool.device.type == "cpu":
+            capturing.enter_context(_on_cpu(capture=capture))
+        elif capture:
             capturing.enter_context(_capturing_cuda(pool))
         yield
 
 
-def _capture_cpu(*, wanted: bool) -> None:
-    from .bridge import loader
+@contextlib.contextmanager
+def _on_cpu(*, capture: bool) -> Iterator[None]:
+    """Generators can end their contexts in any order."""
+    contexts, key, switch = _thread.contexts, object(), None
+    if capture:
+        from .bridge import loader
 
-    loader.load().symmem_bridge_capture(wanted)
-    _thread.captures_cpu = wanted
+        switch = loader.load().symmem_bridge_capture
+
+    def follow_innermost() -> None:
+        if flip := switch or next(filter(None, contexts.values()), None):
+            flip(any(list(contexts.values())[-1:]))
+
+    contexts[key] = switch
+    try:
+        follow_innermost()
+        yield
+    finally:
+        del contexts[key]
+        if contexts is _thread.contexts:
+            follow_innermost()
 
 
 def _capturing_cuda(pool: MemPool) -> contextlib.AbstractContextManager[None]:

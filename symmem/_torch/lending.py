@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch.multiprocessing import reductions
+from torch.utils.data import get_worker_info
 
 from .._api.tensors import storage_address
 from .._base import _C
@@ -24,8 +25,19 @@ class _Loans(Service):
         self._lender: loans.Lender | None = None
         #: Not the heap's own, so that loans outlast ``finalize`` and may come from this process.
         self._borrower: _C.Endpoint | None = None
-        #: By address.
-        self.borrowed: weakref.WeakValueDictionary[int, _C.Loan] = weakref.WeakValueDictionary()
+        #: With their addresses. One block may be borrowed several times.
+        self._borrowed: weakref.WeakKeyDictionary[_C.Loan, int] = weakref.WeakKeyDictionary()
+        self._inherited: list[range] | None = None if context.forked else []
+
+    def is_anothers(self, address: int) -> bool:
+        """Whether it is memory that this process has borrowed, or inherited from a fork."""
+        with self._lock:
+            if address in self._borrowed.values():
+                return True
+            # What was inherited is there from the start, but the list may have more that has gone.
+            if self._inherited is None or any(address in each for each in self._inherited):
+                self._inherited = _mapped_heaps()
+            return any(address in each for each in self._inherited)
 
     def lender(self) -> loans.Lender:
         with self._lock:
@@ -40,7 +52,8 @@ class _Loans(Service):
             endpoint = self._borrower = self._borrower or _C.Endpoint()
         loan = loans.borrow(endpoint, ticket)
         storage = torch.frombuffer(loan, dtype=torch.uint8).untyped_storage()
-        self.borrowed[storage.data_ptr()] = loan
+        with self._lock:
+            self._borrowed[loan] = storage.data_ptr()
         return storage
 
     def finalize(self) -> None:
@@ -54,43 +67,53 @@ class _Loans(Service):
             self._lender.disown()
 
 
+def _mapped_heaps() -> list[range]:
+    with open("/proc/self/maps", "rb") as maps:
+        spans = [line.split()[0].split(b"-") for line in maps if b"/memfd:symmem-heap" in line]
+    return [range(int(start, 16), int(end, 16)) for start, end in spans]
+
+
 def _rebuild(ticket: loans.Ticket) -> torch.UntypedStorage:
     return context.service(_Loans).borrow(ticket)
 
 
-def _own_allocation(address: int) -> _C.Snapshot | None:
-    """``None`` for ordinary memory. Raises for symmetric memory that cannot be sent."""
-    allocation, heaps = _C.locate(address), context.heaps.matching()
-    why = None
-    if allocation is None:
-        borrowed = address in context.service(_Loans).borrowed
-        if borrowed or any(_C.diagnostics.find_view(heap, address) for heap in heaps):
-            why = "only its owner can send symmetric memory, and no signal pad"
+def _why_unsendable(address: int) -> str | None:
+    heaps = context.heaps.matching()
+    if _C.locate(address) is None:
+        viewed = any(_C.diagnostics.find_view(heap, address) for heap in heaps)
+        if viewed or context.service(_Loans).is_anothers(address):
+            return "only its owner can send symmetric memory, and no signal pad"
     elif any(
         (options := heap.options) and options.collective and _C.nvshmem.contains(heap, address)
         for heap in heaps
     ):
-        why = "on CUDA, and with strict, only ranks can share symmetric memory"
-    if why:
+        return "on CUDA, and with strict, only ranks can share symmetric memory"
+    return None
+
+
+def _check_sendable(address: int) -> None:
+    if why := _why_unsendable(address):
         raise InvalidArgumentError(
             f"cannot send this tensor to another process: {why}; send a clone"
         )
-    return allocation
 
 
 def _reduce_storage(storage: torch.UntypedStorage) -> Any:
     if storage.device.type == "cpu" and storage.nbytes():
         address = storage.data_ptr()
-        if allocation := _own_allocation(address):
+        _check_sendable(address)
+        if allocation := _C.locate(address):
             ticket = context.service(_Loans).lender().offer(allocation, address, storage.nbytes())
             return _rebuild, (ticket,)
     return reductions.reduce_storage(storage)
 
 
 def _reduce_tensor(tensor: torch.Tensor) -> Any:
-    """torch shares a CUDA tensor without pickling its storage."""
-    if tensor.is_cuda:
-        _own_allocation(storage_address(tensor))
+    if tensor.is_cuda:  # torch shares it without pickling its storage.
+        _check_sendable(storage_address(tensor))
+    elif get_worker_info() and _why_unsendable(storage_address(tensor)):
+        # A DataLoader's sample is a value, and an error here would leave the loader waiting.
+        tensor = tensor.detach().clone().requires_grad_(tensor.requires_grad)
     return reductions.reduce_tensor(tensor)
 
 

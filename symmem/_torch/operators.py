@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._api import gradients, tensors
+from .._api import gradients, tensors, whole_graphs
 from .._api.gradients import Rule
 from .._base import _C, compat
 from .._runtime.context import context
@@ -111,6 +111,11 @@ def _fake_collective(tensor: Tensor, out: Tensor | None = None, **_: object) -> 
     return _like(tensor if out is None else out)
 
 
+def _refuse_backward(gradient: Tensor, size: Sequence[int], call: str, site: str) -> Tensor:
+    gradients.refuse_backward(gradient, call, site)
+    return gradient.new_zeros(size)
+
+
 def _differentiate(call: str, operator: Any) -> None:
     names = list(compat.parameters_of(operator))
 
@@ -152,8 +157,15 @@ for _name, _parameters in _COLLECTIVES.items():
 _no_gradient = define(
     "no_gradient",
     "Tensor gradient, SymInt[] size, str call, str site",
-    lambda call, site, **_: gradients.refuse_backward(call, site),
+    _refuse_backward,
     lambda gradient, size, **_: gradient.new_empty(size),
+)
+
+_define_in_order(
+    "refuse_peer_views",
+    "Tensor[] inputs",
+    whole_graphs.refuse_peer_views,
+    lambda inputs: torch.empty(0, device="cpu"),
 )
 
 # A symmetric copy.

@@ -4,7 +4,9 @@ import warnings
 
 import pytest
 import torch
+from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils.checkpoint import checkpoint
 
 import symmem
 from symmem import ops
@@ -82,7 +84,8 @@ def test_a_result_written_elsewhere_is_a_constant_and_warns_once(way):
     run_ranks(body, 2, timeout=200)
 
 
-@ways
+# From torch 2.14, make_fx drops a detach, so no graph of its can write a parameter.
+@pytest.mark.parametrize("way", ["eager", pytest.param("compiled", marks=pytest.mark.slow)])
 def test_a_parameter_is_broadcast_and_reduced_in_place(way):
     def body(rank):
         parameter = torch.nn.Parameter(symmem.full((2,), rank + 1.0))
@@ -136,3 +139,56 @@ def test_get_makes_a_constant_and_put_warns():
     with pytest.warns(UserWarning, match="put needs a gradient"):
         ops.put(w, handle, 0)
     assert source.tolist() == [1, 1]
+
+
+def test_no_kind_of_view_or_differentiation_hides_an_overwrite():
+    def body(rank):
+        for parts in (torch.Tensor.unbind, lambda t: t.chunk(2), torch.no_grad()(lambda t: [t[0]])):
+            whole = doubled(weight(rank))
+            for part in parts(whole):
+                ops.broadcast(part, 0)
+            with pytest.raises(symmem.SymmemError, match="backward reached"):
+                whole.sum().backward()
+        whole = doubled((w := weight(rank)).repeat(2))
+        ops.all_gather(whole.chunk(2)[0], torch.ones(1))
+        whole.sum().backward()
+        assert w.grad.tolist() == [2, 2]
+
+        result = checkpoint(lambda t: ops.broadcast(t, 0) * 3, doubled(w), use_reentrant=True)
+        with pytest.raises(symmem.SymmemError, match="backward reached"):
+            result.sum().backward()
+
+        with forward_ad.dual_level():
+            dual = doubled(forward_ad.make_dual(torch.ones(2), torch.ones(2)))
+            with pytest.raises(symmem.SymmemError, match="no forward-mode gradient"):
+                ops.broadcast(dual, 0)
+            assert ops.all_reduce(symmem.full((1,), 1.0)).item() == 2
+
+    run_ranks(body, 2)
+
+
+@pytest.mark.slow
+def test_whole_graphs_differentiate_as_eager_code_does():
+    def with_a_metric(w):
+        loss = (w * w).sum()
+        return loss, ops.all_reduce(doubled(loss), "avg")
+
+    def checkpointed(w):
+        layer = lambda t: ops.all_reduce(doubled(t * t)).sin()  # noqa: E731
+        return [checkpoint(layer, w, use_reentrant=False).sum()]
+
+    def body(rank):
+        for function in (with_a_metric, checkpointed):
+            gradients = [
+                torch.autograd.grad(WAYS[way](function)(w := weight(rank))[0], w)
+                for way in ("eager", "compiled")
+            ]
+            torch.testing.assert_close(*gradients)
+
+        # One graph must not serve a parameter and an activation.
+        scaled = WAYS["compiled"](lambda t: ops.broadcast(t, 0) * 3)
+        scaled(torch.nn.Parameter(symmem.zeros(2))).sum().backward()
+        with pytest.raises(symmem.SymmemError, match="backward reached"):
+            scaled(doubled(weight(rank))).sum().backward()
+
+    run_ranks(body, 2, timeout=200)

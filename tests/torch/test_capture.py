@@ -146,3 +146,17 @@ def test_on_cuda_torchs_own_pool_gets_its_segments_from_symmem():
 
     with compiled_bridge():
         rig.run_audited(body, 2)
+
+
+def test_contexts_may_end_in_any_order():
+    def capturing():
+        with symmem.use_mem_pool(symmem.MemPool(), capture=True):
+            yield
+
+    def body(rank):
+        next(generator := capturing())
+        with symmem.use_mem_pool(symmem.MemPool()):
+            generator.close()
+        assert not symmem.is_symm_mem_tensor(torch.ones(1))
+
+    run(body, 1)

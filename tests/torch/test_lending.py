@@ -1,12 +1,15 @@
 """Symmetric tensors that are sent to another process."""
 
 import contextlib
+import errno
 import multiprocessing
 import os
 import pickle
+import socket
 import subprocess
 import sys
 from multiprocessing.reduction import ForkingPickler
+from unittest import mock
 
 import pytest
 import torch
@@ -189,3 +192,53 @@ def test_the_example():
             [sys.executable, ROOT / "examples/publish_weights.py"], text=True, timeout=200
         )
     assert (output.count("as the trainer's is"), output.splitlines()[-1]) == (3, "all freed")
+
+
+def refuses_to_send(tensor):
+    try:
+        ForkingPickler.dumps(tensor)
+    except symmem.InvalidArgumentError as error:
+        return "only its owner" in str(error)
+    return False
+
+
+def test_neither_an_heir_nor_one_who_borrowed_twice_can_send_it_on():
+    def body(rank):
+        tensor = symmem.zeros(4)
+        with worker(lambda to: to.send([refuses_to_send(tensor), torch.ones(1).tolist()])) as ends:
+            assert ends[0].recv() == [True, [1]]
+        first, second = (pickle.loads(ForkingPickler.dumps(tensor)) for _ in range(2))
+        del second
+        assert refuses_to_send(first)
+
+    run_ranks(body, 1)
+
+
+def test_a_loaders_worker_keeps_seeing_a_symmetric_dataset():
+    def body(rank):
+        data = symmem.zeros(2, 3)
+        loader = torch.utils.data.DataLoader(
+            data, batch_size=None, num_workers=1, persistent_workers=True, timeout=60
+        )
+        for epoch in range(3):
+            assert [row.tolist() for row in loader] == [[epoch] * 3] * 2
+            data += 1
+
+    run_ranks(body, 1)
+
+
+def test_lending_recovers_when_descriptors_have_run_out():
+    def body(rank):
+        accept, failures = socket.socket.accept, [OSError(errno.EMFILE, "Too many open files")]
+
+        def failing_once(listener):
+            if failures:
+                raise failures.pop()
+            return accept(listener)
+
+        symmem.init(timeout=20)
+        with mock.patch.object(socket.socket, "accept", failing_once):
+            assert pickle.loads(ForkingPickler.dumps(symmem.full((1,), 7))).item() == 7
+        assert not failures
+
+    run_ranks(body, 1)

@@ -50,7 +50,7 @@ def exported(module, x, *, decomposed=False, **options):
     program = torch.export.export(module, (x,), **options)
     if decomposed:
         program = program.run_decompositions()
-    assert our_calls(program.graph) == CALLS
+    assert [each for each in our_calls(program.graph) if each != "refuse_peer_views"] == CALLS
     torch.export.save(program, file := io.BytesIO())
     return torch.export.load(file).module()
 
@@ -185,10 +185,11 @@ def test_what_orders_peer_accesses_breaks_the_graph_or_raises():
                 with pytest.raises(RuntimeError, match="accesses .*that a compiler cannot see"):  # noqa: RUF043
                     trace()
         peeking = torch.compile(
-            lambda: ops.all_reduce(mine) + theirs, fullgraph=True, backend="eager"
+            lambda t: ops.all_reduce(mine) + t, fullgraph=True, backend="aot_eager"
         )
+        peeking(torch.zeros_like(theirs))
         with pytest.raises(RuntimeError, match="a view of a peer's memory"):
-            peeking()
+            peeking(theirs)
 
     run_ranks(body, 2, timeout=400)
 
@@ -230,3 +231,15 @@ def test_the_compiler_may_be_imported_before_symmem_or_after_but_not_by_it(first
         assert symmem.is_symm_mem_tensor(made)
     """
     subprocess.run([sys.executable, "-c", program], check=True, timeout=200)
+
+
+@pytest.mark.slow
+def test_a_factorys_tensor_leaves_a_graph_with_the_strides_that_it_was_given():
+    def function(x):
+        made = symmem.empty_like(x).copy_(x).t_()
+        return made, made[0]
+
+    x = torch.arange(6.0).view(2, 3)
+    made, row = torch.compile(function, fullgraph=True, backend="aot_eager")(x)
+    assert (made.tolist(), row.tolist()) == (x.T.tolist(), [0, 3])
+    assert symmem.is_symm_mem_tensor(row)

@@ -23,16 +23,16 @@ _installed: set[str] = set()
 
 
 class _Buffers(Service):
-    """A line of compiled code keeps its buffer, which so needs only one rendezvous."""
+    """A line of compiled code keeps its largest buffer, which so needs only one rendezvous."""
 
     def __init__(self) -> None:
         self._lock = threading.RLock()
         self._kept: dict[tuple[object, ...], tuple[Tensor, int]] = {}
 
     def take(self, line: str, count: int, dtype: torch.dtype, device: torch.device) -> Tensor:
-        key = line, count, dtype, device
+        key = line, dtype, device
         with self._lock:
-            if key not in self._kept:
+            if key not in self._kept or self._kept[key][0].numel() < count:
                 before = _C.set_persistent(True)
                 try:
                     made = tensors.allocate([count], dtype, device)

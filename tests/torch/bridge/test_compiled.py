@@ -56,3 +56,27 @@ def test_inductors_buffers_are_symmetric_kept_and_no_leak(monkeypatch, tmp_path)
 
     with compiled_bridge():
         run_ranks(body, 2, timeout=400)
+
+
+def test_a_line_keeps_only_its_largest_buffer_and_a_sum_refuses_a_peer_view():
+    def body(rank):
+        symmem.install()
+        name, cpu = world(), torch.device("cpu")
+        for count in (4, 64, 16):
+            buffer = torch.ops.symmem.compiled_buffer([count], [1], torch.float32, cpu, "a line")
+            assert torch.ops.symm_mem.one_shot_all_reduce(buffer.fill_(1), "sum", name).eq(2).all()
+            del buffer
+        assert [each.nbytes for each in symmem.active_allocations()] == [256]
+
+        mine = symm_mem.empty(4)
+        handle = symm_mem.rendezvous(mine, name)
+        peeking = torch.compile(
+            lambda t: torch.ops.symm_mem.two_shot_all_reduce_(mine, "sum", name) + t,
+            fullgraph=True,
+            backend="aot_eager",
+        )
+        with pytest.raises(RuntimeError, match="a view of a peer's memory"):
+            peeking(handle.get_buffer(1 - rank, [4], torch.float32))
+
+    with compiled_bridge():
+        run_ranks(body, 2, timeout=400)

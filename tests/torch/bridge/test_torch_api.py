@@ -204,18 +204,18 @@ def test_waiting_for_a_signal_has_a_deadline(monkeypatch):
 
 
 @every_torch
-def test_installing_patches_nothing_and_needs_a_back_end():
+def test_installing_patches_only_get_and_needs_a_back_end():
     def main(rank):
         with raises(RuntimeError, "does not support device type cpu"):
             allocate(1)
-        before = dict(vars(symm_mem)), dict(vars(_SymmetricMemory))
+        before = vars(symm_mem) | {"get": None}, dict(vars(_SymmetricMemory))
         if symmem.get_backend("cuda") is None:
             with raises(symmem.BackendUnavailableError, 'cannot install on "cuda"'):
                 symmem.install("cuda")
         with raises(symmem.BackendUnavailableError, "no back end"):
             symmem.install("meta")
         symmem.install()
-        assert (dict(vars(symm_mem)), dict(vars(_SymmetricMemory))) == before
+        assert (vars(symm_mem) | {"get": None}, dict(vars(_SymmetricMemory))) == before
         assert symmem.is_symm_mem_tensor(allocate(1))
 
     with compiled_bridge():

@@ -93,6 +93,7 @@ void bind_eager(py::module_& module) {
     last_world.process_group = process_group;
     Py_XDECREF(std::exchange(last_world.group, group.is_none() ? nullptr : group.release().ptr()));
   });
+  module.def("resolve_group", resolve_group);
   module.def("bump_version", bump_version);
   define_fast<is_plain>(module, "is_plain");
 }

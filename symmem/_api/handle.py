@@ -172,7 +172,7 @@ def rendezvous(tensor: torch.Tensor, group: GroupLike = None) -> Handle:
     """
     if not _C.is_plain():
         tracing.refuse_tracing("rendezvous")
-    members = context.groups.resolve(group)
+    members = _C.resolve_group(group)
     if not isinstance(tensor, torch.Tensor):
         error: Exception = TypeError(f"tensor must be a torch.Tensor, not {type(tensor).__name__}")
     elif (address := storage_address(tensor)) and (

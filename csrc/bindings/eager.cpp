@@ -20,8 +20,11 @@ using GivenVariable = std::pair<py::dict, py::str>;
 
 /// Python hands these over once. The references are never dropped.
 struct {
-  std::array<py::handle, 2> tracer_signs;
-  std::array<Variable, 2> watcher_flags;
+  py::handle dispatch_modes;
+  py::handle a_mode_traces;
+  py::handle is_jit_tracing;
+  Variable in_a_mode;  // Also true for a mode that is not on the stack, as in export.
+  Variable profiling;
   Variable dual_level;  // -1 outside forward-mode AD.
   py::handle increment_version;
   Variable groups;
@@ -43,11 +46,15 @@ bool is_true(PyObject* result) {
 
 Variable keep(GivenVariable given) { return {given.first.release(), given.second.release()}; }
 
-void load_torch_state(py::object dispatch_modes, py::object is_jit_tracing, GivenVariable in_a_mode,
-                      GivenVariable profiling, GivenVariable dual_level,
-                      py::object increment_version, GivenVariable groups, py::str default_group) {
-  torch_state = {{dispatch_modes.release(), is_jit_tracing.release()},
-                 {keep(std::move(in_a_mode)), keep(std::move(profiling))},
+void load_torch_state(py::object dispatch_modes, py::object a_mode_traces,
+                      py::object is_jit_tracing, GivenVariable in_a_mode, GivenVariable profiling,
+                      GivenVariable dual_level, py::object increment_version, GivenVariable groups,
+                      py::str default_group) {
+  torch_state = {dispatch_modes.release(),
+                 a_mode_traces.release(),
+                 is_jit_tracing.release(),
+                 keep(std::move(in_a_mode)),
+                 keep(std::move(profiling)),
                  keep(std::move(dual_level)),
                  increment_version.release(),
                  keep(std::move(groups)),
@@ -65,9 +72,10 @@ bool is_plain(Objects operands) {
     return is_exactly_tensor(each) &&
            !is_true(PyObject_GetAttr(each, torch_state.requires_grad.ptr()));
   };
-  return std::ranges::none_of(torch_state.watcher_flags, is_set) &&
+  const bool in_a_mode = is_set(torch_state.in_a_mode) || shows(torch_state.dispatch_modes);
+  return !is_set(torch_state.profiling) && !shows(torch_state.is_jit_tracing) &&
+         !(in_a_mode && shows(torch_state.a_mode_traces)) &&
          (operands.empty() || PyLong_AsLong(torch_state.dual_level.value()) < 0) &&
-         std::ranges::none_of(torch_state.tracer_signs, shows) &&
          std::ranges::all_of(operands, needs_nothing);
 }
 

@@ -117,6 +117,7 @@ def signal_pad_size() -> int: ...
 def give_site(site: bytes, /) -> None: ...
 def load_torch_state(
     dispatch_modes: object,
+    a_mode_traces: object,
     is_jit_tracing: object,
     in_a_mode: tuple[dict[str, object], str],
     profiling: tuple[dict[str, object], str],

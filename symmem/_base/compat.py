@@ -55,7 +55,9 @@ _storage_use_count: Annotated[Callable[[int], int], "torch._C._storage_Use_Count
 count_function_modes: Annotated[Callable[[], int], "torch._C._len_torch_function_stack"]
 DispatchKey: Annotated[Any, "torch._C.DispatchKey"]
 count_dispatch_modes: Annotated[Callable[[], int], "torch._C._len_torch_dispatch_stack"]
-proxy_mode: Annotated[Callable[[], object], "torch.fx.experimental.proxy_tensor.get_proxy_mode"]
+_mode_key: Annotated[Any, "torch._C._TorchDispatchModeKey"]
+_mode_of: Annotated[Callable[[object], object], "torch._C._get_dispatch_mode"]
+_early_mode_of: Annotated[Callable[[object], object], "torch._ops._get_dispatch_mode_pre_dispatch"]
 default_device_type: Annotated[Callable[[], str], "torch._C._get_default_device"]
 dispatch_modes: Annotated[
     Callable[[], list[object]], "torch.utils._python_dispatch._get_current_dispatch_mode_stack"
@@ -75,7 +77,6 @@ dual_level: Annotated[int, "torch.autograd.forward_ad._current_level"]
 #: -1 outside a backward pass.
 backward_pass: Annotated[Callable[[], int], "torch._C._current_graph_task_id"]
 any_dispatch_mode_is_on: Annotated[bool, "torch.utils._python_dispatch._is_in_torch_dispatch_mode"]
-fake_mode: Annotated[Callable[[], object], "torch._guards.active_fake_mode"]
 traced_stack: Annotated[Callable[[], StackSummary], "torch._guards.TracingContext.extract_stack"]
 _register_effect: Annotated[Any, "torch.library.Library._register_effectful_op"]
 _ordered: Annotated[Any, "torch._library.effects.EffectType.ORDERED"]
@@ -214,6 +215,17 @@ def run_while_compiling(function: F) -> F:
     """As ``torch.compiler.assume_constant_result``, which would import the compiler."""
     vars(function).update(_dynamo_marked_constant=True)
     return function
+
+
+def is_making_graph() -> bool:
+    """Whether ``make_fx`` is tracing on this thread. torch's own test would import the compiler."""
+    key = _this._mode_key.PROXY
+    return _this._mode_of(key) is not None or _this._early_mode_of(key) is not None
+
+
+def a_mode_traces() -> bool:
+    """Whether a dispatch mode keeps this thread's calls from really running."""
+    return is_making_graph() or _this._mode_of(_this._mode_key.FAKE) is not None
 
 
 def _dynamos_translator() -> object:

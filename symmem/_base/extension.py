@@ -28,6 +28,7 @@ _C.load_error_types(errors)
 _C.load_torch_api(compat.dlpack_exchange_api, torch.Tensor)
 _C.load_torch_state(
     compat.count_dispatch_modes,
+    compat.a_mode_traces,
     compat.is_jit_tracing,
     compat.variable("any_dispatch_mode_is_on"),
     compat.variable("profiler_is_on"),

@@ -211,7 +211,7 @@ def _registered(started: _C.engine.Work | None, tensors: _Tensors, *, written: b
 
 
 def _refuse_tracing() -> None:
-    if compat.count_dispatch_modes() and compat.proxy_mode():
+    if compat.count_dispatch_modes() and compat.is_making_graph():
         raise BackendUnavailableError(
             f"a traced graph would lack this call, since the {NAME} backend is running through its "
             "Python adapter; run `symmem build-bridge`, or use the functional collectives"

@@ -58,9 +58,10 @@ set_source_files_properties(csrc/collectives/reduce_avx2.cpp csrc/collectives/re
 file(GLOB_RECURSE kernel_files CONFIGURE_DEPENDS RELATIVE "${PROJECT_SOURCE_DIR}/csrc" csrc/*.cu csrc/*.cuh)
 set(kernel_sources "")
 foreach(name ${kernel_files}
-             collectives/cuda/job.hpp collectives/reduce_rules.inc collectives/reduction_kinds.hpp
+             collectives/cuda/job.hpp collectives/cuda/rows_job.hpp collectives/reduce_rules.inc
+             collectives/reduction_kinds.hpp core/splits.hpp
              nvshmem/kernel_types.hpp nvshmem/lane.hpp nvshmem/status_page.hpp
-             signals/device_job.hpp signals/protocol.hpp)
+             signals/device_job.hpp signals/protocol.hpp signals/word.hpp)
   file(READ "csrc/${name}" text)
   string(APPEND kernel_sources "{\"${name}\", R\"source(${text})source\"},\n")
   set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS "csrc/${name}")

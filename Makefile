@@ -49,7 +49,8 @@ test-package: .venv/installed .venv-newest/ready build/wheel
 # cloudpickle, setuptools, pybind11, cmake and ninja. See docs/gpu.md. Status 5 from pytest means
 # that all its tests were deselected, for want of a GPU.
 # Each part is a target of its own, and is meant to take under 10 minutes.
-GPU_PARTS := OneRank OneCardMemory OneCardCollectives CardsMemory CardsCollectives test_bridge
+GPU_PARTS := OneRank OneCardMemory OneCardCollectives CardsMemory CardsCollectives \
+  KernelsAlone KernelsOnOneCard KernelsOnCards test_bridge
 test-gpu: $(GPU_PARTS:%=test-gpu-%) bench-gpu
 
 test-gpu-%: export PATH := $(OWN_PATH)

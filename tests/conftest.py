@@ -1,16 +1,19 @@
 import functools
 import gc
 import os
+from pathlib import Path
 
 import pytest
 
 import symmem
 from symmem._base import cuda
 from symmem._runtime import settling
+from symmem.testing import run_ranks
 from tests.support import ROOT, hosts
 
-# Each torch's libraries are compiled once, and kept between runs.
+# Each torch's libraries and each Triton kernel are compiled once, and kept between runs.
 os.environ["SYMMEM_CACHE_DIR"] = str(ROOT / "build" / "bridge-cache")
+os.environ["TRITON_CACHE_DIR"] = str(ROOT / "build" / "triton-cache")
 
 
 def pytest_report_header():
@@ -52,3 +55,35 @@ def on_hosts():
             yield functools.partial(hosts.run_on_hosts, names)
     except hosts.NoNamespaces as why:
         pytest.skip(str(why))
+
+
+@pytest.fixture(scope="session")
+def wheels():
+    """The folder into which backends/nvshmem/requirements.txt has been installed."""
+    folder = Path(os.environ.get("SYMMEM_TEST_NVIDIA") or ROOT / "build" / "nvidia").resolve()
+    if not (folder / "nvidia" / "nvshmem").is_dir():
+        requirements = ROOT / "tests/backends/nvshmem/requirements.txt"
+        why = f"needs: pip install --no-deps --target {folder} -r {requirements}"
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(why)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def device_library(wheels):
+    """The environment in which symmem finds NVIDIA's own bitcode."""
+    return {"NVSHMEM_LIB_DIR": str(wheels / "nvidia" / "nvshmem" / "lib")}
+
+
+@pytest.fixture(scope="session")
+def linked_kernels(device_library):
+    """The same, with symmem's own two kernels in Triton's cache, so that no rank compiles them."""
+
+    def body(rank):
+        os.environ.update(device_library)
+        from symmem._backends.nvshmem import linked_kernels
+
+        for name in ("symmem_atomic", "symmem_transfer"):
+            linked_kernels.image(name, 90)
+
+    run_ranks(body, 1, backend=None, timeout=300)
+    return device_library

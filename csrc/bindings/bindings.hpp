@@ -17,6 +17,7 @@ void bind_tensors(py::module_& module);
 void bind_eager(py::module_& module);
 void bind_empty(py::module_& module);
 void bind_handles(py::module_& module);
+void bind_one_sided(py::module_& module);
 
 void bind_nvshmem(py::module_& module);
 void bind_gpu(py::module_& module);

@@ -22,6 +22,7 @@ struct Arguments {
   py::handle tensor{};
   py::handle op{};
   py::handle root{};
+  py::handle splits{};
 };
 
 /// Applies the rules of symmem.ops to the operands, and says whether they are on a GPU.
@@ -33,7 +34,9 @@ bool read_ops_operands(const Arguments& given, bool traced, engine::Tensor& out,
   tensor = std::move(from.tensor);
   const bool out_symmetric = out.operand().lease != nullptr;
   const bool symmetric = tensor.operand().lease != nullptr;
-  if (!traced && !symmetric && !out_symmetric && tensor.nbytes() != 0) {
+  // An empty tensor has no address by which to tell.
+  const bool empty = tensor.nbytes() == 0 || (given.splits && out.nbytes() == 0);
+  if (!traced && !symmetric && !out_symmetric && !empty) {
     throw Error(ErrorKind::invalid_argument,
                 given.out ? "neither out nor tensor is" : "tensor is not",
                 " in this rank's symmetric memory; allocate with symmem.empty()");
@@ -63,7 +66,7 @@ void run_on_gpu(engine::Operation& operation, const GroupOwner& owner, const Arg
   const std::shared_ptr<const Gpu> gpu = DeviceHeap::running_gpu();
   PythonCaller caller(timeout);
   if (!gpu) {
-    if (!operation.problem && operation.outputs.front().nbytes() != 0)
+    if (!operation.problem && (given.splits || operation.outputs.front().nbytes() != 0))
       operation.problem.emplace(ErrorKind::usage,
                                 "symmem is not running on CUDA; call symmem.init(\"cuda\")");
     const engine::CheckedArguments arguments(operation, *owner.group, caller);
@@ -75,18 +78,40 @@ void run_on_gpu(engine::Operation& operation, const GroupOwner& owner, const Arg
       gpu->check_device(given.out ? given.out : given.tensor, operation.outputs.front(),
                         given.out ? "out" : "tensor");
       if (given.out) gpu->check_device(given.tensor, operation.inputs.front(), "tensor");
+      if (given.splits) gpu->check_device(given.splits, *operation.splits, "splits");
     });
   }
   engine::gpu::run(operation, gpu->setting(owner, caller));
 }
 
-void run_collective(engine::Operation::Kind kind, const GroupOwner& owner, const Arguments& given,
-                    Timeout timeout) {
+/// Reads all_to_all_v's splits, and makes its result. Splits on a GPU put the call there, since its
+/// other tensors may be empty.
+py::object read_splits(py::handle given, const Group& group, bool& on_gpu, engine::Tensor& splits,
+                       engine::Operation& operation) {
+  static const Dtype& int64 = *find_dtype("int64");
+  PlainTensor read = read_plain_tensor(given, "splits");
+  splits = std::move(read.tensor);
+  if (read.on_gpu && !on_gpu &&
+      operation.outputs.front().nbytes() + operation.inputs.front().nbytes() != 0) {
+    throw Error(ErrorKind::invalid_argument,
+                "splits is on a GPU, but out and tensor are on the CPU");
+  }
+  on_gpu = on_gpu || read.on_gpu;
+  Result received(int64, group.size(), on_gpu ? given : nullptr);
+  operation.received = reinterpret_cast<std::int64_t*>(received.data);
+  return std::move(received.tensor);
+}
+
+/// Returns None, or all_to_all_v's result.
+py::object run_collective(engine::Operation::Kind kind, const GroupOwner& owner,
+                          const Arguments& given, Timeout timeout) {
   const bool traced = timeout == kTraced;
   const bool of_ops = traced || !timeout;
   engine::Tensor out;
   engine::Tensor tensor;
-  engine::Operation operation{.kind = kind};
+  engine::Tensor splits;
+  py::object result = py::none();
+  engine::Operation operation{.kind = kind, .splits = given.splits ? &splits : nullptr};
   if (given.tensor) operation.outputs = {given.out ? &out : &tensor, 1};
   if (given.out) operation.inputs = {&tensor, 1};
   bool on_gpu = false;
@@ -99,6 +124,7 @@ void run_collective(engine::Operation::Kind kind, const GroupOwner& owner, const
     }
     if (given.op) operation.reduction = read_reduction(given.op, /*bitwise=*/!of_ops);
     if (given.root) operation.root = to_integer(given.root, "root");
+    if (given.splits) result = read_splits(given.splits, *owner.group, on_gpu, splits, operation);
   });
 
   // Before the call, since one that fails may have written too.
@@ -111,11 +137,14 @@ void run_collective(engine::Operation::Kind kind, const GroupOwner& owner, const
     const Lease& lease = tensor.lease() ? tensor.lease() : out.lease();
     return lease ? timeout_of(lease.heap()) : default_timeout();
   };
-  if (on_gpu || (operation.problem && of_ops && seem_on_gpu(given, out, tensor)))
-    return run_on_gpu(operation, owner, given, ops_timeout());
-  PythonCaller caller(of_ops ? ops_timeout() : Seconds(timeout.value_or(0)));
-  engine::OneHost transport;
-  engine::run({&operation, 1}, *owner.group, transport, caller);
+  if (on_gpu || (operation.problem && of_ops && seem_on_gpu(given, out, tensor))) {
+    run_on_gpu(operation, owner, given, ops_timeout());
+  } else {
+    PythonCaller caller(of_ops ? ops_timeout() : Seconds(timeout.value_or(0)));
+    engine::OneHost transport;
+    engine::run({&operation, 1}, *owner.group, transport, caller);
+  }
+  return result;
 }
 
 /// `given` is the operands, any op or root, and a `group` argument. False, having done nothing,
@@ -137,6 +166,15 @@ bool run_if_plain(Objects given) {
   return true;
 }
 
+/// The same for all_to_all_v, but it returns None or the result.
+py::object all_to_all_v_if_plain(Objects given) {
+  if (given.size() != 4 || !is_plain(given.first(2)) || !is_exactly_tensor(given[2]))
+    return py::none();
+  const py::object group = resolve_group(given[3]);
+  return run_collective(engine::Operation::Kind::all_to_all_v, group.cast<const GroupOwner&>(),
+                        {.out = given[0], .tensor = given[1], .splits = given[2]}, std::nullopt);
+}
+
 }  // namespace
 
 void bind_collectives(py::module_& module) {
@@ -149,7 +187,13 @@ void bind_collectives(py::module_& module) {
   define_fast<run_if_plain<all_gather>>(submodule, "all_gather_if_plain");
   define_fast<run_if_plain<reduce_scatter>>(submodule, "reduce_scatter_if_plain");
   define_fast<run_if_plain<all_to_all>>(submodule, "all_to_all_if_plain");
+  define_fast<all_to_all_v_if_plain>(submodule, "all_to_all_v_if_plain");
   submodule
+      .def("all_to_all_v",
+           [](const GroupOwner& group, handle out, handle tensor, handle splits, Timeout timeout) {
+             return run_collective(all_to_all_v, group,
+                                   {.out = out, .tensor = tensor, .splits = splits}, timeout);
+           })
       .def("barrier", [](const GroupOwner& group,
                          double timeout) { run_collective(barrier, group, {}, timeout); })
       .def("all_reduce",

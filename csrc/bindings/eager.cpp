@@ -2,6 +2,7 @@
 
 #include <pybind11/stl.h>
 
+#include "bindings/groups.hpp"
 #include "bindings/tensors.hpp"
 
 namespace symmem::bindings {
@@ -31,13 +32,26 @@ struct {
   py::handle default_group;  // Its attribute.
   py::handle requires_grad;
   py::handle resolve;
+  py::handle find_known;
 } torch_state;
 
 /// The default process group as it was last resolved, and its Group, which is a reference.
 struct {
   std::uintptr_t process_group = 0;
   PyObject* group = nullptr;
+  const Group* native = nullptr;
 } last_world;
+
+bool is_last_world(py::handle group) {
+  if (!group.is_none() || !last_world.group) return false;
+  const py::object current =
+      py::getattr(torch_state.groups.value(), torch_state.default_group, py::none());
+  return reinterpret_cast<std::uintptr_t>(current.ptr()) == last_world.process_group;
+}
+
+const Group* native_of(py::handle group) {
+  return group.is_none() ? nullptr : group.cast<const GroupOwner&>().group.get();
+}
 
 bool is_true(PyObject* result) {
   if (!result) throw py::error_already_set();
@@ -60,6 +74,7 @@ void load_torch_state(py::object dispatch_modes, py::object a_mode_traces,
                  keep(std::move(groups)),
                  default_group.release(),
                  PyUnicode_InternFromString("requires_grad"),
+                 {},
                  {}};
 }
 
@@ -84,21 +99,23 @@ void bump_version(py::handle tensor) {
 }
 
 py::object resolve_group(py::handle group) {
-  if (group.is_none() && last_world.group) {
-    const py::object current =
-        py::getattr(torch_state.groups.value(), torch_state.default_group, py::none());
-    if (reinterpret_cast<std::uintptr_t>(current.ptr()) == last_world.process_group)
-      return py::reinterpret_borrow<py::object>(last_world.group);
-  }
-  return torch_state.resolve(group);
+  return is_last_world(group) ? py::reinterpret_borrow<py::object>(last_world.group)
+                              : torch_state.resolve(group);
+}
+
+const Group* group_if_known(py::handle group) {
+  return is_last_world(group) ? last_world.native : native_of(torch_state.find_known(group));
 }
 
 void bind_eager(py::module_& module) {
   module.def("load_torch_state", load_torch_state);
-  module.def("set_group_resolver",
-             [](py::function resolve) { torch_state.resolve = resolve.release(); });
+  module.def("set_group_resolver", [](py::function resolve, py::function find_known) {
+    torch_state.resolve = resolve.release();
+    torch_state.find_known = find_known.release();
+  });
   module.def("remember_world", [](std::uintptr_t process_group, py::object group) {
     last_world.process_group = process_group;
+    last_world.native = native_of(group);
     Py_XDECREF(std::exchange(last_world.group, group.is_none() ? nullptr : group.release().ptr()));
   });
   module.def("resolve_group", resolve_group);

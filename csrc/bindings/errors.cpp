@@ -77,6 +77,32 @@ std::int64_t to_integer(py::handle value, const char* name) {
   return number;
 }
 
+std::size_t to_rank(py::handle value, const char* name, std::size_t ranks) {
+  const std::int64_t number = to_integer(value, name);
+  if (number >= 0 && static_cast<std::size_t>(number) < ranks)
+    return static_cast<std::size_t>(number);
+  throw Error(ErrorKind::invalid_argument, name, " is ", number, ", but the group has ranks 0 to ",
+              ranks - 1);
+}
+
+std::size_t to_choice(py::handle value, const char* name, std::span<const std::string_view> choices,
+                      const char* expected) {
+  if (!PyUnicode_Check(value.ptr())) {
+    throw Error(ErrorKind::wrong_type, name, " must be a string such as \"", choices.front(),
+                "\", not ", Py_TYPE(value.ptr())->tp_name);
+  }
+  for (const bool as_typed : {true, false}) {
+    const py::object text = as_typed ? py::reinterpret_borrow<py::object>(value)
+                                     : value.attr("strip")().attr("lower")();
+    for (std::size_t index = 0; index < choices.size(); ++index) {
+      // NOLINTNEXTLINE(*-stringview-data-usage)
+      if (PyUnicode_CompareWithASCIIString(text.ptr(), choices[index].data()) == 0) return index;
+    }
+  }
+  throw Error(ErrorKind::invalid_argument, name, " is ", to_string(py::repr(value)), "; expected ",
+              expected);
+}
+
 void bind_errors(py::module_& module) {
   module.def("load_error_types", load_error_types);
   py::register_local_exception_translator([](std::exception_ptr thrown) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <optional>
+#include <span>
 
 #include "bindings/bindings.hpp"
 #include "core/error.hpp"
@@ -26,5 +27,13 @@ std::string to_string(py::handle text);
 
 /// An integer argument; errors name it.
 std::int64_t to_integer(py::handle value, const char* name);
+
+/// The same, for one that must be a rank of a group.
+std::size_t to_rank(py::handle value, const char* name, std::size_t ranks);
+
+/// The index of a string argument among `choices`, whatever its case and outer spaces. `expected`
+/// lists them for errors. Each choice is a whole literal.
+std::size_t to_choice(py::handle value, const char* name, std::span<const std::string_view> choices,
+                      const char* expected);
 
 }  // namespace symmem::bindings

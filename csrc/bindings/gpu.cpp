@@ -1,10 +1,9 @@
 #include "bindings/gpu.hpp"
 
+#include <pybind11/stl.h>
+
 #include "bindings/caller.hpp"
-#include "bindings/handles.hpp"
-#include "bindings/operands.hpp"
 #include "bindings/site.hpp"
-#include "collectives/cuda/transfers.hpp"
 
 namespace symmem::bindings {
 
@@ -32,24 +31,24 @@ engine::gpu::Setting Gpu::setting(const GroupOwner& owner, Caller& caller) const
 
 namespace {
 
-/// `start` is in bytes from the allocation's start. symmem/ops.py has checked the range.
-void transfer(py::handle tensor, const Handle& handle, std::size_t peer, std::size_t start,
-              bool sending) {
-  const Lease lease = handle.lease();
+/// Comes before each launch of a user's kernel that links NVSHMEM, on the current stream.
+/// `arguments` has the addresses of its tensors.
+void before_kernel(std::uintptr_t module, const std::vector<std::uintptr_t>& arguments) {
   const std::shared_ptr<const Gpu> gpu = Gpu::running();
-  const char* name = sending ? "src" : "dst";
-  const PlainTensor local = read_plain_tensor(tensor, name);
-  gpu->check_device(tensor, local.tensor, name);
-  const collectives::cuda::Transfer what{
-      sending,
-      local.tensor.operand(),
-      {lease.data() + start, local.tensor.nbytes(), &lease},
-      handle.rendezvous(lease).group->world_rank(static_cast<int>(peer)),
-      gpu->current_stream(),
-      site_or_unknown()};
-  PythonCaller caller(Seconds::zero());
+  nvshmem::Session& session = *gpu->session;
+  nvshmem::Stream stream = gpu->current_stream();
+  const char* site = site_or_unknown();
+  PythonCaller caller(timeout_of(*gpu->heap));
   caller.will_block();
-  collectives::cuda::queue_transfer(*gpu->session, what);
+  session.check_usable();
+  session.modules().initialize(reinterpret_cast<nvshmem::Module>(nvshmem::pointer_to(module)),
+                               stream, caller);
+  const std::optional<nvshmem::Capture> capture = session.device().capture_on(stream);
+  session.note_collective(capture);  // Nobody knows whether it has any.
+  for (std::size_t index = 0; capture && index < arguments.size(); ++index) {
+    const Place place = DeviceHeap::find_place(nvshmem::pointer_to(arguments[index]), nullptr);
+    session.pin(capture, std::array{&place.lease}, site);
+  }
 }
 
 /// Collective the first time. Whether symmem's own kernel serves the group.
@@ -62,7 +61,9 @@ bool is_mapped(const GroupOwner& owner, double timeout) {
 }  // namespace
 
 void bind_gpu(py::module_& module) {
-  py::module_(module.attr("nvshmem")).def("transfer", transfer).def("is_mapped", is_mapped);
+  py::module_(module.attr("nvshmem"))
+      .def("before_kernel", before_kernel)
+      .def("is_mapped", is_mapped);
 }
 
 }  // namespace symmem::bindings

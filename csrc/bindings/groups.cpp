@@ -107,6 +107,8 @@ void bind_groups(py::module_& module) {
                              })
       .def_property_readonly("lost_a_peer",
                              [](const GroupOwner& of) { return of.group->lost_a_peer(); })
+      .def("poison",
+           [](const GroupOwner& of, py::handle cause) { of.group->poison(as_error(cause)); })
       .def("gather", gather)
       .def("refuse", refuse)
       .def("close", &GroupOwner::close);

@@ -26,7 +26,7 @@ Handle::Handle(const Lease& lease, const Rendezvous& joined, const Group& group,
       pad_size(lease->pad_size),
       offset(view_offset),
       timeout(timeout_of(*heap)),
-      on_gpu(heap->device_type() != "cpu"),
+      on_gpu(DeviceHeap::of(lease).on_gpu),
       rendezvous_(&joined) {}
 
 Lease Handle::lease() const {
@@ -38,10 +38,7 @@ Lease Handle::lease() const {
 }
 
 std::size_t Handle::to_rank(py::handle value, const char* name) const {
-  const std::int64_t number = to_integer(value, name);
-  if (number >= 0 && number < world_size) return static_cast<std::size_t>(number);
-  throw Error(ErrorKind::invalid_argument, name, " is ", number, ", but the group has ranks 0 to ",
-              world_size - 1);
+  return bindings::to_rank(value, name, static_cast<std::size_t>(world_size));
 }
 
 Seconds Handle::to_timeout(py::handle milliseconds) const {

@@ -21,6 +21,13 @@ Lease DeviceHeap::find(const void* address) {
   return {};
 }
 
+Place DeviceHeap::find_place(const void* address, const Group* group) {
+  for (DeviceHeap* heap = newest.load(std::memory_order_acquire); heap; heap = heap->older_) {
+    if (Place place = heap->place_of(address, group); place.lease) return place;
+  }
+  return {};
+}
+
 std::shared_ptr<const Gpu> DeviceHeap::running_gpu() {
   for (const DeviceHeap* heap = newest.load(std::memory_order_acquire); heap; heap = heap->older_) {
     if (heap->gpu && !heap->inherited()) return heap->gpu;
@@ -138,6 +145,11 @@ void bind_heaps(py::module_& module) {
       .def("active_allocations", &Heap::active_allocations)
       .def("stats", &Heap::stats)
       .def("snapshot", &Heap::snapshot)
+      .def("released_at",
+           [](const DeviceHeap& heap, std::uintptr_t address) {
+             const char* site = heap.released_at(reinterpret_cast<const void*>(address));
+             return site ? py::object(to_str(site)) : py::none();
+           })
       .def("reset_peaks", &Heap::reset_peaks);
 
   py::class_<MemPool>(module, "MemPool")

@@ -24,10 +24,13 @@ class DeviceHeap final : public Heap {
   /// A lease on the active allocation, in any heap, whose data includes `address`; or an empty one.
   static Lease find(const void* address);
 
-  /// The same, but only in the CPU's heap.
+  /// As Heap::place_of, in any heap.
+  static Place find_place(const void* address, const Group* group);
+
+  /// As `find`, but only in the CPU's heap.
   static Lease find_on_cpu(const void* address) {
     Lease lease = find(address);
-    return lease && lease.heap().device_type() == "cpu" ? std::move(lease) : Lease();
+    return lease && !of(lease).on_gpu ? std::move(lease) : Lease();
   }
 
   /// Null unless a CUDA heap is open. Needs the GIL.
@@ -37,6 +40,7 @@ class DeviceHeap final : public Heap {
   Lease allocate_for_python(AllocationRequest request, const GroupOwner* world);
 
   const dlpack::Device dlpack_device;
+  const bool on_gpu = device_type() != "cpu";
   /// Set while it is an open CUDA heap. The GIL guards it.
   std::shared_ptr<const Gpu> gpu;
 

@@ -29,6 +29,11 @@ void bind_host(py::module_& module) {
                              })
       .def("attach", &Endpoint::attach)
       .def("notice_deaths", &Endpoint::notice_deaths)
+      .def("note_exit",
+           [](const Endpoint& endpoint, bool failed) {
+             using enum host::HolderTable::Exit;
+             endpoint.holder_table().set_exit(failed ? raised : finished);
+           })
       .def("open_heap",
            [](const std::shared_ptr<Endpoint>& endpoint, DeviceHeap& heap,
               const HeapOptions& options, std::size_t machine_bytes) {

@@ -13,6 +13,7 @@ PYBIND11_MODULE(_C, module) {
   bind_eager(module);
   bind_empty(module);
   bind_handles(module);
+  bind_one_sided(module);
   bind_nvshmem(module);
   bind_gpu(module);
   bind_collectives(module);

@@ -41,14 +41,14 @@ void join(Session& session, std::string_view id, int rank, int ranks, double tim
 }
 
 void start(Session& session, const GroupOwner& world,
-           std::map<int, std::shared_ptr<host::Peer>> neighbours) {
+           std::map<int, std::shared_ptr<host::Peer>> neighbours, std::set<int> without_atomics) {
   auto find_dead = [peers = std::move(neighbours)]() -> std::optional<int> {
     for (const auto& [rank, peer] : peers) {
       if (peer->dead()) return rank;
     }
     return std::nullopt;
   };
-  blocking([&] { session.start(world.group, std::move(find_dead)); });
+  blocking([&] { session.start(world.group, std::move(find_dead), std::move(without_atomics)); });
 }
 
 nvshmem::CudaBackend::WorldBarrier world_barrier(Session& session, const GroupOwner& world) {
@@ -74,6 +74,14 @@ void open_heap(const std::shared_ptr<Session>& session, DeviceHeap& heap,
   const auto check_world = [of = py::handle(backend)] {
     in_python([of] { of.attr("check_world")(); });
   };
+  session->modules().set_compiler([of = py::handle(backend)](const char* name) {
+    nvshmem::Modules::Image image;
+    in_python([&] {
+      std::tie(image.code, image.threads) =
+          of.attr("compile")(name).cast<std::pair<std::string, unsigned>>();
+    });
+    return image;
+  });
   heap.gpu = std::make_shared<Gpu>(
       Gpu{session, &heap, backend.attr("early_checks").cast<bool>(), check_world, backend});
 }
@@ -90,6 +98,8 @@ void bind_libraries(py::module_& module) {
     nvshmem::check(nvshmem::driver().version(&version), "reading its version");
     return version;
   });
+
+  module.def("link_lacks_atomics", nvshmem::link_lacks_atomics);
 
   py::class_<nvshmem::DeviceFacts>(module, "DeviceFacts")
       .def(py::init(&nvshmem::describe_device))

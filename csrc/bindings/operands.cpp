@@ -82,7 +82,7 @@ engine::Tensor read_cpu_tensor(py::handle tensor, const char* name) {
 PlainTensor read_plain_tensor(py::handle tensor, const char* name) {
   const Described described(tensor, name);
   Lease lease = described.empty ? Lease() : DeviceHeap::find(described.description.data);
-  const bool on_gpu = lease ? lease.heap().device_type() != "cpu" : described.on_gpu();
+  const bool on_gpu = lease ? DeviceHeap::of(lease).on_gpu : described.on_gpu();
   PlainTensor read{{described.description, std::move(lease)}, on_gpu};
   if (!read.tensor.operand().plain()) {
     throw Error(ErrorKind::invalid_argument, name,
@@ -92,25 +92,10 @@ PlainTensor read_plain_tensor(py::handle tensor, const char* name) {
 }
 
 collectives::Reduction read_reduction(py::handle op, bool bitwise) {
-  if (!PyUnicode_Check(op.ptr())) {
-    throw Error(ErrorKind::wrong_type, "op must be a string such as \"sum\", not ",
-                Py_TYPE(op.ptr())->tp_name);
-  }
   const std::size_t known = bitwise ? engine::kReductionNames.size()
                                     : static_cast<std::size_t>(collectives::Reduction::max) + 1;
-  for (const bool as_typed : {true, false}) {
-    const py::object name =
-        as_typed ? py::reinterpret_borrow<py::object>(op) : op.attr("strip")().attr("lower")();
-    for (std::size_t index = 0; index < known; ++index) {
-      // NOLINTNEXTLINE(*-stringview-data-usage): each is a whole literal.
-      if (PyUnicode_CompareWithASCIIString(name.ptr(), engine::kReductionNames.at(index).data()) ==
-          0) {
-        return static_cast<collectives::Reduction>(index);
-      }
-    }
-  }
-  throw Error(ErrorKind::invalid_argument, "op is ", to_string(py::repr(op)),
-              "; expected sum, avg, prod, min or max");
+  return static_cast<collectives::Reduction>(to_choice(
+      op, "op", std::span(engine::kReductionNames).first(known), "sum, avg, prod, min or max"));
 }
 
 }  // namespace symmem::bindings

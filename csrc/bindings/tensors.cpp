@@ -51,9 +51,10 @@ engine::ElementType::Kind element_kind(std::uint8_t dlpack_code) noexcept {
 }
 
 /// What a tensor's storage owns.
+template <class Owned>
 struct Exported {
   dlpack::ManagedTensor managed{};
-  Lease lease;
+  Owned owned;
   /// While torch is importing it: where to say that torch has called the deleter already.
   bool* deleted = nullptr;
 
@@ -62,6 +63,21 @@ struct Exported {
     if (self->deleted) *self->deleted = true;
   }
 };
+
+/// torch copies the shape and strides while it imports them.
+template <class Owned>
+py::object import_tensor(const dlpack::Tensor& tensor, Owned owned) {
+  bool deleted = false;
+  auto* exported = new Exported<Owned>{.owned = std::move(owned), .deleted = &deleted};
+  exported->managed = {{1, 0}, exported, Exported<Owned>::destroy, 0, tensor};
+  void* imported = nullptr;
+  if (api->import_managed(&exported->managed, &imported) != 0) {
+    if (!deleted) delete exported;
+    throw py::error_already_set();
+  }
+  exported->deleted = nullptr;
+  return py::reinterpret_steal<py::object>(static_cast<PyObject*>(imported));
+}
 
 py::object allocate_tensor(DeviceHeap& heap, const std::vector<std::int64_t>& shape,
                            py::handle torch_dtype, const GroupOwner* world) {
@@ -122,7 +138,6 @@ std::optional<std::size_t> bytes_in(std::span<const std::int64_t> shape,
 
 py::object make_tensor(Lease lease, std::byte* data, std::span<const std::int64_t> shape,
                        const Dtype& dtype) {
-  // torch copies the shape and strides while it imports them.
   std::array<std::int64_t, kMaxDimensions> strides;  // NOLINT(*-member-init)
   std::int64_t stride = 1;
   for (std::size_t axis = shape.size(); axis-- != 0;) {
@@ -136,16 +151,24 @@ py::object make_tensor(Lease lease, std::byte* data, std::span<const std::int64_
                               shape.data(),
                               strides.data(),
                               0};
-  bool deleted = false;
-  auto* exported = new Exported{.lease = std::move(lease), .deleted = &deleted};
-  exported->managed = {{1, 0}, exported, Exported::destroy, 0, tensor};
-  void* imported = nullptr;
-  if (api->import_managed(&exported->managed, &imported) != 0) {
-    if (!deleted) delete exported;
-    throw py::error_already_set();
+  return import_tensor(tensor, std::move(lease));
+}
+
+Result::Result(const Dtype& dtype, std::optional<std::int64_t> count, py::handle like) {
+  if (like) {
+    tensor = like.attr("new_empty")(count ? py::make_tuple(*count) : py::tuple(),
+                                    py::arg("dtype") = dtype.torch_dtype);
+    data = reinterpret_cast<std::byte*>(tensor.attr("data_ptr")().cast<std::uintptr_t>());
+    return;
   }
-  exported->deleted = nullptr;
-  return py::reinterpret_steal<py::object>(static_cast<PyObject*>(imported));
+  // This takes a third of the time of torch.empty.
+  std::vector<std::int64_t> memory(static_cast<std::size_t>(count.value_or(1)));
+  data = reinterpret_cast<std::byte*>(memory.data());
+  const std::int64_t size = count.value_or(0);
+  const std::int64_t stride = 1;
+  tensor = import_tensor(
+      {data, {dlpack::Device::kCpu, 0}, count ? 1 : 0, dtype.dlpack, &size, &stride, 0},
+      std::move(memory));
 }
 
 void bind_tensors(py::module_& module) {

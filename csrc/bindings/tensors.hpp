@@ -35,4 +35,13 @@ std::optional<std::size_t> bytes_in(std::span<const std::int64_t> shape,
 py::object make_tensor(Lease lease, std::byte* data, std::span<const std::int64_t> shape,
                        const Dtype& dtype);
 
+/// A new integer tensor for a call's result, in ordinary memory: a scalar without `count`.
+/// It is on the device of `like`, unless that is null, which means the CPU.
+struct Result {
+  Result(const Dtype& dtype, std::optional<std::int64_t> count, py::handle like);
+
+  py::object tensor;
+  std::byte* data = nullptr;
+};
+
 }  // namespace symmem::bindings

@@ -36,6 +36,9 @@ void all_to_all(const Invocation& invocation, const Pieces& outputs, const Piece
 /// With pieces of any sizes, which the signature need not cover: it compares them. Never direct.
 void alltoallv(const Invocation& invocation, const Pieces& outputs, const Pieces& inputs);
 
+/// The same, as the next rounds of a call.
+void alltoallv(CollectiveContext& context, const Pieces& outputs, const Pieces& inputs);
+
 struct Mismatch {
   std::size_t sender;
   std::size_t sent;
@@ -46,5 +49,18 @@ struct Mismatch {
 /// Throws on every rank, each of which must have found the same mismatch.
 [[noreturn]] void sizes_differ(Collective& collective, const Mismatch& mismatch,
                                const Pieces& outputs, const Pieces& inputs);
+
+// rows.cpp
+
+/// A plain operand, as rows of equal size.
+struct RowsOf {
+  Operand operand;
+  std::int64_t rows = 0;
+};
+
+/// Only senders know the sizes: `splits` has the rows for each rank, and `received` gets those from
+/// each. The signature's `nbytes` is a row's.
+void all_to_all_v(const Invocation& invocation, const RowsOf& out, const RowsOf& input,
+                  const std::int64_t* splits, std::int64_t* received);
 
 }  // namespace symmem::collectives

@@ -196,6 +196,10 @@ void alltoallv(const Invocation& invocation, const Pieces& outputs, const Pieces
     sizes_differ(collective, {0, inputs[0].nbytes, 0, outputs[0].nbytes}, outputs, inputs);
   }
   CollectiveContext context(invocation.group, invocation.signature, invocation.caller);
+  alltoallv(context, outputs, inputs);
+}
+
+void alltoallv(CollectiveContext& context, const Pieces& outputs, const Pieces& inputs) {
   const std::size_t self = context.rank();
   const std::size_t ranks = context.size();
   Sizes sizes(outputs, inputs, ranks);

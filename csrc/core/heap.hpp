@@ -54,6 +54,14 @@ struct Snapshot {
   bool was_lent;
 };
 
+/// An address in this rank's symmetric memory, with all that a one-sided call needs to know of it.
+struct Place {
+  Lease lease;             ///< Empty if the address is in no active allocation.
+  std::size_t offset = 0;  ///< From the allocation's start. It may be in the signal pad.
+  const Rendezvous* rendezvous = nullptr;
+  Seconds timeout{};
+};
+
 /// One device's symmetric memory on this rank. It must outlive its leases and pools, and may be
 /// opened and closed any number of times. Thread-safe. Its mutex is never held while waiting for a
 /// peer or calling a Caller, which is why a release can come from anywhere.
@@ -95,6 +103,13 @@ class Heap {
   /// Another lease, or an empty one if there is no such active allocation.
   Lease lease(AllocationId id);
   Lease lease_at(const void* address);
+
+  /// With the rendezvous in `group` if there is one, or without a group the first. It is one call
+  /// because taking the mutex is much of what a signal costs.
+  Place place_of(const void* address, const Group* group);
+
+  /// As Registry::released_at.
+  [[nodiscard]] const char* released_at(const void* address) const;
 
   /// The allocation's rendezvous in `group`, or null. Valid while the allocation is active.
   const Rendezvous* find_rendezvous(const Lease& lease, const Group& group) const;

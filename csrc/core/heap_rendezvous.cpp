@@ -47,14 +47,29 @@ void check_no_clash(const Allocation& allocation, const Rendezvous& own, std::si
               ". On this rank, channels from ", round_up(end_of_used, width) / width, " are free.");
 }
 
+/// Any group will do for a null one.
+const Rendezvous* rendezvous_in(const Allocation& allocation, const Group* group) {
+  for (const auto& rendezvous : allocation.rendezvous) {
+    if (!group || rendezvous->group.get() == group) return rendezvous.get();
+  }
+  return nullptr;
+}
+
 }  // namespace
 
 const Rendezvous* Heap::find_rendezvous(const Lease& lease, const Group& group) const {
   const Lock lock(mutex_);
-  for (const auto& rendezvous : lease->rendezvous) {
-    if (rendezvous->group.get() == &group) return rendezvous.get();
-  }
-  return nullptr;
+  return rendezvous_in(*lease.allocation_, &group);
+}
+
+Place Heap::place_of(const void* address, const Group* group) {
+  if (inherited()) return {};
+  const auto* const byte = static_cast<const std::byte*>(address);
+  const Lock lock(mutex_);
+  Allocation* const found = registry_.find_with_pad(byte);
+  if (!found || found->state != State::active) return {};
+  return {Lease(*this, *found), static_cast<std::size_t>(byte - found->block.base),
+          rendezvous_in(*found, group), options_.timeout};
 }
 
 std::vector<const Rendezvous*> Heap::all_rendezvous(const Lease& lease) const {

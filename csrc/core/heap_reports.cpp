@@ -59,6 +59,12 @@ void Heap::add_overhead(std::ptrdiff_t bytes) noexcept {
   registry_.add_overhead(bytes);
 }
 
+const char* Heap::released_at(const void* address) const {
+  if (inherited()) return nullptr;
+  const Lock lock(mutex_);
+  return registry_.released_at(static_cast<const std::byte*>(address));
+}
+
 void Heap::reset_peaks() {
   const Lock lock(mutex_);
   sweep();

@@ -40,6 +40,9 @@ Block Registry::remove(Allocation& allocation) noexcept {
   allocation.state = State::freed;
   announce(allocation);
   const Block block = allocation.block;
+  if (!allocation.rendezvous.empty() || allocation.was_cached)
+    freed_[freed_count_++ % freed_.size()] = {key_of(block.base), block.size,
+                                              allocation.origin.site};
   by_address_.erase(key_of(block.base));
   owned_.erase(allocation.id);
   return block;
@@ -53,6 +56,21 @@ Allocation* Registry::find(AllocationId id) const noexcept {
 Allocation* Registry::find_at(const std::byte* address) const noexcept {
   const auto* found = by_address_.floor(key_of(address));
   return found && key_of(address) - found->key <= found->value->nbytes ? found->value : nullptr;
+}
+
+Allocation* Registry::find_with_pad(const std::byte* address) const noexcept {
+  const auto* found = by_address_.floor(key_of(address));
+  return found && key_of(address) - found->key < found->value->block.size ? found->value : nullptr;
+}
+
+const char* Registry::released_at(const std::byte* address) const noexcept {
+  if (const Allocation* known = find_with_pad(address))
+    return known->state == State::active ? nullptr : known->origin.site;
+  for (std::size_t age = 1; age <= freed_.size(); ++age) {
+    const Freed& freed = freed_[(freed_count_ - age) % freed_.size()];
+    if (key_of(address) - freed.address < freed.size) return freed.site;
+  }
+  return nullptr;
 }
 
 std::vector<Allocation*> Registry::all() const {

@@ -28,6 +28,13 @@ class Registry {
   /// The allocation whose data includes `address`, or ends at it.
   [[nodiscard]] Allocation* find_at(const std::byte* address) const noexcept;
 
+  /// The same, but for an address in the data or in the signal pad.
+  [[nodiscard]] Allocation* find_with_pad(const std::byte* address) const noexcept;
+
+  /// The site of a released allocation that was at `address`, or null. Of those that have been
+  /// freed, only the last few that had a rendezvous are remembered.
+  [[nodiscard]] const char* released_at(const std::byte* address) const noexcept;
+
   /// Every allocation, oldest first.
   [[nodiscard]] std::vector<Allocation*> all() const;
 
@@ -44,6 +51,12 @@ class Registry {
   }
 
  private:
+  struct Freed {
+    std::uintptr_t address = 0;
+    std::size_t size = 0;
+    const char* site = nullptr;
+  };
+
   void count(const Allocation& allocation, bool entering) noexcept;
   void announce(const Allocation& allocation) const noexcept;
 
@@ -52,6 +65,8 @@ class Registry {
   BucketMap<Allocation*, 20> by_address_;            // 1 MiB to a bucket.
   Stats stats_;
   std::size_t overhead_ = 0;
+  std::array<Freed, 64> freed_{};  // A ring.
+  std::size_t freed_count_ = 0;
 };
 
 }  // namespace symmem

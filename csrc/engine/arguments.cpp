@@ -19,7 +19,7 @@ struct Form {
 };
 
 /// By Operation::Kind.
-constexpr std::array<Form, 14> kForms{{
+constexpr std::array<Form, 15> kForms{{
     {"barrier", Count::none, Count::none},
     {"all_reduce", Count::one, Count::none, true},
     {"reduce", Count::one, Count::none, true, true},
@@ -34,8 +34,9 @@ constexpr std::array<Form, 14> kForms{{
     {"gather", Count::one_at_root, Count::one, false, true},
     {"gather", Count::list_at_root, Count::one, false, true},
     {"scatter", Count::one, Count::list_at_root, false, true},
+    {"all_to_all_v", Count::one, Count::one},
 }};
-static_assert(kForms.size() == static_cast<std::size_t>(scatter_list) + 1);
+static_assert(kForms.size() == static_cast<std::size_t>(all_to_all_v) + 1);
 
 const Form& form_of(Operation::Kind kind) { return kForms.at(static_cast<std::size_t>(kind)); }
 
@@ -95,6 +96,9 @@ void CheckedArguments::describe() {
     signature_.root = static_cast<int>(std::clamp<std::int64_t>(operation_.root, -1, INT32_MAX));
   if (kind == all_gather_list || kind == reduce_scatter_list) {
     describe_list(by_output ? operation_.inputs : operation_.outputs);
+  } else if (kind == all_to_all_v) {
+    signature_.nbytes = own.front().row_bytes();
+    signature_.mode = "rows";
   } else if (kind != all_to_all_rows && kind != all_to_all_list) {
     signature_.nbytes = own.front().nbytes();
   }
@@ -195,9 +199,26 @@ void CheckedArguments::check_sizes() const {
     case all_to_all_rows:
       check_splits("input", inputs[0], operation_.input_splits);
       return check_splits("output", outputs[0], operation_.output_splits);
+    case all_to_all_v:
+      return check_rows();
     default:
       return;
   }
+}
+
+void CheckedArguments::check_rows() const {
+  const Tensor& out = operation_.outputs[0];
+  const Tensor& input = operation_.inputs[0];
+  const Tensor& splits = *operation_.splits;
+  if (out.rows() < 0 || input.rows() < 0)
+    invalid(out.rows() < 0 ? "out" : "tensor", " has no dimension to split");
+  if (out.row_bytes() != input.row_bytes()) {
+    invalid("a row of out has ", out.row_bytes() / type_->itemsize,
+            " elements, but a row of tensor has ", input.row_bytes() / type_->itemsize);
+  }
+  if (splits.type()->name != "int64") invalid("splits must be int64, not ", splits.type()->name);
+  if (splits.elements() != ranks_)
+    invalid("splits has ", splits.elements(), " elements, but the group has ", ranks_, " ranks");
 }
 
 void CheckedArguments::check_splits(std::string_view side, const Tensor& tensor,

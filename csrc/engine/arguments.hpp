@@ -32,6 +32,7 @@ class CheckedArguments {
   void check();
   void check_counts() const;
   void check_sizes() const;
+  void check_rows() const;
   void check_splits(std::string_view side, const Tensor& tensor,
                     std::span<const std::int64_t> splits) const;
   [[nodiscard]] bool at_root() const noexcept;

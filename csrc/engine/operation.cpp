@@ -90,6 +90,12 @@ class Execution {
       case scatter_list:
         return transport_.alltoallv(call_, Pieces(only_for(root, output(0))),
                                     Pieces(source_list()));
+      case all_to_all_v:
+        return collectives::all_to_all_v(
+            call_, {output(0), operation_.outputs[0].rows()},
+            {source(0), operation_.inputs[0].rows()},
+            reinterpret_cast<const std::int64_t*>(operation_.splits->operand().data),
+            operation_.received);
     }
   }
 

@@ -26,6 +26,7 @@ struct Operation {
     gather,               // one, at the root        one
     gather_list,          // list, at the root       one
     scatter_list,         // one                     list, at the root
+    all_to_all_v,         // one, plain              one, plain
   };
 
   Kind kind = Kind::barrier;
@@ -38,6 +39,9 @@ struct Operation {
   /// The rows for each rank. Empty for equal pieces.
   std::vector<std::int64_t> output_splits{};
   std::vector<std::int64_t> input_splits{};
+  /// For all_to_all_v: an int64 for each rank, and as many to fill, on the tensors' device.
+  const Tensor* splits = nullptr;
+  std::int64_t* received = nullptr;
   /// What the front end found wrong with the arguments. All ranks then raise.
   std::optional<Error> problem{};
   /// If not empty, ranks compare this and errors show it, in place of the signature's own name.

@@ -45,9 +45,14 @@ std::unique_ptr<Layout> layout_of(const Description& tensor, std::size_t nbytes)
 Tensor::Tensor(const Description& description, Lease lease)
     : nbytes_(description.type->itemsize),
       rows_(description.shape.empty() ? -1 : description.shape.front()),
+      row_bytes_(nbytes_),
       type_(description.type),
       lease_(std::move(lease)) {
-  for (const std::int64_t size : description.shape) nbytes_ *= static_cast<std::size_t>(size);
+  if (rows_ >= 0) {
+    for (const std::int64_t size : description.shape.subspan(1))
+      row_bytes_ *= static_cast<std::size_t>(size);
+    nbytes_ = row_bytes_ * static_cast<std::size_t>(rows_);
+  }
   if (nbytes_ == 0) return;
   data_ = description.data;
   if (description.negated || description.conjugated || !is_contiguous(description)) {

@@ -57,6 +57,9 @@ class Tensor {
   /// The size of the first dimension, or -1 if there is none.
   [[nodiscard]] std::int64_t rows() const noexcept { return rows_; }
 
+  /// The bytes of one index of that dimension, even if it is empty.
+  [[nodiscard]] std::size_t row_bytes() const noexcept { return row_bytes_; }
+
   /// False only if no two elements share an address. Those of `unfold` do.
   [[nodiscard]] bool may_overlap_itself() const;
 
@@ -67,6 +70,7 @@ class Tensor {
   std::byte* data_ = nullptr;
   std::size_t nbytes_ = 0;
   std::int64_t rows_ = -1;
+  std::size_t row_bytes_ = 0;
   const ElementType* type_ = nullptr;
   std::unique_ptr<collectives::Layout> layout_;
   Lease lease_;

@@ -59,6 +59,7 @@ void Endpoint::release_for_dead_peers() {
     owner->holder_table().return_pages_of_dead_owner(dead_slots);
   }
   for (const Peer* sharer : dead) {
+    if (holder_table_.holds_anything(sharer->slot())) sharer->note_died_holding();
     holder_table_.drop_all(sharer->slot());
     known_dead_ |= bit(sharer->slot());
   }

@@ -51,7 +51,12 @@ class HolderTable {
     return shared_->segments_retired;
   }
 
+  /// How the owner's program has ended. It stays `unknown` if the process is killed.
+  enum class Exit : std::uint8_t { unknown, finished, raised };
+  [[nodiscard]] Exit exit() const noexcept { return shared_->exit.load(); }
+
   // For the owner.
+  void set_exit(Exit exit) const noexcept { shared_->exit.store(exit); }
   void set_segments_retired(std::uint32_t count) const noexcept {
     shared_->segments_retired = count;
   }
@@ -91,6 +96,7 @@ class HolderTable {
     std::array<std::atomic<EndpointId>, kSlots> slots;
     std::atomic<std::uint32_t> rows_used;
     std::atomic<std::uint32_t> segments_retired;
+    std::atomic<Exit> exit;
     alignas(64) std::array<Row, kRows> rows;
   };
   static_assert(sizeof(Shared) <= kBytes && std::atomic<SlotMask>::is_always_lock_free);

@@ -33,6 +33,10 @@ class Peer {
   /// Whether it has exited or finalized. What it wrote before then is visible afterwards.
   [[nodiscard]] bool dead() const noexcept { return Lifeline::broken(lifeline()); }
 
+  /// Whether it was found dead with a hold on one of this process's blocks.
+  [[nodiscard]] bool died_holding() const noexcept { return died_holding_.load(); }
+  void note_died_holding() const noexcept { died_holding_.store(true); }
+
   /// How many of the peer's segments this process has unmapped so far.
   [[nodiscard]] std::size_t unmapped() const noexcept {
     return unmapped_.load(std::memory_order_relaxed);
@@ -51,6 +55,8 @@ class Peer {
   const HolderTable holder_table_;
   const Descriptor lifeline_;
 
+  // Set before its holds are dropped for it, so that they never look released by the peer itself.
+  mutable std::atomic<bool> died_holding_{false};
   std::atomic<std::size_t> unmapped_{0};  // Relaxed: it is a hint, and guards nothing.
 
   std::mutex mutex_;           // Guards the rest.

@@ -26,6 +26,7 @@ constexpr int kCapabilityMinor = 76;
 constexpr int kMultiprocessors = 16;
 constexpr int kHasVirtualMemory = 102;
 constexpr int kHasRdmaWithVirtualMemory = 110;
+constexpr int kLinkHasAtomics = 3;
 constexpr int kMostThreadsInBlock = 0;
 constexpr unsigned kDestructorIsAsynchronous = 1;
 constexpr int kCaptureModeRelaxed = 2;
@@ -45,6 +46,8 @@ constexpr unsigned kHostMemoryMapped = 2;
   X(device_attribute, cuDeviceGetAttribute, int(int*, int, int))                                  \
   X(device_name, cuDeviceGetName, int(char*, int, int))                                           \
   X(device_bus, cuDeviceGetPCIBusId, int(char*, int, int))                                        \
+  X(device_at_bus, cuDeviceGetByPCIBusId, int(int*, const char*))                                 \
+  X(link_attribute, cuDeviceGetP2PAttribute, int(int*, int, int, int))                            \
   X(device_memory, cuDeviceTotalMem_v2, int(std::size_t*, int))                                   \
   X(retain_context, cuDevicePrimaryCtxRetain, int(Context*, int))                                 \
   X(release_context, cuDevicePrimaryCtxRelease_v2, int(int))                                      \
@@ -100,6 +103,8 @@ constexpr Team kNodeTeam = 2;
 constexpr unsigned kInitWithUniqueId = 8;
 constexpr long kTeamConfigHasUniqueId = 2;
 constexpr int kAtLeast = 5;  ///< NVSHMEM_CMP_GE.
+constexpr int kSignalSet = 9;
+constexpr int kSignalAdd = 10;
 
 /// What nvshmemx_init_status returns. Two ranks on one card without MPS are `limited`.
 enum class Status : std::uint8_t { none, bootstrapped, ready, limited, shared_card };
@@ -155,6 +160,9 @@ struct TeamConfig {
   X(destroy_team, nvshmem_team_destroy, void(Team))                                               \
   X(put, nvshmemx_putmem_on_stream, void(void*, const void*, std::size_t, int, Stream))           \
   X(get, nvshmemx_getmem_on_stream, void(void*, const void*, std::size_t, int, Stream))           \
+  X(signal, nvshmemx_signal_op_on_stream, void(std::uint64_t*, std::uint64_t, int, int, Stream))  \
+  X(init_module, nvshmemx_cumodule_init, int(Module))                                             \
+  X(finalize_module, nvshmemx_cumodule_finalize, int(Module))                                     \
   X(quiet, nvshmemx_quiet_on_stream, void(Stream))                                                \
   X(wait_until, nvshmemx_int32_wait_until_on_stream,                                              \
     void(std::int32_t*, int, std::int32_t, Stream))                                               \

@@ -37,4 +37,15 @@ class Deadline {
   std::uint64_t start_ = 0;
 };
 
+/// Tells the host of a wait that ran out, unless it has yet to read the last one. Says if it did.
+inline bool report_wait(nvshmem::StatusPage& status_page, const nvshmem::WaitInfo& wait,
+                        std::uint32_t late_rank) {
+  using nvshmem::StatusPage;
+  if (!compare_and_swap(&status_page.state, StatusPage::kEmpty, StatusPage::kClaimed)) return false;
+  status_page.late_rank = late_rank;
+  status_page.wait = wait;
+  store<Order::release>(&status_page.state, StatusPage::kFull);
+  return true;
+}
+
 }  // namespace symmem::device

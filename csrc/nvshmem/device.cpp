@@ -8,8 +8,12 @@ namespace symmem::nvshmem {
 
 namespace {
 
+constexpr const char* kLoading = "loading symmem's kernels";
+
 /// By Kernel.
-constexpr std::array kKernelNames{"symmem_signal", "symmem_collective", "symmem_local_step"};
+constexpr std::array kKernelNames{"symmem_signal",     "symmem_update",     "symmem_wait_until",
+                                  "symmem_collective", "symmem_local_step", "symmem_rows",
+                                  "symmem_rows_step"};
 
 }  // namespace
 
@@ -69,7 +73,6 @@ Device::Device(int ordinal, const std::string& image, int ranks_on_card) {
 
   // Loaded now: loading may wait for the device, where a kernel may later be waiting for a peer.
   Module module = nullptr;
-  constexpr const char* kLoading = "loading symmem's kernels";
   check(cuda_.load_module(&module, image.c_str()), kLoading);
   module_ = own(module);
   int threads = INT32_MAX;
@@ -198,10 +201,26 @@ Device::Grid Device::grid_for(std::size_t nbytes) const noexcept {
 }
 
 void Device::launch(Kernel kernel, Grid grid, void* argument, Stream stream) const {
+  launch(kernels_.at(static_cast<std::size_t>(kernel)), grid, &argument, stream);
+}
+
+void Device::launch(Function function, Grid grid, void** arguments, Stream stream) const {
   const Scope scope(*this);
-  check(cuda_.launch(kernels_.at(static_cast<std::size_t>(kernel)), grid.blocks, 1, 1, grid.threads,
-                     1, 1, 0, stream, &argument, nullptr),
-        "launching a kernel");
+  check(
+      cuda_.launch(function, grid.blocks, 1, 1, grid.threads, 1, 1, 0, stream, arguments, nullptr),
+      "launching a kernel");
+}
+
+std::pair<Module, Function> Device::load(const std::string& image, const char* name) {
+  const Scope scope(*this);
+  Module module = nullptr;
+  Function function = nullptr;
+  check(cuda_.load_module(&module, image.c_str()), kLoading);
+  Owned<OpaqueModule> owned = own(module);
+  check(cuda_.function(&function, module, name), kLoading);
+  const std::scoped_lock lock(mutex_);
+  further_modules_.push_back(std::move(owned));
+  return {module, function};
 }
 
 Event Device::take_event() {

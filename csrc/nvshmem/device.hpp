@@ -27,7 +27,15 @@ inline std::uint64_t in_nanoseconds(Seconds timeout) noexcept {
   return static_cast<std::uint64_t>(std::min(timeout.count() * 1e9, 1e18));
 }
 
-enum class Kernel : std::uint8_t { signal, collective, local_step };
+enum class Kernel : std::uint8_t {
+  signal,
+  update,
+  wait_until,
+  collective,
+  local_step,
+  rows,
+  rows_step
+};
 
 /// A CUDA graph that a stream is being captured into.
 struct Capture {
@@ -98,6 +106,11 @@ class Device {
 
   /// `argument` is the kernel's only parameter.
   void launch(Kernel kernel, Grid grid, void* argument, Stream stream) const;
+  void launch(Function function, Grid grid, void** arguments, Stream stream) const;
+
+  /// A further module with one kernel, which lasts as long as this object. Loading it may wait for
+  /// the device.
+  std::pair<Module, Function> load(const std::string& image, const char* name);
 
   /// An event that lasts as long as this object. Giving it back is no CUDA call.
   [[nodiscard]] Event take_event();
@@ -144,10 +157,11 @@ class Device {
   Owned<OpaqueModule> module_{nullptr, {}};
   Owned<StatusPage> status_page_{nullptr, {}};
   StatusPage* status_page_on_device_ = nullptr;
-  std::array<Function, 3> kernels_{};
+  std::array<Function, static_cast<std::size_t>(Kernel::rows_step) + 1> kernels_{};
   Grid largest_{};
 
   std::mutex mutex_;  // Guards the rest.
+  std::vector<Owned<OpaqueModule>> further_modules_;
   std::vector<Owned<std::byte>> memory_;
   std::vector<Owned<OpaqueEvent>> events_;
   std::vector<Event> spare_events_;

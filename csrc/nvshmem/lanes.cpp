@@ -177,13 +177,20 @@ void Lanes::check_faults(const std::function<Error(const std::string&)>& as_time
     // A spoiled lane's report stays full, which silences the kernels that are still queued on it.
     if (state.spoiled || fullness.load(std::memory_order_acquire) != StatusPage::kFull) continue;
     const bool differ = published.fault == LaneReport::Fault::calls_differ;
-    if (differ && only && &state != &states_.at(only->own_lane())) continue;
-    if (differ && !out_of_step(published)) {
+    const bool of_splits = published.fault == LaneReport::Fault::splits;
+    if ((differ || of_splits) && only && &state != &states_.at(only->own_lane())) continue;
+    if (of_splits || (differ && !out_of_step(published))) {
       state.differed_at = published.number;
-      const Error differing = calls_differ(published);
+      const bool halted = state.route && state.route->mapped && published.number != 0;
+      const Error fault =
+          differ ? calls_differ(published)
+                 : error_for(
+                       published.splits, cat(" at ", published.site),
+                       halted ? ". The group's collectives since then have written nothing either."
+                              : "");
       ++state.epoch;
       fullness.store(StatusPage::kEmpty, std::memory_order_release);
-      throw Error(differing);
+      throw Error(fault);
     }
     state.spoiled = true;
     const std::vector<std::weak_ptr<Group>> groups = state.groups;

@@ -93,6 +93,16 @@ DeviceFacts describe_device(int ordinal) {
           attribute(kHasVirtualMemory) != 0 && attribute(kHasRdmaWithVirtualMemory) != 0};
 }
 
+bool link_lacks_atomics(int ordinal, const std::string& bus) {
+  const DriverCalls& cuda = driver();
+  int own = 0;
+  int other = 0;
+  int has_atomics = 1;
+  return cuda.device(&own, ordinal) == 0 && cuda.device_at_bus(&other, bus.c_str()) == 0 &&
+         own != other && cuda.link_attribute(&has_atomics, kLinkHasAtomics, own, other) == 0 &&
+         has_atomics == 0;
+}
+
 NvshmemCalls open_nvshmem(const std::string& path) {
   const SharedObject object(path);
   NvshmemCalls calls;

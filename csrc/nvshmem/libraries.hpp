@@ -25,6 +25,10 @@ struct DeviceFacts {
 
 DeviceFacts describe_device(int ordinal);
 
+/// Whether the link to another GPU of this host is known to have no atomics. The driver knows only
+/// the GPUs that this process can see.
+bool link_lacks_atomics(int ordinal, const std::string& bus);
+
 /// Opens NVSHMEM's host library, which starts nothing. Throws `backend_unavailable`.
 NvshmemCalls open_nvshmem(const std::string& path);
 

@@ -28,25 +28,58 @@ void store(std::uint32_t* word, std::uint32_t value) {
   }
 }
 
+template <Order kOrder>
+std::uint64_t load(const std::uint64_t* word) {
+  static_assert(kOrder == Order::acquire);
+  std::uint64_t value;
+  asm volatile("ld.acquire.sys.u64 %0, [%1];" : "=l"(value) : "l"(word) : "memory");
+  return value;
+}
+
+template <Order kOrder>
+void store(std::uint64_t* word, std::uint64_t value) {
+  static_assert(kOrder == Order::release);
+  asm volatile("st.release.sys.u64 [%0], %1;" : : "l"(word), "l"(value) : "memory");
+}
+
+// These acquire and release, and return the old value. On a peer's memory they need a link that has
+// atomics.
+// clang-format off
+#define SYMMEM_ATOMICS(Bits, width, reg)                                                          \
+  inline Bits fetch_add(Bits* word, Bits value) {                                                 \
+    Bits old;                                                                                     \
+    asm volatile("atom.acq_rel.sys.add.u" width " %0, [%1], %2;"                                  \
+                 : "=" reg(old) : "l"(word), reg(value) : "memory");                              \
+    return old;                                                                                   \
+  }                                                                                               \
+  inline Bits exchange(Bits* word, Bits value) {                                                  \
+    Bits old;                                                                                     \
+    asm volatile("atom.acq_rel.sys.exch.b" width " %0, [%1], %2;"                                 \
+                 : "=" reg(old) : "l"(word), reg(value) : "memory");                              \
+    return old;                                                                                   \
+  }                                                                                               \
+  inline Bits compare_exchange(Bits* word, Bits expected, Bits value) {                           \
+    Bits old;                                                                                     \
+    asm volatile("atom.acq_rel.sys.cas.b" width " %0, [%1], %2, %3;"                              \
+                 : "=" reg(old) : "l"(word), reg(expected), reg(value) : "memory");               \
+    return old;                                                                                   \
+  }
+SYMMEM_ATOMICS(std::uint32_t, "32", "r")
+SYMMEM_ATOMICS(std::uint64_t, "64", "l")
+#undef SYMMEM_ATOMICS
+// clang-format on
+
 /// Returns the old value. Only for this GPU's own memory: PCIe peers may have no atomics.
 template <Order kOrder>
 std::uint32_t increment(std::uint32_t* word) {
   static_assert(kOrder == Order::acq_rel);
-  std::uint32_t old;
-  asm volatile("atom.acq_rel.sys.add.u32 %0, [%1], 1;" : "=r"(old) : "l"(word) : "memory");
-  return old;
+  return fetch_add(word, 1U);
 }
 
 /// Acquires and releases. It loads first: across PCIe a compare-and-swap may be a read and then a
 /// write, so one that fails could write an old value over the other side's change.
 inline bool compare_and_swap(std::uint32_t* word, std::uint32_t from, std::uint32_t to) {
-  if (load<Order::acquire>(word) != from) return false;
-  std::uint32_t seen;
-  asm volatile("atom.acq_rel.sys.cas.b32 %0, [%1], %2, %3;"
-               : "=r"(seen)
-               : "l"(word), "r"(from), "r"(to)
-               : "memory");
-  return seen == from;
+  return load<Order::acquire>(word) == from && compare_exchange(word, from, to) == from;
 }
 
 inline std::uint64_t nanoseconds() {

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <future>
+#include <limits>
 #include <utility>
 
 #include "nvshmem/probe.hpp"
@@ -116,7 +117,9 @@ void Session::join(const UniqueId& id, int rank, int ranks, Caller& caller) {
   limited_ = calls_.status() == static_cast<int>(Status::limited);
 }
 
-void Session::start(std::shared_ptr<Group> world, std::function<std::optional<int>()> find_dead) {
+void Session::start(std::shared_ptr<Group> world, std::function<std::optional<int>()> find_dead,
+                    std::set<int> without_atomics) {
+  without_atomics_ = std::move(without_atomics);
   workspace_ = reinterpret_cast<Workspace*>(allocate(kWorkspaceBytes));
   device_->zero(reinterpret_cast<std::byte*>(&workspace_->lanes), sizeof workspace_->lanes);
   teams_.add_world(*world);
@@ -143,6 +146,7 @@ void Session::end() noexcept {
   // Teams and blocks are returned one by one, in an order that all ranks share. NVSHMEM's
   // finalize would not do it if another library still holds a reference.
   teams_.destroy_all();
+  modules_.finalize_all();
   {
     const LockedApi nvshmem(*this);
     for (std::byte* base : extents_.bases()) nvshmem->free(base);
@@ -198,10 +202,15 @@ void Session::check_signal_faults() {
       named == named_groups_.end() ? nullptr : named->second.lock();
   lock.unlock();
 
-  const Error fault =
-      late(cat(wait.call, "(channel ", wait.channel, ") at ", wait.site, " failed on rank ",
-               wait.rank, ": rank ", late_rank, " did not answer within ",
-               static_cast<double>(wait.timeout_ns) / 1e9, " s"));
+  const auto number = [&](std::uint64_t bits) { return number_text(bits, wait.is_signed); };
+  const bool on_flag = wait.comparison != nullptr;
+  const Error fault = late(
+      cat(wait.call, "(",
+          on_flag ? cat(wait.comparison, " ", number(wait.value)) : cat("channel ", wait.channel),
+          ") at ", wait.site, " failed on rank ", wait.rank, ": ",
+          on_flag ? cat("the flag was still ", number(wait.seen), " after ")
+                  : cat("rank ", late_rank, " did not answer within "),
+          static_cast<double>(wait.timeout_ns) / 1e9, " s"));
   if (group) group->poison(fault);
   throw Error(fault);
 }
@@ -222,6 +231,12 @@ void Session::check_usable(const Route* only) {
   const std::shared_ptr<Group> world = world_;
   lock.unlock();
   if (world) world->check_not_poisoned();
+}
+
+void Session::see_network_writes(void* word, Stream stream) const {
+  // This condition always holds. The wait is for the flush that follows it.
+  LockedApi(*this)->wait_until(static_cast<std::int32_t*>(word), kAtLeast,
+                               std::numeric_limits<std::int32_t>::min(), stream);
 }
 
 std::uint64_t Session::name_for_faults(const std::shared_ptr<Group>& group) {

@@ -10,6 +10,7 @@
 #include "nvshmem/device.hpp"
 #include "nvshmem/extents.hpp"
 #include "nvshmem/lanes.hpp"
+#include "nvshmem/modules.hpp"
 #include "nvshmem/teams.hpp"
 #include "nvshmem/turns.hpp"
 
@@ -61,7 +62,9 @@ class Session {
   void join(const UniqueId& id, int rank, int ranks, Caller& caller);
 
   /// Collective, once every rank has joined. `find_dead` names a rank that is known to have died.
-  void start(std::shared_ptr<Group> world, std::function<std::optional<int>()> find_dead);
+  /// `without_atomics` has the mapped PEs whose link from this one is known to have no atomics.
+  void start(std::shared_ptr<Group> world, std::function<std::optional<int>()> find_dead,
+             std::set<int> without_atomics);
 
   /// Collective. Returns every block and team, the reference and the device.
   void end() noexcept;
@@ -76,6 +79,8 @@ class Session {
   [[nodiscard]] Workspace& workspace() const noexcept { return *workspace_; }
   [[nodiscard]] bool has_multicast() const noexcept { return has_multicast_; }
   [[nodiscard]] Lanes& lanes() noexcept { return lanes_; }
+  [[nodiscard]] bool has_atomics_to(int pe) const { return !without_atomics_.contains(pe); }
+  [[nodiscard]] Modules& modules() noexcept { return modules_; }
   [[nodiscard]] Teams& teams() noexcept { return teams_; }
   [[nodiscard]] Turns& turns() noexcept { return turns_; }
 
@@ -87,6 +92,10 @@ class Session {
 
   /// Throws if entering NVSHMEM could hang or end the process.
   void check_usable(const Route* only = nullptr);
+
+  /// Makes what the network card has written visible to the stream's later work. `word` is any
+  /// aligned 4 bytes of symmetric memory.
+  void see_network_writes(void* word, Stream stream) const;
 
   /// A number by which a kernel's fault can name the group to poison.
   std::uint64_t name_for_faults(const std::shared_ptr<Group>& group);
@@ -142,7 +151,9 @@ class Session {
   bool has_multicast_ = false;
   Workspace* workspace_ = nullptr;
   std::vector<Workspace*> workspaces_;
+  std::set<int> without_atomics_;
 
+  Modules modules_{*this};
   Lanes lanes_;
   Teams teams_;
   Turns turns_;

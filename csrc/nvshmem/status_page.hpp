@@ -3,6 +3,8 @@
 #pragma once
 
 #include "nvshmem/lane.hpp"
+// After the standard types.
+#include "core/splits.hpp"
 
 namespace symmem::nvshmem {
 
@@ -15,6 +17,12 @@ struct WaitInfo {
   std::uint64_t timeout_ns;
   std::uint32_t channel;
   std::uint32_t rank;
+
+  // Only for a wait on a flag, which has no channel and no late rank. The kernel sets `seen`.
+  const char* comparison;
+  std::uint64_t value;
+  std::uint64_t seen;
+  bool is_signed;
 };
 
 /// Why a collective on one lane wrote nothing, or gave up.
@@ -23,6 +31,7 @@ struct LaneReport {
     calls_differ,
     /// The same, but found when NVSHMEM's collectives had been queued, and those may never end.
     calls_differ_too_late,
+    splits,     ///< Those of all_to_all_v. Like calls that differ, they halt a mapped lane.
     timed_out,  ///< Waiting for `late_rank`.
     spoiled,    ///< By a peer that timed out waiting for `late_rank`.
   };
@@ -39,6 +48,7 @@ struct LaneReport {
   const char* site;
   std::uint64_t timeout_ns;
   CallInfo call;
+  SplitsFault splits;
   /// If the calls differ: those of all ranks, or in a group across the network of two that differ.
   std::uint32_t account_count;
   Account accounts[kMostMappedRanks];  // NOLINT(*-avoid-c-arrays)

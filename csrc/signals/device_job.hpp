@@ -1,7 +1,8 @@
-// The argument of the signal kernel. Both the host compiler and NVRTC read this file.
+// The arguments of the signal kernels. Both the host compiler and NVRTC read this file.
 #pragma once
 
 #include "nvshmem/status_page.hpp"
+#include "signals/word.hpp"
 
 namespace symmem::signals {
 
@@ -32,6 +33,20 @@ struct DeviceJob {
   std::uint32_t end_peer;
   std::uint32_t steps;    ///< kPut, kTake, or both for a whole barrier.
   std::uint32_t opening;  ///< Whether this is the first of a barrier's jobs.
+};
+
+struct UpdateJob {
+  std::byte* word;  ///< On a mapped peer.
+  std::byte* old;   ///< Where the old value goes, unless it is a signal.
+  std::uint32_t size;
+  Update update;
+};
+
+struct WaitJob {
+  const std::uint64_t* flag;
+  Condition condition;
+  nvshmem::StatusPage* status_page;
+  nvshmem::WaitInfo wait;
 };
 
 }  // namespace symmem::signals

@@ -7,8 +7,6 @@
 
 namespace symmem::signals::kernel {
 
-using nvshmem::StatusPage;
-
 /// Only this rank writes the counter, so a load and a store are enough.
 inline bool advance_if(bool may, std::uint32_t* counter) {
   if (may) protocol::store(counter, protocol::load(counter) + 1);
@@ -35,12 +33,7 @@ inline bool try_take(const DeviceJob& job, std::uint32_t peer) {
 
 inline void give_up(const DeviceJob& job, std::uint32_t peer) {
   if (job.broken) protocol::store(job.broken, 1);
-  StatusPage& status_page = *job.status_page;
-  if (!protocol::compare_and_swap(&status_page.state, StatusPage::kEmpty, StatusPage::kClaimed))
-    return;
-  status_page.late_rank = peer;
-  status_page.wait = job.wait;
-  protocol::store(&status_page.state, StatusPage::kFull);
+  if (!device::report_wait(*job.status_page, job.wait, peer)) return;
   // Also printed, because a program that only replays graphs makes no later call that could raise.
   printf("symmem: rank %u gave up waiting for rank %u on signal channel %u\n", job.wait.rank, peer,
          job.wait.channel);

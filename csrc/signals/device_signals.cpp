@@ -1,7 +1,6 @@
 #include "signals/device_signals.hpp"
 
 #include <algorithm>
-#include <limits>
 
 namespace symmem::signals {
 namespace {
@@ -113,11 +112,8 @@ void DeviceSignals::send(std::size_t receiver) {
 void DeviceSignals::receive(std::size_t sender) {
   launch(DeviceJob::kTake, sender, sender + 1);
   if (mapping_.pads[sender]) return;
+  session_.see_network_writes(&channel_to(sender)->peer_sent, stream_);
   const Session::LockedApi nvshmem(session_);
-  // This condition always holds. The wait is for its side effect: it makes what the NIC has written
-  // visible to the GPU.
-  nvshmem->wait_until(reinterpret_cast<std::int32_t*>(&channel_to(sender)->peer_sent),
-                      nvshmem::kAtLeast, std::numeric_limits<std::int32_t>::min(), stream_);
   nvshmem->put(&channel_to(rank_)->peer_taken, &channel_to(sender)->taken, sizeof(std::uint32_t),
                mapping_.pes[sender], stream_);
   nvshmem->quiet(stream_);

@@ -71,5 +71,5 @@ def profiled(call: str) -> contextlib.AbstractContextManager[None]:
 
 #: For ``compat.keep_out_of_graphs``.
 ORDERS_ACCESSES = (
-    "symmem's barriers, signals, put and get order accesses that a compiler cannot see"
+    "symmem's barriers, signals, atomics, put and get order accesses that a compiler cannot see"
 )

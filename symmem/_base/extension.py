@@ -1,6 +1,7 @@
 """Loads ``symmem._C`` and hands it what it needs from Python. C++ imports no module."""
 
 import contextlib
+import importlib.machinery
 import os
 import sys
 
@@ -37,10 +38,10 @@ _C.load_torch_state(
     compat.variable("process_groups"),
     compat.DEFAULT_GROUP,
 )
+_libraries = [PACKAGE, os.path.dirname(torch.__file__) + os.sep, contextlib.__file__]
+if (_triton := importlib.machinery.PathFinder.find_spec("triton")) and _triton.origin:
+    _libraries.append(os.path.dirname(_triton.origin) + os.sep)
 _C.set_library_paths(
-    [
-        os.fsencode(path)
-        for path in (PACKAGE, os.path.dirname(torch.__file__) + os.sep, contextlib.__file__)
-    ],
+    [os.fsencode(path) for path in _libraries],
     [os.fsencode(f"{PACKAGE}_cli{os.sep}demo.py")],  # It plays the user.
 )

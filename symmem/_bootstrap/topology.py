@@ -1,5 +1,6 @@
 """Who is where: what a group's bootstrap found out, and this process among its neighbours."""
 
+import sys
 import threading
 import weakref
 from dataclasses import dataclass, field
@@ -53,6 +54,11 @@ class Neighbourhood:
             if self._endpoint is None:
                 self._endpoint = _C.Endpoint()
             return self._endpoint
+
+    def note_exit(self) -> None:
+        """Tells peers whether the program ran to its end, or an exception ended it."""
+        if self._endpoint:
+            self._endpoint.note_exit(hasattr(sys, "last_value"))
 
     def drop_endpoint(self) -> None:
         """Peers see this process as gone once the heap and the groups have let go of it too."""

@@ -214,6 +214,7 @@ class Context:
 
     def at_exit(self) -> None:
         """Every service gets its call, oldest first, even if an earlier one raises."""
+        self.neighbourhood.note_exit()
         with contextlib.ExitStack() as calls:
             for service in reversed(list(self._services.values())):
                 calls.callback(service.at_exit)
@@ -221,6 +222,9 @@ class Context:
 
 context = Context()
 _C.set_default_timeout(lambda: context.heaps.timeout())
-_C.set_group_resolver(lambda group: context.groups.resolve_for_native(group))
+_C.set_group_resolver(
+    lambda group: context.groups.resolve_for_native(group),
+    lambda group: context.groups.known(group),
+)
 os.register_at_fork(after_in_child=context.after_fork)
 atexit.register(context.at_exit)

@@ -75,6 +75,14 @@ class Groups:
             _C.remember_world(id(world), members)
         return members
 
+    def known(self, group: GroupLike) -> _C.Group | None:
+        """The same, but ``None`` before the group's first use, so that it never communicates."""
+        if (process_group := process_group_of(group)) is not None:
+            state = self._states.get(id(process_group))
+            if not (state and state.topology):
+                return None
+        return self.resolve_for_native(group)
+
     def topology_of(self, group: GroupLike, timeout: float | None = None) -> Topology:
         """Collective at a group's first use."""
         process_group = process_group_of(group)

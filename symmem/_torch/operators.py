@@ -1,8 +1,9 @@
 """``torch.ops.symmem``: what the factories and the collectives become when traced.
 
 Importing this defines them. None writes an argument, since torch keeps only such operators in
-order. A collective returns what ``tensor`` or ``out`` should become, in ordinary memory. ``site``
-is the user's line, for reports. ``device`` is a string since ``torch.jit.trace`` records no other.
+order. A collective returns what ``tensor`` or ``out`` should become, in ordinary memory, and
+``all_to_all_v`` also its counts. ``site`` is the user's line, for reports. ``device`` is a string
+since ``torch.jit.trace`` records no other.
 Exported programs store these schemas, so they must not change.
 """
 
@@ -37,15 +38,19 @@ library = torch.library.Library("symmem", "DEF")
 
 
 def define(
-    name: str, parameters: str, kernel: Callable[..., Tensor], fake: Callable[..., Tensor]
+    name: str,
+    parameters: str,
+    kernel: Callable[..., object],
+    fake: Callable[..., object],
+    results: str = "Tensor",
 ) -> Any:
     """Both functions get every parameter by name."""
-    library.define(f"{name}({parameters}) -> Tensor", tags=[torch.Tag.pt2_compliant_tag])
+    library.define(f"{name}({parameters}) -> {results}", tags=[torch.Tag.pt2_compliant_tag])
     operator = getattr(torch.ops.symmem, name).default
     schema = compat.parameters_of(operator)
 
-    def by_name(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
-        def call(*given: object) -> Tensor:
+    def by_name(function: Callable[..., object]) -> Callable[..., object]:
+        def call(*given: object) -> object:
             return function(**schema | dict(zip(schema, given, strict=False)))
 
         compat.hide_from_compiler(call)
@@ -111,6 +116,16 @@ def _fake_collective(tensor: Tensor, out: Tensor | None = None, **_: object) -> 
     return _like(tensor if out is None else out)
 
 
+def _all_to_all_v(
+    out: Tensor, tensor: Tensor, splits: Tensor, group: str | None, site: str, **_: object
+) -> tuple[Tensor, Tensor]:
+    result = _like(out).copy_(out)  # Its last rows may stay as they are.
+    operands = (result, tensor.contiguous(), splits.contiguous())
+    with _at(site):
+        members = context.groups.resolve(group)
+        return result, _C.collectives.all_to_all_v(members, *operands, _C.collectives.TRACED)
+
+
 def _refuse_backward(gradient: Tensor, size: Sequence[int], call: str, site: str) -> Tensor:
     gradients.refuse_backward(gradient, call, site)
     return gradient.new_zeros(size)
@@ -119,17 +134,17 @@ def _refuse_backward(gradient: Tensor, size: Sequence[int], call: str, site: str
 def _differentiate(call: str, operator: Any) -> None:
     names = list(compat.parameters_of(operator))
 
-    def set_up(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    def set_up(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
         given = dict(zip(names, inputs, strict=True))
         ctx.rule = gradients.rule_of(call, given.get("op"), in_place=given.get("in_place", True))
         ctx.site = given["site"]
-        ctx.shapes = [each.shape for each in inputs if isinstance(each, Tensor)]
+        ctx.shapes = [given[name].shape for name in ("out", "tensor") if name in given]
         if ctx.rule is Rule.CONSTANT:
-            ctx.mark_non_differentiable(output)
+            ctx.mark_non_differentiable(output if isinstance(output, Tensor) else output[0])
             if given["tensor"].requires_grad:
                 gradients.warn_of_constant(call, ctx.site)
 
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, gradient: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
         # A compiler traces backward whether or not it will run, so the error is an operator too.
         results = [
             gradient if ctx.rule is Rule.PASSES else _no_gradient(gradient, shape, call, ctx.site)
@@ -153,6 +168,17 @@ for _name, _parameters in _COLLECTIVES.items():
     _differentiate(
         _name, _define_in_order(_name, f"{_parameters}, {_WHERE}", _kernel, _fake_collective)
     )
+
+_differentiate(
+    "all_to_all_v",
+    _define_in_order(
+        "all_to_all_v",
+        f"Tensor out, Tensor tensor, Tensor splits, bool in_place=False, {_WHERE}",
+        _all_to_all_v,
+        lambda out, splits, **_: (_like(out), splits.new_empty(splits.numel())),
+        "(Tensor, Tensor)",
+    ),
+)
 
 _no_gradient = define(
     "no_gradient",

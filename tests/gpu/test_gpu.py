@@ -12,6 +12,7 @@ from symmem._cli import main
 from symmem.testing import assert_all_freed
 from tests.backends.contract import BackendContract
 from tests.backends.contract.suite import run
+from tests.backends.nvshmem.device_suite import OneSidedContract
 from tests.backends.nvshmem.group_suite import GroupContract
 from tests.backends.nvshmem.kernel_suite import KernelContract
 from tests.backends.nvshmem.ops_suite import OpsContract
@@ -85,7 +86,7 @@ class Memory(BackendContract, SignalContract, StreamContract):
         run(backend, body, world)
 
 
-class Collectives(OpsContract, KernelContract, GroupContract):
+class Collectives(OpsContract, KernelContract, GroupContract, OneSidedContract):
     pass
 
 
@@ -105,7 +106,7 @@ class OnACardEach:
         return rig.gpu(tuple(range(2, torch.cuda.device_count() + 1)))
 
 
-class TestOneRank(Memory, OpsContract):
+class TestOneRank(Memory, OpsContract, OneSidedContract):
     @pytest.fixture
     def backend(self):
         return rig.gpu((1,))

@@ -38,11 +38,11 @@ def foreign_private_names(source):
 
 def test_only_compat_uses_private_interfaces():
     found = {
-        path.name: names
+        path.relative_to(ROOT).as_posix(): names
         for path in SOURCES
         if (names := list(foreign_private_names(path.read_text())))
     }
-    assert list(found) == ["compat.py"], found
+    assert list(found) == ["symmem/_base/compat.py", "symmem/triton/_interpreter/compat.py"], found
 
 
 @pytest.mark.parametrize(

@@ -29,7 +29,7 @@ struct Index {
 };
 
 struct Block {
-  static constexpr std::size_t kSlotBytes = 2048;
+  static constexpr std::size_t kSlotBytes = 4096;
 
   explicit Block(unsigned threads) {
     pthread_barrier_init(&barrier, nullptr, threads);
@@ -69,13 +69,13 @@ inline std::uint32_t __float_as_uint(float value) { return std::bit_cast<std::ui
 
 namespace symmem::device {
 
-template <Order kOrder>
-std::uint32_t load(const std::uint32_t* word) {
-  return std::atomic_ref(*const_cast<std::uint32_t*>(word)).load(cuda_on_threads::order_of(kOrder));
+template <Order kOrder, class Bits>
+Bits load(const Bits* word) {
+  return std::atomic_ref(*const_cast<Bits*>(word)).load(cuda_on_threads::order_of(kOrder));
 }
 
-template <Order kOrder>
-void store(std::uint32_t* word, std::uint32_t value) {
+template <Order kOrder, class Bits>
+void store(Bits* word, std::type_identity_t<Bits> value) {
   std::atomic_ref(*word).store(value, cuda_on_threads::order_of(kOrder));
 }
 
@@ -85,9 +85,27 @@ std::uint32_t increment(std::uint32_t* word) {
   return std::atomic_ref(*word).fetch_add(1, cuda_on_threads::order_of(kOrder));
 }
 
-inline bool compare_and_swap(std::uint32_t* word, std::uint32_t from, std::uint32_t to) {
+template <class Bits>
+Bits fetch_add(Bits* word, Bits value) {
   cuda_on_threads::before_atomic(word);
-  return std::atomic_ref(*word).compare_exchange_strong(from, to, std::memory_order_acq_rel);
+  return std::atomic_ref(*word).fetch_add(value, std::memory_order_acq_rel);
+}
+
+template <class Bits>
+Bits exchange(Bits* word, Bits value) {
+  cuda_on_threads::before_atomic(word);
+  return std::atomic_ref(*word).exchange(value, std::memory_order_acq_rel);
+}
+
+template <class Bits>
+Bits compare_exchange(Bits* word, Bits expected, Bits value) {
+  cuda_on_threads::before_atomic(word);
+  std::atomic_ref(*word).compare_exchange_strong(expected, value, std::memory_order_acq_rel);
+  return expected;
+}
+
+inline bool compare_and_swap(std::uint32_t* word, std::uint32_t from, std::uint32_t to) {
+  return compare_exchange(word, from, to) == from;
 }
 
 inline std::uint64_t nanoseconds() {

@@ -1,7 +1,7 @@
 // Queues one collective on a stream. Its arguments have been checked.
 #pragma once
 
-#include "collectives/cuda/job.hpp"
+#include "collectives/cuda/rows_job.hpp"
 #include "nvshmem/session.hpp"
 
 namespace symmem::collectives::cuda {
@@ -31,6 +31,8 @@ struct Call {
   /// Where a mapped all_gather's pieces lie apart: each of them.
   std::span<std::byte* const> outputs{};
 
+  RowOperands rows{};  ///< For all_to_all_v.
+
   [[nodiscard]] std::uint32_t ranks() const noexcept {
     return static_cast<std::uint32_t>(route.pes.size());
   }
@@ -57,6 +59,14 @@ enum class Agreement : std::uint8_t {
 };
 
 /// NVSHMEM's collectives, with local steps between them. The call is no barrier.
-void queue_across_network(const Call& call, nvshmem::Team team, Agreement agreement);
+void queue_across_network(const Call& call, nvshmem::Team team, Agreement agreement,
+                          Caller& caller);
+
+/// One of them: a barrier, or one and then a broadcast, an all_gather or an all_to_all.
+void queue_nvshmems(const Call& call, nvshmem::Team team, Kind kind, std::byte* to = nullptr,
+                    const std::byte* from = nullptr, std::size_t piece = 0);
+
+/// all_to_all_v's part of `queue_across_network`, once the calls have been compared.
+void queue_rows_across_network(const Call& call, nvshmem::Team team, Caller& caller);
 
 }  // namespace symmem::collectives::cuda

@@ -13,7 +13,8 @@ enum class Kind : std::uint8_t {
   broadcast,
   all_gather,
   reduce_scatter,
-  all_to_all
+  all_to_all,
+  all_to_all_v
 };
 
 /// Who is calling: what a kernel needs in order to compare calls, and to report.

@@ -15,17 +15,6 @@
 
 namespace symmem::collectives::cuda {
 
-/// One of `count` shares of `nbytes`. Each begins on a Chunk, and so on an element.
-struct Share {
-  Share(std::size_t nbytes, std::uint32_t index, std::uint32_t count) {
-    const std::size_t each = ((nbytes / sizeof(Chunk) / count) + 1) * sizeof(Chunk);
-    at = smaller(index * each, nbytes);
-    size = smaller(each, nbytes - at);
-  }
-  std::size_t at;
-  std::size_t size;
-};
-
 class Collective {
  public:
   explicit Collective(const Job& job)
@@ -33,8 +22,9 @@ class Collective {
         rank_(job.origin.rank),
         ranks_(job.origin.ranks),
         rows_(job.kind == Kind::reduce_scatter || job.kind == Kind::all_to_all ? ranks_ : 1),
-        one_shot_(job.piece <= width_within(Lane::kOutboxBytes)),
-        width_(width_within(one_shot_ ? Lane::kOutboxBytes : nvshmem::Workspace::kStagingBytes)),
+        one_shot_(job.piece <= width_within(Lane::kOutboxBytes, rows_)),
+        width_(width_within(one_shot_ ? Lane::kOutboxBytes : nvshmem::Workspace::kStagingBytes,
+                            rows_)),
         meeting_(job) {}
 
   void run() {
@@ -59,17 +49,10 @@ class Collective {
     std::byte* staged[nvshmem::kMostMappedRanks];
   };
 
-  /// The most of each row that fits. A Chunk is left for `staged_row` to shift it by.
-  std::size_t width_within(std::size_t room) const {
-    return ((static_cast<std::uint32_t>(room / sizeof(Chunk)) / rows_) - 1) * sizeof(Chunk);
-  }
-
-  /// A staged row is aligned as its original is, so that both copies of it can move whole Chunks.
   std::byte* staged_row(std::uint32_t rank, std::uint32_t row, const std::byte* original) const {
     std::byte* const area =
         one_shot_ ? meeting_.lane_of(rank).outbox[parity_] : job_.workspaces[rank]->staging[0];
-    return area + (row * (width_ + sizeof(Chunk))) +
-           (reinterpret_cast<std::uintptr_t>(original) % sizeof(Chunk));
+    return staged_row_in(area, width_, row, original);
   }
 
   void locate(std::uint32_t rank, const Post& post) {

@@ -18,6 +18,13 @@ void launch_mapped(const Call& call) {
   }
   // NOLINTEND(*-constant-array-index)
   const nvshmem::Device& device = call.session.device();
+  if (call.kind == Kind::all_to_all_v) {
+    RowsJob rows{job, call.rows};
+    const auto most =
+        static_cast<std::size_t>(std::max(call.rows.input.rows, call.rows.output.rows));
+    return device.launch(nvshmem::Kernel::rows, device.grid_for(most * call.rows.row_bytes), &rows,
+                         call.stream);
+  }
   device.launch(nvshmem::Kernel::collective,
                 device.grid_for(call.piece * (gathers ? call.ranks() : 1)), &job, call.stream);
 }

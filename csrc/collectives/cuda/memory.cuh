@@ -17,6 +17,30 @@ constexpr std::uint32_t kInFlight = 4;
 
 inline std::size_t smaller(std::size_t one, std::size_t other) { return one < other ? one : other; }
 
+/// One of `count` shares of `nbytes`. Each begins on a Chunk, and so on an element.
+struct Share {
+  Share(std::size_t nbytes, std::uint32_t index, std::uint32_t count) {
+    const std::size_t each = ((nbytes / sizeof(Chunk) / count) + 1) * sizeof(Chunk);
+    at = smaller(index * each, nbytes);
+    size = smaller(each, nbytes - at);
+  }
+  std::size_t at;
+  std::size_t size;
+};
+
+/// The most of each of `rows` rows that can be staged in `room` bytes.
+inline std::size_t width_within(std::size_t room, std::uint32_t rows) {
+  return ((static_cast<std::uint32_t>(room / sizeof(Chunk)) / rows) - 1) * sizeof(Chunk);
+}
+
+/// A staged row is aligned as its original is, so that both copies of it can move whole Chunks.
+/// `width_within` leaves a Chunk to shift it by.
+inline std::byte* staged_row_in(std::byte* area, std::size_t width, std::uint32_t row,
+                                const std::byte* original) {
+  return area + (row * (width + sizeof(Chunk))) +
+         (reinterpret_cast<std::uintptr_t>(original) % sizeof(Chunk));
+}
+
 /// The threads that share a task.
 struct Workers {
   std::uint32_t index;

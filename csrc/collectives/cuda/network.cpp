@@ -90,19 +90,7 @@ class NetworkCall {
   }
 
   void move(Kind kind, std::byte* to, const std::byte* from, std::size_t piece) const {
-    const nvshmem::Session::LockedApi nvshmem(call_.session);
-    // A member writes to its peers as soon as it arrives, when they may still be using `to`.
-    int result = nvshmem->barrier(team_, call_.stream);
-    if (result == 0 && kind == Kind::broadcast) {
-      result =
-          nvshmem->broadcast(team_, to, from, piece, static_cast<int>(call_.root), call_.stream);
-    } else if (result == 0) {
-      result = (kind == Kind::all_gather ? nvshmem->all_gather : nvshmem->all_to_all)(
-          team_, to, from, piece, call_.stream);
-    }
-    if (result == 0) return;
-    throw Error(ErrorKind::backend_unavailable, "NVSHMEM refused a collective (result ", result,
-                ")");
+    queue_nvshmems(call_, team_, kind, to, from, piece);
   }
 
   const Call& call_;
@@ -114,9 +102,26 @@ class NetworkCall {
 
 }  // namespace
 
-void queue_across_network(const Call& call, nvshmem::Team team, Agreement agreement) {
+void queue_nvshmems(const Call& call, nvshmem::Team team, Kind kind, std::byte* to,
+                    const std::byte* from, std::size_t piece) {
+  const nvshmem::Session::LockedApi nvshmem(call.session);
+  // A member writes to its peers as soon as it arrives, when they may still be using `to`.
+  int result = nvshmem->barrier(team, call.stream);
+  if (result == 0 && kind == Kind::broadcast) {
+    result = nvshmem->broadcast(team, to, from, piece, static_cast<int>(call.root), call.stream);
+  } else if (result == 0 && kind != Kind::barrier) {
+    result = (kind == Kind::all_gather ? nvshmem->all_gather : nvshmem->all_to_all)(
+        team, to, from, piece, call.stream);
+  }
+  if (result == 0) return;
+  throw Error(ErrorKind::backend_unavailable, "NVSHMEM refused a collective (result ", result, ")");
+}
+
+void queue_across_network(const Call& call, nvshmem::Team team, Agreement agreement,
+                          Caller& caller) {
   const NetworkCall network(call, team);
   if (agreement == Agreement::none) network.compare_calls();
+  if (call.kind == Kind::all_to_all_v) return queue_rows_across_network(call, team, caller);
   agreement == Agreement::places ? network.move_directly() : network.move_in_strips();
 }
 

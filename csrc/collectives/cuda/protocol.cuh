@@ -81,7 +81,7 @@ class Meeting {
       return post.serial == job_.serial ? Outcome::counterpart : Outcome::arrived;
     };
     if (!barrier(describe, examine)) return false;
-    if (worst_ == Outcome::differs) halt();
+    if (worst_ == Outcome::differs) report_difference();
     counterparts_ = worst_ == Outcome::counterpart && job_.serial != 0;
     return worst_ != Outcome::differs;
   }
@@ -93,6 +93,15 @@ class Meeting {
   __noinline__ bool pass() {
     return barrier([](Post& /*post*/) {},
                    [](std::uint32_t /*rank*/, const Post& /*post*/) { return Outcome::arrived; });
+  }
+
+  /// For a fault that all ranks have found. The lane's later jobs do nothing until the host has
+  /// raised it. `fill` is as for `report`.
+  template <class Fill>
+  void halt(LaneReport::Fault fault, const Fill& fill) const {
+    if (blockIdx.x != 0 || threadIdx.x != 0) return;
+    if (job_.epoch != Job::kCaptured) lane_of(origin_.rank).halted = job_.epoch;
+    report(origin_, job_.lanes[origin_.rank], fault, fill);
   }
 
  private:
@@ -178,11 +187,9 @@ class Meeting {
     }
   }
 
-  __noinline__ void halt() const {
-    if (blockIdx.x != 0 || threadIdx.x != 0) return;
-    Lane& own = lane_of(origin_.rank);
-    if (job_.epoch != Job::kCaptured) own.halted = job_.epoch;
-    report(origin_, job_.lanes[origin_.rank], LaneReport::Fault::calls_differ, [&](LaneReport& to) {
+  __noinline__ void report_difference() const {
+    const Lane& own = lane_of(origin_.rank);
+    halt(LaneReport::Fault::calls_differ, [&](LaneReport& to) {
       to.account_count = origin_.ranks;
 #pragma unroll 1
       for (std::uint32_t rank = 0; rank < origin_.ranks; ++rank)

@@ -31,6 +31,8 @@ Kind kind_of(Operation::Kind kind) {
       return Kind::reduce_scatter;
     case all_to_all:
       return Kind::all_to_all;
+    case all_to_all_v:
+      return Kind::all_to_all_v;
     default:
       throw Error(ErrorKind::usage, "symmem has no kernel for this form of ", name_of(kind));
   }
@@ -83,7 +85,7 @@ class Launch {
     });
     const bool alike = std::ranges::all_of(
         collective.round(bytes_of(own)), [&](Bytes theirs) { return peek<Places>(theirs) == own; });
-    if (input_.nbytes == 0 && kind_ != Kind::barrier) return;
+    if (input_.nbytes == 0 && kind_ != Kind::barrier && kind_ != Kind::all_to_all_v) return;
     const Route& route = connect_within(collective, setting_);
     if (!route.mapped) make_team(collective);
     queue(route, session_.lanes().count_call(route),
@@ -127,14 +129,18 @@ class Launch {
     if (operation_.kind == Operation::Kind::all_gather_list)
       signature_ = {
           .name = name_of(operation_.kind), .nbytes = input_.nbytes, .dtype = input.type()->name};
+    const bool networked = route ? !route->mapped : !maps_all(setting_);
     if (capture_) {
-      if (route ? !route->mapped : !maps_all(setting_)) check_warm();
+      if (networked) check_warm();
       std::vector<const Lease*> leases{&input.lease()};
       for (const Tensor& out :
            operation_.outputs.first(operation_.inputs.empty() ? 0 : operation_.outputs.size()))
         leases.push_back(&out.lease());
+      if (operation_.splits) leases.push_back(&operation_.splits->lease());
       session_.pin(capture_, leases, setting_.site);
     }
+    if (networked && kind_ == Kind::all_to_all_v)
+      session_.modules().prepare(nvshmem::LinkedKernel::transfer, setting_.stream, setting_.caller);
     if (!overwrites_input()) return;
     copy_ = session_.device().allocate(input_.nbytes, setting_.stream);
     session_.device().copy(copy_, input_.data, input_.nbytes, setting_.stream);
@@ -153,7 +159,16 @@ class Launch {
     if (!output_.overlaps(input_)) return false;
     if (kind_ == Kind::all_gather) return Pieces(output_, ranks_)[rank].data != input_.data;
     if (kind_ == Kind::reduce_scatter) return Pieces(input_, ranks_)[rank].data != output_.data;
-    return output_.data != input_.data;
+    return kind_ == Kind::all_to_all_v || output_.data != input_.data;
+  }
+
+  [[nodiscard]] collectives::cuda::RowOperands row_operands() const {
+    const Tensor& input = operation_.inputs.front();
+    return {{input_.data, input.rows(), input_.lease != nullptr},
+            {output_.data, operation_.outputs.front().rows(), output_.lease != nullptr},
+            input.row_bytes(),
+            reinterpret_cast<const std::int64_t*>(operation_.splits->operand().data),
+            operation_.received};
   }
 
   [[nodiscard]] std::size_t piece() const noexcept {
@@ -225,7 +240,7 @@ class Launch {
 
   void queue(const Route& route, Ticket ticket, Agreement agreement) const {
     setting_.caller.will_block();  // A launch waits while the stream's queue is full.
-    if (ranks_ == 1)
+    if (ranks_ == 1 && kind_ != Kind::all_to_all_v)
       return session_.device().copy(output_.data, input_.data, input_.nbytes, setting_.stream);
     Call call = call_for(signature_, route, ticket);
     call.kind = kind_;
@@ -237,6 +252,7 @@ class Launch {
       call.scalar = arguments_.combiner().scalar();
       call.reduction = arguments_.combiner().arithmetic();
     }
+    if (kind_ == Kind::all_to_all_v) call.rows = row_operands();
     // In place, an all_to_all would overwrite what its peers have yet to read.
     if (input_.lease && (kind_ != Kind::all_to_all || input_.data != output_.data))
       call.serial = static_cast<std::uint32_t>((*input_.lease)->serial % UINT32_MAX) + 1;
@@ -256,9 +272,12 @@ class Launch {
     if (call.route.mapped)
       return session_.turns().take(call.stream, capture_, [&] { launch_mapped(call); });
     const nvshmem::Team members = team();
+    // Compiling runs Python code, which must not happen during a turn.
+    if (call.kind == Kind::all_to_all_v)
+      session_.modules().prepare(nvshmem::LinkedKernel::transfer, call.stream, setting_.caller);
     session_.note_collective(capture_);
     session_.turns().take(call.stream, capture_,
-                          [&] { queue_across_network(call, members, agreement); });
+                          [&] { queue_across_network(call, members, agreement, setting_.caller); });
   }
 
   const Operation& operation_;

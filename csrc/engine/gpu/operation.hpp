@@ -23,8 +23,9 @@ struct Setting {
 const nvshmem::Route& connect(const Setting& setting);
 
 /// Queues the operation on the stream, and waits for nothing on the device. The tensors are plain.
-/// It is all_reduce, broadcast, all_gather, reduce_scatter or all_to_all, with no factor or bitwise
-/// reduction; or, on a mapped route, a barrier or an all_gather_list of equal sizes.
+/// It is all_reduce, broadcast, all_gather, reduce_scatter, all_to_all or all_to_all_v, with no
+/// factor or bitwise reduction; or, on a mapped route, a barrier or an all_gather_list of equal
+/// sizes.
 void run(const Operation& operation, const Setting& setting);
 
 }  // namespace symmem::engine::gpu

@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 
 from ..._base import _C, cuda
-from ..._base.errors import InvalidArgumentError, SymmemError
+from ..._base.errors import BackendUnavailableError, InvalidArgumentError, SymmemError
 from ..._bootstrap import consensus
 
 
@@ -15,7 +15,7 @@ from ..._bootstrap import consensus
 class NvshmemBackend:
     """A process has at most one: NVSHMEM serves one device and one world.
 
-    csrc/bindings/gpu.cpp uses ``early_checks``, ``stream``, ``has`` and ``check_world``.
+    csrc/bindings uses ``early_checks``, ``stream``, ``has``, ``check_world`` and ``compile``.
     """
 
     index: int
@@ -25,6 +25,8 @@ class NvshmemBackend:
     early_checks: bool
     #: Whether NVSHMEM runs its collectives on NCCL.
     uses_nccl: bool
+    #: Such as 90 for sm_90.
+    capability: int
     #: ``None`` in a world of one without torch.distributed.
     world: "weakref.ref[dist.ProcessGroup] | None"
 
@@ -33,6 +35,17 @@ class NvshmemBackend:
 
     def has(self, tensor: torch.Tensor) -> bool:
         return cuda.is_on(tensor, self.index)
+
+    def compile(self, name: str) -> tuple[bytes, int]:
+        """One of the kernels in ``linked_kernels``, and the threads in its blocks."""
+        try:
+            from . import linked_kernels
+        except ImportError as error:
+            raise BackendUnavailableError(
+                "across the network, atomics and all_to_all_v need Triton, which links NVSHMEM's "
+                f"device library: pip install 'symmem[triton]' ({error})"
+            ) from None
+        return linked_kernels.image(name, self.capability)
 
     def is_of_this_world(self) -> bool:
         current = dist.group.WORLD

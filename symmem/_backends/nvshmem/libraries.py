@@ -14,6 +14,7 @@ from ..._base import _C, cuda
 from ..._base.errors import BackendUnavailableError
 
 NVSHMEM = "libnvshmem_host.so.3"
+DEVICE_LIBRARY = "libnvshmem_device.bc"
 OLDEST_NVSHMEM = (3, 4, 5)
 
 _COMPILER_STAMP = b"Cuda compilation tools, release "
@@ -97,6 +98,17 @@ def find_nvshmem() -> Found:
     raise BackendUnavailableError(
         f"{NVSHMEM} is not loaded, in a wheel, under NVSHMEM_HOME or on the system; "
         f"pip install nvidia-nvshmem-cu{cuda.cuda_major() or 13} provides it"
+    )
+
+
+def find_device_library() -> Path:
+    """NVSHMEM's device functions, as LLVM bitcode. Those beside the host library suit it best."""
+    chosen = os.environ.get("NVSHMEM_LIB_DIR", "").strip()  # As for torch's own kernels.
+    folder = Path(os.path.expanduser(chosen)) if chosen else find_nvshmem().path.parent
+    if (path := folder.absolute() / DEVICE_LIBRARY).is_file():
+        return path
+    raise BackendUnavailableError(
+        f"{path} does not exist; set NVSHMEM_LIB_DIR to the folder that has {DEVICE_LIBRARY}"
     )
 
 

@@ -52,6 +52,9 @@ class Launcher:
         #: Set while the CUDA heap is open.
         self.running: NvshmemBackend | None = None
         self.unended: _Unended | None = None
+        #: Triton's compiled kernels that NVSHMEM has been shown, by module. It writes to them
+        #: until it is ended, so they must stay loaded.
+        self.linked: dict[int, object] = {}
         self._lock = threading.RLock()
 
     def start(
@@ -72,6 +75,7 @@ class Launcher:
         self.running = None
         if together:
             self.unended = None
+            self.linked.clear()
 
 
 class _Start:
@@ -105,7 +109,7 @@ class _Start:
         proposals = self._round(lambda: self._prepare(hellos))
         name, _, unique_id = proposals[0].partition(b" ")
         self._round(lambda: self._join(name.decode(), unique_id))
-        networked = any(self._round(self._take_workspace))
+        networked = any(self._round(lambda: self._take_workspace(hellos)))
         process_group = dist.group.WORLD
         backend = NvshmemBackend(
             self._device.index,
@@ -114,6 +118,7 @@ class _Start:
             self._settings.timeout or DEFAULT_TIMEOUT,
             self._settings.early_checks is not False,
             self._options.uses_nccl,
+            self._facts.capability,
             None if process_group is None else weakref.ref(process_group),
         )
         try:
@@ -228,8 +233,15 @@ class _Start:
         self._launcher.unended = _Unended(name, self._session)
         self._session.check_room(_C.nvshmem.WORKSPACE_BYTES)
 
-    def _take_workspace(self) -> bytes:
-        self._session.start(self._world, self._topology.neighbours)
+    def _take_workspace(self, hellos: list[_Hello]) -> bytes:
+        without_atomics = {
+            rank
+            for rank in self._topology.neighbours
+            if _C.nvshmem.link_lacks_atomics(
+                self._device.index, hellos[rank].card.partition("/")[2]
+            )
+        }
+        self._session.start(self._world, self._topology.neighbours, without_atomics)
         return b"" if self._session.maps_all else b"networked"
 
     def _open(self, backend: NvshmemBackend, *, networked: bool) -> None:

@@ -10,7 +10,9 @@ To enrol one, describe it with a ``Backend`` and subclass the suite::
 
 import pytest
 
-pytest.register_assert_rewrite("tests.backends.contract.suite", "tests.backends.contract.model")
+pytest.register_assert_rewrite(
+    *(f"{__name__}.{name}" for name in ("suite", "model", "words", "rows"))
+)
 
 from .backend import Backend  # noqa: E402
 from .suite import BackendContract  # noqa: E402

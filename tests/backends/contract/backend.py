@@ -21,5 +21,7 @@ class Backend:
     launch: Callable = run_ranks
     #: In a rank: waits for the work that is queued on the device.
     synchronize: Callable[[], None] = nothing
+    #: Where tensors that are not symmetric go.
+    plain_device: str = "cpu"
     #: The numbers of ranks that it can run; tests that need another are skipped.
     world_sizes: tuple[int, ...] = (1, 2, 3, 4)

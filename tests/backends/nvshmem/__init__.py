@@ -2,4 +2,6 @@
 
 import pytest
 
-pytest.register_assert_rewrite(*(f"{__name__}.{name}" for name in ("rig", "suite", "ops_suite")))
+pytest.register_assert_rewrite(
+    *(f"{__name__}.{name}" for name in ("rig", "suite", "ops_suite", "device_suite"))
+)

@@ -49,6 +49,7 @@ static_assert(ours::kMultiprocessors == CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT
 static_assert(ours::kHasVirtualMemory == CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED);
 static_assert(ours::kHasRdmaWithVirtualMemory ==
               CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED);
+static_assert(ours::kLinkHasAtomics == CU_DEVICE_P2P_ATTRIBUTE_NATIVE_ATOMIC_SUPPORTED);
 static_assert(ours::kMostThreadsInBlock == CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK);
 static_assert(ours::kDestructorIsAsynchronous == CU_USER_OBJECT_NO_DESTRUCTOR_SYNC);
 static_assert(ours::kCaptureModeRelaxed == CU_STREAM_CAPTURE_MODE_RELAXED);
@@ -63,6 +64,8 @@ static_assert(ours::kNodeTeam == NVSHMEMX_TEAM_NODE);
 static_assert(ours::kInitWithUniqueId == NVSHMEMX_INIT_WITH_UNIQUEID);
 static_assert(ours::kTeamConfigHasUniqueId == NVSHMEM_TEAM_CONFIG_MASK_UNIQUEID);
 static_assert(ours::kAtLeast == NVSHMEM_CMP_GE);
+static_assert(ours::kSignalSet == NVSHMEM_SIGNAL_SET);
+static_assert(ours::kSignalAdd == NVSHMEM_SIGNAL_ADD);
 static_assert(int(ours::Status::none) == NVSHMEM_STATUS_NOT_INITIALIZED);
 static_assert(int(ours::Status::bootstrapped) == NVSHMEM_STATUS_IS_BOOTSTRAPPED);
 static_assert(int(ours::Status::ready) == NVSHMEM_STATUS_IS_INITIALIZED);

@@ -8,8 +8,6 @@ from tests.backends.contract import Backend
 class Gpu(Backend):
     """What the CUDA suites need besides, of a real GPU or of the double. All are used in ranks."""
 
-    #: Where tensors that are not symmetric go.
-    plain_device: str
     #: A context manager that makes a new stream current.
     new_stream: Callable
     #: ``delay(seconds)`` keeps the current stream busy.

@@ -102,7 +102,15 @@ def current_stream(index=None):
 class _InStreamOrder(torch.overrides.TorchFunctionMode):
     """On a GPU, torch's operations are queued behind the current stream's work. Here they wait."""
 
+    def __init__(self):
+        super().__init__()
+        # A GPU's allocator reuses memory in stream order, so a kernel may outlive its result.
+        self.results = []
+
     def __torch_function__(self, func, types, args=(), kwargs=None):
+        if func is torch.Tensor.new_empty:
+            self.results.append(func(*args, **(kwargs or {})))
+            return self.results[-1]
         if args and isinstance(args[0], torch.Tensor) and func.__name__ not in _METADATA:
             call("double_catch_up", current_stream())
         return func(*args, **(kwargs or {}))
@@ -153,6 +161,7 @@ def run_audited(body, world, **environment):
         result = body(rank)
         symmem.finalize()
         assert call("double_resources") == 0, "something was not given back to the driver"
+        assert len(log("init_module")) == len(log("finalize_module")), "a module is still known"
         return result, log("init", "malloc", "free", "finalize")
 
     results, logs = zip(*run(main, world, **environment), strict=True)
@@ -249,7 +258,6 @@ def gpu(**environment):
         held_bytes=held_bytes,
         launch=functools.partial(run_audited, **environment),
         synchronize=synchronize,
-        plain_device="cpu",
         new_stream=new_stream,
         delay=delay,
         fill=fill,

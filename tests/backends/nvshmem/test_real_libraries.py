@@ -134,7 +134,7 @@ def check_kernel(nvrtc, capability):
     magic, machine, flags = struct.unpack_from("<4s14xH28xI", image)
     assert (magic, machine) == (b"\x7fELF", 190)  # EM_CUDA.
     assert capability in (flags & 0xFF, flags >> 8 & 0xFF)  # Newer files moved the field.
-    for name in ("signal", "collective", "local_step"):
+    for name in ("signal", "update", "wait_until", "collective", "local_step", "rows", "rows_step"):
         assert f".text.symmem_{name}".encode() in image
     assert faults_in(seen["PTX"], seen["ProgramLog"]) == []
     for name, planted in [("PTX", ".sys"), ("PTX", ".v4"), ("PTX", ".v2")]:

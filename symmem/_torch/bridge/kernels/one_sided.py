@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from .... import ops
-from ...._api import transfers
 from ...._api.handle import Handle, rendezvous
+from ...._api.one_sided import note_got
 from ...._api.tensors import locate
 from ...._base import _C, compat
 from ...._base.errors import InvalidArgumentError
@@ -72,7 +72,7 @@ def get(usual: Callable[..., None], dst: Tensor, hdl: Any, peer: int, offset: in
     source = hdl.get_buffer(peer, dst.shape, dst.dtype, hdl.offset // dst.itemsize + offset)
     overlapping = abs(dst.data_ptr() - source.data_ptr()) < dst.nbytes
     dst.detach().copy_(source.clone() if overlapping else source)
-    transfers.note_got(dst)
+    note_got(dst)
 
 
 def _route(op: str, allocation: _C.Snapshot, peer: int) -> tuple[_C.Handle, int]:

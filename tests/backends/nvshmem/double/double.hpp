@@ -50,9 +50,42 @@ bool find_mapping(std::uintptr_t address, std::uintptr_t* base, std::size_t* siz
 /// Fatal if the range is in a heap, this rank's or a peer's, and not inside one live block.
 void require_live(const void* address, std::size_t size);
 bool is_in_a_peers_heap(const void* address);
+bool has_network_peers();
+
+/// NVSHMEM's device functions. `kind` is 'a' to add, 's' to swap, or 'c' to compare and swap.
+std::uint64_t device_atomic(char kind, void* word, std::size_t size, std::uint64_t value,
+                            std::uint64_t expected, int pe);
+void device_put(char* to, const char* from, std::size_t size, int pe);
+void device_get(char* to, const char* from, std::size_t size, int pe);
 
 // kernel.cpp
+struct Kernel {
+  const char* name;
+  Work (*bind)(unsigned blocks, unsigned threads, void** arguments);
+};
 bool is_compiled_kernel(const char* image);
 /// Null if there is no such kernel.
-const void* find_kernel(const char* name);
-Work bind_kernel(const void* kernel, unsigned blocks, unsigned threads, const void* argument);
+const Kernel* find_kernel(const char* name);
+
+// linked.cpp
+/// A module of real machine code, which the double can look into but not run.
+struct LinkedModule {
+  std::string image;
+  int registrations = 0;   ///< With NVSHMEM.
+  bool has_state = false;  ///< Whether the running NVSHMEM has filled in its copy of the state.
+  struct Function {
+    LinkedModule* module;
+    const Kernel* kernel;
+  } function{};
+
+  [[nodiscard]] bool has_symbol(const std::string& name) const {
+    return image.find('\0' + name + '\0') != std::string::npos;
+  }
+};
+/// Null unless the image is an ELF file.
+LinkedModule* load_linked(const char* image);
+/// Null unless these are handles from `load_linked` and `find_linked`.
+LinkedModule* as_linked(const void* module);
+const LinkedModule::Function* as_linked_function(const void* function);
+const LinkedModule::Function* find_linked(LinkedModule& module, const char* name);
+void forget_nvshmem_in_modules();

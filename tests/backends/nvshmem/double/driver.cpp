@@ -206,6 +206,17 @@ EXPORT int cuDeviceGetPCIBusId(char* id, int size, int device) {
   return std::snprintf(id, size, "0000:%02x:00.0", device), 0;
 }
 
+EXPORT int cuDeviceGetByPCIBusId(int* device, const char* id) {
+  return std::sscanf(id, "0000:%02x:00.0", reinterpret_cast<unsigned*>(device)) == 1
+             ? 0
+             : kInvalidDevice;
+}
+
+EXPORT int cuDeviceGetP2PAttribute(int* value, int attribute, int from, int to) {
+  if (attribute != 3 || from == to) return from == to ? kInvalidDevice : kInvalidValue;
+  return *value = !setting("DOUBLE_NO_PEER_ATOMICS"), 0;
+}
+
 EXPORT int cuDeviceTotalMem_v2(std::size_t* bytes, int) { return *bytes = total_memory(), 0; }
 
 EXPORT int cuDevicePrimaryCtxRetain(void** context, int) {
@@ -394,13 +405,20 @@ EXPORT int cuCtxWaitEvent(void*, Event* event) {
 
 EXPORT int cuModuleLoadData(void** module, const char* image) {
   if (const int error = enter_unsafe()) return error;
+  if (LinkedModule* linked = load_linked(image)) return create<void*>(module, linked);
   return is_compiled_kernel(image) ? create<void*>(module, &calls) : kInvalidImage;
 }
 
-EXPORT int cuModuleUnload(void*) { return synchronize_device(), destroy(); }
+EXPORT int cuModuleUnload(void* module) {
+  const LinkedModule* linked = as_linked(module);
+  require(!linked || linked->registrations == 0, "NVSHMEM will write to an unloaded module");
+  return synchronize_device(), destroy();
+}
 
-EXPORT int cuModuleGetFunction(const void** function, void*, const char* name) {
-  return *function = find_kernel(name), *function ? enter() : kNotFound;
+EXPORT int cuModuleGetFunction(const void** function, void* module, const char* name) {
+  LinkedModule* linked = as_linked(module);
+  *function = linked ? static_cast<const void*>(find_linked(*linked, name)) : find_kernel(name);
+  return *function ? enter() : kNotFound;
 }
 
 EXPORT int cuFuncGetAttribute(int* value, int attribute, void*) {
@@ -413,9 +431,15 @@ EXPORT int cuLaunchKernel(void* function, unsigned grid_x, unsigned grid_y, unsi
   if (const int error = enter()) return error;
   const bool flat = grid_y * grid_z * block_y * block_z == 1;
   if (!flat || grid_x == 0 || block_x == 0 || block_x > 1024 || extra) return kInvalidValue;
-  require(grid_x <= kMultiprocessors, "blocks that wait for each other must fit on the GPU");
+  const LinkedModule::Function* linked = as_linked_function(function);
+  require(linked || grid_x <= kMultiprocessors,
+          "blocks that wait for each other must fit on the GPU");
+  require(!linked || linked->module->has_state ||
+              !linked->module->has_symbol("nvshmemi_device_state_d"),
+          "a kernel called NVSHMEM from a module that was not initialized");
   ++launches;
-  return enqueue(stream, bind_kernel(function, grid_x, block_x, arguments[0])), 0;
+  const Kernel* kernel = linked ? linked->kernel : static_cast<const Kernel*>(function);
+  return enqueue(stream, kernel->bind(grid_x, block_x, arguments)), 0;
 }
 
 // What the tests do in torch's place.

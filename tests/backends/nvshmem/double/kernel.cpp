@@ -6,14 +6,21 @@
 #include "support/cuda_on_threads.hpp"
 // After what CUDA gives them.
 #include "collectives/cuda/kernels.cu"
+#include "collectives/cuda/rows_kernels.cu"
 #include "signals/device_kernel.cu"
+#include "signals/word_kernels.cu"
 
 namespace {
 
 using symmem::collectives::cuda::Job;
 using symmem::collectives::cuda::Kind;
 using symmem::collectives::cuda::LocalJob;
+using symmem::collectives::cuda::RowOperands;
+using symmem::collectives::cuda::RowsJob;
+using symmem::collectives::cuda::RowsStep;
 using symmem::signals::DeviceJob;
+using symmem::signals::UpdateJob;
+using symmem::signals::WaitJob;
 
 constexpr char kImage[] = "symmem's kernels for sm_90";
 
@@ -41,27 +48,44 @@ void require_memory(const LocalJob& job) {
   require_live(job.from.first, job.nbytes);
 }
 
+void require_memory(const RowOperands& operands) {
+  for (const RowOperands::Side& side : {operands.input, operands.output})
+    require_live(side.data, side.rows * operands.row_bytes);
+  require_live(operands.splits, sizeof *operands.splits);
+}
+
+void require_memory(const RowsJob& job) { require_memory(job.operands); }
+void require_memory(const RowsStep& step) { require_memory(step.operands); }
+void require_memory(const WaitJob& job) { require_live(job.flag, sizeof *job.flag); }
+
+void require_memory(const UpdateJob& job) {
+  require(job.update.kind == symmem::signals::Update::Kind::set || !has_network_peers(),
+          "a GPU's atomic is not atomic against a network card's");
+  require_live(job.word, job.size);
+}
+
 template <class Argument, void (*kKernel)(Argument)>
-Work bind(unsigned blocks, unsigned threads, const void* argument) {
-  return [=, job = *static_cast<const Argument*>(argument)] {
+Work bind(unsigned blocks, unsigned threads, void** arguments) {
+  return [=, job = *static_cast<const Argument*>(arguments[0])] {
     require_memory(job);
     cuda_on_threads::run_grid(blocks, threads, [&] { kKernel(job); });
     require_memory(job);
   };
 }
 
-constexpr struct Kernel {
-  const char* name;
-  Work (*bind)(unsigned, unsigned, const void*);
-} kKernels[] = {{"symmem_signal", bind<DeviceJob, symmem_signal>},
-                {"symmem_collective", bind<Job, symmem_collective>},
-                {"symmem_local_step", bind<LocalJob, symmem_local_step>}};
+constexpr Kernel kKernels[] = {{"symmem_signal", bind<DeviceJob, symmem_signal>},
+                               {"symmem_update", bind<UpdateJob, symmem_update>},
+                               {"symmem_wait_until", bind<WaitJob, symmem_wait_until>},
+                               {"symmem_collective", bind<Job, symmem_collective>},
+                               {"symmem_local_step", bind<LocalJob, symmem_local_step>},
+                               {"symmem_rows", bind<RowsJob, symmem_rows>},
+                               {"symmem_rows_step", bind<RowsStep, symmem_rows_step>}};
 
 }  // namespace
 
 bool is_compiled_kernel(const char* image) { return std::strcmp(image, kImage) == 0; }
 
-const void* find_kernel(const char* name) {
+const Kernel* find_kernel(const char* name) {
   if (setting("DOUBLE_NO_PEER_ATOMICS")) {
     cuda_on_threads::before_atomic = [](const void* word) {
       require(!is_in_a_peers_heap(word), "an atomic crossed PCIe");
@@ -71,10 +95,6 @@ const void* find_kernel(const char* name) {
     if (std::strcmp(kernel.name, name) == 0) return &kernel;
   }
   return nullptr;
-}
-
-Work bind_kernel(const void* kernel, unsigned blocks, unsigned threads, const void* argument) {
-  return static_cast<const Kernel*>(kernel)->bind(blocks, threads, argument);
 }
 
 EXPORT int nvrtcGetNumSupportedArchs(int* count) { return *count = 2, 0; }

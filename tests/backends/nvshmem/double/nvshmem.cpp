@@ -39,6 +39,7 @@ struct Membership {
 struct Put {
   char* to;
   std::vector<char> data;
+  int signal_op = 0;  ///< If it is a signal, whose data is its value.
 };
 
 struct State {
@@ -162,6 +163,11 @@ void require_symmetric(const void* address, std::size_t size) {
   require_live(address, size);
 }
 
+void apply_signal(char* at, std::uint64_t value, int op) {
+  const std::atomic_ref word(*reinterpret_cast<std::uint64_t*>(at));
+  op == 9 ? word.store(value) : static_cast<void>(word.fetch_add(value));
+}
+
 /// Network puts land only now, and not in their order.
 void deliver() {
   std::vector<Put> puts;
@@ -172,7 +178,11 @@ void deliver() {
   for (auto put = puts.rbegin(); put != puts.rend(); ++put) {
     require_live(put->to, put->data.size());
     std::atomic_thread_fence(std::memory_order_seq_cst);
-    std::memcpy(put->to, put->data.data(), put->data.size());
+    if (put->signal_op == 0) {
+      std::memcpy(put->to, put->data.data(), put->data.size());
+    } else {
+      apply_signal(put->to, *reinterpret_cast<std::uint64_t*>(put->data.data()), put->signal_op);
+    }
   }
 }
 
@@ -292,6 +302,39 @@ bool is_in_a_peers_heap(const void* address) {
   return state.file && pe < kMostRanks && static_cast<int>(pe) != state.pe;
 }
 
+bool has_network_peers() { return !is_mapped(0) || !is_mapped(state.pes - 1); }
+
+void device_put(char* to, const char* from, std::size_t size, int pe) {
+  require(pe >= 0 && pe < state.pes, "put to an unknown PE");
+  require_symmetric(to, size);
+  is_mapped(pe) ? require_live(from, size) : require_symmetric(from, size);
+  char* there = heap_of(pe) + offset_of(to);
+  if (is_mapped(pe)) return static_cast<void>(std::memcpy(there, from, size));
+  const std::scoped_lock lock(state.mutex);
+  state.in_flight.push_back({there, {from, from + size}});
+}
+
+void device_get(char* to, const char* from, std::size_t size, int pe) {
+  require(pe >= 0 && pe < state.pes, "get from an unknown PE");
+  require_symmetric(from, size);
+  is_mapped(pe) ? require_live(to, size) : require_symmetric(to, size);
+  std::memcpy(to, heap_of(pe) + offset_of(from), size);
+}
+
+/// It overtakes the puts that are in flight.
+std::uint64_t device_atomic(char kind, void* word, std::size_t size, std::uint64_t value,
+                            std::uint64_t expected, int pe) {
+  require(pe >= 0 && pe < state.pes, "an atomic on an unknown PE");
+  require_symmetric(word, size);
+  const auto apply = [&]<class Bits>(Bits old) -> std::uint64_t {
+    const std::atomic_ref there(*reinterpret_cast<Bits*>(heap_of(pe) + offset_of(word)));
+    if (kind != 'c')
+      return kind == 'a' ? there.fetch_add(Bits(value)) : there.exchange(Bits(value));
+    return there.compare_exchange_strong(old, Bits(value)), old;
+  };
+  return size == 8 ? apply(expected) : apply(static_cast<std::uint32_t>(expected));
+}
+
 EXPORT void nvshmemx_vendor_get_version_info(int* major, int* minor, int* patch) {
   *major = 3, *minor = setting("DOUBLE_MINOR_VERSION", 4), *patch = 5;
 }
@@ -355,6 +398,7 @@ EXPORT void nvshmemx_hostlib_finalize() {
   host_barrier({'e'});
   require_no_nccl_in_graphs();
   add_communicators(-state.communicators);
+  forget_nvshmem_in_modules();
   state.team_pool = nullptr;
   take_device_memory(-static_cast<long>(heap_size()));
   ::munmap(state.file, kStride * (kMostRanks + 1));
@@ -451,26 +495,50 @@ EXPORT void nvshmem_team_destroy(int team) {
 EXPORT void nvshmemx_putmem_on_stream(char* to, const char* from, std::size_t size, int pe,
                                       void* stream) {
   const Entry entry;
-  require(pe >= 0 && pe < state.pes, "put to an unknown PE");
-  enqueue(stream, [=] {
-    require_symmetric(to, size);
-    is_mapped(pe) ? require_live(from, size) : require_symmetric(from, size);
-    char* there = heap_of(pe) + offset_of(to);
-    if (is_mapped(pe)) return static_cast<void>(std::memcpy(there, from, size));
-    const std::scoped_lock lock(state.mutex);
-    state.in_flight.push_back({there, {from, from + size}});
-  });
+  enqueue(stream, [=] { device_put(to, from, size, pe); });
 }
 
 EXPORT void nvshmemx_getmem_on_stream(char* to, const char* from, std::size_t size, int pe,
                                       void* stream) {
   const Entry entry;
-  require(pe >= 0 && pe < state.pes, "get from an unknown PE");
+  enqueue(stream, [=] { device_get(to, from, size, pe); });
+}
+
+/// sync.cpp: with network peers, only a store to a mapped one goes there directly.
+EXPORT void nvshmemx_signal_op_on_stream(char* word, std::uint64_t value, int op, int pe,
+                                         void* stream) {
+  const Entry entry;
+  require(pe >= 0 && pe < state.pes && (op == 9 || op == 10), "a signal's PE or op is unknown");
   enqueue(stream, [=] {
-    require_symmetric(from, size);
-    is_mapped(pe) ? require_live(to, size) : require_symmetric(to, size);
-    std::memcpy(to, heap_of(pe) + offset_of(from), size);
+    require_symmetric(word, sizeof value);
+    char* there = heap_of(pe) + offset_of(word);
+    if (op == 9 ? is_mapped(pe) : !has_network_peers()) return apply_signal(there, value, op);
+    const auto* bytes = reinterpret_cast<const char*>(&value);
+    const std::scoped_lock lock(state.mutex);
+    state.in_flight.push_back({there, {bytes, bytes + sizeof value}, op});
   });
+}
+
+/// init.cu: it looks up two globals, registers the module, fills it in, and waits for the device.
+EXPORT int nvshmemx_cumodule_init(void* handle) {
+  const Entry entry;
+  LinkedModule* module = as_linked(handle);
+  if (!module || !module->has_symbol("nvshmemi_device_lib_version_d") ||
+      !module->has_symbol("nvshmemi_device_state_d") || setting("DOUBLE_MODULE_IS_NEWER")) {
+    return 7;
+  }
+  ++module->registrations;
+  module->has_state = true;
+  synchronize_device();
+  return note("init_module"), 0;
+}
+
+EXPORT int nvshmemx_cumodule_finalize(void* handle) {
+  const Entry entry;
+  LinkedModule* module = as_linked(handle);
+  if (!module || module->registrations == 0) return 1;
+  --module->registrations;
+  return note("finalize_module"), 0;
 }
 
 EXPORT void nvshmemx_quiet_on_stream(void* stream) {

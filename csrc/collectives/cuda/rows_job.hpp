@@ -1,0 +1,103 @@
+// The arguments of all_to_all_v's kernels. Both the host compiler and NVRTC read this file.
+//
+// The host never sees the splits, so the ranks settle them on the device, in two exchanges of one
+// record for each pair. A sender offers its piece. The receiver answers with where the piece will
+// land, and with any fault that it has found. So all ranks know of a fault before any data moves.
+#pragma once
+
+#include "collectives/cuda/job.hpp"
+
+namespace symmem::collectives::cuda {
+
+/// An address is an offset from its rank's workspace, since that names it to any peer.
+struct alignas(16) Offer {
+  std::uint64_t offset;
+  std::int64_t rows;
+  std::int32_t pe;
+  bool symmetric;
+};
+
+struct alignas(16) Answer {
+  std::uint64_t offset;
+  std::size_t longest;  ///< The bytes of the longest piece that the rank receives from anyone.
+  SplitsFault fault;
+};
+
+/// One copy for NVSHMEM's device library to make. symmem_transfer reads it as four words.
+struct Segment {
+  std::byte* to;
+  const std::byte* from;
+  std::size_t nbytes;
+  std::int64_t pe;
+};
+
+/// Where one rank keeps its records. Each list is by peer.
+struct Tables {
+  /// The blocks that share one peer's piece, across the network.
+  static constexpr std::uint32_t kSegmentsForPeer = 4;
+
+  struct alignas(16) Outcome {
+    SplitsFault fault;
+    std::size_t received_bytes;
+  };
+
+  Tables(std::byte* memory, std::uint32_t ranks)
+      : outcome(reinterpret_cast<Outcome*>(memory)),
+        offers_sent(reinterpret_cast<Offer*>(outcome + 1)),
+        offers_received(offers_sent + ranks),
+        answers_sent(reinterpret_cast<Answer*>(offers_received + ranks)),
+        answers_received(answers_sent + ranks),
+        segments(reinterpret_cast<Segment*>(answers_received + ranks)) {}
+
+  static constexpr std::size_t bytes_for(std::size_t ranks) {
+    return sizeof(Outcome) + (ranks * ((2 * (sizeof(Offer) + sizeof(Answer))) +
+                                       (kSegmentsForPeer * sizeof(Segment))));
+  }
+
+  Outcome* outcome;
+  Offer* offers_sent;
+  Offer* offers_received;
+  Answer* answers_sent;
+  Answer* answers_received;
+  Segment* segments;
+};
+static_assert(Tables::bytes_for(nvshmem::kMostMappedRanks) <= nvshmem::Lane::kOutboxBytes);
+
+/// One rank's operands.
+struct RowOperands {
+  struct Side {
+    std::byte* data = nullptr;
+    std::int64_t rows = 0;
+    bool symmetric = false;
+  };
+
+  Side input;
+  Side output;
+  std::size_t row_bytes = 0;
+  const std::int64_t* splits = nullptr;
+  std::int64_t* received = nullptr;
+};
+
+/// The whole call, among mapped peers.
+struct RowsJob {
+  Job job;
+  RowOperands operands;
+};
+
+/// One step on this GPU alone, between NVSHMEM's calls.
+struct RowsStep {
+  /// The last three concern a window: the `nbytes` of the operand from `at`, which are at `memory`.
+  enum class Step : std::uint8_t { offer, answer, judge, plan_gets, plan_puts, unstage };
+
+  Origin origin;
+  RowOperands operands;
+  nvshmem::Workspace* workspace;
+  std::uint32_t lane;
+  std::int32_t pe;
+  Step step;
+  std::byte* memory;
+  std::size_t at;
+  std::size_t nbytes;
+};
+
+}  // namespace symmem::collectives::cuda

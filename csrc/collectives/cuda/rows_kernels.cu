@@ -1,0 +1,257 @@
+// The kernels of all_to_all_v. rows_job.hpp outlines how the ranks settle the splits.
+#include "collectives/cuda/memory.cuh"
+#include "collectives/cuda/protocol.cuh"
+#include "collectives/cuda/rows_job.hpp"
+
+namespace symmem::collectives::cuda {
+
+inline std::byte* address_from(const nvshmem::Workspace* workspace, std::uint64_t offset) {
+  return reinterpret_cast<std::byte*>(reinterpret_cast<std::uintptr_t>(workspace) + offset);
+}
+
+/// One rank's side of the two exchanges. One thread runs each step.
+struct Negotiation {
+  const Origin& origin;
+  const RowOperands& operands;
+  const nvshmem::Workspace* workspace;
+  const Tables tables;
+
+  std::uint64_t offset_of(const std::byte* address) const {
+    return reinterpret_cast<std::uintptr_t>(address) - reinterpret_cast<std::uintptr_t>(workspace);
+  }
+
+  std::size_t bytes_of(const Offer& offer) const {
+    return static_cast<std::size_t>(offer.rows) * operands.row_bytes;
+  }
+
+  void offer(std::int32_t pe) const {
+    const SplitsFault fault =
+        check_splits(origin.rank, operands.splits, origin.ranks, operands.input.rows);
+    std::uint64_t offset = offset_of(operands.input.data);
+#pragma unroll 1
+    for (std::uint32_t peer = 0; peer < origin.ranks; ++peer) {
+      const Offer made{offset, fault ? 0 : operands.splits[peer], pe, operands.input.symmetric};
+      tables.offers_sent[peer] = made;
+      offset += bytes_of(made);
+    }
+    tables.outcome->fault = fault;
+  }
+
+  /// With `one_sided`, a piece can move only if one of its ends is symmetric.
+  void answer(bool one_sided) const {
+    SplitsFault fault = tables.outcome->fault;
+    std::int64_t rows = 0;
+    std::size_t longest = 0;
+#pragma unroll 1
+    for (std::uint32_t peer = 0; peer < origin.ranks; ++peer) {
+      const Offer offered = tables.offers_received[peer];
+      const std::size_t nbytes = bytes_of(offered);
+      tables.answers_sent[peer].offset =
+          offset_of(operands.output.data) + (static_cast<std::size_t>(rows) * operands.row_bytes);
+      rows += offered.rows;
+      if (nbytes > longest) longest = nbytes;
+      if (!fault && one_sided && nbytes != 0 && !offered.symmetric && !operands.output.symmetric)
+        fault = {SplitsFault::Kind::unreachable, origin.rank, 0, peer};
+    }
+    const SplitsFault overflow = check_room(origin.rank, rows, operands.output.rows);
+    if (overflow && !tables.outcome->fault) fault = overflow;
+#pragma unroll 1
+    for (std::uint32_t peer = 0; peer < origin.ranks; ++peer) {
+      tables.answers_sent[peer].longest = longest;
+      tables.answers_sent[peer].fault = fault;
+    }
+    tables.outcome->received_bytes = static_cast<std::size_t>(rows) * operands.row_bytes;
+  }
+
+  /// The same on all ranks.
+  SplitsFault first_fault(const Answer* answers) const {
+#pragma unroll 1
+    for (std::uint32_t peer = 0; peer < origin.ranks; ++peer) {
+      if (answers[peer].fault) return answers[peer].fault;
+    }
+    return {};
+  }
+
+  void write_received(bool succeeded) const {
+#pragma unroll 1
+    for (std::uint32_t peer = 0; peer < origin.ranks; ++peer)
+      operands.received[peer] = succeeded ? tables.offers_received[peer].rows : 0;
+  }
+};
+
+/// Among mapped peers. The tables are in the lanes' outboxes, where peers read them after a
+/// barrier. The data then moves as in kernels.cu: directly, or in strips.
+class MappedRows {
+ public:
+  explicit MappedRows(const RowsJob& job)
+      : job_(job.job),
+        operands_(job.operands),
+        rank_(job_.origin.rank),
+        ranks_(job_.origin.ranks),
+        meeting_(job_) {}
+
+  void run() {
+    const bool leader = Workers::of_grid().index == 0;
+    const bool open = meeting_.open();
+    parity_ = meeting_.parity();
+    const Negotiation own{job_.origin, operands_, job_.workspaces[rank_], tables_of(rank_)};
+    if (leader) own.write_received(false);
+    if (!open) return;
+    if (leader) own.offer(0);
+    if (!meeting_.compare([](std::uint32_t /*rank*/, const Post& /*post*/) {})) return;
+    if (blockIdx.x == 0) {
+      gather(own.tables.offers_received, &Tables::offers_sent);
+      if (leader) own.answer(false);
+    }
+    if (!meeting_.pass()) return;
+    Answer* const answers = device::block_shared<Answers>().by_rank;
+    gather(answers, &Tables::answers_sent);
+    const SplitsFault fault = own.first_fault(answers);
+    if (!fault && !move(own, answers)) return;
+    if (!meeting_.pass()) return;  // Each rank's input, outbox and workspace are its own again.
+    if (fault) {
+      meeting_.halt(LaneReport::Fault::splits, [&](LaneReport& to) { to.splits = fault; });
+    } else if (leader) {
+      own.write_received(true);
+    }
+  }
+
+ private:
+  struct Answers {
+    Answer by_rank[nvshmem::kMostMappedRanks];
+  };
+
+  Tables tables_of(std::uint32_t rank) const {
+    return {meeting_.lane_of(rank).outbox[parity_], ranks_};
+  }
+
+  /// The block copies each rank's record for this one.
+  template <class Record>
+  void gather(Record* to, Record* Tables::* list) const {
+#pragma unroll 1
+    for (std::uint32_t rank = threadIdx.x; rank < ranks_; rank += blockDim.x)
+      to[rank] = (tables_of(rank).*list)[rank_];
+    __syncthreads();
+  }
+
+  bool move(const Negotiation& own, const Answer* answers) {
+    const auto source = [&](std::uint32_t sender) {
+      return address_from(job_.workspaces[sender], own.tables.offers_received[sender].offset);
+    };
+    // Copies a strip of each sender's piece, from `from(sender)`.
+    const auto receive = [&](std::size_t at, std::size_t width, const auto& from) {
+      for_each_row(ranks_, [&](std::uint32_t sender, Workers workers) {
+        const std::size_t nbytes = own.bytes_of(own.tables.offers_received[sender]);
+        if (at >= nbytes) return;
+        std::byte* const landing =
+            address_from(own.workspace, own.tables.answers_sent[sender].offset);
+        copy(Places::only(landing + at), from(sender), smaller(width, nbytes - at), workers);
+      });
+    };
+    std::size_t longest = 0;
+#pragma unroll 1
+    for (std::uint32_t rank = 0; rank < ranks_; ++rank) {
+      if (answers[rank].longest > longest) longest = answers[rank].longest;
+    }
+    if (meeting_.inputs_are_counterparts()) return receive(0, longest, source), true;
+
+    constexpr std::size_t kHalf = nvshmem::Workspace::kStagingBytes;
+    const std::size_t width = width_within(kHalf, ranks_);
+#pragma unroll 1
+    for (std::size_t at = 0, half = 0; at < longest; at += width, half = kHalf - half) {
+      for_each_row(ranks_, [&](std::uint32_t receiver, Workers workers) {
+        const Offer offered = own.tables.offers_sent[receiver];
+        if (at >= own.bytes_of(offered)) return;
+        const std::byte* const piece = address_from(own.workspace, offered.offset);
+        copy(Places::only(
+                 staged_row_in(job_.workspaces[rank_]->staging[0] + half, width, receiver, piece)),
+             piece + at, smaller(width, own.bytes_of(offered) - at), workers);
+      });
+      if (!meeting_.pass()) return false;
+      receive(at, width, [&](std::uint32_t sender) {
+        return staged_row_in(job_.workspaces[sender]->staging[0] + half, width, rank_,
+                             source(sender));
+      });
+    }
+    return true;
+  }
+
+  const Job& job_;
+  const RowOperands& operands_;
+  const std::uint32_t rank_;
+  const std::uint32_t ranks_;
+  Meeting meeting_;
+  std::uint32_t parity_ = 0;
+};
+
+/// The part of one peer's piece that lies in the step's window, as a copy to or from that peer.
+inline Segment plan(const RowsStep& step, const Negotiation& own, std::uint32_t index) {
+  const std::uint32_t peer = index / Tables::kSegmentsForPeer;
+  const bool gets = step.step == RowsStep::Step::plan_gets;
+  const Offer theirs = own.tables.offers_received[peer];
+  if (gets && !theirs.symmetric) return {};  // That peer puts.
+  const Offer offered = gets ? theirs : own.tables.offers_sent[peer];
+  const std::size_t start =
+      gets ? own.tables.answers_sent[peer].offset - own.offset_of(step.operands.output.data)
+           : offered.offset - own.offset_of(step.operands.input.data);
+  const std::size_t first = start > step.at ? start : step.at;
+  const std::size_t end = smaller(start + own.bytes_of(offered), step.at + step.nbytes);
+  if (first >= end) return {};
+  const Share share(end - first, index % Tables::kSegmentsForPeer, Tables::kSegmentsForPeer);
+  std::byte* const here = step.memory + (first - step.at) + share.at;
+  std::byte* const there =
+      address_from(own.workspace,
+                   gets ? offered.offset : own.tables.answers_received[peer].offset) +
+      (first - start) + share.at;
+  return {gets ? here : there, gets ? there : here, share.size, theirs.pe};
+}
+
+/// Across the network. The tables are in the second half of the staging area.
+inline void run(const RowsStep& step) {
+  using Step = RowsStep::Step;
+  const Negotiation own{step.origin, step.operands, step.workspace,
+                        Tables(step.workspace->staging[1], step.origin.ranks)};
+  const Workers workers = Workers::of_grid();
+  // On a spoiled lane the peers' records may be anything.
+  const bool spoiled = step.workspace->lanes[step.lane].spoiled != 0;
+  if (step.step >= Step::plan_gets) {
+    const bool failed = spoiled || own.tables.outcome->fault;
+    const std::size_t received = own.tables.outcome->received_bytes;
+    if (step.step != Step::unstage) {
+#pragma unroll 1
+      for (std::uint32_t index = workers.index;
+           index < step.origin.ranks * Tables::kSegmentsForPeer; index += workers.count) {
+        own.tables.segments[index] = failed ? Segment{} : plan(step, own, index);
+      }
+    } else if (!failed && step.at < received) {
+      copy(Places::only(step.operands.output.data + step.at), step.memory,
+           smaller(step.nbytes, received - step.at), workers);
+    }
+  } else if (workers.index != 0) {
+    return;
+  } else if (step.step == Step::offer) {
+    own.offer(step.pe);
+  } else if (step.step == Step::answer) {
+    own.answer(true);
+  } else {
+    const SplitsFault fault = own.tables.outcome->fault =
+        own.first_fault(own.tables.answers_received);
+    own.write_received(!spoiled && !fault);
+    if (!spoiled && fault) {
+      report(step.origin, step.lane, LaneReport::Fault::splits,
+             [&](LaneReport& to) { to.splits = fault; });
+    }
+  }
+}
+
+}  // namespace symmem::collectives::cuda
+
+extern "C" __global__ void __launch_bounds__(512, 1)
+    symmem_rows(const __grid_constant__ symmem::collectives::cuda::RowsJob job) {
+  symmem::collectives::cuda::MappedRows(job).run();
+}
+
+extern "C" __global__ void __launch_bounds__(512, 1)
+    symmem_rows_step(const __grid_constant__ symmem::collectives::cuda::RowsStep step) {
+  symmem::collectives::cuda::run(step);
+}

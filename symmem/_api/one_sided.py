@@ -1,0 +1,67 @@
+"""The one-sided calls of ``symmem.ops`` when something is watching them."""
+
+from typing import Any, cast
+
+import torch
+from torch import Tensor
+
+from .._base import _C, units
+from .._runtime.context import context
+from . import gradients, tracing
+from .handle import Handle
+
+
+def run(call: str, *arguments: Any) -> Any:
+    """The arguments are those of the native call."""
+    with tracing.untraced(call):
+        result = getattr(_C.one_sided, call)(*arguments)
+    if context.observers:
+        context.note_use(
+            *(each for each in arguments if isinstance(each, Tensor)),
+            *(each._native.id for each in arguments if isinstance(each, Handle)),
+        )
+    return result
+
+
+def atomic(call: str, *arguments: Any) -> Tensor:
+    return cast(Tensor, run(call, *arguments))
+
+
+def put(call: str, src: Tensor, hdl: Handle, *arguments: Any) -> None:
+    """For ``put`` and ``put_with_signal``."""
+    run(call, src.cpu() if _must_stage(src, hdl) else src, hdl, *arguments)
+    if torch.is_grad_enabled() and src.requires_grad:
+        gradients.warn_of_constant(call, _C.find_site() or "")
+
+
+def get(dst: Tensor, hdl: Handle, *arguments: Any) -> None:
+    if _must_stage(dst, hdl):
+        run("get", staged := torch.empty_like(dst, device="cpu"), hdl, *arguments)
+        dst.data.copy_(staged)
+        _C.bump_version(dst)
+    else:
+        run("get", dst, hdl, *arguments)
+    note_got(dst)
+
+
+def note_got(dst: Tensor) -> None:
+    gradients.refuse_tangents("get", dst)
+    if torch.is_grad_enabled():
+        gradients.note_overwritten(dst, gradients.Rule.CONSTANT, "get", _C.find_site() or "")
+
+
+def _must_stage(tensor: object, hdl: object) -> bool:
+    """Only torch can copy between an accelerator and the CPU's symmetric memory."""
+    return (
+        isinstance(tensor, Tensor)
+        and not (tensor.is_cpu or tensor.is_meta)
+        and isinstance(hdl, Handle)
+        and hdl.device.type == "cpu"
+    )
+
+
+def seconds(timeout: object) -> float:
+    # A plain number would take longer to parse than a short wait lasts.
+    if (type(timeout) is float or type(timeout) is int) and 0 < timeout < 1e6:
+        return float(timeout)
+    return units.parse_seconds(timeout, "timeout")

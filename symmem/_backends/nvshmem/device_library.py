@@ -1,0 +1,114 @@
+"""Calls from Triton into NVSHMEM's device library. Importing this imports Triton.
+
+Triton runs a program on a block of threads, and every thread makes every call. That suits the
+functions that end in ``_block``. Any other function with an effect goes through ``call_once``.
+"""
+
+from typing import Any
+
+import triton
+import triton.language as tl
+
+from . import libraries
+
+#: NVSHMEM's name for each element type that it can reduce.
+REDUCIBLE = {
+    **{f"{sign}int{bits}": f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)},
+    **{"fp16": "half", "bf16": "bfloat16", "fp32": "float", "fp64": "double"},
+}
+REDUCTIONS = ("sum", "prod", "min", "max")
+
+#: The result and the parameters of each function, as LLVM writes them.
+SIGNATURES = {
+    "nvshmem_my_pe": "i32",
+    "nvshmem_n_pes": "i32",
+    "nvshmem_ptr": "ptr ptr i32",
+    "nvshmem_fence": "void",
+    "nvshmem_quiet": "void",
+    "nvshmem_signal_wait_until": "i64 ptr i32 i64",
+    "nvshmemx_signal_op": "void ptr i64 i32 i32",
+    "nvshmemx_putmem_block": "void ptr ptr i64 i32",
+    "nvshmemx_getmem_block": "void ptr ptr i64 i32",
+    "nvshmemx_getmem_nbi_block": "void ptr ptr i64 i32",
+    "nvshmemx_putmem_signal_block": "void ptr ptr i64 ptr i64 i32 i32",
+    "nvshmemx_barrier_all_block": "void",
+    "nvshmemx_sync_all_block": "void",
+    "nvshmemx_alltoallmem_block": "i32 i32 ptr ptr i64",
+    "nvshmemx_broadcastmem_block": "i32 i32 ptr ptr i64 i32",
+    **{
+        f"nvshmemx_{element}_{reduction}_reduce_block": "i32 i32 ptr ptr i64"
+        for element in REDUCIBLE.values()
+        for reduction in REDUCTIONS
+    },
+    **{
+        name.format(bits): signature.format(f"i{bits}")
+        for bits in (32, 64)
+        for name, signature in {
+            "nvshmem_int{}_wait_until": "void ptr i32 {0}",
+            "nvshmem_uint{}_wait_until": "void ptr i32 {0}",
+            "nvshmem_uint{}_atomic_fetch_add": "{0} ptr {0} i32",
+            "nvshmem_uint{}_atomic_swap": "{0} ptr {0} i32",
+            "nvshmem_uint{}_atomic_compare_swap": "{0} ptr {0} {0} i32",
+        }.items()
+    },
+}
+
+# The library's pointers are generic, in address space 0. Triton has no void, and LLVM drops a
+# result that nothing uses.
+_TYPES = {"i32": tl.int32, "i64": tl.int64, "ptr": tl.pointer_type(tl.int8, 0), "void": tl.int32}
+
+
+def extern_libs() -> dict[str, str]:
+    """The option with which Triton links the library."""
+    return {"libnvshmem_device": str(libraries.find_device_library())}
+
+
+def _as_parameter(argument: Any, kind: str, semantic: Any) -> tl.tensor:
+    if kind != "ptr":
+        return semantic.cast(argument, _TYPES[kind])
+    address = semantic.cast(argument, tl.int64)
+    generic = tl.inline_asm_elementwise(
+        "cvta.global.u64 $0, $1;", "=l,l", [address], tl.int64, True, 1, _semantic=semantic
+    )
+    return semantic.cast(generic, _TYPES[kind])
+
+
+@tl.core.extern
+def call(name: tl.constexpr, *arguments: Any, _semantic: Any = None) -> tl.tensor:
+    """Converts each argument to its parameter's type. A pointer may be an address, either way."""
+    result, *parameters = SIGNATURES[name.value].split()
+    given = [_semantic.to_tensor(each) for each in arguments]
+    pure = name.value in ("nvshmem_my_pe", "nvshmem_n_pes", "nvshmem_ptr")
+    for each in given:
+        if each.dtype.is_floating() or (each.type.is_block() and not pure):
+            raise TypeError(f"{name.value} takes scalar integers and pointers, not {each.type}")
+    handles = [
+        _as_parameter(each, kind, _semantic).handle
+        for each, kind in zip(given, parameters, strict=True)
+    ]
+    returned = _TYPES[result]
+    if given and given[0].type.is_block():
+        returned = given[0].type.with_element_ty(returned)
+    builder = _semantic.builder
+    value = tl.tensor(
+        builder.create_extern_elementwise(
+            "", "", name.value, handles, returned.to_ir(builder), pure
+        ),
+        returned,
+    )
+    return _semantic.cast(value, tl.int64) if result == "ptr" else value
+
+
+# Not triton.jit, which gives an interpreted function under TRITON_INTERPRET.
+@triton.JITFunction
+def is_first_thread() -> tl.tensor:
+    return tl.inline_asm_elementwise("mov.u32 $0, %tid.x;", "=r", [], tl.int32, True, 1) == 0
+
+
+@triton.JITFunction
+def call_once(name: tl.constexpr, arguments: tl.tuple) -> None:
+    """One thread calls, after all threads' earlier accesses and before their later ones."""
+    tl.debug_barrier()
+    if is_first_thread():
+        call(name, *arguments)
+    tl.debug_barrier()

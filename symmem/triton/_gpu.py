@@ -1,0 +1,137 @@
+"""The functions on a GPU. Each acts once for its program, however many threads that has."""
+
+from typing import Any
+
+import triton
+import triton.language as tl
+
+from .._backends.nvshmem.device_library import call, call_once
+from . import _rules
+
+
+@tl.core.extern
+def _nbytes(dest: tl.tensor, source: tl.tensor, nelems: Any, _semantic: Any = None) -> tl.tensor:
+    count = _semantic.to_tensor(nelems)
+    if not count.dtype.is_int():
+        raise TypeError(f"a number of elements must be an integer, not {count.type}")
+    size = _rules.itemsize(dest.dtype, source.dtype)
+    return _semantic.mul(_semantic.cast(count, tl.int64), size, False)
+
+
+@tl.core.extern
+def _wait_for(ivar: tl.tensor, _semantic: Any = None) -> tl.constexpr:
+    return tl.constexpr(f"nvshmem_{_rules.word_type(ivar.dtype)}_wait_until")
+
+
+@tl.core.extern
+def _reducer(
+    dest: tl.tensor, source: tl.tensor, operation: tl.constexpr, _semantic: Any = None
+) -> tl.constexpr:
+    element, name = _rules.reduction(dest.dtype, source.dtype, operation.value)
+    return tl.constexpr(f"nvshmemx_{element}_{name}_reduce_block")
+
+
+@triton.jit
+def my_pe() -> tl.tensor:
+    return call("nvshmem_my_pe")
+
+
+@triton.jit
+def n_pes() -> tl.tensor:
+    return call("nvshmem_n_pes")
+
+
+@triton.jit
+def ptr(pointer: tl.tensor, pe: tl.tensor) -> tl.tensor:
+    pointers, pes = tl.broadcast(pointer, pe)
+    # Adding a distance keeps what Triton knows of the pointer's alignment, so loads stay wide.
+    distance = call("nvshmem_ptr", pointers, pes) - pointers.to(tl.int64)
+    if len(distance.shape) == 0:
+        distance = tl.multiple_of(distance, 16)
+    return (pointers.to(tl.pointer_type(tl.int8)) + distance).to(pointer.dtype)
+
+
+@triton.jit
+def put(dest: tl.tensor, source: tl.tensor, nelems: tl.tensor, pe: tl.tensor) -> None:
+    call("nvshmemx_putmem_block", dest, source, _nbytes(dest, source, nelems), pe)
+
+
+@triton.jit
+def get(dest: tl.tensor, source: tl.tensor, nelems: tl.tensor, pe: tl.tensor) -> None:
+    call("nvshmemx_getmem_block", dest, source, _nbytes(dest, source, nelems), pe)
+
+
+@triton.jit
+def get_nbi(dest: tl.tensor, source: tl.tensor, nelems: tl.tensor, pe: tl.tensor) -> None:
+    call("nvshmemx_getmem_nbi_block", dest, source, _nbytes(dest, source, nelems), pe)
+
+
+@triton.jit
+def putmem_signal_block(
+    dst: tl.tensor,
+    src: tl.tensor,
+    size_bytes: tl.tensor,
+    signal: tl.tensor,
+    sig_val: tl.tensor,
+    sig_op: tl.tensor,
+    pe: tl.tensor,
+) -> None:
+    call("nvshmemx_putmem_signal_block", dst, src, size_bytes, signal, sig_val, sig_op, pe)
+
+
+@triton.jit
+def signal_op(sig_addr: tl.tensor, signal: tl.tensor, sig_op: tl.tensor, pe: tl.tensor) -> None:
+    call_once("nvshmemx_signal_op", (sig_addr, signal, sig_op, pe))
+
+
+@triton.jit
+def wait_until(ivar: tl.tensor, cmp_op: tl.tensor, cmp_val: tl.tensor) -> None:
+    call_once(_wait_for(ivar), (ivar, cmp_op, cmp_val))
+
+
+@triton.jit
+def signal_wait_until(signal: tl.tensor, cmp: tl.tensor, cmp_val: tl.tensor) -> None:
+    call_once("nvshmem_signal_wait_until", (signal, cmp, cmp_val))
+
+
+@triton.jit
+def fence() -> None:
+    call_once("nvshmem_fence", ())
+
+
+@triton.jit
+def quiet() -> None:
+    call_once("nvshmem_quiet", ())
+
+
+@triton.jit
+def barrier_all() -> None:
+    call("nvshmemx_barrier_all_block")
+
+
+@triton.jit
+def sync_all() -> None:
+    call("nvshmemx_sync_all_block")
+
+
+@triton.jit
+def alltoall(
+    team: tl.tensor, dest: tl.tensor, source: tl.tensor, nelems_per_pe: tl.tensor
+) -> tl.tensor:
+    nbytes = _nbytes(dest, source, nelems_per_pe)
+    return call("nvshmemx_alltoallmem_block", team, dest, source, nbytes)
+
+
+@triton.jit
+def broadcast(
+    team: tl.tensor, dest: tl.tensor, source: tl.tensor, nelems: tl.tensor, pe_root: tl.tensor
+) -> tl.tensor:
+    nbytes = _nbytes(dest, source, nelems)
+    return call("nvshmemx_broadcastmem_block", team, dest, source, nbytes, pe_root)
+
+
+@triton.jit
+def reduce(
+    team: tl.tensor, dest: tl.tensor, source: tl.tensor, nreduce: tl.tensor, operation: tl.constexpr
+) -> tl.tensor:
+    return call(_reducer(dest, source, operation), team, dest, source, nreduce)

@@ -1,0 +1,1 @@
+"""Runs kernels on CPU ranks, over Triton's interpreter."""

@@ -1,0 +1,115 @@
+"""Every part of Triton's interpreter that symmem relies on. No other module uses one."""
+
+import contextlib
+import inspect
+import types
+from collections.abc import Callable, Iterator
+from typing import Any, Protocol
+
+import numpy as np
+import triton
+import triton.language as tl
+from numpy.typing import NDArray
+from triton.runtime import interpreter
+
+from ..._base.errors import BackendUnavailableError
+
+Addresses = NDArray[np.uint64]
+
+try:
+    InterpreterError: type[Exception] = interpreter.InterpreterError
+    _builder = interpreter.interpreter_builder
+    _Handle = interpreter.TensorHandle
+    _patch_language = interpreter._patch_lang
+    #: Makes a launch's argument what the kernel sees.
+    to_kernel_value: Callable[[object], Any] = interpreter._implicit_cvt
+    #: A tuple, or a named one, with other contents.
+    tuple_like: Callable[[tuple[Any, ...], list[Any]], Any] = interpreter._tuple_create
+except AttributeError as error:
+    raise BackendUnavailableError(
+        f"symmem.triton is written for Triton 3.6 to 3.8, but this is {triton.__version__}: {error}"
+    ) from error
+
+
+def array_of(value: tl.tensor) -> NDArray[Any]:
+    return np.asarray(value.handle.data)
+
+
+def tensor_of(array: NDArray[Any], kind: tl.dtype) -> tl.tensor:
+    """A scalar is an array of one element."""
+    return tl.tensor(_Handle(array, kind.scalar), kind)
+
+
+def function_of(kernel: Any) -> tuple[Callable[..., object], list[str]]:
+    """The Python function that one program runs, and its ``constexpr`` parameters."""
+    function = kernel.rewrite()
+    return function, interpreter.GridExecutor(function, kernel.arg_names, None).constexprs
+
+
+def set_program(index: tuple[int, ...]) -> None:
+    _builder.set_grid_idx(*index)
+
+
+class Accesses(Protocol):
+    def to_real(self, pointers: Addresses) -> Addresses:
+        """For a cast to an integer."""
+
+    def before(
+        self, verb: str, pointers: Addresses, mask: NDArray[np.bool_] | None, itemsize: int
+    ) -> Addresses:
+        """Returns the addresses to use."""
+
+    def after(self, pointers: Addresses, read: NDArray[Any] | None, *, polls: bool) -> None:
+        """``polls`` is true of atomics and of volatile loads."""
+
+
+#: The builder's methods through which all loads, stores and atomics go.
+_VERBS = {
+    "create_masked_load": "tl.load",
+    "create_masked_store": "tl.store",
+    "create_atomic_cas": "tl.atomic_cas",
+    "create_atomic_rmw": "an atomic",
+}
+
+
+def _intercepted(name: str, accesses: Accesses) -> Callable[..., Any]:
+    method = getattr(_builder, name)
+    parameters = list(inspect.signature(method).parameters)
+    at = parameters.index("ptrs" if "ptrs" in parameters else "ptr")
+
+    def access(*given: Any) -> Any:
+        named = dict(zip(parameters, given, strict=False))
+        pointers, mask = given[at], named.get("mask")
+        itemsize = max(pointers.get_element_ty().primitive_bitwidth // 8, 1)
+        real = accesses.before(
+            _VERBS[name], pointers.data, None if mask is None else mask.data, itemsize
+        )
+        result = method(*given[:at], _Handle(real, pointers.dtype), *given[at + 1 :])
+        accesses.after(
+            pointers.data,
+            None if result is None else result.data,
+            polls="atomic" in name or bool(named.get("is_volatile")),
+        )
+        return result
+
+    return access
+
+
+@contextlib.contextmanager
+def interpreting(grid: tuple[int, ...], accesses: Accesses) -> Iterator[None]:
+    """Meanwhile ``triton.language`` runs on NumPy, in the whole process."""
+    to_integer = _builder.create_ptr_to_int
+    hooks = {name: _intercepted(name, accesses) for name in _VERBS}
+    hooks["create_ptr_to_int"] = lambda pointers, kind: to_integer(
+        _Handle(accesses.to_real(pointers.data), pointers.dtype), kind
+    )
+    # A kernel that only calls NVSHMEM need not import triton.language, but Triton looks for it.
+    patches = _patch_language(types.SimpleNamespace(__globals__={"tl": tl, "core": tl.core}))
+    vars(_builder).update(hooks)
+    try:
+        _builder.set_grid_dim(*grid)
+        yield
+    finally:
+        for name in hooks:
+            delattr(_builder, name)
+        patches.restore()

@@ -1,0 +1,322 @@
+"""The functions under the interpreter, with NVSHMEM's meaning for a world on one host."""
+
+import ctypes
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+import triton.language as tl
+
+from ..._base import _C
+from ..._base.errors import AsymmetryError, InvalidArgumentError
+from ..._runtime.context import context
+from .. import _rules
+from . import compat
+from .launch import Get, Launch, current, warn_at
+from .memory import Range, here, invalid
+from .programs import Wait
+
+#: By NVSHMEM's number.
+_COMPARISONS = [
+    *(("==", operator.eq), ("!=", operator.ne), (">", operator.gt)),
+    *(("<=", operator.le), ("<", operator.lt), (">=", operator.ge)),
+]
+#: NVSHMEM's teams of the world, of mapped peers and of the host: on one host they are the same.
+_TEAMS = (0, 1, 2)
+#: What torch's docstrings call set and add.
+_TORCHS_SIGNAL_OPS = (0, 5)
+_FLOATS = {
+    "half": torch.float16,
+    "bfloat16": torch.bfloat16,
+    "float": torch.float32,
+    "double": torch.float64,
+}
+
+
+def _plain(value: Any) -> Any:
+    return value.value if isinstance(value, tl.constexpr) else value
+
+
+def _int32(value: int) -> tl.tensor:
+    return compat.tensor_of(np.array([value], np.int32), tl.int32)
+
+
+class _Call:
+    """Reads and checks the arguments of one call."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.launch: Launch = current(name)
+
+    def integer(self, value: Any, parameter: str) -> int:
+        """A pointer gives its tagged address."""
+        value = _plain(value)
+        if isinstance(value, int):
+            return value
+        is_tensor = isinstance(value, tl.tensor)
+        if not is_tensor or value.type.is_block() or value.dtype.is_floating():
+            kind = value.type if is_tensor else type(value).__name__
+            raise invalid(
+                self.name, f"needs a scalar integer or pointer for {parameter}, not {kind}"
+            )
+        return int(compat.array_of(value).item())
+
+    def count(self, value: Any, parameter: str) -> int:
+        if (number := self.integer(value, parameter)) < 0:
+            raise invalid(self.name, f"has a negative {parameter}: {number}")
+        return number
+
+    def by_rule(self, rule: Callable[..., Any], *pointers: Any, **more: Any) -> Any:
+        try:
+            return rule(*(getattr(each, "dtype", tl.int64) for each in pointers), **more)
+        except InvalidArgumentError as error:
+            raise invalid(self.name, f"cannot run: {error}") from None
+
+    def local(self, pointer: Any, parameter: str, nbytes: int, alignment: int = 1) -> Range:
+        address = self.integer(pointer, parameter) % (1 << 64)
+        return self.launch.memory.range_at(self.name, address, nbytes, alignment)
+
+    def symmetric(self, pointer: Any, parameter: str, nbytes: int, alignment: int = 1) -> Range:
+        own = self.local(pointer, parameter, nbytes, alignment)
+        own.region.shared(self.name)
+        return own
+
+    def remote(self, pointer: Any, parameter: str, nbytes: int, pe: Any) -> Range:
+        own, rank = self.symmetric(pointer, parameter, nbytes), self.integer(pe, "pe")
+        own.region.check_rank(self.name, rank)
+        return Range(own.region.on_rank(self.name, rank), own.offset, nbytes)
+
+    def nbytes(self, dest: Any, source: Any, nelems: Any) -> int:
+        return int(self.by_rule(_rules.itemsize, dest, source)) * self.count(nelems, "nelems")
+
+    def signal(self, pointer: Any, value: Any, sig_op: Any, pe: Any) -> Callable[[], None]:
+        """Returns what sends it."""
+        flag, rank = self.symmetric(pointer, "the signal", 8, 8), self.integer(pe, "pe")
+        flag.region.check_rank(self.name, rank)
+        bits, number = self.integer(value, "the value") % (1 << 64), self.integer(sig_op, "sig_op")
+        if number in _TORCHS_SIGNAL_OPS:
+            warn_at(
+                here(),
+                f"sig_op {number} is not one of NVSHMEM's, whatever torch's docstrings say. It "
+                "adds between GPUs that are linked, as here, and does something else across "
+                "the network: use SIGNAL_SET or SIGNAL_ADD",
+            )
+        elif number not in (_rules.SIGNAL_SET.value, _rules.SIGNAL_ADD.value):
+            raise invalid(
+                self.name, f"has sig_op {number}; expected SIGNAL_SET (9) or SIGNAL_ADD (10)"
+            )
+        op = "set" if number == _rules.SIGNAL_SET.value else "add"
+        return lambda: _C.one_sided.signal(flag.as_tensor(torch.uint64), bits, rank, op, None)
+
+    def wait(self, pointer: Any, word_type: str, cmp: Any, value: Any) -> None:
+        dtype = np.dtype(word_type)
+        word = self.symmetric(pointer, "the word", dtype.itemsize, dtype.itemsize)
+        handle, number = word.region.shared(self.name), self.integer(cmp, "the comparison")
+        if not 0 <= number < len(_COMPARISONS):
+            raise invalid(self.name, f"has comparison {number}; expected CMP_EQ (0) to CMP_GE (5)")
+        symbol, compare = _COMPARISONS[number]
+        wanted = int(np.uint64(self.integer(value, "the value") % (1 << 64)).astype(dtype))
+        seen = 0
+
+        def ready() -> bool:
+            nonlocal seen
+            # Adding 0 is a load that acquires.
+            own = word.as_tensor(getattr(torch, word_type))
+            seen = int(_C.one_sided.atomic_fetch_add(own, 0, handle.rank, None).item())
+            return bool(compare(seen, wanted))
+
+        if not ready():
+            what = f"{self.name}({symbol} {wanted}) at {here()} failed on rank {handle.rank}"
+            where = f"byte {word.offset} of {word.region.name}"
+            self.launch.programs.wait(
+                Wait(ready, lambda: f"{what}: {where} was still {seen}", handle)
+            )
+        self.launch.programs.progress += 1
+
+    def check_team(self, team: Any) -> None:
+        if (number := self.integer(team, "team")) not in _TEAMS:
+            raise invalid(
+                self.name, f"has team {number}; on the CPU there is only the world, team 0"
+            )
+
+    def collective(
+        self, run: Callable[[_C.Group, float], None], dest: Range | None = None, what: str = ""
+    ) -> None:
+        """NVSHMEM writes to the caller's ``dest`` on each peer, so all must name the same one."""
+        timeout = self.launch.timeout
+        place = f"byte {dest.offset} of {dest.region.nbytes}" if dest else ""
+
+        def call() -> None:
+            world = context.groups.resolve(None)
+            places = world.gather(f"{self.name}({what}) in a kernel", place.encode(), timeout)
+            if len(set(places)) > 1:
+                listing = "".join(f"\n  rank {r}: {each.decode()}" for r, each in enumerate(places))
+                raise AsymmetryError(
+                    f"{self.name} at {here()} has a different dest on each rank:{listing}"
+                )
+            run(world, timeout)
+
+        self.launch.programs.collective(self.name, call)
+
+
+def _copy(dest: Range, source: Range) -> None:
+    ctypes.memmove(dest.address, source.address, dest.nbytes)
+
+
+def my_pe() -> tl.tensor:
+    current("my_pe")
+    return _int32(dist.get_rank() if dist.is_initialized() else 0)
+
+
+def _ranks() -> int:
+    return dist.get_world_size() if dist.is_initialized() else 1
+
+
+def n_pes() -> tl.tensor:
+    current("n_pes")
+    return _int32(_ranks())
+
+
+def ptr(pointer: tl.tensor, pe: tl.tensor) -> tl.tensor:
+    call = _Call("ptr")
+    call.by_rule(_rules.element_of, pointer, name="pointer")
+    if isinstance(pe, tl.tensor) and pe.type.is_block() and pe.dtype.is_int():
+        pointer, pe = tl.broadcast(pointer, pe)
+        pes = compat.array_of(pe).astype(np.int64)
+    else:
+        pes = np.array([call.integer(pe, "pe")], np.int64)
+    return compat.tensor_of(
+        call.launch.memory.on_ranks(compat.array_of(pointer), pes), pointer.type
+    )
+
+
+def put(dest: tl.tensor, source: tl.tensor, nelems: tl.tensor, pe: tl.tensor) -> None:
+    call = _Call("put")
+    nbytes = call.nbytes(dest, source, nelems)
+    _copy(call.remote(dest, "dest", nbytes, pe), call.local(source, "source", nbytes))
+
+
+def get(dest: tl.tensor, source: tl.tensor, nelems: tl.tensor, pe: tl.tensor) -> None:
+    call = _Call("get")
+    nbytes = call.nbytes(dest, source, nelems)
+    _copy(call.local(dest, "dest", nbytes), call.remote(source, "source", nbytes, pe))
+
+
+def get_nbi(dest: tl.tensor, source: tl.tensor, nelems: tl.tensor, pe: tl.tensor) -> None:
+    call = _Call("get_nbi")
+    nbytes = call.nbytes(dest, source, nelems)
+    to, there = call.local(dest, "dest", nbytes), call.remote(source, "source", nbytes, pe)
+    if nbytes:
+        call.launch.gets.append(Get(to, there, here()))
+
+
+def putmem_signal_block(
+    dst: tl.tensor,
+    src: tl.tensor,
+    size_bytes: tl.tensor,
+    signal: tl.tensor,
+    sig_val: tl.tensor,
+    sig_op: tl.tensor,
+    pe: tl.tensor,
+) -> None:
+    call = _Call("putmem_signal_block")
+    nbytes = call.count(size_bytes, "size_bytes")
+    send_signal = call.signal(signal, sig_val, sig_op, pe)
+    _copy(call.remote(dst, "dst", nbytes, pe), call.local(src, "src", nbytes))
+    send_signal()
+
+
+def signal_op(sig_addr: tl.tensor, signal: tl.tensor, sig_op: tl.tensor, pe: tl.tensor) -> None:
+    _Call("signal_op").signal(sig_addr, signal, sig_op, pe)()
+
+
+def wait_until(ivar: tl.tensor, cmp_op: tl.tensor, cmp_val: tl.tensor) -> None:
+    call = _Call("wait_until")
+    call.wait(ivar, call.by_rule(_rules.word_type, ivar), cmp_op, cmp_val)
+
+
+def signal_wait_until(signal: tl.tensor, cmp: tl.tensor, cmp_val: tl.tensor) -> None:
+    _Call("signal_wait_until").wait(signal, "uint64", cmp, cmp_val)
+
+
+def fence() -> None:
+    """Puts are complete on return here, so they are in order already."""
+    current("fence")
+
+
+def quiet() -> None:
+    gets = current("quiet").gets
+    for each in gets:
+        each.deliver()
+    gets.clear()
+
+
+def barrier_all() -> None:
+    call = _Call("barrier_all")
+    quiet()
+    call.collective(lambda world, timeout: None)
+
+
+def sync_all() -> None:
+    """As ``barrier_all``, but it completes nothing."""
+    _Call("sync_all").collective(lambda world, timeout: None)
+
+
+def alltoall(
+    team: tl.tensor, dest: tl.tensor, source: tl.tensor, nelems_per_pe: tl.tensor
+) -> tl.tensor:
+    call = _Call("alltoall")
+    call.check_team(team)
+    piece = call.nbytes(dest, source, nelems_per_pe)
+    to = call.symmetric(dest, "dest", piece * _ranks())
+    sent = call.symmetric(source, "source", piece * _ranks())
+    if abs(to.address - sent.address) < to.nbytes:
+        raise invalid(call.name, f"has a dest and a source that overlap, in {to.region.name}")
+
+    def run(world: _C.Group, timeout: float) -> None:
+        _C.collectives.all_to_all(
+            world, to.as_tensor(torch.uint8), sent.as_tensor(torch.uint8), timeout
+        )
+
+    call.collective(run, to, f"{piece} bytes")
+    return _int32(0)
+
+
+def broadcast(
+    team: tl.tensor, dest: tl.tensor, source: tl.tensor, nelems: tl.tensor, pe_root: tl.tensor
+) -> tl.tensor:
+    call = _Call("broadcast")
+    call.check_team(team)
+    nbytes, root = call.nbytes(dest, source, nelems), call.integer(pe_root, "pe_root")
+    to, sent = call.symmetric(dest, "dest", nbytes), call.symmetric(source, "source", nbytes)
+    to.region.check_rank(call.name, root)
+
+    def run(world: _C.Group, timeout: float) -> None:
+        if world.rank == root:
+            _copy(to, sent)
+        _C.collectives.broadcast(world, to.as_tensor(torch.uint8), root, timeout)
+
+    call.collective(run, to, f"{nbytes} bytes, root {root}")
+    return _int32(0)
+
+
+def reduce(
+    team: tl.tensor, dest: tl.tensor, source: tl.tensor, nreduce: tl.tensor, operation: tl.constexpr
+) -> tl.tensor:
+    call = _Call("reduce")
+    call.check_team(team)
+    element, op = call.by_rule(_rules.reduction, dest, source, operation=_plain(operation))
+    dtype = _FLOATS.get(element) or getattr(torch, element)
+    nbytes = call.nbytes(dest, source, nreduce)
+    to = call.symmetric(dest, "dest", nbytes, dtype.itemsize)
+    sent = call.symmetric(source, "source", nbytes, dtype.itemsize)
+
+    def run(world: _C.Group, timeout: float) -> None:
+        _copy(to, sent)
+        _C.collectives.all_reduce(world, to.as_tensor(dtype), op, timeout)
+
+    call.collective(run, to, f"{nbytes} bytes, {element}, {op}")
+    return _int32(0)

@@ -1,0 +1,214 @@
+"""One launch of a kernel under the interpreter.
+
+Triton's own launch would not do. It runs programs strictly one after another. It ends by copying
+every argument onto itself, which could undo a peer's write. And it leaves the arguments in a
+reference cycle, which keeps them allocated.
+"""
+
+import ctypes
+import inspect
+import threading
+import warnings
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+import triton
+from numpy.typing import NDArray
+
+from ..._base import arguments
+from ..._base.errors import InvalidArgumentError, PeerTimeoutError, SymmemError
+from ..._runtime.context import Service, context
+from . import compat
+from .compat import Addresses
+from .memory import Memory, Range, Region, here
+from .programs import Programs, Wait
+
+#: A program lets the others run each time that it has repeated this many accesses.
+_REPEATS_IN_A_TURN = 16
+_ACCESSES_REMEMBERED = 1024
+
+
+@dataclass(frozen=True)
+class Get:
+    """A ``get_nbi`` that has not been delivered. It keeps neither side alive."""
+
+    dest: Range
+    source: Range
+    site: str
+
+    def deliver(self) -> None:
+        held = (self.dest.region.hold(), self.source.region.hold())
+        if all(each is not None for each in held):
+            ctypes.memmove(self.dest.address, self.source.address, self.dest.nbytes)
+
+
+@dataclass
+class Interpreter(Service):
+    """The interpreter's state is the process's, so one kernel runs at a time."""
+
+    lock: threading.Lock = field(default_factory=threading.Lock)
+    running: "Launch | None" = None
+    #: As in NVSHMEM, a later kernel's ``quiet`` completes them too.
+    gets: list[Get] = field(default_factory=list)
+
+
+def current(call: str) -> "Launch":
+    if running := context.service(Interpreter).running:
+        running.programs.check_not_abandoned()
+        return running
+    raise SymmemError(
+        f"{call} at {here()} can be called only in a kernel that has @requires_nvshmem above its "
+        "@triton.jit"
+    )
+
+
+@dataclass
+class _History:
+    """What one program has accessed lately."""
+
+    seen: set[int] = field(default_factory=set)
+    repeats: int = 0
+
+
+class Launch:
+    """It also sees every load, store and atomic: see ``compat.Accesses``."""
+
+    def __init__(self, grid: tuple[int, ...], timeout: float, gets: list[Get]) -> None:
+        self.memory = Memory()
+        self.programs = Programs(grid, timeout)
+        self.timeout = timeout
+        self.gets = gets
+        self._history = threading.local()
+        self._last: tuple[str, Region | None] = ("", None)
+
+    def run_program(self, function: Callable[..., object], values: dict[str, Any]) -> None:
+        self._history.own = _History()
+        function(**values)
+
+    def to_real(self, pointers: Addresses) -> Addresses:
+        return self.memory.to_real(pointers)
+
+    def before(
+        self, verb: str, pointers: Addresses, mask: NDArray[np.bool_] | None, itemsize: int
+    ) -> Addresses:
+        self.programs.check_not_abandoned()
+        used = pointers if mask is None else pointers[np.broadcast_to(mask, pointers.shape)]
+        self._last = verb, self.memory.check_access(verb, used, itemsize)
+        return self.memory.to_real(pointers)
+
+    def after(self, pointers: Addresses, read: NDArray[Any] | None, *, polls: bool) -> None:
+        """A program that keeps reading the same values from the same places may be spinning."""
+        history: _History = self._history.own
+        access = hash((pointers.tobytes(), None if read is None else read.tobytes()))
+        if access not in history.seen:
+            if len(history.seen) == _ACCESSES_REMEMBERED:
+                history.seen.clear()
+            history.seen.add(access)
+            self.programs.progress += 1
+            return
+        history.repeats += read is not None
+        if history.repeats < _REPEATS_IN_A_TURN:
+            return
+        history.repeats = 0
+        verb, region = self._last
+        what = f"{verb} at {here()} was still reading the same value"
+        what += f" from {region.name}" if region else ""
+        handle = region.handle if region and polls else None
+        self.programs.wait(Wait(lambda: True, lambda: what, handle))
+
+
+def _with_tagged_pointers(memory: Memory, name: str, argument: Any) -> Any:
+    """What the kernel sees for an argument."""
+    if isinstance(argument, tuple):
+        return compat.tuple_like(
+            argument, [_with_tagged_pointers(memory, name, each) for each in argument]
+        )
+    value = compat.to_kernel_value(argument)
+    tensor = argument.base if isinstance(argument, triton.TensorWrapper) else argument
+    if not isinstance(tensor, torch.Tensor):
+        return value
+    return compat.tensor_of(np.array([memory.pointer_to(tensor, name)], np.uint64), value.type)
+
+
+def _checked_grid(grid: object) -> tuple[int, ...]:
+    if not isinstance(grid, Sequence) or not 1 <= len(grid) <= 3:
+        raise InvalidArgumentError(f"grid is {grid!r}; expected a tuple of 1 to 3 sizes")
+    return (*(arguments.extent(size, "a size of the grid") for size in grid), 1, 1)[:3]
+
+
+def _interrupt_collective() -> None:
+    context.groups.resolve(None).poison(PeerTimeoutError("a kernel failed during a collective"))
+
+
+def _unwrapped(error: Exception) -> BaseException:
+    """symmem's errors keep their class. Any other becomes Triton's, as in its own launch."""
+    cause: BaseException = error
+    while isinstance(cause, compat.InterpreterError) and cause.__cause__:
+        cause = cause.__cause__
+    if isinstance(cause, SymmemError):
+        return cause
+    wrapped = compat.InterpreterError(repr(cause))
+    wrapped.__cause__ = cause
+    return wrapped
+
+
+def launch(kernel: Any, args: tuple[Any, ...], kwargs: dict[str, Any], grid: Any) -> None:
+    function, constexprs = compat.function_of(kernel)
+    # The other keywords, such as num_warps, are for a GPU.
+    kwargs = {name: value for name, value in kwargs.items() if name in kernel.arg_names}
+    bound = inspect.signature(function).bind(*args, **kwargs)
+    bound.apply_defaults()
+    for hook in kernel.pre_run_hooks:
+        hook(*args, **kwargs)
+    sizes = _checked_grid(grid(dict(bound.arguments)) if callable(grid) else grid)
+    state, timeout = context.service(Interpreter), context.heaps.timeout()
+    if not state.lock.acquire(timeout=min(timeout, threading.TIMEOUT_MAX)):
+        raise PeerTimeoutError(
+            f"another thread's kernel did not end within {timeout:g} s (timeout); under "
+            "TRITON_INTERPRET a process runs one kernel at a time"
+        )
+    running, earlier = Launch(sizes, timeout, state.gets), {id(each): each for each in state.gets}
+    try:
+        state.running = running
+        values = {
+            name: each if name in constexprs else _with_tagged_pointers(running.memory, name, each)
+            for name, each in bound.arguments.items()
+        }
+        _run(running, sizes, lambda: running.run_program(function, values))
+        late = [each for each in state.gets if id(each) not in earlier]
+    except BaseException:
+        state.gets.clear()
+        raise
+    finally:
+        running.memory.close()
+        state.running = None
+        state.gets[:] = [each for each in state.gets if each.dest.region.hold() is not None]
+        state.lock.release()
+    for site in dict.fromkeys(each.site for each in late):
+        warn_at(
+            site, "the kernel ended before this get_nbi had its quiet(), so no data has arrived"
+        )
+
+
+def _run(running: Launch, grid: tuple[int, ...], program: Callable[[], None]) -> None:
+    failures: list[BaseException] = []
+    with compat.interpreting(grid, running):
+        try:
+            running.programs.run(program, _interrupt_collective)
+        except Exception as error:
+            failures.append(_unwrapped(error))
+    if failures:
+        raise failures.pop()  # No variable may hold it, or it would be in a cycle with this frame.
+
+
+def warn_at(site: str, message: str) -> None:
+    file, _, line = site.rpartition(":")
+    warnings.warn_explicit(
+        message, UserWarning, file or "symmem", int(line) if line.isdigit() else 0, registry=_warned
+    )
+
+
+_warned: dict[Any, Any] = {}

@@ -1,0 +1,245 @@
+"""Runs a grid's programs so that they can wait for each other, and for peers.
+
+A worker thread runs one program after another. When a program has to wait, its thread parks and
+another takes over. Only one runs at a time, as the interpreter requires, and the launching thread
+chooses which. So the order does not depend on the operating system.
+"""
+
+import itertools
+import math
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from ..._base import _C
+from ..._base.errors import PeerLostError, PeerTimeoutError, SymmemError
+from . import compat
+from .memory import here
+
+#: As on a GPU, further programs start only when earlier ones end.
+MOST_AT_ONCE = 512
+
+# Nothing wakes a stalled grid, since a flag may change by a plain store.
+_FIRST_NAP, _LONGEST_NAP = 20e-6, 2e-3
+#: A loop that only seems to spin must have time to end before a peer's exit is held against it.
+_CHECK_PEERS_AFTER = 0.2
+
+
+class _Abandoned(BaseException):
+    """Unwinds a program when another has failed. Triton wraps only an ``Exception``."""
+
+
+@dataclass
+class Wait:
+    ready: Callable[[], bool]
+    #: Such as "wait_until at kernel.py:7 ...", for an error.
+    describe: Callable[[], str]
+    #: The allocation whose sharers might end the wait.
+    handle: _C.Handle | None = None
+
+
+@dataclass(eq=False)
+class _Worker:
+    turn: threading.Semaphore = field(default_factory=lambda: threading.Semaphore(0))
+    program: tuple[int, ...] = ()
+    wait: Wait | None = None
+    error: Exception | None = None
+
+
+@dataclass
+class _Collective:
+    name: str
+    site: str
+    program: tuple[int, ...]
+    call: Callable[[], None]
+    started: bool = False
+    thread: threading.Thread | None = None
+    done: bool = False
+    error: Exception | None = None
+
+    def run(self) -> None:
+        _C.give_site(self.site.encode(errors="replace"))
+        try:
+            self.call()
+        except Exception as error:
+            self.error = error
+        finally:
+            _C.give_site(b"")
+            self.done = True
+
+
+class Programs:
+    """``run`` is for the launching thread, and the other methods for programs."""
+
+    def __init__(self, grid: tuple[int, ...], timeout: float) -> None:
+        #: It rises whenever a program does something new. While it does, no wait is late.
+        self.progress = 0
+        self._unstarted = math.prod(grid)
+        self._indices = itertools.product(*map(range, grid))
+        self._timeout = timeout
+        self._threads: list[threading.Thread] = []
+        self._workers: list[_Worker] = []
+        self._current = _Worker()
+        self._back = threading.Semaphore(0)
+        self._collective: _Collective | None = None
+        self._failures: list[BaseException] = []
+        self._abandoned = False
+
+    @property
+    def program(self) -> tuple[int, ...]:
+        return self._current.program
+
+    def check_not_abandoned(self) -> None:
+        if self._abandoned:
+            raise _Abandoned
+
+    def wait(self, wait: Wait) -> None:
+        """Lets other programs run until ``wait.ready()``, which is then called no more."""
+        worker = self._current
+        worker.wait = wait
+        self._back.release()
+        worker.turn.acquire()
+        self.check_not_abandoned()
+        if worker.error:
+            try:
+                raise worker.error
+            finally:
+                worker.error = None  # Or it would be in a cycle with its traceback.
+
+    def collective(self, name: str, call: Callable[[], None]) -> None:
+        """Runs ``call``, which blocks until all ranks make it, once no other program can go on."""
+        if other := self._collective:
+            raise SymmemError(
+                f"{name} at {here()} was called by program {self.program} while program "
+                f"{other.program} was in {other.name} at {other.site}. NVSHMEM's collectives join "
+                "ranks, not programs, and two at once corrupt each other on a GPU: call it from "
+                "one program, or launch a grid of one"
+            )
+        own = self._collective = _Collective(name, here(), self.program, call)
+        self.wait(Wait(lambda: own.done, lambda: f"{name} at {own.site}"))
+        self._collective = None
+        self.progress += 1
+        if own.error:
+            try:
+                raise own.error
+            finally:
+                own.error = None
+
+    def run(self, program: Callable[[], object], interrupt: Callable[[], None]) -> None:
+        """``interrupt`` must end a collective that is under way."""
+        try:
+            self._schedule(program)
+        finally:
+            self._abandoned = True
+            for worker in self._workers:
+                worker.turn.release()
+            if (collective := self._collective) and collective.thread:
+                if not collective.done:
+                    interrupt()
+                collective.thread.join()
+            for thread in self._threads:
+                thread.join()
+            self._collective, self._current = None, _Worker()
+            self._workers.clear()
+        if self._failures:
+            raise self._failures.pop()
+
+    def _schedule(self, program: Callable[[], object]) -> None:
+        stalled_at, nap = time.monotonic(), _FIRST_NAP
+        verdict: tuple[_Worker, Callable[[], Exception]] | None = None
+        while (self._workers or self._unstarted) and not self._failures:
+            before = self.progress
+            while self._unstarted and len(self._workers) < MOST_AT_ONCE and not self._failures:
+                self._start_worker(program)
+            for worker in list(self._workers):
+                if not self._failures and worker.wait and worker.wait.ready():
+                    self._switch_to(worker)
+            if self.progress != before or self._failures:
+                stalled_at, nap, verdict = time.monotonic(), _FIRST_NAP, None
+            elif self._collective and not self._collective.started:
+                self._start_collective(self._collective)
+            elif verdict:  # Every wait has been polled once more since it was reached.
+                verdict[0].error = verdict[1]()
+                self._switch_to(verdict[0])
+            elif not (verdict := self._judge(time.monotonic() - stalled_at)):
+                time.sleep(nap)
+                nap = min(2 * nap, _LONGEST_NAP)
+
+    def _start_worker(self, program: Callable[[], object]) -> None:
+        worker = _Worker()
+        thread = threading.Thread(
+            target=self._work, args=(worker, program), name="symmem-program", daemon=True
+        )
+        self._workers.append(worker)
+        thread.start()
+        self._threads = [each for each in self._threads if each.is_alive()] + [thread]
+        self._switch_to(worker)
+
+    def _switch_to(self, worker: _Worker) -> None:
+        self._current, worker.wait = worker, None
+        if worker.program:
+            compat.set_program(worker.program)
+        worker.turn.release()
+        self._back.acquire()
+        if worker.wait is None:
+            self._workers.remove(worker)
+
+    def _work(self, worker: _Worker, program: Callable[[], object]) -> None:
+        worker.turn.acquire()
+        try:
+            while self._unstarted and not self._abandoned:
+                self._unstarted -= 1
+                worker.program = next(self._indices)
+                compat.set_program(worker.program)
+                self.progress += 1
+                program()
+                self.progress += 1
+        except _Abandoned:
+            pass
+        except BaseException as failure:
+            if not self._abandoned:
+                self._failures.append(failure)
+        finally:
+            self._back.release()
+
+    def _start_collective(self, collective: _Collective) -> None:
+        collective.started = True
+        if len(self._workers) == 1:
+            collective.run()  # On this thread, Ctrl-C reaches it.
+            return
+        collective.thread = threading.Thread(target=collective.run, daemon=True)
+        collective.thread.start()
+
+    def _judge(self, stalled_for: float) -> tuple[_Worker, Callable[[], Exception]] | None:
+        """The program that should give up, if any. A collective has a deadline of its own."""
+        if stalled_for < min(_CHECK_PEERS_AFTER, self._timeout):
+            return None
+        waits = [
+            (each, each.wait)
+            for each in self._workers
+            if each.wait and not (self._collective and self._collective.program == each.program)
+        ]
+        asked = set()
+        for worker, wait in waits:
+            if wait.handle is None or wait.handle.id in asked:
+                continue
+            asked.add(wait.handle.id)
+            if lost := _C.one_sided.lost_sharers(wait.handle):
+                return worker, self._error(PeerLostError, worker, wait, f", and {lost}")
+        if stalled_for < self._timeout or not waits:
+            return None
+        why = f" after {self._timeout:g} s"
+        if self._unstarted:
+            why += (
+                f". {self._unstarted} programs have not started: as on a GPU, only so many run at "
+                f"once ({MOST_AT_ONCE}), so a program must not wait for a much later one"
+            )
+        return waits[0][0], self._error(PeerTimeoutError, *waits[0], why)
+
+    @staticmethod
+    def _error(
+        kind: type[Exception], worker: _Worker, wait: Wait, why: str
+    ) -> Callable[[], Exception]:
+        ending = " (timeout)" if kind is PeerTimeoutError else ""
+        return lambda: kind(f"in program {worker.program}, {wait.describe()}{why}{ending}")

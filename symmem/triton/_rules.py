@@ -1,0 +1,46 @@
+"""NVSHMEM's numbers, and the rules about types that hold on GPUs and CPUs alike."""
+
+import triton
+import triton.language as tl
+
+from .._backends.nvshmem.device_library import REDUCIBLE, REDUCTIONS
+from .._base.errors import InvalidArgumentError
+
+#: Triton decides this for its own library at import, and so does symmem.
+INTERPRETED: bool = triton.knobs.runtime.interpret
+
+CMP_EQ, CMP_NE, CMP_GT, CMP_LE, CMP_LT, CMP_GE = map(tl.constexpr, range(6))
+SIGNAL_SET, SIGNAL_ADD = tl.constexpr(9), tl.constexpr(10)
+
+
+def element_of(pointer: tl.dtype, name: str) -> tl.dtype:
+    if not pointer.is_ptr():
+        raise InvalidArgumentError(f"{name} must be a pointer, not {pointer}")
+    return pointer.element_ty
+
+
+def itemsize(dest: tl.dtype, source: tl.dtype) -> int:
+    """Both are the types of pointers."""
+    element = element_of(dest, "dest")
+    if element != element_of(source, "source"):
+        raise InvalidArgumentError(f"dest points to {element}, but source to {source.element_ty}")
+    return max(int(element.primitive_bitwidth) // 8, 1)
+
+
+def word_type(ivar: tl.dtype) -> str:
+    """Such as "int32". As for torch, any other type of that size counts as signed."""
+    element = element_of(ivar, "ivar")
+    if element.primitive_bitwidth not in (32, 64):
+        raise InvalidArgumentError(f"ivar must point to 32 or 64 bits, not to {element}")
+    return f"{'u' if element.is_int_unsigned() else ''}int{element.primitive_bitwidth}"
+
+
+def reduction(dest: tl.dtype, source: tl.dtype, operation: object) -> tuple[str, str]:
+    """NVSHMEM's names for the element type and for the operation."""
+    itemsize(dest, source)
+    name = operation.strip().lower() if isinstance(operation, str) else None
+    if name is None or name not in REDUCTIONS:
+        raise InvalidArgumentError(f"operation is {operation!r}; expected sum, prod, min or max")
+    if dest.element_ty.name not in REDUCIBLE:
+        raise InvalidArgumentError(f"NVSHMEM cannot reduce {dest.element_ty}")
+    return REDUCIBLE[dest.element_ty.name], name

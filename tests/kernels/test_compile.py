@@ -1,0 +1,216 @@
+"""Against NVSHMEM's own bitcode and headers. No GPU is needed."""
+
+import ast
+import inspect
+import os
+import re
+import struct
+from pathlib import Path
+
+import pytest
+import torch
+
+from symmem.testing import run_ranks
+
+from .support import interpret
+
+CALL = re.compile(r'tt\.extern_elementwise .*symbol = "(\w+)"\} : \((.*)\) -> (.+?) loc')
+
+
+def in_a_rank(body, environment):
+    def main(rank):
+        os.environ.update(environment)
+        return body()
+
+    return run_ranks(main, 1, backend=None, timeout=500)[0]
+
+
+def front_end(source):
+    """Triton's first form of a kernel, which takes no linking."""
+    from triton._C.libtriton import ir
+    from triton.backends.compiler import GPUTarget
+    from triton.compiler import make_backend
+
+    backend, context = make_backend(target := GPUTarget("cuda", 90, 32)), ir.context()
+    options = backend.parse_options({})
+    ir.load_dialects(context)
+    backend.load_dialects(context)
+    functions = backend.get_codegen_implementation(options)
+    return str(source.make_ir(target, options, functions, backend.get_module_map(), context))
+
+
+def calls_in(text):
+    """Each as its name, its result and its parameters, in LLVM's terms."""
+
+    def kinds(types):
+        # A call on a block is a call for each element. Only a generic pointer is LLVM's plain one.
+        return re.sub(r"tensor<\d+x(.+?>?)>", r"\1", types).replace("!tt.ptr<i8, 0>", "ptr")
+
+    return {(name, kinds(result), kinds(given)) for name, given, result in CALL.findall(text)}
+
+
+def mismatches(calls, library):
+    """LLVM drops the result of a call to a void function, if nothing uses it."""
+    found = []
+    for name, result, parameters in calls:
+        declared = library.get(name, "nothing").replace("void", "i32")
+        if declared != f"{result} ({parameters})":
+            found.append(name)
+    return found
+
+
+@pytest.mark.slow
+def test_each_call_has_the_types_of_the_librarys_function(device_library):
+    def body():
+        import llvmlite.binding as llvm
+        from triton.compiler import ASTSource
+
+        from symmem._backends.nvshmem import device_library, libraries, linked_kernels
+
+        from . import everything
+
+        module = llvm.parse_bitcode(libraries.find_device_library().read_bytes())
+        library = {
+            f.name: str(f.global_value_type) for f in module.functions if not f.is_declaration
+        }
+        sources = [everything.source(everything.everything, "*fp32", "*i64", "*i32", "i32")]
+        sources += [
+            everything.source(everything.by_type, f"*{element}", "i64", operation=operation)
+            for element in (
+                "i8",
+                "i16",
+                "i32",
+                "i64",
+                "u8",
+                "u16",
+                "u32",
+                "u64",
+                "fp16",
+                "bf16",
+                "fp32",
+                "fp64",
+            )
+            for operation in device_library.REDUCTIONS
+        ]
+        for kernel in (linked_kernels.symmem_atomic, linked_kernels.symmem_transfer):
+            sources.append(ASTSource(kernel, dict.fromkeys(kernel.arg_names, "i64")))
+        calls = set().union(*(calls_in(front_end(each)) for each in sources))
+        assert {name for name, *_ in calls} == set(device_library.SIGNATURES)
+        assert mismatches(calls, library) == []
+        planted = [
+            ("nvshmemx_putmem_block", "i32", "i64, i64, i64, i32"),
+            ("nvshmem_int_wait_until", "i32", "ptr, i64, i64"),
+            ("nvshmem_signal_op", "i32", "ptr, i64, i32, i32"),
+        ]
+        assert len(mismatches(planted, library)) == 3
+
+    in_a_rank(body, device_library)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("capability", [90, 100])
+def test_every_function_compiles_and_links(device_library, capability):
+    def body():
+        import triton
+        from triton.backends.compiler import GPUTarget
+
+        import symmem.triton as nvshmem
+        from symmem._backends.nvshmem import device_library, linked_kernels
+
+        from . import everything
+
+        compiled = triton.compile(
+            source := everything.source(everything.everything, "*fp32", "*i64", "*i32", "i32"),
+            target=GPUTarget("cuda", capability, 32),
+            options={"extern_libs": device_library.extern_libs()},
+        )
+        functions = {name for name in nvshmem.__all__ if name.islower()} - {"requires_nvshmem"}
+        assert functions <= set(
+            re.findall(r"symmem\.triton\._gpu\.([a-z_]+?)__", front_end(source))
+        )
+        own = [
+            linked_kernels.compiled(f"symmem_{name}", capability) for name in ("atomic", "transfer")
+        ]
+        for kernel in (compiled, *own):
+            magic, machine, flags = struct.unpack_from("<4s14xH28xI", kernel.asm["cubin"])
+            assert (magic, machine) == (b"\x7fELF", 190)  # EM_CUDA.
+            assert capability in (flags & 0xFF, flags >> 8 & 0xFF)
+            assert not re.findall(r"\.extern \.func.*nvshmem", kernel.asm["ptx"])
+            # nvshmemx_cumodule_init looks these up.
+            for name in ("nvshmemi_device_state_d", "nvshmemi_device_lib_version_d"):
+                assert re.search(rf"\.visible .* {name}\b", kernel.asm["ptx"])
+        # csrc/nvshmem/modules.cpp passes 16 parameters of 64 bits.
+        for kernel in own:
+            widths = re.findall(rf"\.param \.[ub](\d+) .*{kernel.name}_param_", kernel.asm["ptx"])
+            assert set(widths) == {"64"}
+            assert len(widths) <= 16
+
+    in_a_rank(body, device_library)
+
+
+@pytest.mark.slow
+def test_loads_through_ptr_stay_wide(device_library):
+    def body():
+        import triton
+        from triton.backends.compiler import GPUTarget
+
+        from symmem._backends.nvshmem import device_library
+
+        from . import everything
+
+        return triton.compile(
+            everything.source(everything.wide_load, "*fp32", "*fp32", "i32", aligned=(0, 1)),
+            target=GPUTarget("cuda", 90, 32),
+            options={"extern_libs": device_library.extern_libs()},
+        ).asm["ptx"]
+
+    assert "ld.global.v4" in in_a_rank(body, device_library)
+
+
+def test_a_mismatch_of_types_does_not_compile():
+    def body():
+        from . import everything
+
+        with pytest.raises(Exception, match=r"nvshmem\.put") as caught:
+            front_end(everything.source(everything.mismatched, "*fp32", "*i32"))
+        assert "dest points to fp32, but source to int32" in str(caught.value.__cause__)
+
+    in_a_rank(body, {})
+
+
+def test_the_numbers_are_those_of_the_header(wheels):
+    def body():
+        import symmem.triton as nvshmem
+
+        return {name: getattr(nvshmem, name).value for name in nvshmem.__all__ if name.isupper()}
+
+    folder = wheels / "nvidia/nvshmem/include/device_host_transport"
+    text = "".join(path.read_text() for path in folder.glob("*.h"))
+    comparisons = re.findall(r"NVSHMEM_(CMP_[A-Z]{2})\b(?: = 0)?,", text)
+    signals = {name: int(n) for name, n in re.findall(r"NVSHMEM_(SIGNAL_\w+) = (\d+)", text)}
+    assert in_a_rank(body, {}) == {name: n for n, name in enumerate(comparisons)} | signals
+
+
+@pytest.mark.every_torch
+def test_both_forms_have_the_names_and_parameters_of_torchs():
+    pytest.importorskip("triton")
+
+    def parameters(rank):
+        import symmem.triton as nvshmem
+
+        functions = {name: getattr(nvshmem, name) for name in nvshmem.__all__ if name.islower()}
+        return {
+            name: list(inspect.signature(getattr(each, "fn", each)).parameters)
+            for name, each in functions.items()
+        }
+
+    (ours,) = run_ranks(parameters, 1, backend=None)
+    assert interpret(parameters, 1, backend=None) == [ours]
+
+    path = Path(torch.__file__).parent / "distributed/_symmetric_memory/_nvshmem_triton.py"
+    theirs = {
+        node.name: [each.arg for each in node.args.args if each.arg != "_semantic"]
+        for node in ast.walk(ast.parse(path.read_text()))
+        if isinstance(node, ast.FunctionDef) and node.name in ours
+    }
+    assert theirs == {name: each for name, each in ours.items() if name != "ptr"}

@@ -88,6 +88,7 @@ bench: .venv/installed
 	if command -v oshcc >/dev/null; then pip install -q shmem4py || true; fi
 	python benchmarks/compare.py --plot docs/images/all_reduce.png
 	python benchmarks/latency.py
+	python benchmarks/one_sided.py
 	python benchmarks/training.py
 	python -m benchmarks.hosts
 	TORCH_CPP_LOG_LEVEL=ERROR python benchmarks/growth.py

@@ -2,6 +2,7 @@
 
 #include "bindings/caller.hpp"
 #include "bindings/site.hpp"
+#include "collectives/copy.hpp"
 #include "collectives/cuda/transfers.hpp"
 
 namespace symmem::bindings {
@@ -53,12 +54,12 @@ Transfer::Transfer(py::handle tensor, py::handle hdl, py::handle peer, py::handl
 void Transfer::run() const {
   const collectives::Operand local = local_.tensor.operand();
   if (!handle_.on_gpu) {
-    if (local.nbytes == 0) return;
     PythonCaller caller(Seconds::zero());
     if (local.nbytes > collectives::kBriefBytes) caller.will_block();
     // They may overlap: the peer may be this rank, and the tensor a view of the peer's.
     std::byte* const remote = handle_.rendezvous(lease_).mapping->buffers[peer_] + start_;
-    std::memmove(sending_ ? remote : local.data, sending_ ? local.data : remote, local.nbytes);
+    collectives::copy_part(sending_ ? remote : local.data, sending_ ? local.data : remote,
+                           local.nbytes, local.nbytes);
     return;
   }
   const std::shared_ptr<const Gpu> gpu = Gpu::running();

@@ -1,8 +1,9 @@
 // all_to_all_v. In its first round every rank learns all splits, so all find the same fault, and
-// choose the same way to move the data.
+// choose the same way to move the data. If all have little to send, it travels in that round too.
 #include <numeric>
 
 #include "collectives/collectives.hpp"
+#include "collectives/copy.hpp"
 #include "core/splits.hpp"
 
 namespace symmem::collectives {
@@ -14,8 +15,15 @@ struct Counts {
   std::int64_t output_rows;
   bool input_symmetric;
   bool output_symmetric;
+  bool has_data;  ///< Whether its pieces for the other ranks follow, in rank order.
   std::array<std::int64_t, host::HolderTable::kSlots> splits;
 };
+
+static_assert(sizeof(Counts) + 64 + kBriefBytes <= CollectiveContext::kChunkBytes);
+
+std::int64_t sum_of(std::span<const std::int64_t> splits) {
+  return std::reduce(splits.begin(), splits.end());
+}
 
 /// All ranks' Counts, which last until the next round.
 class Matrix {
@@ -31,8 +39,7 @@ class Matrix {
 
   /// Where a piece begins in its sender's input.
   [[nodiscard]] std::int64_t start_in_input(std::size_t sender, std::size_t receiver) const {
-    const std::int64_t* splits = counts_[sender]->splits.data();
-    return std::reduce(splits, splits + receiver);
+    return sum_of(std::span(counts_[sender]->splits).first(receiver));
   }
 
   /// Where it begins in its receiver's output.
@@ -77,37 +84,66 @@ void all_to_all_v(const Invocation& invocation, const RowsOf& out, const RowsOf&
   own.input_symmetric = input.operand.lease != nullptr;
   own.output_symmetric = out.operand.lease != nullptr;
   std::copy_n(splits, ranks, own.splits.begin());
-  const std::size_t sent = offsetof(Counts, splits) + (ranks * sizeof *splits);
-  if (context) context->stage(sent, [&](std::byte* chunk) { std::memcpy(chunk, &own, sent); });
+  const auto bytes = [row = invocation.signature.nbytes.value_or(0)](std::int64_t rows) {
+    return static_cast<std::size_t>(rows) * row;
+  };
+  const std::size_t data_at = round_up(offsetof(Counts, splits) + (ranks * sizeof *splits), 64);
+  std::array<Operand, 2> for_others{};  // What comes before this rank's own piece, and after it.
+  own.has_data = false;
+  if (!check_splits(0, own.splits.data(), static_cast<std::uint32_t>(ranks), input.rows)) {
+    const std::span<const std::int64_t> all(own.splits.data(), ranks);
+    const std::size_t before = bytes(sum_of(all.first(self)));
+    const std::size_t after = bytes(sum_of(all.subspan(self + 1)));
+    own.has_data = before + after <= kBriefBytes;
+    if (own.has_data) {
+      for_others = {input.operand.slice(0, before),
+                    input.operand.slice(before + bytes(all[self]), after)};
+    }
+  }
+  if (context) {
+    context->stage(data_at + for_others[0].nbytes + for_others[1].nbytes, [&](std::byte* chunk) {
+      std::memcpy(chunk, &own, offsetof(Counts, splits) + (ranks * sizeof *splits));
+      for_others[0].read(chunk + data_at);
+      for_others[1].read(chunk + data_at + for_others[0].nbytes);
+    });
+  }
   Matrix matrix(ranks);
   for (std::size_t rank = 0; rank < ranks; ++rank)
     matrix[rank] = context ? reinterpret_cast<const Counts*>(context->staged(rank)) : &own;
   if (const SplitsFault fault = matrix.fault()) throw error_for(fault, invocation.caller.at());
 
+  for (std::size_t peer = 0; peer < ranks; ++peer) received[peer] = matrix.rows(peer, self);
+  const auto output_for = [&](std::size_t peer) {
+    return out.operand.slice(bytes(matrix.start_in_output(peer, self)), bytes(received[peer]));
+  };
+  const auto input_for = [&](std::size_t peer) {
+    return input.operand.slice(bytes(matrix.start_in_input(self, peer)), bytes(own.splits[peer]));
+  };
+  const std::size_t most =
+      bytes(std::max(matrix.start_in_output(ranks, self), matrix.start_in_input(self, ranks)));
+  if (most > 2 * kBriefBytes) invocation.caller.will_block();
+  if (!context || matrix.all(&Counts::has_data)) {
+    output_for(self).copy_from(input_for(self));
+    for (std::size_t peer = 0; context && peer < ranks; ++peer) {
+      const std::int64_t left_out = peer < self ? matrix.rows(peer, peer) : 0;
+      const std::size_t at = data_at + bytes(matrix.start_in_input(peer, self) - left_out);
+      if (peer != self) output_for(peer).write(context->staged(peer) + at);
+    }
+    return;
+  }
+
   // As in movements.cpp, pulling is better than pushing.
   const bool pull = matrix.all(&Counts::input_symmetric);
   const bool direct = pull || matrix.all(&Counts::output_symmetric);
-  const auto bytes = [row = invocation.signature.nbytes.value_or(0)](std::int64_t rows) {
-    return static_cast<std::size_t>(rows) * row;
-  };
-  std::vector<Operand> pieces(2 * ranks);
-  const std::span outputs = std::span(pieces).first(ranks);
-  const std::span inputs = std::span(pieces).last(ranks);
+  std::vector<Operand> outputs(ranks);
+  std::vector<Operand> inputs(ranks);
   std::array<std::size_t, host::HolderTable::kSlots> on_peer;  // NOLINT(*-member-init)
   for (std::size_t peer = 0; peer < ranks; ++peer) {
-    received[peer] = matrix.rows(peer, self);
-    outputs[peer] =
-        out.operand.slice(bytes(matrix.start_in_output(peer, self)), bytes(received[peer]));
-    inputs[peer] =
-        input.operand.slice(bytes(matrix.start_in_input(self, peer)), bytes(own.splits[peer]));
+    outputs[peer] = output_for(peer);
+    inputs[peer] = input_for(peer);
     on_peer[peer] =
         bytes(pull ? matrix.start_in_input(peer, self) : matrix.start_in_output(self, peer));
   }
-  if (bytes(std::max(matrix.start_in_output(ranks, self), matrix.start_in_input(self, ranks))) >
-      kBriefBytes)
-    invocation.caller.will_block();
-  if (!context) return outputs[0].copy_from(inputs[0]);
-
   Addresses<std::byte> peers;
   if (!direct || !context->begin_direct(pull ? input.operand : out.operand,
                                         pull ? Exposed::input : Exposed::output, peers)) {
@@ -116,7 +152,8 @@ void all_to_all_v(const Invocation& invocation, const RowsOf& out, const RowsOf&
   for (std::size_t step = 0; step < ranks; ++step) {
     const std::size_t peer = (self + step) % ranks;
     std::byte* const there = peers[peer] + on_peer[peer];
-    pull ? outputs[peer].write(there) : inputs[peer].read(there);
+    const Operand& here = pull ? outputs[peer] : inputs[peer];
+    copy_part(pull ? here.data : there, pull ? there : here.data, here.nbytes, most);
   }
   context->end_direct();
 }

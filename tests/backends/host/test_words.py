@@ -151,6 +151,17 @@ def test_a_misaligned_word_and_a_peers_view_are_refused():
     run_ranks(body, 2)
 
 
+@pytest.mark.parametrize("nbytes", [(600 << 10) + 3, (8 << 20) + 77])
+def test_large_copies_at_any_alignment(nbytes):
+    values = torch.randint(256, (nbytes,), generator=torch.Generator().manual_seed(0)).byte()
+    handle = symmem.rendezvous(tensor := symmem.zeros(nbytes + 9, dtype=torch.uint8))
+    ops.put(values, handle, 0, 5)
+    assert torch.equal(tensor, torch.cat([values.new_zeros(5), values, values.new_zeros(4)]))
+    ops.put(tensor[5:-4], handle, 0, 8)  # Onto itself.
+    ops.get(copy := torch.empty_like(values), handle, 0, 8)
+    assert torch.equal(copy, values)
+
+
 def test_all_to_all_v_gives_what_gloo_does():
     def body(rank):
         splits = torch.tensor([(3 * rank + peer) % 4 for peer in range(4)])

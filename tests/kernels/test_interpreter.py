@@ -1,6 +1,7 @@
 import contextlib
 import functools
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -43,6 +44,21 @@ def test_under_strict_rules():
 def test_the_examples_run_as_they_say(example):
     output = torchrun(2, ROOT / "examples" / f"{example}.py", env={"TRITON_INTERPRET": "1"})
     assert sorted(output.splitlines()) == [f"rank {rank} matches torch" for rank in range(2)]
+
+
+@pytest.mark.slow
+def test_the_manuals_kernel_and_its_mistake(tmp_path):
+    blocks = re.findall(r"(?s)```(\w+)\n(.*?)```", (ROOT / "docs/kernels.md").read_text())
+    program, message = (
+        next(text for kind, text in blocks if kind == k) for k in ("python", "text")
+    )
+    options = {"cwd": tmp_path, "env": {"TRITON_INTERPRET": "1"}}
+    (tmp_path / "pass_on.py").write_text(program)
+    torchrun(2, "pass_on.py", **options)
+    (tmp_path / "pass_on.py").write_text(program.replace("data.nbytes", "data.nbytes + 4"))
+    with pytest.raises(AssertionError) as caught:
+        torchrun(1, "pass_on.py", **options)
+    assert " ".join(message.split()) in str(caught.value).replace(f"{tmp_path}/", "")
 
 
 def shared(count, dtype=torch.int64):

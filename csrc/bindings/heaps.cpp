@@ -28,6 +28,13 @@ Place DeviceHeap::find_place(const void* address, const Group* group) {
   return {};
 }
 
+bool DeviceHeap::any_inherited() noexcept {
+  for (const DeviceHeap* heap = newest.load(std::memory_order_acquire); heap; heap = heap->older_) {
+    if (heap->inherited()) return true;
+  }
+  return false;
+}
+
 std::shared_ptr<const Gpu> DeviceHeap::running_gpu() {
   for (const DeviceHeap* heap = newest.load(std::memory_order_acquire); heap; heap = heap->older_) {
     if (heap->gpu && !heap->inherited()) return heap->gpu;

@@ -33,6 +33,9 @@ class DeviceHeap final : public Heap {
     return lease && !of(lease).on_gpu ? std::move(lease) : Lease();
   }
 
+  /// Whether this process is a forked child of one that had a heap.
+  static bool any_inherited() noexcept;
+
   /// Null unless a CUDA heap is open. Needs the GIL.
   static std::shared_ptr<const Gpu> running_gpu();
 

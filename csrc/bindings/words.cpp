@@ -36,7 +36,8 @@ Word::Word(py::handle tensor, Role role, const Group* group, bool any_group) {
   if (!place.lease) {
     throw invalid(
         " is not in this rank's symmetric memory; allocate it with symmem.empty(), and "
-        "pass this rank's own tensor rather than a view of a peer's");
+        "pass this rank's own tensor rather than a view of a peer's",
+        DeviceHeap::any_inherited() ? ". A forked process cannot use its parent's tensors" : "");
   }
   const char* site = place.lease->origin.site;
   if (place.offset % dtype->itemsize != 0) {
@@ -45,8 +46,11 @@ Word::Word(py::handle tensor, Role role, const Group* group, bool any_group) {
                   dtype->itemsize);
   }
   if (!place.rendezvous || (!group && !any_group)) {
-    throw invalid(" has had no rendezvous", any_group ? "" : " in this group",
-                  "; call symmem.rendezvous on the tensor allocated at ", site);
+    const bool elsewhere = !place.lease.heap().all_rendezvous(place.lease).empty();
+    throw invalid(
+        " has had no rendezvous",
+        elsewhere ? " in this group, only in another or in one that has been destroyed" : "",
+        "; call symmem.rendezvous on the tensor allocated at ", site);
   }
 }
 

@@ -35,9 +35,10 @@ std::string Signature::text() const {
   const auto add = [&](std::string_view term) {
     if (!term.empty()) terms += cat(terms.empty() ? "" : ", ", term);
   };
-  if (nbytes) add(cat(*nbytes, " bytes"));
+  const bool of_rows = mode.starts_with(kRows);
+  if (nbytes) add(cat(of_rows ? "rows of " : "", *nbytes, " bytes"));
   add(dtype);
-  add(mode);
+  add(of_rows ? mode.substr(std::min(mode.size(), kRows.size() + 1)) : mode);
   if (root) add(cat("root ", *root));
   // Python passes some names with their arguments already spelt out.
   if (terms.empty() && name.ends_with(')')) return std::string(name);

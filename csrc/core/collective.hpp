@@ -12,6 +12,9 @@ namespace symmem {
 
 /// What a rank asks for. Every field must be equal on all ranks.
 struct Signature {
+  /// A mode that begins with this word says that `nbytes` is the size of a row.
+  static constexpr std::string_view kRows = "rows";
+
   std::string_view name;
   std::optional<std::uint64_t> nbytes{};
   std::string_view dtype{};

@@ -98,7 +98,7 @@ void CheckedArguments::describe() {
     describe_list(by_output ? operation_.inputs : operation_.outputs);
   } else if (kind == all_to_all_v) {
     signature_.nbytes = own.front().row_bytes();
-    signature_.mode = "rows";
+    signature_.mode = Signature::kRows;
   } else if (kind != all_to_all_rows && kind != all_to_all_list) {
     signature_.nbytes = own.front().nbytes();
   }

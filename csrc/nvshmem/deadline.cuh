@@ -41,10 +41,11 @@ class Deadline {
 inline bool report_wait(nvshmem::StatusPage& status_page, const nvshmem::WaitInfo& wait,
                         std::uint32_t late_rank) {
   using nvshmem::StatusPage;
-  if (!compare_and_swap(&status_page.state, StatusPage::kEmpty, StatusPage::kClaimed)) return false;
-  status_page.late_rank = late_rank;
-  status_page.wait = wait;
-  store<Order::release>(&status_page.state, StatusPage::kFull);
+  nvshmem::WaitReport& to = wait.group_to_poison != 0 ? status_page.barrier : status_page.signal;
+  if (!compare_and_swap(&to.state, StatusPage::kEmpty, StatusPage::kClaimed)) return false;
+  to.late_rank = late_rank;
+  to.wait = wait;
+  store<Order::release>(&to.state, StatusPage::kFull);
   return true;
 }
 

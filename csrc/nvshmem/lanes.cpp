@@ -29,6 +29,11 @@ Error calls_differ(const LaneReport& report) {
                  " wrote nothing: since their calls on CUDA differed, the ranks have made "
                  "different numbers of them");
   }
+  if (report.account_count == 0) {
+    return Error(ErrorKind::asymmetry, "ranks made different calls on CUDA before rank ",
+                 report.rank, "'s at ", report.site,
+                 ", and none since has written anything; restart the job");
+  }
   std::map<std::string, std::vector<int>> ranks_by_call;
   for (const LaneReport::Account& account :
        std::span(std::data(report.accounts), report.account_count))

@@ -184,18 +184,18 @@ Error Session::late(const std::string& what) const {
 
 void Session::check_faults(const Route* only) {
   lanes_.check_faults([this](const std::string& what) { return late(what); }, only);
-  check_signal_faults();
+  check_wait(device_->status_page().barrier);
+  check_wait(device_->status_page().signal);
 }
 
-void Session::check_signal_faults() {
-  StatusPage& status_page = device_->status_page();
+void Session::check_wait(WaitReport& report) {
   // Acquire pairs with the kernel's release of the report; the release below hands the space back.
-  const std::atomic_ref state(status_page.state);
+  const std::atomic_ref state(report.state);
   if (state.load(std::memory_order_acquire) != StatusPage::kFull) return;
   std::unique_lock lock(mutex_);
   if (state.load(std::memory_order_acquire) != StatusPage::kFull) return;
-  const WaitInfo wait = status_page.wait;
-  const std::uint32_t late_rank = status_page.late_rank;
+  const WaitInfo wait = report.wait;
+  const std::uint32_t late_rank = report.late_rank;
   state.store(StatusPage::kEmpty, std::memory_order_release);
   const auto named = named_groups_.find(wait.group_to_poison);
   const std::shared_ptr<Group> group =

@@ -133,7 +133,7 @@ class Session {
   }
 
  private:
-  void check_signal_faults();
+  void check_wait(WaitReport& report);
   [[nodiscard]] Error late(const std::string& what) const;
   void cancel_waits() const noexcept;
   /// If a rank on this host has died, ends the kernels' waits and throws.

@@ -25,6 +25,14 @@ struct WaitInfo {
   bool is_signed;
 };
 
+struct WaitReport {
+  /// A kernel that times out swaps kEmpty for kClaimed, fills in the other fields, and then stores
+  /// kFull with release order.
+  std::uint32_t state;
+  std::uint32_t late_rank;
+  WaitInfo wait;
+};
+
 /// Why a collective on one lane wrote nothing, or gave up.
 struct LaneReport {
   enum class Fault : std::uint32_t {  // NOLINT(performance-enum-size)
@@ -40,7 +48,7 @@ struct LaneReport {
     CallInfo call;
   };
 
-  std::uint32_t state;  ///< As StatusPage::state.
+  std::uint32_t state;  ///< As WaitReport::state.
   Fault fault;
   std::uint32_t rank;
   std::uint32_t late_rank;
@@ -60,11 +68,9 @@ struct StatusPage {
   static constexpr std::uint32_t kFull = 2;
 
   std::uint32_t cancelled;  ///< Set by the host: every wait gives up.
-  /// A kernel that times out swaps kEmpty for kClaimed, fills in the fields below, and then stores
-  /// kFull with release order.
-  std::uint32_t state;
-  std::uint32_t late_rank;
-  WaitInfo wait;
+  /// Apart, so that a timeout which poisons no group cannot hide one that does.
+  WaitReport barrier;
+  WaitReport signal;
 
   LaneReport lanes[kLanes];  // NOLINT(*-avoid-c-arrays)
 };

@@ -36,9 +36,9 @@ struct DeviceJob {
 };
 
 struct UpdateJob {
-  std::byte* word;  ///< On a mapped peer.
-  std::byte* old;   ///< Where the old value goes, unless it is a signal.
-  std::uint32_t size;
+  std::byte* word = nullptr;  ///< On a mapped peer.
+  std::byte* old = nullptr;   ///< Where the old value goes, unless it is a signal.
+  std::uint32_t size = 0;
   Update update;
 };
 

@@ -45,11 +45,12 @@ void DeviceWord::update_through_nvshmem(std::size_t size, int pe, const Update& 
   std::byte* const word = place_.lease.data() + place_.offset;
   if (old) {
     // NVSHMEM's host library declares atomics, but only its device library has them.
-    return session_.modules().launch(nvshmem::LinkedKernel::atomic, 1,
-                                     {nvshmem::address_of(word), nvshmem::address_of(old), size,
-                                      static_cast<std::uint64_t>(update.kind), update.value,
-                                      update.expected, static_cast<std::uint64_t>(pe)},
-                                     stream_, caller_);
+    session_.modules().launch(nvshmem::LinkedKernel::atomic, 1,
+                              {nvshmem::address_of(word), nvshmem::address_of(old), size,
+                               static_cast<std::uint64_t>(update.kind), update.value,
+                               update.expected, static_cast<std::uint64_t>(pe)},
+                              stream_, caller_);
+    return session_.see_network_writes(word, stream_);
   }
   const nvshmem::Session::LockedApi nvshmem(session_);
   nvshmem->signal(reinterpret_cast<std::uint64_t*>(word), update.value,

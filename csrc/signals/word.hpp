@@ -20,9 +20,9 @@ struct Condition {
   /// With NVSHMEM's numbers.
   enum class Comparison : std::uint8_t { equal, unequal, greater, at_most, less, at_least };
 
-  Comparison comparison = Comparison::equal;
-  bool is_signed = true;
-  std::uint64_t value = 0;
+  Comparison comparison;
+  bool is_signed;
+  std::uint64_t value;
 
   [[nodiscard]] bool holds(std::uint64_t flag) const {
     const bool less = is_signed ? static_cast<std::int64_t>(flag) < static_cast<std::int64_t>(value)

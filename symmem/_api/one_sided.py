@@ -29,14 +29,15 @@ def atomic(call: str, *arguments: Any) -> Tensor:
 
 def put(call: str, src: Tensor, hdl: Handle, *arguments: Any) -> None:
     """For ``put`` and ``put_with_signal``."""
-    run(call, src.cpu() if _must_stage(src, hdl) else src, hdl, *arguments)
+    sent = _staging_for(src).copy_(src.detach()) if _must_stage(src, hdl) else src
+    run(call, sent, hdl, *arguments)
     if torch.is_grad_enabled() and src.requires_grad:
         gradients.warn_of_constant(call, _C.find_site() or "")
 
 
 def get(dst: Tensor, hdl: Handle, *arguments: Any) -> None:
     if _must_stage(dst, hdl):
-        run("get", staged := torch.empty_like(dst, device="cpu"), hdl, *arguments)
+        run("get", staged := _staging_for(dst), hdl, *arguments)
         dst.data.copy_(staged)
         _C.bump_version(dst)
     else:
@@ -51,13 +52,15 @@ def note_got(dst: Tensor) -> None:
 
 
 def _must_stage(tensor: object, hdl: object) -> bool:
-    """Only torch can copy between an accelerator and the CPU's symmetric memory."""
-    return (
-        isinstance(tensor, Tensor)
-        and not (tensor.is_cpu or tensor.is_meta)
-        and isinstance(hdl, Handle)
-        and hdl.device.type == "cpu"
-    )
+    """Only torch can copy between the CPU's symmetric memory and an accelerator, or a wrapper."""
+    if not (isinstance(tensor, Tensor) and isinstance(hdl, Handle)) or hdl.device.type != "cpu":
+        return False
+    wraps = type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
+    return wraps or not (tensor.is_cpu or tensor.is_meta)
+
+
+def _staging_for(tensor: Tensor) -> Tensor:
+    return torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
 
 
 def seconds(timeout: object) -> float:

@@ -1,11 +1,12 @@
 """Who is where: what a group's bootstrap found out, and this process among its neighbours."""
 
+import multiprocessing
 import sys
 import threading
 import weakref
 from dataclasses import dataclass, field
 
-from .._base import _C
+from .._base import _C, compat
 
 
 @dataclass(eq=False)
@@ -46,6 +47,7 @@ class Neighbourhood:
     def __init__(self) -> None:
         self._lock = threading.RLock()
         self._endpoint: _C.Endpoint | None = None
+        self._watching_worker = self._failed = False
         self._topologies: weakref.WeakValueDictionary[int, Topology] = weakref.WeakValueDictionary()
 
     def endpoint(self) -> _C.Endpoint:
@@ -53,12 +55,20 @@ class Neighbourhood:
         with self._lock:
             if self._endpoint is None:
                 self._endpoint = _C.Endpoint()
+                # A worker that was forked ends without running Python's exit handlers.
+                if multiprocessing.parent_process() and not self._watching_worker:
+                    self._watching_worker = True
+                    compat.WorkerFinalizer(None, self.note_exit, exitpriority=0)
             return self._endpoint
 
     def note_exit(self) -> None:
         """Tells peers whether the program ran to its end, or an exception ended it."""
+        # Python sets last_value for an uncaught exception. multiprocessing catches its workers'.
+        raised = sys.exc_info()[1]
+        clean = raised is None or (isinstance(raised, SystemExit) and not raised.code)
+        self._failed = self._failed or not clean or hasattr(sys, "last_value")
         if self._endpoint:
-            self._endpoint.note_exit(hasattr(sys, "last_value"))
+            self._endpoint.note_exit(self._failed)
 
     def drop_endpoint(self) -> None:
         """Peers see this process as gone once the heap and the groups have let go of it too."""

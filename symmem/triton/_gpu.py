@@ -19,6 +19,12 @@ def _nbytes(dest: tl.tensor, source: tl.tensor, nelems: Any, _semantic: Any = No
 
 
 @tl.core.extern
+def _checked_pointer(pointer: tl.tensor, _semantic: Any = None) -> tl.tensor:
+    _rules.element_of(_semantic.to_tensor(pointer).dtype, "pointer")
+    return pointer
+
+
+@tl.core.extern
 def _wait_for(ivar: tl.tensor, _semantic: Any = None) -> tl.constexpr:
     return tl.constexpr(f"nvshmem_{_rules.word_type(ivar.dtype)}_wait_until")
 
@@ -43,7 +49,7 @@ def n_pes() -> tl.tensor:
 
 @triton.jit
 def ptr(pointer: tl.tensor, pe: tl.tensor) -> tl.tensor:
-    pointers, pes = tl.broadcast(pointer, pe)
+    pointers, pes = tl.broadcast(_checked_pointer(pointer), tl.cast(pe, tl.int32))
     # Adding a distance keeps what Triton knows of the pointer's alignment, so loads stay wide.
     distance = call("nvshmem_ptr", pointers, pes) - pointers.to(tl.int64)
     if len(distance.shape) == 0:
@@ -52,18 +58,18 @@ def ptr(pointer: tl.tensor, pe: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def put(dest: tl.tensor, source: tl.tensor, nelems: tl.tensor, pe: tl.tensor) -> None:
-    call("nvshmemx_putmem_block", dest, source, _nbytes(dest, source, nelems), pe)
+def put(dest: tl.tensor, source: tl.tensor, nelems: tl.tensor, pe: tl.tensor) -> tl.tensor:
+    return call("nvshmemx_putmem_block", dest, source, _nbytes(dest, source, nelems), pe)
 
 
 @triton.jit
-def get(dest: tl.tensor, source: tl.tensor, nelems: tl.tensor, pe: tl.tensor) -> None:
-    call("nvshmemx_getmem_block", dest, source, _nbytes(dest, source, nelems), pe)
+def get(dest: tl.tensor, source: tl.tensor, nelems: tl.tensor, pe: tl.tensor) -> tl.tensor:
+    return call("nvshmemx_getmem_block", dest, source, _nbytes(dest, source, nelems), pe)
 
 
 @triton.jit
-def get_nbi(dest: tl.tensor, source: tl.tensor, nelems: tl.tensor, pe: tl.tensor) -> None:
-    call("nvshmemx_getmem_nbi_block", dest, source, _nbytes(dest, source, nelems), pe)
+def get_nbi(dest: tl.tensor, source: tl.tensor, nelems: tl.tensor, pe: tl.tensor) -> tl.tensor:
+    return call("nvshmemx_getmem_nbi_block", dest, source, _nbytes(dest, source, nelems), pe)
 
 
 @triton.jit
@@ -75,43 +81,45 @@ def putmem_signal_block(
     sig_val: tl.tensor,
     sig_op: tl.tensor,
     pe: tl.tensor,
-) -> None:
-    call("nvshmemx_putmem_signal_block", dst, src, size_bytes, signal, sig_val, sig_op, pe)
+) -> tl.tensor:
+    return call("nvshmemx_putmem_signal_block", dst, src, size_bytes, signal, sig_val, sig_op, pe)
 
 
 @triton.jit
-def signal_op(sig_addr: tl.tensor, signal: tl.tensor, sig_op: tl.tensor, pe: tl.tensor) -> None:
-    call_once("nvshmemx_signal_op", (sig_addr, signal, sig_op, pe))
+def signal_op(
+    sig_addr: tl.tensor, signal: tl.tensor, sig_op: tl.tensor, pe: tl.tensor
+) -> tl.tensor:
+    return call_once("nvshmemx_signal_op", (sig_addr, signal, sig_op, pe), False)
 
 
 @triton.jit
-def wait_until(ivar: tl.tensor, cmp_op: tl.tensor, cmp_val: tl.tensor) -> None:
-    call_once(_wait_for(ivar), (ivar, cmp_op, cmp_val))
+def wait_until(ivar: tl.tensor, cmp_op: tl.tensor, cmp_val: tl.tensor) -> tl.tensor:
+    return call_once(_wait_for(ivar), (ivar, cmp_op, cmp_val), True)
 
 
 @triton.jit
-def signal_wait_until(signal: tl.tensor, cmp: tl.tensor, cmp_val: tl.tensor) -> None:
-    call_once("nvshmem_signal_wait_until", (signal, cmp, cmp_val))
+def signal_wait_until(signal: tl.tensor, cmp: tl.tensor, cmp_val: tl.tensor) -> tl.tensor:
+    return call_once("nvshmem_signal_wait_until", (signal, cmp, cmp_val), True)
 
 
 @triton.jit
-def fence() -> None:
-    call_once("nvshmem_fence", ())
+def fence() -> tl.tensor:
+    return call_once("nvshmem_fence", (), False)
 
 
 @triton.jit
-def quiet() -> None:
-    call_once("nvshmem_quiet", ())
+def quiet() -> tl.tensor:
+    return call_once("nvshmem_quiet", (), False)
 
 
 @triton.jit
-def barrier_all() -> None:
-    call("nvshmemx_barrier_all_block")
+def barrier_all() -> tl.tensor:
+    return call("nvshmemx_barrier_all_block")
 
 
 @triton.jit
-def sync_all() -> None:
-    call("nvshmemx_sync_all_block")
+def sync_all() -> tl.tensor:
+    return call("nvshmemx_sync_all_block")
 
 
 @triton.jit

@@ -10,7 +10,7 @@ import triton
 from .._api import tracing
 from .._backends.nvshmem import device_library
 from .._base import _C, compat
-from .._base.errors import SymmemError
+from .._base.errors import InvalidArgumentError, SymmemError
 from .._runtime.context import context
 from . import _rules
 
@@ -49,6 +49,10 @@ class Kernel(triton.KernelInterface):
         tensors = list(_tensors_in([*args, *kwargs.values()]))
         if not _C.is_plain():
             tracing.refuse_tracing("a kernel that calls NVSHMEM")
+        if kwargs.get("num_ctas", 1) != 1:
+            raise InvalidArgumentError(
+                "num_ctas must be 1, or each of a program's blocks would make its calls to NVSHMEM"
+            )
         compiled = None
         if not _rules.INTERPRETED:
             compiled = _launch(self.fn, args, kwargs, grid, tensors, warmup=warmup)

@@ -11,12 +11,15 @@ from . import portable
 
 pass_on, fetch, hand_over = portable.pass_on.fn, portable.fetch.fn, portable.hand_over.fn
 gather_firsts, collectives = portable.gather_firsts.fn, portable.collectives.fn
+add_up = portable.add_up.fn
 all_reduce = one_shot_all_reduce.all_reduce.fn
 dispatch, combine = moe_kernels.dispatch.fn, moe_kernels.combine.fn
 
 
 @triton.jit
 def everything(floats, longs, ints, n):
+    add_up(floats, floats, floats.to(tl.pointer_type(tl.float16)), 2)
+    pass_on(floats, floats, 1)  # Triton makes a constant of an argument that is 1.
     pass_on(floats, floats, n)
     fetch(longs, longs, n)
     hand_over(floats, floats, floats, longs, ints, 8)
@@ -38,6 +41,7 @@ def by_type(pointer, address, operation: tl.constexpr):
 @triton.jit
 def wide_load(out, tensor, pe):
     at = tl.arange(0, 1024)
+    nvshmem.signal_wait_until(out, nvshmem.CMP_GE, 1)
     tl.store(out + at, tl.load(nvshmem.ptr(tensor, pe) + at))
 
 

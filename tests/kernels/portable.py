@@ -57,6 +57,18 @@ def gather_firsts(out, addresses, tensor, most: tl.constexpr):
 
 @nvshmem.requires_nvshmem
 @triton.jit
+def add_up(out, tensor, halves, ranks: tl.constexpr):
+    """``ptr`` of a block, with a constant rank; and atomics on 16 bits."""
+    at, total = tl.arange(0, 4), tl.zeros([4], tl.float32)
+    for peer in tl.static_range(ranks):
+        total += tl.load(nvshmem.ptr(tensor + at, peer))
+    for _ in range(300):
+        tl.atomic_add(nvshmem.ptr(halves, 0) + at // 2, 1.0, mask=at < 3, scope="sys")
+    tl.store(out + at, total + nvshmem.quiet() + nvshmem.barrier_all())
+
+
+@nvshmem.requires_nvshmem
+@triton.jit
 def collectives(swapped, copied, reduced, source, n, operation: tl.constexpr):
     nvshmem.barrier_all()
     nvshmem.alltoall(0, swapped, source, n)

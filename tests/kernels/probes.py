@@ -1,5 +1,7 @@
 """Kernels that make mistakes, or look closely, under the interpreter."""
 
+import time
+
 import triton
 import triton.language as tl
 
@@ -57,7 +59,7 @@ def look_around(seen, dst, src, then: tl.constexpr):
 
 
 @kernel
-def relay(flags, how: tl.constexpr):
+def relay(flags, how: tl.constexpr, spins=None):
     """Each program waits for the next, so they can finish only in reverse."""
     own = flags + tl.program_id(0)
     if how == "wait":
@@ -65,18 +67,47 @@ def relay(flags, how: tl.constexpr):
     elif how == "load":
         while tl.load(own + 1, volatile=True) == 0:  # line: spin
             pass
-    else:
+    elif how == "atomic":
         while tl.atomic_add(own + 1, 0) == 0:  # line: spin_atomic
             pass
+    else:
+        while tl.load(own + 1, volatile=True) == 0:  # line: spin_busily
+            tl.atomic_add(spins, 1)
     tl.store(flags + tl.program_id(0), tl.load(own + 1) + 1)
 
 
 @kernel
 def reread(out, scalar, times):
-    total = 0
-    for _ in range(times):
+    total, turn = 0, 0
+    while turn < times:
         total += tl.load(scalar)
+        turn += 1
     tl.store(out + tl.program_id(0) * tl.num_programs(1) + tl.program_id(1), total)
+
+
+@kernel
+def long_loops(word, seconds: tl.constexpr):
+    """Both end, though they keep reading the same value."""
+    for _ in range(40):
+        tl.atomic_max(word, 0)
+        time.sleep(seconds / 40)
+    at = 0
+    while at < 40:
+        nvshmem.put(word + at, word, 1, tl.load(word))
+        time.sleep(seconds / 40)
+        at += 1
+
+
+@kernel
+def spin_past_a_wait(flags):
+    while nvshmem.signal_wait_until(flags, nvshmem.CMP_EQ, 0) == 0:
+        pass
+
+
+@kernel
+def through_descriptors(out, given, tensor, rows):
+    made = tl.make_tensor_descriptor(nvshmem.ptr(tensor, 0), [rows, 4], [4, 1], [4, 4])
+    out.store([0, 0], given.load([0, 0]) + made.load([0, 0]))
 
 
 @kernel

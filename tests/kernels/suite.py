@@ -79,6 +79,22 @@ class TritonContract:
         run(backend, body, world)
 
     @pytest.mark.parametrize("world", [1, 2, 3])
+    def test_ptr_of_a_block_and_contended_halves(self, backend, world):
+        def body(rank):
+            from . import portable
+
+            tensor, halves = (
+                shared(backend, values_of(rank, 4)),
+                shared(backend, torch.zeros(3).half()),
+            )
+            out = torch.zeros(4, device=backend.device)
+            portable.add_up[(1,)](out, tensor, halves, world)
+            assert torch.equal(out.cpu(), sum(values_of(peer, 4) for peer in range(world)))
+            assert rank or halves.tolist() == [600 * world, 300 * world, 0]
+
+        run(backend, body, world)
+
+    @pytest.mark.parametrize("world", [1, 2, 3])
     def test_collectives_match_torch(self, backend, world):
         def body(rank):
             from . import portable

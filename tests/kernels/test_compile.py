@@ -149,7 +149,7 @@ def test_every_function_compiles_and_links(device_library, capability):
 
 
 @pytest.mark.slow
-def test_loads_through_ptr_stay_wide(device_library):
+def test_a_wait_acquires_and_loads_through_ptr_stay_wide(device_library):
     def body():
         import triton
         from triton.backends.compiler import GPUTarget
@@ -164,7 +164,8 @@ def test_loads_through_ptr_stay_wide(device_library):
             options={"extern_libs": device_library.extern_libs()},
         ).asm["ptx"]
 
-    assert "ld.global.v4" in in_a_rank(body, device_library)
+    in_order = r"(?s)ld\.volatile.*fence\.acq_rel\.sys.*bar\.sync.*ld\.global\.v4"
+    assert re.search(in_order, in_a_rank(body, device_library))
 
 
 def test_a_mismatch_of_types_does_not_compile():

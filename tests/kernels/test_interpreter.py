@@ -200,6 +200,10 @@ def test_other_bad_arguments():
             probes.tuned[(1,)](torch.empty(4, device="meta"))
         with raises(InvalidArgumentError, "grid is 1"):
             probes.tuned[1](plain)
+        with raises(InvalidArgumentError, "num_ctas must be 1"):
+            probes.call[(1,)](nvshmem.quiet, (), num_ctas=2)
+        with raises(TypeError, "num_wraps"):
+            probes.call[(1,)](nvshmem.quiet, (), num_wraps=2)
         with raises(Exception, "@requires_nvshmem"):
             probes.undecorated[(1,)](plain)
         with raises(TypeError, "directly above @triton.jit"):
@@ -258,7 +262,8 @@ def test_get_nbi_delivers_only_at_quiet_or_a_barrier():
 
 
 @pytest.mark.parametrize(
-    ("how", "mark"), [("wait", "wait"), ("load", "spin"), ("atomic", "spin_atomic")]
+    ("how", "mark"),
+    [("wait", "wait"), ("load", "spin"), ("atomic", "spin_atomic"), ("count", "spin_busily")],
 )
 def test_programs_wait_for_later_ones_and_every_wait_has_a_deadline(how, mark):
     def body(rank):
@@ -270,13 +275,50 @@ def test_programs_wait_for_later_ones_and_every_wait_has_a_deadline(how, mark):
             with raises(
                 symmem.PeerTimeoutError, "program (0, 0, 0)", line(mark), site, "after 0.5 s"
             ):
-                probes.relay[(6,)](flags, how)
+                probes.relay[(6,)](flags, how, torch.zeros(1, dtype=torch.int64))
             flags[-1] = 1
-            probes.relay[(6,)](flags, how)
+            probes.relay[(6,)](flags, how, torch.zeros(1, dtype=torch.int64))
             assert flags.tolist() == [7, 6, 5, 4, 3, 2, 1]
             del flags
             assert_all_freed()
         assert threading.active_count() == 1
+
+    interpret(body, 1)
+
+
+def test_only_loops_that_spin_have_a_deadline():
+    def body(rank):
+        from . import probes
+
+        symmem.init(timeout=0.1)
+        words, _ = shared(40)
+        probes.long_loops[(1,)](words, 0.5)
+        with raises(symmem.PeerTimeoutError, "signal_wait_until at", "same value"):
+            probes.spin_past_a_wait[(1,)](words)
+
+    interpret(body, 1)
+
+
+def test_descriptors_are_checked_too():
+    def body(rank):
+        from triton.tools.tensor_descriptor import TensorDescriptor
+
+        from . import probes
+
+        (short, site), (whole, _), out = (
+            shared(8, torch.int32),
+            shared(16, torch.int32),
+            torch.zeros(16).int(),
+        )
+        whole.copy_(torch.arange(16))
+        to, fits, overruns = (
+            TensorDescriptor(each, [4, 4], [4, 1], [4, 4]) for each in (out, whole, short)
+        )
+        probes.through_descriptors[(1,)](to, fits, whole, 4)
+        assert torch.equal(out, 2 * whole)
+        for given, tensor in [(overruns, whole), (fits, short)]:
+            with raises(InvalidArgumentError, "bytes 0 to 64", site):
+                probes.through_descriptors[(1,)](to, given, tensor, 4)
 
     interpret(body, 1)
 

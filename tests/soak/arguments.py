@@ -73,6 +73,7 @@ def values(kept):
             np.ones(2),
         ),
         *(tensor, tensor, tensor[1:33], tensor[::2], tensor[:0], kept[0], kept[0].t(), [tensor]),
+        *(kept[0][0, 1], kept[0][1, 0].view(torch.uint64), torch.tensor([1, 2]), "add"),
         *(torch.ones(32), torch.ones(128), torch.ones(2, device="meta"), torch.ones(2).to_sparse()),
         *(torch.tensor(1), torch.ones(32, requires_grad=True), torch.ones(1).expand(64)),
         *(

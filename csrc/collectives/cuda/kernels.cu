@@ -144,6 +144,11 @@ class Collective {
 /// For one thread.
 inline void compare_calls(const LocalJob& job) {
   const Origin& origin = job.origin;
+  // The first report is lost if the host had yet to read an earlier one.
+  if (job.lane->spoiled != 0) {
+    return report(origin, job.lane_number, LaneReport::Fault::calls_differ_too_late,
+                  [](LaneReport& to) { to.account_count = 0; });
+  }
 #pragma unroll 1
   for (std::uint32_t rank = 0; rank < origin.ranks; ++rank) {
     const CallInfo& theirs =

@@ -66,16 +66,16 @@ static_assert(Tables::bytes_for(nvshmem::kMostMappedRanks) <= nvshmem::Lane::kOu
 /// One rank's operands.
 struct RowOperands {
   struct Side {
-    std::byte* data = nullptr;
-    std::int64_t rows = 0;
-    bool symmetric = false;
+    std::byte* data;
+    std::int64_t rows;
+    bool symmetric;
   };
 
   Side input;
   Side output;
-  std::size_t row_bytes = 0;
-  const std::int64_t* splits = nullptr;
-  std::int64_t* received = nullptr;
+  std::size_t row_bytes;
+  const std::int64_t* splits;
+  std::int64_t* received;
 };
 
 /// The whole call, among mapped peers.

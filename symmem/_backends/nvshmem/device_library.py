@@ -75,7 +75,10 @@ def _as_parameter(argument: Any, kind: str, semantic: Any) -> tl.tensor:
 
 @tl.core.extern
 def call(name: tl.constexpr, *arguments: Any, _semantic: Any = None) -> tl.tensor:
-    """Converts each argument to its parameter's type. A pointer may be an address, either way."""
+    """Converts each argument to its parameter's type. A pointer may be an address, either way.
+
+    A void function gives 0.
+    """
     result, *parameters = SIGNATURES[name.value].split()
     given = [_semantic.to_tensor(each) for each in arguments]
     pure = name.value in ("nvshmem_my_pe", "nvshmem_n_pes", "nvshmem_ptr")
@@ -96,6 +99,8 @@ def call(name: tl.constexpr, *arguments: Any, _semantic: Any = None) -> tl.tenso
         ),
         returned,
     )
+    if result == "void":
+        return _semantic.to_tensor(0)
     return _semantic.cast(value, tl.int64) if result == "ptr" else value
 
 
@@ -106,9 +111,14 @@ def is_first_thread() -> tl.tensor:
 
 
 @triton.JITFunction
-def call_once(name: tl.constexpr, arguments: tl.tuple) -> None:
+def call_once(name: tl.constexpr, arguments: tl.tuple, acquires: tl.constexpr) -> tl.tensor:
     """One thread calls, after all threads' earlier accesses and before their later ones."""
     tl.debug_barrier()
     if is_first_thread():
         call(name, *arguments)
+        if acquires:  # NVSHMEM's waits only poll, so later loads could be served from the cache.
+            tl.inline_asm_elementwise(
+                "fence.acq_rel.sys; mov.u32 $0, 0;", "=r", [], tl.int32, False, 1
+            )
     tl.debug_barrier()
+    return tl.cast(0, tl.int32)

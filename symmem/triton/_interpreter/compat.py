@@ -1,6 +1,7 @@
 """Every part of Triton's interpreter that symmem relies on. No other module uses one."""
 
 import contextlib
+import dataclasses
 import inspect
 import types
 from collections.abc import Callable, Iterator
@@ -10,6 +11,7 @@ import numpy as np
 import triton
 import triton.language as tl
 from numpy.typing import NDArray
+from triton.backends.nvidia.compiler import CUDAOptions
 from triton.runtime import interpreter
 
 from ..._base.errors import BackendUnavailableError
@@ -46,6 +48,11 @@ def function_of(kernel: Any) -> tuple[Callable[..., object], list[str]]:
     return function, interpreter.GridExecutor(function, kernel.arg_names, None).constexprs
 
 
+def is_launch_option(name: str) -> bool:
+    """Such as ``num_warps``, which only a GPU needs."""
+    return name in {each.name for each in dataclasses.fields(CUDAOptions)}
+
+
 def set_program(index: tuple[int, ...]) -> None:
     _builder.set_grid_idx(*index)
 
@@ -72,19 +79,43 @@ _VERBS = {
 }
 
 
+def _add_halves(ptr: Any, val: Any, mask: Any, sem: Any, scope: Any, **_: Any) -> Any:
+    """Triton adds float16 under a lock, which other processes do not take."""
+    compare_and_swap = type(_builder).create_atomic_cas
+    olds = np.zeros(ptr.data.shape, np.float16)
+    for at in np.flatnonzero(mask.data):
+        word, found, expected = (
+            _Handle(ptr.data.flat[at : at + 1], ptr.dtype),
+            np.zeros(1, np.uint16),
+            None,
+        )
+        while expected is None or found[0] != expected[0]:
+            expected = found
+            total = (expected.view(np.float16) + val.data.flat[at]).view(np.uint16)
+            operands = (_Handle(each, tl.uint16) for each in (expected, total))
+            found = compare_and_swap(_builder, word, *operands, sem, scope).data
+        olds.flat[at] = found.view(np.float16)[0]
+    return _Handle(olds, tl.float16)
+
+
 def _intercepted(name: str, accesses: Accesses) -> Callable[..., Any]:
     method = getattr(_builder, name)
     parameters = list(inspect.signature(method).parameters)
-    at = parameters.index("ptrs" if "ptrs" in parameters else "ptr")
+    target = "ptrs" if "ptrs" in parameters else "ptr"
 
-    def access(*given: Any) -> Any:
-        named = dict(zip(parameters, given, strict=False))
-        pointers, mask = given[at], named.get("mask")
-        itemsize = max(pointers.get_element_ty().primitive_bitwidth // 8, 1)
+    def access(*given: Any, **named: Any) -> Any:
+        named.update(zip(parameters, given, strict=False))
+        pointers, mask = named[target], named.get("mask")
+        element = pointers.get_element_ty()
         real = accesses.before(
-            _VERBS[name], pointers.data, None if mask is None else mask.data, itemsize
+            _VERBS[name],
+            pointers.data,
+            None if mask is None else mask.data,
+            max(element.primitive_bitwidth // 8, 1),
         )
-        result = method(*given[:at], _Handle(real, pointers.dtype), *given[at + 1 :])
+        named[target] = _Handle(real, pointers.dtype)
+        adds_halves = "rmwOp" in named and named["rmwOp"].name == "FADD" and element.is_fp16()
+        result = (_add_halves if adds_halves else method)(**named)
         accesses.after(
             pointers.data,
             None if result is None else result.data,

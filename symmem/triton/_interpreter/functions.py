@@ -134,7 +134,13 @@ class _Call:
             self.launch.programs.wait(
                 Wait(ready, lambda: f"{what}: {where} was still {seen}", handle)
             )
-        self.launch.programs.progress += 1
+            self.launch.programs.progress += 1
+        self.launch.note_call(self.name, word, seen)
+
+    def copy(self, dest: Range, source: Range) -> tl.tensor:
+        _copy(dest, source)
+        self.launch.note_call(self.name, dest)
+        return _int32(0)
 
     def check_team(self, team: Any) -> None:
         if (number := self.integer(team, "team")) not in _TEAMS:
@@ -193,24 +199,25 @@ def ptr(pointer: tl.tensor, pe: tl.tensor) -> tl.tensor:
     )
 
 
-def put(dest: tl.tensor, source: tl.tensor, nelems: tl.tensor, pe: tl.tensor) -> None:
+def put(dest: tl.tensor, source: tl.tensor, nelems: tl.tensor, pe: tl.tensor) -> tl.tensor:
     call = _Call("put")
     nbytes = call.nbytes(dest, source, nelems)
-    _copy(call.remote(dest, "dest", nbytes, pe), call.local(source, "source", nbytes))
+    return call.copy(call.remote(dest, "dest", nbytes, pe), call.local(source, "source", nbytes))
 
 
-def get(dest: tl.tensor, source: tl.tensor, nelems: tl.tensor, pe: tl.tensor) -> None:
+def get(dest: tl.tensor, source: tl.tensor, nelems: tl.tensor, pe: tl.tensor) -> tl.tensor:
     call = _Call("get")
     nbytes = call.nbytes(dest, source, nelems)
-    _copy(call.local(dest, "dest", nbytes), call.remote(source, "source", nbytes, pe))
+    return call.copy(call.local(dest, "dest", nbytes), call.remote(source, "source", nbytes, pe))
 
 
-def get_nbi(dest: tl.tensor, source: tl.tensor, nelems: tl.tensor, pe: tl.tensor) -> None:
+def get_nbi(dest: tl.tensor, source: tl.tensor, nelems: tl.tensor, pe: tl.tensor) -> tl.tensor:
     call = _Call("get_nbi")
     nbytes = call.nbytes(dest, source, nelems)
     to, there = call.local(dest, "dest", nbytes), call.remote(source, "source", nbytes, pe)
     if nbytes:
         call.launch.gets.append(Get(to, there, here()))
+    return _int32(0)
 
 
 def putmem_signal_block(
@@ -221,48 +228,58 @@ def putmem_signal_block(
     sig_val: tl.tensor,
     sig_op: tl.tensor,
     pe: tl.tensor,
-) -> None:
+) -> tl.tensor:
     call = _Call("putmem_signal_block")
     nbytes = call.count(size_bytes, "size_bytes")
     send_signal = call.signal(signal, sig_val, sig_op, pe)
-    _copy(call.remote(dst, "dst", nbytes, pe), call.local(src, "src", nbytes))
+    call.copy(call.remote(dst, "dst", nbytes, pe), call.local(src, "src", nbytes))
     send_signal()
+    return _int32(0)
 
 
-def signal_op(sig_addr: tl.tensor, signal: tl.tensor, sig_op: tl.tensor, pe: tl.tensor) -> None:
+def signal_op(
+    sig_addr: tl.tensor, signal: tl.tensor, sig_op: tl.tensor, pe: tl.tensor
+) -> tl.tensor:
     _Call("signal_op").signal(sig_addr, signal, sig_op, pe)()
+    return _int32(0)
 
 
-def wait_until(ivar: tl.tensor, cmp_op: tl.tensor, cmp_val: tl.tensor) -> None:
+def wait_until(ivar: tl.tensor, cmp_op: tl.tensor, cmp_val: tl.tensor) -> tl.tensor:
     call = _Call("wait_until")
     call.wait(ivar, call.by_rule(_rules.word_type, ivar), cmp_op, cmp_val)
+    return _int32(0)
 
 
-def signal_wait_until(signal: tl.tensor, cmp: tl.tensor, cmp_val: tl.tensor) -> None:
+def signal_wait_until(signal: tl.tensor, cmp: tl.tensor, cmp_val: tl.tensor) -> tl.tensor:
     _Call("signal_wait_until").wait(signal, "uint64", cmp, cmp_val)
+    return _int32(0)
 
 
-def fence() -> None:
+def fence() -> tl.tensor:
     """Puts are complete on return here, so they are in order already."""
     current("fence")
+    return _int32(0)
 
 
-def quiet() -> None:
+def quiet() -> tl.tensor:
     gets = current("quiet").gets
     for each in gets:
         each.deliver()
     gets.clear()
+    return _int32(0)
 
 
-def barrier_all() -> None:
+def barrier_all() -> tl.tensor:
     call = _Call("barrier_all")
     quiet()
     call.collective(lambda world, timeout: None)
+    return _int32(0)
 
 
-def sync_all() -> None:
+def sync_all() -> tl.tensor:
     """As ``barrier_all``, but it completes nothing."""
     _Call("sync_all").collective(lambda world, timeout: None)
+    return _int32(0)
 
 
 def alltoall(

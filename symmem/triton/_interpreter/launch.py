@@ -5,6 +5,7 @@ every argument onto itself, which could undo a peer's write. And it leaves the a
 reference cycle, which keeps them allocated.
 """
 
+import copy
 import ctypes
 import inspect
 import threading
@@ -17,6 +18,7 @@ import numpy as np
 import torch
 import triton
 from numpy.typing import NDArray
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 from ..._base import arguments
 from ..._base.errors import InvalidArgumentError, PeerTimeoutError, SymmemError
@@ -24,11 +26,8 @@ from ..._runtime.context import Service, context
 from . import compat
 from .compat import Addresses
 from .memory import Memory, Range, Region, here
-from .programs import Programs, Wait
-
-#: A program lets the others run each time that it has repeated this many accesses.
-_REPEATS_IN_A_TURN = 16
-_ACCESSES_REMEMBERED = 1024
+from .programs import Programs
+from .spinning import Access, History
 
 
 @dataclass(frozen=True)
@@ -65,14 +64,6 @@ def current(call: str) -> "Launch":
     )
 
 
-@dataclass
-class _History:
-    """What one program has accessed lately."""
-
-    seen: set[int] = field(default_factory=set)
-    repeats: int = 0
-
-
 class Launch:
     """It also sees every load, store and atomic: see ``compat.Accesses``."""
 
@@ -85,7 +76,7 @@ class Launch:
         self._last: tuple[str, Region | None] = ("", None)
 
     def run_program(self, function: Callable[..., object], values: dict[str, Any]) -> None:
-        self._history.own = _History()
+        self._history.own = History(Launch.run_program.__code__)
         function(**values)
 
     def to_real(self, pointers: Addresses) -> Addresses:
@@ -100,24 +91,25 @@ class Launch:
         return self.memory.to_real(pointers)
 
     def after(self, pointers: Addresses, read: NDArray[Any] | None, *, polls: bool) -> None:
-        """A program that keeps reading the same values from the same places may be spinning."""
-        history: _History = self._history.own
-        access = hash((pointers.tobytes(), None if read is None else read.tobytes()))
-        if access not in history.seen:
-            if len(history.seen) == _ACCESSES_REMEMBERED:
-                history.seen.clear()
-            history.seen.add(access)
+        values = None if read is None else read.tobytes()
+        self._note(*self._last, pointers.tobytes(), values, polls=polls)
+
+    def note_call(self, call: str, where: Range, read: int | None = None) -> None:
+        """For one of NVSHMEM's functions: a write, or a wait that has read this value."""
+        values = None if read is None else str(read).encode()
+        self._note(call, where.region, str(where.address).encode(), values, polls=True)
+
+    def _note(
+        self, verb: str, region: Region | None, addresses: bytes, read: bytes | None, *, polls: bool
+    ) -> None:
+        access = self._history.own.note(addresses, read, polls=polls)
+        if access is Access.NEW:
             self.programs.progress += 1
-            return
-        history.repeats += read is not None
-        if history.repeats < _REPEATS_IN_A_TURN:
-            return
-        history.repeats = 0
-        verb, region = self._last
-        what = f"{verb} at {here()} was still reading the same value"
-        what += f" from {region.name}" if region else ""
-        handle = region.handle if region and polls else None
-        self.programs.wait(Wait(lambda: True, lambda: what, handle))
+        elif access is not Access.REPEATED:
+            what = f"{verb} at {here()} was still reading the same value"
+            what += f" from {region.name}" if region else ""
+            handle = region.handle if region and polls else None
+            self.programs.give_way(lambda: what, handle, idle=access is Access.STILL_SPINS)
 
 
 def _with_tagged_pointers(memory: Memory, name: str, argument: Any) -> Any:
@@ -126,6 +118,9 @@ def _with_tagged_pointers(memory: Memory, name: str, argument: Any) -> Any:
         return compat.tuple_like(
             argument, [_with_tagged_pointers(memory, name, each) for each in argument]
         )
+    if isinstance(argument, TensorDescriptor):
+        argument = copy.copy(argument)
+        argument.base = _with_tagged_pointers(memory, name, argument.base)
     value = compat.to_kernel_value(argument)
     tensor = argument.base if isinstance(argument, triton.TensorWrapper) else argument
     if not isinstance(tensor, torch.Tensor):
@@ -157,8 +152,11 @@ def _unwrapped(error: Exception) -> BaseException:
 
 def launch(kernel: Any, args: tuple[Any, ...], kwargs: dict[str, Any], grid: Any) -> None:
     function, constexprs = compat.function_of(kernel)
-    # The other keywords, such as num_warps, are for a GPU.
-    kwargs = {name: value for name, value in kwargs.items() if name in kernel.arg_names}
+    kwargs = {
+        name: value
+        for name, value in kwargs.items()
+        if name in kernel.arg_names or not compat.is_launch_option(name)
+    }
     bound = inspect.signature(function).bind(*args, **kwargs)
     bound.apply_defaults()
     for hook in kernel.pre_run_hooks:

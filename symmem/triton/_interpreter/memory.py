@@ -208,6 +208,7 @@ class Memory:
 
     def on_ranks(self, pointers: Addresses, pes: NDArray[np.int64]) -> Addresses:
         """``ptr``. Elements of a block may be masked later, so only accesses check those."""
+        one_rank, pes = pes.size == 1, np.broadcast_to(pes, pointers.shape)
         result = np.empty(pointers.shape, np.uint64)
         tags = pointers >> np.uint64(_TAG_SHIFT)
         for tag, pe in set(zip(tags.flat, pes.flat, strict=True)):
@@ -215,7 +216,7 @@ class Memory:
             first = int(pointers[chosen].min())
             region, offset = self.locate("ptr", first)
             there = self._tagged(region.on_rank("ptr", int(pe))) + offset
-            if pes.size == 1:
+            if one_rank:
                 region.check_rank("ptr", int(pe))
             result[chosen] = pointers[chosen] - np.uint64(first) + np.uint64(there)
         return result

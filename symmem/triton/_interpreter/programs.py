@@ -22,8 +22,12 @@ MOST_AT_ONCE = 512
 
 # Nothing wakes a stalled grid, since a flag may change by a plain store.
 _FIRST_NAP, _LONGEST_NAP = 20e-6, 2e-3
-#: A loop that only seems to spin must have time to end before a peer's exit is held against it.
-_CHECK_PEERS_AFTER = 0.2
+#: A loop may only seem to spin, so it must not be slowed much, and must have time to end before a
+#: peer's exit is held against it.
+_LONGEST_NAP_OF_A_LOOP = 100e-6
+_CHECK_PEERS_AFTER = 1.0
+#: After Ctrl-C, a loop that makes no access never learns that it should end.
+_TIME_TO_UNWIND = 2.0
 
 
 class _Abandoned(BaseException):
@@ -37,6 +41,7 @@ class Wait:
     describe: Callable[[], str]
     #: The allocation whose sharers might end the wait.
     handle: _C.Handle | None = None
+    is_loop: bool = False
 
 
 @dataclass(eq=False)
@@ -75,6 +80,7 @@ class Programs:
     def __init__(self, grid: tuple[int, ...], timeout: float) -> None:
         #: It rises whenever a program does something new. While it does, no wait is late.
         self.progress = 0
+        self._progress_before_turn = 0
         self._unstarted = math.prod(grid)
         self._indices = itertools.product(*map(range, grid))
         self._timeout = timeout
@@ -107,6 +113,14 @@ class Programs:
             finally:
                 worker.error = None  # Or it would be in a cycle with its traceback.
 
+    def give_way(
+        self, describe: Callable[[], str], handle: _C.Handle | None, *, idle: bool
+    ) -> None:
+        """For a loop that may be spinning. If it is ``idle``, its last turn was no progress."""
+        if idle:
+            self.progress = self._progress_before_turn
+        self.wait(Wait(lambda: True, describe, handle, is_loop=True))
+
     def collective(self, name: str, call: Callable[[], None]) -> None:
         """Runs ``call``, which blocks until all ranks make it, once no other program can go on."""
         if other := self._collective:
@@ -138,8 +152,9 @@ class Programs:
                 if not collective.done:
                     interrupt()
                 collective.thread.join()
+            deadline = time.monotonic() + _TIME_TO_UNWIND
             for thread in self._threads:
-                thread.join()
+                thread.join(max(deadline - time.monotonic(), 0))
             self._collective, self._current = None, _Worker()
             self._workers.clear()
         if self._failures:
@@ -163,7 +178,8 @@ class Programs:
                 verdict[0].error = verdict[1]()
                 self._switch_to(verdict[0])
             elif not (verdict := self._judge(time.monotonic() - stalled_at)):
-                time.sleep(nap)
+                loops = any(each.wait and each.wait.is_loop for each in self._workers)
+                time.sleep(min(nap, _LONGEST_NAP_OF_A_LOOP) if loops else nap)
                 nap = min(2 * nap, _LONGEST_NAP)
 
     def _start_worker(self, program: Callable[[], object]) -> None:
@@ -177,7 +193,7 @@ class Programs:
         self._switch_to(worker)
 
     def _switch_to(self, worker: _Worker) -> None:
-        self._current, worker.wait = worker, None
+        self._current, worker.wait, self._progress_before_turn = worker, None, self.progress
         if worker.program:
             compat.set_program(worker.program)
         worker.turn.release()

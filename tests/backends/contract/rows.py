@@ -125,7 +125,10 @@ class RowsContract:
                 ((out, tensor, splits.int()), "splits must be int64, not int32"),
                 ((out, tensor, splits[:1]), "splits has 1 elements, but the group has 2"),
                 ((out.view(2, 4), tensor, splits), "a row of out has 4 elements"),
-                ((out.view(2, 4), tensor.view(2, 4), splits), r"(?s)8 bytes.*16 bytes"),
+                (
+                    (out.view(2, 4), tensor.view(2, 4), splits),
+                    r"(?s)rows of 8 bytes.*rows of 16 bytes",
+                ),
                 ((out[0, 0], tensor, splits), "out has no dimension"),
                 ((out.view(torch.int32), tensor, splits), "out is int32"),
                 ((out, tensor.T, splits), "tensor must be contiguous"),

@@ -99,6 +99,41 @@ def test_a_sharer_that_an_exception_ended_fails_the_wait(tmp_path):
     assert [b"PeerLostError" in each for each in errors] == [True, True, False]
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("fails", [False, True][: 1 + (sys.version_info < (3, 12))])
+def test_a_forked_worker_that_ends_is_lost_only_if_it_failed(tmp_path, fails):
+    script = f"""if True:
+        import multiprocessing, time, torch, torch.distributed as dist, symmem
+        def main(rank):
+            global flag
+            dist.init_process_group("gloo", "file://{tmp_path}/store", rank=rank, world_size=3)
+            symmem.rendezvous(flag := symmem.zeros(1, dtype=torch.int64))
+            if rank == 2:
+                assert not {fails}
+                return
+            while not symmem._runtime.context.context.groups.any_rank_is_dead():
+                time.sleep(0.01)
+            time.sleep(0.3 * rank)
+            symmem.ops.signal(flag, rank, 1 - rank)
+            symmem.ops.wait_until(flag, "==", 1 - rank, timeout=60)
+        for rank in range(3):
+            multiprocessing.get_context("fork").Process(target=main, args=(rank,)).start()
+    """
+    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, env=environment)
+    assert done.stderr.count(b"Traceback") == 2 * fails, done.stderr
+    assert (b"PeerLostError" in done.stderr) == fails
+
+
+def test_put_and_get_take_tensors_that_wrap_others():
+    from torch.distributed._functional_collectives import AsyncCollectiveTensor
+
+    handle = symmem.rendezvous(tensor := symmem.zeros(3))
+    ops.put(AsyncCollectiveTensor(torch.ones(2)), handle, 0, 1)
+    ops.get(AsyncCollectiveTensor(inner := torch.empty(3)), handle, 0)
+    assert tensor.tolist() == inner.tolist() == [0, 1, 1]
+
+
 def test_a_timeout_says_who_has_released_the_tensor():
     def body(rank):
         flag, _ = flag_and_handle()

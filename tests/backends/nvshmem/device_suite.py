@@ -8,7 +8,7 @@ import symmem
 from symmem import ops
 from tests.backends.contract.rows import RowsContract
 from tests.backends.contract.suite import run
-from tests.backends.contract.words import WordContract, shared
+from tests.backends.contract.words import WordContract, raise_what_is_late, shared
 
 
 class OneSidedContract(WordContract, RowsContract):
@@ -44,6 +44,20 @@ class OneSidedContract(WordContract, RowsContract):
                 assert [each.tolist() for each in results] == [step, [counts[rank]] * 2]
                 expected = [10 * step + 1] * counts[rank] + [10 * step] * counts[rank]
                 assert out.tolist()[: len(expected)] == expected
+
+        run(backend, body, 2)
+
+    def test_a_flags_timeout_does_not_hide_a_barriers(self, backend):
+        def body(rank):
+            flag, group = symmem.zeros(1, dtype=torch.int64, device="cuda"), dist.new_group([0, 1])
+            handle = symmem.rendezvous(flag, group)
+            if rank == 0:
+                ops.wait_until(flag, "==", 1, timeout=0.3)
+                handle.barrier(timeout_ms=10)
+                for telltale in ("barrier", "wait_until"):
+                    with pytest.raises(symmem.PeerTimeoutError, match=telltale):
+                        raise_what_is_late(backend)
+            dist.barrier()
 
         run(backend, body, 2)
 

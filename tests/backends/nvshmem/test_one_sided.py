@@ -4,6 +4,7 @@ import sys
 
 import pytest
 import torch
+import torch.distributed as dist
 
 import symmem
 from symmem import ops
@@ -60,6 +61,24 @@ class TestAcrossTheNetwork(OneSidedContract):
             assert ops.all_to_all_v(out, tensor, splits.fill_(rank)).tolist() == [0, 1]
 
         backend.launch(body, 2)
+
+    def test_bad_splits_do_not_hide_calls_that_differ(self, backend, linked_kernels):
+        def body(rank):
+            symmem.init("cuda", early_checks=False)
+            out, tensor = (symmem.full((size,), 1.0, device="cuda") for size in (1, 2))
+            splits = torch.tensor([0, 0])
+            ops.all_to_all_v(out, tensor, splits).tolist()
+            splits.fill_(1)
+            rig.delay(0.3)
+            ops.all_to_all_v(out, tensor, splits)
+            ops.all_reduce(tensor, ["min", "max"][rank])
+            for kind in (symmem.InvalidArgumentError, symmem.AsymmetryError):
+                backend.synchronize()
+                with pytest.raises(kind):
+                    ops.all_reduce(tensor)
+            dist.barrier()
+
+        rig.run(body, 2, DOUBLE_RANKS_PER_NVLINK=1, **linked_kernels)  # It cannot be finalized.
 
     def test_an_atomic_cannot_be_captured_before_it_has_run(self, backend):
         def body(rank):

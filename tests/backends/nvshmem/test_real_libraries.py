@@ -140,7 +140,7 @@ def check_kernel(nvrtc, capability):
     for name, planted in [("PTX", ".sys"), ("PTX", ".v4"), ("PTX", ".v2")]:
         seen[name] = seen[name].replace(planted, ".gpu")
     spilling = seen["ProgramLog"].replace(" 0 bytes spill stores", " 8 bytes spill stores", 1)
-    assert len(faults_in(seen["PTX"], spilling)) == 10
+    assert len(faults_in(seen["PTX"], spilling)) == 15
 
 
 def faults_in(ptx, log):
@@ -152,6 +152,9 @@ def faults_in(ptx, log):
     wide = r"(?:\.global)?\.(?:v4\.[ubf]32|v2\.[ubf]64)"
     wanted = [
         ("symmem_signal", r"atom\.acq_rel\.sys\.cas"),
+        *(("symmem_update", rf"atom\.acq_rel\.sys\.{op}\.[ub]64") for op in ("add", "exch", "cas")),
+        ("symmem_update", r"st\.release\.sys\.u64"),
+        ("symmem_wait_until", r"ld\.acquire\.sys\.u64"),
         ("symmem_collective", r"ld\.acquire\.sys"),
         ("symmem_collective", r"st\.release\.sys"),
         ("symmem_collective", r"atom\.acq_rel\.sys\.add"),

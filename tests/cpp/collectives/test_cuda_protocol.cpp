@@ -1,4 +1,4 @@
-// The collective kernel's own source, with every rank's grid as threads of this process, so that
+// The collective kernels' own source, with every rank's grid as threads of this process, so that
 // ThreadSanitizer sees all accesses under the kernel's own memory orders.
 #include <fcntl.h>
 #include <spawn.h>
@@ -6,11 +6,13 @@
 
 #include <array>
 #include <numeric>
+#include <utility>
 
 #include "check.hpp"
 #include "support/cuda_on_threads.hpp"
 // After what CUDA gives it.
 #include "collectives/cuda/kernels.cu"
+#include "collectives/cuda/rows_kernels.cu"
 
 namespace symmem::test {
 namespace {
@@ -94,6 +96,44 @@ bool run_call(std::vector<Gpu>& gpus, std::uint32_t rank, std::size_t call, Kind
   return true;
 }
 
+/// The same for all_to_all_v. With no `room`, it overflows.
+bool run_rows(std::vector<Gpu>& gpus, std::uint32_t rank, std::size_t call, std::uint32_t serial,
+              std::int64_t room) {
+  const auto rows = [call](std::size_t sender, std::size_t receiver) {
+    return 100 * ((call + sender + (2 * receiver)) % 4);
+  };
+  Gpu& gpu = gpus[rank];
+  std::array<std::int64_t, kRanks> splits{};
+  std::array<std::int64_t, kRanks> received{};
+  std::iota(gpu.input.data(), gpu.input.data() + 900, value_of(call, rank, 0));
+  collectives::cuda::RowsJob rows_job{
+      {},
+      {{reinterpret_cast<std::byte*>(gpu.input.data()), 900, true},
+       {reinterpret_cast<std::byte*>(gpu.output.data()), room, false},
+       sizeof(std::uint32_t),
+       splits.data(),
+       received.data()}};
+  Job& job = rows_job.job;
+  job.origin = {&gpu.status_page, "", 60'000'000'000, {{call + 1}}, rank, kRanks, 0};
+  job.serial = serial;
+  for (std::uint32_t peer = 0; peer < kRanks; ++peer) {
+    splits[peer] = static_cast<std::int64_t>(rows(rank, peer));
+    job.workspaces[peer] = gpus[peer].workspace();
+  }
+  cuda_on_threads::run_grid(2 + (rank % 2), 2, [&] { symmem_rows(rows_job); });
+  if (room == 0)
+    return std::exchange(gpu.status_page.lanes[0].state, 0) == nvshmem::StatusPage::kFull;
+  const std::uint32_t* next = gpu.output.data();
+  for (std::size_t sender = 0; sender < kRanks; ++sender) {
+    std::size_t start = 0;
+    for (std::size_t earlier = 0; earlier < rank; ++earlier) start += rows(sender, earlier);
+    for (std::size_t at = 0; at < rows(sender, rank); ++at) {
+      if (*next++ != value_of(call, sender, start + at)) return false;
+    }
+  }
+  return next == gpu.output.data() + std::reduce(received.begin(), received.end());
+}
+
 TEST(cuda_collectives_are_free_of_races) {
   // NOLINTNEXTLINE(concurrency-mt-unsafe)
   if (const char* order = std::getenv(kRemoved))
@@ -111,6 +151,9 @@ TEST(cuda_collectives_are_free_of_races) {
           for (const Kind kind : {Kind::all_reduce, Kind::broadcast, Kind::all_gather,
                                   Kind::reduce_scatter, Kind::all_to_all}) {
             if (!run_call(gpus, rank, call++, kind, piece, serial)) ++wrong;
+          }
+          for (const std::int64_t room : {900, piece == 5 ? 0 : 900, 900}) {
+            if (!run_rows(gpus, rank, call++, serial, room)) ++wrong;
           }
         }
       });

@@ -17,6 +17,7 @@ from .._base.errors import InvalidArgumentError
 from .._base.extension import PACKAGE
 from .._runtime.context import context
 from . import storages
+from .modes import Observing
 from .storages import TrackedStorage, tracked
 
 Track: TypeAlias = Literal["symmetric", "all"]
@@ -97,20 +98,10 @@ def note_phase(span: Span) -> None:
             watcher.spans.append(span)
 
 
-class _Mode(compat.TorchDispatchMode):
-    supports_higher_order_operators = True
-
+class _Mode(Observing):
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.watchers: tuple[Watcher, ...] = ()
-
-    @classmethod
-    def ignore_compile_internals(cls) -> bool:
-        return True  # Otherwise torch.compile would fall back to eager code while we watch.
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # True would import Dynamo. `join` calls hide_from_compiler instead.
 
     @staticmethod
     def join(watcher: Watcher) -> "_Mode":
@@ -119,8 +110,8 @@ class _Mode(compat.TorchDispatchMode):
         if mode is None:
             mode = _Mode()
             # These can be called in the middle of a compiled function.
-            compat.hide_from_compiler(_Mode.__torch_dispatch__, Watcher.note_use, _died)
-            mode.__enter__()  # type: ignore[no-untyped-call]
+            compat.hide_from_compiler(Watcher.note_use, _died)
+            mode.push()
         mode.watchers += (watcher,)
         context.add_observer(watcher)
         return mode
@@ -128,24 +119,11 @@ class _Mode(compat.TorchDispatchMode):
     def leave(self, watcher: Watcher) -> None:
         self.watchers = tuple(each for each in self.watchers if each is not watcher)
         if not self.watchers:
-            self._withdraw()
+            self.withdraw()
         context.remove_observer(watcher)
         if not _watchers():
             for known in tracked.copy().values():
                 _note_wait(known)  # From here on, a wait would go unseen.
-
-    def _withdraw(self) -> None:
-        """Leaves other modes as they are, wherever this one is on the stack, if at all: autograd
-        discards a mode that a hook has pushed.
-        """
-        above = []
-        if any(each is self for each in compat.dispatch_modes()):
-            while (top := compat.pop_dispatch_mode(None)) is not self:
-                above.append(top)
-        compat.push_dispatch_mode(self)
-        self.__exit__(None, None, None)  # type: ignore[no-untyped-call]
-        for mode in reversed(above):
-            compat.push_dispatch_mode(mode)
 
     def __torch_dispatch__(
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None

@@ -32,6 +32,9 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         # No default, or it would mask the ini file's setting.
         group.addoption(f"--symmem-{name}", action="store_true", default=None, help=purpose)
         parser.addini(f"symmem_{name.replace('-', '_')}", purpose, type="bool", default=False)
+    tracks = "what the leak check tracks: symmetric, or all, which adds ordinary tensors"
+    group.addoption("--symmem-track", metavar="WHAT", help=f"{tracks}; it turns the check on")
+    parser.addini("symmem_track", tracks, default="symmetric")
 
 
 def pytest_configure(config: pytest.Config) -> None:
@@ -42,6 +45,22 @@ def pytest_configure(config: pytest.Config) -> None:
             setattr(config.option, name, config.getoption(name) or config.getini(name))
         except (ValueError, TypeError, pytest.UsageError) as error:
             raise pytest.UsageError(f"{name} must be true or false: {error}") from None
+    _configure_track(config)
+
+
+def _configure_track(config: pytest.Config) -> None:
+    options = config.option
+    name, track = "--symmem-track", options.symmem_track
+    if track is None:
+        try:
+            name, track = "symmem_track", config.getini("symmem_track") or "symmetric"
+        except TypeError as error:
+            raise pytest.UsageError(f"symmem_track must be symmetric or all: {error}") from None
+    else:
+        options.symmem_check_leaks = True
+    options.symmem_track = str(track).strip(" \t\"'").lower()
+    if options.symmem_track not in ("symmetric", "all"):
+        raise pytest.UsageError(f"{name} must be symmetric or all, not {track!r}")
 
 
 @pytest.hookimpl(hookwrapper=True)

@@ -31,7 +31,7 @@ def read_marker(marker: pytest.Mark, reader: Callable[..., T]) -> T:
         raise pytest.fail.Exception(f"{marker.name}: {error}", pytrace=False) from None
 
 
-def _no_leaks(track: Track = "symmetric") -> Track:
+def _no_leaks(track: Track) -> Track:
     return "all" if tracks_all(track) else "symmetric"
 
 
@@ -49,11 +49,14 @@ class Rules:
 
     @staticmethod
     def of(item: pytest.Item) -> "Rules":
-        leaks: Track | None = "symmetric" if item.config.option.symmem_check_leaks else None
+        usual: Track = item.config.option.symmem_track
+        leaks = usual if item.config.option.symmem_check_leaks else None
         for marker in item.iter_markers():  # Closest first.
             if marker.name in ("symmem_no_leaks", "symmem_allow_leaks"):
                 allowed = marker.name == "symmem_allow_leaks"
-                leaks = None if allowed else read_marker(marker, _no_leaks)
+                leaks = (
+                    None if allowed else read_marker(marker, lambda track=usual: _no_leaks(track))
+                )
                 break
         limit = item.get_closest_marker("symmem_limit")
         stacks = item.config.option.symmem_stacks

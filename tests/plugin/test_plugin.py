@@ -188,6 +188,39 @@ def test_a_malformed_setting(pytester):
     result.stderr.fnmatch_lines(["*symmem_check_leaks must be true or false*perhaps*"])
 
 
+@pytest.mark.parametrize(
+    ("ini", "options", "blamed"),
+    [
+        ("", ["--symmem-track= All"], {"test_plain", "test_marked"}),
+        ("symmem_track = ALL", ["--symmem-check-leaks"], {"test_plain", "test_marked"}),
+        ("symmem_track = all", [], {"test_marked"}),
+        ("symmem_track = all", ["--symmem-track=symmetric"], set()),
+    ],
+)
+def test_what_the_suite_tracks(pytester, ini, options, blamed):
+    pytester.makeini(f"[pytest]\n{ini}")
+    pytester.makepyfile("""
+        import pytest, torch, symmem
+
+        symmem._runtime.settling.SECONDS = 0
+        CACHE = []
+
+        def test_plain():
+            CACHE.append(torch.ones(1))
+
+        @pytest.mark.symmem_no_leaks
+        def test_marked():
+            CACHE.append(torch.ones(1))
+
+        @pytest.mark.symmem_no_leaks(track="symmetric")
+        def test_narrowed():
+            CACHE.append(torch.ones(1))
+    """)
+    assert run(pytester, *options)[1].keys() == blamed
+    result = pytester.runpytest("--symmem-track=cuda")
+    result.stderr.fnmatch_lines(["*--symmem-track must be symmetric or all, not 'cuda'"])
+
+
 def test_markers(pytester):
     pytester.makepyfile("""
         import pytest, torch, symmem

@@ -12,6 +12,7 @@ import pytest
 
 import symmem
 from symmem._base.units import format_bytes, parse_bytes
+from symmem._diagnostics.inventory import Inventory
 from symmem._diagnostics.watching import Track, Watcher, tracks_all
 from symmem._runtime import accounting
 from symmem.testing._leaks import LeakCheck, LeakError
@@ -85,11 +86,13 @@ class Checks:
     def excusing(self) -> Iterator[None]:
         """What is allocated inside is not the test's."""
         limit = self._rules.limit
-        watcher = Watcher(ordinary=self._rules.leaks == "all" or bool(limit and limit[1]))
+        inventory = Inventory(ordinary=self._rules.leaks == "all" or bool(limit and limit[1]))
         try:
             yield
         finally:
-            self._excused.update(life.id for life in watcher.close().lives())
+            inventory.update()
+            self._excused.update(record.id for record in inventory.new(persistent=True))
+            inventory.close()
 
     def check_limit(self) -> None:
         if not self._rules.limit:

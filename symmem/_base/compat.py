@@ -4,13 +4,14 @@ Most are declared below, each with its type and its path, and are looked up at t
 release that drops one breaks only the feature that needs it, with an error that names the version.
 """
 
+import ctypes
 import functools
 import importlib
 import inspect
 import multiprocessing
 import platform
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from datetime import timedelta
 from traceback import StackSummary
@@ -48,6 +49,8 @@ negated_view: Annotated[Callable[[torch.Tensor], torch.Tensor], "torch._neg_view
 tensor_use_count: Annotated[Callable[[torch.Tensor], int], "torch.Tensor._use_count"]
 #: Its methods and properties run no subclass's overrides.
 TensorBase: Annotated[Any, "torch._C.TensorBase"]
+sparse_indices: Annotated[Callable[[torch.Tensor], torch.Tensor], "torch._C.TensorBase._indices"]
+sparse_values: Annotated[Callable[[torch.Tensor], torch.Tensor], "torch._C.TensorBase._values"]
 _view_base: Annotated[Any, "torch._C.TensorBase._base"]
 _storage_use_count: Annotated[Callable[[int], int], "torch._C._storage_Use_Count"]
 
@@ -193,9 +196,21 @@ def view_base(tensor: torch.Tensor) -> object:
     return _this._view_base.__get__(tensor)
 
 
-def saved_tensor_attributes(node: object) -> Iterator[str]:
+def saved_tensor_attributes(node: object) -> list[str]:
     """The attributes that show an autograd node's saved tensors without unpacking them."""
-    return (name for name in dir(type(node)) if name.startswith("_raw_saved_"))
+    classes = type(node).__mro__[:-1]
+    return [name for cls in classes for name in vars(cls) if name.startswith("_raw_saved_")]
+
+
+@functools.cache
+def frame_function(name: str) -> Callable[[FrameType, Any], Any]:
+    """``PyFrame_GetVar`` or ``PyFrame_LocalsToFast``. A call keeps the GIL."""
+    signatures: dict[str, tuple[Any, Any]] = {
+        "PyFrame_GetVar": (ctypes.py_object, ctypes.py_object),
+        "PyFrame_LocalsToFast": (None, ctypes.c_int),
+    }
+    result, argument = signatures[name]
+    return ctypes.PYFUNCTYPE(result, ctypes.py_object, argument)((name, ctypes.pythonapi))
 
 
 def hide_from_compiler(*functions: Callable[..., object]) -> None:

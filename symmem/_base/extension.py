@@ -1,7 +1,9 @@
 """Loads ``symmem._C`` and hands it what it needs from Python. C++ imports no module."""
 
 import contextlib
+import copy
 import importlib.machinery
+import multiprocessing
 import os
 import sys
 
@@ -39,6 +41,8 @@ _C.load_torch_state(
     compat.DEFAULT_GROUP,
 )
 _libraries = [PACKAGE, os.path.dirname(torch.__file__) + os.sep, contextlib.__file__]
+# A deep copy's or a DataLoader batch's line is the one that asked for it.
+_libraries += [copy.__file__, os.path.dirname(multiprocessing.__file__) + os.sep]
 if (_triton := importlib.machinery.PathFinder.find_spec("triton")) and _triton.origin:
     _libraries.append(os.path.dirname(_triton.origin) + os.sep)
 _C.set_library_paths(

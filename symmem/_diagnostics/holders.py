@@ -1,4 +1,4 @@
-"""Searches the interpreter's objects for what holds some buffers.
+"""Searches the interpreter's objects for what holds some buffers, in time linear in their number.
 
 The search goes breadth first from the user's variables, then from the libraries', so that each
 holder gets the shortest path from the most familiar name. A tensor that it does not reach belongs
@@ -8,291 +8,339 @@ to a reference cycle or to native code; following references backwards tells whi
 import collections
 import contextlib
 import dataclasses
+import functools
 import gc
-import os
 import sys
-import sysconfig
 import types
-from collections.abc import Callable, Collection, Iterable, Iterator
-from typing import Any
-
-import torch
+from collections.abc import Callable, Collection, Iterator
+from typing import Any, TypeVar
 
 from .._base import _C, compat
 from .._base.extension import PACKAGE
-from . import paths, references, storages
+from . import branches, cycles, frames, graphs, paths, references, storages
+from .libraries import is_library
 from .paths import Hop
 from .references import Kind
 
-_PATHS_FOR_A_BUFFER = 4
-_UNSEEN = "something that Python cannot see"
+T = TypeVar("T")
 
+UNSEEN = "something that Python cannot see"
+
+_PATHS_FOR_A_BUFFER = 4
 _PLUMBING = (dict, list, tuple, types.CellType, collections.OrderedDict, types.TracebackType)
+#: In symmem's own frames, only these are worth a name: a decorated function's result, and a step.
+_OWN_VARIABLES = ("return_value", "step")
 
 
 @dataclasses.dataclass
-class Holders:
-    """What was found for one buffer. It is text alone, so it keeps nothing alive."""
+class Paths:
+    """What was found for one buffer."""
 
     #: Each is the lines of one path, to follow "held by".
-    paths: list[list[str]] = dataclasses.field(default_factory=list)
-    #: The ``id`` of each storage or handle that was found: those are what hold leases.
-    leases: set[int] = dataclasses.field(default_factory=set)
+    paths: list[list[str]]
     #: Whether there were more paths than these.
-    more: bool = False
+    more: bool
+    #: How many storages and handles were found: those are what hold leases.
+    leases: int
+
+
+@dataclasses.dataclass
+class Holder:
+    #: Gives one line, to follow "held by". It takes a while, so it is for those that are shown.
+    name: Callable[[], str]
+    buffers: list[int]
 
 
 #: Variables, the words for them, and the file of their code.
-Root = tuple[dict[str, Any], Hop, str]
+_Root = tuple[dict[str, Any], Hop, str]
 
 
-def find(wanted: Collection[int]) -> dict[int, Holders]:
-    def search(with_hooks: bool) -> tuple[dict[int, Holders], bool]:
+def search(wanted: Collection[int], read: Callable[["Search"], T]) -> T:
+    """``read`` must keep only text and numbers, since the search holds every object."""
+
+    def run(with_hooks: bool) -> Search:
+        if not wanted:
+            return Search(wanted, with_hooks)
         # In this order, so that the list of objects has none of the search's own.
-        frames, everything = list(_variables_of_running_frames()), gc.get_objects()
-        return _Search(everything, wanted, with_hooks).run(frames)
+        roots, everything = list(_variables_of_running_frames()), gc.get_objects()
+        found = Search(wanted, with_hooks)
+        found.run(roots, everything)
+        return found
 
-    with compat.without_torch_function(), compat.without_torch_dispatch():
-        found, met_hooks = search(with_hooks=False)
-        # Looking into a node's hooks leaves it an empty table, so that is a last resort.
-        return search(with_hooks=True)[0] if met_hooks else found
+    with cycles.without_collector, compat.without_torch_function(), compat.without_torch_dispatch():
+        found = run(with_hooks=False)
+        if found.met_hooks:  # Looking into a node's hooks leaves it an empty table: a last resort.
+            del found
+            found = run(with_hooks=True)
+        try:
+            return read(found)
+        finally:
+            del found
 
 
-class _Search:
-    """Objects are keyed by ``id``, and held in ``objects`` so that no id is reused."""
+class Search:
+    """Objects are keyed by ``id``, and held in ``_objects`` so that no id is reused."""
 
-    def __init__(self, everything: list[Any], wanted: Collection[int], with_hooks: bool) -> None:
-        self.everything = everything
-        self.with_hooks = with_hooks
-        self.found = {buffer: Holders() for buffer in wanted}
+    def __init__(self, wanted: Collection[int], with_hooks: bool) -> None:
         self.met_hooks = False
-        self.kinds: dict[int, Kind] = {}
-        self.objects: list[object] = []
-        self.parents: dict[int, object] = {}
-        self.roots: dict[int, Hop] = {}
-        #: For each object that owns a wanted buffer: the buffer, words for it, and its lease.
-        self.targets: dict[int, tuple[int, str, int]] = {}
-        self.arrivals: list[tuple[object, object]] = []
+        self._with_hooks = with_hooks
+        self._kinds: dict[int, Kind] = {}
+        self._objects: list[object] = []
+        #: The object that each was first reached from; ``None`` where a path starts.
+        self._parents: dict[int, object] = {}
+        self._roots: dict[int, Hop] = {}
+        #: The words for each object that is a path's start in a cycle.
+        self._cycles: dict[int, str] = {}
+        #: The references among the objects that no variable leads to.
+        self._below: dict[int, list[object]] = collections.defaultdict(list)
+        #: For each object that owns a wanted buffer: the buffer, and its lease.
+        self._targets: dict[int, tuple[int, int]] = {}
+        #: For each buffer: the owners that were reached, each with the object that refers to it.
+        self._arrivals: dict[int, list[tuple[object, object]]] = {each: [] for each in wanted}
 
-    def run(self, frames: list[Root]) -> tuple[dict[int, Holders], bool]:
-        for roots in self.gather_roots(frames):
-            self.spread(roots)
-        for parent, target in self.arrivals:
-            self.add_path(parent, target)
-        self.search_unnamed()
-        return self.found, self.met_hooks
+    def run(self, roots: list[_Root], everything: list[Any]) -> None:
+        for tier in self._gather_roots(roots):
+            self._spread(tier)
+        self._search_unnamed([each for each in everything if id(each) not in self._parents])
 
-    def gather_roots(self, frames: list[Root]) -> tuple[list[object], list[object]]:
-        libraries = (
-            *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")),
-            *(PACKAGE, os.path.dirname(torch.__file__), "<frozen"),
-        )
+    def paths(self, buffer: int) -> Paths:
+        arrivals = self._arrivals[buffer]
+        found = Paths([], False, len({self._targets[id(target)][1] for _, target in arrivals}))
+        own = [pair for pair in arrivals if not self._is_part_of(*pair)]
+        for parent, target in own[: 4 * _PATHS_FOR_A_BUFFER]:
+            if len(found.paths) == _PATHS_FOR_A_BUFFER:
+                found.more = True
+                break
+            chain = [target]
+            while parent is not None:
+                chain.append(parent)
+                parent = self._parents[id(parent)]
+            lines = self._spell(chain[::-1])
+            lines[-1] += f" ({view})" if (view := _words_for(target)) else ""
+            if lines not in found.paths:
+                found.paths.append(lines)
+        return found
+
+    def holders(self, buffers: Collection[int]) -> list[Holder]:
+        """Each buffer goes to the holder on its shortest path. One with no path is left out."""
+        children: dict[int, list[object]] = collections.defaultdict(list)
+        owned: dict[int, int] = {}
+        tops, linked = [], set()
+        for buffer in buffers:
+            own = (pair for pair in self._arrivals[buffer] if not self._is_part_of(*pair))
+            if (arrival := next(own, None)) is None:
+                continue
+            owned[id(thing := arrival[1])] = buffer
+            while id(thing) not in linked:
+                linked.add(id(thing))
+                if (parent := self._parents[id(thing)]) is None:
+                    tops.append(thing)
+                    break
+                children[id(parent)].append(thing)
+                thing = parent
+
+        def gather(top: object, others: Collection[int]) -> list[int]:
+            queue = [top]
+            for thing in queue:
+                queue += [each for each in children.get(id(thing), ()) if id(each) not in others]
+            return [owned[id(each)] for each in queue if id(each) in owned]
+
+        found: list[Holder] = []
+        unnamed: dict[str, list[int]] = collections.defaultdict(list)
+        for top in tops:
+            if id(top) not in self._roots:  # Each step leaves a cycle of its own.
+                unnamed[self._name_unnamed(top, children)] += gather(top, ())
+                continue
+            for value in children[id(top)]:
+                divided = list(branches.divide(value, children))
+                ends = {id(chain[-1]) for chain, _ in divided}
+                for chain, ending in divided:
+                    if held := gather(chain[-1], ends):
+                        name = functools.partial(self._name, [top, *chain], ending)
+                        found.append(Holder(name, held))
+        return found + [Holder(name.__str__, held) for name, held in unnamed.items()]
+
+    def _gather_roots(self, running: list[_Root]) -> tuple[list[object], list[object]]:
         tiers: tuple[list[object], list[object]] = [], []
 
         def add(variables: dict[str, Any], hop: Hop, file: object) -> None:
-            if id(variables) not in self.roots:
-                self.roots[id(variables)] = hop
-                self.parents[id(variables)] = None
-                tiers[type(file) is not str or file.startswith(libraries)].append(variables)
+            if id(variables) not in self._roots:
+                self._roots[id(variables)] = hop
+                self._parents[id(variables)] = None
+                tiers[type(file) is not str or is_library(file)].append(variables)
 
-        for root in frames:
+        for root in running:
             add(*root)
         for name, module in sys.modules.copy().items():
             if issubclass(type(module), types.ModuleType):
-                self.parents[id(module)] = None
+                self._parents[id(module)] = None
                 variables = vars(types.ModuleType)["__dict__"].__get__(module)
                 file = name if name == "__main__" else variables.get("__file__")
                 add(variables, paths.global_in(variables), file)
-        self.objects += tiers
+        self._objects += tiers
         return tiers
 
-    def kind_of(self, thing: object) -> Kind:
+    def _kind_of(self, thing: object) -> Kind:
         cls = type(thing)
-        if (kind := self.kinds.get(id(cls))) is None:
-            kind = self.kinds[id(cls)] = references.kind_of(cls)
+        if (kind := self._kinds.get(id(cls))) is None:
+            kind = self._kinds[id(cls)] = references.kind_of(cls)
         return kind
 
-    def held_by(self, holder: object) -> list[Any]:
+    def _held_by(self, holder: object) -> list[Any]:
         held = gc.get_referents(holder)
-        if (kind := self.kind_of(holder)) is not Kind.OTHER:
+        if (kind := self._kind_of(holder)) is not Kind.OTHER:
             held += [
-                each for _, each in references.hidden(holder, kind, with_hooks=self.with_hooks)
+                each for _, each in references.hidden(holder, kind, with_hooks=self._with_hooks)
             ]
         return held
 
-    def consider(self, thing: Any, kind: Kind) -> None:
+    def _consider(self, thing: Any, kind: Kind) -> None:
         if kind is Kind.HANDLE:
             with contextlib.suppress(RuntimeError):  # It is stale in a forked child.
-                if (own := _C.locate(thing.buffer_ptrs[thing.rank])) and own.id in self.found:
-                    self.targets[id(thing)] = own.id, "a handle from torch's rendezvous", id(thing)
+                if (own := _C.locate(thing.buffer_ptrs[thing.rank])) and own.id in self._arrivals:
+                    self._targets[id(thing)] = own.id, id(thing)
         elif kind is Kind.TENSOR or kind is Kind.STORAGE:
             storage = storages.storage_of(thing) if kind is Kind.TENSOR else thing
-            if storage is None or not (place := storages.identify(storage)):
-                return
-            if place.buffer in self.found:
-                words = place.kind or _words_for(thing, storage)
-                self.targets[id(thing)] = place.buffer, words, id(storage)
+            place = None if storage is None else storages.identify(storage)
+            if place and place.buffer in self._arrivals:
+                self._targets[id(thing)] = place.buffer, id(storage)
 
-    def spread(self, roots: list[object]) -> None:
-        parents, targets, kinds = self.parents, self.targets, self.kinds
+    def _spread(self, roots: list[object]) -> None:
+        parents, targets, kinds = self._parents, self._targets, self._kinds
         leaf, other = Kind.LEAF, Kind.OTHER
         queue = list(roots)
-        self.objects.append(queue)
+        self._objects.append(queue)
         for holder in queue:
             plain = kinds.get(id(type(holder))) is other
-            for held in gc.get_referents(holder) if plain else self.held_by(holder):
+            for held in gc.get_referents(holder) if plain else self._held_by(holder):
                 if type(held) is str or held is None:  # Half of all references.
                     continue
                 if (key := id(held)) not in parents:
-                    kind = kinds.get(id(type(held))) or self.kind_of(held)
+                    kind = kinds.get(id(type(held))) or self._kind_of(held)
                     if kind is leaf:
                         continue
                     parents[key] = holder
                     queue.append(held)
                     if kind is not other:
-                        self.consider(held, kind)
+                        self._consider(held, kind)
                 if key in targets:
-                    self.arrivals.append((holder, held))
+                    self._arrivals[targets[key][0]].append((holder, held))
 
-    def report(self, target: object, lines: Callable[[], list[str]]) -> None:
-        buffer, view, lease = self.targets[id(target)]
-        holders = self.found[buffer]
-        holders.leases.add(lease)
-        if len(holders.paths) == _PATHS_FOR_A_BUFFER:
-            holders.more = True
-        elif path := lines():
-            path[-1] += f" ({view})" if view else ""
-            if path not in holders.paths:
-                holders.paths.append(path)
-
-    def is_part_of(self, holder: object, target: object) -> bool:
+    def _is_part_of(self, holder: object, target: object) -> bool:
         """A view's reference to its base or its storage is not another holder."""
-        return self.targets.get(id(holder), (0,))[0] == self.targets[id(target)][0]
+        return self._targets.get(id(holder), (0,))[0] == self._targets[id(target)][0]
 
-    def add_path(self, parent: object, target: object) -> None:
-        def lines() -> list[str]:
-            chain: list[Any] = [target, parent]
-            while (above := self.parents[id(chain[-1])]) is not None:
-                chain.append(above)
-            variables, *chain = reversed(chain)
-            names = paths.names_of(chain[0], variables) or ["?"]
-            name = ", ".join(names[:_PATHS_FOR_A_BUFFER]) if len(chain) == 1 else names[0]
-            first = dataclasses.replace(self.roots[id(variables)], expression=name)
-            return paths.spell(first, chain, with_hooks=self.with_hooks)
-
-        if self.is_part_of(parent, target):
-            self.found[self.targets[id(target)][0]].leases.add(self.targets[id(target)][2])
-        else:
-            self.report(target, lines)
-
-    def search_unnamed(self) -> None:
-        rest = [thing for thing in self.everything if id(thing) not in self.parents]
+    def _search_unnamed(self, rest: list[Any]) -> None:
+        parents, below = self._parents, self._below
+        self._objects.append(rest)
         known = {id(thing) for thing in rest}
-        below: dict[int, list[object]] = collections.defaultdict(list)
         above: dict[int, list[object]] = collections.defaultdict(list)
         for holder in rest:
-            self.consider(holder, self.kind_of(holder))
-            for held in self.held_by(holder):
-                if id(held) not in self.parents and self.kind_of(held) is not Kind.LEAF:
+            self._consider(holder, self._kind_of(holder))
+            for held in self._held_by(holder):
+                if id(held) not in parents and self._kind_of(held) is not Kind.LEAF:
                     below[id(holder)].append(held)
                     above[id(held)].append(holder)
                     if id(held) not in known:
                         known.add(id(held))
                         rest.append(held)
-        for target in rest:
-            if id(target) in self.targets and not all(
-                self.is_part_of(holder, target) for holder in above[id(target)]
-            ):
-                self.report(target, lambda: self.unnamed_path(target, above, below))  # noqa: B023
+        targets = [each for each in rest if id(each) in self._targets]
+        nearest_first = [*targets, *(each for each, _ in graphs.reach(targets, above).values())]
+        distances = {id(each): -at for at, each in enumerate(reversed(nearest_first))}
 
-    def unnamed_path(
-        self, target: object, above: dict[int, list[object]], below: dict[int, list[object]]
-    ) -> list[str]:
-        # Climb until everything above `top` is below it as well: that is a cycle, or `top` alone.
-        top = target
-        while True:
-            ancestors, descendants = _reach(top, above), _reach(top, below)
-            higher = [each for key, (each, _) in ancestors.items() if key not in descendants]
-            if not higher:
-                break
-            top = higher[-1]
+        # A path starts where nothing else refers to it: in a cycle, or at what native code holds.
+        in_cycles, alone = [], []
+        for component in graphs.components(targets, above):
+            members = set(map(id, component))
+            if all(id(holder) in members for each in component for holder in above[id(each)]):
+                if graphs.is_cycle(component, above):
+                    component.sort(key=lambda each: distances[id(each)])
+                    in_cycles.append(self._start_in(component, above))
+                else:
+                    alone += component
+        self.met_hooks = any(map(references.is_hook_table, alone))
+        parents.update(dict.fromkeys(map(id, in_cycles + alone)))
+        for queue in (in_cycles, alone):
+            for holder in queue:
+                for held in below.get(id(holder), ()):
+                    if id(held) in distances and id(held) not in parents:
+                        parents[id(held)] = holder
+                        queue.append(held)
+        for target in targets:
+            if not all(self._is_part_of(holder, target) for holder in above[id(target)]):
+                self._arrivals[self._targets[id(target)][0]].append((parents[id(target)], target))
 
-        if not ancestors:
-            chain = _route(top, target, below)
-            if not references.is_hook_table(top):
-                lines = paths.spell(Hop(paths.noun(top)), chain, with_hooks=self.with_hooks)
-                return [f"{_UNSEEN}, which refers to", *lines]
-            self.met_hooks = True
-            hook = Hop(f"autograd hook {paths.noun(chain[1])}")
-            lines = paths.spell(hook, chain[1:], with_hooks=self.with_hooks)
-            return ["an autograd graph whose owner Python cannot see", *lines]
-
-        # Nearest to the memory first.
-        cycle = [target] if id(target) in ancestors else []
-        cycle += [each for key, (each, _) in _reach(target, above).items() if key in ancestors]
+    def _start_in(self, cycle: list[object], above: graphs.Edges) -> object:
+        """The member that says the most about who made the cycle."""
+        members = set(map(id, cycle))
         hooks = [
             hook
             for table in filter(references.is_hook_table, cycle)
-            if any(self.kind_of(owner) in (Kind.TENSOR, Kind.NODE) for owner in above[id(table)])
-            for hook in below[id(table)]
-            if id(hook) in ancestors
+            if any(self._kind_of(owner) in (Kind.TENSOR, Kind.NODE) for owner in above[id(table)])
+            for hook in self._below[id(table)]
+            if id(hook) in members
         ]
-        telling = [each for each in cycle if not any(type(each) is cls for cls in _PLUMBING)]
-        start = (hooks or telling or cycle)[0]
-        name = f"{'autograd hook ' if hooks else ''}{paths.noun(start)}"
-        loop = paths.spell(Hop(name), _route(start, start, below), with_hooks=self.with_hooks)
+        own = cycles.users_part(cycle, self._below) or cycle
+        telling = [each for each in own if not any(type(each) is cls for cls in _PLUMBING)]
+        start = (hooks or telling or own)[0]
+        self._cycles[id(start)] = f"{'autograd hook ' if hooks else ''}{paths.noun(start)}"
+        return start
+
+    def _spell(self, chain: list[Any], ending: str = "") -> list[str]:
+        spell = functools.partial(paths.spell, with_hooks=self._with_hooks, ending=ending)
+        top, rest = chain[0], chain[1:]
+        if root := self._roots.get(id(top)):
+            names = paths.names_of(rest[0], top) or ["?"]
+            name = ", ".join(names[:_PATHS_FOR_A_BUFFER]) if len(rest) == 1 else names[0]
+            return spell(dataclasses.replace(root, expression=names[0] if ending else name), rest)
+        if (name := self._cycles.get(id(top), "")) == "":
+            if not references.is_hook_table(top):
+                return [f"{UNSEEN}, which refers to", *spell(Hop(paths.noun(top)), chain)]
+            lines = spell(Hop(f"autograd hook {paths.noun(rest[0])}"), rest)
+            return ["an autograd graph whose owner Python cannot see", *lines]
+        loop = spell(Hop(name), graphs.shortest_loop(top, self._below))
         loop[-1] += ", which closes the cycle"
         lines = ["a reference cycle that no variable leads to", *loop]
-        if start is not target:
-            way = paths.spell(Hop(name), _route(start, target, below), with_hooks=self.with_hooks)
-            lines += [
-                f"{'the hook' if hooks else name} holds the memory through {way[1]}",
-                *way[2:],
-            ]
+        if way := spell(Hop(name), chain)[1:]:
+            subject = "the hook" if name.startswith("autograd hook ") else name
+            lines += [f"{subject} holds the memory through {way[0]}", *way[1:]]
         return lines
 
+    def _name(self, chain: list[object], ending: str) -> str:
+        if len(chain) > 2 and paths.is_namespace(chain[-1], chain[-2]):
+            chain = chain[:-1]
+        first, *rest = self._spell(chain, ending)
+        return " -> ".join([first, *(rest if len(rest) < 2 else ["...", rest[-1]])])
 
-def _words_for(owner: torch.Tensor | torch.UntypedStorage, storage: torch.UntypedStorage) -> str:
-    if not isinstance(owner, torch.Tensor):
+    def _name_unnamed(self, top: object, children: graphs.Edges) -> str:
+        if id(top) in self._cycles:
+            return f"a reference cycle through {self._cycles[id(top)]}"
+        if references.is_hook_table(top):
+            return f"autograd hook {paths.noun(children[id(top)][0])}"
+        return f"{UNSEEN}, which refers to {paths.noun(top)}"
+
+
+def _words_for(owner: Any) -> str:
+    kind = references.kind_of(type(owner))
+    if kind is Kind.HANDLE:
+        return "a handle from torch's rendezvous"
+    storage = storages.storage_of(owner) if kind is Kind.TENSOR else owner
+    if storage is None:  # Another thread has changed it.
+        return ""
+    if (place := storages.identify(storage)) and place.kind:
+        return place.kind
+    if kind is Kind.STORAGE:
         return "its storage"
     partial = owner.numel() * owner.element_size() < storage.nbytes()
     return "a view" if partial or compat.is_view(owner) else ""
 
 
-def _variables_of_running_frames() -> Iterator[Root]:
-    for innermost in list(compat.frames_by_thread().values()):
-        frame: types.FrameType | None = innermost
-        while frame is not None:
-            file = frame.f_code.co_filename
-            # symmem's frames hold only what the user passed or, in a decorator, what was returned.
-            if not file.startswith(PACKAGE):
-                if frame.f_locals is not frame.f_globals:
-                    yield references.variables_of(frame), paths.local(frame), file
-                yield frame.f_globals, paths.global_in(frame.f_globals), file
-            elif "return_value" in frame.f_code.co_varnames:
-                result = references.variables_of(frame).get("return_value")
-                yield {"return_value": result}, paths.local(frame), file
-            frame = frame.f_back
-    del innermost  # It may be this very frame, and so close a cycle.
-
-
-def _reach(start: object, edges: dict[int, list[object]]) -> dict[int, tuple[object, object]]:
-    """What one or more edges lead to, nearest first, each with the object that it came from."""
-    reached: dict[int, tuple[object, object]] = {}
-    queue = [start]
-    for source in queue:
-        neighbours: Iterable[object] = edges.get(id(source), ())
-        for each in neighbours:
-            if id(each) not in reached:
-                reached[id(each)] = each, source
-                queue.append(each)
-    return reached
-
-
-def _route(start: object, end: object, edges: dict[int, list[object]]) -> list[object]:
-    """The shortest chain of one or more edges."""
-    reached = _reach(start, edges)
-    chain = [end, reached[id(end)][1]]
-    while chain[-1] is not start:
-        chain.append(reached[id(chain[-1])][1])
-    return chain[::-1]
+def _variables_of_running_frames() -> Iterator[_Root]:
+    for frame in frames.running():
+        file = frame.f_code.co_filename
+        if not file.startswith(PACKAGE):
+            yield frames.variables_of(frame), paths.local(frame), file
+            yield frame.f_globals, paths.global_in(frame.f_globals), file
+        elif names := [name for name in _OWN_VARIABLES if name in frame.f_code.co_varnames]:
+            variables = frames.variables_of(frame)
+            yield {name: variables.get(name) for name in names}, paths.local(frame), file

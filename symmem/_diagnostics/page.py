@@ -7,17 +7,23 @@ import hashlib
 import itertools
 import math
 import os
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from html import escape
 from importlib import resources
 
 from .._base.units import count_of, format_bytes
 from . import chart
+from .libraries import is_library
 from .trace_file import Buffer, Contents, Header, Phase
 
 _SITES_SHOWN = 12
+_HOLDERS_SHOWN = 5
 _PHASE_LANES = 4
 _OPEN_SECTIONS = 4
+
+#: Those before the name in each "file:line".
+_FOLDERS = re.compile(r"(?<=[ (])/(?:[^\s/]+/)+(?=[^\s/]+:\d)")
 
 _LEGEND = {
     "used": "in use",
@@ -42,7 +48,8 @@ class Section:
         header = contents.header
         idle = sum(b.nbytes for b in contents.buffers if _idle_at(header.peak_at, b))
         unreleased = sum(b.nbytes for b in contents.buffers if chart.is_unreleased(b))
-        parts = [*_notes(header), _plot(contents), _sites(contents), _phase_table(contents.phases)]
+        parts = [*_notes(header), _plot(contents), _holders(contents.buffers), _sites(contents)]
+        parts.append(_phase_table(contents.phases))
         return Section(name, header, idle, unreleased, "".join(parts))
 
 
@@ -181,6 +188,45 @@ def _table(kind: str, headings: Sequence[str], rows: Iterable[Sequence[str]]) ->
     return f'<table class="{kind}"><thead><tr>{head}</tr></thead><tbody>{body}</tbody></table>'
 
 
+def _folded_table(
+    kind: str, headings: Sequence[str], rows: Sequence[Sequence[str]], shown: int, noun: str
+) -> str:
+    html = _table(kind, headings, rows[:shown])
+    if rest := rows[shown:]:
+        html += f"<details><summary>{count_of(len(rest), noun)}</summary>"
+        html += f"{_table(kind, headings, rest)}</details>"
+    return html
+
+
+def _own_line(buffer: Buffer) -> str:
+    """The innermost line of the user's own code that is known, or else the library's."""
+    return next((site for site in buffer.stack if not is_library(site)), buffer.site)
+
+
+def _holders(buffers: Sequence[Buffer]) -> str:
+    by_holder = collections.defaultdict(list)
+    for buffer in filter(chart.is_unreleased, buffers):
+        if buffer.holder:
+            by_holder[buffer.holder].append(buffer)
+
+    def row(holder: str, held: list[Buffer]) -> list[str]:
+        words = holder.removeprefix("held by ")
+        short = _FOLDERS.sub("", words)
+        return [
+            f'<code title="{escape(words)}">{escape(short)}</code>',
+            str(len(held)),
+            format_bytes(sum(buffer.nbytes for buffer in held)),
+            _place(_own_line(max(held, key=lambda buffer: buffer.nbytes))),
+        ]
+
+    ranked = sorted(by_holder.items(), key=lambda pair: -sum(each.nbytes for each in pair[1]))
+    headings = ["Unreleased memory is held by", "Count", "Size", "The largest is from"]
+    rows = [row(*pair) for pair in ranked]
+    return (
+        _folded_table("holders", headings, rows, _HOLDERS_SHOWN, "smaller holder") if rows else ""
+    )
+
+
 def _sites(contents: Contents) -> str:
     header = contents.header
     by_site = collections.defaultdict(list)
@@ -192,17 +238,21 @@ def _sites(contents: Contents) -> str:
     def at_peak(buffers: list[Buffer]) -> int:
         return sum(b.nbytes for b in buffers if b.start <= header.peak_at <= b.end)
 
-    def importance(buffers: list[Buffer]) -> tuple[int, int]:
+    def importance(buffers: list[Buffer]) -> tuple[bool, int, int]:
+        is_own = not is_library(_own_line(buffers[0]))
         unreleased = sum(b.nbytes for b in buffers if chart.is_unreleased(b))
-        return max(unreleased, at_peak(buffers)), sum(b.nbytes for b in buffers)
+        return is_own, max(unreleased, at_peak(buffers)), sum(b.nbytes for b in buffers)
 
     def row(buffers: list[Buffer]) -> list[str]:
         largest = max(buffers, key=lambda buffer: buffer.nbytes)
         kind = f"{'symmetric' if largest.id > 0 else 'ordinary'} {largest.dtype}{largest.shape}"
         about = f"<small>{escape(kind)}, {escape(largest.device)}</small>"
-        callers = "".join(f"<small>from {_place(site)}</small>" for site in largest.stack[1:4])
+        own = _own_line(largest)
+        above = largest.stack[largest.stack.index(own) + 1 :] if own in largest.stack else []
+        callers = "" if own == largest.site else f"<small>in {_place(largest.site)}</small>"
+        callers += "".join(f"<small>from {_place(site)}</small>" for site in above[:3])
         return [
-            _place(largest.site) + about + callers,
+            _place(own) + about + callers,
             str(len(buffers)),
             format_bytes(largest.nbytes),
             format_bytes(at_peak(buffers)),
@@ -212,11 +262,7 @@ def _sites(contents: Contents) -> str:
 
     rows = [row(buffers) for buffers in sorted(by_site.values(), key=importance, reverse=True)]
     headings = ["Allocated at", "Count", "Largest", "At the peak", "Findings", "Over time"]
-    html = _table("sites", headings, rows[:_SITES_SHOWN])
-    if rest := rows[_SITES_SHOWN:]:
-        html += f"<details><summary>{count_of(len(rest), 'smaller site')}</summary>"
-        html += f"{_table('sites', headings, rest)}</details>"
-    return html
+    return _folded_table("sites", headings, rows, _SITES_SHOWN, "more site")
 
 
 def _findings(buffers: list[Buffer]) -> str:

@@ -4,16 +4,23 @@ import collections
 import contextlib
 import dataclasses
 import functools
+import re
 import types
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 
-from . import references
+from . import frames, references
 from .references import Kind
 
-_MOST_HOPS = 12
+#: Endings, for a path that stops at what holds many buffers.
+ITEMS, GRAPH = "[*]", ", with its autograd graph"
+
+_MOST_HOPS = 9
+#: Of a longer chain, only this many references at each end are looked at.
+_REFERENCES_AT_AN_END = 60
+_LONG_EXPRESSION = re.compile(r"(.{40,60}?)(?=[.\[]).{20,}([.\[].{30,})", re.DOTALL)
 _MODULE_TABLES = ("._modules", "._buffers", "._parameters")
 _COMPUTED_ATTRIBUTES = ("args", "__cause__", "__context__", "__defaults__", "__kwdefaults__")
 _FRAMES = {
@@ -30,9 +37,14 @@ class Hop:
     before: str
     expression: str = ""
     after: str = ""
+    #: How many references it stands for.
+    length: int = 0
 
     def __str__(self) -> str:
-        return self.before + self.expression + self.after
+        parts = _LONG_EXPRESSION.fullmatch(self.expression)
+        return (
+            self.before + (" ... ".join(parts.groups()) if parts else self.expression) + self.after
+        )
 
 
 def local(frame: types.FrameType, name: str = "") -> Hop:
@@ -66,28 +78,56 @@ def names_of(value: object, variables: dict[Any, Any]) -> list[str]:
     return [key for key, each in dict.copy(variables).items() if each is value and type(key) is str]
 
 
-def spell(first: Hop, chain: Sequence[object], *, with_hooks: bool) -> list[str]:
+def is_namespace(held: object, holder: object) -> bool:
+    """Whether ``held`` is the table of the attributes of ``holder``."""
+    return type(held) is dict and (issubclass(type(holder), type) or held is _attributes_of(holder))
+
+
+def spell(first: Hop, chain: Sequence[object], *, with_hooks: bool, ending: str = "") -> list[str]:
     """``first`` names ``chain[0]``, and each object refers to the next."""
     hops = [first]
     at = 0
     while at + 1 < len(chain):
-        step, length = _step(chain[at:], hops[-1], with_hooks)
+        skipped = len(chain) - _REFERENCES_AT_AN_END - at
+        if at >= _REFERENCES_AT_AN_END and skipped > 1:
+            at += skipped
+            in_graph = references.kind_of(type(chain[at])) is Kind.NODE
+            if not (in_graph and hops[-1].before.startswith(references.NEXT_NODE)):
+                hops.append(_gap(skipped))
+        step, length = _step(chain[at : at + 5], hops[-1], with_hooks)
         at += length
-        if isinstance(step, str):
-            if hops[-1].expression:
-                hops[-1].expression += step
-            elif step:
-                hops.append(Hop("its ", step))
-        elif step.before == "global ":
-            hops = [step]  # The nearest name is the one that the user knows.
-        elif all(each.before.startswith(references.NEXT_NODE) for each in (step, hops[-1])):
-            hops[-1] = step
-        else:
-            hops.append(step)
-    lines = [str(hop) for hop in hops]
-    if (excess := len(lines) - _MOST_HOPS) > 1:
-        lines[_MOST_HOPS // 2 : _MOST_HOPS // 2 + excess] = [f"({excess} more references)"]
-    return lines
+        _extend(hops, step)
+        hops[-1].length += length
+
+    last = hops[-1]
+    if ending == GRAPH:
+        last.after += GRAPH
+    elif ending and (table := next(filter(last.expression.endswith, _MODULE_TABLES), None)):
+        last.expression = f"{last.expression.removesuffix(table)}.*"
+    else:
+        _extend(hops, ending)
+    if (excess := len(hops) - _MOST_HOPS) > 0:
+        middle = slice(_MOST_HOPS // 2, _MOST_HOPS // 2 + excess + 1)
+        hops[middle] = [_gap(sum(hop.length for hop in hops[middle]))]
+    return [str(hop) for hop in hops]
+
+
+def _gap(length: int) -> Hop:
+    return Hop(f"({length:,} more references)", length=length)
+
+
+def _extend(hops: list[Hop], step: Hop | str) -> None:
+    if isinstance(step, str):
+        if hops[-1].expression:
+            hops[-1].expression += step
+        elif step:
+            hops.append(Hop("its ", step))
+    elif step.before == "global ":
+        hops[:] = [step]  # The nearest name is the one that the user knows.
+    elif all(each.before.startswith(references.NEXT_NODE) for each in (step, hops[-1])):
+        hops[-1].before = step.before
+    else:
+        hops.append(step)
 
 
 def _step(chain: Sequence[Any], previous: Hop, with_hooks: bool) -> tuple[Hop | str, int]:
@@ -109,11 +149,9 @@ def _step(chain: Sequence[Any], previous: Hop, with_hooks: bool) -> tuple[Hop | 
     if type(held) is types.TracebackType and issubclass(cls, BaseException):
         return Hop(f"the traceback of {noun(holder)}"), 1
 
-    attributes = _attributes_of(holder)
-    is_namespace = held is attributes or (issubclass(cls, type) and type(held) is dict)
-    if beyond and is_namespace and (names := names_of(beyond[0], held)):
+    if beyond and is_namespace(held, holder) and (names := names_of(beyond[0], held)):
         return _attribute(holder, names[0], chain[2:], 2)
-    if names := names_of(held, attributes) or names_of(held, dict(_members_of(holder))):
+    if names := names_of(held, _attributes_of(holder)) or names_of(held, dict(_members_of(holder))):
         return _attribute(holder, names[0], chain[1:], 1)
     return _item(holder, held) or Hop(noun(held)), 1
 
@@ -142,8 +180,7 @@ def _through_frame(chain: Sequence[Any]) -> tuple[Hop | str, int]:
     frame = holder if type(holder) is types.FrameType else getattr(holder, _FRAMES[type(holder)])
     if frame is None or type(held) is types.FrameType:
         return "", 1
-    # A generator will run again, and the search itself shares its copy of the variables.
-    variables = references.variables_of(frame, spare_shared=frame is holder)
+    variables = frames.variables_of(frame)
     # The variable may be behind a cell, or in the copy that locals() makes.
     for length, value in enumerate(chain[1:3], 1):
         if names := names_of(value, variables):

@@ -9,7 +9,7 @@ from .._base.errors import InvalidArgumentError
 from .._base.units import count_of, format_bytes
 from .._runtime import accounting
 from .._runtime.accounting import AllocationRecord
-from . import phases, trace_file
+from . import phases, reports, trace_file
 from .scope import Scope
 from .watching import Track, Watcher, tracks_all
 
@@ -82,6 +82,7 @@ class Trace:
         """Writes Chrome trace-event JSON, for ``symmem view`` or Perfetto.
 
         ``{rank}`` in the path stands for this rank. A path that ends in ``.gz`` is compressed.
+        If unreleased memory is still held, this searches for its holders, as ``explain`` does.
         """
         if not isinstance(path, str | os.PathLike):
             raise TypeError(f"path must be a string or a Path, not {type(path).__name__}")
@@ -94,8 +95,12 @@ class Trace:
         def micros(nanoseconds: int) -> float:
             return (min(max(nanoseconds, self._started), ended) - self._started) / 1000
 
+        lives = summary.lives()
+        holders = reports.holder_of_each(
+            [accounting.record_of(life) for life in lives if not (life.released or life.persistent)]
+        )
         buffers = []
-        for life in summary.lives():
+        for life in lives:
             idle = _idle_buffer(life, summary)
             buffers.append(
                 trace_file.Buffer(
@@ -115,6 +120,7 @@ class Trace:
                     last_operation=life.use_operation,
                     idle_from=micros(life.used.nanoseconds) if idle else None,
                     idle_steps=idle.idle_steps if idle else 0,
+                    holder=holders.get(life.id),
                 )
             )
         return trace_file.Contents(

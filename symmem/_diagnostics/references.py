@@ -1,4 +1,4 @@
-"""The references that the garbage collector cannot see, and the variables of frames.
+"""The references that the garbage collector cannot see.
 
 Nothing here runs the user's code, or unpacks a saved tensor: that could recompute a checkpoint.
 """
@@ -6,10 +6,9 @@ Nothing here runs the user's code, or unpacks a saved tensor: that could recompu
 import collections
 import contextlib
 import enum
-import inspect
 import sys
 from collections.abc import Iterator
-from types import CodeType, FrameType
+from types import CodeType
 from typing import Any
 
 import torch
@@ -64,14 +63,11 @@ def hidden(holder: Any, kind: Kind, *, with_hooks: bool) -> list[tuple[str, obje
 
 
 def _of_tensor(tensor: torch.Tensor) -> Iterator[tuple[str, object]]:
-    def read(name: str) -> Any:
-        return getattr(compat.TensorBase, name).__get__(tensor)
-
-    yield "its storage", storages.storage_of(tensor)
+    for part, storage in storages.parts_of(tensor):
+        yield "its storage" if part is tensor else "its indices or values", storage
     yield "._base", compat.view_base(tensor)
-    if read("is_leaf") or read("retains_grad"):
-        yield ".grad", read("grad")
-    yield ".grad_fn", read("grad_fn")
+    yield ".grad", storages.gradient_of(tensor)
+    yield ".grad_fn", compat.TensorBase.grad_fn.__get__(tensor)
 
 
 def _of_node(node: Any, with_hooks: bool) -> Iterator[tuple[str, object]]:
@@ -99,19 +95,3 @@ def is_hook_table(candidate: Any) -> bool:
         and bool(candidate)
         and all(type(key) is int and callable(hook) for key, hook in candidate.items())
     )
-
-
-def variables_of(frame: FrameType, *, spare_shared: bool = True) -> dict[str, object]:
-    code, view = frame.f_code, frame.f_locals
-    variables = dict(view) if type(view) is dict or code.co_flags & inspect.CO_OPTIMIZED else {}
-    # Before Python 3.13, reading f_locals leaves a copy in the frame, which would keep a tensor
-    # alive after `del`. The copy is ours to empty unless a debugger or locals() has it too.
-    if (
-        type(view) is dict
-        and code.co_flags & inspect.CO_OPTIMIZED
-        and frame.f_trace is None
-        and (not spare_shared or sys.getrefcount(view) <= 3)
-    ):
-        for name in (*code.co_varnames, *code.co_cellvars, *code.co_freevars):
-            view.pop(name, None)
-    return variables

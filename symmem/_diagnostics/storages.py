@@ -1,5 +1,6 @@
 """Which buffer a tensor's storage is: a symmetric allocation, or a followed ordinary one."""
 
+import contextlib
 import dataclasses
 import itertools
 import weakref
@@ -8,9 +9,22 @@ from collections.abc import Callable
 import torch
 
 from .._base import _C, compat
+from .._runtime.accounting import AllocationRecord
 from .._runtime.context import context
 
 _ordinary_ids = itertools.count(-1, -1)
+
+_BY_ROW = ("crow_indices", "col_indices", "values")
+_BY_COLUMN = ("ccol_indices", "row_indices", "values")
+_COMPRESSED = {
+    torch.sparse_csr: _BY_ROW,
+    torch.sparse_bsr: _BY_ROW,
+    torch.sparse_csc: _BY_COLUMN,
+    torch.sparse_bsc: _BY_COLUMN,
+}
+
+#: A plain tensor, and its storage.
+Part = tuple[torch.Tensor, torch.UntypedStorage]
 
 
 class TrackedStorage(weakref.ref[torch.UntypedStorage]):
@@ -18,7 +32,7 @@ class TrackedStorage(weakref.ref[torch.UntypedStorage]):
     so this reference dies with the memory.
     """
 
-    __slots__ = ("borrowed", "id", "key", "nbytes", "unwaited")
+    __slots__ = ("borrowed", "excused", "id", "key", "nbytes", "record", "unwaited")
 
     key: int
     #: An allocation's id, or a negative number for an ordinary storage.
@@ -28,6 +42,10 @@ class TrackedStorage(weakref.ref[torch.UntypedStorage]):
     unwaited: str | None
     #: Followed only for as long as ``unwaited`` is set.
     borrowed: bool
+    #: No check reports it.
+    excused: bool
+    #: Its description, if no operator showed it to a watcher.
+    record: AllocationRecord | None
 
 
 #: By the ``id`` of the storage object.
@@ -55,6 +73,40 @@ def storage_of(tensor: torch.Tensor) -> torch.UntypedStorage | None:
     return storage
 
 
+def parts_of(tensor: torch.Tensor) -> list[Part]:
+    """The tensor itself, or the indices and values of a sparse one. It runs no subclass's code."""
+    if (storage := storage_of(tensor)) is not None:
+        return [(tensor, storage)]
+    inner: list[torch.Tensor] = []
+    if type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__:
+        with contextlib.suppress(RuntimeError), torch.no_grad():
+            layout = compat.TensorBase.layout.__get__(tensor)
+            if layout is torch.sparse_coo:
+                inner = [compat.sparse_indices(tensor), compat.sparse_values(tensor)]
+            elif layout in _COMPRESSED:
+                inner = [getattr(compat.TensorBase, name)(tensor) for name in _COMPRESSED[layout]]
+    return [part for each in inner for part in parts_of(each)]
+
+
+def all_parts_of(tensor: torch.Tensor) -> list[Part]:
+    """As ``parts_of``, and it asks a wrapper such as a DTensor for the tensors inside it."""
+    tensors = [tensor]
+    for each in tensors:
+        if flatten := getattr(each, "__tensor_flatten__", None):
+            inner = (getattr(each, name) for name in flatten()[0])
+            tensors += [part for part in inner if isinstance(part, torch.Tensor)]
+    return [part for each in tensors for part in parts_of(each)]
+
+
+def gradient_of(tensor: torch.Tensor) -> torch.Tensor | None:
+    """``tensor.grad``, without a subclass's code or torch's warning."""
+    base = compat.TensorBase
+    with contextlib.suppress(RuntimeError):
+        if base.is_leaf.__get__(tensor) or base.retains_grad.__get__(tensor):
+            return base.grad.__get__(tensor)  # type: ignore[no-any-return]
+    return None
+
+
 def place_of(storage: torch.UntypedStorage) -> Place | None:
     """``None`` outside symmetric memory."""
     try:
@@ -73,7 +125,11 @@ def place_of(storage: torch.UntypedStorage) -> Place | None:
 def identify(storage: torch.UntypedStorage) -> Place | None:
     """As ``place_of``, for a followed ordinary storage too."""
     known = tracked.get(id(storage))
-    return Place(known.id, "") if known is not None and known.id < 0 else place_of(storage)
+    if known is None or known.id > 0:
+        return place_of(storage)
+    # A storage that is resized while a pool captures becomes symmetric.
+    moved = known.nbytes != storage.nbytes() and place_of(storage)
+    return moved or Place(known.id, "")
 
 
 def new_ordinary_id() -> int:
@@ -85,6 +141,7 @@ def follow(
 ) -> TrackedStorage:
     known = TrackedStorage(storage, died)
     known.key, known.id, known.nbytes = id(storage), identity, storage.nbytes()
-    known.unwaited, known.borrowed = None, False
+    known.unwaited = known.record = None
+    known.borrowed = known.excused = False
     tracked[known.key] = known
     return known

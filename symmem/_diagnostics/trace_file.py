@@ -75,6 +75,8 @@ class Buffer:
     last_operation: str | None
     idle_from: float | None
     idle_steps: int
+    #: Earlier releases did not write this.
+    holder: str | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -139,12 +141,16 @@ def _events(contents: Contents) -> Iterator[dict[str, Any]]:
         yield {"ph": "e", **both, "ts": buffer.end}
 
 
+class NotATraceError(InvalidArgumentError):
+    """Some other program's file."""
+
+
 def read(path: str) -> Contents:
     """Raises ``InvalidArgumentError`` for a file that is cut short, damaged, foreign or newer."""
     document = _load(path)
     header = document.get("otherData") if isinstance(document, dict) else None
     if not isinstance(header, dict) or header.get("format") != FORMAT:
-        raise InvalidArgumentError(f"{path} is not a symmem trace; Trace.save() writes those")
+        raise NotATraceError(f"{path} is not a symmem trace; Trace.save() writes those")
     version = header.get("version")
     if isinstance(version, int) and version > VERSION:
         raise InvalidArgumentError(
@@ -175,9 +181,7 @@ def _load(path: str) -> Any:
             raise InvalidArgumentError(f"{path} is empty") from None
         if FORMAT.encode() in data[:1000]:
             raise InvalidArgumentError(f"{path} is cut short or damaged: {error}") from None
-        raise InvalidArgumentError(
-            f"{path} is not a symmem trace: it is not JSON ({error})"
-        ) from None
+        raise NotATraceError(f"{path} is not a symmem trace: it is not JSON ({error})") from None
 
 
 def _number(text: str) -> float:
@@ -213,8 +217,9 @@ def _parse(header: dict[str, Any], events: list[dict[str, Any]]) -> Contents:
 
 
 def _checked(kind: type[T], values: dict[str, Any]) -> T:
-    """Keys that it does not know are passed over, so that a release can add some."""
+    """Keys that it does not know are passed over, and those with defaults may be missing."""
     fields = _fields_of(kind)  # type: ignore[arg-type]
+    values = {name: getattr(kind, name) for name in fields if hasattr(kind, name)} | values
     for name, expected in fields.items():
         if not _fits(values[name], expected, signed=name == "id"):
             raise ValueError(f"a {kind.__name__.lower()}'s {name} is {values[name]!r:.40}")

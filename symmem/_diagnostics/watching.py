@@ -7,6 +7,7 @@ for each thread serves all the watchers that the thread has open. torch carries 
 import collections
 import dataclasses
 import inspect
+import sys
 from collections.abc import Iterable
 from typing import Any, Literal, TypeAlias
 
@@ -25,6 +26,8 @@ Track: TypeAlias = Literal["symmetric", "all"]
 _Found: TypeAlias = dict[int, tuple[torch.Tensor, torch.UntypedStorage]]
 
 _FRESH = "aten::lift_fresh"  # How torch.tensor() shows its result to a mode.
+#: How deepcopy, torch.load and unpickling put a tensor on a storage that they have made.
+_ONTO_STORAGE = "aten::set_.source_Storage"
 _FUNCTIONAL = "_c10d_functional::"
 
 
@@ -54,8 +57,12 @@ class Watcher:
     One that follows ordinary tensors or uses is an observer of the context until it is closed.
     """
 
-    def __init__(self, *, ordinary: bool, uses: bool = False, capacity: int = 0) -> None:
+    def __init__(
+        self, *, ordinary: bool, uses: bool = False, capacity: int = 0, swept: bool = False
+    ) -> None:
         self.ordinary = ordinary
+        #: Whether every older storage is followed, so that one that is not must be new.
+        self.swept = swept
         self.uses = uses
         #: The phases that began meanwhile, if it follows uses.
         self.spans: collections.deque[Span] = collections.deque(maxlen=capacity)
@@ -66,7 +73,7 @@ class Watcher:
 
     def note_use(self, *used: torch.Tensor | int) -> None:
         if self.uses:
-            found = (_known_storage(storage) for _, storage in _storages_in(used, {}).values())
+            found = (known_storage(storage) for _, storage in _storages_in(used, {}).values())
             ids = [each for each in used if isinstance(each, int)]
             self.watch.step(ids + [known.id for known in found if known], "a symmem operation")
 
@@ -75,7 +82,7 @@ class Watcher:
             # A storage can be resized without an operation, as FSDP does.
             for known in tracked.copy().values():
                 if (storage := known()) is not None:
-                    _check_size(known, storage)
+                    known_storage(storage)
         return self.watch.summary()
 
     def close(self) -> _C.diagnostics.Summary:
@@ -87,13 +94,13 @@ class Watcher:
         return self.watch.summary()
 
 
-def _watchers() -> list[Watcher]:
+def open_watchers() -> list[Watcher]:
     """Those of every thread."""
     return [each for each in context.observers if isinstance(each, Watcher)]
 
 
 def note_phase(span: Span) -> None:
-    for watcher in _watchers():
+    for watcher in open_watchers():
         if watcher.uses:
             watcher.spans.append(span)
 
@@ -102,6 +109,8 @@ class _Mode(Observing):
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.watchers: tuple[Watcher, ...] = ()
+        self._modules = len(sys.modules)
+        self._outer_imports = _count_importing_frames()
 
     @staticmethod
     def join(watcher: Watcher) -> "_Mode":
@@ -110,7 +119,7 @@ class _Mode(Observing):
         if mode is None:
             mode = _Mode()
             # These can be called in the middle of a compiled function.
-            compat.hide_from_compiler(Watcher.note_use, _died)
+            compat.hide_from_compiler(Watcher.note_use, forget)
             mode.push()
         mode.watchers += (watcher,)
         context.add_observer(watcher)
@@ -121,7 +130,7 @@ class _Mode(Observing):
         if not self.watchers:
             self.withdraw()
         context.remove_observer(watcher)
-        if not _watchers():
+        if not open_watchers():
             for known in tracked.copy().values():
                 _note_wait(known)  # From here on, a wait would go unseen.
 
@@ -140,7 +149,7 @@ class _Mode(Observing):
         return result
 
     def _note(self, name: str, inputs: _Found, outputs: _Found, *, by_symmem: bool) -> None:
-        used = [known for _, storage in inputs.values() if (known := _known_storage(storage))]
+        used = [known for _, storage in inputs.values() if (known := known_storage(storage))]
         if by_symmem:
             outputs = {}  # symmem's own scratch tensors, and its work on them, are not the user's.
             if not used:
@@ -148,19 +157,39 @@ class _Mode(Observing):
         if inputs or outputs:
             _step([known.id for known in used], name.partition("::")[2] or name)
         for key, (tensor, storage) in outputs.items():
-            if key not in inputs and _known_storage(storage) is None:
+            is_new = key not in inputs or self._is_first_tensor(name, tensor)
+            if is_new and known_storage(storage) is None:
                 self._begin(tensor, storage)
         if name.startswith(_FUNCTIONAL):
             self._note_collective(name.removeprefix(_FUNCTIONAL), outputs.values())
         elif name == "c10d::barrier":
             for known in used:  # Its one-byte placeholder, which torch 2.11 keeps until the next.
-                _died(known)
+                known.excused = True
+                _end(known)
+
+    def _is_first_tensor(self, name: str, tensor: torch.Tensor) -> bool:
+        # A copy of a storage goes through tensors of bytes first. A sweep finds real ones.
+        return (
+            name.startswith(_ONTO_STORAGE)
+            and tensor.dtype != torch.uint8
+            and any(watcher.swept for watcher in self.watchers)
+        )
+
+    def _is_importing(self) -> bool:
+        """Whether this thread is in an import that began after the mode did."""
+        if len(sys.modules) == self._modules:
+            return False
+        if _count_importing_frames() > self._outer_imports:
+            return True
+        self._modules = len(sys.modules)
+        return False
 
     def _begin(self, tensor: torch.Tensor, storage: torch.UntypedStorage) -> TrackedStorage | None:
         watchers = [watcher for watcher in self.watchers if watcher.ordinary]
         if not watchers or storage.device.type == "meta":
             return None
-        known = storages.follow(storage, storages.new_ordinary_id(), _died)
+        known = storages.follow(storage, storages.new_ordinary_id(), forget)
+        known.excused = self._is_importing()  # A module's constants are made only once.
         dtype, device = dtypes.name_of(tensor.dtype), str(storage.device)
         shape = [tensor.numel()] if tensor.is_nested else tensor.shape
         for watcher in watchers:
@@ -184,6 +213,13 @@ class _Mode(Observing):
                     known.unwaited = name.rstrip("_") + (f" at {site}" if site else "")
 
 
+def _count_importing_frames() -> int:
+    count, frame = 0, inspect.currentframe()
+    while frame := frame and frame.f_back:
+        count += frame.f_code.co_filename.startswith("<frozen importlib")
+    return count
+
+
 def _called_by_symmem() -> bool:
     """Whether the function that asks was itself called from symmem's own code."""
     frame = inspect.currentframe()
@@ -204,27 +240,24 @@ def _storages_in(values: Iterable[object], found: _Found) -> _Found:
     return found
 
 
-def _known_storage(storage: torch.UntypedStorage) -> TrackedStorage | None:
+def known_storage(storage: torch.UntypedStorage) -> TrackedStorage | None:
     """``None`` for an ordinary storage that no watcher saw being made."""
     known = tracked.get(id(storage))
-    if known is not None and known.id > 0 and known.nbytes != storage.nbytes():
-        del tracked[known.key]  # A captured storage that is resized leaves its allocation.
-    elif known is not None:
-        _check_size(known, storage)
+    if known is not None and known.nbytes == storage.nbytes():
         return known
     place = storages.place_of(storage)
-    return storages.follow(storage, place.buffer, _died) if place else None
-
-
-def _check_size(known: TrackedStorage, storage: torch.UntypedStorage) -> None:
-    if (nbytes := storage.nbytes()) != known.nbytes:
-        known.nbytes = nbytes
-        for watcher in _watchers():
-            watcher.watch.resize(known.id, nbytes)
+    if known is not None and known.id < 0 and not place:
+        known.nbytes = storage.nbytes()
+        for watcher in open_watchers():
+            watcher.watch.resize(known.id, known.nbytes)
+        return known
+    if known is not None:
+        forget(known)  # Resizing takes a storage out of its allocation, or into a captured one.
+    return storages.follow(storage, place.buffer, forget) if place else None
 
 
 def _step(used: list[int], operation: str) -> None:
-    for watcher in _watchers():
+    for watcher in open_watchers():
         if watcher.uses:
             watcher.watch.step(used, operation)
 
@@ -232,11 +265,15 @@ def _step(used: list[int], operation: str) -> None:
 def _note_wait(known: TrackedStorage) -> None:
     known.unwaited = None
     if known.borrowed:
-        _died(known)
+        forget(known)
 
 
-def _died(known: TrackedStorage, tracked: dict[int, TrackedStorage] = tracked) -> None:
+def forget(known: TrackedStorage, tracked: dict[int, TrackedStorage] = tracked) -> None:
     tracked.pop(known.key, None)
-    if known.id < 0 and context and context.observers:  # Globals become None at exit.
-        for watcher in _watchers():
-            watcher.watch.end(known.id)
+    if context and context.observers:  # Globals become None at exit.
+        _end(known)
+
+
+def _end(known: TrackedStorage) -> None:
+    for watcher in open_watchers() if known.id < 0 else ():
+        watcher.watch.end(known.id)

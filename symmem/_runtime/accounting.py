@@ -2,14 +2,17 @@
 
 import collections
 import dataclasses
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 import torch
 
 from .._base import _C, dtypes
 from .._base.units import count_of, format_bytes
 
-_LINES_IN_A_LISTING = 20
+#: The site of an allocation whose line is not known.
+NO_SITE = "<unknown>"
+
+_ENTRIES_IN_A_LISTING = 10
 
 
 @dataclasses.dataclass(frozen=True)
@@ -71,28 +74,25 @@ def headline(record: AllocationRecord) -> str:
     )
 
 
-def listed(records: Iterable[AllocationRecord]) -> list[list[AllocationRecord]]:
-    """The groups of alike allocations that ``describe`` gives a line, largest first."""
-    alike = collections.defaultdict(list)
-    for record in records:
-        alike[dataclasses.replace(record, id=0)].append(record)
-    ranked = sorted(alike.values(), key=lambda group: -group[0].nbytes * len(group))
-    return ranked[:_LINES_IN_A_LISTING]
+def alike(records: Iterable[AllocationRecord]) -> list[list[AllocationRecord]]:
+    """The groups of allocations that differ only in their ids, largest first."""
+    groups = collections.defaultdict(list)
+    for each in records:
+        key = each.nbytes, each.shape, each.dtype, each.device, each.site, each.phase, each.stack
+        groups[key].append(each)
+    return sorted(groups.values(), key=lambda group: -group[0].nbytes * len(group))
 
 
-def describe(
-    records: Iterable[AllocationRecord],
-    notes: Callable[[list[AllocationRecord]], list[str]] = lambda _: [],
-    indent: str = "  ",
-) -> str:
-    """Indented lines, largest first. Allocations that are alike share one, with its ``notes``."""
-    records = list(records)
-    groups = listed(records)
-    lines = []
-    for group in groups:
-        lines.append(f"{f'{len(group)} x ' if len(group) > 1 else ''}{headline(group[0])}")
-        lines += [f"    called from {site}" for site in group[0].stack[1:]]
-        lines += [f"  {note}" for note in notes(group)]
-    if rest := len(records) - sum(map(len, groups)):
+def entry(group: Sequence[AllocationRecord]) -> list[str]:
+    """The lines for allocations that are alike."""
+    first = f"{f'{len(group)} x ' if len(group) > 1 else ''}{headline(group[0])}"
+    return [first, *(f"    called from {site}" for site in group[0].stack[1:])]
+
+
+def describe(records: Iterable[AllocationRecord]) -> str:
+    """Indented entries, largest first."""
+    groups = alike(records)
+    lines = [line for group in groups[:_ENTRIES_IN_A_LISTING] for line in entry(group)]
+    if rest := sum(map(len, groups[_ENTRIES_IN_A_LISTING:])):
         lines.append(f"and {count_of(rest, 'smaller allocation')}")
-    return "\n".join(indent + line for line in lines)
+    return "\n".join(f"  {line}" for line in lines)

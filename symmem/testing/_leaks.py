@@ -2,9 +2,8 @@
 
 import collections
 import contextlib
-import gc
 import json
-import threading
+import time
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -16,9 +15,9 @@ from .._base.devices import DeviceLike
 from .._base.errors import SymmemError
 from .._base.units import count_of, format_bytes, parse_seconds
 from .._bootstrap import consensus
-from .._diagnostics import explanations
+from .._diagnostics import cycles, inventory, reports, storages
 from .._diagnostics.scope import Scope
-from .._diagnostics.watching import Track, Watcher, tracks_all
+from .._diagnostics.watching import Track, tracks_all
 from .._runtime import accounting
 from .._runtime.accounting import AllocationRecord
 from .._runtime.context import context
@@ -26,39 +25,15 @@ from .._runtime.settling import settle
 
 Ignored = torch.Tensor | Iterable[torch.Tensor]
 
+#: Once the ranks' reports fill this many lines, the others are cut to their first.
+_LINES_IN_FULL = 24
+_FINDINGS_SHOWN = 8
+
 
 class LeakError(AssertionError):
     """Memory that should have been released is still held."""
 
     __module__ = "symmem.testing"
-
-
-class _CollectorPause:
-    """A cycle must be reported every time, not only when the collector has yet to run.
-
-    Checks on several threads end in any order, so the last one out starts it again.
-    """
-
-    def __init__(self) -> None:
-        self._lock = threading.RLock()
-        self._checks = 0
-        self._was_enabled = False
-
-    def __enter__(self) -> None:
-        with self._lock:
-            if self._checks == 0:
-                self._was_enabled = gc.isenabled()
-            self._checks += 1
-            gc.disable()
-
-    def __exit__(self, *_: object) -> None:
-        with self._lock:
-            self._checks -= 1
-            if self._checks == 0 and self._was_enabled:
-                gc.enable()
-
-
-_without_collector = _CollectorPause()
 
 
 def _tensors_in(ignore: Ignored) -> list[torch.Tensor]:
@@ -70,12 +45,8 @@ def _tensors_in(ignore: Ignored) -> list[torch.Tensor]:
 
 
 def _ids_of(ignore: Ignored) -> set[int]:
-    tensors = _tensors_in(ignore)
-    for tensor in tensors:
-        if flatten := getattr(tensor, "__tensor_flatten__", None):  # A DTensor, say.
-            parts = (getattr(tensor, name) for name in flatten()[0])
-            tensors.extend(part for part in parts if isinstance(part, torch.Tensor))
-    return {found for tensor in tensors if (found := explanations.buffer_of(tensor))}
+    parts = [part for tensor in _tensors_in(ignore) for part in storages.all_parts_of(tensor)]
+    return {place.buffer for _, storage in parts if (place := storages.identify(storage))}
 
 
 def _active(device: DeviceLike, excused: set[int]) -> list[AllocationRecord]:
@@ -86,21 +57,32 @@ def _active(device: DeviceLike, excused: set[int]) -> list[AllocationRecord]:
     ]
 
 
+def comes_true(is_clean: Callable[[], bool]) -> bool:
+    """Whether it does once torch's worker threads and libraries' cycles have let go."""
+    if is_clean():
+        return True
+    time.sleep(0.005)  # Mostly enough for a worker, and much quicker than a collection.
+    if is_clean():
+        return True
+    cycles.collect_libraries_garbage()
+    return settle(is_clean)
+
+
 def _report(suspects: Callable[[], list[AllocationRecord]]) -> str:
-    """Empty if they all go within the moment that torch's worker threads may need."""
-    if settle(lambda: not suspects()) or not (records := suspects()):
+    """Empty if they all go by themselves."""
+    if comes_true(lambda: not suspects()) or not (records := suspects()):
         return ""
     symmetric = sum(record.id > 0 for record in records)
     counts = [(symmetric, "symmetric allocation"), (len(records) - symmetric, "ordinary tensor")]
     what = " and ".join(count_of(*pair) for pair in counts if pair[0])
     total = format_bytes(sum(record.nbytes for record in records))
-    return f"{what} still active ({total}):\n{explanations.listing(records)}"
+    return f"{what} still active ({total}):\n{reports.listing(records)}"
 
 
 def assert_no_active_allocations(device: DeviceLike = None, *, ignore: Ignored = ()) -> None:
-    """Raises ``LeakError`` if this rank has active allocations. Runs no garbage collection."""
+    """Raises ``LeakError`` if this rank has active allocations, in a cycle or not."""
     __tracebackhide__ = True
-    with _without_collector:
+    with cycles.without_collector:
         excused = _ids_of(ignore)
         del ignore  # The error's traceback will hold this frame.
         if report := _report(lambda: _active(device, excused)):
@@ -116,7 +98,7 @@ def assert_all_freed(
     """
     __tracebackhide__ = True
     patience = seconds = context.heaps.timeout()
-    with _without_collector:
+    with cycles.without_collector:
         try:
             seconds = patience if timeout is None else parse_seconds(timeout, "timeout")
             context.heaps.matching(device)
@@ -146,14 +128,24 @@ def assert_all_freed(
     findings = collections.defaultdict(list)
     for rank, (leak, _) in enumerate(states):
         findings[leak].append(rank)
-    for rank, reports in enumerate(unfreed):
-        for report in reports:
+    for rank, causes in enumerate(unfreed):
+        for report in causes:
             findings[report].append(rank)
     findings.pop("", None)
     if findings:
-        raise LeakError(
-            "\n".join(f"{explanations.name_ranks(who)}: {what}" for what, who in findings.items())
-        )
+        raise LeakError(_join(findings))
+
+
+def _join(findings: dict[str, list[int]]) -> str:
+    """Each report, with the ranks that gave it."""
+    pairs = list(findings.items())
+    lines: list[str] = []
+    for report, ranks in pairs[:_FINDINGS_SHOWN]:
+        own = f"{reports.name_ranks(ranks)}: {report}".splitlines()
+        lines += own if len(lines) < _LINES_IN_FULL else own[:3]
+    if rest := sorted({rank for _, ranks in pairs[_FINDINGS_SHOWN:] for rank in ranks}):
+        lines.append(f"and more on {reports.name_ranks(rest)}")
+    return "\n".join(lines)
 
 
 def _held_by_graphs(device: DeviceLike) -> set[int]:
@@ -171,7 +163,7 @@ def _unfreed(device: DeviceLike, excusing: set[int], in_graphs: set[int]) -> lis
         waits_for_excused = snapshot.holders and excusing.issuperset(snapshot.holders)
         excused = snapshot.persistent or waits_for_excused or record.id in in_graphs
         if snapshot.state != "active" and not excused:
-            causes[explanations.why_unfreed(snapshot)].append(record)
+            causes[reports.why_unfreed(snapshot)].append(record)
     return [f"{cause}:\n{accounting.describe(records)}" for cause, records in causes.items()]
 
 
@@ -185,29 +177,30 @@ class LeakCheck(Scope[None]):
 
     def open(self) -> None:
         self.excused: set[int] = set()
-        self._watcher = Watcher(ordinary=self._ordinary)
-        _without_collector.__enter__()
+        self._inventory = inventory.Inventory(ordinary=self._ordinary)
+        cycles.without_collector.__enter__()
 
     def suspects(self) -> list[AllocationRecord]:
-        return [
-            accounting.record_of(life)
-            for life in self._watcher.summary().lives()
-            if not life.persistent and life.id not in self.excused and (life.nbytes or life.id > 0)
-        ]
+        self._inventory.update()
+        return self._known_suspects()
+
+    def _known_suspects(self) -> list[AllocationRecord]:
+        return [record for record in self._inventory.new() if record.id not in self.excused]
 
     def close(self, error: BaseException | None) -> None:
         __tracebackhide__ = True
         try:
             if error is None:
+                self._inventory.update()
                 self.excused |= _ids_of(self._ignore)
-                if report := _report(self.suspects):
+                if report := _report(self._known_suspects):
                     raise LeakError(report)
         finally:
             self.abandon()
 
     def abandon(self) -> None:
-        self._watcher.close()
-        _without_collector.__exit__()
+        self._inventory.close()
+        cycles.without_collector.__exit__()
 
 
 def assert_no_leaks(*, track: Track = "symmetric", ignore: Ignored = ()) -> Scope[None]:
@@ -216,7 +209,7 @@ def assert_no_leaks(*, track: Track = "symmetric", ignore: Ignored = ()) -> Scop
     The cycle collector is paused meanwhile. The body's own exception passes unchanged.
 
     Args:
-        track: ``"all"`` adds the ordinary tensors that the body creates, backward pass included.
+        track: ``"all"`` adds ordinary tensors, however and on whichever thread they are made.
         ignore: tensors that may stay. A list is read at the end, so the body may add to it.
     """
     return LeakCheck(track, ignore)
@@ -227,6 +220,7 @@ def expect_persistent() -> Iterator[None]:
     """What this thread allocates inside is a deliberate cache, and no check reports it."""
     previous = _C.set_persistent(True)
     try:
-        yield
+        with inventory.excusing():
+            yield
     finally:
         _C.set_persistent(previous)

@@ -244,8 +244,6 @@ def test_one_allocation_and_bad_arguments():
     assert "other" not in text.replace(__file__, "")
     assert "local other" in symmem.explain(symmem.rendezvous(other))
     symmem.free(wanted)  # The search has left no reference behind.
-    with pytest.raises(symmem.InvalidArgumentError, match="allocation is not in"):
-        symmem.explain(torch.ones(1))
     with pytest.raises(symmem.InvalidArgumentError, match="allocation is -1"):
         symmem.explain(-1)
     with pytest.raises(TypeError, match="not str"):

@@ -75,9 +75,12 @@ class TestNoActiveAllocations:
         alike = [symmem.empty(100) for _ in range(500)]
         unlike = [symmem.empty(size) for size in range(30)]
         report = failure_of(assert_no_active_allocations)
-        assert "500 x 400 B" in report.splitlines()[1]
-        assert report.endswith("and 11 smaller allocations")
-        assert len(report.splitlines()) < 50
+        lines = report.splitlines()
+        assert lines[1].startswith("  195.3 KiB in 500 allocations held by local alike[*] of ")
+        assert lines[2].startswith("  1.7 KiB in 30 allocations held by local unlike[*] of ")
+        assert lines[4].startswith("    500 x 400 B")
+        assert report.endswith("and 27 more allocations")
+        assert len(lines) < 15
         del alike, unlike
 
 
@@ -178,7 +181,8 @@ class TestNoLeaks:
 
         report = failure_of(assert_no_leaks(track="all")(body))
         assert "2 x 12 B float32[3]" in report
-        assert "kept[0].b" in report
+        assert "52 B in 3 allocations held by local kept[*]" in report
+        assert "kept[0].a" in report
         assert "28 B float32[7]" in report
         with assert_no_leaks(track="all", ignore=kept):
             kept.append(pair + 1)

@@ -1,0 +1,140 @@
+"""What tensors hold during a check, however they were made.
+
+A watcher sees the storages that this thread's operators make, each with its line. A *sweep* finds
+the rest among the interpreter's objects: those of other threads, of compiled kernels, and of
+anything else that bypasses the dispatcher. A storage is new if the sweep at the start missed it.
+"""
+
+import contextlib
+import dataclasses
+import gc
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch.distributed.device_mesh import DeviceMesh
+
+from .._base import compat
+from .._runtime import accounting
+from .._runtime.accounting import AllocationRecord
+from .._runtime.context import context
+from . import storages, watching
+from .storages import TrackedStorage, tracked
+from .watching import Watcher
+
+
+class Inventory:
+    """Open from its making until ``close``. It leaves out what is persistent, unless asked."""
+
+    def __init__(self, *, ordinary: bool) -> None:
+        self._ordinary = ordinary
+        self.update()
+        self._last_older = storages.new_ordinary_id()
+        self._watcher = Watcher(ordinary=ordinary, swept=ordinary)
+
+    def update(self) -> None:
+        """Looks for the storages that no operator has shown."""
+        if self._ordinary:
+            _sweep(gc.get_objects())
+
+    def new(self, *, persistent: bool = False) -> list[AllocationRecord]:
+        """What was allocated since it opened, and is still held."""
+        lives = self._watcher.summary().lives()
+        records = [
+            accounting.record_of(life) for life in lives if persistent or not life.persistent
+        ]
+        if self._ordinary:
+            followed = tracked.copy().values()
+            excused = {known.id for known in followed if known.excused}
+            records += [
+                record_of(known)
+                for known in followed
+                if known.record and known.id < self._last_older
+            ]
+            records = [record for record in records if record.id not in excused]
+        return [record for record in records if record.nbytes or record.id > 0]
+
+    def held(self) -> list[AllocationRecord]:
+        """Older memory as well."""
+        lives = {life.id: life for life in self._watcher.summary().lives()}
+        records = [
+            record
+            for record, snapshot in accounting.snapshots(context.heaps.matching())
+            if snapshot.state == "active" and not snapshot.persistent
+        ]
+        for known in tracked.copy().values() if self._ordinary else ():
+            life = lives.get(known.id)
+            if known.id < 0 and not known.excused and not (life and life.persistent):
+                records.append(accounting.record_of(life) if life else record_of(known))
+        return records
+
+    def close(self) -> None:
+        self._watcher.close()
+
+
+def record_of(known: TrackedStorage, tensor: torch.Tensor | None = None) -> AllocationRecord:
+    """For an ordinary storage whose line is not known, or no longer."""
+    if known.record:
+        same_size = known.record.nbytes == known.nbytes
+        return known.record if same_size else dataclasses.replace(known.record, nbytes=known.nbytes)
+    storage = known()
+    device = torch.device("cpu") if storage is None else storage.device
+    shape, dtype = (known.nbytes,), torch.uint8
+    if tensor is not None and not tensor.is_nested:
+        shape, dtype = tuple(tensor.shape), tensor.dtype  # type: ignore[assignment]
+    return AllocationRecord(known.id, known.nbytes, shape, dtype, device, accounting.NO_SITE, None)
+
+
+def adopt(storage: torch.UntypedStorage, tensor: torch.Tensor | None) -> TrackedStorage | None:
+    """Follows an ordinary storage that nothing follows yet, and else returns ``None``."""
+    if id(storage) in tracked or storage.device.type == "meta" or storages.place_of(storage):
+        return None
+    known = storages.follow(storage, storages.new_ordinary_id(), watching.forget)
+    known.record = record_of(known, tensor)
+    return known
+
+
+def _sweep(objects: list[Any], *, excuse: bool = False) -> None:
+    with compat.without_torch_function(), compat.without_torch_dispatch():
+        classes = list(map(id, map(type, objects)))
+
+        def instances_of(base: type) -> Iterator[Any]:
+            family = [base]
+            for cls in family:
+                family += type.__subclasses__(cls)
+            return itertools.compress(objects, map(set(map(id, family)).__contains__, classes))
+
+        found: list[tuple[torch.Tensor | None, torch.UntypedStorage]] = []
+        for tensor in instances_of(torch.Tensor):
+            found += storages.parts_of(tensor)
+            if (gradient := storages.gradient_of(tensor)) is not None:  # It may be native so far.
+                found += storages.parts_of(gradient)
+        found += [(None, storage) for storage in instances_of(torch.UntypedStorage)]
+        for part, storage in found:
+            if known := adopt(storage, part):
+                known.excused = excuse
+        # torch caches each DeviceMesh that a DTensor has used, with its table of ranks, for good.
+        for mesh in instances_of(DeviceMesh):
+            for table in [each for each in vars(mesh).values() if type(each) is torch.Tensor]:
+                if known := tracked.get(id(storages.storage_of(table))):
+                    known.excused = True
+
+
+@contextlib.contextmanager
+def excusing() -> Iterator[None]:
+    """No check reports a storage that is made inside and that only a sweep can find."""
+
+    def collections() -> int:
+        return sum(generation["collections"] for generation in gc.get_stats())
+
+    if not any(watcher.swept for watcher in watching.open_watchers()):
+        yield
+        return
+    # This may be in every step. Until the collector runs, new objects are all in generation 0.
+    before = collections()
+    _sweep(gc.get_objects(0))
+    try:
+        yield
+    finally:
+        _sweep(gc.get_objects(0 if collections() == before else None), excuse=True)

@@ -1,0 +1,181 @@
+"""assert_no_growth: whether each step keeps more than the one before."""
+
+import collections
+import itertools
+import time
+import types
+from collections.abc import Callable, Collection, Hashable, Sequence
+
+import torch.distributed as dist
+
+from .._base import arguments
+from .._base.errors import InvalidArgumentError
+from .._base.units import count_of, format_bytes
+from .._diagnostics import cycles, reports
+from .._diagnostics.inventory import Inventory
+from .._diagnostics.watching import Track, tracks_all
+from .._runtime import accounting
+from .._runtime.accounting import AllocationRecord
+from ._leaks import LeakError, comes_true
+
+#: What tensors hold between two steps, by id.
+_Sample = dict[int, AllocationRecord]
+
+_NOT_RUN = (types.GeneratorType, types.CoroutineType, types.AsyncGeneratorType)
+_STEPS_LISTED = 8
+#: How long torch's worker threads get to let go of a step's last tensors, before it is measured.
+_QUIET_SECONDS = 0.01
+
+
+def assert_no_growth(
+    step: Callable[[], object], *, warmup: int = 2, steps: int = 3, track: Track = "all"
+) -> None:
+    """Raises ``LeakError`` if the memory that tensors hold grows in every measured step. Local.
+
+    Memory that a step only replaces, or that settles during the warm-up, is no leak. The cycle
+    collector is paused meanwhile. The step's own exception passes unchanged.
+
+    Args:
+        step: called ``warmup + steps`` times, without arguments. Its result is dropped.
+        warmup: the calls that are not measured, for caches and windows to fill.
+        steps: the calls that are measured.
+        track: ``"symmetric"`` leaves out ordinary tensors.
+    """
+    __tracebackhide__ = True
+    if not callable(step):
+        raise TypeError(f"step must be a function, not {type(step).__name__}: do not call it")
+    if (warmup := arguments.integer(warmup, "warmup")) < 0:
+        raise InvalidArgumentError(f"warmup is {warmup}; expected 0 or more")
+    if (steps := arguments.integer(steps, "steps")) < 1:
+        raise InvalidArgumentError(f"steps is {steps}; expected 1 or more")
+    ordinary = tracks_all(track)
+
+    with cycles.without_collector:
+        inventory = Inventory(ordinary=ordinary)
+        try:
+            for _ in range(warmup):
+                _call(step)
+            samples = [_sample(inventory)]
+            for _ in range(steps):
+                _call(step)
+                samples.append(_sample(inventory))
+            report = _report(samples, inventory)
+        finally:
+            inventory.close()
+    if report:
+        raise LeakError(report)
+
+
+def _call(step: Callable[[], object]) -> None:
+    __tracebackhide__ = True
+    result = step()
+    if isinstance(result, _NOT_RUN):
+        getattr(result, "close", lambda: None)()
+        raise TypeError(
+            f"step returned a {type(result).__name__}, so its body has not run; "
+            "pass a plain function that runs one step"
+        )
+
+
+def _sample(inventory: Inventory) -> _Sample:
+    if dist.is_initialized():
+        time.sleep(_QUIET_SECONDS)
+    inventory.update()
+    return {record.id: record for record in inventory.held()}
+
+
+def _report(samples: list[_Sample], inventory: Inventory) -> str:
+    """Empty if some step did not grow."""
+
+    def has_settled() -> bool:
+        # What goes without another step was not held: a library's garbage, or a worker's operand.
+        for gone in samples[-1].keys() - {record.id for record in inventory.held()}:
+            for sample in samples:
+                sample.pop(gone, None)
+        return min(_growth(samples)) <= 0
+
+    if min(_growth(samples)) <= 0 or comes_true(has_settled):
+        return ""
+    credits = _credits(samples)
+    grown = [record for key, record in samples[-1].items() if sum(credits.get(key, ())) > 0]
+
+    def words(records: Sequence[AllocationRecord]) -> str:
+        by_step = zip(*(credits[record.id] for record in records), strict=True)
+        return _by_step([sum(each) for each in by_step])
+
+    measure = reports.Measure(lambda record: sum(credits[record.id]), words)
+    return (
+        f"the memory held by tensors grew in {_every(len(samples) - 1)}, "
+        f"by {_by_step(_growth(samples))}:\n{reports.listing(grown, measure)}\n"
+        "If that is a cache or a window that is still filling, raise warmup."
+    )
+
+
+def _growth(samples: Sequence[_Sample]) -> list[int]:
+    totals = [sum(record.nbytes for record in sample.values()) for sample in samples]
+    return [after - before for before, after in itertools.pairwise(totals)]
+
+
+def _credits(samples: Sequence[_Sample]) -> dict[int, list[int]]:
+    """The growth in each step that is due to each allocation of the last sample.
+
+    One that takes another's place, as each step's gradients do, is credited with the difference
+    in size, and inherits that one's credit.
+    """
+    credits: dict[int, list[int]] = collections.defaultdict(lambda: [0] * (len(samples) - 1))
+    turns = _turns(samples[0].values())
+    for index, (before, after) in enumerate(itertools.pairwise(samples)):
+        born = [record for key, record in after.items() if key not in before]
+        died = [record for key, record in before.items() if key not in after]
+        turns |= _turns(born)
+        replaced = _pair_up(born, died, turns)
+        for key, record in after.items():
+            earlier = before.get(key) or replaced.get(key)
+            if earlier and earlier.id != key and earlier.id in credits:
+                credits[key] = credits.pop(earlier.id)
+            if change := record.nbytes - (earlier.nbytes if earlier else 0):
+                credits[key][index] += change
+    return dict(credits)
+
+
+def _turns(records: Collection[AllocationRecord]) -> dict[int, int]:
+    """For each id: how many allocations like it were made after it."""
+    return {
+        record.id: turn
+        for group in accounting.alike(records)
+        for turn, record in enumerate(sorted(group, key=lambda record: -abs(record.id)))
+    }
+
+
+def _pair_up(
+    born: list[AllocationRecord], died: list[AllocationRecord], turns: dict[int, int]
+) -> dict[int, AllocationRecord]:
+    """The allocation that each new one has replaced, going by the closest likeness first."""
+    likenesses: list[Callable[[AllocationRecord], Hashable]] = [
+        lambda each: (each.site, each.device, each.dtype, each.shape, each.nbytes, turns[each.id]),
+        lambda each: (each.site, each.device, each.dtype, each.nbytes),
+        lambda each: (each.site, each.device, each.dtype),
+        lambda each: (each.device, each.nbytes),  # The line of one from before the check is lost.
+    ]
+    replaced: dict[int, AllocationRecord] = {}
+    for likeness in likenesses:
+        waiting = collections.defaultdict(list)
+        for record in died:
+            waiting[likeness(record)].append(record)
+        for record in reversed(born):
+            if record.id not in replaced and (candidates := waiting[likeness(record)]):
+                replaced[record.id] = candidates.pop()
+        died = [record for candidates in waiting.values() for record in candidates]
+    return replaced
+
+
+def _every(steps: int) -> str:
+    return "the measured step" if steps == 1 else f"each of {count_of(steps, 'step')}"
+
+
+def _by_step(growth: Sequence[int]) -> str:
+    sizes = [f"{'-' if each < 0 else '+'}{format_bytes(abs(each))}" for each in growth]
+    if len(sizes) > _STEPS_LISTED:
+        sizes[_STEPS_LISTED // 2 : -_STEPS_LISTED // 2] = ["..."]
+    total = format_bytes(sum(growth))
+    return total if len(sizes) == 1 else f"{total} ({', '.join(sizes)})"

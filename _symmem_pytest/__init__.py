@@ -13,6 +13,8 @@ if TYPE_CHECKING:
 _MARKERS = (
     'symmem_no_leaks(track="symmetric"): what the test allocates must be released by its end',
     "symmem_allow_leaks: leave the test out of symmem's leak check",
+    "symmem_no_races: the ranks must not touch the same symmetric bytes without order",
+    "symmem_allow_races: leave the test out of symmem's race check",
     'symmem_limit(size, track="symmetric"): the most that the test may hold, such as "64 MiB"',
     'symmem_ranks(n, backend="gloo", strict=False, timeout=60): run the test on n ranks',
 )
@@ -27,6 +29,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     group = parser.getgroup("symmem")
     for name, purpose in [
         ("check-leaks", "fail each test that leaves symmetric memory active"),
+        ("check-races", "fail each test whose ranks race on symmetric memory"),
         ("stacks", "show each allocation's callers in symmem's reports"),
     ]:
         # No default, or it would mask the ini file's setting.
@@ -40,7 +43,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 def pytest_configure(config: pytest.Config) -> None:
     for marker in _MARKERS:
         config.addinivalue_line("markers", marker)
-    for name in ("symmem_check_leaks", "symmem_stacks"):
+    for name in ("symmem_check_leaks", "symmem_check_races", "symmem_stacks"):
         try:
             setattr(config.option, name, config.getoption(name) or config.getini(name))
         except (ValueError, TypeError, pytest.UsageError) as error:
@@ -89,18 +92,18 @@ def pytest_fixture_setup(request: pytest.FixtureRequest) -> Wrapper:
 @pytest.hookimpl(tryfirst=True)
 def pytest_runtest_call(item: pytest.Item) -> None:
     _start(item)
-    if (
-        item.get_closest_marker("symmem_ranks")
-        and type(item).runtest is not pytest.Function.runtest
-    ):
+    if not item.get_closest_marker("symmem_ranks"):
+        if _CHECKS in item.stash:
+            item.stash[_CHECKS].before_body()
+    elif type(item).runtest is not pytest.Function.runtest:
         pytest.fail("symmem_ranks works on plain pytest functions and methods only", pytrace=False)
 
 
 @pytest.hookimpl(trylast=True, specname="pytest_runtest_call")
-def pytest_check_the_limit(item: pytest.Item) -> None:
+def pytest_check_the_body(item: pytest.Item) -> None:
     """Not reached if the test has raised."""
     if _CHECKS in item.stash:
-        item.stash[_CHECKS].check_limit()
+        item.stash[_CHECKS].after_body()
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -117,7 +120,7 @@ def pytest_pyfunc_call(pyfuncitem: pytest.Function) -> bool | None:
 def pytest_runtest_makereport(item: pytest.Item) -> Wrapper:
     outcome = yield
     if _CHECKS in item.stash and (outcome.excinfo or not outcome.get_result().passed):
-        item.stash[_CHECKS].test_failed = True
+        item.stash[_CHECKS].note_failure()
 
 
 def _start(item: pytest.Item) -> None:
@@ -127,7 +130,9 @@ def _start(item: pytest.Item) -> None:
     options = item.config.option
     if _CHECKS in item.stash or not (
         options.symmem_check_leaks
+        or options.symmem_check_races
         or options.symmem_stacks
+        or item.get_closest_marker("symmem_no_races")
         or item.get_closest_marker("symmem_no_leaks")
         or item.get_closest_marker("symmem_limit")
     ):

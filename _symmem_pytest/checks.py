@@ -16,6 +16,7 @@ from symmem._diagnostics.inventory import Inventory
 from symmem._diagnostics.watching import Track, Watcher, tracks_all
 from symmem._runtime import accounting
 from symmem.testing._leaks import LeakCheck, LeakError
+from symmem.testing._races import RaceCheck, RaceError
 
 T = TypeVar("T")
 
@@ -46,6 +47,7 @@ class Rules:
     leaks: Track | None
     #: The bytes, and whether ordinary tensors count.
     limit: tuple[int, bool] | None
+    races: bool
     stacks: bool
 
     @staticmethod
@@ -59,16 +61,22 @@ class Rules:
                     None if allowed else read_marker(marker, lambda track=usual: _no_leaks(track))
                 )
                 break
+        races = item.config.option.symmem_check_races
+        for marker in item.iter_markers():
+            if marker.name in ("symmem_no_races", "symmem_allow_races"):
+                races = read_marker(marker, lambda: True) and marker.name == "symmem_no_races"
+                break
         limit = item.get_closest_marker("symmem_limit")
         stacks = item.config.option.symmem_stacks
-        return Rules(leaks, read_marker(limit, _limit) if limit else None, stacks)
+        return Rules(leaks, read_marker(limit, _limit) if limit else None, races, stacks)
 
 
 class Checks:
     """Under way from its making until ``finish``."""
 
     def __init__(self, rules: Rules) -> None:
-        self.test_failed = False
+        self._test_failed = False
+        self._races: RaceCheck | None = None
         self._rules = rules
         self._excused: set[int] = set()
         self._open = contextlib.ExitStack()
@@ -94,7 +102,31 @@ class Checks:
             self._excused.update(record.id for record in inventory.new(persistent=True))
             inventory.close()
 
-    def check_limit(self) -> None:
+    def before_body(self) -> None:
+        """The race check is collective, so it waits until the fixtures have made the world."""
+        if self._rules.races:
+            check = RaceCheck(implied=True)
+            check.open()
+            self._races = check
+
+    def after_body(self) -> None:
+        """If it has not raised."""
+        try:
+            self._end_races(None)
+        except RaceError as error:
+            raise pytest.fail.Exception(f"RaceError: {error}", pytrace=False) from None
+        self._check_limit()
+
+    def note_failure(self) -> None:
+        self._test_failed = True
+        self._end_races(pytest.fail.Exception())
+
+    def _end_races(self, error: BaseException | None) -> None:
+        check, self._races = self._races, None
+        if check:
+            check.close(error)
+
+    def _check_limit(self) -> None:
         if not self._rules.limit:
             return
         summary = self._usage.summary()
@@ -116,9 +148,10 @@ class Checks:
 
     def finish(self, forget_arguments: Callable[[], None]) -> None:
         with self._open:
+            self._end_races(KeyboardInterrupt())  # Nothing else leaves it open until now.
             if not self._leaks:
                 return
-            if self.test_failed:  # Its traceback holds its variables.
+            if self._test_failed:  # Its traceback holds its variables.
                 self._leaks.abandon()
                 return
             self._leaks.excused |= self._excused

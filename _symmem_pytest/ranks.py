@@ -70,13 +70,15 @@ def _on_rank(rank: int, call: bytes, rules: Rules) -> tuple[str, str] | None:
     """Returns the verb and the reason if the test skips or xfails."""
     test, arguments = pickle.loads(call)
     checks = Checks(rules)
+    checks.before_body()
     try:
         test(**arguments)
-    except pytest.skip.Exception as skipped:
-        return "skip", skipped.msg or ""
-    except pytest.xfail.Exception as expected:
-        return "xfail", expected.msg or ""
-    checks.check_limit()
+    except BaseException as error:
+        checks.note_failure()
+        if not isinstance(error, pytest.skip.Exception | pytest.xfail.Exception):
+            raise
+        return "skip" if isinstance(error, pytest.skip.Exception) else "xfail", error.msg or ""
+    checks.after_body()
     instance = getattr(getattr(test, "__self__", None), "__dict__", {})
     checks.finish(instance.clear)
     return None

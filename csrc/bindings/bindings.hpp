@@ -27,5 +27,6 @@ void bind_connections(py::module_& module);
 void bind_engine_table(py::module_& module);
 void bind_gpu_table(py::module_& module);
 void bind_diagnostics(py::module_& module);
+void bind_races(py::module_& module);
 void bind_bridge(py::module_& module);
 }  // namespace symmem::bindings

@@ -157,13 +157,14 @@ Failure check(const capi::Membership* membership, std::size_t pad_size) {
 }
 
 /// A barrier as a round of the group, which can clash with no other group's use of the pad.
-void barrier_without_pad(const TorchHandle& joined, int channel, std::size_t timeout_ms) {
-  const Handle& handle = joined.handle;
-  const Lease unless_inherited = handle.lease();
-  const std::size_t channels = handle.pad_size / sizeof(std::uint32_t) / joined.ranks.size();
+void barrier_without_pad(const Handle& handle, int channel, py::handle timeout_ms) {
+  const Lease lease = handle.lease();
+  const std::shared_ptr<Group> members = handle.rendezvous(lease).group;
+  const std::size_t channels =
+      handle.pad_size / sizeof(std::uint32_t) / static_cast<std::size_t>(handle.world_size);
   const std::string mode = cat("channel ", channel);
-  PythonCaller caller(handle.to_timeout(py::int_(timeout_ms)));
-  Collective collective(*joined.members, {.name = "barrier", .mode = mode}, caller);
+  PythonCaller caller(handle.to_timeout(timeout_ms));
+  Collective collective(*members, {.name = "barrier", .mode = mode}, caller);
   if (channel < 0 || static_cast<std::size_t>(channel) >= channels) {
     collective.refuse(Error(ErrorKind::invalid_argument, mode,
                             " is outside the signal pad, which holds ", channels, " channels"));
@@ -176,8 +177,7 @@ Failure signal(const capi::Membership* membership, Signal kind, int peer, int ch
   const TorchHandle& joined = handle_of(membership);
   return attempt([&] {
     if (kind == Signal::barrier && joined.padless_barrier) {
-      barrier_without_pad(joined, channel, timeout_ms);
-      hooks.attr("note_use")(joined.handle.id);
+      hooks.attr("barrier_without_pad")(Handle(joined.handle), channel, timeout_ms);
       return;
     }
     const py::object handle = hooks.attr("Handle")(Handle(joined.handle));
@@ -214,6 +214,7 @@ void bind_bridge(py::module_& module) {
     return reinterpret_cast<std::uintptr_t>(&kTable);
   });
   bridge.def("allocate", allocate_for_torch);
+  bridge.def("barrier_without_pad", barrier_without_pad);
   bridge.def("contains", [](std::uintptr_t address) {
     return torch_allocation(reinterpret_cast<const void*>(address), &TorchAllocation::labels) !=
            nullptr;

@@ -15,23 +15,11 @@ namespace {
 using View = std::tuple<AllocationId, int, bool>;
 
 std::optional<View> find_view(DeviceHeap& heap, std::uintptr_t address) {
-  const auto offset_in = [address](const std::byte* start) {
-    return start ? address - reinterpret_cast<std::uintptr_t>(start) : ~std::uintptr_t{0};
-  };
-  for (const Snapshot& snapshot : heap.snapshot()) {
-    const Lease lease = heap.lease(snapshot.id);
-    if (!lease) continue;
-    for (const Rendezvous* rendezvous : heap.all_rendezvous(lease)) {
-      const Mapping& mapping = *rendezvous->mapping;
-      for (std::size_t rank = 0; rank < mapping.buffers.size(); ++rank) {
-        const bool pad = offset_in(mapping.pads[rank]) < lease->pad_size;
-        if (pad || offset_in(mapping.buffers[rank]) <= lease->nbytes) {
-          return View{lease->id, rendezvous->group->world_rank(static_cast<int>(rank)), pad};
-        }
-      }
-    }
-  }
-  return std::nullopt;
+  const std::optional<Counterpart> found =
+      heap.counterpart_at(reinterpret_cast<const void*>(address));
+  if (!found) return std::nullopt;
+  return View{found->lease->id, found->rendezvous->group->world_rank(static_cast<int>(found->rank)),
+              found->offset >= found->lease->pad_offset()};
 }
 
 py::object text_or_none(const char* text) { return text ? py::object(to_str(text)) : py::none(); }

@@ -35,6 +35,9 @@ struct {
   py::handle find_known;
 } torch_state;
 
+/// While races are checked, every call takes the path on which Python sees it.
+bool checking = false;
+
 /// The default process group as it was last resolved, and its Group, which is a reference.
 struct {
   std::uintptr_t process_group = 0;
@@ -88,7 +91,7 @@ bool is_plain(Objects operands) {
            !is_true(PyObject_GetAttr(each, torch_state.requires_grad.ptr()));
   };
   const bool in_a_mode = is_set(torch_state.in_a_mode) || shows(torch_state.dispatch_modes);
-  return !is_set(torch_state.profiling) && !shows(torch_state.is_jit_tracing) &&
+  return !checking && !is_set(torch_state.profiling) && !shows(torch_state.is_jit_tracing) &&
          !(in_a_mode && shows(torch_state.a_mode_traces)) &&
          (operands.empty() || PyLong_AsLong(torch_state.dual_level.value()) < 0) &&
          std::ranges::all_of(operands, needs_nothing);
@@ -118,6 +121,7 @@ void bind_eager(py::module_& module) {
     last_world.native = native_of(group);
     Py_XDECREF(std::exchange(last_world.group, group.is_none() ? nullptr : group.release().ptr()));
   });
+  module.def("set_checking", [](bool on) { checking = on; });
   module.def("resolve_group", resolve_group);
   module.def("bump_version", bump_version);
   define_fast<is_plain>(module, "is_plain");

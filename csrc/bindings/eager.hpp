@@ -10,7 +10,7 @@ namespace symmem::bindings {
 
 using Objects = std::span<PyObject* const>;
 
-/// Whether a call on these concerns no tracer, not the profiler, and not autograd.
+/// Whether a call on these concerns no tracer, no race check, not the profiler, and not autograd.
 bool is_plain(Objects operands);
 
 /// Tells autograd that a tensor has been overwritten.

@@ -98,6 +98,8 @@ void bind_groups(py::module_& module) {
                   })
       .def_property_readonly("rank", [](const GroupOwner& of) { return of.group->rank(); })
       .def_property_readonly("size", [](const GroupOwner& of) { return of.group->size(); })
+      .def_property_readonly("world_ranks",
+                             [](const GroupOwner& of) { return of.group->world_ranks(); })
       .def_property_readonly("rounds", [](const GroupOwner& of) { return of.group->rounds(); })
       .def_property_readonly("closed", [](const GroupOwner& of) { return of.group->closed(); })
       .def_property_readonly("poisoned",

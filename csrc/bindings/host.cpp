@@ -29,6 +29,8 @@ void bind_host(py::module_& module) {
                              })
       .def("attach", &Endpoint::attach)
       .def("notice_deaths", &Endpoint::notice_deaths)
+      .def("reset_turnstile",
+           [](const Endpoint& endpoint) { endpoint.holder_table().turnstile().reset(); })
       .def("note_exit",
            [](const Endpoint& endpoint, bool failed) {
              using enum host::HolderTable::Exit;

@@ -22,5 +22,6 @@ PYBIND11_MODULE(_C, module) {
   bind_engine_table(module);
   bind_gpu_table(module);
   bind_diagnostics(module);
+  bind_races(module);
   bind_bridge(module);
 }

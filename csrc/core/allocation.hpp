@@ -45,6 +45,7 @@ struct Rendezvous {
   std::shared_ptr<Group> group;
 
   std::unique_ptr<Mapping> mapping;
+  std::vector<AllocationId> counterparts;       ///< By rank, as each owner knows its own.
   mutable std::vector<std::size_t> channels{};  ///< The signal channels that the group has used.
 };
 

@@ -25,7 +25,8 @@ class Group {
     return world_ranks_.at(static_cast<std::size_t>(rank));
   }
   [[nodiscard]] const std::vector<int>& world_ranks() const noexcept { return world_ranks_; }
-  /// How many this rank has begun, for benchmarks. Ask only while no collective is in progress.
+  /// How many this rank has begun: between calls, the same on all. Ask only while no collective is
+  /// in progress.
   [[nodiscard]] std::uint64_t rounds() const noexcept { return rounds_; }
   [[nodiscard]] bool inherited() const noexcept { return fork_guard_.inherited(); }
   [[nodiscard]] bool closed() const { return exchange() == nullptr; }

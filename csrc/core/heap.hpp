@@ -62,6 +62,14 @@ struct Place {
   Seconds timeout{};
 };
 
+/// An address in any rank's counterpart of an active allocation, as this rank has it mapped.
+struct Counterpart {
+  Lease lease;  ///< On this rank's allocation.
+  const Rendezvous* rendezvous;
+  std::size_t rank;    ///< In the group of the rendezvous.
+  std::size_t offset;  ///< As in Place.
+};
+
 /// One device's symmetric memory on this rank. It must outlive its leases and pools, and may be
 /// opened and closed any number of times. Thread-safe. Its mutex is never held while waiting for a
 /// peer or calling a Caller, which is why a release can come from anywhere.
@@ -107,6 +115,9 @@ class Heap {
   /// With the rendezvous in `group` if there is one, or without a group the first. It is one call
   /// because taking the mutex is much of what a signal costs.
   Place place_of(const void* address, const Group* group);
+
+  /// For diagnostics: it goes through every rendezvous. The end of the data counts as inside.
+  std::optional<Counterpart> counterpart_at(const void* address);
 
   /// As Registry::released_at.
   [[nodiscard]] const char* released_at(const void* address) const;

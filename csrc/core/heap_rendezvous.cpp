@@ -2,7 +2,8 @@
 //
 // A first rendezvous takes two rounds. In the first, ranks compare sizes and swap keys. Each
 // then maps its counterparts, which may fail locally; the second round makes that a failure on all
-// ranks, and keeps every owner's allocation active until all sharers hold it.
+// ranks, and keeps every owner's allocation active until all sharers hold it. It also carries the
+// allocations' ids.
 #include <algorithm>
 
 #include "core/heap.hpp"
@@ -72,6 +73,25 @@ Place Heap::place_of(const void* address, const Group* group) {
           rendezvous_in(*found, group), options_.timeout};
 }
 
+std::optional<Counterpart> Heap::counterpart_at(const void* address) {
+  if (inherited()) return std::nullopt;
+  const Lock lock(mutex_);
+  for (Allocation* const each : registry_.all()) {
+    if (each->state != State::active || each->internal) continue;
+    for (const auto& joined : each->rendezvous) {
+      const std::vector<std::byte*>& bases = joined->mapping->buffers;
+      for (std::size_t rank = 0; rank < bases.size(); ++rank) {
+        // The differences wrap around for an address below the range.
+        const std::size_t offset = reinterpret_cast<std::uintptr_t>(address) -
+                                   reinterpret_cast<std::uintptr_t>(bases[rank]);
+        if (bases[rank] && (offset <= each->nbytes || offset - each->pad_offset() < each->pad_size))
+          return Counterpart{Lease(*this, *each), joined.get(), rank, offset};
+      }
+    }
+  }
+  return std::nullopt;
+}
+
 std::vector<const Rendezvous*> Heap::all_rendezvous(const Lease& lease) const {
   const Lock lock(mutex_);
   std::vector<const Rendezvous*> all;
@@ -131,7 +151,8 @@ const Rendezvous& Heap::rendezvous(const Lease& lease, const std::shared_ptr<Gro
   joined->mapping = collective.attempt([&] {
     return backend->map(block, allocation.pad_offset(), *group, keys, collective.caller());
   });
-  collective.round();
+  for (const Bytes id : collective.round(bytes_of(allocation.id)))
+    joined->counterparts.push_back(peek<AllocationId>(id));
 
   const Lock lock(mutex_);
   // Reuse the rendezvous of a closed group with the same counterparts. Otherwise a long-lived

@@ -21,9 +21,14 @@ class HostMapping final : public Mapping {
   [[nodiscard]] const Peer* peer(std::size_t rank) const noexcept {
     return local_ranks_->peers[rank].get();
   }
+  [[nodiscard]] EndpointId endpoint_id(std::size_t rank) const noexcept {
+    return peer(rank) ? peer(rank)->id() : local_ranks_->endpoint->id();
+  }
+  [[nodiscard]] const HolderTable& holder_table(std::size_t rank) const noexcept {
+    return peer(rank) ? peer(rank)->holder_table() : local_ranks_->endpoint->holder_table();
+  }
   [[nodiscard]] Doorbell& doorbell(std::size_t rank) const noexcept {
-    return (peer(rank) ? peer(rank)->holder_table() : local_ranks_->endpoint->holder_table())
-        .doorbell();
+    return holder_table(rank).doorbell();
   }
 
   /// Whether another rank has released its counterpart.

@@ -15,6 +15,7 @@
 #include <optional>
 
 #include "host/doorbell.hpp"
+#include "host/turnstile.hpp"
 
 namespace symmem::host {
 
@@ -38,6 +39,7 @@ class HolderTable {
 
   [[nodiscard]] const SharedFile& file() const noexcept { return file_; }
   [[nodiscard]] Doorbell& doorbell() const noexcept { return shared_->doorbell; }
+  [[nodiscard]] Turnstile& turnstile() const noexcept { return shared_->turnstile; }
   [[nodiscard]] EndpointId occupant(Slot slot) const noexcept {
     return shared_->slots[slot].load();
   }
@@ -93,6 +95,7 @@ class HolderTable {
   };
   struct Shared {
     Doorbell doorbell;
+    Turnstile turnstile;
     std::array<std::atomic<EndpointId>, kSlots> slots;
     std::atomic<std::uint32_t> rows_used;
     std::atomic<std::uint32_t> segments_retired;

@@ -17,6 +17,18 @@ void HostSignals::put(std::size_t receiver) { send("put_signal", receiver); }
 
 void HostSignals::wait(std::size_t sender) { receive("wait_signal", sender); }
 
+const std::uint32_t* HostSignals::await_put(std::size_t receiver) {
+  std::uint32_t* const signal = word(receiver, rank_);
+  retry_until("put_signal", receiver, [signal] { return protocol::load(signal) == 0; });
+  return signal;
+}
+
+const std::uint32_t* HostSignals::await_wait(std::size_t sender) {
+  std::uint32_t* const signal = word(rank_, sender);
+  retry_until("wait_signal", sender, [signal] { return protocol::load(signal) == 1; });
+  return signal;
+}
+
 void HostSignals::barrier() {
   group_->check_not_poisoned();
   in_barrier_ = true;

@@ -15,6 +15,10 @@ class HostSignals {
   void put(std::size_t receiver);
   void wait(std::size_t sender);
 
+  /// Waits until `put`, or `wait`, would not have to. Returns the word that it would change.
+  const std::uint32_t* await_put(std::size_t receiver);
+  const std::uint32_t* await_wait(std::size_t sender);
+
   /// A collective: unless a sharer's release is the cause, its failure poisons the group.
   void barrier();
 

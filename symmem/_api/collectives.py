@@ -41,7 +41,7 @@ def _run_eagerly(
 ) -> Any:
     with tracing.profiled(call):
         members = context.groups.resolve(group)
-        received = getattr(_C.collectives, call)(members, *operands, *options, None)
+        received = context.call(getattr(_C.collectives, call), members, *operands, *options, None)
     if context.observers:
         context.note_use(*operands, *(each for each in options if isinstance(each, Tensor)))
     gradients.refuse_tangents(call, *operands)

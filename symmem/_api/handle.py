@@ -139,7 +139,7 @@ class Handle:
         """Waits for all ranks of the group. A timeout of 0 means the configured one."""
         if not _C.barrier_if_plain(self._native, channel, timeout_ms):
             with tracing.untraced("barrier"):
-                self._native.barrier(channel, timeout_ms)
+                context.call(_C.Handle.barrier, self._native, channel, timeout_ms)
         if context.observers:
             context.note_use(self._native.id)
 
@@ -147,7 +147,7 @@ class Handle:
         """Signals ``dst_rank``, once it has taken the previous signal on this channel."""
         if not _C.put_signal_if_plain(self._native, dst_rank, channel, timeout_ms):
             with tracing.untraced("put_signal"):
-                self._native.put_signal(dst_rank, channel, timeout_ms)
+                context.call(_C.Handle.put_signal, self._native, dst_rank, channel, timeout_ms)
         if context.observers:
             context.note_use(self._native.id)
 
@@ -155,7 +155,7 @@ class Handle:
         """Takes a signal from ``src_rank``. Its writes before the signal are visible afterwards."""
         if not _C.wait_signal_if_plain(self._native, src_rank, channel, timeout_ms):
             with tracing.untraced("wait_signal"):
-                self._native.wait_signal(src_rank, channel, timeout_ms)
+                context.call(_C.Handle.wait_signal, self._native, src_rank, channel, timeout_ms)
         if context.observers:
             context.note_use(self._native.id)
 

@@ -14,7 +14,7 @@ from .handle import Handle
 def run(call: str, *arguments: Any) -> Any:
     """The arguments are those of the native call."""
     with tracing.untraced(call):
-        result = getattr(_C.one_sided, call)(*arguments)
+        result = context.call(getattr(_C.one_sided, call), *arguments)
     if context.observers:
         context.note_use(
             *(each for each in arguments if isinstance(each, Tensor)),

@@ -88,6 +88,8 @@ FakeTensor: Annotated[Any, "torch._subclasses.fake_tensor.FakeTensor"]
 UnsupportedOperator: Annotated[Any, "torch._subclasses.fake_tensor.UnsupportedOperatorException"]
 _library_entries: Annotated[Any, "torch._library.simple_registry.singleton"]
 _has_kernel: Annotated[Any, "torch._C._dispatch_has_kernel_for_dispatch_key"]
+_has_computed_kernel: Annotated[Any, "torch._C._dispatch_has_computed_kernel_for_dispatch_key"]
+OpOverload: Annotated[Any, "torch._ops.OpOverload"]
 _translator: Annotated[Any, "torch._dynamo.symbolic_convert.InstructionTranslator.current_tx"]
 _set_strategy: Annotated[Any, "torch._C._dynamo.eval_frame.set_code_exec_strategy"]
 _Strategy: Annotated[Any, "torch._C._dynamo.eval_frame._FrameExecStrategy"]
@@ -114,6 +116,7 @@ set_default_backend: Annotated[Any, "torch.distributed.ProcessGroup._set_default
 backend_of: Annotated[Any, "torch.distributed.ProcessGroup._get_backend"]
 register_backend: Annotated[Any, "torch.distributed.ProcessGroup._register_backend"]
 AllgatherOptions: Annotated[Callable[[], object], "torch._C._distributed_c10d.AllgatherOptions"]
+Future: Annotated[Any, "torch._C.Future"]
 set_unwrap_function: Annotated[Any, "torch.futures.Future._set_unwrap_func"]
 count_unwaited_works: Annotated[
     Callable[[], int], "torch._C._distributed_c10d._get_work_registry_size"
@@ -294,6 +297,32 @@ def never_recompute(module: torch.fx.GraphModule, saved: Callable[[object], bool
 def parameters_of(operator: object) -> dict[str, object]:
     """An operator's, in order, with their defaults."""
     return {each.name: each.default_value for each in _member(operator, "_schema").arguments}
+
+
+def written_by(operator: object) -> set[str]:
+    """The parameters that its schema marks as written."""
+    parameters = _member(operator, "_schema").arguments
+    return {each.name for each in parameters if each.alias_info and each.alias_info.is_write}
+
+
+def runs_on_the_cpu(operator: Any) -> bool:
+    return bool(_this._has_computed_kernel(operator.name(), "CPU"))
+
+
+def is_composite(operator: Any) -> bool:
+    """Whether its kernel for the CPU only calls other operators."""
+    keys = ("CompositeImplicitAutograd", "CompositeExplicitAutograd", "CPU")
+    return [_this._has_kernel(operator.name(), key) for key in keys] == [True, False, False]
+
+
+def run_on_the_cpu(operator: object, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Calls that kernel itself, past every mode."""
+    return _member(operator, "_op_dk")(_this.DispatchKey.CPU, *args, **kwargs)
+
+
+def source_rank(work: dist.Work) -> int:
+    """In its group, of a receive that has ended. The public method warns that it is deprecated."""
+    return int(_member(work, "_source_rank")())
 
 
 def version_of(tensor: torch.Tensor) -> int:

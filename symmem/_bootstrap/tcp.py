@@ -29,18 +29,29 @@ _CALLS_PER_ROUND = 120
 
 
 @contextlib.contextmanager
-def connected(group: _C.Group, name: str, count: int, timeout: float) -> Iterator[list[Mesh]]:
-    """Collective. Yields ``count`` meshes, and then closes the sockets that are still in them."""
+def connected(
+    group: _C.Group, name: str, count: int, timeout: float, hub: int | None = None
+) -> Iterator[list[Mesh]]:
+    """Collective. Yields ``count`` meshes, and then closes the sockets that are still in them.
+
+    With a ``hub``, only that rank is connected to the others.
+    """
     with contextlib.ExitStack() as owned:
-        yield _Connector(group, count, timeout, owned).connect(name)
+        yield _Connector(group, count, timeout, hub, owned).connect(name)
 
 
 class _Connector:
     def __init__(
-        self, group: _C.Group, count: int, timeout: float, owned: contextlib.ExitStack
+        self,
+        group: _C.Group,
+        count: int,
+        timeout: float,
+        hub: int | None,
+        owned: contextlib.ExitStack,
     ) -> None:
         self._group = group
         self._timeout = timeout
+        self._hub = hub
         self._owned = owned
         self._meshes: list[Mesh] = [[None] * group.size for _ in range(count)]
         self._secret = secrets.token_bytes(16)
@@ -70,7 +81,8 @@ class _Connector:
         rank, size = self._group.rank, self._group.size
 
         def calls(caller: int, distance: int) -> bool:  # Of two opposite ranks, only one does.
-            return 2 * distance < size or caller < distance
+            wanted = self._hub in (None, caller, (caller + distance) % size)
+            return wanted and (2 * distance < size or caller < distance)
 
         callers = [(rank - far) % size for far in answered if calls((rank - far) % size, far)]
         deadline = time.monotonic() + self._timeout

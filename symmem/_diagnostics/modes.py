@@ -16,9 +16,13 @@ class Observing(compat.TorchDispatchMode):
     def _should_skip_dynamo(cls) -> bool:
         return False  # True would import Dynamo. `push` calls hide_from_compiler instead.
 
-    def push(self) -> None:
+    def push(self, *, lowest: bool = False) -> None:  # type: ignore[override]
         compat.hide_from_compiler(type(self).__torch_dispatch__)
+        others = range(compat.count_dispatch_modes() if lowest else 0)
+        above = [compat.pop_dispatch_mode(None) for _ in others]
         self.__enter__()  # type: ignore[no-untyped-call]
+        for mode in reversed(above):
+            compat.push_dispatch_mode(mode)
 
     def withdraw(self) -> None:
         """Leaves other modes as they are, wherever this one is on the stack, if at all: autograd

@@ -6,6 +6,7 @@ import dataclasses
 import os
 import threading
 import weakref
+from collections.abc import Callable
 from typing import Protocol, TypeVar, cast
 
 import torch
@@ -18,6 +19,7 @@ from .._base.settings import Settings
 from .._bootstrap import consensus
 from .._bootstrap.topology import Neighbourhood
 from . import accounting
+from .checker import Checker
 from .groups import Groups
 from .heaps import Heaps
 from .settling import settle
@@ -53,6 +55,7 @@ class Service:
 
 
 S = TypeVar("S", bound=Service)
+R = TypeVar("R")
 
 
 class Context:
@@ -64,6 +67,8 @@ class Context:
         #: Replaced rather than changed, so that any thread can read it. Hot paths test it before
         #: they call ``note_use``. A forked child keeps them, since it is still inside their scopes.
         self.observers: tuple[UseObserver, ...] = ()
+        #: Set while races are being checked. No call is plain then: see ``_C.is_plain``.
+        self.checker: Checker | None = None
         self._start(forked=False)
 
     def _start(self, *, forked: bool) -> None:
@@ -96,6 +101,15 @@ class Context:
     def note_use(self, *used: torch.Tensor | int) -> None:
         for observer in self.observers:
             observer.note_use(*used)
+
+    def call(self, function: Callable[..., R], *arguments: object) -> R:
+        """Makes a native call that touches symmetric memory or orders ranks, where a race check can
+        see it.
+        """
+        __tracebackhide__ = True
+        if checker := self.checker:
+            return cast(R, checker.call(function, arguments))
+        return function(*arguments)
 
     def open_heap(self, device: torch.device, settings: Settings) -> _C.Heap:
         """Opens the device's heap, or checks that it has these settings. Collective on CUDA."""
@@ -141,7 +155,7 @@ class Context:
         """``None``, without communicating, if no allocation is at ``address``."""
         if gpu := self.nvshmem.running:
             gpu.before_rendezvous(address, group)
-        return _C.rendezvous(address, offset, group)
+        return self.call(_C.rendezvous, address, offset, group)
 
     def collect(self, device: devices.DeviceLike, timeout: float) -> None:
         """Collective over the world."""
@@ -157,7 +171,7 @@ class Context:
         for heap in heaps:
             if (gpu := self.nvshmem.running) and heap is gpu.heap:
                 gpu.admit(world, "collect")
-            heap.collect(world, timeout)
+            self.call(_C.Heap.collect, heap, world, timeout)
 
     def finalize(self) -> None:
         """Closes every heap and group, as ``symmem.finalize`` describes."""

@@ -108,7 +108,8 @@ def _collective(
     operands = [_like(tensor).copy_(tensor)] if out is None else [_like(out), tensor.contiguous()]
     with _at(site):
         members = context.groups.resolve(group)
-        getattr(_C.collectives, call)(members, *operands, *options.values(), _C.collectives.TRACED)
+        native = getattr(_C.collectives, call)
+        context.call(native, members, *operands, *options.values(), _C.collectives.TRACED)
     return operands[0]
 
 
@@ -123,7 +124,8 @@ def _all_to_all_v(
     operands = (result, tensor.contiguous(), splits.contiguous())
     with _at(site):
         members = context.groups.resolve(group)
-        return result, _C.collectives.all_to_all_v(members, *operands, _C.collectives.TRACED)
+        native = _C.collectives.all_to_all_v
+        return result, context.call(native, members, *operands, _C.collectives.TRACED)
 
 
 def _refuse_backward(gradient: Tensor, size: Sequence[int], call: str, site: str) -> Tensor:

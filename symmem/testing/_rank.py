@@ -21,6 +21,7 @@ import torch.distributed as dist
 
 from .._runtime.context import context
 from .._torch.build import Clocks
+from ._races import RaceCheck
 from ._spawner import STACKS_SIGNAL
 
 #: The first byte of a rank's last message.
@@ -38,6 +39,7 @@ class Assignment:
     environment: dict[str, str]
     directory: str
     path: list[str]
+    check_races: bool
     #: Where the rank writes its threads' stacks if it crashes or is about to be timed out.
     stacks_file: str
     #: The pickled function and arguments, which can be read only once ``path`` is in place.
@@ -104,7 +106,8 @@ def _run(assignment: Assignment) -> object:
             world_size=assignment.world_size,
             timeout=timedelta(seconds=assignment.timeout),
         )
-    return function(assignment.rank, *arguments)
+    with RaceCheck(implied=True) if assignment.check_races else contextlib.nullcontext():
+        return function(assignment.rank, *arguments)
 
 
 def _describe(error: BaseException) -> str:

@@ -11,7 +11,15 @@ SOURCES = sorted([*(ROOT / "symmem").rglob("*.py"), *(ROOT / "_symmem_pytest").g
 NATIVE = sorted(path for path in (ROOT / "csrc").rglob("*") if path.is_file())
 
 #: Our own, used from outside their classes; os._exit, which is public; and one of pytest's.
-NOT_FOREIGN = {"_native", "_finish", "_is_open", "_of_torch", "_exit", "_fixtureinfo"}
+NOT_FOREIGN = {
+    "_native",
+    "_communicator",
+    "_finish",
+    "_is_open",
+    "_of_torch",
+    "_exit",
+    "_fixtureinfo",
+}
 BY_NAME = r"(getattr|hasattr|import_module|__import__|resolve_name)$"
 
 

@@ -11,7 +11,7 @@ from ..._bootstrap import consensus
 from ..._runtime.context import context
 from ..._runtime.groups import process_group_of
 
-__all__ = ["Handle", "allocate", "note_use", "rendezvous"]
+__all__ = ["Handle", "allocate", "barrier_without_pad", "rendezvous"]
 
 
 def allocate(device_type: str, index: int, nbytes: int, pad_size: int, group: str | None) -> int:
@@ -32,8 +32,9 @@ def allocate(device_type: str, index: int, nbytes: int, pad_size: int, group: st
 compat.hide_from_compiler(allocate)
 
 
-def note_use(allocation: int) -> None:
-    context.note_use(allocation)
+def barrier_without_pad(handle: _C.Handle, channel: int, timeout_ms: int) -> None:
+    context.call(_C.bridge.barrier_without_pad, handle, channel, timeout_ms)
+    context.note_use(handle.id)
 
 
 def rendezvous(address: int, name: str | None) -> tuple[_C.Handle, _C.Group, bool]:

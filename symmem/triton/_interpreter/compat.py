@@ -5,7 +5,7 @@ import dataclasses
 import inspect
 import types
 from collections.abc import Callable, Iterator
-from typing import Any, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
 import triton
@@ -57,17 +57,28 @@ def set_program(index: tuple[int, ...]) -> None:
     _builder.set_grid_idx(*index)
 
 
+class Operation(NamedTuple):
+    """A load, a store or an atomic."""
+
+    verb: str
+    kind: Literal["load", "volatile load", "store", "atomic"]
+    itemsize: int
+    acquires: bool
+    releases: bool
+
+
 class Accesses(Protocol):
     def to_real(self, pointers: Addresses) -> Addresses:
         """For a cast to an integer."""
 
-    def before(
-        self, verb: str, pointers: Addresses, mask: NDArray[np.bool_] | None, itemsize: int
-    ) -> Addresses:
-        """Returns the addresses to use."""
-
-    def after(self, pointers: Addresses, read: NDArray[Any] | None, *, polls: bool) -> None:
-        """``polls`` is true of atomics and of volatile loads."""
+    def perform(
+        self,
+        operation: Operation,
+        pointers: Addresses,
+        mask: NDArray[np.bool_] | None,
+        run: Callable[[Addresses], NDArray[Any] | None],
+    ) -> None:
+        """``run`` takes the addresses to use, and returns what it read."""
 
 
 #: The builder's methods through which all loads, stores and atomics go.
@@ -98,6 +109,17 @@ def _add_halves(ptr: Any, val: Any, mask: Any, sem: Any, scope: Any, **_: Any) -
     return _Handle(olds, tl.float16)
 
 
+def _operation(name: str, itemsize: int, arguments: dict[str, Any]) -> Operation:
+    verb = _VERBS[name]
+    if "sem" in arguments:
+        order = arguments["sem"].name
+        return Operation(verb, "atomic", itemsize, "ACQUIRE" in order, "RELEASE" in order)
+    if "store" in name:
+        return Operation(verb, "store", itemsize, False, False)
+    volatile = arguments.get("is_volatile")
+    return Operation(verb, "volatile load" if volatile else "load", itemsize, False, False)
+
+
 def _intercepted(name: str, accesses: Accesses) -> Callable[..., Any]:
     method = getattr(_builder, name)
     parameters = list(inspect.signature(method).parameters)
@@ -107,20 +129,17 @@ def _intercepted(name: str, accesses: Accesses) -> Callable[..., Any]:
         named.update(zip(parameters, given, strict=False))
         pointers, mask = named[target], named.get("mask")
         element = pointers.get_element_ty()
-        real = accesses.before(
-            _VERBS[name],
-            pointers.data,
-            None if mask is None else mask.data,
-            max(element.primitive_bitwidth // 8, 1),
-        )
-        named[target] = _Handle(real, pointers.dtype)
         adds_halves = "rmwOp" in named and named["rmwOp"].name == "FADD" and element.is_fp16()
-        result = (_add_halves if adds_halves else method)(**named)
-        accesses.after(
-            pointers.data,
-            None if result is None else result.data,
-            polls="atomic" in name or bool(named.get("is_volatile")),
-        )
+        result = None
+
+        def run(real: Addresses) -> NDArray[Any] | None:
+            nonlocal result
+            named[target] = _Handle(real, pointers.dtype)
+            result = (_add_halves if adds_halves else method)(**named)
+            return None if result is None else np.asarray(result.data)
+
+        operation = _operation(name, max(element.primitive_bitwidth // 8, 1), named)
+        accesses.perform(operation, pointers.data, None if mask is None else mask.data, run)
         return result
 
     return access

@@ -12,6 +12,7 @@ import triton.language as tl
 
 from ..._base import _C
 from ..._base.errors import AsymmetryError, InvalidArgumentError
+from ..._runtime.checker import Copy
 from ..._runtime.context import context
 from .. import _rules
 from . import compat
@@ -109,7 +110,13 @@ class _Call:
                 self.name, f"has sig_op {number}; expected SIGNAL_SET (9) or SIGNAL_ADD (10)"
             )
         op = "set" if number == _rules.SIGNAL_SET.value else "add"
-        return lambda: _C.one_sided.signal(flag.as_tensor(torch.uint64), bits, rank, op, None)
+
+        def send() -> None:
+            there = flag.region.on_rank(self.name, rank).start + flag.offset
+            with self.launch.checker.signal(self.name, there, adds=op == "add"):
+                _C.one_sided.signal(flag.as_tensor(torch.uint64), bits, rank, op, None)
+
+        return send
 
     def wait(self, pointer: Any, word_type: str, cmp: Any, value: Any) -> None:
         dtype = np.dtype(word_type)
@@ -135,9 +142,12 @@ class _Call:
                 Wait(ready, lambda: f"{what}: {where} was still {seen}", handle)
             )
             self.launch.programs.progress += 1
+        condition = symbol, wanted, dtype.kind == "i"
+        self.launch.checker.waited(self.name, word.address, word.nbytes, condition)
         self.launch.note_call(self.name, word, seen)
 
-    def copy(self, dest: Range, source: Range) -> tl.tensor:
+    def copy(self, kind: Copy, dest: Range, source: Range) -> tl.tensor:
+        self.launch.checker.copy(self.name, kind, dest.address, source.address, dest.nbytes)
         _copy(dest, source)
         self.launch.note_call(self.name, dest)
         return _int32(0)
@@ -149,7 +159,12 @@ class _Call:
             )
 
     def collective(
-        self, run: Callable[[_C.Group, float], None], dest: Range | None = None, what: str = ""
+        self,
+        run: Callable[[_C.Group, float], None],
+        dest: Range | None = None,
+        source: Range | None = None,
+        what: str = "",
+        root: int = 0,
     ) -> None:
         """NVSHMEM writes to the caller's ``dest`` on each peer, so all must name the same one."""
         timeout = self.launch.timeout
@@ -165,7 +180,9 @@ class _Call:
                 )
             run(world, timeout)
 
-        self.launch.programs.collective(self.name, call)
+        to, sent = (each.as_tensor(torch.uint8) if each else None for each in (dest, source))
+        with self.launch.checker.collective(self.name, to, sent, root):
+            self.launch.programs.collective(self.name, call)
 
 
 def _copy(dest: Range, source: Range) -> None:
@@ -202,13 +219,15 @@ def ptr(pointer: tl.tensor, pe: tl.tensor) -> tl.tensor:
 def put(dest: tl.tensor, source: tl.tensor, nelems: tl.tensor, pe: tl.tensor) -> tl.tensor:
     call = _Call("put")
     nbytes = call.nbytes(dest, source, nelems)
-    return call.copy(call.remote(dest, "dest", nbytes, pe), call.local(source, "source", nbytes))
+    there = call.remote(dest, "dest", nbytes, pe)
+    return call.copy("put", there, call.local(source, "source", nbytes))
 
 
 def get(dest: tl.tensor, source: tl.tensor, nelems: tl.tensor, pe: tl.tensor) -> tl.tensor:
     call = _Call("get")
     nbytes = call.nbytes(dest, source, nelems)
-    return call.copy(call.local(dest, "dest", nbytes), call.remote(source, "source", nbytes, pe))
+    to = call.local(dest, "dest", nbytes)
+    return call.copy("get", to, call.remote(source, "source", nbytes, pe))
 
 
 def get_nbi(dest: tl.tensor, source: tl.tensor, nelems: tl.tensor, pe: tl.tensor) -> tl.tensor:
@@ -217,6 +236,7 @@ def get_nbi(dest: tl.tensor, source: tl.tensor, nelems: tl.tensor, pe: tl.tensor
     to, there = call.local(dest, "dest", nbytes), call.remote(source, "source", nbytes, pe)
     if nbytes:
         call.launch.gets.append(Get(to, there, here()))
+        call.launch.checker.copy(call.name, "deferred get", to.address, there.address, nbytes)
     return _int32(0)
 
 
@@ -232,7 +252,8 @@ def putmem_signal_block(
     call = _Call("putmem_signal_block")
     nbytes = call.count(size_bytes, "size_bytes")
     send_signal = call.signal(signal, sig_val, sig_op, pe)
-    call.copy(call.remote(dst, "dst", nbytes, pe), call.local(src, "src", nbytes))
+    there = call.remote(dst, "dst", nbytes, pe)
+    call.copy("signalled put", there, call.local(src, "src", nbytes))
     send_signal()
     return _int32(0)
 
@@ -257,15 +278,16 @@ def signal_wait_until(signal: tl.tensor, cmp: tl.tensor, cmp_val: tl.tensor) -> 
 
 def fence() -> tl.tensor:
     """Puts are complete on return here, so they are in order already."""
-    current("fence")
+    current("fence").checker.fence()
     return _int32(0)
 
 
 def quiet() -> tl.tensor:
-    gets = current("quiet").gets
-    for each in gets:
+    launch = current("quiet")
+    for each in launch.gets:
         each.deliver()
-    gets.clear()
+    launch.gets.clear()
+    launch.checker.quiet()
     return _int32(0)
 
 
@@ -298,7 +320,7 @@ def alltoall(
             world, to.as_tensor(torch.uint8), sent.as_tensor(torch.uint8), timeout
         )
 
-    call.collective(run, to, f"{piece} bytes")
+    call.collective(run, to, sent, f"{piece} bytes")
     return _int32(0)
 
 
@@ -316,7 +338,7 @@ def broadcast(
             _copy(to, sent)
         _C.collectives.broadcast(world, to.as_tensor(torch.uint8), root, timeout)
 
-    call.collective(run, to, f"{nbytes} bytes, root {root}")
+    call.collective(run, to, sent, f"{nbytes} bytes, root {root}", root)
     return _int32(0)
 
 
@@ -335,5 +357,5 @@ def reduce(
         _copy(to, sent)
         _C.collectives.all_reduce(world, to.as_tensor(dtype), op, timeout)
 
-    call.collective(run, to, f"{nbytes} bytes, {element}, {op}")
+    call.collective(run, to, sent, f"{nbytes} bytes, {element}, {op}")
     return _int32(0)

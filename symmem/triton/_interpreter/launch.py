@@ -22,8 +22,10 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from ..._base import arguments
 from ..._base.errors import InvalidArgumentError, PeerTimeoutError, SymmemError
+from ..._runtime.checker import KernelChecker
 from ..._runtime.context import Service, context
 from . import compat
+from .checking import checked
 from .compat import Addresses
 from .memory import Memory, Range, Region, here
 from .programs import Programs
@@ -73,7 +75,8 @@ class Launch:
         self.timeout = timeout
         self.gets = gets
         self._history = threading.local()
-        self._last: tuple[str, Region | None] = ("", None)
+        programs, checker = self.programs, context.checker
+        self.checker = checker.kernel(lambda: programs.program) if checker else KernelChecker()
 
     def run_program(self, function: Callable[..., object], values: dict[str, Any]) -> None:
         self._history.own = History(Launch.run_program.__code__)
@@ -82,17 +85,25 @@ class Launch:
     def to_real(self, pointers: Addresses) -> Addresses:
         return self.memory.to_real(pointers)
 
-    def before(
-        self, verb: str, pointers: Addresses, mask: NDArray[np.bool_] | None, itemsize: int
-    ) -> Addresses:
+    def perform(
+        self,
+        operation: compat.Operation,
+        pointers: Addresses,
+        mask: NDArray[np.bool_] | None,
+        run: Callable[[Addresses], NDArray[Any] | None],
+    ) -> None:
         self.programs.check_not_abandoned()
         used = pointers if mask is None else pointers[np.broadcast_to(mask, pointers.shape)]
-        self._last = verb, self.memory.check_access(verb, used, itemsize)
-        return self.memory.to_real(pointers)
-
-    def after(self, pointers: Addresses, read: NDArray[Any] | None, *, polls: bool) -> None:
+        region = self.memory.check_access(operation.verb, used, operation.itemsize)
+        real = self.memory.to_real(pointers)
+        if self.checker.is_on:
+            with checked(self.checker, self.memory, operation, used):
+                read = run(real)
+        else:
+            read = run(real)
         values = None if read is None else read.tobytes()
-        self._note(*self._last, pointers.tobytes(), values, polls=polls)
+        polls = operation.kind in ("atomic", "volatile load")
+        self._note(operation.verb, region, pointers.tobytes(), values, polls=polls)
 
     def note_call(self, call: str, where: Range, read: int | None = None) -> None:
         """For one of NVSHMEM's functions: a write, or a wait that has read this value."""
@@ -181,6 +192,7 @@ def launch(kernel: Any, args: tuple[Any, ...], kwargs: dict[str, Any], grid: Any
         state.gets.clear()
         raise
     finally:
+        running.checker.end()
         running.memory.close()
         state.running = None
         state.gets[:] = [each for each in state.gets if each.dest.region.hold() is not None]

@@ -28,6 +28,10 @@ def here() -> str:
     return _C.find_site() or "an unknown line"
 
 
+def tags_of(pointers: Addresses) -> Addresses:
+    return pointers >> np.uint64(_TAG_SHIFT)
+
+
 def invalid(call: str, what: str) -> InvalidArgumentError:
     return InvalidArgumentError(f"{call} at {here()} {what}")
 
@@ -210,7 +214,7 @@ class Memory:
         """``ptr``. Elements of a block may be masked later, so only accesses check those."""
         one_rank, pes = pes.size == 1, np.broadcast_to(pes, pointers.shape)
         result = np.empty(pointers.shape, np.uint64)
-        tags = pointers >> np.uint64(_TAG_SHIFT)
+        tags = tags_of(pointers)
         for tag, pe in set(zip(tags.flat, pes.flat, strict=True)):
             chosen = (tags == tag) & (pes == pe)
             first = int(pointers[chosen].min())
@@ -222,7 +226,7 @@ class Memory:
         return result
 
     def to_real(self, pointers: Addresses) -> Addresses:
-        real, tags = pointers.copy(), pointers >> np.uint64(_TAG_SHIFT)
+        real, tags = pointers.copy(), tags_of(pointers)
         for tag in map(int, np.unique(tags)):
             if 0 < tag <= len(self._regions):
                 real[tags == tag] -= np.uint64(self._origin(tag) - self._regions[tag - 1].start)
@@ -230,7 +234,7 @@ class Memory:
 
     def check_access(self, verb: str, pointers: Addresses, itemsize: int) -> Region | None:
         """For the unmasked pointers of one access. Returns one of their regions."""
-        region, tags = None, pointers >> np.uint64(_TAG_SHIFT)
+        region, tags = None, tags_of(pointers)
         for tag in map(int, np.unique(tags[tags != 0])):
             region, chosen = self._region_of(verb, tag), pointers[tags == tag]
             origin = self._origin(tag)

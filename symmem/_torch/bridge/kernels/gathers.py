@@ -18,7 +18,7 @@ def _gathered_shape(call: OpCall, tensor: Tensor) -> tuple[int, ...]:
 def gather_rows(call: OpCall, tensor: Tensor) -> Tensor:
     """Along the first dimension, of a tensor that need not be symmetric."""
     out = tensor.new_empty(_gathered_shape(call, tensor))
-    _C.collectives.all_gather(call.group, out, tensor, call.timeout)
+    call.run(_C.collectives.all_gather, out, tensor)
     return out
 
 

@@ -110,15 +110,16 @@ def nvshmem_put_with_signal(tensor: Tensor, sigpad: Tensor, signal: int, peer: i
     if tensor.numel():
         start = (tensor.data_ptr() - allocation.address) // tensor.itemsize
         ops.put(tensor, Handle(data), receiver, start)
-    _C.bridge.set_word(pad, offset, signal, signalled)
+    context.call(_C.bridge.set_word, pad, offset, signal, signalled)
 
 
 def nvshmem_wait_for_signal(sigpad: Tensor, signal: int, peer: int) -> None:
     pad, offset, sender = _signal_word("nvshmem_wait_for_signal", sigpad, peer)
-    _C.bridge.await_word(pad, offset, signal, sender)
+    context.call(_C.bridge.await_word, pad, offset, signal, sender)
 
 
-def _fill32(op: str, input: Tensor, offset: int, val: int, count: int) -> Tensor:
+def _words(op: str, input: Tensor, offset: int, val: int, count: int) -> Tensor:
+    """The part of ``input`` that is to be filled."""
     if input.dim() != 1 or not input.is_contiguous() or input.dtype != torch.uint32:
         problem = "input must be a flat, contiguous uint32 tensor"
     elif offset < 0:
@@ -132,18 +133,23 @@ def _fill32(op: str, input: Tensor, offset: int, val: int, count: int) -> Tensor
             f"offset + count ({offset + count}) exceeded the numel of the input ({len(input)})"
         )
     else:
-        input[offset : offset + count].fill_(val)
-        return input
+        return input[offset : offset + count]
     raise InvalidArgumentError(f"{op}: {problem}")
 
 
 def memset32_(input: Tensor, offset: int, val: int, count: int) -> Tensor:
-    return _fill32("memset32_", input, offset, val, count)
+    _words("memset32_", input, offset, val, count).fill_(val)
+    return input
+
+
+def store_word(word: Tensor, value: int) -> None:
+    _C.bridge.fence()  # A peer that sees the value sees what was written before it.
+    word.fill_(value)
 
 
 def stream_write_value32_(input: Tensor, offset: int, val: int) -> Tensor:
-    _C.bridge.fence()  # A peer that sees the value sees what was written before it.
-    return _fill32("stream_write_value32_", input, offset, val, 1)
+    context.call(store_word, _words("stream_write_value32_", input, offset, val, 1), val)
+    return input
 
 
 KERNELS = (

@@ -1,5 +1,6 @@
 """What the collective kernels share: their group, and the checks of their arguments."""
 
+from collections.abc import Callable
 from typing import NoReturn
 
 import torch
@@ -29,6 +30,10 @@ class OpCall:
     def refuse(self, problem: str) -> NoReturn:
         error = InvalidArgumentError(f"{self.name}: {problem}")
         consensus.refuse(self.group, self.name, error, self.timeout)
+
+    def run(self, collective: Callable[..., None], *arguments: object) -> None:
+        """One of ``_C.collectives``, in this group."""
+        context.call(collective, self.group, *arguments, self.timeout)
 
     def agree(self) -> None:
         """For checks that come after the op's last collective."""

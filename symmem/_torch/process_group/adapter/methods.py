@@ -167,27 +167,44 @@ class BackendMethods:
         """``outputs`` and ``inputs`` have a list for each operation."""
         _refuse_tracing()
         outputs, inputs = ([[*map(_plain, each)] for each in side] for side in (outputs, inputs))
-        if len(outputs) != len(inputs):
-            terms["problem"] = f"there are {len(outputs)} outputs for {len(inputs)} inputs"
-        elif reduction := getattr(options, "reduceOp", None):
-            terms |= _reduction(reduction, [out for outs in outputs for out in outs])
-        native = self._communicator.native
-        timeout = max(options.timeout.total_seconds(), 0) or native.timeout
-        root = getattr(options, "rootRank", 0)
-        started = native.start(kind, outputs, inputs, options.asyncOp, timeout, root=root, **terms)
-        if context.observers:
-            context.note_use(*(tensor for each in (*outputs, *inputs) for tensor in each))
-        return _registered(started, results or [out for outs in outputs for out in outs])
+        return context.call(start, self, kind, outputs, inputs, options, results, terms)
 
     def _post(self, sending: bool, tensors: _Tensors, peer: int | None, tag: int) -> Work:
         _refuse_tracing()
         if len(tensors) != 1:
             raise InvalidArgumentError(f"a message is one tensor, not {len(tensors)}")
-        tensor = _plain(tensors[0])
-        started = self._communicator.native.post(tensor, sending, peer, tag)
-        if context.observers:
-            context.note_use(tensor)
-        return _registered(started, [tensor], written=not sending)
+        return context.call(post, self, sending, _plain(tensors[0]), peer, tag)
+
+
+def start(
+    backend: BackendMethods,
+    kind: _Kind,
+    outputs: Sequence[_Tensors],
+    inputs: Sequence[_Tensors],
+    options: Any,
+    results: _Tensors | None,
+    terms: dict[str, Any],
+) -> Work:
+    if len(outputs) != len(inputs):
+        terms["problem"] = f"there are {len(outputs)} outputs for {len(inputs)} inputs"
+    elif reduction := getattr(options, "reduceOp", None):
+        terms |= _reduction(reduction, [out for outs in outputs for out in outs])
+    native = backend._communicator.native
+    timeout = max(options.timeout.total_seconds(), 0) or native.timeout
+    root = getattr(options, "rootRank", 0)
+    started = native.start(kind, outputs, inputs, options.asyncOp, timeout, root=root, **terms)
+    if context.observers:
+        context.note_use(*(tensor for each in (*outputs, *inputs) for tensor in each))
+    return _registered(started, results or [out for outs in outputs for out in outs])
+
+
+def post(
+    backend: BackendMethods, sending: bool, tensor: Tensor, peer: int | None, tag: int
+) -> Work:
+    started = backend._communicator.native.post(tensor, sending, peer, tag)
+    if context.observers:
+        context.note_use(tensor)
+    return _registered(started, [tensor], written=not sending)
 
 
 def _reduction(reduction: dist.ReduceOp, outputs: _Tensors) -> dict[str, object]:

@@ -1,0 +1,23 @@
+from typing import TypeAlias, final
+
+from torch import Tensor
+
+from . import Handle, Heap
+
+#: The owner's rank in the world, the allocation's id there, its site here, and its pad's offset.
+_Buffer: TypeAlias = tuple[int, int, str, int]
+
+def find(
+    heap: Heap, address: int, own_rank: int, may_be_a_peers: bool, /
+) -> tuple[_Buffer, int] | None: ...
+def counterparts(handle: Handle, /) -> list[_Buffer]: ...
+def word_address(word: Tensor, peer: int, group_or_handle: object, /) -> int: ...
+def await_signal(
+    handle: Handle, sending: bool, rank: int, channel: int, timeout_ms: int, /
+) -> int: ...
+
+@final
+class Turn:
+    def __init__(self, heap: Heap, address: int, /) -> None: ...
+    def take_ticket(self) -> tuple[int, int] | None: ...
+    def end(self) -> None: ...

@@ -1,0 +1,1 @@
+"""Finds the races in the ranks' events. Nothing here knows torch."""

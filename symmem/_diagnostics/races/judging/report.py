@@ -1,0 +1,67 @@
+"""The text of a ``RaceError``."""
+
+from collections.abc import Collection
+
+from ..events import ATOMIC, READ, UNTIL_QUIET, UNTIL_WAITED, WRITE
+from .shadow import Access, Race
+
+_MOST_LISTED = 10
+_KINDS = {READ: "read", WRITE: "write", ATOMIC: "atomic read", ATOMIC | WRITE: "atomic write"}
+
+
+def describe(races: Collection[Race]) -> str:
+    count = "1 race" if len(races) == 1 else f"{len(races)} races"
+    entries = [_entry(race) for race in list(races)[:_MOST_LISTED]]
+    if len(races) > _MOST_LISTED:
+        entries.append(f"  and {len(races) - _MOST_LISTED} more")
+    return "\n".join([f"{count} in symmetric memory:", *entries])
+
+
+def _entry(race: Race) -> str:
+    # Ranks mostly run the same code, so the one that is less far into it was meant to be first.
+    first, second = sorted(
+        (race.one, race.other), key=lambda each: (each.position, not each.kind & WRITE)
+    )
+    return "\n    ".join(
+        [
+            f"  {_bytes(race)}",
+            *map(_access, (first, second)),
+            *([] if first.rank == second.rank else [_last_order(first, second)]),
+            f"to mend it: {_mend(first, second)}",
+        ]
+    )
+
+
+def _bytes(race: Race) -> str:
+    owner = race.one.buffer[0]
+    _, _, site, pad = (race.other if race.other.rank == owner else race.one).buffer
+    what, start = ("signal pad", pad) if race.start >= pad else ("copy", 0)
+    return (
+        f"bytes {race.start - start} to {race.end - start} of rank {owner}'s {what} of the tensor "
+        f"allocated at {site}"
+    )
+
+
+def _access(access: Access) -> str:
+    name, site, lasts = access.label
+    operation = f"{name}, {lasts}" if lasts else name
+    return f"{_KINDS[access.kind]} by rank {access.rank} at {site} ({operation})"
+
+
+def _last_order(first: Access, second: Access) -> str:
+    orders = [first.orders.get(second.rank), second.orders.get(first.rank)]
+    if (last := max(filter(None, orders), default=None)) is None:
+        return "last ordered by the start of the check"
+    return f"last ordered by {last.label[0]} at {last.label[1]}, on rank {last.rank}"
+
+
+def _mend(first: Access, second: Access) -> str:
+    if first.rank == second.rank:
+        call, other = (first, second) if first.label[2] == UNTIL_WAITED else (second, first)
+        return f"wait for the {call.label[0]} before {other.label[1]}"
+    name, site, lasts = first.label
+    moment = f"waiting for the {name} at {site}" if lasts == UNTIL_WAITED else site
+    barrier = "barrier_all(), or quiet() and a signal," if lasts == UNTIL_QUIET else "a barrier"
+    if site == second.label[1]:
+        return f"{barrier} between the two ranks' turns at {site}, or bytes of its own for each"
+    return f"{barrier} after {moment} and before {second.label[1]}"

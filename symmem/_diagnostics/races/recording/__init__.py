@@ -1,0 +1,1 @@
+"""Turns what one rank does into events, for as long as a check is open."""

@@ -1,0 +1,37 @@
+"""Methods of other libraries that are wrapped while a check is open, and only then."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from ...._base import compat
+
+_INHERITED = object()
+
+
+class Patches:
+    def __init__(self) -> None:
+        self._replaced: dict[tuple[type, str], object] = {}
+
+    def wrap(self, owner: type, name: str, wrapper: Callable[..., Any]) -> None:
+        """``wrapper`` is given the usual method first. A method is wrapped only once."""
+        if (owner, name) in self._replaced:
+            return
+        usual = getattr(owner, name)
+
+        @functools.wraps(usual)
+        def method(*arguments: Any, **keywords: Any) -> Any:
+            __tracebackhide__ = True
+            return wrapper(usual, *arguments, **keywords)
+
+        compat.hide_from_compiler(method)
+        self._replaced[owner, name] = vars(owner).get(name, _INHERITED)
+        setattr(owner, name, method)
+
+    def undo(self) -> None:
+        while self._replaced:
+            (owner, name), usual = self._replaced.popitem()
+            if usual is _INHERITED:
+                delattr(owner, name)
+            else:
+                setattr(owner, name, usual)

@@ -1,0 +1,95 @@
+"""The race check. What it needs is imported only when one is opened."""
+
+import contextlib
+import threading
+import warnings
+from typing import TYPE_CHECKING
+
+from .._base.errors import SymmemError
+from .._diagnostics.scope import Scope
+from .._runtime.context import Service, context
+
+if TYPE_CHECKING:
+    from .._diagnostics.races.session import Session
+
+_TOO_EARLY = (
+    "the race check began before init_process_group, so it has checked nothing; open "
+    "assert_no_races once the process group exists"
+)
+_NOT_CUDA = (
+    "the race check sees symmetric memory on the CPU, and has not checked CUDA tensors; run the "
+    "same test on the CPU with strict=True"
+)
+
+
+class RaceError(AssertionError):
+    """Two ranks touched the same bytes of symmetric memory, with nothing to order them."""
+
+    __module__ = "symmem.testing"
+
+
+class _Checks(Service):
+    def __init__(self) -> None:
+        self.lock = threading.RLock()
+        self.session: Session | None = None
+        self.has_warned_of_cuda = False
+
+    def disown(self) -> None:
+        if self.session:
+            self.session.disown()
+
+
+def is_open() -> bool:
+    return context.service(_Checks).session is not None
+
+
+class RaceCheck(Scope[None]):
+    """One that is ``implied``, as by an option, only warns if the world is made inside it."""
+
+    def __init__(self, *, implied: bool = False) -> None:
+        self._implied = implied
+
+    def open(self) -> None:
+        from .._diagnostics.races.session import Session
+
+        self._checks = checks = context.service(_Checks)
+        with checks.lock:
+            self._session = checks.session = checks.session or Session()
+            self._session.enter()
+        self._watching = contextlib.ExitStack()
+        self._watching.enter_context(self._session.watching_this_thread())
+
+    def close(self, error: BaseException | None) -> None:
+        __tracebackhide__ = True
+        checks, session = self._checks, self._session
+        self._watching.close()
+        if checks is not context.service(_Checks):
+            return  # This is a forked child.
+        too_early = session.is_outgrown
+        with checks.lock:
+            try:
+                # A rank whose body has raised does not wait: its peers may be waiting for it.
+                races = session.leave(waits=error is None and not too_early)
+            finally:
+                checks.session = None if session.is_over else session
+        if error is not None:
+            return
+        if races:
+            raise RaceError(races)
+        if too_early and not self._implied:
+            raise SymmemError(_TOO_EARLY)
+        if too_early:
+            warnings.warn(_TOO_EARLY, stacklevel=3)
+        if session.has_seen_cuda and not checks.has_warned_of_cuda:
+            checks.has_warned_of_cuda = True
+            warnings.warn(_NOT_CUDA, stacklevel=3)
+
+
+def assert_no_races() -> Scope[None]:
+    """Context manager and decorator, collective over the world. Its start and end order all ranks.
+
+    Raises ``RaceError`` on every rank if two ranks touched the same bytes of symmetric CPU memory,
+    at least one writing and not both atomically, with nothing to order them. The verdict does not
+    depend on which was first this time. If the body raises, that exception passes unchanged.
+    """
+    return RaceCheck()

@@ -1,0 +1,39 @@
+"""Puts a block's loads, stores and atomics in the terms that the race checker takes."""
+
+import contextlib
+from collections.abc import Iterator
+from contextlib import AbstractContextManager
+
+import numpy as np
+
+from ..._runtime.checker import KernelChecker
+from .compat import Addresses, Operation
+from .memory import Memory, tags_of
+
+#: Allocations begin on pages, so the addresses of one page are in the same one.
+_PAGE_SHIFT = np.uint64(12)
+
+
+def checked(
+    checker: KernelChecker, memory: Memory, operation: Operation, pointers: Addresses
+) -> AbstractContextManager[None]:
+    """Around the operation. ``pointers`` are tagged, and are those that no mask leaves out."""
+    size = operation.itemsize
+    if operation.kind == "atomic":
+        words = [each.tolist() for each in _by_allocation(memory, pointers)]
+        return checker.atomic(operation.verb, words, size, operation.acquires, operation.releases)
+    for addresses in _by_allocation(memory, pointers):
+        apart = np.diff(addresses) > size
+        firsts, lasts = addresses[np.append(True, apart)], addresses[np.append(apart, True)]
+        lengths = lasts - firsts + np.uint64(size)
+        checker.access(operation.verb, operation.kind, firsts.tolist(), lengths.tolist())
+    return contextlib.nullcontext()
+
+
+def _by_allocation(memory: Memory, pointers: Addresses) -> Iterator[Addresses]:
+    """Real addresses, ascending and each once."""
+    if pointers.size:
+        pointers = np.unique(pointers)
+        tags = tags_of(pointers)
+        owners = np.where(tags != 0, ~tags, pointers >> _PAGE_SHIFT)
+        yield from np.split(memory.to_real(pointers), np.flatnonzero(np.diff(owners)) + 1)

@@ -2,6 +2,8 @@
 
     python benchmarks/diagnostics.py [--rounds N]
 
+The last part downloads distilgpt2, and trains it on two ranks.
+
 Variants take turns, and each keeps its fastest round, which is the one least disturbed.
 """
 
@@ -16,12 +18,13 @@ from contextlib import AbstractContextManager
 import torch
 
 import symmem
-from symmem.testing import assert_no_leaks
+from symmem.testing import assert_no_growth, assert_no_leaks, run_ranks
 
 TOOLS: dict[str, Callable[[], AbstractContextManager[object]]] = {
     "untracked": contextlib.nullcontext,
     "`report_peak_memory`": lambda: symmem.report_peak_memory("step"),
     "`assert_no_leaks`": assert_no_leaks,
+    '`assert_no_leaks(track="all")`': lambda: assert_no_leaks(track="all"),
     "`capture_stacks`": symmem.capture_stacks,
     "`record`": symmem.record,
     '`report_peak_memory(track="all")`': lambda: symmem.report_peak_memory("step", track="all"),
@@ -75,6 +78,54 @@ def under(tool: Callable[[], AbstractContextManager[object]], run: Callable[[], 
     return seconds(whole)
 
 
+def explain_chains(links: int) -> tuple[float, float]:
+    """The seconds for a tensor at the end of nested lists, and of an autograd graph."""
+    held: object = symmem.empty(1)
+    for _ in range(links):
+        held = [held]
+    in_lists = seconds(symmem.explain)
+    held = loss = torch.ones(1, requires_grad=True) * symmem.empty(1)
+    for _ in range(links):
+        loss = loss + 1
+    del held
+    return in_lists, seconds(symmem.explain)
+
+
+def check_gpt2(rank: int, parallelism: str, rounds: int) -> tuple[float, float]:
+    """The wall-clock seconds of five steps, alone and as ``assert_no_growth`` calls them."""
+    import transformers
+    from torch.distributed.fsdp import fully_shard
+
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    model = transformers.GPT2LMHeadModel.from_pretrained("distilbert/distilgpt2").train()
+    model.transformer.wte.requires_grad_(False)  # So that two ranks fit in 4 GiB.
+    if parallelism == "DDP":
+        model = torch.nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
+    else:
+        for module in (*model.transformer.h, model):
+            fully_shard(module)
+    optimizer = torch.optim.AdamW(each for each in model.parameters() if each.requires_grad)
+    batches = iter(torch.utils.data.DataLoader(torch.randint(50_000, (1000, 32)), num_workers=1))
+
+    def step() -> None:
+        tokens = next(batches)
+        model(tokens, labels=tokens).loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    def elapsed(run: Callable[[], object]) -> float:
+        torch.distributed.barrier()
+        started = time.monotonic()
+        run()
+        return time.monotonic() - started
+
+    step()
+    variants = [lambda: [step() for _ in range(5)], lambda: assert_no_growth(step)]
+    alone, checked = zip(*(list(map(elapsed, variants)) for _ in range(rounds)), strict=True)
+    return min(alone), min(checked)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=15)
@@ -97,10 +148,22 @@ def main() -> None:
         print(f"| {name} | {' | '.join(cells)} |")
 
     phase = min(under(TOOLS["`report_peak_memory`"], lambda: None) for _ in range(100 * rounds))
-    held = symmem.empty(1)
-    search = min(seconds(lambda: symmem.explain(held)) for _ in range(min(rounds, 3)))
+    held = [symmem.empty(1)]
+    search = min(seconds(symmem.explain) for _ in range(min(rounds, 3)))
     print(f"\nAn empty phase: {1e6 * phase:.0f} us.")
     print(f"explain: {search:.2f} s, among {len(gc.get_objects()):,} Python objects.")
+    held.clear()
+    in_lists, in_graph = explain_chains(100_000)
+    print(f"explain through 100,000 lists: {in_lists:.2f} s; autograd nodes: {in_graph:.2f} s.")
+
+    for parallelism in ("DDP", "FSDP2"):
+        alone, checked = run_ranks(
+            check_gpt2, 2, parallelism, min(rounds, 2), backend="symmem", timeout=900
+        )[0]
+        print(
+            f"distilgpt2 under {parallelism}: five steps take {alone:.1f} s, and "
+            f"assert_no_growth {checked:.1f} s ({checked / alone:.2f}x)."
+        )
 
 
 if __name__ == "__main__":

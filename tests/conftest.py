@@ -43,8 +43,13 @@ def _fresh_runtime():
 
 @pytest.fixture
 def impatient(monkeypatch):
-    """A failing check would first wait a second for torch's worker threads."""
+    """A failing check would first wait a second for torch's worker threads, and spend another on
+    looking for garbage among the objects that are older than the test.
+    """
     monkeypatch.setattr(settling, "SECONDS", 0)
+    gc.freeze()
+    yield
+    gc.unfreeze()
 
 
 @pytest.fixture

@@ -19,6 +19,9 @@ import torch
 from . import graphs
 from .libraries import is_library
 
+#: More are left only by imports, and those are quicker to rule out from their modules.
+_MOST_YOUNG_OBJECTS = 50_000
+
 _CODE_OF = {
     id(types.FunctionType): "__code__",
     id(types.FrameType): "f_code",
@@ -122,24 +125,36 @@ def users_part(cycle: Sequence[object], below: graphs.Edges) -> list[object]:
     return [each for each in cycle if id(each) in looped]
 
 
-def collect_libraries_garbage() -> None:
-    """Runs the collector, with the user's own cycles and all that they hold kept alive."""
-    spared = _users_cycles()
+def collect_libraries_garbage(*, young: bool) -> None:
+    """Runs the collector, with the user's own cycles and all that they hold kept alive.
+
+    ``young`` is much quicker: it takes only the objects made since the last collection.
+    """
+    objects = gc.get_objects(0) if young else _beyond_modules()
+    if young and len(objects) > _MOST_YOUNG_OBJECTS:
+        return
+    spared = _users_cycles(objects)
+    del objects
     # Native code, such as DDP's reducer, may hold one cycle on behalf of another.
-    for _ in range(3):
-        if not gc.collect():
+    for _ in range(1 if young else 3):
+        if not gc.collect(0 if young else 2):
             break
     del spared
 
 
-def _users_cycles() -> list[object]:
-    """It leaves out only those that a module leads to, since they cannot be garbage."""
+def _beyond_modules() -> list[object]:
+    """The objects that no module leads to. The others cannot be garbage."""
     everything = gc.get_objects()
     rest = dict(zip(map(id, everything), everything, strict=True))
     layer: list[object] = [sys.modules]
     while layer:
         held = map(rest.pop, map(id, gc.get_referents(*layer)), itertools.repeat(None))
         layer = [each for each in held if each is not None]
+    return list(rest.values())
+
+
+def _users_cycles(objects: list[object]) -> list[object]:
+    rest = dict(zip(map(id, objects), objects, strict=True))
     below = {
         key: [held for held in gc.get_referents(each) if id(held) in rest]
         for key, each in rest.items()

@@ -55,8 +55,11 @@ class Holder:
 _Root = tuple[dict[str, Any], Hop, str]
 
 
-def search(wanted: Collection[int], read: Callable[["Search"], T]) -> T:
-    """``read`` must keep only text and numbers, since the search holds every object."""
+def search(wanted: Collection[int], read: Callable[["Search"], T], *, thorough: bool) -> T:
+    """``read`` must keep only text and numbers, since the search holds every object.
+
+    Unless ``thorough``, it stops once the user's variables have led to every buffer.
+    """
 
     def run(with_hooks: bool) -> Search:
         if not wanted:
@@ -64,7 +67,7 @@ def search(wanted: Collection[int], read: Callable[["Search"], T]) -> T:
         # In this order, so that the list of objects has none of the search's own.
         roots, everything = list(_variables_of_running_frames()), gc.get_objects()
         found = Search(wanted, with_hooks)
-        found.run(roots, everything)
+        found.run(roots, everything, thorough)
         return found
 
     with cycles.without_collector, compat.without_torch_function(), compat.without_torch_dispatch():
@@ -86,6 +89,7 @@ class Search:
         self._with_hooks = with_hooks
         self._kinds: dict[int, Kind] = {}
         self._objects: list[object] = []
+        self._nodes: list[object] = []
         #: The object that each was first reached from; ``None`` where a path starts.
         self._parents: dict[int, object] = {}
         self._roots: dict[int, Hop] = {}
@@ -98,10 +102,13 @@ class Search:
         #: For each buffer: the owners that were reached, each with the object that refers to it.
         self._arrivals: dict[int, list[tuple[object, object]]] = {each: [] for each in wanted}
 
-    def run(self, roots: list[_Root], everything: list[Any]) -> None:
-        for tier in self._gather_roots(roots):
-            self._spread(tier)
-        self._search_unnamed([each for each in everything if id(each) not in self._parents])
+    def run(self, roots: list[_Root], everything: list[Any], thorough: bool) -> None:
+        users, libraries = self._gather_roots(roots)
+        self._spread(users)
+        if thorough or not all(self._arrivals.values()):
+            self._spread(libraries)
+            self._search_unnamed([each for each in everything if id(each) not in self._parents])
+        references.keep_destructible(self._nodes)
 
     def paths(self, buffer: int) -> Paths:
         arrivals = self._arrivals[buffer]
@@ -122,22 +129,36 @@ class Search:
         return found
 
     def holders(self, buffers: Collection[int]) -> list[Holder]:
-        """Each buffer goes to the holder on its shortest path. One with no path is left out."""
+        """Each buffer goes to one holder. One that has no path is left out."""
+        arrivals = {
+            buffer: [pair for pair in self._arrivals[buffer] if not self._is_part_of(*pair)]
+            for buffer in buffers
+        }
+        # The newest item of a list often has a second name, such as `self.last`.
+        shares = collections.Counter(id(pair[0]) for pairs in arrivals.values() for pair in pairs)
+        chosen = {
+            buffer: max(pairs, key=lambda pair: shares[id(pair[0])])
+            for buffer, pairs in arrivals.items()
+            if pairs
+        }
+        owned = {id(target): buffer for buffer, (_, target) in chosen.items()}
         children: dict[int, list[object]] = collections.defaultdict(list)
-        owned: dict[int, int] = {}
         tops, linked = [], set()
-        for buffer in buffers:
-            own = (pair for pair in self._arrivals[buffer] if not self._is_part_of(*pair))
-            if (arrival := next(own, None)) is None:
-                continue
-            owned[id(thing := arrival[1])] = buffer
+
+        def link(thing: object, parent: object) -> None:
             while id(thing) not in linked:
                 linked.add(id(thing))
-                if (parent := self._parents[id(thing)]) is None:
+                if parent is None:
                     tops.append(thing)
                     break
                 children[id(parent)].append(thing)
-                thing = parent
+                thing, parent = parent, self._parents[id(parent)]
+
+        for parent, _ in chosen.values():  # First, since an owner may be on the path to another.
+            if parent is not None:
+                link(parent, self._parents[id(parent)])
+        for parent, target in chosen.values():
+            link(target, parent)
 
         def gather(top: object, others: Collection[int]) -> list[int]:
             queue = [top]
@@ -195,7 +216,9 @@ class Search:
         return held
 
     def _consider(self, thing: Any, kind: Kind) -> None:
-        if kind is Kind.HANDLE:
+        if kind is Kind.NODE:
+            self._nodes.append(thing)
+        elif kind is Kind.HANDLE:
             with contextlib.suppress(RuntimeError):  # It is stale in a forked child.
                 if (own := _C.locate(thing.buffer_ptrs[thing.rank])) and own.id in self._arrivals:
                     self._targets[id(thing)] = own.id, id(thing)

@@ -19,7 +19,7 @@ from .._base import compat
 from .._runtime import accounting
 from .._runtime.accounting import AllocationRecord
 from .._runtime.context import context
-from . import storages, watching
+from . import references, storages, watching
 from .storages import TrackedStorage, tracked
 from .watching import Watcher
 
@@ -37,6 +37,20 @@ class Inventory:
         """Looks for the storages that no operator has shown."""
         if self._ordinary:
             _sweep(gc.get_objects())
+
+    def update_and_count_nodes(self) -> dict[int, int]:
+        """As ``update``. Counts the autograd nodes under each buffer's tensors, none twice."""
+        counts: dict[int, int] = {}
+        nodes: dict[int, object] = {}
+        with compat.without_torch_function(), compat.without_torch_dispatch():
+            for tensor in _sweep(gc.get_objects()) if self._ordinary else ():
+                if not (added := references.add_graph(tensor, nodes)):
+                    continue
+                for _, storage in storages.all_parts_of(tensor)[:1]:
+                    if place := storages.identify(storage):
+                        counts[place.buffer] = counts.get(place.buffer, 0) + added
+        references.keep_destructible(nodes.values())
+        return counts
 
     def new(self, *, persistent: bool = False) -> list[AllocationRecord]:
         """What was allocated since it opened, and is still held."""
@@ -95,15 +109,18 @@ def adopt(storage: torch.UntypedStorage, tensor: torch.Tensor | None) -> Tracked
     return known
 
 
-def _sweep(objects: list[Any], *, excuse: bool = False) -> None:
+def _sweep(objects: list[Any], *, excuse: bool = False) -> list[torch.Tensor]:
+    """Returns the tensors among the objects."""
     with compat.without_torch_function(), compat.without_torch_dispatch():
-        classes = list(map(id, map(type, objects)))
+        family: list[type] = [torch.Tensor, torch.UntypedStorage, DeviceMesh]
+        for cls in family:
+            family += type.__subclasses__(cls)
+        # There may be a million objects, so no bytecode runs for each.
+        wanted = map(set(map(id, family)).__contains__, map(id, map(type, objects)))
+        objects = list(itertools.compress(objects, wanted))
 
-        def instances_of(base: type) -> Iterator[Any]:
-            family = [base]
-            for cls in family:
-                family += type.__subclasses__(cls)
-            return itertools.compress(objects, map(set(map(id, family)).__contains__, classes))
+        def instances_of(base: type) -> list[Any]:
+            return [each for each in objects if issubclass(type(each), base)]
 
         found: list[tuple[torch.Tensor | None, torch.UntypedStorage]] = []
         for tensor in instances_of(torch.Tensor):
@@ -119,6 +136,7 @@ def _sweep(objects: list[Any], *, excuse: bool = False) -> None:
             for table in [each for each in vars(mesh).values() if type(each) is torch.Tensor]:
                 if known := tracked.get(id(storages.storage_of(table))):
                     known.excused = True
+        return instances_of(torch.Tensor)
 
 
 @contextlib.contextmanager

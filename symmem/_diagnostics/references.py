@@ -7,7 +7,7 @@ import collections
 import contextlib
 import enum
 import sys
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from types import CodeType
 from typing import Any
 
@@ -18,6 +18,8 @@ from . import storages
 
 HOOKS = "its hooks"
 NEXT_NODE = "autograd node "
+
+_NODES_THAT_FIT_A_STACK = 4000
 
 
 class Kind(enum.Enum):
@@ -86,6 +88,31 @@ def _of_node(node: Any, with_hooks: bool) -> Iterator[tuple[str, object]]:
             saved = getattr(node, name)
             for each in saved if isinstance(saved, tuple) else (saved,):
                 yield f"saved for backward by {type(node).__name__}", getattr(each, "data", None)
+
+
+def add_graph(tensor: torch.Tensor, nodes: dict[int, object]) -> int:
+    """Adds a tensor's autograd nodes by their ids, and says how many were not there yet."""
+    before = len(nodes)
+    with contextlib.suppress(RuntimeError):
+        queue = [compat.TensorBase.grad_fn.__get__(tensor)]
+        for node in queue:
+            if node is not None and id(node) not in nodes:
+                nodes[id(node)] = node
+                queue += [successor for successor, _ in node.next_functions]
+    return len(nodes) - before
+
+
+def keep_destructible(nodes: Collection[Any]) -> None:
+    """For the autograd nodes that a search has been through.
+
+    From torch 2.13 a node keeps its Python object, and a graph of such nodes is destroyed by
+    recursion, which overflows the stack if it is deep. So each gets a second reference to its
+    successors, in a list: Python destroys nested lists without deep recursion.
+    """
+    if len(nodes) > _NODES_THAT_FIT_A_STACK:
+        for node in nodes:
+            with contextlib.suppress(RuntimeError):
+                node.metadata["symmem"] = [successor for successor, _ in node.next_functions]
 
 
 def is_hook_table(candidate: Any) -> bool:

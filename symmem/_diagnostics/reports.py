@@ -43,7 +43,7 @@ _SIZE = Measure()
 
 def listing(records: Records, measure: Measure = _SIZE, *, in_error: bool = True) -> str:
     """In an error it is indented. Elsewhere, a few unlike allocations need no summary."""
-    lines = _investigate(records, lambda found: found.lines(measure, in_error))
+    lines = _investigate(records, lambda found: found.lines(measure, in_error), not in_error)
     return "\n".join(f"  {line}" if in_error else line for line in lines)
 
 
@@ -58,17 +58,23 @@ def holder_of_each(records: Records) -> dict[int, str]:
         ]
         return {record.id: cause for cause, held in named for record in held}
 
-    return _investigate(records, read)
+    return _investigate(records, read, False)
 
 
-def _investigate(records: Records, read: Callable[["_Findings"], holders.T]) -> holders.T:
+def _investigate(
+    records: Records, read: Callable[["_Findings"], holders.T], thorough: bool
+) -> holders.T:
     snapshots = {
         record.id: snapshot for record, snapshot in accounting.snapshots(context.heaps.matching())
     }
     alive = {known.id for known in storages.tracked.copy().values() if known.id < 0}
     alive.update(key for key, snapshot in snapshots.items() if snapshot.state == "active")
     active = {record.id for record in records if record.id in alive}
-    return holders.search(active, lambda found: read(_Findings(records, snapshots, active, found)))
+    # With several leases, only a search of everything shows that none of them is native.
+    thorough |= any(snapshots[each].leases > 1 for each in active if each > 0)
+    return holders.search(
+        active, lambda found: read(_Findings(records, snapshots, active, found)), thorough=thorough
+    )
 
 
 @dataclasses.dataclass

@@ -4,7 +4,8 @@ import collections
 import itertools
 import time
 import types
-from collections.abc import Callable, Collection, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
+from typing import NamedTuple
 
 import torch.distributed as dist
 
@@ -18,8 +19,16 @@ from .._runtime import accounting
 from .._runtime.accounting import AllocationRecord
 from ._leaks import LeakError, comes_true
 
-#: What tensors hold between two steps, by id.
-_Sample = dict[int, AllocationRecord]
+_Records = dict[int, AllocationRecord]
+
+
+class _Sample(NamedTuple):
+    """What tensors hold between two steps, by the id of the buffer."""
+
+    records: _Records
+    #: The size of the autograd graph.
+    nodes: dict[int, int]
+
 
 _NOT_RUN = (types.GeneratorType, types.CoroutineType, types.AsyncGeneratorType)
 _STEPS_LISTED = 8
@@ -32,8 +41,9 @@ def assert_no_growth(
 ) -> None:
     """Raises ``LeakError`` if the memory that tensors hold grows in every measured step. Local.
 
-    Memory that a step only replaces, or that settles during the warm-up, is no leak. The cycle
-    collector is paused meanwhile. The step's own exception passes unchanged.
+    Their autograd graphs count too. Memory that a step only replaces, or that settles during the
+    warm-up, is no leak. The cycle collector is paused meanwhile. The step's own exception passes
+    unchanged.
 
     Args:
         step: called ``warmup + steps`` times, without arguments. Its result is dropped.
@@ -80,43 +90,68 @@ def _call(step: Callable[[], object]) -> None:
 def _sample(inventory: Inventory) -> _Sample:
     if dist.is_initialized():
         time.sleep(_QUIET_SECONDS)
-    inventory.update()
-    return {record.id: record for record in inventory.held()}
+    nodes = inventory.update_and_count_nodes()
+    records = {record.id: record for record in inventory.held()}
+    return _Sample(records, {key: count for key, count in nodes.items() if key in records})
 
 
 def _report(samples: list[_Sample], inventory: Inventory) -> str:
     """Empty if some step did not grow."""
 
+    def in_bytes() -> list[int]:
+        return _rises(sum(each.nbytes for each in sample.records.values()) for sample in samples)
+
+    def in_nodes() -> list[int]:
+        return _rises(sum(sample.nodes.values()) for sample in samples)
+
+    def is_steady() -> bool:
+        return min(in_bytes()) <= 0 and min(in_nodes()) <= 0
+
     def has_settled() -> bool:
         # What goes without another step was not held: a library's garbage, or a worker's operand.
-        for gone in samples[-1].keys() - {record.id for record in inventory.held()}:
+        for gone in samples[-1].records.keys() - {record.id for record in inventory.held()}:
             for sample in samples:
-                sample.pop(gone, None)
-        return min(_growth(samples)) <= 0
+                sample.records.pop(gone, None)
+                sample.nodes.pop(gone, None)
+        return is_steady()
 
-    if min(_growth(samples)) <= 0 or comes_true(has_settled):
+    if is_steady() or comes_true(has_settled):
         return ""
+    steps = "the measured step" if len(samples) == 2 else f"each of {len(samples) - 1} steps"
+    if min(in_bytes()) > 0:
+        return (
+            f"the memory held by tensors grew in {steps}, "
+            f"by {_by_step(in_bytes(), format_bytes)}:\n"
+            f"{_list_growth([sample.records for sample in samples])}\n"
+            "If that is a cache or a window that is still filling, raise warmup."
+        )
+    # After backward, `total += loss` holds no more tensors than before, but every step's nodes.
+    records, nodes = samples[-1]
+    largest = records[max(nodes, key=lambda key: nodes[key] - samples[0].nodes.get(key, 0))]
+    return (
+        f"the autograd graphs held by tensors grew in {steps}, by "
+        f"{_by_step(in_nodes(), lambda count: count_of(count, 'node'))}. Most of that is under:\n"
+        f"{reports.listing([largest])}\n"
+        "Call detach() or item() on what is kept from one step to the next."
+    )
+
+
+def _rises(totals: Iterable[int]) -> list[int]:
+    return [after - before for before, after in itertools.pairwise(totals)]
+
+
+def _list_growth(samples: Sequence[_Records]) -> str:
     credits = _credits(samples)
     grown = [record for key, record in samples[-1].items() if sum(credits.get(key, ())) > 0]
 
     def words(records: Sequence[AllocationRecord]) -> str:
         by_step = zip(*(credits[record.id] for record in records), strict=True)
-        return _by_step([sum(each) for each in by_step])
+        return _by_step([sum(each) for each in by_step], format_bytes)
 
-    measure = reports.Measure(lambda record: sum(credits[record.id]), words)
-    return (
-        f"the memory held by tensors grew in {_every(len(samples) - 1)}, "
-        f"by {_by_step(_growth(samples))}:\n{reports.listing(grown, measure)}\n"
-        "If that is a cache or a window that is still filling, raise warmup."
-    )
+    return reports.listing(grown, reports.Measure(lambda record: sum(credits[record.id]), words))
 
 
-def _growth(samples: Sequence[_Sample]) -> list[int]:
-    totals = [sum(record.nbytes for record in sample.values()) for sample in samples]
-    return [after - before for before, after in itertools.pairwise(totals)]
-
-
-def _credits(samples: Sequence[_Sample]) -> dict[int, list[int]]:
+def _credits(samples: Sequence[_Records]) -> dict[int, list[int]]:
     """The growth in each step that is due to each allocation of the last sample.
 
     One that takes another's place, as each step's gradients do, is credited with the difference
@@ -128,6 +163,8 @@ def _credits(samples: Sequence[_Sample]) -> dict[int, list[int]]:
         born = [record for key, record in after.items() if key not in before]
         died = [record for key, record in before.items() if key not in after]
         turns |= _turns(born)
+        # One that a later step replaces in its turn is the likelier successor.
+        born.sort(key=lambda record: record.id not in samples[-1])
         replaced = _pair_up(born, died, turns)
         for key, record in after.items():
             earlier = before.get(key) or replaced.get(key)
@@ -169,13 +206,9 @@ def _pair_up(
     return replaced
 
 
-def _every(steps: int) -> str:
-    return "the measured step" if steps == 1 else f"each of {count_of(steps, 'step')}"
-
-
-def _by_step(growth: Sequence[int]) -> str:
-    sizes = [f"{'-' if each < 0 else '+'}{format_bytes(abs(each))}" for each in growth]
+def _by_step(growth: Sequence[int], words: Callable[[int], str]) -> str:
+    sizes = [f"{'-' if each < 0 else '+'}{words(abs(each))}" for each in growth]
     if len(sizes) > _STEPS_LISTED:
         sizes[_STEPS_LISTED // 2 : -_STEPS_LISTED // 2] = ["..."]
-    total = format_bytes(sum(growth))
+    total = words(sum(growth))
     return total if len(sizes) == 1 else f"{total} ({', '.join(sizes)})"

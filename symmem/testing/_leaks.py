@@ -62,9 +62,10 @@ def comes_true(is_clean: Callable[[], bool]) -> bool:
     if is_clean():
         return True
     time.sleep(0.005)  # Mostly enough for a worker, and much quicker than a collection.
-    if is_clean():
-        return True
-    cycles.collect_libraries_garbage()
+    for young in (True, False):
+        if is_clean():
+            return True
+        cycles.collect_libraries_garbage(young=young)
     return settle(is_clean)
 
 

@@ -5,6 +5,7 @@ import gzip
 import html
 import json
 import os
+import re
 import shutil
 import subprocess
 
@@ -45,6 +46,7 @@ def test_version_1_opens_whole():
         ("train.py:7", 1024, False, False, True, None),
         ("train.py:10", 2048, True, False, False, None),
     ]
+    assert {each.holder for each in contents.buffers} == {None}
     fullest = max(chart.columns(contents), key=lambda column: column.active)
     assert (fullest.idle, chart.columns(contents)[-1].unreleased) == (5120, 2048)
 
@@ -103,6 +105,49 @@ def test_missing_files_empty_traces_and_overwriting(tmp_path, capsys):
     assert "Nothing was allocated" in view(path, page=tmp_path / "page.html")
 
 
+def test_the_page_names_holders_and_puts_the_users_lines_first(tmp_path):
+    library, kept = {"symmem": symmem}, []
+    source = compile("make = lambda n: symmem.empty(n)", "/env/site-packages/lib.py", "exec")
+    exec(source, library)
+    with symmem.record() as trace:
+        kept.append(library["make"](1000))
+        kept.append(symmem.empty(1))
+        with symmem.capture_stacks():
+            library["make"](2)
+        dropped = symmem.empty(3)
+    del dropped
+    trace.save(path := tmp_path / "trace.json")
+    holders = [each.holder and each.holder.split()[3] for each in trace_file.read(path).buffers]
+    assert holders == ["kept[*]", "kept[*]", None, None]
+
+    text = view(path, page=tmp_path / "page.html")
+    assert re.search(r">local kept\[\*\] of \w+\(\) at test_view\.py:\d+</code></td><td>2<", text)
+    rows = text.partition('<table class="sites">')[2]
+    files = re.findall(r"<tr><td><code[^>]*>(\w+)\.py", rows)
+    assert files == ["test_view", "test_view", "test_view", "lib"]
+    assert rows.count("<small>in <code") == 1
+
+
+def test_a_folder_of_traces(tmp_path, capsys):
+    (folder := tmp_path / "run [1]").mkdir()
+    (folder / "config.json").write_text("{}")
+    (folder / "notes.txt").write_text("")
+    (folder / "._a.json").write_bytes(b"\0\5")
+    arguments = ["view", str(folder), "-o", str(folder / "page.html")]
+    assert main(arguments) == 1
+    assert f"the folder {folder} has no symmem trace" in capsys.readouterr().err
+
+    (folder / "a.JSON").write_bytes(VERSION_1.read_bytes())
+    (folder / "b.json.gz").write_bytes(gzip.compress(VERSION_1.read_bytes()))
+    text = view(folder, folder / "a.JSON", page=folder / "page.html")
+    assert re.findall('"file">(.*?)<', text) == ["a.JSON", "b.json.gz"]
+    assert f"Skipped {folder / 'config.json'}" in capsys.readouterr().err
+
+    (folder / "c.json").write_bytes(VERSION_1.read_bytes()[:500])
+    assert main(arguments) == 1
+    assert "c.json is cut short" in capsys.readouterr().err
+
+
 @pytest.fixture
 def browser(tmp_path):
     found = next(filter(None, map(shutil.which, ["chromium", "chromium-browser"])), None)
@@ -127,6 +172,7 @@ onload = () => {
     headings: all("h2").map((each) => each.innerText),
     phases: all(".phase").map((each) => [each.textContent, each.title]),
     sites: all(".sites td:first-child > code").map((each) => each.title),
+    holders: all(".holders td:first-child").map((each) => each.innerText),
     marks: all(".sites mark").map((each) => each.innerText),
     areas: [...plot.querySelectorAll("path")].map((each) => each.getBoundingClientRect().height),
     readout: plot.querySelector("output").innerText,
@@ -144,7 +190,10 @@ def test_the_page_in_a_browser(tmp_path, browser):
         dataclasses.replace(sample.header, rank=2, error=MARKUP),
         sample.levels,
         [dataclasses.replace(sample.phases[0], name=MARKUP, error=MARKUP)],
-        [dataclasses.replace(sample.buffers[1], stack=[MARKUP, MARKUP], **texts)],
+        [
+            dataclasses.replace(sample.buffers[1], stack=[MARKUP, MARKUP], **texts),
+            dataclasses.replace(sample.buffers[4], holder=f"held by {MARKUP}", **texts),
+        ],
     )
     trace_file.write(marked_up, str(second := tmp_path / "<img src=x>.json"))
     view(second, VERSION_1, page=tmp_path / "page.html")
@@ -161,6 +210,7 @@ def test_the_page_in_a_browser(tmp_path, browser):
     assert seen["phases"][2][1].endswith(f"raised {MARKUP}")
     assert (seen["sites"][0], seen["sites"][-1]) == ("train.py:5", MARKUP)
     assert {"1 idle", "1 unreleased"} == set(seen["marks"])
+    assert seen["holders"] == [MARKUP]
     assert len(seen["areas"]) == 4
     assert min(seen["areas"]) > 0
     assert "active 3.0 KiB" in seen["readout"]

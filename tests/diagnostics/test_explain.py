@@ -3,6 +3,7 @@
 import collections
 import functools
 import gc
+import sys
 import threading
 import types
 
@@ -306,3 +307,65 @@ def test_a_handle_from_torchs_rendezvous():
         assert holder.endswith("(a handle from torch's rendezvous)")
 
     on_ranks([case], 1)
+
+
+@pytest.mark.every_torch
+def test_any_tensor():
+    from torch.testing._internal.two_tensor import TwoTensor
+
+    REGISTRY["plain"] = torch.ones(3, 2)
+    entry, *holders = symmem.explain(REGISTRY["plain"][1]).splitlines()
+    assert entry.startswith("24 B float32[2] on cpu, allocated at ")
+    assert holders[0] == f"  held by global REGISTRY['plain'] of module {__name__}"
+    with symmem.report_peak_memory("making", track="all"):
+        pair, site = TwoTensor(torch.ones(2), symmem.empty(2)), here()
+        text = symmem.explain(pair)
+    assert f"allocated at {site}" in text
+    assert {"pair.a", "pair.b"} <= set(text.split())
+    assert symmem.explain(torch.ones(1, device="meta")) == "This tensor holds no memory."
+
+
+@pytest.mark.every_torch
+def test_long_paths_are_shortened_and_a_deep_graph_can_still_be_freed():
+    def rank_main(rank):
+        nested, linked = [symmem.empty(1)], symmem.empty(2)
+        graph = torch.ones(3, requires_grad=True) * symmem.empty(3)
+        for _ in range(60_000):
+            nested, linked, graph = [nested], (lambda x: lambda: x)(linked), graph + 1
+        text = symmem.explain()
+        del nested, linked, graph
+        return text, symmem.num_active_allocations()
+
+    ((text, left),) = run_ranks(rank_main, 1, backend=None)
+    assert left == 0
+    assert len(text) < 3000
+    assert "held by local nested[0][0]" in text
+    assert "(59,882 more references)" in text
+    assert "held by local linked" in text
+    assert "saved for backward by MulBackward0" in text
+
+
+def test_another_threads_variables_stay_bound_and_can_still_be_dropped():
+    inside, go, results = threading.Event(), threading.Event(), []
+
+    def profiler(frame, event, argument):
+        if event == "c_call" and argument is len:
+            inside.set()
+            go.wait()
+
+    def work():
+        tensor, total = symmem.empty(1), 42
+        sys.setprofile(profiler)
+        len("")
+        sys.setprofile(None)
+        del tensor
+        results.append((total, symmem.num_active_allocations()))
+
+    thread = threading.Thread(target=work)
+    thread.start()
+    inside.wait()
+    text = symmem.explain()
+    go.set()
+    thread.join()
+    assert " of work() at " in text
+    assert results == [(42, 0)]

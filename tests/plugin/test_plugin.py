@@ -7,7 +7,6 @@ from xml.etree import ElementTree
 
 import pytest
 
-from symmem._runtime import settling
 from tests.support.ranks import torchrun
 
 pytest_plugins = ["pytester"]
@@ -90,8 +89,7 @@ LEAKS = """
 
 
 @pytest.fixture(autouse=True)
-def _tidy(monkeypatch):
-    monkeypatch.setattr(settling, "SECONDS", settling.SECONDS)
+def _tidy(monkeypatch, impatient):
     monkeypatch.setenv("PYTHONPATH", os.pathsep.join(map(os.path.abspath, sys.path)))
     yield
     # What an inner run leaked on purpose must not reach this process's other tests.

@@ -6,6 +6,7 @@ for each thread serves all the watchers that the thread has open. torch carries 
 
 import collections
 import dataclasses
+import functools
 import inspect
 import sys
 from collections.abc import Iterable
@@ -27,7 +28,7 @@ _Found: TypeAlias = dict[int, tuple[torch.Tensor, torch.UntypedStorage]]
 
 _FRESH = "aten::lift_fresh"  # How torch.tensor() shows its result to a mode.
 #: How deepcopy, torch.load and unpickling put a tensor on a storage that they have made.
-_ONTO_STORAGE = "aten::set_.source_Storage"
+_ONTO_STORAGE = "aten::set_.source_Storage_storage_offset"
 _FUNCTIONAL = "_c10d_functional::"
 
 
@@ -61,7 +62,7 @@ class Watcher:
         self, *, ordinary: bool, uses: bool = False, capacity: int = 0, swept: bool = False
     ) -> None:
         self.ordinary = ordinary
-        #: Whether every older storage is followed, so that one that is not must be new.
+        #: Whether a sweep has made every older storage a followed one.
         self.swept = swept
         self.uses = uses
         #: The phases that began meanwhile, if it follows uses.
@@ -109,6 +110,7 @@ class _Mode(Observing):
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.watchers: tuple[Watcher, ...] = ()
+        self._uses_of_a_bare_storage = list(map(_count_uses_of_a_bare_storage, (False, True)))
         self._modules = len(sys.modules)
         self._outer_imports = _count_importing_frames()
 
@@ -139,9 +141,10 @@ class _Mode(Observing):
     ) -> Any:
         if types and any(hasattr(kind, "__tensor_flatten__") for kind in types):
             return NotImplemented  # A DTensor or the like comes back as the tensors inside it.
-        result = func(*args, **kwargs) if kwargs else func(*args)
         name = func.name()
-        inputs = {} if name == _FRESH else _storages_in((args, kwargs) if kwargs else args, {})
+        is_fresh = name == _FRESH or (name == _ONTO_STORAGE and self._is_new(args[1]))
+        result = func(*args, **kwargs) if kwargs else func(*args)
+        inputs = {} if is_fresh else _storages_in((args, kwargs) if kwargs else args, {})
         outputs = _storages_in((result,), {})
         # Making a view is not a use. In inference mode, though, reshape() and to() may have copied.
         if not (getattr(func, "is_view", False) and outputs.keys() <= inputs.keys()):
@@ -157,8 +160,7 @@ class _Mode(Observing):
         if inputs or outputs:
             _step([known.id for known in used], name.partition("::")[2] or name)
         for key, (tensor, storage) in outputs.items():
-            is_new = key not in inputs or self._is_first_tensor(name, tensor)
-            if is_new and known_storage(storage) is None:
+            if key not in inputs and known_storage(storage) is None:
                 self._begin(tensor, storage)
         if name.startswith(_FUNCTIONAL):
             self._note_collective(name.removeprefix(_FUNCTIONAL), outputs.values())
@@ -167,13 +169,12 @@ class _Mode(Observing):
                 known.excused = True
                 _end(known)
 
-    def _is_first_tensor(self, name: str, tensor: torch.Tensor) -> bool:
-        # A copy of a storage goes through tensors of bytes first. A sweep finds real ones.
-        return (
-            name.startswith(_ONTO_STORAGE)
-            and tensor.dtype != torch.uint8
-            and any(watcher.swept for watcher in self.watchers)
-        )
+    def _is_new(self, storage: Any) -> bool:
+        """For one that nothing follows: it is, unless some tensor has it already."""
+        if any(watcher.swept for watcher in self.watchers):
+            return True
+        bare = self._uses_of_a_bare_storage[torch.is_inference_mode_enabled()]
+        return compat.storage_use_count(storage.untyped()) == bare
 
     def _is_importing(self) -> bool:
         """Whether this thread is in an import that began after the mode did."""
@@ -211,6 +212,31 @@ class _Mode(Observing):
                 if known:
                     site = _C.find_site()
                     known.unwaited = name.rstrip("_") + (f" at {site}" if site else "")
+
+
+@functools.cache
+def _count_uses_of_a_bare_storage(in_inference_mode: bool) -> int:
+    """The references that a mode sees in ``set_`` if no tensor has one. It varies with torch."""
+    counts = []
+
+    class Probe(Observing):
+        def __torch_dispatch__(
+            self, func: Any, types: Any, args: Any = (), kwargs: Any = None
+        ) -> Any:
+            if func.name() == _ONTO_STORAGE:
+                counts.append(compat.storage_use_count(args[1].untyped()))
+            return args[0]
+
+    with compat.without_torch_function(), torch.inference_mode(in_inference_mode):
+        with compat.without_torch_dispatch():
+            tensor, storage = torch.empty(0, device="cpu"), torch.UntypedStorage(8, device="cpu")
+        probe = Probe()  # type: ignore[no-untyped-call]
+        probe.push()
+        try:
+            tensor.set_(storage, 0, (0,), (1,))
+        finally:
+            probe.withdraw()
+    return min(counts, default=0)
 
 
 def _count_importing_frames() -> int:

@@ -1,5 +1,7 @@
 """report_peak_memory."""
 
+import copy
+import io
 import logging
 import os
 import threading
@@ -129,6 +131,17 @@ def test_track_all_counts_each_new_storage_once():
     assert outer.retained_bytes == 400 + 40 + 400
     assert "local first" in symmem.explain(outer.retained[0])
     del views, symmetric
+
+
+@pytest.mark.every_torch
+@pytest.mark.parametrize("inference", [False, True])
+def test_track_all_counts_copies_and_loads_but_not_aliases(inference):
+    earlier, file = torch.ones(1000), io.BytesIO()
+    torch.save(torch.ones(10, dtype=torch.uint8), file)
+    with torch.inference_mode(inference), report_peak_memory("copying", track="all") as phase:
+        kept = copy.copy(earlier), copy.deepcopy(earlier), torch.load(io.BytesIO(file.getvalue()))
+    assert sorted(record.nbytes for record in phase.retained) == [10, 4000]
+    del kept
 
 
 @pytest.mark.every_torch

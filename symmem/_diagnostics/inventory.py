@@ -60,7 +60,7 @@ class Inventory:
         ]
         if self._ordinary:
             followed = tracked.copy().values()
-            excused = {known.id for known in followed if known.excused}
+            excused = {known.id for known in followed if known.excused and not persistent}
             records += [
                 record_of(known)
                 for known in followed

@@ -93,6 +93,7 @@ bench: .venv/installed
 	python -m benchmarks.hosts
 	TORCH_CPP_LOG_LEVEL=ERROR python benchmarks/growth.py
 	python benchmarks/diagnostics.py
+	python -m benchmarks.races
 	python benchmarks/gpu_calls.py
 
 soak: .venv/installed

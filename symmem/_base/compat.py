@@ -57,6 +57,7 @@ _storage_use_count: Annotated[Callable[[int], int], "torch._C._storage_Use_Count
 # Modes, autograd and the compiler.
 count_function_modes: Annotated[Callable[[], int], "torch._C._len_torch_function_stack"]
 DispatchKey: Annotated[Any, "torch._C.DispatchKey"]
+_key_set: Annotated[Any, "torch._C.DispatchKeySet"]
 count_dispatch_modes: Annotated[Callable[[], int], "torch._C._len_torch_dispatch_stack"]
 _mode_key: Annotated[Any, "torch._C._TorchDispatchModeKey"]
 _mode_of: Annotated[Callable[[object], object], "torch._C._get_dispatch_mode"]
@@ -315,9 +316,9 @@ def is_composite(operator: Any) -> bool:
     return [_this._has_kernel(operator.name(), key) for key in keys] == [True, False, False]
 
 
-def run_on_the_cpu(operator: object, args: Any, kwargs: dict[str, Any]) -> Any:
+def run_on_the_cpu(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """Calls that kernel itself, past every mode."""
-    return _member(operator, "_op_dk")(_this.DispatchKey.CPU, *args, **kwargs)
+    return operator.redispatch(_this._key_set(_this.DispatchKey.CPU), *args, **kwargs)
 
 
 def source_rank(work: dist.Work) -> int:

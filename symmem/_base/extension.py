@@ -43,6 +43,8 @@ _C.load_torch_state(
 _libraries = [PACKAGE, os.path.dirname(torch.__file__) + os.sep, contextlib.__file__]
 # A deep copy's or a DataLoader batch's line is the one that asked for it.
 _libraries += [copy.__file__, os.path.dirname(multiprocessing.__file__) + os.sep]
+if _deprecating := sys.modules.get("typing_extensions"):  # It wraps some of torch's functions.
+    _libraries.append(_deprecating.__file__ or PACKAGE)
 if (_triton := importlib.machinery.PathFinder.find_spec("triton")) and _triton.origin:
     _libraries.append(os.path.dirname(_triton.origin) + os.sep)
 _C.set_library_paths(

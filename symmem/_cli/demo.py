@@ -22,7 +22,14 @@ from .._base import _C, machine
 from .._base.errors import InvalidArgumentError
 from .._base.units import format_bytes, parse_bytes
 from .._torch.capture import use_mem_pool
-from ..testing import LeakError, assert_all_freed, assert_no_leaks, run_ranks
+from ..testing import (
+    LeakError,
+    RaceError,
+    assert_all_freed,
+    assert_no_leaks,
+    assert_no_races,
+    run_ranks,
+)
 
 _cache: list[torch.Tensor] = []
 
@@ -60,6 +67,7 @@ def _rank_main(rank: int, nbytes: int) -> None:
     say("\n3. A MemPool keeps them for the next tensor")
     _come_and_go(nbytes, MemPool("cpu"), say)
     _leak(say)
+    _race(rank, say)
 
 
 def _exchange(rank: int, say: Callable[[str], None]) -> None:
@@ -119,3 +127,25 @@ def _leak(say: Callable[[str], None]) -> None:
     _cache.clear()
     assert_all_freed()
     say(f"   Once it is dropped, assert_all_freed() passes: {num_active_allocations()} active.")
+
+
+def _race(rank: int, say: Callable[[str], None]) -> None:
+    say("\n5. A missing barrier is caught, whichever rank was quicker")
+    tensor = empty(1024, device="cpu")
+    handle = rendezvous(tensor)
+    peers = handle.get_buffer((rank + 1) % handle.world_size, tensor.shape, tensor.dtype)
+    for mended in (False, True):
+        try:
+            with assert_no_races():
+                for step in range(3):
+                    tensor.fill_(step)
+                    handle.barrier()
+                    peers.sum()
+                    if mended:
+                        handle.barrier()
+        except RaceError as error:
+            say(textwrap.indent(f"RaceError: {error}", "   "))
+        else:
+            say(
+                f"   {'With that barrier' if mended else 'With no peer to race'}, the check passes."
+            )

@@ -28,6 +28,13 @@ def test_the_demo_measures_and_names_its_planted_line(capfd):
     ]
     line = int(re.search(r"allocated at .*demo\.py:(\d+)", output)[1])
     assert "_cache.append" in Path(demo.__file__).read_text().splitlines()[line - 1]
+    lines = re.search(r"a barrier after .*demo\.py:(\d+) and before .*demo\.py:(\d+)", output)
+    source = Path(demo.__file__).read_text().splitlines()
+    assert [source[int(each) - 1].strip() for each in lines.groups()] == [
+        "peers.sum()",
+        "tensor.fill_(step)",
+    ]
+    assert output.endswith("With that barrier, the check passes.\n")
 
 
 def test_mistakes_on_the_command_line_are_one_line_errors(capsys):

@@ -344,3 +344,56 @@ def test_ranks(pytester):
     assert "lock cannot be sent to the ranks" in found["test_fixture_stays_behind"][0]
     assert "symmem_ranks: world_size is 0" in found["test_no_ranks"][0]
     assert "plain pytest functions" in found["test_unsupported"][0]
+
+
+RACES = """
+    import pytest, torch.distributed as dist, symmem
+
+    def race(rank=None):
+        tensor = symmem.zeros(1)
+        symmem.rendezvous(tensor).get_buffer(0, (1,), tensor.dtype).add_(1)
+
+    @pytest.mark.symmem_ranks(2)
+    def test_unmarked():
+        race()
+
+    @pytest.mark.symmem_ranks(2)
+    @pytest.mark.symmem_no_races
+    def test_marked():
+        race()
+
+    @pytest.mark.symmem_ranks(2)
+    @pytest.mark.symmem_allow_races
+    def test_allowed():
+        race()
+
+    def test_that_starts_ranks():
+        symmem.testing.run_ranks(lambda rank: race(), 2)
+
+    @pytest.mark.symmem_no_races
+    @pytest.mark.symmem_no_leaks(track="all")
+    def test_alone():
+        race()
+
+    @pytest.mark.symmem_no_races
+    def test_skips():
+        pytest.skip("not today")
+
+    @pytest.mark.symmem_no_races(True)
+    def test_bad_marker():
+        pass
+"""
+
+
+@pytest.mark.parametrize("how", ["marker", "option", "ini"])
+def test_races(pytester, how):
+    pytester.makepyfile(RACES.replace("lambda rank: race()", "lambda rank, race=race: race()"))
+    if how == "ini":
+        pytester.makeini("[pytest]\nsymmem_check_races = True")
+    result, found = run(pytester, *["--symmem-check-races"] * (how == "option"))
+    racy = {"test_marked"} | (
+        set() if how == "marker" else {"test_unmarked", "test_that_starts_ranks"}
+    )
+    assert {name for name, texts in found.items() if "RaceError: 1 race" in "".join(texts)} == racy
+    assert "symmem_no_races: too many positional arguments" in found["test_bad_marker"][0]
+    assert result.parseoutcomes()["passed"] == 5 - len(racy)

@@ -3,6 +3,7 @@
 from collections.abc import Collection
 
 from ..events import ATOMIC, READ, UNTIL_QUIET, UNTIL_WAITED, WRITE
+from .clocks import Order
 from .shadow import Access, Race
 
 _MOST_LISTED = 10
@@ -18,18 +19,27 @@ def describe(races: Collection[Race]) -> str:
 
 
 def _entry(race: Race) -> str:
-    # Ranks mostly run the same code, so the one that is less far into it was meant to be first.
-    first, second = sorted(
-        (race.one, race.other), key=lambda each: (each.position, not each.kind & WRITE)
-    )
+    orders = [race.one.orders.get(race.other.rank), race.other.orders.get(race.one.rank)]
+    last = max(filter(None, orders), default=None)
+    first, second = sorted((race.one, race.other), key=lambda each: _intended_place(each, last))
     return "\n    ".join(
         [
             f"  {_bytes(race)}",
             *map(_access, (first, second)),
-            *([] if first.rank == second.rank else [_last_order(first, second)]),
+            *([] if first.rank == second.rank else [_order(last)]),
             f"to mend it: {_mend(first, second)}",
         ]
     )
+
+
+def _intended_place(access: Access, last: Order | None) -> tuple[object, ...]:
+    """Ranks mostly run the same code, so the one that is less far into it was meant to be first.
+    Failing that, a line above the last barrier is in a loop's next round. Then a write is first.
+    """
+    file, _, line = access.label[1].rpartition(":")
+    same, _, other = last.label[1].rpartition(":") if last else ("", "", "")
+    is_above = file == same and (len(line), line) < (len(other), other)
+    return access.position, is_above, not access.kind & WRITE
 
 
 def _bytes(race: Race) -> str:
@@ -48,9 +58,8 @@ def _access(access: Access) -> str:
     return f"{_KINDS[access.kind]} by rank {access.rank} at {site} ({operation})"
 
 
-def _last_order(first: Access, second: Access) -> str:
-    orders = [first.orders.get(second.rank), second.orders.get(first.rank)]
-    if (last := max(filter(None, orders), default=None)) is None:
+def _order(last: Order | None) -> str:
+    if last is None:
         return "last ordered by the start of the check"
     return f"last ordered by {last.label[0]} at {last.label[1]}, on rank {last.rank}"
 

@@ -87,6 +87,11 @@ class Call:
         self._sources.update(ranks)
         self.parts += [(touch, None) for touch in touches if touch]
 
+    @property
+    def matters(self) -> bool:
+        """Whether its end will touch or order anything."""
+        return bool(self.parts or self._sources - {self._recorder.rank})
+
     def end(self) -> None:
         sources = tuple(sorted(self._sources))
         parts = [(touch, occasions or [sources]) for touch, occasions in self.parts]

@@ -203,7 +203,7 @@ class Distributed:
         return result
 
     def _follow(self, pending: Pending, work: dist.Work | None, outputs: Sequence[Tensor]) -> None:
-        if work is None:
+        if work is None or not (pending.call.matters or pending.learn):
             pending.call.end()
         elif (self._recorder.thread.operator or "").startswith(FUNCTIONAL):
             self._works.until_wait_tensor(pending)

@@ -78,7 +78,7 @@ def calls(rank: int, rounds: int) -> dict[str, list[float]]:
 
 
 def sizes(rank: int, rounds: int) -> dict[int, float]:
-    """An operator that declares its operand written and leaves it, so that only the check is timed."""
+    """The operator only declares its operand written, so that nothing but the check is timed."""
     library = torch.library.Library("benchmark", "DEF")
     library.define("touch(Tensor(a!) tensor) -> ()")
     library.impl("touch", lambda tensor: None, "CPU")

@@ -36,6 +36,29 @@ py::object find(DeviceHeap& heap, std::uintptr_t address, int own_rank, bool may
   return py::make_tuple(buffer(found->lease, *found->rendezvous, found->rank), found->offset);
 }
 
+/// Whether `find` might succeed for a tensor in `value`, which may be a list or a tuple. Most
+/// operators have none, and this says so several times sooner than Python could.
+// NOLINTNEXTLINE(misc-no-recursion): as deep as an operator's arguments are nested.
+bool may_be_symmetric(DeviceHeap& heap, py::handle value) {
+  if (py::isinstance<py::tuple>(value) || py::isinstance<py::list>(value)) {
+    bool found = false;
+    for (const py::handle each : value) found = found || may_be_symmetric(heap, each);
+    return found;
+  }
+  if (!is_tensor(value)) return false;
+  dlpack::Tensor described{};
+  if (!is_exactly_tensor(value) || torch_api().describe(value.ptr(), &described) != 0) {
+    PyErr_Clear();
+    return true;
+  }
+  if (!described.data) return false;
+  static PyObject* const storage = PyUnicode_InternFromString("untyped_storage");
+  static PyObject* const resizable = PyUnicode_InternFromString("resizable");
+  const std::byte* address = static_cast<std::byte*>(described.data) + described.byte_offset;
+  return heap.place_of(address, nullptr).lease ||
+         !value.attr(storage)().attr(resizable)().cast<bool>();
+}
+
 py::list counterparts(const Handle& handle) {
   const Lease lease = handle.lease();
   const Rendezvous& joined = handle.rendezvous(lease);
@@ -127,6 +150,7 @@ class Turn {
 void bind_races(py::module_& module) {
   py::module_ races = module.def_submodule("races");
   races.def("find", find);
+  races.def("may_be_symmetric", may_be_symmetric);
   races.def("counterparts", counterparts);
   races.def("word_address", word_address);
   races.def("await_signal", await_signal);

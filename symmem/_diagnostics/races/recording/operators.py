@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...._base import compat
+from ...._base import _C, compat
 from ...modes import Observing
 from ..events import READ, WRITE, Touch
 from . import calls, selections
@@ -34,7 +34,7 @@ class Mode(Observing):
         __tracebackhide__ = True
         kwargs = kwargs or {}
         traced = compat.count_dispatch_modes()  # Only torch's tracers can be lower still.
-        if not traced and any(t.__torch_dispatch__ is not Tensor.__torch_dispatch__ for t in types):
+        if types and not traced and any(map(_dispatches_itself, types)):
             return NotImplemented  # A DTensor or the like comes back as the tensors inside it.
         if not self.recorder.is_open:
             return func(*args, **kwargs)
@@ -46,7 +46,8 @@ class Mode(Observing):
         if schema.way is not Way.SCHEMA and not traced and _is_for_the_cpu(schema, args, kwargs):
             return self._look_inside(schema, func, args, kwargs)
         result = func(*args, **kwargs)
-        if schema.way is not Way.INSIDE:
+        operands = args, result, *kwargs.values()
+        if schema.way is not Way.INSIDE and _C.races.may_be_symmetric(self.recorder.heap, operands):
             self._log(schema, args, kwargs, result)
         return result
 
@@ -127,6 +128,10 @@ class Mode(Observing):
         if (select := selections.SELECTORS.get(schema.name)) and args[0].dim():
             regions = selections.regions_of(*select(*args), regions[0][0])
         return [(kind, buffer, regions)] if regions else []
+
+
+def _dispatches_itself(kind: Any) -> bool:
+    return kind.__torch_dispatch__ is not Tensor.__torch_dispatch__
 
 
 def _tensors_in(values: Iterable[object]) -> Iterator[Tensor]:

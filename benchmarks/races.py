@@ -21,9 +21,10 @@ import symmem
 from symmem import ops
 from symmem.testing import assert_no_races, run_ranks
 from tests.races import programs
+from tests.support.ranks import torchrun
 
 MOST_SLOWDOWN = 3
-CALLS = 2000
+CALLS = 1000
 
 
 def seconds(work: Callable[[], object], *, checked: bool) -> float:
@@ -46,6 +47,18 @@ def example(rank: int, name: str, rounds: int) -> list[float]:
     work = functools.partial(programs.run, name)
     work()  # Imports and compilation are the same either way.
     return both_ways(work, rounds)
+
+
+def launched(name: str, ranks: int, how: str) -> float:
+    """From the command to its end."""
+    start = time.perf_counter()
+    torchrun(ranks, "-m", programs.__name__, name, how)
+    return time.perf_counter() - start
+
+
+def ratio(checked: float, unchecked: float) -> str:
+    text = f"{checked / unchecked:.1f}"
+    return text if checked <= MOST_SLOWDOWN * unchecked else f"**{text}**"
 
 
 def repeated(call: Callable[[], object]) -> Callable[[], object]:
@@ -121,17 +134,23 @@ def memory(rank: int, steps: int) -> list[int]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=(__doc__ or "").splitlines()[0])
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--steps", type=int, default=100_000)
     options = parser.parse_args()
     launch = functools.partial(run_ranks, backend="symmem", timeout=1800)
 
-    print("| Example | Unchecked | Checked | Ratio |\n|---|--:|--:|--:|")
+    print("| Example | Whole, s | Ratio | Its work alone, ms | Ratio |\n|---|--:|--:|--:|--:|")
     for name in sorted([*programs.SCRIPTS, *programs.MEASURED, programs.ALONE]):
-        backend = "symmem" if name == "train" else None if name == programs.ALONE else "gloo"
-        off, on = launch(example, 2 if backend else 1, name, options.rounds, backend=backend)[0]
-        missed = "" if on <= MOST_SLOWDOWN * off else " (missed)"
-        print(f"| {name} | {off * 1e3:.0f} ms | {on * 1e3:.0f} ms | {on / off:.1f}{missed} |")
+        ranks = 2 if (backend := programs.backend_of(name)) else 1
+        whole, checked_whole = (launched(name, ranks, how) for how in ("unchecked", "checked"))
+        work, checked = launch(example, ranks, name, options.rounds, backend=backend)[0]
+        cells = (
+            f"{whole:.1f}",
+            ratio(checked_whole, whole),
+            f"{work * 1e3:,.0f}",
+            ratio(checked, work),
+        )
+        print(f"| {name} | {' | '.join(cells)} |", flush=True)
 
     print("\n| Call | Before any check | After one | Inside one |\n|---|--:|--:|--:|")
     for name, times in launch(calls, 2, options.rounds)[0].items():

@@ -3,12 +3,15 @@
 import contextlib
 import importlib
 import io
+import logging
 import os
 import runpy
+import sys
 from unittest import mock
 
 import torch.distributed as dist
 
+from symmem.testing import assert_no_races
 from tests.support import ROOT
 
 #: These are scripts for torchrun.
@@ -33,6 +36,7 @@ ALONE = "publish_weights"
 
 def run(name, path=None):
     os.environ["TRITON_INTERPRET"] = "1"
+    logging.getLogger("symmem.memory").disabled = True
     with contextlib.redirect_stdout(io.StringIO()):
         if name in MEASURED:
             importlib.import_module(f"examples.{name}").measure(dist.get_rank(), *MEASURED[name])
@@ -44,3 +48,16 @@ def run(name, path=None):
                 mock.patch("sys.argv", [name]),
             ):
                 runpy.run_path(path or str(ROOT / "examples" / f"{name}.py"), run_name="__main__")
+
+
+def backend_of(name):
+    return None if name == ALONE else "symmem" if name == "train" else "gloo"
+
+
+if __name__ == "__main__":  # Under torchrun, for the benchmark.
+    if backend := backend_of(sys.argv[1]):
+        dist.init_process_group(backend)
+    with assert_no_races() if sys.argv[2] == "checked" else contextlib.nullcontext():
+        run(sys.argv[1])
+    if backend:
+        dist.destroy_process_group()

@@ -99,7 +99,7 @@ class Checks:
             yield
         finally:
             inventory.update()
-            self._excused.update(record.id for record in inventory.new(persistent=True))
+            self._excused.update(inventory.new(persistent=True))
             inventory.close()
 
     def before_body(self) -> None:
@@ -155,7 +155,7 @@ class Checks:
                 self._leaks.abandon()
                 return
             self._leaks.excused |= self._excused
-            if self._leaks.suspects():
+            if self._leaks.has_suspects():
                 forget_arguments()
                 _clear_frames_with_exception_info()
             try:

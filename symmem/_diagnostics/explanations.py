@@ -27,7 +27,10 @@ def explain(allocation: AllocationRecord | torch.Tensor | Handle | int | None = 
     if allocation is None:
         records, nothing = list(symmetric.values()), "No allocation is active or pending."
     elif isinstance(allocation, torch.Tensor):
-        records, nothing = _records_of(allocation, symmetric), "This tensor holds no memory."
+        records, nothing = (
+            _records_of(allocation, symmetric),
+            "This tensor has no storage to look for.",
+        )
     else:
         wanted = _id_of(allocation)
         records, nothing = [], f"Nothing holds allocation {wanted}."

@@ -10,6 +10,7 @@ import contextlib
 import dataclasses
 import functools
 import gc
+import math
 import sys
 import types
 from collections.abc import Callable, Collection, Iterator
@@ -354,7 +355,8 @@ def _words_for(owner: Any) -> str:
         return place.kind
     if kind is Kind.STORAGE:
         return "its storage"
-    partial = owner.numel() * owner.element_size() < storage.nbytes()
+    shape, dtype = storages.shape_and_dtype(owner)
+    partial = math.prod(shape) * dtype.itemsize < storage.nbytes()
     return "a view" if partial or compat.is_view(owner) else ""
 
 

@@ -7,9 +7,10 @@ anything else that bypasses the dispatcher. A storage is new if the sweep at the
 
 import contextlib
 import dataclasses
+import functools
 import gc
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -52,22 +53,19 @@ class Inventory:
         references.keep_destructible(nodes.values())
         return counts
 
-    def new(self, *, persistent: bool = False) -> list[AllocationRecord]:
-        """What was allocated since it opened, and is still held."""
-        lives = self._watcher.summary().lives()
-        records = [
-            accounting.record_of(life) for life in lives if persistent or not life.persistent
-        ]
-        if self._ordinary:
-            followed = tracked.copy().values()
-            excused = {known.id for known in followed if known.excused and not persistent}
-            records += [
-                record_of(known)
-                for known in followed
-                if known.record and known.id < self._last_older
-            ]
-            records = [record for record in records if record.id not in excused]
-        return [record for record in records if record.nbytes or record.id > 0]
+    def new(self, *, persistent: bool = False) -> dict[int, Callable[[], AllocationRecord]]:
+        """What was allocated since it opened, and is still held. A record is made on request."""
+        followed = tracked.copy().values() if self._ordinary else ()
+        excused = {known.id for known in followed if known.excused and not persistent}
+        found = {
+            life.id: functools.partial(accounting.record_of, life)
+            for life in self._watcher.summary().lives()
+            if (life.nbytes or life.id > 0) and (persistent or not life.persistent)
+        }
+        for known in followed:
+            if known.record and known.nbytes and known.id < self._last_older:
+                found[known.id] = functools.partial(record_of, known)
+        return {key: describe for key, describe in found.items() if key not in excused}
 
     def held(self) -> list[AllocationRecord]:
         """Older memory as well."""
@@ -94,9 +92,8 @@ def record_of(known: TrackedStorage, tensor: torch.Tensor | None = None) -> Allo
         return known.record if same_size else dataclasses.replace(known.record, nbytes=known.nbytes)
     storage = known()
     device = torch.device("cpu") if storage is None else storage.device
-    shape, dtype = (known.nbytes,), torch.uint8
-    if tensor is not None and not tensor.is_nested:
-        shape, dtype = tuple(tensor.shape), tensor.dtype  # type: ignore[assignment]
+    as_bytes = (known.nbytes,), torch.uint8
+    shape, dtype = as_bytes if tensor is None else storages.shape_and_dtype(tensor)
     return AllocationRecord(known.id, known.nbytes, shape, dtype, device, accounting.NO_SITE, None)
 
 

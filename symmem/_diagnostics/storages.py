@@ -98,6 +98,14 @@ def all_parts_of(tensor: torch.Tensor) -> list[Part]:
     return [part for each in tensors for part in parts_of(each)]
 
 
+def shape_and_dtype(tensor: torch.Tensor) -> tuple[tuple[int, ...], torch.dtype]:
+    """Without a subclass's code. A nested tensor is given as flat."""
+    base = compat.TensorBase
+    is_nested = base.is_nested.__get__(tensor)
+    shape = (base.numel(tensor),) if is_nested else tuple(base.size(tensor))
+    return shape, base.dtype.__get__(tensor)
+
+
 def gradient_of(tensor: torch.Tensor) -> torch.Tensor | None:
     """``tensor.grad``, without a subclass's code or torch's warning."""
     base = compat.TensorBase

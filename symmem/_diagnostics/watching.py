@@ -191,10 +191,9 @@ class _Mode(Observing):
             return None
         known = storages.follow(storage, storages.new_ordinary_id(), forget)
         known.excused = self._is_importing()  # A module's constants are made only once.
-        dtype, device = dtypes.name_of(tensor.dtype), str(storage.device)
-        shape = [tensor.numel()] if tensor.is_nested else tensor.shape
+        (shape, dtype), device = storages.shape_and_dtype(tensor), str(storage.device)
         for watcher in watchers:
-            watcher.watch.begin(known.id, known.nbytes, dtype, shape, device)
+            watcher.watch.begin(known.id, known.nbytes, dtypes.name_of(dtype), shape, device)
         return known
 
     def _note_collective(

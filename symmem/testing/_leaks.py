@@ -69,9 +69,14 @@ def comes_true(is_clean: Callable[[], bool]) -> bool:
     return settle(is_clean)
 
 
-def _report(suspects: Callable[[], list[AllocationRecord]]) -> str:
-    """Empty if they all go by themselves."""
-    if comes_true(lambda: not suspects()) or not (records := suspects()):
+def _report(device: DeviceLike, excused: set[int]) -> str:
+    """Of the active symmetric allocations. Empty if they all go by themselves."""
+    is_clean = comes_true(lambda: not _active(device, excused))
+    return "" if is_clean else _describe(_active(device, excused))
+
+
+def _describe(records: list[AllocationRecord]) -> str:
+    if not records:
         return ""
     symmetric = sum(record.id > 0 for record in records)
     counts = [(symmetric, "symmetric allocation"), (len(records) - symmetric, "ordinary tensor")]
@@ -86,7 +91,7 @@ def assert_no_active_allocations(device: DeviceLike = None, *, ignore: Ignored =
     with cycles.without_collector:
         excused = _ids_of(ignore)
         del ignore  # The error's traceback will hold this frame.
-        if report := _report(lambda: _active(device, excused)):
+        if report := _report(device, excused):
             raise LeakError(report)
 
 
@@ -118,7 +123,7 @@ def assert_all_freed(
         gather(None, seconds)
         # All are here. A rank that has a leak takes a while to explain it.
         patience = max(patience, seconds)
-        own = _report(lambda: _active(device, excused))
+        own = _report(device, excused)
         # Found before collecting, since a destroyed graph lets go a moment later.
         in_graphs = _held_by_graphs(device)
         states = gather([own, num_active_allocations(device) + len(in_graphs)], patience)
@@ -181,12 +186,12 @@ class LeakCheck(Scope[None]):
         self._inventory = inventory.Inventory(ordinary=self._ordinary)
         cycles.without_collector.__enter__()
 
-    def suspects(self) -> list[AllocationRecord]:
+    def has_suspects(self) -> bool:
         self._inventory.update()
-        return self._known_suspects()
+        return not self._is_clean()
 
-    def _known_suspects(self) -> list[AllocationRecord]:
-        return [record for record in self._inventory.new() if record.id not in self.excused]
+    def _is_clean(self) -> bool:
+        return self._inventory.new().keys() <= self.excused
 
     def close(self, error: BaseException | None) -> None:
         __tracebackhide__ = True
@@ -194,8 +199,10 @@ class LeakCheck(Scope[None]):
             if error is None:
                 self._inventory.update()
                 self.excused |= _ids_of(self._ignore)
-                if report := _report(self._known_suspects):
-                    raise LeakError(report)
+                if not comes_true(self._is_clean):
+                    new = self._inventory.new()
+                    if report := _describe([new[key]() for key in new if key not in self.excused]):
+                        raise LeakError(report)
         finally:
             self.abandon()
 

@@ -322,7 +322,7 @@ def test_any_tensor():
         text = symmem.explain(pair)
     assert f"allocated at {site}" in text
     assert {"pair.a", "pair.b"} <= set(text.split())
-    assert symmem.explain(torch.ones(1, device="meta")) == "This tensor holds no memory."
+    assert symmem.explain(torch.ones(1, device="meta")) == "This tensor has no storage to look for."
 
 
 @pytest.mark.every_torch

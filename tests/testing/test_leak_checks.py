@@ -14,6 +14,7 @@ import symmem
 from symmem._runtime import settling
 from symmem.testing import (
     LeakError,
+    _leaks,
     assert_all_freed,
     assert_no_active_allocations,
     assert_no_leaks,
@@ -249,6 +250,13 @@ def test_all_freed_names_the_cause_on_every_rank(strict):
     site, report = seen["pool"]
     assert f"cached by <symmem.MemPool on cpu from {site}>; call its empty_cache()" in report
     assert seen["ignored"] is seen["clean"] is seen["persistent"] is None
+
+
+def test_the_reports_of_many_ranks_are_cut():
+    findings = {f"leak {rank}\nholder\n" + "path\n" * 28: [rank] for rank in range(64)}
+    lines = _leaks._join(findings).splitlines()
+    assert lines[30:32] == ["rank 1: leak 1", "holder"]
+    assert (len(lines), lines[-1]) == (52, "and more on ranks 8-63")
 
 
 def test_all_freed_times_out_on_a_missing_rank_but_not_on_a_slow_report():

@@ -58,6 +58,18 @@ def test_every_way_to_make_a_tensor():
             kept += make_all()
 
 
+@pytest.mark.filterwarnings("ignore:Lazy modules")
+def test_tensors_that_cannot_be_read_do_not_upset_a_check():
+    from torch._subclasses.fake_tensor import FakeTensorMode
+
+    odd = [nn.LazyLinear(2), torch.ones(1, device="meta")]
+    torch.func.vmap(lambda x: odd.append(x) or x)(torch.ones(2, 2))
+    with FakeTensorMode():
+        odd.append(torch.ones(1))
+    with pytest.raises(LeakError, match=r"held by local odd\[0\]\.weight"):
+        assert_no_leaks(track="all")(lambda: odd[0].weight.materialize((2, 2)))()
+
+
 def test_a_modules_constants_are_no_leak(tmp_path, monkeypatch):
     (tmp_path / "with_constants.py").write_text("import torch\nTABLE = [torch.ones(1)]")
     monkeypatch.syspath_prepend(tmp_path)

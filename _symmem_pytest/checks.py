@@ -9,6 +9,7 @@ from types import FrameType
 from typing import TypeVar
 
 import pytest
+import torch.distributed as dist
 
 import symmem
 from symmem._base.units import format_bytes, parse_bytes
@@ -104,7 +105,8 @@ class Checks:
 
     def before_body(self) -> None:
         """The race check is collective, so it waits until the fixtures have made the world."""
-        if self._rules.races:
+        is_fake = dist.is_initialized() and dist.get_backend() == "fake"  # It has no peers.
+        if self._rules.races and not is_fake:
             check = RaceCheck(implied=True)
             check.open()
             self._races = check

@@ -86,7 +86,6 @@ void bind_figures(py::module_& module) {
   py::class_<Snapshot>(module, "Snapshot")
       .def_readonly("id", &Snapshot::id)
       .def_readonly("nbytes", &Snapshot::nbytes)
-      .def_readonly("block_size", &Snapshot::block_size)
       .def_readonly("leases", &Snapshot::leases)
       .def_readonly("pool", &Snapshot::pool)
       .def_readonly("holders", &Snapshot::holders)

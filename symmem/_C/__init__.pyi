@@ -67,7 +67,6 @@ class Snapshot:
     id: int
     state: Literal["active", "pending", "cached"]
     nbytes: int
-    block_size: int
     address: int
     leases: int
     pool: int

@@ -57,6 +57,7 @@ _storage_use_count: Annotated[Callable[[int], int], "torch._C._storage_Use_Count
 # Modes, autograd and the compiler.
 count_function_modes: Annotated[Callable[[], int], "torch._C._len_torch_function_stack"]
 DispatchKey: Annotated[Any, "torch._C.DispatchKey"]
+_exclude_key: Annotated[Any, "torch._C._dispatch_tls_set_dispatch_key_excluded"]
 _key_set: Annotated[Any, "torch._C.DispatchKeySet"]
 count_dispatch_modes: Annotated[Callable[[], int], "torch._C._len_torch_dispatch_stack"]
 _mode_key: Annotated[Any, "torch._C._TorchDispatchModeKey"]
@@ -92,6 +93,11 @@ _has_kernel: Annotated[Any, "torch._C._dispatch_has_kernel_for_dispatch_key"]
 _has_computed_kernel: Annotated[Any, "torch._C._dispatch_has_computed_kernel_for_dispatch_key"]
 OpOverload: Annotated[Any, "torch._ops.OpOverload"]
 _translator: Annotated[Any, "torch._dynamo.symbolic_convert.InstructionTranslator.current_tx"]
+#: It gives the callback with which Dynamo is to compile a frame, or to find its compiled code.
+choose_callback: Annotated[Any, "torch._dynamo.eval_frame._callback_from_stance"]
+_Callback: Annotated[Any, "torch._dynamo.convert_frame.CatchErrorsWrapper"]
+_backend_named: Annotated[Any, "torch._dynamo.backends.registry.lookup_backend"]
+_Inductor: Annotated[Any, "torch._TorchCompileInductorWrapper"]
 _set_strategy: Annotated[Any, "torch._C._dynamo.eval_frame.set_code_exec_strategy"]
 _Strategy: Annotated[Any, "torch._C._dynamo.eval_frame._FrameExecStrategy"]
 _skip: Annotated[Any, "torch._C._dynamo.eval_frame._FrameAction.SKIP"]
@@ -236,6 +242,19 @@ def run_while_compiling(function: F) -> F:
     return function
 
 
+@functools.cache
+def _keys_of_lazy_values() -> tuple[object, ...]:
+    return _this.DispatchKey.Conjugate, _this.DispatchKey.Negative, _this.DispatchKey.ZeroTensor
+
+
+def resolve_lazy_values() -> None:
+    """In a dispatch mode, before it runs an operator. torch has turned off its handling of
+    conjugated and negated views there, so a kernel that makes one, as ``pinv`` does, goes wrong.
+    """
+    for key in _keys_of_lazy_values():
+        _this._exclude_key(key, False)
+
+
 def is_making_graph() -> bool:
     """Whether ``make_fx`` is tracing on this thread. torch's own test would import the compiler."""
     key = _this._mode_key.PROXY
@@ -269,6 +288,27 @@ def before_compiling(finish: Callable[[torch.fx.GraphModule], None]) -> None:
     output = _member(translator, "output")
     if finish not in _member(output, "register_finalizer_fns"):
         _member(output, "add_graph_finalizer")(finish)
+
+
+def place_of(name: str) -> tuple[ModuleType, str]:
+    """The module of one of the names above, and its attribute there."""
+    module, _, attribute = PATHS[name].rpartition(".")
+    look_up(PATHS[name])
+    return look_up(module), attribute
+
+
+def in_place_of_inductor(callback: object, backend: str) -> object:
+    """One of Dynamo's callbacks with another backend, if it has Inductor, and otherwise the same.
+
+    A stance's ``force_backend`` would also replace the others, and would forget ``fullgraph``.
+    """
+    chain = [callback]
+    while inner := getattr(chain[-1], "_torchdynamo_orig_backend", None):
+        chain.append(inner)
+    if not (isinstance(callback, _this._Callback) and isinstance(chain[-1], _this._Inductor)):
+        return callback
+    converter = _member(chain[1], "_clone_with_backend")(_this._backend_named(backend))
+    return _this._Callback(converter, _member(callback, "hooks"))
 
 
 def keep_in_order(library: torch.library.Library, name: str) -> None:
@@ -337,9 +377,8 @@ def base_of(tensor: torch.Tensor) -> torch.Tensor:
 
 def variable(name: str) -> tuple[dict[str, object], str]:
     """For one of the names above that torch rebinds: its module's globals, and its key there."""
-    module, _, key = PATHS[name].rpartition(".")
-    look_up(PATHS[name])
-    return vars(look_up(module)), sys.intern(key)
+    module, key = place_of(name)
+    return vars(module), sys.intern(key)
 
 
 def live_process_groups() -> dict[dist.ProcessGroup, object]:

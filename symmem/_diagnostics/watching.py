@@ -141,6 +141,7 @@ class _Mode(Observing):
     ) -> Any:
         if types and any(hasattr(kind, "__tensor_flatten__") for kind in types):
             return NotImplemented  # A DTensor or the like comes back as the tensors inside it.
+        compat.resolve_lazy_values()
         name = func.name()
         is_fresh = name == _FRESH or (name == _ONTO_STORAGE and self._is_new(args[1]))
         result = func(*args, **kwargs) if kwargs else func(*args)

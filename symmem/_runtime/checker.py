@@ -27,18 +27,16 @@ class KernelChecker:
     is_on = False
 
     def access(
-        self,
-        name: str,
-        kind: Literal["load", "volatile load", "store"],
-        starts: Sequence[int],
-        lengths: Sequence[int],
+        self, name: str, stores: bool, starts: Sequence[int], lengths: Sequence[int]
     ) -> None:
         """For runs of bytes in ascending order, all in one allocation or in none."""
 
     def atomic(
-        self, name: str, words: Sequence[Sequence[int]], size: int, acquires: bool, releases: bool
+        self, name: str, words: Sequence[Sequence[int]], size: int, stores: bool, order: str
     ) -> AbstractContextManager[None]:
-        """Around it. ``words`` has the ascending addresses in each allocation."""
+        """Around it. ``words`` has the ascending addresses in each allocation. ``order`` is
+        ``"relaxed"``, ``"acquire"``, ``"release"`` or ``"acquire_release"``.
+        """
         return contextlib.nullcontext()
 
     def signal(self, name: str, flag: int, *, adds: bool) -> AbstractContextManager[None]:

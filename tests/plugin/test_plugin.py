@@ -379,6 +379,17 @@ RACES = """
     def test_skips():
         pytest.skip("not today")
 
+    @pytest.fixture
+    def fake_world():
+        from torch.testing._internal.distributed.fake_pg import FakeStore
+
+        dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=2)
+        yield
+        dist.destroy_process_group()
+
+    def test_without_real_peers(fake_world):
+        dist.barrier()
+
     @pytest.mark.symmem_no_races(True)
     def test_bad_marker():
         pass
@@ -396,4 +407,4 @@ def test_races(pytester, how):
     )
     assert {name for name, texts in found.items() if "RaceError: 1 race" in "".join(texts)} == racy
     assert "symmem_no_races: too many positional arguments" in found["test_bad_marker"][0]
-    assert result.parseoutcomes()["passed"] == 5 - len(racy)
+    assert result.parseoutcomes()["passed"] == 6 - len(racy)

@@ -152,9 +152,43 @@ def a_plain_kernel(w, racy):
             dist.barrier()
 
 
+@triton.jit
+def by_distance(t, distance):
+    tl.load(t + distance)
+
+
+def a_plain_kernel_may_leave_its_tensor(w, racy):
+    w.t.fill_(1)
+    if not racy:
+        dist.barrier()
+    by_distance[(1,)](w.t, (w.h.buffer_ptrs[w.next] - w.t.data_ptr()) // 4)
+
+
+@nvshmem.requires_nvshmem
+@triton.jit
+def relaxed_barrier(flags):
+    tl.atomic_cas(nvshmem.ptr(flags, 1 - nvshmem.my_pe()), 0, 1, sem="relaxed", scope="sys")
+    while tl.load(flags, volatile=True) != 1:
+        pass
+
+
+def a_kernels_start_releases_and_its_end_acquires(w, racy):
+    if not racy:
+        w.t.fill_(1)
+    relaxed_barrier[(1,)](w.flags.view(torch.int32))
+    if racy:
+        w.t.fill_(1)  # race
+    w.on(w.next).sum()  # race
+
+
+ANYWHERE.append(a_kernels_start_releases_and_its_end_acquires)
 an_ordinary_counter_orders_programs.__wrapped__ = last_one_signals.fn.fn
 a_plain_kernel.__wrapped__ = through_a_table.fn
-ANYWHERE += [an_ordinary_counter_orders_programs, a_plain_kernel]
+ANYWHERE += [
+    an_ordinary_counter_orders_programs,
+    a_plain_kernel,
+    a_plain_kernel_may_leave_its_tensor,
+]
 
 
 @kernel_case(STRICT)

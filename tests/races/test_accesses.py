@@ -1,6 +1,7 @@
 """What counts as an access, and which bytes it touches."""
 
 import copy
+import io
 
 import pytest
 import torch
@@ -8,7 +9,7 @@ import torch.distributed as dist
 
 import symmem
 from symmem import ops
-from symmem.testing import assert_no_leaks, run_ranks
+from symmem.testing import assert_no_leaks, assert_no_races, run_ranks
 from tests.races.support import ACCESS, World, check, collector, report_of, reports
 
 INDEX = torch.tensor([1, 3])
@@ -40,6 +41,7 @@ READS = {
     "bool": lambda t: bool(t[1, 1]),
     "tolist": lambda t: t.tolist(),
     "print": str,
+    "torch.save": lambda t: torch.save(t, io.BytesIO()),
     "deepcopy": copy.deepcopy,
     "another dtype": lambda t: t.view(torch.uint8).max(),
     "equal": lambda t: torch.equal(t, t),
@@ -272,9 +274,9 @@ def a_custom_operator_with_raw_pointers(w, racy):
 
 @case
 def compiled_code(w, racy):
-    @torch.compile(fullgraph=True)
+    @torch.compile(fullgraph=True)  # race
     def double(t):
-        return t.mul_(2)  # race
+        return t.mul_(2)
 
     double(w.t)
     unless(racy)
@@ -282,10 +284,15 @@ def compiled_code(w, racy):
 
 
 @case
-def a_branch_of_cond(w, racy):
-    torch.cond(torch.tensor(True), lambda t: t.sum(), lambda t: t.mean(), [w.t])  # race
+def a_whole_graph_writes_its_input_at_its_end(w, racy):
+    @torch.compile(fullgraph=True)  # race
+    def step(t):
+        t.add_(1)
+        return ops.all_reduce(torch.ones(1))
+
+    assert step(w.t) == 2
     unless(racy)
-    w.on(w.next).zero_()  # race
+    w.on(w.next).sum()  # race
 
 
 @case
@@ -303,22 +310,46 @@ def test_backward_compiled_code_and_symmem_ops():
 
 
 @pytest.mark.slow
-def test_code_that_was_compiled_before_the_check_is_seen_and_stays_compiled():
+@pytest.mark.every_torch
+def test_what_inductor_has_compiled_is_seen_and_stays_compiled():
     def main(rank):
         w, runs = World(), []
 
-        def hidden(t):
+        def by_pointers(t):
             runs.append(t.numpy().fill(1))
             return (t,)
 
-        fill = torch.compile(lambda t: t.fill_(1), backend=lambda graph, inputs: hidden)
+        torch._TorchCompileInductorWrapper.__call__ = lambda *_, **__: by_pointers
+        fill = torch.compile(lambda t: t.fill_(1))
         fill(w.t)
-        assert "(fill_)" in report_of(lambda: (fill(w.t), w.on(w.next).sum()))
+        assert report_of(lambda: (fill(w.t), w.on(w.next).sum()))
         assert len(runs) == 1
         fill(w.t)
         assert len(runs) == 2
 
-    run_ranks(main, 2)
+        def branching():
+            x = torch.ones(8, 8, requires_grad=True)
+            torch.cond(x.sum() > 0, lambda x: x * w.t, torch.cos, [x]).sum().backward()
+            assert x.grad.eq(1).all()
+            w.on(w.next).fill_(1)
+
+        assert "(mul)" in report_of(branching)
+
+    run_ranks(main, 2, timeout=120)
+
+
+@pytest.mark.every_torch
+@pytest.mark.parametrize("check", [assert_no_races, lambda: symmem.record(track="all")])
+def test_lazily_conjugated_views_inside_a_kernel_keep_their_values(check):
+    z = torch.randn(3, 3, dtype=torch.cfloat, generator=torch.Generator().manual_seed(0))
+
+    @torch.inference_mode()
+    def results():
+        return torch.linalg.pinv(z), torch.fft.hfft(z), torch.linalg.vecdot(z, z)
+
+    with check():
+        watched = results()
+    torch.testing.assert_close(watched, results())
 
 
 TORCHS, torchs = collector()

@@ -211,7 +211,8 @@ def a_call_that_is_never_waited_for(w, racy):
 
 @case
 def a_functional_collective(w, racy):
-    result = functional("all_reduce_", w.t)  # race
+    group = dist.group.WORLD.group_name
+    result = torch.ops._c10d_functional.all_reduce_(w.t, "sum", group)  # race
     if not racy:
         wait_tensor(result)
     w.h.barrier()
@@ -286,3 +287,13 @@ def ddp_waits_where_it_cannot_be_seen(w, racy):
 @pytest.mark.parametrize("backend", ["gloo", "symmem"])
 def test_ddp(backend):
     check([ddp_waits_where_it_cannot_be_seen], backend=backend)
+
+
+def test_only_gloo_writes_to_the_other_ranks_of_a_reduce():
+    def program(w):
+        if w.rank == 0:
+            w.on(1).sum()
+        dist.reduce(w.t, 0)
+
+    assert "write by rank 1" in reports({"": program})[""]
+    assert reports({"": program}, backend="symmem") == {"": None}

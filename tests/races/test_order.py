@@ -93,15 +93,15 @@ def a_negative_flag(w, racy):
 
 
 @case
-def a_signal_does_not_order_its_receiver_first(w, racy):
-    if w.rank == 0:
-        w.h.put_signal(1)
-        w.h.put_signal(1) if racy else w.h.wait_signal(1)
-        w.on(1).sum()  # race
-    elif w.rank == 1:
-        w.t.fill_(1)  # race
-        w.h.wait_signal(0)
-        w.h.wait_signal(0) if racy else w.h.put_signal(0)
+def put_signal_follows_the_wait_for_the_one_before(w, racy):
+    for step in range(8):
+        slot = step % (2 if racy else 3)
+        if w.rank == 0:
+            w.on(1)[slot].fill_(step)  # race
+            w.h.put_signal(1)
+        elif w.rank == 1:
+            w.h.wait_signal(0)
+            w.t[slot].sum()  # race
 
 
 @case

@@ -27,8 +27,9 @@ Label: TypeAlias = tuple[str, str, str]
 AT_ONCE, UNTIL_WAITED, UNTIL_QUIET = "", "until it is waited for", "until it is complete"
 
 #: The effect of an atomic operation is a combination of these. One that ``REPLACES`` does not
-#: pass on what the word's earlier writers released.
-STORES, ACQUIRES, RELEASES, REPLACES = 1, 2, 4, 8
+#: pass on what the word's earlier writers released. In a kernel, one that ``LOADS`` acquires at the
+#: kernel's end if not at once, and one that ``STORES`` releases at least what preceded the launch.
+LOADS, STORES, ACQUIRES, RELEASES, REPLACES = 1, 2, 4, 8, 16
 #: A word's offset, and its bits before and after.
 Change: TypeAlias = tuple[int, int, int]
 #: What a wait asked for: a comparison such as ">=", a number, and whether the word is signed.

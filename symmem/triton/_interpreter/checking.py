@@ -18,15 +18,15 @@ def checked(
     checker: KernelChecker, memory: Memory, operation: Operation, pointers: Addresses
 ) -> AbstractContextManager[None]:
     """Around the operation. ``pointers`` are tagged, and are those that no mask leaves out."""
-    size = operation.itemsize
-    if operation.kind == "atomic":
+    verb, size, stores, order = operation
+    if order:
         words = [each.tolist() for each in _by_allocation(memory, pointers)]
-        return checker.atomic(operation.verb, words, size, operation.acquires, operation.releases)
+        return checker.atomic(verb, words, size, stores, order)
     for addresses in _by_allocation(memory, pointers):
         apart = np.diff(addresses) > size
         firsts, lasts = addresses[np.append(True, apart)], addresses[np.append(apart, True)]
         lengths = lasts - firsts + np.uint64(size)
-        checker.access(operation.verb, operation.kind, firsts.tolist(), lengths.tolist())
+        checker.access(verb, stores, firsts.tolist(), lengths.tolist())
     return contextlib.nullcontext()
 
 

@@ -5,7 +5,7 @@ import dataclasses
 import inspect
 import types
 from collections.abc import Callable, Iterator
-from typing import Any, Literal, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import triton
@@ -61,10 +61,10 @@ class Operation(NamedTuple):
     """A load, a store or an atomic."""
 
     verb: str
-    kind: Literal["load", "volatile load", "store", "atomic"]
     itemsize: int
-    acquires: bool
-    releases: bool
+    stores: bool
+    #: An atomic's memory order. A volatile load is a relaxed one, and a plain access has none.
+    order: str | None
 
 
 class Accesses(Protocol):
@@ -110,14 +110,10 @@ def _add_halves(ptr: Any, val: Any, mask: Any, sem: Any, scope: Any, **_: Any) -
 
 
 def _operation(name: str, itemsize: int, arguments: dict[str, Any]) -> Operation:
-    verb = _VERBS[name]
+    order = "relaxed" if arguments.get("is_volatile") else None
     if "sem" in arguments:
-        order = arguments["sem"].name
-        return Operation(verb, "atomic", itemsize, "ACQUIRE" in order, "RELEASE" in order)
-    if "store" in name:
-        return Operation(verb, "store", itemsize, False, False)
-    volatile = arguments.get("is_volatile")
-    return Operation(verb, "volatile load" if volatile else "load", itemsize, False, False)
+        order = arguments["sem"].name.lower()
+    return Operation(_VERBS[name], itemsize, "load" not in name, order)
 
 
 def _intercepted(name: str, accesses: Accesses) -> Callable[..., Any]:

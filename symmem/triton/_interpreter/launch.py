@@ -102,7 +102,7 @@ class Launch:
         else:
             read = run(real)
         values = None if read is None else read.tobytes()
-        polls = operation.kind in ("atomic", "volatile load")
+        polls = operation.order is not None
         self._note(operation.verb, region, pointers.tobytes(), values, polls=polls)
 
     def note_call(self, call: str, where: Range, read: int | None = None) -> None:
@@ -123,20 +123,20 @@ class Launch:
             self.programs.give_way(lambda: what, handle, idle=access is Access.STILL_SPINS)
 
 
-def _with_tagged_pointers(memory: Memory, name: str, argument: Any) -> Any:
+def _with_pointers(pointer_to: Callable[[torch.Tensor, str], int], name: str, argument: Any) -> Any:
     """What the kernel sees for an argument."""
     if isinstance(argument, tuple):
         return compat.tuple_like(
-            argument, [_with_tagged_pointers(memory, name, each) for each in argument]
+            argument, [_with_pointers(pointer_to, name, each) for each in argument]
         )
     if isinstance(argument, TensorDescriptor):
         argument = copy.copy(argument)
-        argument.base = _with_tagged_pointers(memory, name, argument.base)
+        argument.base = _with_pointers(pointer_to, name, argument.base)
     value = compat.to_kernel_value(argument)
     tensor = argument.base if isinstance(argument, triton.TensorWrapper) else argument
     if not isinstance(tensor, torch.Tensor):
         return value
-    return compat.tensor_of(np.array([memory.pointer_to(tensor, name)], np.uint64), value.type)
+    return compat.tensor_of(np.array([pointer_to(tensor, name)], np.uint64), value.type)
 
 
 def _checked_grid(grid: object) -> tuple[int, ...]:
@@ -161,7 +161,10 @@ def _unwrapped(error: Exception) -> BaseException:
     return wrapped
 
 
-def launch(kernel: Any, args: tuple[Any, ...], kwargs: dict[str, Any], grid: Any) -> None:
+def launch(
+    kernel: Any, args: tuple[Any, ...], kwargs: dict[str, Any], grid: Any, *, bounded: bool = True
+) -> None:
+    """Unless it is ``bounded``, its pointers have no tags, and may leave their tensors."""
     function, constexprs = compat.function_of(kernel)
     kwargs = {
         name: value
@@ -182,8 +185,9 @@ def launch(kernel: Any, args: tuple[Any, ...], kwargs: dict[str, Any], grid: Any
     running, earlier = Launch(sizes, timeout, state.gets), {id(each): each for each in state.gets}
     try:
         state.running = running
+        pointer_to = running.memory.pointer_to if bounded else lambda tensor, _: tensor.data_ptr()
         values = {
-            name: each if name in constexprs else _with_tagged_pointers(running.memory, name, each)
+            name: each if name in constexprs else _with_pointers(pointer_to, name, each)
             for name, each in bound.arguments.items()
         }
         _run(running, sizes, lambda: running.run_program(function, values))

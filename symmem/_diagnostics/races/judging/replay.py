@@ -8,6 +8,7 @@ from .. import regions
 from ..events import (
     ACQUIRES,
     ATOMIC,
+    LOADS,
     ORDINARY,
     READ,
     RELEASES,
@@ -47,8 +48,10 @@ class _Call:
 @dataclass(slots=True)
 class _Rank:
     timeline: Timeline
-    #: While a kernel runs: the moment of its launch, and the programs that have acted.
+    #: While a kernel runs: the moment of its launch, what only its end acquires, and the programs
+    #: that have acted.
     launch: Timeline | None = None
+    landing: Timeline | None = None
     programs: dict[Program, Timeline] = field(default_factory=dict)
     calls: dict[int, _Call] = field(default_factory=dict)
     transfers: Transfers = field(default_factory=Transfers)
@@ -154,15 +157,16 @@ class Replay:
         if ticket:
             self._next_tickets[ticket[0]] = max(self._next_tickets.get(ticket[0], 0), ticket[1] + 1)
         words = [(self._words.at(buffer, at, old), old, new) for at, old, new in changes]
-        if effect & ACQUIRES:
+        if effect & (LOADS | ACQUIRES):
             found = [
                 word.released
                 if old != new
                 else word.released_to(actor.clock, test_of(condition or ("==", old, False), size))
                 for word, old, new in words
             ]
+            later = None if effect & ACQUIRES else self._ranks[actor.rank].landing
             for released in {id(each): each for each in found}.values():
-                self._acquire(actor, released, label)
+                self._acquire(later or actor, released, label)
         if buffer[1] != ORDINARY:
             touched = regions.of_runs([at for at, _, _ in changes], [size] * len(changes))
             kind = ATOMIC | (WRITE if effect & STORES else READ)
@@ -171,14 +175,15 @@ class Replay:
             self._store(actor, buffer[0], words, effect)
 
     def launch(self, actor: Timeline) -> None:
-        self._ranks[actor.rank].launch = actor.fork()
+        state = self._ranks[actor.rank]
+        state.launch, state.landing = actor.fork(), actor.fork()
 
     def land(self, actor: Timeline) -> None:
         """The kernel has ended."""
         state = self._ranks[actor.rank]
-        for program in (*state.programs.values(), *filter(None, [state.launch])):
+        for program in (*state.programs.values(), *filter(None, [state.launch, state.landing])):
             actor.join(program)
-        state.launch, state.programs = None, {}
+        state.launch, state.landing, state.programs = None, None, {}
         state.transfers.retire(actor)
 
     def transfer(
@@ -222,10 +227,12 @@ class Replay:
     def _store(
         self, actor: Timeline, owner: int, words: list[tuple[Word, int, int]], effect: int
     ) -> None:
-        stamp = actor.now()
-        own = self._ranks[actor.rank].transfers.arriving_before(actor, owner)
+        stamp, state = actor.now(), self._ranks[actor.rank]
+        own = state.transfers.arriving_before(actor, owner)
         if effect & RELEASES:
             own = merged(actor.release(), own)
+        elif state.launch:
+            own = merged(state.launch.clock, own)
         # The words of a block mostly have one past, and then share one clock.
         pasts = {id(word.released): word.released for word, _, _ in words}
         futures = {

@@ -5,6 +5,7 @@ they do not otherwise use, sees each on its way to the backend. Only symmem's ow
 does not go that way, so it comes through ``Context.call``.
 """
 
+import dataclasses
 import functools
 import inspect
 from collections.abc import Callable, Hashable, Sequence
@@ -109,7 +110,7 @@ class Distributed:
         for name in (*_COLLECTIVES, *_MESSAGES):
             if hasattr(torch.ops.c10d, name):
                 operator = getattr(torch.ops.c10d, name).default
-                kernel = functools.partial(self._kernel, name, operator)
+                kernel = functools.partial(self.kernel, name, operator)
                 self._library.impl(name, kernel, "BackendSelect", with_keyset=True)
         #: As in ``own_calls``.
         self.models = [(methods.start, self._adapters_start), (methods.post, self._adapters_post)]
@@ -117,7 +118,7 @@ class Distributed:
     def close(self) -> None:
         self._library = None  # That withdraws its kernels.
 
-    def _kernel(self, name: str, operator: Any, keys: Any, *arguments: Any) -> Any:
+    def kernel(self, name: str, operator: Any, keys: Any, *arguments: Any) -> Any:
         def run() -> tuple[Any, dist.Work | None]:
             result = operator.redispatch(keys.remove(compat.DispatchKey.BackendSelect), *arguments)
             boxed = result[-1] if isinstance(result, tuple) else result
@@ -125,14 +126,17 @@ class Distributed:
 
         given = compat.parameters_of(operator)
         given.update(zip(given, arguments, strict=False))
-        group = _Group.of(dist.ProcessGroup.unbox(given["process_group"]))  # type: ignore[arg-type]
-        if group is None or not self._recorder.is_open:
+        members = dist.ProcessGroup.unbox(given["process_group"])  # type: ignore[arg-type]
+        group = _Group.of(members)
+        if group is None or keys.has(compat.DispatchKey.Meta) or not self._recorder.is_open:
             return run()[0]
         if name in _MESSAGES:
             peer: Any = given.get("dst", given.get("src"))
             return self._message(run, group, name == "send", arguments[0], peer, given["tag"])
         shown, describe = _COLLECTIVES[name]
         operations = describe(arguments[0], arguments[1], given)
+        if name == "reduce_" and "gloo" in dist.get_backend(members):
+            operations = [dataclasses.replace(each, spoils=True) for each in operations]
         return self._collective(run, group, shown, operations, bool(given.get("async_op")))
 
     def _adapters_start(

@@ -1,5 +1,6 @@
 """Each collective's flow of data: what a rank gives, and what it receives from whom."""
 
+import dataclasses
 import itertools
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -24,7 +25,8 @@ class Arrival(NamedTuple):
     sources: Sequence[int]
 
 
-class Operation(NamedTuple):
+@dataclasses.dataclass(slots=True)
+class Operation:
     """Ranks are in the group. A collective that works in place has only outputs."""
 
     kind: Kind
@@ -33,6 +35,8 @@ class Operation(NamedTuple):
     root: int = 0
     #: The rows that come from each rank, unless they are equal pieces.
     rows: Sequence[int] = ()
+    #: Whether a rank that receives nothing may find partial results in its outputs.
+    spoils: bool = False
 
     def given(self, rank: int) -> Sequence[Tensor]:
         if self.kind in _FROM_THE_ROOT and rank != self.root:
@@ -46,6 +50,7 @@ class Operation(NamedTuple):
         if kind is Kind.BARRIER:
             yield Arrival(None, None, range(size))
         if kind in _TO_THE_ROOT if rank != self.root else kind is Kind.BROADCAST:
+            yield from (Arrival(out, None, ()) for out in self.outputs if self.spoils)
             return
         for at, out in enumerate(self.outputs):
             if not out.numel():

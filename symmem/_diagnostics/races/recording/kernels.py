@@ -8,13 +8,12 @@ from torch import Tensor
 
 from ...._runtime.checker import KernelChecker
 from .. import regions
-from ..events import ACQUIRES, ATOMIC, READ, RELEASES, STORES, UNTIL_QUIET, WRITE, Condition, Touch
+from ..events import ACQUIRES, LOADS, READ, RELEASES, STORES, UNTIL_QUIET, WRITE, Condition, Touch
 from . import atomics
 from .calls import Call
 from .flows import Kind, Operation
 from .recorder import Recorder, run_of
 
-_KINDS = {"load": READ, "volatile load": ATOMIC | READ, "store": WRITE}
 #: The collectives whose data flows in the same way as each of these.
 _FLOWS = {
     "alltoall": Kind.ALL_TO_ALL_ROWS,
@@ -30,16 +29,19 @@ class Kernel(KernelChecker):
         self._recorder, self._program = recorder, program
         recorder.log("launch", None)
 
-    def access(self, name: str, kind: str, starts: Sequence[int], lengths: Sequence[int]) -> None:
+    def access(
+        self, name: str, stores: bool, starts: Sequence[int], lengths: Sequence[int]
+    ) -> None:
         if found := self._recorder.place_of(starts[0]):
             offsets = [start - starts[0] + found[1] for start in starts]
-            touch = _KINDS[kind], found[0], regions.of_runs(offsets, lengths)
+            touch = WRITE if stores else READ, found[0], regions.of_runs(offsets, lengths)
             self._recorder.log_access(name, touch, program=self._program())
 
     def atomic(
-        self, name: str, words: Sequence[Sequence[int]], size: int, acquires: bool, releases: bool
+        self, name: str, words: Sequence[Sequence[int]], size: int, stores: bool, order: str
     ) -> AbstractContextManager[None]:
-        effect = STORES | ACQUIRES * acquires | RELEASES * releases
+        effect = LOADS | STORES * stores
+        effect |= ACQUIRES * ("acquire" in order) | RELEASES * ("release" in order)
         return atomics.logged(self._recorder, name, words, size, effect, None, self._program())
 
     def signal(self, name: str, flag: int, *, adds: bool) -> AbstractContextManager[None]:

@@ -36,6 +36,7 @@ class Mode(Observing):
         traced = compat.count_dispatch_modes()  # Only torch's tracers can be lower still.
         if types and not traced and any(map(_dispatches_itself, types)):
             return NotImplemented  # A DTensor or the like comes back as the tensors inside it.
+        compat.resolve_lazy_values()
         if not self.recorder.is_open:
             return func(*args, **kwargs)
         if not isinstance(func, compat.OpOverload):

@@ -16,7 +16,7 @@ from ...._api.handle import Handle
 from ...._base import _C, compat
 from ...._base.errors import SymmemError
 from ...._torch.bridge.kernels.one_sided import store_word
-from ..events import ACQUIRES, ATOMIC, READ, REPLACES, STORES, WRITE
+from ..events import ATOMIC, READ, WRITE
 from . import atomics
 from .calls import Call
 from .flows import Kind, Operation
@@ -125,13 +125,11 @@ def _pad_signal(
     """The wait comes before the turn, or the peer could not take a turn to end it."""
     if handle.device != "cpu":
         return run()
-    name, effect = "wait_signal", STORES | ACQUIRES | REPLACES
-    if sending:
-        name, effect = "put_signal", atomics.SIGNAL_SET
-        _complete_puts(recorder)
+    name = "put_signal" if sending else "wait_signal"
+    _complete_puts(recorder)
     while True:
         word = _C.races.await_signal(handle, sending, *arguments)
-        with atomics.logged(recorder, name, [[word]], _PAD_WORD, effect):
+        with atomics.logged(recorder, name, [[word]], _PAD_WORD, atomics.UPDATE):
             if atomics.bits_at(word, _PAD_WORD) == (not sending):
                 return run()
 

@@ -1,4 +1,4 @@
-"""Methods of other libraries that are wrapped while a check is open, and only then."""
+"""Functions of other libraries that are wrapped while a check is open, and only then."""
 
 import functools
 from collections.abc import Callable
@@ -11,9 +11,9 @@ _INHERITED = object()
 
 class Patches:
     def __init__(self) -> None:
-        self._replaced: dict[tuple[type, str], object] = {}
+        self._replaced: dict[tuple[object, str], object] = {}
 
-    def wrap(self, owner: type, name: str, wrapper: Callable[..., Any]) -> None:
+    def wrap(self, owner: object, name: str, wrapper: Callable[..., Any]) -> None:
         """``wrapper`` is given the usual method first. A method is wrapped only once."""
         if (owner, name) in self._replaced:
             return

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ...._api.tensors import storage_address
-from ...._base import _C, devices
+from ...._base import _C, compat, devices
 from ...._runtime.context import context
 from .. import regions
 from ..events import AT_ONCE, Buffer, Event, Label, Program, Touch
@@ -98,25 +98,22 @@ class Recorder:
     def place_of(self, address: int) -> tuple[Buffer, int] | None:
         return _C.races.find(self.heap, address, self.rank, True)
 
-    def start_of(self, tensor: Tensor) -> tuple[Buffer, int] | None:
-        """``None`` unless it is in some rank's symmetric memory on the CPU, and has elements."""
-        if tensor.layout is not torch.strided or not (address := storage_address(tensor)):
-            return None
-        # A view of a peer's memory has no allocator. That spares most tensors the longer search.
-        borrowed = not tensor.untyped_storage().resizable()
-        found = _C.races.find(self.heap, address, self.rank, borrowed)
-        if found is None or tensor.is_nested or not tensor.numel():
-            return None
-        return found[0], found[1] + int(tensor.storage_offset()) * tensor.itemsize
-
     def touch_of(self, kind: int, tensor: Tensor, elements: range | None = None) -> Touch | None:
-        """``elements`` is for a part of a contiguous tensor."""
-        if (found := self.start_of(tensor)) is None:
-            return None
-        buffer, start = found
-        size = tensor.itemsize
-        if elements is None:
-            return kind, buffer, [regions.strided(start, size, tensor.shape, tensor.stride())]
+        """``None`` unless it has elements in some rank's symmetric memory on the CPU. ``elements``
+        is for a part of a contiguous tensor.
+        """
+        with compat.without_torch_function():
+            if tensor.layout is not torch.strided or not (address := storage_address(tensor)):
+                return None
+            # A view of a peer's memory has no allocator. That spares most the longer search.
+            borrowed = not tensor.untyped_storage().resizable()
+            found = _C.races.find(self.heap, address, self.rank, borrowed)
+            if found is None or tensor.is_nested or not tensor.numel():
+                return None
+            buffer, size = found[0], tensor.itemsize
+            start = found[1] + int(tensor.storage_offset()) * size
+            if elements is None:
+                return kind, buffer, [regions.strided(start, size, tensor.shape, tensor.stride())]
         return run_of(kind, buffer, start + elements.start * size, len(elements) * size)
 
 

@@ -8,12 +8,16 @@ import pytest
 import symmem
 from symmem._base import cuda
 from symmem._runtime import settling
-from symmem.testing import run_ranks
+from symmem.testing import _spawner, run_ranks
 from tests.support import ROOT, hosts
 
 # Each torch's libraries and each Triton kernel are compiled once, and kept between runs.
 os.environ["SYMMEM_CACHE_DIR"] = str(ROOT / "build" / "bridge-cache")
 os.environ["TRITON_CACHE_DIR"] = str(ROOT / "build" / "triton-cache")
+# Or most of Inductor's time goes on probing the compiler, and on headers that are used once.
+os.environ["TORCHINDUCTOR_VEC_ISA_OK"] = "0"
+os.environ["TORCHINDUCTOR_CPP_CACHE_PRECOMPILE_HEADERS"] = "0"
+os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
 
 
 def pytest_report_header():
@@ -39,6 +43,13 @@ def _fresh_runtime():
     yield
     if nothing_is_active():
         symmem.finalize()
+
+
+@pytest.fixture(autouse=True)
+def _preloaded(request, monkeypatch):
+    """Or each rank would take two seconds to import Dynamo."""
+    if request.node.get_closest_marker("with_dynamo"):
+        monkeypatch.setattr(_spawner, "preloaded", ("torch._dynamo",))
 
 
 @pytest.fixture

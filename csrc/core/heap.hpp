@@ -44,7 +44,6 @@ struct Snapshot {
   AllocationId id;
   State state;
   std::size_t nbytes;
-  std::size_t block_size;
   const std::byte* address;
   std::size_t leases;
   PoolId pool;

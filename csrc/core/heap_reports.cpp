@@ -109,9 +109,9 @@ Snapshot Heap::snapshot_of(const Lease& lease) const {
 }
 
 Snapshot Heap::describe(const Allocation& allocation) const {
-  return {allocation.id,         allocation.state,  allocation.nbytes,  allocation.block.size,
-          allocation.block.base, allocation.leases, allocation.pool,    allocation.origin,
-          holders(allocation),   allocation.pins,   allocation.was_lent};
+  return {allocation.id,     allocation.state,   allocation.nbytes, allocation.block.base,
+          allocation.leases, allocation.pool,    allocation.origin, holders(allocation),
+          allocation.pins,   allocation.was_lent};
 }
 
 }  // namespace symmem

@@ -21,6 +21,8 @@ from .._runtime.context import Service, context
 
 #: What a rank is sent when a byte arrives on its leash: a request to write down its stacks.
 STACKS_SIGNAL = signal.SIGRTMIN
+#: Further modules that ranks are to find imported. symmem's own tests set this, to save time.
+preloaded: tuple[str, ...] = ()
 
 
 class _Client(Service):
@@ -28,24 +30,24 @@ class _Client(Service):
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._server: tuple[subprocess.Popen[bytes], socket.socket] | None = None
+        #: By the modules that each has preloaded.
+        self._servers: dict[tuple[str, ...], tuple[subprocess.Popen[bytes], socket.socket]] = {}
 
     def request(self, descriptors: list[int]) -> None:
         with self._lock:
-            if self._server is None or self._server[0].poll() is not None:
-                self._server = _start_server()
-            socket.send_fds(self._server[1], [b"rank"], descriptors)
+            server = self._servers.get(preloaded)
+            if server is None or server[0].poll() is not None:
+                server = self._servers[preloaded] = _start_server()
+            socket.send_fds(server[1], [b"rank"], descriptors)
 
     def at_exit(self) -> None:
-        if self._server is not None:
-            process, control = self._server
+        for process, control in self._servers.values():
             control.close()
             with contextlib.suppress(subprocess.TimeoutExpired):
                 process.wait(10)
 
     def disown(self) -> None:
-        if self._server is not None:
-            process, control = self._server
+        for process, control in self._servers.values():
             control.close()
             process.returncode = 0  # It is the parent's to wait for.
 
@@ -61,6 +63,7 @@ def _start_server() -> tuple["subprocess.Popen[bytes]", socket.socket]:
         "import sys; sys.path[:] = sys.argv[2:]; "
         # Test modules need it, and it takes longer to import than a rank takes to start.
         f"{'import pytest; ' if 'pytest' in sys.modules else ''}"
+        f"{''.join(f'import {name}; ' for name in preloaded)}"
         "from symmem.testing import _rank, _spawner; _spawner.serve(int(sys.argv[1]), _rank.main)"
     )
     with theirs:

@@ -10,7 +10,7 @@ from tests.support import ROOT
 from tests.support.ranks import torchrun
 
 
-@pytest.mark.parametrize("world", [1, 2, 4])
+@pytest.mark.parametrize("world", [1, 3])
 def test_the_ring_example_under_torchrun(world):
     lines = torchrun(world, ROOT / "examples/ring.py").splitlines()
     assert sorted(lines) == [

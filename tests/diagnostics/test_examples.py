@@ -32,6 +32,7 @@ def test_pipeline_hooks():
 
 @pytest.mark.slow
 @pytest.mark.every_torch
+@pytest.mark.with_dynamo
 def test_unwaited_collective():
     example = unwaited_collective
 

@@ -40,9 +40,9 @@ def test_under_strict_rules():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("example", ["one_shot_all_reduce", "moe_kernels", "producer_consumer"])
-def test_the_examples_run_as_they_say(example):
-    output = torchrun(2, ROOT / "examples" / f"{example}.py", env={"TRITON_INTERPRET": "1"})
+def test_an_example_runs_as_it_says():
+    """tests/races runs each of them as a script."""
+    output = torchrun(2, ROOT / "examples/moe_kernels.py", env={"TRITON_INTERPRET": "1"})
     assert sorted(output.splitlines()) == [f"rank {rank} matches torch" for rank in range(2)]
 
 

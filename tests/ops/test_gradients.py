@@ -12,7 +12,7 @@ import symmem
 from symmem import ops
 from symmem.testing import run_ranks
 
-pytestmark = pytest.mark.every_torch
+pytestmark = [pytest.mark.every_torch, pytest.mark.with_dynamo]
 
 WAYS = {
     "eager": lambda function: function,

@@ -311,6 +311,7 @@ def test_backward_compiled_code_and_symmem_ops():
 
 @pytest.mark.slow
 @pytest.mark.every_torch
+@pytest.mark.with_dynamo
 def test_what_inductor_has_compiled_is_seen_and_stays_compiled():
     def main(rank):
         w, runs = World(), []

@@ -285,6 +285,7 @@ def ddp_waits_where_it_cannot_be_seen(w, racy):
 @pytest.mark.slow
 @pytest.mark.every_torch
 @pytest.mark.parametrize("backend", ["gloo", "symmem"])
+@pytest.mark.with_dynamo
 def test_ddp(backend):
     check([ddp_waits_where_it_cannot_be_seen], backend=backend)
 

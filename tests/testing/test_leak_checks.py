@@ -277,6 +277,7 @@ def test_all_freed_times_out_on_a_missing_rank_but_not_on_a_slow_report():
 
 
 @pytest.mark.every_torch
+@pytest.mark.with_dynamo
 def test_a_collective_that_is_never_waited_on():
     def rank_main(rank):
         from torch.distributed import _functional_collectives as functional

@@ -99,6 +99,7 @@ def check(rank, parallelism, folder):
 
 
 @pytest.mark.slow
+@pytest.mark.with_dynamo
 def test_clean_steps_pass_and_each_leak_names_its_holder():
     from huggingface_hub import snapshot_download
 

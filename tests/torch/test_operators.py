@@ -14,7 +14,7 @@ import symmem
 from symmem import ops
 from symmem.testing import assert_all_freed, run_ranks
 
-pytestmark = pytest.mark.every_torch
+pytestmark = [pytest.mark.every_torch, pytest.mark.with_dynamo]
 
 
 class Everything(torch.nn.Module):

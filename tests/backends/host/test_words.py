@@ -214,6 +214,7 @@ def test_all_to_all_v_gives_what_gloo_does():
 
 
 @pytest.mark.every_torch
+@pytest.mark.with_dynamo
 def test_the_calls_under_a_compiler_a_profiler_and_autograd():
     def body(rank):
         (flag, _), splits = flag_and_handle(), torch.tensor([1, 2 - rank])

@@ -11,7 +11,7 @@ from symmem.testing import assert_all_freed, run_ranks
 
 from .support import compiled_bridge, world
 
-pytestmark = [pytest.mark.slow, pytest.mark.every_torch]
+pytestmark = [pytest.mark.slow, pytest.mark.every_torch, pytest.mark.with_dynamo]
 
 
 def test_inductors_buffers_are_symmetric_kept_and_no_leak(monkeypatch, tmp_path):

@@ -12,7 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 import symmem
 from symmem.testing import assert_all_freed, run_ranks
 
-pytestmark = pytest.mark.every_torch
+pytestmark = [pytest.mark.every_torch, pytest.mark.with_dynamo]
 
 
 def new_model():

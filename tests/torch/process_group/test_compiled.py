@@ -7,7 +7,7 @@ import torch.distributed as dist
 import symmem
 from symmem.testing import run_ranks
 
-pytestmark = [pytest.mark.slow, pytest.mark.every_torch]
+pytestmark = [pytest.mark.slow, pytest.mark.every_torch, pytest.mark.with_dynamo]
 
 
 class Total(torch.nn.Module):
@@ -40,15 +40,11 @@ def check(function, rank, size):
 def test_functional_all_reduce(tmp_path, monkeypatch):
     """One launch and one compilation serve worlds of 4, 3 and 2 ranks."""
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path / "cache"))
-    monkeypatch.setenv("TORCHINDUCTOR_COMPILE_THREADS", "1")
     package = str(tmp_path / "total.pt2")
 
     def body(rank):
         import torch._inductor
 
-        # Or most of the time goes on probing the compiler, and on headers that are used once.
-        torch._inductor.config.cpp.vec_isa_ok = False
-        torch._inductor.config.cpp_cache_precompile_headers = False
         torch._inductor.config.aot_inductor.precompile_headers = False
         torch._inductor.config.aot_inductor.compile_wrapper_opt_level = "O0"
 

@@ -146,6 +146,7 @@ def test_torchs_detailed_debug_checks_the_calls():
 
 
 @pytest.mark.parametrize("hook", ["ALLREDUCE", "FP16_COMPRESS"])
+@pytest.mark.with_dynamo
 def test_ddps_built_in_hooks(hook):
     def body(rank):
         model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 1, bias=False))
@@ -157,6 +158,7 @@ def test_ddps_built_in_hooks(hook):
 
 
 @pytest.mark.slow
+@pytest.mark.with_dynamo
 def test_compiling_around_ddp_inside_it_and_around_a_graph_break(form):
     def body(rank):
         compile_ = functools.partial(torch.compile, backend="aot_eager")

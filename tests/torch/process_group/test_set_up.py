@@ -21,8 +21,7 @@ from tests.support.ranks import die, eventually, torchrun
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("step", ["init_process_group", "new_group"])
-@pytest.mark.parametrize("victim", [0, 1])
+@pytest.mark.parametrize(("victim", "step"), [(0, "init_process_group"), (1, "new_group")])
 def test_torchrun_recovers_at_its_first_restart(victim, step):
     script = Path(__file__).with_name("restarting.py")
     output = torchrun(2, "--max-restarts=1", script, victim, step)

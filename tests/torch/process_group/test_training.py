@@ -14,6 +14,7 @@ from tests.support.ranks import die, torchrun
 
 @pytest.mark.slow
 @pytest.mark.every_torch
+@pytest.mark.with_dynamo
 def test_every_parallel_style_trains_to_gloos_losses():
     """With 2, 3 and 4 ranks, in one launch, since importing these parts of torch is slow."""
 
@@ -38,6 +39,7 @@ def test_every_parallel_style_trains_to_gloos_losses():
 
 
 @pytest.mark.every_torch
+@pytest.mark.with_dynamo
 def test_ddp_reports_a_killed_rank():
     def body(rank):
         model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 2))

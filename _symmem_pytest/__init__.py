@@ -2,7 +2,9 @@
 ``checks`` and ``ranks`` are imported only for a test that asks for them.
 """
 
-from collections.abc import Generator
+import contextlib
+import logging
+from collections.abc import Generator, Iterator
 from typing import TYPE_CHECKING, Any
 
 import pytest
@@ -149,6 +151,10 @@ def _start(item: pytest.Item) -> None:
         arguments.update(dict.fromkeys(arguments))
         for name in instance.keys() - earlier_attributes:
             del instance[name]
+        for record in _captured_log(item):
+            with contextlib.suppress(Exception):  # Its arguments may not fit its message.
+                record.msg = record.getMessage()
+            record.args = record.exc_info = None
 
     def finish() -> None:
         del item.stash[_CHECKS]
@@ -156,3 +162,11 @@ def _start(item: pytest.Item) -> None:
 
     item.stash[_CHECKS] = checks
     item.addfinalizer(finish)
+
+
+def _captured_log(item: pytest.Item) -> Iterator[logging.LogRecord]:
+    """pytest stashes a list of records for each phase of the test, under a private key."""
+    for stashed in item.stash._storage.values():
+        for records in stashed.values() if type(stashed) is dict else ():
+            if type(records) is list:
+                yield from (each for each in records if isinstance(each, logging.LogRecord))

@@ -206,6 +206,11 @@ def view_base(tensor: torch.Tensor) -> object:
     return _this._view_base.__get__(tensor)
 
 
+def function_of_context(kind: type) -> type:
+    """The ``autograd.Function`` whose ``ctx`` has this class."""
+    return getattr(kind, "_forward_cls", kind)
+
+
 def saved_tensor_attributes(node: object) -> list[str]:
     """The attributes that show an autograd node's saved tensors without unpacking them."""
     classes = type(node).__mro__[:-1]
@@ -288,6 +293,13 @@ def before_compiling(finish: Callable[[torch.fx.GraphModule], None]) -> None:
     output = _member(translator, "output")
     if finish not in _member(output, "register_finalizer_fns"):
         _member(output, "add_graph_finalizer")(finish)
+
+
+def is_compilers(variables: dict[str, Any], names: list[str]) -> bool:
+    """Whether these globals of a module are where ``torch.compile`` keeps its graphs or code."""
+    module = variables.get("__name__")
+    is_own = type(module) is str and module.startswith(("torch._dynamo", "torch._inductor"))
+    return is_own or any(name.startswith("__compiled_fn") for name in names)
 
 
 def place_of(name: str) -> tuple[ModuleType, str]:

@@ -5,6 +5,8 @@ the allocations by site, yours first. symmem.record() makes traces, and Trace.sa
 """
 
 import argparse
+import collections
+import dataclasses
 import os
 import sys
 from collections.abc import Iterator
@@ -24,14 +26,22 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     output = os.path.expanduser(arguments.output)
-    sections = {}
+    if os.path.isdir(output) or output.endswith(os.sep):
+        raise InvalidArgumentError(f"-o is {arguments.output}, a folder; name the page's file")
+    sections, paths = {}, {}
     for given in arguments.traces:
         for path, contents in _traces_at(given):
             file = os.path.realpath(os.path.expanduser(path))
             if os.path.exists(output) and os.path.samefile(file, output):
                 raise InvalidArgumentError(f"the page would overwrite the trace {path}; change -o")
             sections[file] = page.Section.of(os.path.basename(path), contents)
-    trace_file.write_whole(output, [page.render(sections.values())])
+            paths[file] = path
+    names = collections.Counter(each.name for each in sections.values())
+    told_apart = (
+        dataclasses.replace(each, name=paths[file]) if names[each.name] > 1 else each
+        for file, each in sections.items()
+    )
+    trace_file.write_whole(output, [page.render(told_apart)])
     print(f"Wrote {arguments.output}")
     return 0
 

@@ -16,6 +16,7 @@ from typing import Any
 
 import torch
 
+from .._base import compat
 from . import graphs
 from .libraries import is_library
 
@@ -77,8 +78,8 @@ def _author_of(thing: Any) -> _Author:
     if attribute := _CODE_OF.get(id(cls)):
         file = getattr(thing, attribute).co_filename
         return _Author.LIBRARY if is_library(file) else _Author.USER
-    if issubclass(cls, type):
-        return _author_of_class(thing)
+    if issubclass(cls, compat.FunctionBase):  # torch makes the class of an autograd.Function's ctx.
+        return _author_of_class(compat.function_of_context(cls))
     if issubclass(cls, (torch.nn.Module, torch.Tensor)):
         return _Author.EITHER
     own, *inherited = map(_author_of_class, cls.__mro__)
@@ -88,6 +89,8 @@ def _author_of(thing: Any) -> _Author:
 def _author_of_class(cls: type) -> _Author:
     name = vars(type)["__module__"].__get__(cls) if "__module__" in vars(cls) else "builtins"
     package = name.partition(".")[0] if type(name) is str else "builtins"
+    if name == "unittest.mock":  # A mock and its children refer to each other.
+        return _Author.LIBRARY
     if package in sys.stdlib_module_names:
         return _Author.EITHER
     module = sys.modules.get(package)
@@ -104,6 +107,9 @@ def users_part(cycle: Sequence[object], below: graphs.Edges) -> list[object]:
     Those are the user's functions, frames and objects, or else a smaller cycle with no object of a
     library in it.
     """
+    # Python makes every class a cycle, so only the loops that avoid classes count.
+    if len(rest := [each for each in cycle if not issubclass(type(each), type)]) < len(cycle):
+        return [each for loop in _loops_among(rest, below) for each in users_part(loop, below)]
     members = {id(each) for each in cycle}
     authors = [_author_of(each) for each in cycle]
 
@@ -119,10 +125,13 @@ def users_part(cycle: Sequence[object], below: graphs.Edges) -> list[object]:
     plain = [each for each, author in pairs if author is not _Author.LIBRARY]
     if len(plain) == len(cycle):
         return plain
-    edges = {id(each): below[id(each)] for each in plain}
-    loops = (part for part in graphs.components(plain, edges) if graphs.is_cycle(part, edges))
-    looped = {id(each) for part in loops for each in part}
+    looped = {id(each) for loop in _loops_among(plain, below) for each in loop}
     return [each for each in cycle if id(each) in looped]
+
+
+def _loops_among(objects: list[object], below: graphs.Edges) -> list[list[object]]:
+    edges = {id(each): below[id(each)] for each in objects}
+    return [part for part in graphs.components(objects, edges) if graphs.is_cycle(part, edges)]
 
 
 def collect_libraries_garbage(*, young: bool) -> None:

@@ -119,15 +119,27 @@ class Search:
             if len(found.paths) == _PATHS_FOR_A_BUFFER:
                 found.more = True
                 break
-            chain = [target]
-            while parent is not None:
-                chain.append(parent)
-                parent = self._parents[id(parent)]
-            lines = self._spell(chain[::-1])
+            lines = self._spell(self._chain_to(target, parent))
             lines[-1] += f" ({view})" if (view := _words_for(target)) else ""
             if lines not in found.paths:
                 found.paths.append(lines)
         return found
+
+    def _chain_to(self, target: object, parent: object) -> list[Any]:
+        chain = [target]
+        while parent is not None:
+            chain.append(parent)
+            parent = self._parents[id(parent)]
+        return chain[::-1]
+
+    def is_compilers(self, buffer: int) -> bool:
+        """Whether all that holds it is what ``torch.compile`` keeps with its code."""
+
+        def starts_there(top: Any, value: object = None, *_: object) -> bool:
+            return id(top) in self._roots and compat.is_compilers(top, paths.names_of(value, top))
+
+        own = [pair for pair in self._arrivals[buffer] if not self._is_part_of(*pair)]
+        return bool(own) and all(starts_there(*self._chain_to(*pair[::-1])[:2]) for pair in own)
 
     def holders(self, buffers: Collection[int]) -> list[Holder]:
         """Each buffer goes to one holder. One that has no path is left out."""
@@ -142,6 +154,8 @@ class Search:
             for buffer, pairs in arrivals.items()
             if pairs
         }
+        for parent, target in chosen.values():
+            self._reparent(target, parent)  # What it holds in its turn goes with it.
         owned = {id(target): buffer for buffer, (_, target) in chosen.items()}
         children: dict[int, list[object]] = collections.defaultdict(list)
         tops, linked = [], set()
@@ -181,6 +195,13 @@ class Search:
                         name = functools.partial(self._name, [top, *chain], ending)
                         found.append(Holder(name, held))
         return found + [Holder(name.__str__, held) for name, held in unnamed.items()]
+
+    def _reparent(self, thing: object, parent: object) -> None:
+        above = parent if parent is not self._parents[id(thing)] else thing
+        while above is not None and above is not thing:
+            above = self._parents[id(above)]
+        if above is None:
+            self._parents[id(thing)] = parent
 
     def _gather_roots(self, running: list[_Root]) -> tuple[list[object], list[object]]:
         tiers: tuple[list[object], list[object]] = [], []

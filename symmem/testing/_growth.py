@@ -127,11 +127,15 @@ def _report(samples: list[_Sample], inventory: Inventory) -> str:
         )
     # After backward, `total += loss` holds no more tensors than before, but every step's nodes.
     records, nodes = samples[-1]
-    largest = records[max(nodes, key=lambda key: nodes[key] - samples[0].nodes.get(key, 0))]
+    added = {key: count - samples[0].nodes.get(key, 0) for key, count in nodes.items()}
+    measure = reports.Measure(
+        lambda record: added[record.id],
+        lambda held: count_of(sum(added[record.id] for record in held), "new node"),
+    )
     return (
         f"the autograd graphs held by tensors grew in {steps}, by "
-        f"{_by_step(in_nodes(), lambda count: count_of(count, 'node'))}. Most of that is under:\n"
-        f"{reports.listing([largest])}\n"
+        f"{_by_step(in_nodes(), lambda count: count_of(count, 'node'))}:\n"
+        f"{reports.listing([records[key] for key in added if added[key] > 0], measure)}\n"
         "Call detach() or item() on what is kept from one step to the next."
     )
 

@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import json
+import sys
 import time
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -15,7 +16,7 @@ from .._base.devices import DeviceLike
 from .._base.errors import SymmemError
 from .._base.units import count_of, format_bytes, parse_seconds
 from .._bootstrap import consensus
-from .._diagnostics import cycles, inventory, reports, storages
+from .._diagnostics import cycles, holders, inventory, reports, storages
 from .._diagnostics.scope import Scope
 from .._diagnostics.watching import Track, tracks_all
 from .._runtime import accounting
@@ -28,6 +29,8 @@ Ignored = torch.Tensor | Iterable[torch.Tensor]
 #: Once the ranks' reports fill this many lines, the others are cut to their first.
 _LINES_IN_FULL = 24
 _FINDINGS_SHOWN = 8
+#: With more tensors left, following the path to each would take too long.
+_MOST_CONSTANTS = 5000
 
 
 class LeakError(AssertionError):
@@ -173,6 +176,16 @@ def _unfreed(device: DeviceLike, excusing: set[int], in_graphs: set[int]) -> lis
     return [f"{cause}:\n{accounting.describe(records)}" for cause, records in causes.items()]
 
 
+def _compilers_among(buffers: set[int]) -> set[int]:
+    """The ordinary ones that only compiled code holds, such as its constants."""
+    ordinary = {each for each in buffers if each < 0}
+    if "torch._dynamo" not in sys.modules or len(ordinary) > _MOST_CONSTANTS:
+        return set()
+    return holders.search(
+        ordinary, lambda found: set(filter(found.is_compilers, ordinary)), thorough=True
+    )
+
+
 class LeakCheck(Scope[None]):
     """``assert_no_leaks``, in the pieces that the pytest plugin needs."""
 
@@ -201,6 +214,7 @@ class LeakCheck(Scope[None]):
                 self.excused |= _ids_of(self._ignore)
                 if not comes_true(self._is_clean):
                     new = self._inventory.new()
+                    self.excused |= _compilers_among(new.keys() - self.excused)
                     if report := _describe([new[key]() for key in new if key not in self.excused]):
                         raise LeakError(report)
         finally:

@@ -111,6 +111,8 @@ def _run(assignment: Assignment) -> object:
 
 
 def _describe(error: BaseException) -> str:
+    if getattr(error, "pytrace", True) is False:  # From pytest.fail, which wants only its message.
+        return str(error)
     frames = error.__traceback__
     while frames and frames.tb_next and frames.tb_frame.f_globals is globals():
         frames = frames.tb_next

@@ -46,7 +46,12 @@ class RankError(SymmemError):
 
     def __str__(self) -> str:
         total = len(self.failures) + len(self.results)
-        reports = (f"\n\n--- rank {rank} ---\n{text}" for rank, text in self.failures.items())
+        firsts: dict[str, int] = {}
+        reports = []
+        for rank, text in self.failures.items():
+            first = firsts.setdefault(text, rank)
+            shown = text if first == rank or "\n" not in text else f"as rank {first}"
+            reports.append(f"\n\n--- rank {rank} ---\n{shown}")
         return f"{len(self.failures)} of {total} ranks failed{''.join(reports)}"
 
 

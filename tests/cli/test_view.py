@@ -216,3 +216,14 @@ def test_the_page_in_a_browser(tmp_path, browser):
     assert "active 3.0 KiB" in seen["readout"]
     assert "unreleased 2.0 KiB" in seen["readout"]
     assert seen["foreign"] == seen["overflow"] == 0
+
+
+def test_traces_of_one_name_are_told_apart_by_their_folders(tmp_path, capsys):
+    for folder in ("before", "after"):
+        (tmp_path / folder).mkdir()
+        (tmp_path / folder / "rank0.json").write_bytes(VERSION_1.read_bytes())
+    folders = [str(tmp_path / "before"), str(tmp_path / "after")]
+    assert main(["view", *folders, "-o", str(page := tmp_path / "page.html")]) == 0
+    assert all(f"{folder}/rank0.json" in page.read_text() for folder in folders)
+    assert main(["view", *folders, "-o", f"{tmp_path}/new/"]) == 1
+    assert "a folder; name the page's file" in capsys.readouterr().err

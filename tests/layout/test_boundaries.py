@@ -10,7 +10,7 @@ from tests.support import ROOT
 SOURCES = sorted([*(ROOT / "symmem").rglob("*.py"), *(ROOT / "_symmem_pytest").glob("*.py")])
 NATIVE = sorted(path for path in (ROOT / "csrc").rglob("*") if path.is_file())
 
-#: Our own, used from outside their classes; os._exit, which is public; and one of pytest's.
+#: Our own, used from outside their classes; os._exit, which is public; and two of pytest's.
 NOT_FOREIGN = {
     "_native",
     "_communicator",
@@ -19,6 +19,7 @@ NOT_FOREIGN = {
     "_of_torch",
     "_exit",
     "_fixtureinfo",
+    "_storage",
 }
 BY_NAME = r"(getattr|hasattr|import_module|__import__|resolve_name)$"
 

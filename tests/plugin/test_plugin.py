@@ -408,3 +408,13 @@ def test_races(pytester, how):
     assert {name for name, texts in found.items() if "RaceError: 1 race" in "".join(texts)} == racy
     assert "symmem_no_races: too many positional arguments" in found["test_bad_marker"][0]
     assert result.parseoutcomes()["passed"] == 6 - len(racy)
+
+
+def test_what_pytests_log_capture_holds_is_no_leak(pytester):
+    pytester.makepyfile("""
+        import logging, symmem
+
+        def test_logs():
+            logging.getLogger("a").warning("got %s", symmem.zeros(2))
+    """)
+    run(pytester, "--symmem-check-leaks")[0].assert_outcomes(passed=1)

@@ -140,9 +140,9 @@ def test_a_sum_of_losses_grows_even_after_backward():
         loss.backward()
         total.add_(loss)
 
-    heading, _, holder, *_ = report_of(step)
+    heading, holder, *_ = report_of(step)
     assert "grew in each of 3 steps, by 9 nodes (+3 nodes, +3 nodes, +3 nodes)" in heading
-    assert holder.startswith("    held by local total of ")
+    assert holder.startswith("  9 new nodes held by local total of ")
     del larger
 
 
@@ -166,3 +166,17 @@ def test_mistakes_and_the_steps_own_error():
             assert_no_growth(**arguments)
     assert gc.isenabled()
     assert torch._C._len_torch_dispatch_stack() == 0
+
+
+def test_what_the_newest_output_saved_goes_to_the_list_that_also_has_it():
+    state, model = types.SimpleNamespace(history=[]), torch.nn.Linear(64, 64)
+
+    def step():
+        state.last = model(torch.ones(8, 64))
+        state.history.append(state.last)
+
+    with pytest.raises(LeakError) as caught:
+        assert_no_growth(step)
+    summary = str(caught.value).partition("The largest")[0]
+    assert "state.history[*]" in summary
+    assert "state.last" not in summary

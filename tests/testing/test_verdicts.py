@@ -7,6 +7,7 @@ import pickle
 import sys
 import threading
 import types
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -158,3 +159,49 @@ def test_the_first_training_in_a_process_is_clean():
             train(shard())
 
     run_ranks(rank_main, 2, backend="symmem")
+
+
+def test_cycles_that_python_and_mock_make_are_no_leak_but_one_through_ctx_is():
+    def body(keeps_output):
+        weight = torch.ones(3)
+
+        class Scale(torch.autograd.Function):
+            @staticmethod
+            def forward(ctx, x):
+                scaled = x * weight
+                ctx.kept = scaled if keeps_output else None
+                return scaled
+
+        class Local(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.size = len(weight)
+
+        mock.MagicMock()(Scale.apply(torch.ones(Local().size, requires_grad=True)).detach())
+
+    with assert_no_leaks(track="all"):
+        body(False)
+    with pytest.raises(LeakError, match="cycle through a ScaleBackward"):
+        assert_no_leaks(track="all")(body)(True)
+
+
+@pytest.mark.slow
+@pytest.mark.with_dynamo
+def test_what_only_compiled_code_holds_is_no_leak():
+    def rank_main(rank):
+        settling.SECONDS, kept = 0, []
+
+        def body():
+            model = nn.Linear(8, 8)
+            optimizer = torch.optim.Adam(model.parameters())
+            scaled = torch.compile(
+                lambda x: model(x) * 2 * torch.tensor([3.0]), backend="aot_eager"
+            )
+            scaled(torch.ones(8)).sum().backward()
+            torch.compile(optimizer.step, backend="eager")()
+            kept.append(optimizer.state[model.bias]["exp_avg"])
+
+        with pytest.raises(LeakError, match=r"^1 ordinary tensor still active \(32 B\)"):
+            assert_no_leaks(track="all")(body)()
+
+    run_ranks(rank_main, 1, backend=None, timeout=200)

@@ -79,6 +79,22 @@ def with_live_tensors(rank: int, count: int, among: int, shared: bool) -> dict[s
     return figures | {name: statistics.median(times) for name, times in samples.items()}
 
 
+def forking(rank: int, count: int, shared: bool) -> float:
+    """Milliseconds from a fork until the child has exited, with ``count`` live tensors."""
+    live = [symmem.empty(1024) if shared else torch.empty(0) for _ in range(count)]
+    if shared:
+        collections.deque(map(symmem.rendezvous, live), 0)
+    times = []
+    for _ in range(9 if rank == 0 else 0):
+        start = time.perf_counter()
+        if (child := os.fork()) == 0:
+            os._exit(0)
+        os.waitpid(child, 0)
+        times.append((time.perf_counter() - start) * 1e3)
+    dist.barrier()
+    return statistics.median(times or [0])
+
+
 def waiting(rank: int) -> float:
     handle = symmem.rendezvous(_tensor := symmem.empty(1))
     time.sleep(3 * rank)
@@ -197,6 +213,8 @@ def main() -> None:
         f"\nBookkeeping for an allocation that two ranks share: "
         f"{many['bytes'] - torch_many['bytes']:.0f} bytes, beside torch's {torch_many['bytes']:.0f}"
     )
+    ours, torchs = (run_ranks(forking, 2, most, shared)[0] for shared in (True, False))
+    print(f"A fork with {most:,} live takes {ours:.0f} ms, {ours / torchs:.2f} of torch's own")
     print(f"A rank that waits for 3 s uses {run_ranks(waiting, 2)[0]:.2%} of a core\n")
 
     print("| Ranks | Requests each | Bytes read each | CPU ms each | ms for all | Keys left |")

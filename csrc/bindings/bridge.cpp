@@ -104,16 +104,24 @@ std::uintptr_t allocate_for_torch(DeviceHeap& heap, std::size_t nbytes, std::siz
   // torch tells its allocator neither the shape nor the dtype.
   const std::array shape{static_cast<std::int64_t>(nbytes)};
   AllocationRequest request = make_request(heap, nbytes, "uint8", shape);
-  if (pad_size != capi::Table::kOwnPadSize) request.pad_size = pad_size;
-  auto labels = std::make_shared<Labels>(request.origin.labels ? *request.origin.labels : Labels{});
-  request.origin.labels = labels;
+  request.pad_size = pad_size;
+  std::shared_ptr<Labels> labels = own_labels(request);
   Lease lease = heap.allocate_for_python(std::move(request), world);
-  const void* data = lease.data();
-  TorchAllocation allocation{std::move(lease), std::move(group), std::move(labels)};
-  const std::scoped_lock lock(fork_mutex());
-  // A swap, so that no lease can end under the lock.
-  std::swap((*torch_allocations)[data], allocation);
-  return reinterpret_cast<std::uintptr_t>(data);
+  return reinterpret_cast<std::uintptr_t>(
+      hand_to_torch(std::move(lease), std::move(labels), std::move(group)));
+}
+
+/// symmem's own handle for one of torch's, which is known by its own buffer and its array of
+/// pointers. Nothing if it comes from another allocator.
+std::optional<Handle> handle_behind(std::uintptr_t buffer, std::uintptr_t buffers_on_device,
+                                    std::size_t offset) {
+  const Lease lease = DeviceHeap::find(reinterpret_cast<const void*>(buffer));
+  if (!lease) return std::nullopt;
+  for (const Rendezvous* joined : lease.heap().all_rendezvous(lease)) {
+    if (joined->mapping->buffers_on_device == reinterpret_cast<const void*>(buffers_on_device))
+      return Handle(lease, *joined, *joined->group, offset);
+  }
+  return std::nullopt;
 }
 
 bool release_if_ours(void* data) noexcept {
@@ -195,6 +203,8 @@ Failure multicast(const capi::Membership* membership, void** address) {
 
 constexpr capi::Table kTable{capi::Table::kVersion,
                              allocate,
+                             allocate_captured,
+                             note_site,
                              release,
                              release_if_ours,
                              size_at,
@@ -205,6 +215,21 @@ constexpr capi::Table kTable{capi::Table::kVersion,
                              multicast};
 
 }  // namespace
+
+std::shared_ptr<Labels> own_labels(AllocationRequest& request) {
+  auto labels = std::make_shared<Labels>(request.origin.labels ? *request.origin.labels : Labels{});
+  request.origin.labels = labels;
+  return labels;
+}
+
+void* hand_to_torch(Lease lease, std::shared_ptr<Labels> labels, std::optional<std::string> group) {
+  void* data = lease.data();
+  TorchAllocation allocation{std::move(lease), std::move(group), std::move(labels)};
+  const std::scoped_lock lock(fork_mutex());
+  // A swap, so that no lease can end under the lock.
+  std::swap((*torch_allocations)[data], allocation);
+  return data;
+}
 
 void bind_bridge(py::module_& module) {
   torch_allocations = new std::unordered_map<const void*, TorchAllocation>;
@@ -224,6 +249,8 @@ void bind_bridge(py::module_& module) {
         torch_allocation(reinterpret_cast<const void*>(address), &TorchAllocation::labels);
     if (labels) labels->persistent = true;
   });
+  bridge.def("handle_behind", handle_behind);
+  bind_bridge_capture(bridge);
   bind_bridge_words(bridge);
 }
 

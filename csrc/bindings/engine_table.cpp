@@ -52,10 +52,10 @@ Thrown* post(capi::Communicator* group, const capi::Tensor* tensor, bool sending
              std::int64_t tag, capi::Callback release, Request** started) noexcept {
   return caught([&] {
     // Only the pin on a symmetric output needs the site, and finding it takes the GIL.
-    engine::Tensor read = tensor_of(*tensor);
-    const char* site = read.lease() && !sending ? site_of_this_thread() : "";
+    const char* site = tensor->symmetric && !sending ? site_of_this_thread() : "";
     engine::Submission submission{
         {release.argument, release.function}, site, native(group).timeout()};
+    engine::Tensor read = tensor_of(*tensor);
     *started = new Request{native(group).post(std::move(read), sending,
                                               peer ? std::optional(*peer) : std::nullopt, tag,
                                               std::move(submission))};
@@ -101,7 +101,12 @@ constexpr capi::EngineTable kEngineTable{
     .send_at_once =
         [](capi::Communicator* group, const capi::Tensor* tensor, int peer,
            std::int64_t tag) noexcept {
-          return native(group).send_at_once({description_of(*tensor), Lease()}, peer, tag);
+          // If something is wrong with the tensor, `post` comes next and raises it.
+          try {
+            return native(group).send_at_once(tensor_of(*tensor), peer, tag);
+          } catch (const Error&) {
+            return false;
+          }
         },
     .post = post,
     .ended = [](Request* request) noexcept { return request->work->ended(); },

@@ -47,12 +47,14 @@ Error as_error(py::handle exception) {
   return to_error(exception).value_or(Error(ErrorKind::usage, to_string(py::repr(exception))));
 }
 
+py::handle exception_type(ErrorKind kind) { return error_types.at(static_cast<std::size_t>(kind)); }
+
 py::object as_exception(const Error& error) {
-  return error_types.at(static_cast<std::size_t>(error.kind()))(to_str(error.what()));
+  return exception_type(error.kind())(to_str(error.what()));
 }
 
 void set_python_error(const Error& error) {
-  py::set_error(error_types.at(static_cast<std::size_t>(error.kind())), to_str(error.what()));
+  py::set_error(exception_type(error.kind()), to_str(error.what()));
 }
 
 py::str to_str(std::string_view text) {

@@ -15,6 +15,9 @@ std::optional<Error> to_error(py::handle exception);
 /// The same, but any other exception becomes a `usage` error.
 Error as_error(py::handle exception);
 
+/// The class of a kind's Python exception. This one needs no GIL.
+py::handle exception_type(ErrorKind kind);
+
 /// A new instance of the Python exception that an Error stands for.
 py::object as_exception(const Error& error);
 

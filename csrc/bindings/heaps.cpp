@@ -90,6 +90,8 @@ void bind_figures(py::module_& module) {
       .def_readonly("pool", &Snapshot::pool)
       .def_readonly("holders", &Snapshot::holders)
       .def_readonly("was_lent", &Snapshot::was_lent)
+      .def_readonly("children", &Snapshot::children)
+      .def_readonly("only_children", &Snapshot::only_children)
       .def_property_readonly("works", sites_of(PinRecord::Holder::work))
       .def_property_readonly("graphs", sites_of(PinRecord::Holder::graph))
       .def_property_readonly(

@@ -35,10 +35,6 @@ class Loan {
   Loan& operator=(const Loan&) = delete;
 
   ~Loan() {
-    if (endpoint_->inherited()) {
-      std::ignore = hold_.release();  // It is the parent's.
-      return;
-    }
     hold_.reset();
     owner_.reset();
     endpoint_->notice_deaths();  // After the last loan, this lets go of the owner's heap.
@@ -53,6 +49,29 @@ class Loan {
   const std::span<std::byte> bytes_;
 };
 
+/// The receiver's side of a PassedOn. It keeps the descriptor, with which it can pass it on again.
+class PassedLoan {
+ public:
+  PassedLoan(int fd, std::size_t offset, std::size_t nbytes)
+      : file_(host::Descriptor::duplicate(fd)),
+        skipped_(offset % host::page_size()),
+        mapped_(file_, offset - skipped_, skipped_ + nbytes) {}
+
+  [[nodiscard]] std::span<std::byte> bytes() const noexcept {
+    return std::span(mapped_.base(), mapped_.size()).subspan(skipped_);
+  }
+
+ private:
+  const host::SharedFile file_;
+  const std::size_t skipped_;
+  const host::MappedBlocks mapped_;
+};
+
+template <class Lent>
+py::buffer_info buffer_of(const Lent& lent) {
+  return {reinterpret_cast<std::uint8_t*>(lent.bytes().data()), std::ssize(lent.bytes())};
+}
+
 }  // namespace
 
 void bind_loans(py::module_& module) {
@@ -63,10 +82,22 @@ void bind_loans(py::module_& module) {
   py::class_<Loan>(module, "Loan", py::buffer_protocol())
       .def(py::init<std::shared_ptr<host::Endpoint>, std::shared_ptr<host::Peer>,
                     std::array<std::uint64_t, 4>, std::size_t, std::size_t>())
-      .def_buffer([](const Loan& of) {
-        return py::buffer_info(reinterpret_cast<std::uint8_t*>(of.bytes().data()),
-                               std::ssize(of.bytes()));
-      });
+      .def_buffer([](const Loan& of) { return buffer_of(of); });
+
+  py::class_<host::PassedOn>(module, "PassedOn")
+      .def(py::init([](std::uintptr_t address, std::size_t nbytes) {
+        return host::MappedBlocks::pass_on(reinterpret_cast<const void*>(address), nbytes);
+      }))
+      .def_property_readonly("fd", [](const host::PassedOn& of) { return of.file.fd(); })
+      .def_readonly("offset", &host::PassedOn::offset);
+
+  py::class_<PassedLoan>(module, "PassedLoan", py::buffer_protocol())
+      .def(py::init<int, std::size_t, std::size_t>())
+      .def_buffer([](const PassedLoan& of) { return buffer_of(of); });
+
+  module.def("is_in_a_cpu_heap", [](std::uintptr_t address) {
+    return host::MappedBlocks::contains(reinterpret_cast<const void*>(address));
+  });
 }
 
 }  // namespace symmem::bindings

@@ -50,6 +50,7 @@ class Described {
       throw Error(ErrorKind::invalid_argument, name,
                   " must be a dense CPU tensor with memory of its own");
     }
+    check_storage(tensor, dlpack_, name);
   }
 
   [[nodiscard]] bool on_gpu() const noexcept { return dlpack_.device.type != dlpack::Device::kCpu; }

@@ -20,8 +20,6 @@ static_assert(std::ranges::equal(kKinds<capi::Kind>, kKinds<engine::Operation::K
 static_assert(std::ranges::equal(kReductions<capi::Reduction>, kReductions<collectives::Reduction>,
                                  {}, kNumber, kNumber));
 
-}  // namespace
-
 engine::Description description_of(const capi::Tensor& tensor) noexcept {
   return {.data = static_cast<std::byte*>(tensor.data),
           .type = reinterpret_cast<const engine::ElementType*>(tensor.type),
@@ -30,6 +28,8 @@ engine::Description description_of(const capi::Tensor& tensor) noexcept {
           .negated = tensor.negated,
           .conjugated = tensor.conjugated};
 }
+
+}  // namespace
 
 engine::Tensor tensor_of(const capi::Tensor& tensor) {
   return {description_of(tensor), tensor.symmetric ? DeviceHeap::find(tensor.data) : Lease()};
@@ -53,8 +53,15 @@ engine::Batch batch_of(const capi::Call& call) {
   if (call.factor) std::memcpy(shared.factor.emplace().data(), call.factor, sizeof(*shared.factor));
   const std::span operations(call.operations.data, call.operations.size);
   batch.tensors.reserve(call.tensors.size);
-  for (const capi::Tensor& tensor : std::span(call.tensors.data, call.tensors.size))
-    batch.tensors.push_back(tensor_of(tensor));
+  try {
+    for (const capi::Tensor& tensor : std::span(call.tensors.data, call.tensors.size))
+      batch.tensors.push_back(tensor_of(tensor));
+  } catch (const Error& problem) {
+    shared.problem = problem;
+    batch.tensors.clear();
+    batch.refuse(std::move(shared));
+    return batch;
+  }
   for (const capi::Counts counts : operations) batch.outputs += counts.outputs;
   for (const capi::Counts counts : operations) batch.add(shared, counts.outputs, counts.inputs);
   return batch;

@@ -37,7 +37,6 @@ capi::Thrown* caught(const Step& step) noexcept {
 }
 // NOLINTEND(bugprone-unhandled-exception-at-new)
 
-engine::Description description_of(const capi::Tensor& tensor) noexcept;
 engine::Tensor tensor_of(const capi::Tensor& tensor);
 engine::Batch batch_of(const capi::Call& call);
 

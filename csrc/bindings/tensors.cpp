@@ -121,6 +121,33 @@ bool is_exactly_tensor(py::handle object) noexcept {
   return py::type::handle_of(object).is(tensor_type);
 }
 
+void check_storage(py::handle tensor, const dlpack::Tensor& described, const char* name) {
+  static PyObject* const storage_offset = PyUnicode_InternFromString("storage_offset");
+  static PyObject* const untyped_storage = PyUnicode_InternFromString("untyped_storage");
+  const auto call = [tensor](PyObject* method) {
+    PyObject* result = PyObject_CallMethodNoArgs(tensor.ptr(), method);
+    if (!result) throw py::error_already_set();
+    return py::reinterpret_steal<py::object>(result);
+  };
+  const std::span shape(described.shape, static_cast<std::size_t>(described.ndim));
+  if (std::ranges::count(shape, 0) != 0) return;
+
+  __extension__ using Wide = unsigned __int128;  // torch keeps a count of elements within 63 bits.
+  Wide last = PyLong_AsSize_t(call(storage_offset).ptr());
+  Wide compact = 1;
+  for (std::size_t axis = shape.size(); axis-- != 0;) {
+    const auto size = static_cast<Wide>(shape[axis]);
+    last += (size - 1) * (described.strides ? static_cast<Wide>(described.strides[axis]) : compact);
+    compact *= size;
+  }
+  const std::size_t itemsize = (std::size_t{described.dtype.bits} * described.dtype.lanes) / 8;
+  const std::size_t available = py::len(call(untyped_storage));
+  if (last < available / itemsize) return;
+  throw Error(ErrorKind::invalid_argument, name,
+              " must be a dense tensor with memory of its own, but its storage has only ",
+              available, " bytes, which is too few for its shape; was it resized?");
+}
+
 std::optional<std::size_t> bytes_in(std::span<const std::int64_t> shape,
                                     std::size_t itemsize) noexcept {
   if (shape.size() > kMaxDimensions) return std::nullopt;

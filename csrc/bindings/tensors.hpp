@@ -27,6 +27,11 @@ const dlpack::ExchangeApi& torch_api();
 bool is_tensor(py::handle object) noexcept;
 bool is_exactly_tensor(py::handle object) noexcept;
 
+/// Throws if `tensor`, which DLPack has `described`, has elements outside its storage. torch lets a
+/// storage be cut short under its tensors, and keeps the new shape after a `resize_` that it
+/// refuses.
+void check_storage(py::handle tensor, const dlpack::Tensor& described, const char* name);
+
 /// The bytes of a contiguous tensor, or nothing if a size is negative or the total too large.
 std::optional<std::size_t> bytes_in(std::span<const std::int64_t> shape,
                                     std::size_t itemsize) noexcept;

@@ -24,8 +24,8 @@ struct ThreadState {
 };
 thread_local ThreadState this_thread;
 
-std::size_t signal_pad_size = 9216;  // torch's default. The GIL guards it.
-int stacks_wanted = 0;               // Likewise.
+std::atomic<std::size_t> signal_pad_size = 9216;  // torch's default. It orders nothing.
+int stacks_wanted = 0;                            // The GIL guards it.
 
 Labels current_labels() { return this_thread.labels ? *this_thread.labels : Labels{}; }
 
@@ -47,6 +47,16 @@ Origin origin_in(const ThreadState& thread, const char* dtype,
   return origin;
 }
 
+AllocationRequest request_in(const ThreadState& thread, const Heap& heap, std::size_t nbytes,
+                             Origin&& origin) {
+  AllocationRequest request{
+      .nbytes = nbytes, .pad_size = signal_pad_size, .origin = std::move(origin)};
+  for (const PoolInUse& pool : thread.pools) {
+    if (pool.heap == &heap) request.pool = pool.id;
+  }
+  return request;
+}
+
 }  // namespace
 
 Origin make_origin(const char* dtype, std::span<const std::int64_t> shape) {
@@ -56,12 +66,11 @@ Origin make_origin(const char* dtype, std::span<const std::int64_t> shape) {
 AllocationRequest make_request(const Heap& heap, std::size_t nbytes, const char* dtype,
                                std::span<const std::int64_t> shape) {
   const ThreadState& thread = this_thread;
-  AllocationRequest request{
-      .nbytes = nbytes, .pad_size = signal_pad_size, .origin = origin_in(thread, dtype, shape)};
-  for (const PoolInUse& pool : thread.pools) {
-    if (pool.heap == &heap) request.pool = pool.id;
-  }
-  return request;
+  return request_in(thread, heap, nbytes, origin_in(thread, dtype, shape));
+}
+
+AllocationRequest make_request(const Heap& heap, std::size_t nbytes, Origin origin) {
+  return request_in(this_thread, heap, nbytes, std::move(origin));
 }
 
 void set_phase(std::string phase) {
@@ -82,7 +91,7 @@ void bind_thread_state(py::module_& module) {
   module.def("give_site",
              [](std::string site) { give_site(site.empty() ? nullptr : intern(std::move(site))); });
 
-  module.def("signal_pad_size", [] { return signal_pad_size; });
+  module.def("signal_pad_size", [] { return signal_pad_size.load(); });
   module.def("set_signal_pad_size", [](std::size_t size) { signal_pad_size = size; });
 
   module.def("enter_pool",

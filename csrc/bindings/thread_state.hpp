@@ -9,6 +9,9 @@ namespace symmem::bindings {
 AllocationRequest make_request(const Heap& heap, std::size_t nbytes, const char* dtype,
                                std::span<const std::int64_t> shape);
 
+/// The same, for an origin that is known already. It needs no GIL.
+AllocationRequest make_request(const Heap& heap, std::size_t nbytes, Origin origin);
+
 /// The part of that which describes the allocation. `dtype` must live as long as the process.
 Origin make_origin(const char* dtype, std::span<const std::int64_t> shape);
 

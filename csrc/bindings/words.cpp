@@ -30,6 +30,7 @@ Word::Word(py::handle tensor, Role role, const Group* group, bool any_group) {
   std::int64_t elements = 1;
   for (std::int32_t axis = 0; axis < described.ndim; ++axis) elements *= described.shape[axis];
   if (elements != 1) throw invalid(" must have one element, but it has ", elements);
+  if (described.data) check_storage(tensor, described, name);
 
   place = DeviceHeap::find_place(static_cast<std::byte*>(described.data) + described.byte_offset,
                                  group);

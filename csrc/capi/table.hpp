@@ -10,6 +10,12 @@ namespace symmem::capi {
 /// An owned reference to the Python exception that a call ended in; null if it succeeded.
 using Failure = void*;
 
+/// An error that has not been made a Python exception, since that takes the GIL.
+struct Refusal {
+  void* type;           ///< The exception's class, which lives for good. Null if there is no error.
+  const char* message;  ///< It lasts until this thread's next call.
+};
+
 /// One allocation's counterparts in one group. It keeps the allocation active until it is dropped.
 struct Membership {
   std::uint64_t allocation;  ///< With `group`, tells memberships apart for as long as they exist.
@@ -28,18 +34,24 @@ struct Membership {
 
 enum class Signal : std::uint8_t { barrier, put, wait };
 
-/// Any thread may call these, with or without the GIL. Those that cannot fail never take it, and
-/// never wait for a peer.
+/// Any thread may call these, with or without the GIL. Unless they say otherwise, those that
+/// cannot fail never take it, and never wait for a peer.
 struct Table {
   /// Changes whenever this file does.
-  static constexpr std::uint32_t kVersion = 3;
-  /// As a `pad_size`: that of symmem's own allocations.
-  static constexpr std::size_t kOwnPadSize = SIZE_MAX;
+  static constexpr std::uint32_t kVersion = 4;
   std::uint32_t version;
 
   /// `group`, which may be null, is the one that a rendezvous without a name means.
   Failure (*allocate)(const char* device_type, int device_index, std::size_t nbytes,
                       std::size_t pad_size, const char* group, void** data);
+
+  /// For `use_mem_pool(capture=True)`. torch may hold a lock of its own, for which a thread that
+  /// has the GIL is waiting, so this neither takes the GIL nor gives it up. The allocation gets the
+  /// line that `note_site`, which does take it, last found on this thread. In a forked child, which
+  /// has none of its parent's pools, `data` is left alone.
+  Refusal (*allocate_captured)(bool on_gpu, std::size_t nbytes, void* stream, void** data) noexcept;
+  void (*note_site)() noexcept;
+
   void (*release)(void* data) noexcept;
   bool (*release_if_ours)(void* data) noexcept;
 

@@ -38,6 +38,9 @@ class Mapping {
   /// The ranks of the group that are known still to hold this rank's block.
   [[nodiscard]] virtual std::vector<int> holders() const { return {}; }
 
+  /// Whether a process in no group has been given a peer's counterpart. See Heirs::Holders.
+  [[nodiscard]] virtual bool passed_on() const noexcept { return false; }
+
   std::vector<std::byte*> buffers;  ///< By rank; null for a peer that only the network reaches.
   std::vector<std::byte*> pads;     ///< Likewise.
   const void* buffers_on_device = nullptr;  ///< `buffers`, where the device can read it.
@@ -67,6 +70,36 @@ class DeviceQueues {
 
   /// Waits for all of this rank's work.
   virtual void drain(Caller& caller) = 0;
+};
+
+/// The forked children that can reach a back end's blocks. Each is a sharer of those that it
+/// inherited, until it drops them, execs or dies. All of these run under the heap's mutex.
+class Heirs {
+ public:
+  /// What stands between a block and its reclaim.
+  struct Holders {
+    /// The process ids of forked children, of any rank. It is 0 for one that has not run yet.
+    std::vector<int> children;
+    bool passed_on = false;  ///< A process has it from somebody other than its owner.
+    bool sharers = false;    ///< A rank has it, or a process to which its owner sent it.
+  };
+
+  Heirs() = default;
+  Heirs(const Heirs&) = delete;
+  Heirs& operator=(const Heirs&) = delete;
+  virtual ~Heirs() = default;
+
+  /// Makes the child that is about to be forked a holder of a shared block.
+  virtual void bequeath(const Block& block) = 0;
+  virtual void after_fork(bool in_child) noexcept = 0;
+
+  /// In a child, which will not touch the block again.
+  virtual void drop_inherited(const Block& block) noexcept = 0;
+
+  /// Looks for children that have died or called exec, and drops their holds for them.
+  virtual void notice_exits() noexcept = 0;
+
+  [[nodiscard]] virtual Holders holders(const Block& block) const = 0;
 };
 
 /// Methods are called from any thread, concurrently. Those marked "locked" run under the heap's
@@ -117,7 +150,7 @@ class Backend {
   /// Looks for peers that have died, and releases their holds for them. Locked.
   virtual void notice_deaths() noexcept {}
 
-  /// Whether no sharer holds a released block. Only asked where allocation is local. Locked.
+  /// Whether no sharer holds a released block, as far as the back end keeps track. Locked.
   [[nodiscard]] virtual bool unreachable(const Block& /*block*/) const noexcept { return true; }
 
   /// Undoes `share` for a block that no peer holds any more, before a pool caches it. Locked.
@@ -125,6 +158,9 @@ class Backend {
 
   /// Null unless work is queued on a device, which may touch a block after its release.
   [[nodiscard]] virtual DeviceQueues* queues() noexcept { return nullptr; }
+
+  /// Null unless a forked child can reach the blocks.
+  [[nodiscard]] virtual Heirs* heirs() noexcept { return nullptr; }
 
   /// The orderly end, with every block freed. Skipped after a lost peer.
   virtual void shut_down() noexcept {}

@@ -10,6 +10,7 @@ namespace {
 /// allocation pays for this many checks, on average.
 constexpr std::size_t kSweepBudget = 16;
 constexpr std::chrono::microseconds kLivenessPollInterval{100};
+constexpr std::chrono::milliseconds kChildrenPollInterval{10};
 constexpr int kRetriesAtTheLimit = 1000;
 constexpr std::chrono::milliseconds kRetryInterval{1};
 
@@ -52,6 +53,7 @@ bool Pin::covers(const void* address) const {
 }
 
 void Heap::open(std::shared_ptr<Backend> backend, const HeapOptions& options) {
+  if (backend->heirs() && !fork_hooks_) watch_forks();
   const Lock lock(mutex_);
   if (backend_) throw Error(ErrorKind::usage, "symmem is already initialised on ", device());
   backend_ = std::move(backend);
@@ -70,7 +72,8 @@ void Heap::close(bool together) {
   for (Allocation* allocation : remaining) {
     backend_->release(allocation->block, /*keep=*/false);
     // A block that a peer still holds is not freed here. The last holder returns its pages.
-    const bool ours = options_.collective ? together : backend_->unreachable(allocation->block);
+    const bool ours =
+        (together || !options_.collective) && backend_->unreachable(allocation->block);
     const Block block = registry_.remove(*allocation);
     if (ours) blocks.push_back(block);
   }
@@ -216,7 +219,7 @@ Lease Heap::lease_if_active(Allocation* allocation) {
 }
 
 void Heap::end_lease(Allocation& allocation) noexcept {
-  if (inherited()) return;
+  if (inherited()) return end_inherited_lease(allocation);
   const Lock lock(mutex_);
   if (--allocation.leases != 0) return;
 
@@ -263,15 +266,20 @@ bool Heap::reclaim_if_unreachable(Allocation& allocation) noexcept {
 void Heap::sweep() noexcept {
   if (!backend_) return;
   backend_->notice_deaths();
+  if (Heirs* heirs = backend_->heirs()) heirs->notice_exits();
   if (!options_.collective) reclaim_unreachable();
 }
 
-/// Looking for deaths takes a system call, which a tight loop should not pay every time.
+/// Looking for deaths takes a system call, and one more for each forked child, which a tight loop
+/// should not pay every time.
 void Heap::poll_liveness() noexcept {
   const Clock::time_point now = Clock::now();
   if (now - last_liveness_poll_ < kLivenessPollInterval) return;
   last_liveness_poll_ = now;
   backend_->notice_deaths();
+  if (now - last_children_poll_ < kChildrenPollInterval) return;
+  last_children_poll_ = now;
+  if (Heirs* heirs = backend_->heirs()) heirs->notice_exits();
 }
 
 void Heap::reclaim_unreachable() noexcept {

@@ -50,7 +50,9 @@ struct Snapshot {
   Origin origin;
   std::vector<int> holders;  ///< If pending, the ranks of the world known to hold it.
   std::vector<PinRecord> pins;
-  bool was_lent;
+  bool was_lent;              ///< It was sent to a process in no group, by its owner or by another.
+  std::vector<int> children;  ///< If pending, the forked children that hold it, by process id.
+  bool only_children;         ///< Whether nothing else does.
 };
 
 /// An address in this rank's symmetric memory, with all that a one-sided call needs to know of it.
@@ -187,6 +189,12 @@ class Heap {
   // heap_rendezvous.cpp. It needs the mutex.
   RemoteKey share(Allocation& allocation);
 
+  // heap_forks.cpp. The last two need the mutex.
+  void watch_forks();
+  void end_inherited_lease(Allocation& allocation) noexcept;
+  Heirs::Holders outside_holders(const Allocation& allocation) const;
+  bool held_outside_the_world(const Allocation& allocation) const;
+
   // heap_reports.cpp. These need the mutex.
   Error out_of_memory(const AllocationRequest& request, const Error& cause) const;
   Snapshot describe(const Allocation& allocation) const;
@@ -207,6 +215,7 @@ class Heap {
   std::vector<Allocation*> pending_;
   std::size_t allocations_since_sweep_ = 0;
   Clock::time_point last_liveness_poll_;
+  Clock::time_point last_children_poll_;
   std::unordered_map<PoolId, Cache> caches_;
 
   // Only in a collective heap.
@@ -215,6 +224,9 @@ class Heap {
   std::unordered_map<std::uint64_t, Allocation*> by_serial_;
   std::vector<Serials> released_by_rank_;  // At the last vote.
   std::size_t pools_frozen_ = 0;
+
+  // Set for good once a back end has heirs. It is last, so that no hook runs on a dying heap.
+  std::optional<ForkHooks> fork_hooks_;
 };
 
 }  // namespace symmem

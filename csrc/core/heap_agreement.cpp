@@ -31,7 +31,8 @@ struct Heap::Vote {
     bool busy = false;
     Reach fence_offered = Reach::none;
     Reach fence_needed = Reach::own_rank;  ///< By the allocations that this rank has released.
-    std::uint32_t unused = 0;
+    /// How many it has released but leaves out, since a process outside the world holds them.
+    std::uint32_t withheld = 0;
 
     [[nodiscard]] std::string text() const {
       const std::string pad = cat("with a signal pad of ", pad_size, " bytes, ");
@@ -50,6 +51,7 @@ struct Heap::Vote {
 struct Heap::Tally {
   bool all_have_room = true;
   bool any_busy = false;
+  bool any_withheld = false;
   Reach fence_offered = Reach::world;
   Reach fence_needed = Reach::own_rank;
   std::set<std::uint64_t> ending;
@@ -159,7 +161,9 @@ void Heap::collect(const std::shared_ptr<Group>& world, Caller& caller) {
   {
     // Where allocation is local the vote is empty, and its round just says that all are here.
     const FrozenPools frozen(*this);
-    agree(collective, own_vote(nullptr), /*may_fence=*/false);
+    // A rank that came early may have seen a child that let go before its own parent came.
+    if (agree(collective, own_vote(nullptr), /*may_fence=*/false).any_withheld)
+      agree(collective, own_vote(nullptr), /*may_fence=*/false);
   }  // The end of `frozen` also reclaims what the peers have let go of.
   collective.round();
 }
@@ -183,10 +187,15 @@ Heap::Vote Heap::own_vote(const AllocationRequest* request) {
     }
   }
   if (!options_.collective) return vote;
+  if (Heirs* heirs = backend_ ? backend_->heirs() : nullptr) heirs->notice_exits();
   std::vector<std::uint64_t> released;
   std::vector<std::uint64_t> uncached;
   for (const Allocation* pending : pending_) {
     if (!pending->pins.empty()) continue;
+    if (held_outside_the_world(*pending)) {
+      ++vote.ballot.withheld;
+      continue;
+    }
     released.push_back(pending->serial);
     if (pending->was_shared) vote.ballot.fence_needed = Reach::world;
     if (pending->pool == 0) uncached.push_back(pending->serial);
@@ -238,6 +247,7 @@ Heap::Tally Heap::count(const Vote& own, std::vector<Vote> votes) {
   for (const Vote* previous = nullptr; const Vote& vote : votes) {
     tally.all_have_room &= vote.ballot.has_room;
     tally.any_busy |= vote.ballot.busy;
+    tally.any_withheld |= vote.ballot.withheld != 0;
     tally.fence_offered = std::min(tally.fence_offered, vote.ballot.fence_offered);
     tally.fence_needed = std::max(tally.fence_needed, vote.ballot.fence_needed);
     // Most ranks vote as the previous one did, which adds nothing.

@@ -26,11 +26,11 @@ Error Heap::out_of_memory(const AllocationRequest& request, const Error& cause) 
   holders.resize(std::min(holders.size(), kSitesInOutOfMemory));
 
   const Stats& stats = registry_.stats();
-  std::string text =
-      cat("cannot allocate ", bytes_text(request.nbytes), " on ", device(), " at ",
-          request.origin.site, ": ", cause.what(), ". This rank has ",
-          bytes_text(stats.active_bytes), " active, ", bytes_text(stats.pending_bytes),
-          " pending on peers and ", bytes_text(stats.cached_bytes), " cached in MemPools.");
+  std::string text = cat(
+      "cannot allocate ", bytes_text(request.nbytes), " on ", device(), " at ", request.origin.site,
+      ": ", cause.what(), ". This rank has ", bytes_text(stats.active_bytes), " active, ",
+      bytes_text(stats.pending_bytes), " pending on peers or forked children and ",
+      bytes_text(stats.cached_bytes), " cached in MemPools.");
   if (!holders.empty()) text += " Largest holders:";
   for (const Holder& holder : holders) {
     text += cat("\n    ", bytes_text(holder.bytes), " in ", holder.count, " from ", holder.site);
@@ -109,9 +109,21 @@ Snapshot Heap::snapshot_of(const Lease& lease) const {
 }
 
 Snapshot Heap::describe(const Allocation& allocation) const {
-  return {allocation.id,     allocation.state,   allocation.nbytes, allocation.block.base,
-          allocation.leases, allocation.pool,    allocation.origin, holders(allocation),
-          allocation.pins,   allocation.was_lent};
+  const Heirs::Holders outside =
+      allocation.state == State::pending ? outside_holders(allocation) : Heirs::Holders{};
+  return {.id = allocation.id,
+          .state = allocation.state,
+          .nbytes = allocation.nbytes,
+          .address = allocation.block.base,
+          .leases = allocation.leases,
+          .pool = allocation.pool,
+          .origin = allocation.origin,
+          .holders = holders(allocation),
+          .pins = allocation.pins,
+          .was_lent = allocation.was_lent || outside.passed_on,
+          .children = outside.children,
+          .only_children = !outside.children.empty() && !outside.passed_on && !outside.sharers &&
+                           allocation.pins.empty()};
 }
 
 }  // namespace symmem

@@ -3,7 +3,10 @@
 #include <pthread.h>
 #include <unistd.h>
 
+#include <array>
+#include <cstdio>
 #include <set>
+#include <tuple>
 #include <utility>
 
 namespace symmem {
@@ -15,14 +18,50 @@ struct ForkHandler {
   // Made at first use, under the mutex. Never destroyed: a thread may fork during exit.
   static constinit inline std::set<int*>* descriptors = nullptr;
 
-  static void prepare() noexcept { mutex.lock(); }
-  static void in_parent() noexcept { mutex.unlock(); }
+  // It guards the rest, and comes before every lock that a hook takes.
+  static constinit inline std::mutex hooks_mutex;
+  static constinit inline std::array<char, 256> failure{};  // What a hook threw, in this fork.
+
+  static auto& hooks() {
+    static constinit std::set<std::pair<ForkHooks::Stage, const ForkHooks*>>* all = nullptr;
+    if (!all) all = new std::remove_pointer_t<decltype(all)>;  // Likewise never destroyed.
+    return *all;
+  }
+
+  static void prepare() noexcept {
+    hooks_mutex.lock();
+    failure[0] = '\0';
+    for (const auto& [stage, each] : hooks()) {
+      try {
+        each->before_();
+      } catch (const std::exception& error) {
+        std::ignore = std::snprintf(failure.data(), failure.size(), "%s", error.what());
+      }
+    }
+    mutex.lock();
+  }
+
+  static void finish(bool in_child) noexcept {
+    mutex.unlock();
+    for (const auto& [stage, each] : hooks()) each->after_(in_child);
+    hooks_mutex.unlock();
+  }
+
+  static void in_parent() noexcept { finish(/*in_child=*/false); }
+
   static void in_child() noexcept {
+    if (failure[0] != '\0') {
+      ::dprintf(STDERR_FILENO,
+                "symmem: this forked child exits, since it cannot hold on to the symmetric tensors "
+                "that it inherited: %s\n",
+                failure.data());
+      ::_exit(1);
+    }
     ForkGuard::forks.fetch_add(1, std::memory_order_relaxed);
     if (descriptors) {
       for (int* fd : *descriptors) ::close(std::exchange(*fd, -1));
     }
-    mutex.unlock();
+    finish(/*in_child=*/true);
   }
 };
 
@@ -34,6 +73,17 @@ namespace {
     ::pthread_atfork(ForkHandler::prepare, ForkHandler::in_parent, ForkHandler::in_child);
 
 }  // namespace
+
+ForkHooks::ForkHooks(Stage stage, std::function<void()> before, std::function<void(bool)> after)
+    : stage_(stage), before_(std::move(before)), after_(std::move(after)) {
+  const std::scoped_lock lock(ForkHandler::hooks_mutex);
+  ForkHandler::hooks().emplace(stage_, this);
+}
+
+ForkHooks::~ForkHooks() {
+  const std::scoped_lock lock(ForkHandler::hooks_mutex);
+  ForkHandler::hooks().erase({stage_, this});
+}
 
 std::mutex& fork_mutex() noexcept { return ForkHandler::mutex; }
 

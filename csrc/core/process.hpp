@@ -2,13 +2,15 @@
 #pragma once
 
 #include <atomic>
+#include <cstdint>
+#include <functional>
 #include <mutex>
 
 namespace symmem {
 
 /// A member that tells whether its object was inherited from the parent of a forked child. Such an
-/// object describes the parent's memory, and its mutexes may be locked for ever, so the child must
-/// leave it alone.
+/// object describes the parent's memory, and unless it has ForkHooks its mutexes may be locked for
+/// ever, so the child must leave it alone.
 class ForkGuard {
  public:
   [[nodiscard]] bool inherited() const noexcept {
@@ -21,6 +23,28 @@ class ForkGuard {
   // Relaxed: it changes only inside fork(), when the child has a single thread.
   static std::atomic<unsigned> forks;
   unsigned forks_at_birth_ = forks.load(std::memory_order_relaxed);
+};
+
+/// For an object that a forked child goes on using: has two functions run around every fork(), for
+/// as long as it exists. Make and destroy it with no lock held that they take.
+class ForkHooks {
+ public:
+  /// The order in which `before` runs, which is the lock order.
+  enum class Stage : std::uint8_t { heap, endpoint };
+
+  /// `before` takes the object's locks, and `after` drops them in both processes. If `before` then
+  /// throws, the child cannot be kept safe: it prints the error and exits before any of it runs.
+  ForkHooks(Stage stage, std::function<void()> before, std::function<void(bool in_child)> after);
+  ForkHooks(const ForkHooks&) = delete;
+  ForkHooks& operator=(const ForkHooks&) = delete;
+  ~ForkHooks();
+
+ private:
+  friend struct ForkHandler;
+
+  const Stage stage_;
+  const std::function<void()> before_;
+  const std::function<void(bool)> after_;
 };
 
 /// Guards the little process-wide state that a forked child goes on using. fork() takes it, so the

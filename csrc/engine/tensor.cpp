@@ -40,6 +40,19 @@ std::unique_ptr<Layout> layout_of(const Description& tensor, std::size_t nbytes)
   return layout;
 }
 
+/// A size of 0 counts as 1, since a row's bytes must not wrap even if there is no row.
+void check_size(const Description& tensor) {
+  std::size_t bytes = tensor.type->itemsize;
+  for (const std::int64_t size : tensor.shape) {
+    if (__builtin_mul_overflow(bytes, std::max<std::int64_t>(size, 1), &bytes) ||
+        bytes > Tensor::kMaxBytes) {
+      throw Error(ErrorKind::invalid_argument,
+                  "the tensor is too large: its elements come to over ",
+                  bytes_text(Tensor::kMaxBytes));
+    }
+  }
+}
+
 }  // namespace
 
 Tensor::Tensor(const Description& description, Lease lease)
@@ -48,6 +61,7 @@ Tensor::Tensor(const Description& description, Lease lease)
       row_bytes_(nbytes_),
       type_(description.type),
       lease_(std::move(lease)) {
+  check_size(description);
   if (rows_ >= 0) {
     for (const std::int64_t size : description.shape.subspan(1))
       row_bytes_ *= static_cast<std::size_t>(size);
@@ -58,8 +72,15 @@ Tensor::Tensor(const Description& description, Lease lease)
   if (description.negated || description.conjugated || !is_contiguous(description)) {
     layout_ = layout_of(description, nbytes_);
   }
-  exposable_ = lease_ && !layout_ &&
-               nbytes_ <= static_cast<std::size_t>(lease_.data() + lease_->nbytes - data_);
+  if (!lease_) return;
+  // A signal pad may begin right where the data ends. It is no part of the allocation's bytes.
+  const auto room = static_cast<std::size_t>(lease_.data() + lease_->nbytes - data_);
+  const bool in_pad = room == 0 && lease_->nbytes == lease_->pad_offset();
+  if ((layout_ ? layout_->extent() : nbytes_) > (in_pad ? lease_->pad_size : room)) {
+    throw Error(ErrorKind::invalid_argument, "the tensor reaches past the end of the ",
+                lease_->nbytes, " bytes that were allocated at ", lease_->origin.site);
+  }
+  exposable_ = !in_pad && !layout_;
 }
 
 bool Tensor::may_overlap_itself() const {

@@ -43,7 +43,11 @@ class Tensor {
   /// Stands for an argument that could not be read, and whose operation is refused.
   Tensor() = default;
 
-  /// `lease` is on the allocation at `description.data`, if there is one.
+  /// No address space holds more. So no sum or product of sizes over a group's ranks can wrap.
+  static constexpr std::size_t kMaxBytes = std::size_t{1} << 47U;
+
+  /// `lease` is on the allocation at `description.data`, if there is one. Throws if the tensor is
+  /// expanded beyond `kMaxBytes`, or reaches past the end of that allocation.
   Tensor(const Description& description, Lease lease);
 
   [[nodiscard]] collectives::Operand operand() const noexcept {

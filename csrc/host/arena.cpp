@@ -18,8 +18,8 @@ void Arena::make_room(std::size_t size) {
   // Growing by half keeps the number of mappings small.
   const std::size_t wanted = std::clamp(in_use_ / 2, kSmallestSegment, kLargestSurplus);
   const std::size_t length = round_up(std::max(size, wanted), page_size());
-  file_.grow_to(end_ + length);
-  segments_.emplace(end_, Segment{end_, std::make_unique<MappedRange>(file_, end_, length)});
+  table_.file().grow_to(end_ + length);
+  segments_.emplace(end_, Segment{end_, std::make_unique<MappedBlocks>(table_, end_, length)});
   add_free(end_, length);
   // The gap keeps free ranges of different segments from ever being neighbours.
   end_ += length + page_size();

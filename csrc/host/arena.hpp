@@ -5,7 +5,7 @@
 #include <memory>
 #include <set>
 
-#include "host/os.hpp"
+#include "host/mapped_blocks.hpp"
 
 namespace symmem::host {
 
@@ -16,13 +16,13 @@ class Arena {
  public:
   struct Segment {
     std::size_t offset;
-    std::unique_ptr<MappedRange> mapped;
+    std::unique_ptr<MappedBlocks> mapped;
 
     [[nodiscard]] std::size_t size() const noexcept { return mapped->size(); }
   };
 
-  /// Uses `file` from `begin` on.
-  Arena(const SharedFile& file, std::size_t begin) noexcept : file_(file), end_(begin) {}
+  /// Uses the table's file from `begin` on.
+  Arena(const HolderTable& table, std::size_t begin) noexcept : table_(table), end_(begin) {}
 
   /// Ensures a free range of `size` bytes.
   void make_room(std::size_t size);
@@ -44,7 +44,7 @@ class Arena {
   void reshape_free(Free::iterator range, std::size_t offset, std::size_t size) noexcept;
   void retire_idle_segments() noexcept;
 
-  const SharedFile& file_;
+  const HolderTable& table_;
   std::size_t end_;  // Offsets are never mapped twice, so one names a segment to peers for good.
   std::size_t in_use_ = 0;
   std::uint32_t retired_ = 0;

@@ -39,7 +39,7 @@ HostBackend::HostBackend(std::shared_ptr<Endpoint> endpoint, std::size_t machine
     : endpoint_(std::move(endpoint)),
       holder_table_(endpoint_->holder_table()),
       machine_bytes_(machine_bytes),
-      arena_(holder_table_.file(), std::max(HolderTable::kBytes, holder_table_.file().size())) {}
+      arena_(holder_table_, std::max(HolderTable::kBytes, holder_table_.file().size())) {}
 
 std::size_t HostBackend::heap_bytes() const noexcept {
   const std::scoped_lock lock(mutex_);
@@ -145,7 +145,20 @@ void HostBackend::release(Block& block, bool keep) noexcept {
 
 bool HostBackend::unreachable(const Block& block) const noexcept {
   const auto row = row_of(block);
-  return !row || holder_table_.holders(*row) == 0;
+  return !row || holder_table_.unheld(*row);
+}
+
+void HostBackend::bequeath(const Block& block) { inheritance_.bequeath(location_of(block).row); }
+
+void HostBackend::drop_inherited(const Block& block) noexcept {
+  if (const auto row = row_of(block)) inheritance_.drop(*row);
+}
+
+Heirs::Holders HostBackend::holders(const Block& block) const {
+  const auto row = row_of(block);
+  if (!row) return {};
+  const bool sharers = holder_table_.holders(*row) != 0;
+  return {holder_table_.heirs(*row), holder_table_.passed_on(*row), sharers};
 }
 
 void HostBackend::recycle(Block& block) noexcept {

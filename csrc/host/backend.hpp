@@ -14,7 +14,12 @@ class HostMapping final : public Mapping {
   HostMapping(std::shared_ptr<const LocalRanks> local_ranks, std::uint32_t own_row) noexcept
       : local_ranks_(std::move(local_ranks)), own_row_(own_row) {}
 
-  void let_go() noexcept override { holds_.clear(); }
+  void let_go() noexcept override {
+    for (Hold& hold : holds_) hold.drop();
+  }
+  [[nodiscard]] bool passed_on() const noexcept override {
+    return std::ranges::any_of(holds_, &Hold::passed_on);
+  }
   [[nodiscard]] std::vector<int> holders() const override;
 
   /// Null for this rank itself.
@@ -45,7 +50,7 @@ class HostMapping final : public Mapping {
   std::vector<Hold> holds_;
 };
 
-class HostBackend final : public Backend {
+class HostBackend final : public Backend, private Heirs {
  public:
   /// `machine_bytes` is all the memory that this process may use.
   HostBackend(std::shared_ptr<Endpoint> endpoint, std::size_t machine_bytes);
@@ -63,8 +68,15 @@ class HostBackend final : public Backend {
   void notice_deaths() noexcept override { endpoint_->notice_deaths(); }
   [[nodiscard]] bool unreachable(const Block& block) const noexcept override;
   void recycle(Block& block) noexcept override;
+  [[nodiscard]] Heirs* heirs() noexcept override { return this; }
 
  private:
+  void bequeath(const Block& block) override;
+  void after_fork(bool in_child) noexcept override { inheritance_.after_fork(in_child); }
+  void drop_inherited(const Block& block) noexcept override;
+  void notice_exits() noexcept override { endpoint_->notice_exits_of_heirs(); }
+  [[nodiscard]] Holders holders(const Block& block) const override;
+
   std::uint32_t take_row();
   void give_back_row(std::uint32_t row) noexcept;
 
@@ -73,6 +85,7 @@ class HostBackend final : public Backend {
   const std::size_t machine_bytes_;
   const std::size_t page_size_ = page_size();
   const bool commit_eagerly_ = overcommit_is_off();
+  Inheritance inheritance_{holder_table_};  // The heap's mutex guards it.
 
   mutable std::mutex mutex_;  // Guards the rest.
   Arena arena_;

@@ -75,6 +75,30 @@ void Endpoint::detach_unused_peers() noexcept {
   });
 }
 
+void Endpoint::notice_exits_of_heirs() noexcept {
+  holder_table_.vacate_seats();
+  const std::scoped_lock lock(mutex_);
+  try {
+    for (const auto& peer : peers_) {
+      if ((known_dead_ & bit(peer->slot())) != 0 && peer->holder_table().vacate_seats())
+        peer->holder_table().return_pages_of_dead_owner(0);
+    }
+  } catch (const std::bad_alloc&) {
+    return;  // The pages go with the file.
+  }
+}
+
+void Endpoint::before_fork() {
+  mutex_.lock();
+  for (const auto& peer : peers_) peer->lock_for_fork();
+  for (const auto& peer : peers_) peer->bequeath();
+}
+
+void Endpoint::after_fork(bool in_child) noexcept {
+  for (const auto& peer : peers_) peer->after_fork(in_child);
+  mutex_.unlock();
+}
+
 void Endpoint::trim() noexcept {
   const std::scoped_lock lock(mutex_);
   for (const auto& peer : peers_) peer->trim();

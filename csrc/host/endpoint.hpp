@@ -28,6 +28,9 @@ class Endpoint {
   /// peers that nothing refers to any more.
   void notice_deaths() noexcept;
 
+  /// Drops the holds of forked children that have ended, in this heap file and in dead peers'.
+  void notice_exits_of_heirs() noexcept;
+
   /// Runs `step`. If address space runs out, unmaps the peers' idle segments and runs it again.
   template <class Step>
   auto retry_after_trim(const Step& step) {
@@ -41,6 +44,8 @@ class Endpoint {
   }
 
  private:
+  void before_fork();
+  void after_fork(bool in_child) noexcept;
   void trim() noexcept;
   void release_for_dead_peers();
   void detach_unused_peers() noexcept;
@@ -54,6 +59,10 @@ class Endpoint {
   std::vector<std::shared_ptr<Peer>> peers_;
   SlotMask known_dead_ = 0;
   Slot last_slot_ = HolderTable::kOwner;
+
+  // It is last, so that no hook runs on a dying endpoint.
+  const ForkHooks fork_hooks_{ForkHooks::Stage::endpoint, [this] { before_fork(); },
+                              [this](bool in_child) { after_fork(in_child); }};
 };
 
 /// A group's ranks on this host. The group's exchange and all its mappings share one.

@@ -1,6 +1,9 @@
 #include "host/holder_table.hpp"
 
 #include <map>
+#include <thread>
+
+#include "core/error.hpp"
 
 namespace symmem::host {
 
@@ -73,7 +76,7 @@ void HolderTable::drop(std::uint32_t row, Slot slot) const noexcept {
     if ((holders & bit(slot)) == 0) return;
     if (held.holders.compare_exchange_weak(holders, holders & ~bit(slot))) return;
   }
-  if (!held.keep) {
+  if (!held.keep && !held_without_a_slot(row)) {
     file_.discard(held.offset, held.size);
     held.returned = true;
   }
@@ -87,14 +90,93 @@ void HolderTable::return_pages_of_dead_owner(SlotMask dead) const {
     Row& row = shared_->rows[index];
     row.keep = false;
     const SlotMask living = row.holders &= ~(dead | bit(kOwner));
-    if (living != 0) still_held[row.offset] = row.size;
+    if (living == 0 && !held_without_a_slot(index)) continue;
+    // A row that is no longer in use may overlap a later block, and seem to be passed on with it.
+    std::size_t& size = still_held[row.offset];
+    size = std::max<std::size_t>(size, row.size);
   }
   still_held[file_.size()] = 0;
   std::size_t begin = kBytes;
   for (const auto& [offset, size] : still_held) {
     if (offset > begin) file_.discard(begin, offset - begin);
-    begin = offset + size;
+    begin = std::max(begin, offset + size);
   }
+}
+
+bool HolderTable::held_without_a_slot(std::uint32_t row) const noexcept {
+  for (std::uint64_t drops = shared_->drops_by_heirs; !shared_->rows[row].heirs.any();) {
+    const std::uint64_t earlier = std::exchange(drops, shared_->drops_by_heirs.load());
+    if (earlier == drops) return passed_on(row);
+  }
+  return true;
+}
+
+std::vector<int> HolderTable::heirs(std::uint32_t row) const {
+  const Seats& seats = shared_->rows[row].heirs;
+  std::vector<int> ids;
+  for (std::uint64_t drops = shared_->drops_by_heirs;;) {
+    const bool any = seats.any();
+    for (Seat seat = 0; any && seat < kSeats; ++seat) {
+      if (seats.has(seat)) ids.push_back(shared_->process_ids[seat]);
+    }
+    const std::uint64_t earlier = std::exchange(drops, shared_->drops_by_heirs.load());
+    if (!ids.empty() || earlier == drops) return ids;
+  }
+}
+
+bool HolderTable::passed_on(std::uint32_t row) const noexcept {
+  return shared_->ever_passed_on &&
+         file_.locked(shared_->rows[row].offset, shared_->rows[row].size);
+}
+
+Seat HolderTable::take_seat(const SharedFile& description) const {
+  using enum SharedFile::Lock;
+  Seat seat = 0;
+  while (seat < kSeats && !description.try_lock(exclusive, seat, 1)) ++seat;
+  if (seat < kSeats) vacate(seat);
+  seat = std::min(seat, kSharedSeat);
+  // Only the shared seat can be in the way here, while another process is vacating it.
+  for (int tries = 1; !description.try_lock(shared, seat, 1); ++tries) {
+    if (tries == 1000) throw Error(ErrorKind::backend_unavailable, "too many children hold them");
+    std::this_thread::sleep_for(std::chrono::milliseconds(1));
+  }
+  shared_->taken.add(seat);
+  return seat;
+}
+
+void HolderTable::bequeath(std::uint32_t row, Seat seat) const noexcept {
+  shared_->rows[row].heirs.add(seat);
+}
+
+void HolderTable::drop_inherited(std::uint32_t row, Seat seat) const noexcept {
+  if (seat == kSharedSeat) return;
+  ++shared_->drops_by_heirs;
+  shared_->rows[row].heirs.remove(seat);
+}
+
+bool HolderTable::vacate_seats() const noexcept {
+  if (!shared_->taken.any()) return false;
+  try {
+    std::optional<SharedFile> own;  // Peers share `file_`, so its locks would not exclude them.
+    for (Seat seat = 0; seat < kSeats; ++seat) {
+      if (!shared_->taken.has(seat) || file_.locked(seat, 1)) continue;
+      if (!own) own.emplace(file_.reopen());
+      if (own->try_lock(SharedFile::Lock::exclusive, seat, 1)) vacate(seat);
+    }
+  } catch (const std::exception&) {
+    return true;  // Descriptors have run out. The seats stay taken, so the next call tries again.
+  }
+  return true;
+}
+
+void HolderTable::vacate(Seat locked) const noexcept {
+  if (!shared_->taken.has(locked)) return;
+  ++shared_->drops_by_heirs;
+  for (std::uint32_t row = 0; row < shared_->rows_used; ++row) {
+    if (Seats& seats = shared_->rows[row].heirs; seats.has(locked)) seats.remove(locked);
+  }
+  sign(locked, 0);
+  shared_->taken.remove(locked);
 }
 
 }  // namespace symmem::host

@@ -9,10 +9,24 @@
 //    So 0 means that the owner may reuse the range, and a peer that dies half-way leaves its bit.
 //  * While the owner lives, only the owner clears a dead peer's bit. If two survivors did, both
 //    might return the pages, and the slower would wipe the range after the owner had reused it.
+//
+// Two more kinds of process can hold a block. The owner has never met them, so they have no slot
+// and no lifeline. Each has a lock on the heap file instead, which the kernel drops when it ends.
+//
+//  * An heir is a forked child. Its parent takes a seat for it, and sets the seat's bit in each row
+//    that the parent holds. The lock is on the byte of the file whose offset is the seat's number.
+//  * A process to which a block was passed on, by a holder other than the owner, has a lock on the
+//    block's own bytes.
+//
+// A hold is only ever made by somebody who has one, and only in the order slot, seat, passed on. So
+// whoever looks in that order and finds none knows that there will be none. Only the owner returns
+// the pages after these holders, or a survivor if the owner has died.
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <optional>
+#include <vector>
 
 #include "host/doorbell.hpp"
 #include "host/turnstile.hpp"
@@ -23,6 +37,7 @@ namespace symmem::host {
 using EndpointId = std::uint64_t;
 using Slot = unsigned;
 using SlotMask = std::uint64_t;
+using Seat = unsigned;
 
 constexpr SlotMask bit(Slot slot) noexcept { return SlotMask{1} << slot; }
 
@@ -32,8 +47,11 @@ class HolderTable {
   static constexpr Slot kOwner = 0;
   static constexpr Slot kSlots = 64;
   static constexpr std::uint32_t kRows = 1U << 20U;
+  static constexpr Seat kSeats = 256;
+  /// Heirs that find no other seat share this one. They hold their blocks until all have ended.
+  static constexpr Seat kSharedSeat = kSeats - 1;
   /// Where blocks may begin. A multiple of every page size.
-  static constexpr std::size_t kBytes = (std::size_t{32} * kRows) + (std::size_t{1} << 16U);
+  static constexpr std::size_t kBytes = (std::size_t{64} * kRows) + (std::size_t{1} << 16U);
 
   explicit HolderTable(SharedFile file);
 
@@ -47,6 +65,14 @@ class HolderTable {
   [[nodiscard]] SlotMask holders(std::uint32_t row) const noexcept {
     return shared_->rows[row].holders.load();
   }
+
+  /// Whether no process of any kind holds the row's block.
+  [[nodiscard]] bool unheld(std::uint32_t row) const noexcept {
+    return holders(row) == 0 && !held_without_a_slot(row);
+  }
+  /// The process ids of the heirs that hold it.
+  [[nodiscard]] std::vector<int> heirs(std::uint32_t row) const;
+  [[nodiscard]] bool passed_on(std::uint32_t row) const noexcept;
 
   /// It changes whenever the owner gives up a segment, which peers should then unmap too.
   [[nodiscard]] std::uint32_t segments_retired() const noexcept {
@@ -81,7 +107,34 @@ class HolderTable {
   /// The owner has died: forgets the `dead` slots, and returns every page that nobody else holds.
   void return_pages_of_dead_owner(SlotMask dead) const;
 
+  // For heirs, and whoever passes a block on.
+  /// Locks a seat through `description`, which is from `file().reopen()`.
+  [[nodiscard]] Seat take_seat(const SharedFile& description) const;
+  void sign(Seat seat, int process_id) const noexcept { shared_->process_ids[seat] = process_id; }
+  void bequeath(std::uint32_t row, Seat seat) const noexcept;
+  void drop_inherited(std::uint32_t row, Seat seat) const noexcept;
+  void note_passing_on() const noexcept { shared_->ever_passed_on = true; }
+  /// Drops the holds of the heirs that have ended. Returns whether any seat was taken before that.
+  bool vacate_seats() const noexcept;  // NOLINT(*-nodiscard)
+
  private:
+  /// A bit for each seat.
+  struct Seats {
+    std::array<std::atomic<std::uint64_t>, kSeats / 64> words;
+
+    [[nodiscard]] bool has(Seat seat) const noexcept {
+      return (words[seat / 64] & bit(seat % 64)) != 0;
+    }
+    [[nodiscard]] bool any() const noexcept {
+      return std::ranges::any_of(words, [](const auto& word) { return word != 0; });
+    }
+    void add(Seat seat) noexcept { words[seat / 64] |= bit(seat % 64); }
+    void remove(Seat seat) noexcept { words[seat / 64] &= ~bit(seat % 64); }
+  };
+
+  [[nodiscard]] bool held_without_a_slot(std::uint32_t row) const noexcept;
+  void vacate(Seat locked) const noexcept;
+
   // Sequentially consistent unless noted. Two orders matter. A holder's last access to a block
   // comes before it clears its bit, so the next tenant is safe. A row's other fields are written
   // before `holders` is set, so a peer that gets a hold sees them.
@@ -92,6 +145,7 @@ class HolderTable {
     std::atomic<std::uint32_t> generation;
     std::atomic<bool> keep;
     std::atomic<bool> returned;
+    Seats heirs;
   };
   struct Shared {
     Doorbell doorbell;
@@ -100,6 +154,12 @@ class HolderTable {
     std::atomic<std::uint32_t> rows_used;
     std::atomic<std::uint32_t> segments_retired;
     std::atomic<Exit> exit;
+    std::atomic<bool> ever_passed_on;  // It saves a system call for each block, until then.
+    // It rises before any bit of a row's `heirs` is cleared. Those cannot be read at one instant,
+    // so a reader could miss both a child that lets go and the grandchild that it has just forked.
+    alignas(64) std::atomic<std::uint64_t> drops_by_heirs;
+    Seats taken;
+    std::array<std::atomic<int>, kSeats> process_ids;
     alignas(64) std::array<Row, kRows> rows;
   };
   static_assert(sizeof(Shared) <= kBytes && std::atomic<SlotMask>::is_always_lock_free);

@@ -34,6 +34,20 @@ template <class... Parts>
               code == EMFILE ? " (see ulimit -n)" : "");
 }
 
+std::uint64_t inode_of(const Descriptor& descriptor) noexcept {
+  struct stat status{};
+  return ::fstat(descriptor.get(), &status) == 0 ? status.st_ino : 0;
+}
+
+struct flock range_lock(short type, std::size_t offset, std::size_t size) noexcept {
+  struct flock lock{};
+  lock.l_type = type;
+  lock.l_whence = SEEK_SET;
+  lock.l_start = static_cast<off_t>(offset);
+  lock.l_len = static_cast<off_t>(size);
+  return lock;
+}
+
 }  // namespace
 
 Descriptor::~Descriptor() {
@@ -47,7 +61,9 @@ Descriptor Descriptor::duplicate(int fd) {
 }
 
 SharedFile::SharedFile(Descriptor descriptor)
-    : descriptor_(std::move(descriptor)), may_be_committed_(overcommit_is_off()) {}
+    : descriptor_(std::move(descriptor)),
+      inode_(inode_of(descriptor_)),
+      may_be_committed_(overcommit_is_off()) {}
 
 SharedFile SharedFile::create(const char* label, std::size_t size) {
   const int fd = ::memfd_create(label, MFD_CLOEXEC);
@@ -90,6 +106,27 @@ void SharedFile::discard(std::size_t offset, std::size_t size) const noexcept {
                      static_cast<off_t>(size)) != 0 &&
          errno == EINTR) {
   }
+}
+
+SharedFile SharedFile::reopen() const {
+  // A daemon closes the descriptors that it inherits, and their numbers are then used again.
+  if (inode_of(descriptor_) != inode_)
+    throw Error(ErrorKind::backend_unavailable, "this process has closed symmem's descriptors");
+  const int again = ::open(cat("/proc/self/fd/", fd()).c_str(), O_RDWR | O_CLOEXEC);
+  if (again < 0) fail("open shared memory");
+  return SharedFile(Descriptor(again));
+}
+
+bool SharedFile::try_lock(Lock kind, std::size_t offset, std::size_t size) const {
+  struct flock lock = range_lock(kind == Lock::shared ? F_RDLCK : F_WRLCK, offset, size);
+  if (::fcntl(fd(), F_OFD_SETLK, &lock) == 0) return true;
+  if (errno != EAGAIN && errno != EACCES) fail("lock shared memory");
+  return false;
+}
+
+bool SharedFile::locked(std::size_t offset, std::size_t size) const noexcept {
+  struct flock lock = range_lock(F_WRLCK, offset, size);
+  return ::fcntl(fd(), F_OFD_GETLK, &lock) != 0 || lock.l_type != F_UNLCK;
 }
 
 MappedRange::MappedRange(const SharedFile& file, std::size_t offset, std::size_t size)
@@ -157,6 +194,8 @@ void futex_wait(std::atomic<std::uint32_t>& word, std::uint32_t expected, Second
 void futex_wake_all(std::atomic<std::uint32_t>& word) noexcept {
   ::syscall(SYS_futex, &word, FUTEX_WAKE, INT_MAX, nullptr, nullptr, 0);
 }
+
+int process_id() noexcept { return ::getpid(); }
 
 std::size_t page_size() noexcept { return static_cast<std::size_t>(::sysconf(_SC_PAGESIZE)); }
 

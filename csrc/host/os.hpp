@@ -45,8 +45,20 @@ class SharedFile {
   /// Returns a range's pages to the kernel. It reads as zeros afterwards, in every process.
   void discard(std::size_t offset, std::size_t size) const noexcept;
 
+  /// The same file through a new open file description. Its locks conflict with every other's, and
+  /// the kernel drops them when the last descriptor or mapping that was made from it has gone.
+  [[nodiscard]] SharedFile reopen() const;
+
+  /// Locks a range for this description. False if another's lock is in the way.
+  enum class Lock : std::uint8_t { shared, exclusive };
+  [[nodiscard]] bool try_lock(Lock kind, std::size_t offset, std::size_t size) const;
+
+  /// Whether another description has a lock in the range. True if the kernel does not say.
+  [[nodiscard]] bool locked(std::size_t offset, std::size_t size) const noexcept;
+
  private:
   Descriptor descriptor_;
+  std::uint64_t inode_;
   // Not a lazy static: a fork during its first use would leave the child waiting on its guard.
   bool may_be_committed_;
 };
@@ -105,6 +117,7 @@ struct ForeignMemory {
 void futex_wait(std::atomic<std::uint32_t>& word, std::uint32_t expected, Seconds limit) noexcept;
 void futex_wake_all(std::atomic<std::uint32_t>& word) noexcept;
 
+int process_id() noexcept;
 std::size_t page_size() noexcept;
 std::uint64_t random_word();
 

@@ -14,6 +14,17 @@ void Peer::trim() noexcept {
   unmap_idle_segments();
 }
 
+void Peer::bequeath() {
+  for (std::uint32_t row = 0; row < holds_.size(); ++row) {
+    if (holds_[row] != 0) inheritance_.bequeath(row);
+  }
+}
+
+void Peer::after_fork(bool in_child) noexcept {
+  inheritance_.after_fork(in_child);
+  mutex_.unlock();
+}
+
 Hold::Hold(Peer& peer, EndpointId self, const Location& location)
     : peer_(peer), row_(location.row) {
   const std::scoped_lock lock(peer.mutex_);
@@ -29,8 +40,8 @@ Hold::Hold(Peer& peer, EndpointId self, const Location& location)
         std::exchange(peer.retired_, retired) != retired) {
       peer.unmap_idle_segments();
     }
-    segment_ = std::make_shared<MappedRange>(peer.holder_table_.file(), location.segment_offset,
-                                             location.segment_size);
+    segment_ = std::make_shared<MappedBlocks>(peer.holder_table_, location.segment_offset,
+                                              location.segment_size);
     peer.segments_.emplace(location.segment_offset, segment_);
   }
   base_ = segment_->base() + (location.offset - location.segment_offset);
@@ -44,11 +55,12 @@ Hold::Hold(Peer& peer, EndpointId self, const Location& location)
   ++peer.holds_[row_];
 }
 
-Hold::~Hold() {
+void Hold::drop() noexcept {
   if (!segment_) return;
   const std::scoped_lock lock(peer_.mutex_);
   segment_.reset();
   if (--peer_.holds_[row_] != 0) return;
+  if (peer_.fork_guard_.inherited()) return peer_.inheritance_.drop(row_);
   peer_.holder_table_.drop(row_, slot_);
   // The owner may be waiting for a signal from us, and must find out that none will come.
   peer_.holder_table_.doorbell().ring();

@@ -6,7 +6,9 @@
 #include <mutex>
 #include <vector>
 
-#include "host/holder_table.hpp"
+#include "core/process.hpp"
+#include "host/inheritance.hpp"
+#include "host/mapped_blocks.hpp"
 
 namespace symmem::host {
 
@@ -45,11 +47,17 @@ class Peer {
   /// Unmaps the segments that no Hold is using.
   void trim() noexcept;
 
+  /// The three steps of a fork, which give the child a hold wherever this process has one.
+  void lock_for_fork() noexcept { mutex_.lock(); }
+  void bequeath();
+  void after_fork(bool in_child) noexcept;
+
  private:
   friend class Hold;
 
   void unmap_idle_segments() noexcept;  // Needs the mutex.
 
+  ForkGuard fork_guard_;
   const EndpointId id_;
   const Slot slot_;
   const HolderTable holder_table_;
@@ -61,10 +69,11 @@ class Peer {
 
   std::mutex mutex_;           // Guards the rest.
   std::uint32_t retired_ = 0;  // The owner's `segments_retired()` when we last followed it.
-  std::map<std::uint64_t, std::shared_ptr<MappedRange>> segments_;
+  std::map<std::uint64_t, std::shared_ptr<MappedBlocks>> segments_;
   // How many Holds this process has on each row of the peer's holder table, where it has only one
   // bit. There can be several: rendezvous in different groups, and collectives in progress.
   std::vector<std::uint32_t> holds_;
+  Inheritance inheritance_{holder_table_};
 };
 
 /// Keeps one of a peer's blocks mapped here, and unreclaimed there.
@@ -74,13 +83,16 @@ class Hold {
   Hold(Peer& peer, EndpointId self, const Location& location);
   Hold(Hold&&) noexcept = default;
   Hold& operator=(Hold&&) = delete;
-  ~Hold();
+  ~Hold() { drop(); }
+
+  void drop() noexcept;
 
   [[nodiscard]] std::byte* base() const noexcept { return base_; }
+  [[nodiscard]] bool passed_on() const noexcept { return peer_.holder_table_.passed_on(row_); }
 
  private:
   Peer& peer_;
-  std::shared_ptr<MappedRange> segment_;  // Null once moved from.
+  std::shared_ptr<MappedBlocks> segment_;  // Null once dropped or moved from.
   std::byte* base_;
   std::uint32_t row_;
   Slot slot_;

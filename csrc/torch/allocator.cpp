@@ -28,7 +28,7 @@ struct Drop {
 };
 using OwnedMembership = std::unique_ptr<const Membership, Drop>;
 
-/// torch's peer views own nothing, so unlike symmem's handle this one keeps its allocation active.
+/// As on torch's own backends, and unlike symmem's handle, this one keeps its allocation active.
 class Handle final : public torch_api::SymmetricMemory {
  public:
   Handle(OwnedMembership joined, c10::DeviceType device_type)
@@ -188,9 +188,12 @@ C10_EXPORT void symmem_bridge_register(const char* device_type) {
 /// Says whether what torch allocates on this thread's CPU is symmetric, and returns whether it was.
 C10_EXPORT bool symmem_bridge_capture(bool wanted) { return CapturingAllocator::capture(wanted); }
 
+/// Called with true as this thread enters a context that captures, and with false as it leaves.
+C10_EXPORT void symmem_bridge_follow_sites(bool wanted) { OperatorSites::follow(wanted); }
+
 /// These two have the form of a CUDAPluggableAllocator's functions.
-C10_EXPORT void* symmem_bridge_cuda_allocate(std::size_t size, int device, void* /*stream*/) {
-  return allocate_captured("cuda", device, size);
+C10_EXPORT void* symmem_bridge_cuda_allocate(std::size_t size, int /*device*/, void* stream) {
+  return allocate_captured(/*on_gpu=*/true, size, stream);
 }
 
 C10_EXPORT void symmem_bridge_cuda_free(void* data, std::size_t /*size*/, int /*device*/,

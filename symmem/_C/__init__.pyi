@@ -76,6 +76,9 @@ class Snapshot:
     #: The line of each call that a living CUDA graph has captured it in.
     graphs: list[str]
     was_lent: bool
+    #: The process ids of the forked children that keep it pending; 0 for one that has not run yet.
+    children: list[int]
+    only_children: bool
     site: str
     dtype: str
     shape: list[int]
@@ -234,3 +237,15 @@ class Loan:
     def __init__(
         self, endpoint: Endpoint, owner: Peer, key: list[int], offset: int, nbytes: int, /
     ) -> None: ...
+
+@final
+class PassedOn:
+    def __init__(self, address: int, nbytes: int, /) -> None: ...
+    fd: int
+    offset: int
+
+@final
+class PassedLoan:
+    def __init__(self, fd: int, offset: int, nbytes: int, /) -> None: ...
+
+def is_in_a_cpu_heap(address: int, /) -> bool: ...

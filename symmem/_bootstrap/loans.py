@@ -3,6 +3,9 @@
 The owner makes an offer, whose ticket travels however the user likes. The borrower calls the
 owner's socket with the ticket's secret, and the two swap heap files and lifelines, as ranks do. The
 borrower then takes a hold on the block and says so, which ends the offer.
+
+Any other holder passes a block on with a hold that is made already, and lies in a descriptor. The
+borrower calls it in the same way, and is given that descriptor.
 """
 
 import contextlib
@@ -28,11 +31,13 @@ _TAKEN = b"taken"
 class Ticket:
     address: str
     secret: bytes
-    key: list[int]
-    #: Of the bytes that are lent, within the block.
+    #: The block's remote key, or ``None`` if it is being passed on.
+    key: list[int] | None
+    #: Of the bytes that are lent: within the block if there is a key, and otherwise in its file.
     offset: int
     nbytes: int
-    site: str
+    #: What errors call the tensor.
+    name: str
     timeout: float
 
 
@@ -54,20 +59,24 @@ def _introduction(connection: socket.socket) -> Iterator[tuple[bytes, list[int]]
             os.close(descriptor)
 
 
-def _attach(endpoint: _C.Endpoint, message: bytes, descriptors: list[int]) -> _C.Peer:
-    if len(descriptors) != 2:
+def _expect(count: int, descriptors: list[int]) -> None:
+    if len(descriptors) != count:
         raise BackendUnavailableError("too many open files to receive a peer's (see ulimit -n)")
+
+
+def _attach(endpoint: _C.Endpoint, message: bytes, descriptors: list[int]) -> _C.Peer:
+    _expect(2, descriptors)
     endpoint.notice_deaths()  # It frees the places of earlier peers.
     return endpoint.attach(*_ENDPOINT.unpack(message[_SECRET_BYTES:]), *descriptors)
 
 
 class Lender:
-    """The owner's side. A thread answers borrowers, and another serves each."""
+    """The sender's side. A thread answers borrowers, and another serves each."""
 
     def __init__(self, endpoint: _C.Endpoint, timeout: float) -> None:
         self._endpoint: _C.Endpoint | None = endpoint
         self._timeout = timeout
-        self._offers: dict[bytes, _C.Offer] = {}
+        self._offers: dict[bytes, _C.Offer | _C.PassedOn] = {}
         self._address = f"\0symmem-{secrets.token_hex(16)}"
         self._listener = _new_socket()
         self._listener.bind(self._address)
@@ -77,12 +86,25 @@ class Lender:
         self._thread.start()
 
     def offer(self, allocation: _C.Snapshot, address: int, nbytes: int) -> Ticket:
-        secret, offer = secrets.token_bytes(_SECRET_BYTES), _C.Offer(address)
+        offer, name = _C.Offer(address), f"the symmetric tensor allocated at {allocation.site}"
+        return self._issue(offer, offer.key, address - allocation.address, nbytes, name)
+
+    def pass_on(self, address: int, nbytes: int) -> Ticket:
+        """For memory that this process holds, but that is not one of its allocations."""
+        offer = _C.PassedOn(address, nbytes)
+        return self._issue(offer, None, offer.offset, nbytes, "a symmetric tensor")
+
+    def _issue(
+        self,
+        offer: _C.Offer | _C.PassedOn,
+        key: list[int] | None,
+        offset: int,
+        nbytes: int,
+        name: str,
+    ) -> Ticket:
+        secret = secrets.token_bytes(_SECRET_BYTES)
         self._offers[secret] = offer
-        offset = address - allocation.address
-        return Ticket(
-            self._address, secret, offer.key, offset, nbytes, allocation.site, self._timeout
-        )
+        return Ticket(self._address, secret, key, offset, nbytes, name, self._timeout)
 
     def close(self) -> None:
         """Withdraws the offers that are left."""
@@ -90,11 +112,13 @@ class Lender:
         self._listener.shutdown(socket.SHUT_RDWR)
         self._thread.join()
         self.disown()
-        self._offers.clear()
 
     def disown(self) -> None:
-        """A forked child's copy of the socket would hide its parent's death."""
+        """A forked child's copy of the socket would hide its parent's death, and its copies of the
+        offers would keep their blocks.
+        """
         self._listener.close()
+        self._offers.clear()
         self._endpoint = None
 
     def _answer(self) -> None:
@@ -120,18 +144,32 @@ class Lender:
                 try:
                     if held[0] is None or endpoint is None:
                         raise SymmemError("it has been received already")
-                    held.append(_attach(endpoint, message, descriptors))
+                    if not isinstance(held[0], _C.PassedOn):
+                        held.append(_attach(endpoint, message, descriptors))
                 except SymmemError as error:
                     connection.send(str(error).encode())
                     return
-            _introduce(connection, endpoint, secret)
+            if isinstance(held[0], _C.PassedOn):
+                socket.send_fds(connection, [secret], [held[0].fd])
+            else:
+                _introduce(connection, endpoint, secret)
             connection.recv(len(_TAKEN))
             held.clear()
 
 
-def borrow(endpoint: _C.Endpoint, ticket: Ticket) -> _C.Loan:
+def _take(
+    endpoint: _C.Endpoint, ticket: Ticket, message: bytes, descriptors: list[int]
+) -> _C.Loan | _C.PassedLoan:
+    if ticket.key is None:
+        _expect(1, descriptors)
+        return _C.PassedLoan(descriptors[0], ticket.offset, ticket.nbytes)
+    owner = _attach(endpoint, message, descriptors)
+    return _C.Loan(endpoint, owner, ticket.key, ticket.offset, ticket.nbytes)
+
+
+def borrow(endpoint: _C.Endpoint, ticket: Ticket) -> _C.Loan | _C.PassedLoan:
     """``endpoint`` must not be the owner's."""
-    failed = f"cannot receive the symmetric tensor allocated at {ticket.site}"
+    failed = f"cannot receive {ticket.name}"
     try:
         with _new_socket() as connection:
             # Set after connecting, since with a timeout a full backlog would be an error.
@@ -145,8 +183,7 @@ def borrow(endpoint: _C.Endpoint, ticket: Ticket) -> _C.Loan:
                     raise ConnectionResetError
                 if not message.startswith(ticket.secret):
                     raise SymmemError(f"{failed}: {message.decode(errors='replace')}")
-                owner = _attach(endpoint, message, descriptors)
-            loan = _C.Loan(endpoint, owner, ticket.key, ticket.offset, ticket.nbytes)
+                loan = _take(endpoint, ticket, message, descriptors)
             with contextlib.suppress(ConnectionError):
                 connection.send(_TAKEN)
                 connection.recv(1)  # It closes once the offer has ended.

@@ -208,11 +208,20 @@ def why_unfreed(snapshot: _C.Snapshot) -> str:
     if snapshot.graphs:
         where = _lines(snapshot.graphs)
         return f"pending: a CUDA graph captured it at {where}; it is freed once that is destroyed"
+    if snapshot.only_children:
+        return f"pending: released here, and still held by {_name_children(snapshot.children)}"
     if snapshot.holders:
         return f"pending: released here, and still held by {name_ranks(snapshot.holders)}"
     if snapshot.was_lent:
         return "pending: it was sent to another process, which holds it or has yet to receive it"
     return "pending: released here; the next collective allocation or collect() asks the peers"
+
+
+def _name_children(process_ids: list[int]) -> str:
+    """A child that has not run yet has not told its id."""
+    known = ", ".join(f"pid {each}" for each in sorted(process_ids) if each)
+    who = "a forked child" if len(process_ids) == 1 else f"{len(process_ids)} forked children"
+    return f"{who} ({known})" if known else who
 
 
 def _lines(sites: list[str]) -> str:

@@ -1,23 +1,39 @@
 """``use_mem_pool``, which can also make torch's own allocations symmetric."""
 
 import contextlib
+import functools
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from typing import Any
+
+import torch
 
 from .._api.pool import MemPool, using
-from .._base import cuda
-from .._base.settings import Settings
+from .._base import _C, compat, cuda
 from .._base.units import parse_switch
 from .._runtime.context import context
 
 
 class _Thread(threading.local):
     def __init__(self) -> None:
-        #: For each open context of a CPU pool, innermost last: the bridge's switch if it captures.
-        self.contexts: dict[object, Callable[[bool], object] | None] = {}
+        #: For each open context of a CPU pool, innermost last: whether it captures.
+        self.contexts: dict[object, bool] = {}
+        self.capturing = False
+
+    def follow_innermost(self) -> None:
+        innermost = next(reversed(self.contexts.values()), False)
+        if innermost != self.capturing:
+            self.capturing = innermost
+            _bridge().symmem_bridge_capture(innermost)
 
 
 _thread = _Thread()
+
+
+def _bridge() -> Any:
+    from .bridge import loader
+
+    return loader.load()
 
 
 @contextlib.contextmanager
@@ -30,6 +46,8 @@ def use_mem_pool(pool: MemPool, *, capture: bool = False) -> Iterator[None]:
     """
     capture = parse_switch(capture, "capture")
     with using(pool), contextlib.ExitStack() as capturing:
+        if capture:
+            capturing.enter_context(_serving_torch(pool))
         if pool.device.type == "cpu":
             capturing.enter_context(_on_cpu(capture=capture))
         elif capture:
@@ -38,34 +56,55 @@ def use_mem_pool(pool: MemPool, *, capture: bool = False) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _on_cpu(*, capture: bool) -> Iterator[None]:
-    """Generators can end their contexts in any order."""
-    contexts, key, switch = _thread.contexts, object(), None
-    if capture:
-        from .bridge import loader
-
-        switch = loader.load().symmem_bridge_capture
-
-    def follow_innermost() -> None:
-        if flip := switch or next(filter(None, contexts.values()), None):
-            flip(any(list(contexts.values())[-1:]))
-
-    contexts[key] = switch
+def _serving_torch(pool: MemPool) -> Iterator[None]:
+    """Does now whatever needs Python, since torch may hold a lock when it asks for memory."""
+    follow_sites, thread = _bridge().symmem_bridge_follow_sites, threading.current_thread()
+    _C.bridge.capture_from(*context.prepare_to_allocate(pool.device))
+    follow_sites(True)
     try:
-        follow_innermost()
+        yield
+    finally:
+        if threading.current_thread() is thread:
+            follow_sites(False)
+
+
+@contextlib.contextmanager
+def _on_cpu(*, capture: bool) -> Iterator[None]:
+    """Generators can end their contexts in any order, and on any thread."""
+    contexts, key = _thread.contexts, object()
+    if capture:
+        _capture_storages()
+    contexts[key] = capture
+    try:
+        _thread.follow_innermost()
         yield
     finally:
         del contexts[key]
-        if contexts is _thread.contexts:
-            follow_innermost()
+        _thread.follow_innermost()
+
+
+@functools.cache
+def _capture_storages() -> None:
+    """``UntypedStorage(n)`` goes past torch's current allocator. Deep copies and pickles use it."""
+    usual = torch.UntypedStorage.__new__
+
+    def new(cls: type[torch.UntypedStorage], *given: Any, **named: Any) -> torch.UntypedStorage:
+        storage = usual(cls, *given, **named)
+        captured = _thread.capturing and cls is torch.UntypedStorage and "allocator" not in named
+        if not (captured and storage.device.type == "cpu" and storage.nbytes()):
+            return storage
+        with compat.without_torch_function(), compat.without_torch_dispatch():
+            made = torch.empty(storage.nbytes(), dtype=torch.uint8, device="cpu").untyped_storage()
+            has_contents = not isinstance(given[0], int)
+            return made.copy_(storage) if has_contents else made
+
+    compat.hide_from_compiler(new)
+    torch.UntypedStorage.__new__ = staticmethod(new)  # type: ignore[assignment]
 
 
 def _capturing_cuda(pool: MemPool) -> contextlib.AbstractContextManager[None]:
     from .bridge import loader
 
-    loader.load()
-    # Now, since torch's allocator holds its lock while it asks for memory.
-    context.open_heap(pool.device, Settings())
     if pool._of_torch is None:
         pool._of_torch = cuda.new_pool(
             loader.path(), "symmem_bridge_cuda_allocate", "symmem_bridge_cuda_free", pool.device

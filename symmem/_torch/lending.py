@@ -1,12 +1,13 @@
-"""Sends symmetric CPU tensors through ``multiprocessing`` where they are. Importing registers it.
+"""Shares symmetric CPU tensors through ``multiprocessing`` where they are. Importing registers it.
 
-torch's own way would move the sender's tensor into other shared memory, away from its peers.
+torch's own way, in a message or in ``share_memory_()``, would move the tensor into other shared
+memory, away from its peers.
 """
 
+import functools
 import threading
-import weakref
 from multiprocessing.reduction import ForkingPickler
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch.multiprocessing import reductions
@@ -25,19 +26,6 @@ class _Loans(Service):
         self._lender: loans.Lender | None = None
         #: Not the heap's own, so that loans outlast ``finalize`` and may come from this process.
         self._borrower: _C.Endpoint | None = None
-        #: With their addresses. One block may be borrowed several times.
-        self._borrowed: weakref.WeakKeyDictionary[_C.Loan, int] = weakref.WeakKeyDictionary()
-        self._inherited: list[range] | None = None if context.forked else []
-
-    def is_anothers(self, address: int) -> bool:
-        """Whether it is memory that this process has borrowed, or inherited from a fork."""
-        with self._lock:
-            if address in self._borrowed.values():
-                return True
-            # What was inherited is there from the start, but the list may have more that has gone.
-            if self._inherited is None or any(address in each for each in self._inherited):
-                self._inherited = _mapped_heaps()
-            return any(address in each for each in self._inherited)
 
     def lender(self) -> loans.Lender:
         with self._lock:
@@ -50,11 +38,7 @@ class _Loans(Service):
     def borrow(self, ticket: loans.Ticket) -> torch.UntypedStorage:
         with self._lock:
             endpoint = self._borrower = self._borrower or _C.Endpoint()
-        loan = loans.borrow(endpoint, ticket)
-        storage = torch.frombuffer(loan, dtype=torch.uint8).untyped_storage()
-        with self._lock:
-            self._borrowed[loan] = storage.data_ptr()
-        return storage
+        return torch.frombuffer(loans.borrow(endpoint, ticket), dtype=torch.uint8).untyped_storage()
 
     def finalize(self) -> None:
         with self._lock:
@@ -67,56 +51,85 @@ class _Loans(Service):
             self._lender.disown()
 
 
-def _mapped_heaps() -> list[range]:
-    with open("/proc/self/maps", "rb") as maps:
-        spans = [line.split()[0].split(b"-") for line in maps if b"/memfd:symmem-heap" in line]
-    return [range(int(start, 16), int(end, 16)) for start, end in spans]
-
-
 def _rebuild(ticket: loans.Ticket) -> torch.UntypedStorage:
     return context.service(_Loans).borrow(ticket)
 
 
-def _why_unsendable(address: int) -> str | None:
-    heaps = context.heaps.matching()
-    if _C.locate(address) is None:
-        viewed = any(_C.diagnostics.find_view(heap, address) for heap in heaps)
-        if viewed or context.service(_Loans).is_anothers(address):
-            return "only its owner can send symmetric memory, and no signal pad"
-    elif any(
-        (options := heap.options) and options.collective and _C.nvshmem.contains(heap, address)
-        for heap in heaps
-    ):
-        return "on CUDA, and with strict, only ranks can share symmetric memory"
-    return None
+def _is_only_for_ranks(address: int) -> bool:
+    """Whether it is in an allocation of a collective heap, or in one of its counterparts."""
+    return any(
+        (options := heap.options)
+        and options.collective
+        and (_C.nvshmem.contains(heap, address) or _C.diagnostics.find_view(heap, address))
+        for heap in context.heaps.matching()
+    )
 
 
-def _check_sendable(address: int) -> None:
-    if why := _why_unsendable(address):
-        raise InvalidArgumentError(
-            f"cannot send this tensor to another process: {why}; send a clone"
-        )
+def _refuse() -> NoReturn:
+    raise InvalidArgumentError(
+        "cannot send this tensor to another process: on CUDA, and with strict, only ranks can "
+        "share symmetric memory; send a clone"
+    )
+
+
+def _refusal() -> Any:
+    """A ``Queue`` pickles on a thread of its own, where an error would only lose the message. So
+    from there the error travels in the tensor's place, and ``get`` raises it.
+    """
+    if threading.current_thread().name != "QueueFeederThread":
+        _refuse()
+    return _refuse, ()
 
 
 def _reduce_storage(storage: torch.UntypedStorage) -> Any:
-    if storage.device.type == "cpu" and storage.nbytes():
-        address = storage.data_ptr()
-        _check_sendable(address)
-        if allocation := _C.locate(address):
-            ticket = context.service(_Loans).lender().offer(allocation, address, storage.nbytes())
-            return _rebuild, (ticket,)
-    return reductions.reduce_storage(storage)
+    if storage.device.type != "cpu" or not (nbytes := storage.nbytes()):
+        return reductions.reduce_storage(storage)
+    address = storage.data_ptr()
+    if _is_only_for_ranks(address):
+        return _refusal()
+    if not _C.is_in_a_cpu_heap(address):
+        return reductions.reduce_storage(storage)
+    lender = context.service(_Loans).lender()
+    if allocation := _C.locate(address):
+        return _rebuild, (lender.offer(allocation, address, nbytes),)
+    return _rebuild, (lender.pass_on(address, nbytes),)
+
+
+def _is_anothers(address: int) -> bool:
+    return _C.is_in_a_cpu_heap(address) and _C.locate(address) is None
 
 
 def _reduce_tensor(tensor: torch.Tensor) -> Any:
-    if tensor.is_cuda:  # torch shares it without pickling its storage.
-        _check_sendable(storage_address(tensor))
-    elif get_worker_info() and _why_unsendable(storage_address(tensor)):
-        # A DataLoader's sample is a value, and an error here would leave the loader waiting.
+    # torch shares a CUDA tensor without pickling its storage.
+    if tensor.is_cuda and _is_only_for_ranks(storage_address(tensor)):
+        return _refusal()
+    if get_worker_info() and _is_anothers(storage_address(tensor)):
+        # A DataLoader's sample is a value. It must not keep a whole data set pending.
         tensor = tensor.detach().clone().requires_grad_(tensor.requires_grad)
     return reductions.reduce_tensor(tensor)
 
 
+def _is_symmetric(storage: torch.UntypedStorage) -> bool:
+    return storage.device.type == "cpu" and _C.is_in_a_cpu_heap(storage.data_ptr())
+
+
+def _count_as_shared() -> None:
+    """torch knows only its own kind of shared memory, and has no hook for another."""
+    move, is_torchs = torch.UntypedStorage.share_memory_, torch.UntypedStorage.is_shared
+
+    @functools.wraps(move)
+    def share_memory_(self: torch.UntypedStorage, *given: Any, **named: Any) -> Any:
+        return self if _is_symmetric(self) else move(self, *given, **named)
+
+    @functools.wraps(is_torchs)
+    def is_shared(self: torch.UntypedStorage) -> bool:
+        return is_torchs(self) or _is_symmetric(self)
+
+    torch.UntypedStorage.share_memory_ = share_memory_  # type: ignore[method-assign]
+    torch.UntypedStorage.is_shared = is_shared  # type: ignore[assignment]
+
+
+_count_as_shared()
 ForkingPickler.register(torch.UntypedStorage, _reduce_storage)
 ForkingPickler.register(torch.Tensor, _reduce_tensor)
 ForkingPickler.register(torch.nn.Parameter, _reduce_tensor)

@@ -127,12 +127,12 @@ def assert_all_freed(
         # All are here. A rank that has a leak takes a while to explain it.
         patience = max(patience, seconds)
         own = _report(device, excused)
-        # Found before collecting, since a destroyed graph lets go a moment later.
-        in_graphs = _held_by_graphs(device)
-        states = gather([own, num_active_allocations(device) + len(in_graphs)], patience)
+        # Found before collecting, since a destroyed graph or a dying child lets go a moment later.
+        passed_over = _held_by_graphs_or_children(device)
+        states = gather([own, num_active_allocations(device) + len(passed_over)], patience)
         context.collect(device, patience)
         excusing = {rank for rank, (leak, active) in enumerate(states) if active and not leak}
-        unfreed = gather(_unfreed(device, excusing, in_graphs), patience)
+        unfreed = gather(_unfreed(device, excusing, passed_over), patience)
 
     findings = collections.defaultdict(list)
     for rank, (leak, _) in enumerate(states):
@@ -157,21 +157,21 @@ def _join(findings: dict[str, list[int]]) -> str:
     return "\n".join(lines)
 
 
-def _held_by_graphs(device: DeviceLike) -> set[int]:
+def _held_by_graphs_or_children(device: DeviceLike) -> set[int]:
     return {
         record.id
         for record, snapshot in accounting.snapshots(context.heaps.matching(device))
-        if snapshot.graphs and not snapshot.works
+        if (snapshot.graphs and not snapshot.works) or snapshot.only_children
     }
 
 
-def _unfreed(device: DeviceLike, excusing: set[int], in_graphs: set[int]) -> list[str]:
-    """``excusing`` are the ranks that hold only what is ignored, persistent or in a CUDA graph."""
+def _unfreed(device: DeviceLike, excusing: set[int], passed_over: set[int]) -> list[str]:
+    """``excusing`` are the ranks that hold only what is ignored, persistent or passed over."""
     causes = collections.defaultdict(list)
     for record, snapshot in accounting.snapshots(context.heaps.matching(device)):
         waits_for_excused = snapshot.holders and excusing.issuperset(snapshot.holders)
-        excused = snapshot.persistent or waits_for_excused or record.id in in_graphs
-        if snapshot.state != "active" and not excused:
+        excused = snapshot.persistent or waits_for_excused or snapshot.only_children
+        if snapshot.state != "active" and not excused and record.id not in passed_over:
             causes[reports.why_unfreed(snapshot)].append(record)
     return [f"{cause}:\n{accounting.describe(records)}" for cause, records in causes.items()]
 

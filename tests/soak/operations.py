@@ -1,17 +1,18 @@
-"""The contract suite's random programs, with a second thread that drops tensors at any moment."""
+"""Random programs with every kind of holder, and a thread that drops tensors at any moment."""
 
 import gc
 import queue
 import threading
 
 import symmem
-from symmem.testing import assert_all_freed, run_ranks
+from symmem.testing import run_ranks
 from tests.backends.contract import Backend
-from tests.backends.contract.model import Program
+from tests.backends.host.holders import HoldersProgram
 from tests.support import kernel
+from tests.torch.bridge.support import compiled_bridge
 
 
-class ThreadedProgram(Program):
+class ThreadedProgram(HoldersProgram):
     """References are checked and dropped by a thread, a third of them through the collector."""
 
     def __init__(self, *arguments):
@@ -25,14 +26,13 @@ class ThreadedProgram(Program):
         threading.Thread(target=self.reap, daemon=True).start()
         weights = {self.allocate: 4, self.rendezvous: 4, self.view: 8, self.drop: 32}
         weights |= {self.allocate_alone: 1, self.collective: 2, self.pool: 1}
+        weights |= {step: weight / 3 for step, weight in self.more_steps().items()}
         for step in range(1, steps + 1):
             self.step(weights)
             if step % 1000 == 0:
                 self.audit()
         self.audit()
-        self.references.clear()
-        self.pools.clear()
-        assert_all_freed()
+        self.finish()
         assert kernel.heap_pages() < kernel.MIB
         return self.made, self.checked
 
@@ -69,9 +69,12 @@ class ThreadedProgram(Program):
         self.checked += 1
         super().check(*arguments)
 
-    def audit(self):
+    def settle(self):
         self.doomed.join()
         gc.collect()
+
+    def audit(self):
+        self.settle()
         assert not self.wrong
         active = sum(bool(each.references[self.rank]) for each in self.tracked)
         assert symmem.num_active_allocations() == active
@@ -81,10 +84,11 @@ class ThreadedProgram(Program):
 def soak(steps, seed, *, strict):
     """Returns how many tensors each rank made, and how many views all ranks checked."""
     backend = Backend("cpu", strict, kernel.heap_pages)
-    results = run_ranks(
-        lambda rank: ThreadedProgram(backend, seed, rank).run(steps),
-        4,
-        strict=strict,
-        timeout=120 + steps / 200,
-    )
+    with compiled_bridge():
+        results = run_ranks(
+            lambda rank: ThreadedProgram(backend, seed, rank).run(steps),
+            4,
+            strict=strict,
+            timeout=120 + steps / 200,
+        )
     return results[0][0], sum(checked for _, checked in results)

@@ -3,6 +3,9 @@
 import contextlib
 import copy
 import ctypes
+import io
+import pickle
+import sys
 import threading
 
 import pytest
@@ -12,6 +15,8 @@ import symmem
 from symmem._base import cuda
 from symmem.testing import LeakError, assert_all_freed, assert_no_leaks, run_ranks
 from tests.backends.nvshmem import rig
+from tests.support.children import Child
+from tests.support.lines import here
 from tests.torch.bridge.support import compiled_bridge
 
 pytestmark = pytest.mark.every_torch
@@ -160,3 +165,70 @@ def test_contexts_may_end_in_any_order():
         assert not symmem.is_symm_mem_tensor(torch.ones(1))
 
     run(body, 1)
+
+
+def test_copies_and_loaded_tensors_are_captured_too():
+    def body(rank):
+        model, old_format = torch.nn.BatchNorm1d(4), io.BytesIO()
+        torch.save(model.running_var, old_format, _use_new_zipfile_serialization=False)
+        old_format.seek(0)
+        with symmem.use_mem_pool(symmem.MemPool(), capture=True):
+            copies = list(copy.deepcopy(model).state_dict().values())
+            loaded = [pickle.loads(pickle.dumps(model.running_var)), torch.load(old_format)]
+            storages = torch.UntypedStorage([1, 2]), torch.UntypedStorage(2, device="meta")
+        assert all(map(symmetric, copies + loaded))
+        assert all(map(torch.equal, copies, model.state_dict().values()))
+        assert [each.tolist() for each in loaded] == [[1] * 4] * 2
+        assert (storages[0].tolist(), storages[1].device.type) == ([1, 2], "meta")
+        assert symmem.num_active_allocations() == len(copies + loaded) + 1
+        assert not symmetric(copy.deepcopy(loaded[0]))
+
+    run(body, 1, backend=None)
+
+
+def test_each_tensor_has_the_line_of_its_own_operator():
+    def body(rank):
+        with symmem.use_mem_pool(symmem.MemPool(), capture=True):
+            first = torch.ones(3, requires_grad=True), here()
+            with torch.profiler.record_function("a scope is no operator"):
+                second = torch.tensor([1.0, 2.0]), here()
+                third = first[0].detach().exp(), here()
+        sites = [each.site for each in symmem.active_allocations()]
+        assert sites == [line for _, line in (first, second, third)]
+
+    run(body, 1, backend=None)
+
+
+@pytest.mark.parametrize(("world", "strict"), [(1, False), (2, True)])
+def test_allocating_under_the_generators_lock_never_waits_for_the_gil(world, strict):
+    def body(rank):
+        weights, stop = torch.ones(1000), threading.Event()
+        symmem.init(heap_limit="1MiB")
+
+        def read_the_state():  # It waits for the generator's lock with the GIL held.
+            while not stop.is_set():
+                torch.get_rng_state()
+
+        sys.setswitchinterval(1e-5)
+        threading.Thread(target=read_the_state, daemon=True).start()
+        too_many = torch.ones(1 << 19)
+        with symmem.use_mem_pool(symmem.MemPool(), capture=True):
+            for _ in range(100):
+                assert symmetric(torch.multinomial(weights, 5, replacement=True))
+                with pytest.raises(symmem.OutOfMemoryError, match="heap limit"):
+                    torch.multinomial(too_many, 5, replacement=True)
+        stop.set()
+
+    run(body, world, strict=strict)
+
+
+def allocates_plainly(_):
+    return torch.ones(4).add(1).tolist(), symmem.num_active_allocations()
+
+
+def test_a_child_that_is_forked_inside_gets_ordinary_tensors():
+    def body(rank):
+        with symmem.use_mem_pool(symmem.MemPool(), capture=True), Child(None) as child:
+            assert child.ask(allocates_plainly) == ([2] * 4, 0)
+
+    run(body, 1, backend=None)

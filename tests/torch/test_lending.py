@@ -5,6 +5,7 @@ import errno
 import multiprocessing
 import os
 import pickle
+import signal
 import socket
 import subprocess
 import sys
@@ -13,11 +14,13 @@ from unittest import mock
 
 import pytest
 import torch
+import torch.distributed as dist
 
 import symmem
 from symmem.testing import LeakError, assert_all_freed, run_ranks
 from tests.backends.nvshmem import rig
 from tests.support import ROOT
+from tests.support.children import Child
 from tests.support.ranks import eventually
 from tests.torch.bridge.support import compiled_bridge
 
@@ -150,9 +153,10 @@ def test_a_message_is_received_once_even_by_its_sender_and_finalize_leaves_nothi
         assert tensor.tolist() == [200] * 4
         with pytest.raises(symmem.SymmemError, match="received already"):
             pickle.loads(message)
-        with pytest.raises(symmem.InvalidArgumentError, match="only its owner"):
-            ForkingPickler.dumps(received[1:])
-        ForkingPickler.dumps(tensor)  # Never received.
+        pickle.loads(message := ForkingPickler.dumps(received))
+        with pytest.raises(symmem.SymmemError, match="received already"):
+            pickle.loads(message)
+        ForkingPickler.dumps([tensor, received])  # Never received.
         del tensor, received
         symmem.finalize()
         eventually(
@@ -162,10 +166,31 @@ def test_a_message_is_received_once_even_by_its_sender_and_finalize_leaves_nothi
     run_ranks(body, 1, backend=None)
 
 
-def test_share_memory_still_moves_a_tensor_out():
-    tensor = symmem.full((4,), 2.0).share_memory_()
-    assert tensor.is_shared()
-    assert (symmem.num_active_allocations(), tensor.sum()) == (0, 8)
+def shares_in_place(tensors):
+    addresses = [each.data_ptr() for each in tensors]
+    return all(each.share_memory_().is_shared() for each in tensors) and addresses == [
+        each.data_ptr() for each in tensors
+    ]
+
+
+def test_share_memory_leaves_a_tensor_with_its_peers():
+    def body(rank):
+        model = torch.nn.Module()
+        model.register_buffer("ours", symmem.zeros(4))
+        model.register_buffer("plain", torch.zeros(4))
+        handle = symmem.rendezvous(model.ours)
+        theirs = handle.get_buffer(1 - rank, [4], torch.float32)
+        assert not model.plain.is_shared()
+        model.share_memory().ours.fill_(1 + rank)
+        handle.barrier()
+        assert (theirs.tolist(), model.plain.is_shared()) == ([2 - rank] * 4, True)
+        received = pickle.loads(ForkingPickler.dumps(model.ours))
+        every_kind = [model.ours[1:], theirs, handle.get_signal_pad(rank), received]
+        with Child(every_kind) as child:
+            assert child.ask(shares_in_place)
+        assert shares_in_place(every_kind)
+
+    run_ranks(body, 2)
 
 
 def test_what_only_ranks_can_share_is_refused_and_stays_where_it_is():
@@ -177,12 +202,19 @@ def test_what_only_ranks_can_share_is_refused_and_stays_where_it_is():
 
     def body(rank):
         refused(symmem.empty(4, device="cuda"), "on CUDA")
+
+    def strictly(rank):
         handle = symmem.rendezvous(tensor := symmem.empty(4))
-        refused(handle.get_buffer(1 - rank, [4], tensor.dtype), "only its owner")
-        refused(handle.get_signal_pad(rank), "signal pad")
+        refused(tensor, "strict")
+        refused(handle.get_buffer(1 - rank, [4], tensor.dtype), "strict")
+        refused(handle.get_signal_pad(rank), "strict")
+        queue = multiprocessing.Queue()
+        queue.put(tensor)
+        with pytest.raises(symmem.InvalidArgumentError, match="strict"):
+            queue.get(timeout=60)
 
     rig.run(body, 2)
-    run_ranks(lambda rank: refused(symmem.empty(4), "strict"), 1, strict=True)
+    run_ranks(strictly, 2, strict=True)
 
 
 @pytest.mark.slow
@@ -194,24 +226,45 @@ def test_the_example():
     assert (output.count("as the trainer's is"), output.splitlines()[-1]) == (3, "all freed")
 
 
-def refuses_to_send(tensor):
-    try:
-        ForkingPickler.dumps(tensor)
-    except symmem.InvalidArgumentError as error:
-        return "only its owner" in str(error)
-    return False
+@pytest.mark.parametrize("how", ["received", "inherited", "inherited strictly", "a peer view"])
+def test_a_tensor_that_is_passed_on_through_a_queue_is_the_same_memory_and_outlasts_all(how):
+    def forward(there, back, held):
+        back.put((held[0] if held else there.get())[1:])
+        signal.pause()
 
-
-def test_neither_an_heir_nor_one_who_borrowed_twice_can_send_it_on():
     def body(rank):
-        tensor = symmem.zeros(4)
-        with worker(lambda to: to.send([refuses_to_send(tensor), torch.ones(1).tolist()])) as ends:
-            assert ends[0].recv() == [True, [1]]
-        first, second = (pickle.loads(ForkingPickler.dumps(tensor)) for _ in range(2))
-        del second
-        assert refuses_to_send(first)
+        fork = multiprocessing.get_context("fork")
+        there, back = fork.Queue(), fork.Queue()
+        held = [symmem.full((8 * MIB,), 1 + rank, dtype=torch.uint8)]
+        theirs = symmem.rendezvous(held[0]).get_buffer(1 - rank, [8 * MIB], torch.uint8)
+        if how in ("inherited strictly", "a peer view"):
+            held = [theirs]
+        dist.barrier()
+        inherited = held if how.startswith("inherited") else []
+        relay = fork.Process(target=forward, args=(there, back, inherited), daemon=True)
+        relay.start()
+        if not inherited:
+            there.put(held[0])
+        passed = back.get(timeout=60)
+        relay.kill()
+        relay.join()
+        held[0].fill_(5)
+        assert passed.unique().tolist() == [5]
+        passed = pickle.loads(ForkingPickler.dumps(passed))
+        del held, inherited, theirs
+        eventually(lambda: symmem.num_active_allocations() == 0)
+        symmem.collect()
+        tenant = symmem.zeros(8 * MIB, dtype=torch.uint8)
+        assert passed.unique().tolist() == [5]
+        del tenant
+        with pytest.raises(LeakError, match="sent to another process"):
+            assert_all_freed()
+        del passed
+        assert_all_freed()
+        dist.barrier()
+        assert heap_pages() < MIB
 
-    run_ranks(body, 1)
+    run_ranks(body, 2, strict=how == "inherited strictly")
 
 
 def test_a_loaders_worker_keeps_seeing_a_symmetric_dataset():

@@ -1,7 +1,9 @@
 // Makes torch's own allocations symmetric, on the threads that ask.
 #pragma once
 
+#include <ATen/record_function.h>
 #include <c10/core/CPUAllocator.h>
+#include <torch/csrc/Exceptions.h>
 
 #include <utility>
 
@@ -9,9 +11,24 @@
 
 namespace symmem::bridge {
 
-inline void* allocate_captured(const char* device_type, int index, std::size_t size) {
+/// torch turns it into a Python exception once it has dropped its own locks.
+class Refused final : public torch::PyTorchError {
+ public:
+  explicit Refused(capi::Refusal refusal)
+      : PyTorchError(refusal.message), type_(static_cast<PyObject*>(refusal.type)) {}
+  PyObject* python_type() override { return type_; }
+
+ private:
+  PyObject* type_;
+};
+
+/// Null in a forked child.
+inline void* allocate_captured(bool on_gpu, std::size_t size, void* stream) {
   void* data = nullptr;
-  check(table->allocate(device_type, index, size, capi::Table::kOwnPadSize, nullptr, &data));
+  if (const capi::Refusal refusal = table->allocate_captured(on_gpu, size, stream, &data);
+      refusal.type) {
+    throw Refused(refusal);
+  }
   return data;
 }
 
@@ -19,7 +36,7 @@ inline void* allocate_captured(const char* device_type, int index, std::size_t s
 /// and oneDNN frees through whichever is current. Other threads pay for one more virtual call.
 class CapturingAllocator final : public c10::Allocator {
  public:
-  /// Returns what this thread had asked before. Needs the GIL.
+  /// Returns what this thread had asked before. The first capture needs the GIL.
   static bool capture(bool wanted) {
     if (wanted && !usual) {
       usual = c10::GetCPUAllocator();
@@ -29,9 +46,8 @@ class CapturingAllocator final : public c10::Allocator {
   }
 
   c10::DataPtr allocate(std::size_t size) override {
-    if (!capturing || size == 0) return usual->allocate(size);
-    const Pause pause;  // Allocating runs Python, whose finalizers may make tensors.
-    void* data = allocate_captured("cpu", -1, size);
+    void* data = capturing && size != 0 ? allocate_captured(false, size, nullptr) : nullptr;
+    if (!data) return usual->allocate(size);
     return {data, data, table->release, c10::Device(c10::kCPU)};
   }
 
@@ -44,15 +60,43 @@ class CapturingAllocator final : public c10::Allocator {
   }
 
  private:
-  struct Pause {
-    Pause() noexcept { capturing = false; }
-    Pause(const Pause&) = delete;
-    Pause& operator=(const Pause&) = delete;
-    ~Pause() { capturing = true; }
-  };
-
   static inline c10::Allocator* usual = nullptr;
   static inline thread_local bool capturing = false;
+};
+
+/// Finds the user's line as each outermost operator starts, which is before it can hold a lock.
+class OperatorSites {
+ public:
+  /// It is done on this thread while more calls have passed true than false.
+  static void follow(bool wanted) {
+    followers += wanted ? 1 : -1;
+    if (wanted && followers == 1) {
+      callback = at::addThreadLocalCallback(
+          at::RecordFunctionCallback(start, end)
+              .scopes({at::RecordScope::FUNCTION, at::RecordScope::BACKWARD_FUNCTION}));
+    } else if (followers == 0) {
+      at::removeCallback(callback);
+    }
+  }
+
+ private:
+  // torch copies a thread's callbacks to the threads that work for it, where nobody follows.
+  static std::unique_ptr<at::ObserverContext> start(const at::RecordFunction& call) {
+    if (call.isAsync() || depth++ != 0 || followers == 0) return nullptr;
+    // Python's collector may run there, and what its finalizers allocate is not the user's.
+    const bool capturing = CapturingAllocator::capture(false);
+    table->note_site();
+    CapturingAllocator::capture(capturing);
+    return nullptr;
+  }
+
+  static void end(const at::RecordFunction& call, at::ObserverContext* /*context*/) {
+    if (!call.isAsync()) --depth;
+  }
+
+  static inline thread_local int followers = 0;
+  static inline thread_local int depth = 0;
+  static inline thread_local at::CallbackHandle callback = 0;
 };
 
 }  // namespace symmem::bridge

@@ -11,7 +11,7 @@ from ..._base import _C, compat, devices
 from ..._base.devices import DeviceLike
 from ..._base.errors import BackendUnavailableError
 from .. import build
-from . import compiled_buffers, hooks, refused_ops
+from . import compiled_buffers, hooks, methods, refused_ops
 
 BACKEND = "SYMMEM"
 _TORCH_BACKENDS = ("CUDA", "NCCL", "NVSHMEM")
@@ -44,6 +44,7 @@ def choose(kind: str) -> None:
             "device before the first use of torch.distributed._symmetric_memory"
         ) from None
     compiled_buffers.serve(kind)
+    methods.replace()
     if kind == "cpu":
         from . import kernels
 

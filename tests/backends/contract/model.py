@@ -54,12 +54,19 @@ class Program:
     def run(self, steps):
         weights = {self.allocate: 4, self.rendezvous: 4, self.view: 4, self.drop: 12 * self.world}
         weights |= {self.allocate_alone: 2, self.collective: 3, self.pool: 1, self.audit: 1}
+        weights |= self.more_steps()
         for _ in range(steps):
             self.step(weights)
             active = [each for each in self.tracked if each.references[self.rank]]
             assert symmem.num_active_allocations() == len(active)
             assert symmem.memory_stats().active_bytes == sum(4 * each.count for each in active)
         self.audit()
+        self.finish()
+
+    def more_steps(self):
+        return {}
+
+    def finish(self):
         self.references.clear()
         self.pools.clear()
         assert_all_freed()
@@ -204,22 +211,26 @@ class Program:
 
     def audit(self):
         symmem.collect()
-        pending = sum(self.is_pending(each) for each in self.tracked)
-        assert symmem.memory_stats().pending_allocations == pending
+        assert symmem.memory_stats().pending_allocations == len(self.pending())
         for each in self.tracked:
             for reference in self.references[each.number]:
                 self.check(each, *reference)
         dist.barrier()
 
-    def is_pending(self, each):
-        groups = [0] if self.backend.collective else each.groups
-        sharers = {
-            peer
-            for group in groups
-            if self.rank in self.members[group]
-            for peer in self.members[group]
+    def pending(self):
+        """The numbers of the tensors that must be pending on this rank."""
+        return {
+            each.number
+            for each in self.tracked
+            if not each.references[self.rank]
+            and any(each.references[peer] for peer in self.sharers(each, self.rank))
         }
-        return not each.references[self.rank] and any(each.references[peer] for peer in sharers)
+
+    def sharers(self, each, rank):
+        groups = [0] if self.backend.collective else each.groups
+        return {
+            peer for group in groups if rank in self.members[group] for peer in self.members[group]
+        }
 
     def check(self, each, tensor, owner):
         assert tensor.eq(each.value(owner)).all(), f"tensor {each.number} of rank {owner} changed"

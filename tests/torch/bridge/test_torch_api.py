@@ -204,18 +204,22 @@ def test_waiting_for_a_signal_has_a_deadline(monkeypatch):
 
 
 @every_torch
-def test_installing_patches_only_get_and_needs_a_back_end():
+def test_installing_patches_only_what_the_manual_says_and_needs_a_back_end():
+    def unpatched():
+        methods = ["empty_strided_p2p", "get_buffer", "get_remote_tensor", "get_signal_pad"]
+        return vars(symm_mem) | {"get": None}, vars(_SymmetricMemory) | dict.fromkeys(methods)
+
     def main(rank):
         with raises(RuntimeError, "does not support device type cpu"):
             allocate(1)
-        before = vars(symm_mem) | {"get": None}, dict(vars(_SymmetricMemory))
+        before = unpatched()
         if symmem.get_backend("cuda") is None:
             with raises(symmem.BackendUnavailableError, 'cannot install on "cuda"'):
                 symmem.install("cuda")
         with raises(symmem.BackendUnavailableError, "no back end"):
             symmem.install("meta")
         symmem.install()
-        assert (vars(symm_mem) | {"get": None}, dict(vars(_SymmetricMemory))) == before
+        assert unpatched() == before
         assert symmem.is_symm_mem_tensor(allocate(1))
 
     with compiled_bridge():

@@ -1,0 +1,50 @@
+#include "host/mapped_blocks.hpp"
+
+#include <map>
+
+#include "core/error.hpp"
+#include "core/process.hpp"
+
+namespace symmem::host {
+namespace {
+
+/// By the address at which each ends. `fork_mutex()` guards it, since a forked child goes on using
+/// it. Made at first use, and never destroyed: tensors can outlive static destructors.
+constinit std::map<const void*, const MappedBlocks*>* all_mapped_blocks = nullptr;
+
+}  // namespace
+
+MappedBlocks::MappedBlocks(const SharedFile& file, const HolderTable* table, std::size_t offset,
+                           std::size_t size)
+    : file_(file), table_(table), offset_(offset), range_(file, offset, size) {
+  const std::scoped_lock lock(fork_mutex());
+  if (!all_mapped_blocks) all_mapped_blocks = new std::map<const void*, const MappedBlocks*>;
+  all_mapped_blocks->emplace(base() + size, this);
+}
+
+MappedBlocks::~MappedBlocks() {
+  const std::scoped_lock lock(fork_mutex());
+  all_mapped_blocks->erase(base() + size());
+}
+
+const MappedBlocks* MappedBlocks::find(const void* address) noexcept {
+  const std::scoped_lock lock(fork_mutex());
+  if (!all_mapped_blocks) return nullptr;
+  const auto next = all_mapped_blocks->upper_bound(address);
+  if (next == all_mapped_blocks->end()) return nullptr;
+  return std::less<const void*>()(address, next->second->base()) ? nullptr : next->second;
+}
+
+PassedOn MappedBlocks::pass_on(const void* address, std::size_t nbytes) {
+  const MappedBlocks* mapped = find(address);
+  if (!mapped) throw Error(ErrorKind::invalid_argument, "the tensor is not in symmetric memory");
+  const auto within =
+      static_cast<std::size_t>(static_cast<const std::byte*>(address) - mapped->base());
+  PassedOn passed{mapped->file_.reopen(), mapped->offset_ + within};
+  if (mapped->table_) mapped->table_->note_passing_on();
+  // Nobody locks a block's bytes exclusively, so nothing can be in the way.
+  std::ignore = passed.file.try_lock(SharedFile::Lock::shared, passed.offset, nbytes);
+  return passed;
+}
+
+}  // namespace symmem::host

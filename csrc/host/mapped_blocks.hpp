@@ -1,0 +1,49 @@
+// Every part of a heap file that this process has mapped, whoever owns it, by address.
+#pragma once
+
+#include "host/holder_table.hpp"
+
+namespace symmem::host {
+
+/// A hold on some bytes of a heap file. It lasts while any process has `file` open or mapped.
+struct PassedOn {
+  SharedFile file;
+  std::size_t offset;
+};
+
+/// A mapping of blocks: a segment of this process's heap or a peer's, or what was passed on to it.
+class MappedBlocks {
+ public:
+  MappedBlocks(const HolderTable& table, std::size_t offset, std::size_t size)
+      : MappedBlocks(table.file(), &table, offset, size) {}
+
+  /// `offset` is a multiple of the page size. `file` is that of a PassedOn, and must outlive this.
+  MappedBlocks(const SharedFile& file, std::size_t offset, std::size_t size)
+      : MappedBlocks(file, nullptr, offset, size) {}
+
+  MappedBlocks(const MappedBlocks&) = delete;
+  MappedBlocks& operator=(const MappedBlocks&) = delete;
+  ~MappedBlocks();
+
+  [[nodiscard]] std::byte* base() const noexcept { return range_.base(); }
+  [[nodiscard]] std::size_t size() const noexcept { return range_.size(); }
+
+  /// Whether `address` is in symmetric CPU memory: this process's, a peer's, received or inherited.
+  static bool contains(const void* address) noexcept { return find(address) != nullptr; }
+
+  /// For bytes of a shared block, which the caller must hold until this returns.
+  static PassedOn pass_on(const void* address, std::size_t nbytes);
+
+ private:
+  MappedBlocks(const SharedFile& file, const HolderTable* table, std::size_t offset,
+               std::size_t size);
+
+  static const MappedBlocks* find(const void* address) noexcept;
+
+  const SharedFile& file_;
+  const HolderTable* const table_;
+  const std::size_t offset_;
+  const MappedRange range_;
+};
+
+}  // namespace symmem::host

@@ -7,6 +7,9 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
+#: Triton imports this only under ``TRITON_INTERPRET``.
+TRITON_INTERPRETER = "triton.runtime.interpreter"
+
 
 def after_import(name: str, callback: Callable[[], None]) -> None:
     """Calls it once, as soon as the module has been imported."""

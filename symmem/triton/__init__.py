@@ -14,6 +14,7 @@ except ModuleNotFoundError as _error:
         f"symmem.triton needs {_error.name}: pip install 'symmem[triton]'", name=_error.name
     ) from _error
 
+from .._base import imports as _imports
 from . import _rules
 from ._kernel import requires_nvshmem
 from ._rules import CMP_EQ, CMP_GE, CMP_GT, CMP_LE, CMP_LT, CMP_NE, SIGNAL_ADD, SIGNAL_SET
@@ -22,6 +23,15 @@ if _typing.TYPE_CHECKING or _rules.INTERPRETED:
     from ._interpreter import functions as _functions
 else:
     from . import _gpu as _functions
+
+
+def _install_numbers() -> None:
+    from ._interpreter import numbers
+
+    numbers.install()
+
+
+_imports.after_import(_imports.TRITON_INTERPRETER, _install_numbers)
 
 alltoall = _functions.alltoall
 barrier_all = _functions.barrier_all

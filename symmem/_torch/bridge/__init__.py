@@ -1,5 +1,8 @@
 """Puts symmem under ``torch.distributed._symmetric_memory``. Nothing else in symmem needs this."""
 
+import functools
+
+from ..._base import imports
 from ..._base.devices import DeviceLike
 
 __all__ = ["install"]
@@ -12,6 +15,9 @@ def install(device: DeviceLike = "cpu") -> None:
     first use. It is local, lasts as long as the process, and may be repeated. The first call for
     each build of torch compiles a small library, unless ``symmem build-bridge`` has.
 
+    From then on, kernels under Triton's interpreter compute with 16- and 8-bit floats as a GPU
+    does. Triton is neither needed nor imported.
+
     Raises:
         BackendUnavailableError: if the device has no back end, the library cannot be built, or
             torch is already using another allocator.
@@ -19,3 +25,14 @@ def install(device: DeviceLike = "cpu") -> None:
     from . import loader
 
     loader.install(device)
+    _mend_tritons_numbers()
+
+
+@functools.cache
+def _mend_tritons_numbers() -> None:
+    """Importing ``symmem.triton`` does it, which must wait until all of Triton is imported."""
+
+    def mend() -> None:
+        from ... import triton  # noqa: F401
+
+    imports.after_import("triton", lambda: imports.after_import(imports.TRITON_INTERPRETER, mend))

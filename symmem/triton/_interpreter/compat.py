@@ -1,11 +1,16 @@
-"""Every part of Triton's interpreter that symmem relies on. No other module uses one."""
+"""Every part of Triton's interpreter that symmem relies on.
 
+No other module uses one, except that ``numbers`` names the methods that it overrides.
+"""
+
+import ast
 import contextlib
 import dataclasses
+import functools
 import inspect
 import types
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 import triton
@@ -13,18 +18,21 @@ import triton.language as tl
 from numpy.typing import NDArray
 from triton.backends.nvidia.compiler import CUDAOptions
 from triton.runtime import interpreter
+from triton.runtime.jit import _normalize_ty
 
 from ..._base.errors import BackendUnavailableError
 
 Addresses = NDArray[np.uint64]
+Method = Callable[..., Any]
 
 try:
     InterpreterError: type[Exception] = interpreter.InterpreterError
     _builder = interpreter.interpreter_builder
-    _Handle = interpreter.TensorHandle
+    #: A block or a scalar as the builder has it: an array in ``data``, and Triton's ``dtype``.
+    Value: TypeAlias = interpreter.TensorHandle
+    _semantic = interpreter.interpreter_semantic
+    _compare_and_swap = _builder.create_atomic_cas
     _patch_language = interpreter._patch_lang
-    #: Makes a launch's argument what the kernel sees.
-    to_kernel_value: Callable[[object], Any] = interpreter._implicit_cvt
     #: A tuple, or a named one, with other contents.
     tuple_like: Callable[[tuple[Any, ...], list[Any]], Any] = interpreter._tuple_create
 except AttributeError as error:
@@ -39,7 +47,39 @@ def array_of(value: tl.tensor) -> NDArray[Any]:
 
 def tensor_of(array: NDArray[Any], kind: tl.dtype) -> tl.tensor:
     """A scalar is an array of one element."""
-    return tl.tensor(_Handle(array, kind.scalar), kind)
+    return tl.tensor(Value(array, kind.scalar), kind)
+
+
+def to_kernel_value(argument: object) -> Any:
+    """Makes a launch's argument what the kernel sees."""
+    return interpreter._implicit_cvt(argument)
+
+
+def tensor_if_number(value: object) -> Any:
+    return _semantic.to_tensor(value, False)
+
+
+def cast(value: object, dtype: tl.dtype) -> tl.tensor:
+    return _semantic.cast(_semantic.to_tensor(value), dtype)
+
+
+def common_integer_type(values: list[object]) -> tl.dtype:
+    """The type that holds each of them, and an int32."""
+    dtypes = (_semantic.to_tensor(each).dtype for each in values)
+    return functools.reduce(_semantic.integer_promote_impl, dtypes, tl.int32)
+
+
+def float_named_by(annotation: object) -> tl.dtype | None:
+    name = _normalize_ty(annotation)
+    return tl.str_to_ty(name, None) if name in tl.dtype.STANDARD_FP_TYPES else None
+
+
+def compare_and_swap(
+    word: Value, expected: NDArray[np.uint16], new: NDArray[np.uint16], sem: Any, scope: Any
+) -> NDArray[np.uint16]:
+    """A step of another atomic, so ``Accesses`` does not see it."""
+    operands = Value(expected, tl.uint16), Value(new, tl.uint16)
+    return np.asarray(_compare_and_swap(word, *operands, sem, scope).data)
 
 
 def function_of(kernel: Any) -> tuple[Callable[..., object], list[str]]:
@@ -90,25 +130,6 @@ _VERBS = {
 }
 
 
-def _add_halves(ptr: Any, val: Any, mask: Any, sem: Any, scope: Any, **_: Any) -> Any:
-    """Triton adds float16 under a lock, which other processes do not take."""
-    compare_and_swap = type(_builder).create_atomic_cas
-    olds = np.zeros(ptr.data.shape, np.float16)
-    for at in np.flatnonzero(mask.data):
-        word, found, expected = (
-            _Handle(ptr.data.flat[at : at + 1], ptr.dtype),
-            np.zeros(1, np.uint16),
-            None,
-        )
-        while expected is None or found[0] != expected[0]:
-            expected = found
-            total = (expected.view(np.float16) + val.data.flat[at]).view(np.uint16)
-            operands = (_Handle(each, tl.uint16) for each in (expected, total))
-            found = compare_and_swap(_builder, word, *operands, sem, scope).data
-        olds.flat[at] = found.view(np.float16)[0]
-    return _Handle(olds, tl.float16)
-
-
 def _operation(name: str, itemsize: int, arguments: dict[str, Any]) -> Operation:
     order = "relaxed" if arguments.get("is_volatile") else None
     if "sem" in arguments:
@@ -125,13 +146,12 @@ def _intercepted(name: str, accesses: Accesses) -> Callable[..., Any]:
         named.update(zip(parameters, given, strict=False))
         pointers, mask = named[target], named.get("mask")
         element = pointers.get_element_ty()
-        adds_halves = "rmwOp" in named and named["rmwOp"].name == "FADD" and element.is_fp16()
         result = None
 
         def run(real: Addresses) -> NDArray[Any] | None:
             nonlocal result
-            named[target] = _Handle(real, pointers.dtype)
-            result = (_add_halves if adds_halves else method)(**named)
+            named[target] = Value(real, pointers.dtype)
+            result = method(**named)
             return None if result is None else np.asarray(result.data)
 
         operation = _operation(name, max(element.primitive_bitwidth // 8, 1), named)
@@ -147,7 +167,7 @@ def interpreting(grid: tuple[int, ...], accesses: Accesses) -> Iterator[None]:
     to_integer = _builder.create_ptr_to_int
     hooks = {name: _intercepted(name, accesses) for name in _VERBS}
     hooks["create_ptr_to_int"] = lambda pointers, kind: to_integer(
-        _Handle(accesses.to_real(pointers.data), pointers.dtype), kind
+        Value(accesses.to_real(pointers.data), pointers.dtype), kind
     )
     # A kernel that only calls NVSHMEM need not import triton.language, but Triton looks for it.
     patches = _patch_language(types.SimpleNamespace(__globals__={"tl": tl, "core": tl.core}))
@@ -159,3 +179,68 @@ def interpreting(grid: tuple[int, ...], accesses: Accesses) -> Iterator[None]:
         for name in hooks:
             delattr(_builder, name)
         patches.restore()
+
+
+class Fold(Protocol):
+    """A reduction or a scan. Only a reduction has ``keep_dims``."""
+
+    axis: Any
+    combine_fn: Any
+    keep_dims: bool
+
+
+def _overridden(usual: Method, override: Method) -> Method:
+    @functools.wraps(usual)
+    def method(*arguments: Any, **options: Any) -> Any:
+        return override(usual, *arguments, **options)
+
+    return method
+
+
+def override_builder(overrides: Mapping[str, Method]) -> None:
+    """An override is given the usual method first. That is ``None`` if this Triton has none."""
+    for name, override in overrides.items():
+        usual: Any = getattr(_builder, name, None)
+        setattr(type(_builder), name, staticmethod(_overridden(usual, override)))
+
+
+def override_folds(reductions: Mapping[str, Method], scans: Mapping[str, Method]) -> None:
+    """An override is given the usual method, and then the ``Fold``."""
+    for owner, overrides in ((interpreter.ReduceOps, reductions), (interpreter.ScanOps, scans)):
+        for name, override in overrides.items():
+            setattr(owner, name, _overridden(getattr(owner, name), override))
+
+
+def override_tensor(overrides: Mapping[str, Method]) -> None:
+    """For the methods that the interpreter gives ``tl.tensor`` while a kernel runs."""
+
+    def patch(usual: Method, tensor: type, scope: Any) -> None:
+        usual(tensor, scope)
+        for name, override in overrides.items():
+            scope.set_attr(tensor, name, _overridden(getattr(tensor, name), override))
+
+    interpreter._patch_lang_tensor = _overridden(interpreter._patch_lang_tensor, patch)
+
+
+def override_arguments(prepare: Method, convert: Method) -> None:
+    """``prepare`` sees all the arguments of Triton's own launch. ``convert`` then sees each."""
+
+    def launch(usual: Method, executor: Any, /, *args: Any, **kwargs: Any) -> Any:
+        args, kwargs = prepare(executor.fn, args, kwargs)
+        return usual(executor, *args, **kwargs)
+
+    interpreter.GridExecutor.__call__ = _overridden(interpreter.GridExecutor.__call__, launch)
+    interpreter._implicit_cvt = _overridden(interpreter._implicit_cvt, convert)
+
+
+def override_source(rewrite: Callable[[ast.AST], None], names: Mapping[str, object]) -> None:
+    """``rewrite`` changes each function's tree before Triton does, and may use those names."""
+
+    class Transformer(interpreter.ASTTransformer):
+        def visit_Module(self, node: ast.Module) -> Any:
+            rewrite(node)
+            return self.generic_visit(node)
+
+    vars(interpreter).update(names)  # Triton copies these globals to each kernel's.
+    interpreter.FunctionRewriter.ast_transformer = Transformer()
+    interpreter.InterpretedFunction.rewritten_fn.clear()

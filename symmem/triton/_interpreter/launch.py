@@ -28,6 +28,7 @@ from . import compat
 from .checking import checked
 from .compat import Addresses
 from .memory import Memory, Range, Region, here
+from .numbers import scalars
 from .programs import Programs
 from .spinning import Access, History
 
@@ -171,6 +172,7 @@ def launch(
         for name, value in kwargs.items()
         if name in kernel.arg_names or not compat.is_launch_option(name)
     }
+    args, kwargs = scalars.annotate(function, args, kwargs)
     bound = inspect.signature(function).bind(*args, **kwargs)
     bound.apply_defaults()
     for hook in kernel.pre_run_hooks:

@@ -1,0 +1,20 @@
+"""Makes Triton's interpreter compute as a GPU does with *narrow* floats, those of 16 and 8 bits.
+
+The interpreter keeps bfloat16 and the 8-bit floats as unsigned integers, and by itself it does
+integer arithmetic on them. The GPU that is followed here is sm_90, as Triton compiles for it.
+"""
+
+import functools
+
+from .. import compat
+from . import elementwise, folds, products, scalars
+
+
+@functools.cache
+def install() -> None:
+    """From now on it holds for every interpreted kernel of the process."""
+    compat.override_builder({**elementwise.OVERRIDES, **products.OVERRIDES})
+    compat.override_folds(folds.REDUCTIONS, folds.SCANS)
+    compat.override_tensor(elementwise.TENSOR_OVERRIDES)
+    compat.override_arguments(scalars.annotate, scalars.to_kernel_value)
+    compat.override_source(scalars.rewrite, scalars.GLOBALS)

@@ -1,0 +1,106 @@
+"""Gives a kernel's scalars the types that they have on a GPU.
+
+A Python number takes the type of the block that it meets, so ``x * 0.1`` stays in bfloat16. On a
+GPU that is true only of constants: with an argument or a loop's counter in its place, the product
+is a float32. Triton's interpreter leaves those as Python numbers.
+"""
+
+import ast
+import builtins
+import functools
+import inspect
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import triton.language as tl
+
+from .. import compat
+from ..compat import Method
+from . import formats
+
+
+class _Annotated(float):
+    """An argument whose parameter names its type. The launch's hooks still see a float."""
+
+    dtype: tl.dtype
+
+
+def annotate(
+    function: Callable[..., object], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """The launch's arguments, with a mark on those that are annotated as floats."""
+    positional, named = list(args), dict(kwargs)
+    for index, (name, parameter) in enumerate(inspect.signature(function).parameters.items()):
+        dtype = compat.float_named_by(parameter.annotation)
+        given = args[index] if index < len(args) else kwargs.get(name, parameter.default)
+        if dtype is None or not isinstance(given, int | float):
+            continue
+        marked = _Annotated(given)
+        marked.dtype = dtype
+        if index < len(args):
+            positional[index] = marked
+        else:
+            named[name] = marked
+    return tuple(positional), named
+
+
+@np.errstate(over="ignore")
+def to_kernel_value(usual: Method, argument: object) -> Any:
+    if not isinstance(argument, float):
+        return usual(argument)
+    dtype = argument.dtype if isinstance(argument, _Annotated) else tl.float32
+    if dtype.is_bf16():  # Triton's launcher keeps the top half of a float32.
+        data = formats.encode(np.array([argument], np.float32), dtype, toward_zero=True)
+    else:
+        data = formats.encode(np.array([argument]), dtype)
+    return compat.tensor_of(data, dtype)
+
+
+def _counters(function: Callable[..., range], *args: Any, **options: Any) -> Iterator[tl.tensor]:
+    """A loop's counter has the widest type among its bounds and its step."""
+    bounds = [*args, options.get("step")]
+    dtype = compat.common_integer_type([each for each in bounds if each is not None])
+    return (tl.full([], each, dtype) for each in function(*args, **options))
+
+
+def _extreme(function: Callable[..., Any], *args: Any, **options: Any) -> Any:
+    """Python's own would pick one whole block, and keep or drop a NaN by its place."""
+    is_pythons = function is builtins.min or function is builtins.max
+    if not is_pythons or not any(isinstance(each, tl.tensor) for each in args):
+        return function(*args, **options)
+    pairwise = tl.minimum if function is builtins.min else tl.maximum
+    return functools.reduce(functools.partial(pairwise, **options), args)
+
+
+#: What a rewritten kernel calls.
+GLOBALS: dict[str, Callable[..., Any]] = {
+    "symmem_counters": _counters,
+    "symmem_extreme": _extreme,
+    "symmem_tensor": compat.tensor_if_number,
+}
+
+
+def rewrite(tree: ast.AST) -> None:
+    for node in list(ast.walk(tree)):
+        match node:
+            case ast.For(
+                iter=ast.Call(func=ast.Name("range") | ast.Attribute(attr="range")) as call
+            ):
+                _call_through("symmem_counters", call)
+            case ast.Call(func=ast.Name("min" | "max")):
+                _call_through("symmem_extreme", node)
+            case ast.Assign(targets=[ast.Tuple()], value=ast.Tuple() as values):
+                values.elts = [
+                    each if isinstance(each, ast.Starred) else _call("symmem_tensor", each)
+                    for each in values.elts
+                ]
+
+
+def _call(name: str, argument: ast.expr) -> ast.expr:
+    return ast.Call(ast.Name(name, ast.Load()), [argument], [])
+
+
+def _call_through(name: str, call: ast.Call) -> None:
+    call.args.insert(0, call.func)
+    call.func = ast.Name(name, ast.Load())

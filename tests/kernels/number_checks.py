@@ -200,6 +200,11 @@ def check_scalars(run):
                 run.launch(kernel, out.zero_(), x, *args, **kwargs)
                 same(out, expected.float(), annotation)
         run.gives("x * a", x.float() * 0.1, x, before="a, b = 0.1, 0.2")
+        run.gives("tl.constexpr(0.1) * x", tenth * x, x)
+        before = "for i in range(3): pass"
+        run.gives(
+            "tl.where(x.shape[0] > i, x.shape[0] * i, 0)", torch.tensor(512), x, before=before
+        )
         counted = x.float() * 257 if dtype == torch.bfloat16 else (x * 257).float()
         for loop, expected in {
             "range": counted,

@@ -204,11 +204,15 @@ def override_builder(overrides: Mapping[str, Method]) -> None:
         setattr(type(_builder), name, staticmethod(_overridden(usual, override)))
 
 
+def override_methods(owner: type, overrides: Mapping[str, Method]) -> None:
+    """An override is given the usual method, and then the instance."""
+    for name, override in overrides.items():
+        setattr(owner, name, _overridden(getattr(owner, name), override))
+
+
 def override_folds(reductions: Mapping[str, Method], scans: Mapping[str, Method]) -> None:
-    """An override is given the usual method, and then the ``Fold``."""
-    for owner, overrides in ((interpreter.ReduceOps, reductions), (interpreter.ScanOps, scans)):
-        for name, override in overrides.items():
-            setattr(owner, name, _overridden(getattr(owner, name), override))
+    override_methods(interpreter.ReduceOps, reductions)
+    override_methods(interpreter.ScanOps, scans)
 
 
 def override_tensor(overrides: Mapping[str, Method]) -> None:

@@ -6,6 +6,8 @@ integer arithmetic on them. The GPU that is followed here is sm_90, as Triton co
 
 import functools
 
+import triton.language as tl
+
 from .. import compat
 from . import elementwise, folds, products, scalars
 
@@ -16,5 +18,6 @@ def install() -> None:
     compat.override_builder({**elementwise.OVERRIDES, **products.OVERRIDES})
     compat.override_folds(folds.REDUCTIONS, folds.SCANS)
     compat.override_tensor(elementwise.TENSOR_OVERRIDES)
+    compat.override_methods(tl.constexpr, scalars.CONSTANT_OVERRIDES)
     compat.override_arguments(scalars.annotate, scalars.to_kernel_value)
     compat.override_source(scalars.rewrite, scalars.GLOBALS)

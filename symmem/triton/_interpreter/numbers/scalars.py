@@ -57,6 +57,19 @@ def to_kernel_value(usual: Method, argument: object) -> Any:
     return compat.tensor_of(data, dtype)
 
 
+def _with_constant_first(usual: Method, constant: tl.constexpr, other: object) -> Any:
+    """A constant and a tensor give a tensor, which the interpreter would take for a constant."""
+    result = usual(constant, other)
+    return result.value if isinstance(other, tl.tensor) else result
+
+
+_OPERATORS = ("add", "sub", "mul", "truediv", "floordiv", "mod", "lshift", "rshift")
+_OPERATORS_OF_LOGIC = ("and", "or", "xor", "lt", "le", "gt", "ge", "eq", "ne")
+CONSTANT_OVERRIDES: dict[str, Method] = {
+    f"__{name}__": _with_constant_first for name in (*_OPERATORS, *_OPERATORS_OF_LOGIC)
+}
+
+
 def _counters(function: Callable[..., range], *args: Any, **options: Any) -> Iterator[tl.tensor]:
     """A loop's counter has the widest type among its bounds and its step."""
     bounds = [*args, options.get("step")]

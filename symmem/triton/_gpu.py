@@ -8,6 +8,9 @@ import triton.language as tl
 from .._backends.nvshmem.device_library import call, call_once
 from . import _rules
 
+#: What a rank receives in one round of a reduction, with the default NVSHMEM_REDUCE_SCRATCH_SIZE.
+_BYTES_IN_A_ROUND = tl.constexpr(32768)
+
 
 @tl.core.extern
 def _nbytes(dest: tl.tensor, source: tl.tensor, nelems: Any, _semantic: Any = None) -> tl.tensor:
@@ -142,4 +145,36 @@ def broadcast(
 def reduce(
     team: tl.tensor, dest: tl.tensor, source: tl.tensor, nreduce: tl.tensor, operation: tl.constexpr
 ) -> tl.tensor:
-    return call(_reducer(dest, source, operation), team, dest, source, nreduce)
+    """It gives NVSHMEM only such pieces as its algorithms get right, the same on every rank."""
+    reducer: tl.constexpr = _reducer(dest, source, operation)
+    itemsize: tl.constexpr = dest.dtype.element_ty.primitive_bitwidth // 8
+    total = _nbytes(dest, source, nreduce) // itemsize
+    ranks = call("nvshmem_team_n_pes", team).to(tl.int64)
+    # Through NVSwitch, NVSHMEM reads every rank's source without waiting for that rank.
+    call("nvshmemx_barrier_block", team)
+    # Otherwise it sends the source again in each round, after the earlier rounds have added to the
+    # dest. So a piece that is reduced in place must take only one round.
+    in_place = (dest.to(tl.int64) == source.to(tl.int64)) & (ranks > 2)
+    most = tl.where(in_place, tl.maximum(_BYTES_IN_A_ROUND // itemsize // ranks, 1), total)
+    done = tl.cast(0, tl.int64)
+    while done < total:
+        count = tl.minimum(total - done, most)
+        if itemsize == 2 and dest.dtype.element_ty.is_floating():
+            count = _without_half_words(dest + done, source + done, count, ranks)
+        call(reducer, team, dest + done, source + done, count)
+        done += count
+    return tl.cast(0, tl.int32)
+
+
+@triton.jit
+def _without_half_words(
+    dest: tl.tensor, source: tl.tensor, count: tl.tensor, ranks: tl.tensor
+) -> tl.tensor:
+    """How many of these 16-bit floats one call can reduce.
+
+    NVSHMEM's code for NVSwitch skips what is not a whole, aligned word of 4 bytes, in all the data
+    or in a rank's share of it. An odd count keeps NVSHMEM from using that code.
+    """
+    misaligned = (dest.to(tl.int64) | source.to(tl.int64)) % 4 != 0
+    shares_are_odd = count % (2 * ranks) == ranks
+    return tl.where((misaligned | shares_are_odd) & (count % 2 == 0), count - 1, count)

@@ -374,6 +374,10 @@ def test_collectives_that_a_gpu_would_get_wrong_raise_and_the_world_goes_on():
             probes.call[(2,)](nvshmem.barrier_all, ())
         with raises(symmem.AsymmetryError, line("call"), "different dest", "rank 1: byte 8"):
             probes.call[(1,)](nvshmem.broadcast, (0, dest[rank:], source, 1, 0))
+        with raises(symmem.AsymmetryError, "different dest or source", "and byte 8"):
+            probes.call[(1,)](nvshmem.reduce, (0, dest, source[rank:], 1, "sum"))
+        with raises(InvalidArgumentError, line("call"), "partly overlap"):
+            probes.call[(1,)](nvshmem.reduce, (0, dest, dest[1:], 2, "sum"))
         with raises(symmem.AsymmetryError, "barrier_all", "sync_all"):
             probes.call[(1,)](nvshmem.sync_all if rank else nvshmem.barrier_all, ())
         probes.call[(1,)](nvshmem.barrier_all, ())

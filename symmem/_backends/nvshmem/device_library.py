@@ -22,6 +22,7 @@ REDUCTIONS = ("sum", "prod", "min", "max")
 SIGNATURES = {
     "nvshmem_my_pe": "i32",
     "nvshmem_n_pes": "i32",
+    "nvshmem_team_n_pes": "i32 i32",
     "nvshmem_ptr": "ptr ptr i32",
     "nvshmem_fence": "void",
     "nvshmem_quiet": "void",
@@ -31,6 +32,7 @@ SIGNATURES = {
     "nvshmemx_getmem_block": "void ptr ptr i64 i32",
     "nvshmemx_getmem_nbi_block": "void ptr ptr i64 i32",
     "nvshmemx_putmem_signal_block": "void ptr ptr i64 ptr i64 i32 i32",
+    "nvshmemx_barrier_block": "i32 i32",
     "nvshmemx_barrier_all_block": "void",
     "nvshmemx_sync_all_block": "void",
     "nvshmemx_alltoallmem_block": "i32 i32 ptr ptr i64",

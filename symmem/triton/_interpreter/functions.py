@@ -166,9 +166,15 @@ class _Call:
         what: str = "",
         root: int = 0,
     ) -> None:
-        """NVSHMEM writes to the caller's ``dest`` on each peer, so all must name the same one."""
+        """NVSHMEM writes to the caller's ``dest`` on each peer, so all must name the same one.
+
+        ``reduce`` also reads the caller's ``source`` on each peer.
+        """
         timeout = self.launch.timeout
-        place = f"byte {dest.offset} of {dest.region.nbytes}" if dest else ""
+        shared = {"dest": dest, "source": source} if self.name == "reduce" else {"dest": dest}
+        place = " and ".join(
+            f"byte {each.offset} of {each.region.nbytes}" for each in shared.values() if each
+        )
 
         def call() -> None:
             world = context.groups.resolve(None)
@@ -176,7 +182,8 @@ class _Call:
             if len(set(places)) > 1:
                 listing = "".join(f"\n  rank {r}: {each.decode()}" for r, each in enumerate(places))
                 raise AsymmetryError(
-                    f"{self.name} at {here()} has a different dest on each rank:{listing}"
+                    f"{self.name} at {here()} has a different {' or '.join(shared)} on each "
+                    f"rank:{listing}"
                 )
             run(world, timeout)
 
@@ -352,6 +359,10 @@ def reduce(
     nbytes = call.nbytes(dest, source, nreduce)
     to = call.symmetric(dest, "dest", nbytes, dtype.itemsize)
     sent = call.symmetric(source, "source", nbytes, dtype.itemsize)
+    if 0 < abs(to.address - sent.address) < nbytes:
+        raise invalid(
+            call.name, f"has a dest and a source that partly overlap, in {to.region.name}"
+        )
 
     def run(world: _C.Group, timeout: float) -> None:
         _copy(to, sent)

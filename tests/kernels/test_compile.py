@@ -122,7 +122,7 @@ def test_every_function_compiles_and_links(device_library, capability):
         compiled = triton.compile(
             source := everything.source(everything.everything, "*fp32", "*i64", "*i32", "i32"),
             target=GPUTarget("cuda", capability, 32),
-            options={"extern_libs": device_library.extern_libs()},
+            options={"extern_libs": device_library.extern_libs(capability)},
         )
         functions = {name for name in nvshmem.__all__ if name.islower()} - {"requires_nvshmem"}
         assert functions <= set(
@@ -161,11 +161,26 @@ def test_a_wait_acquires_and_loads_through_ptr_stay_wide(device_library):
         return triton.compile(
             everything.source(everything.wide_load, "*fp32", "*fp32", "i32", aligned=(0, 1)),
             target=GPUTarget("cuda", 90, 32),
-            options={"extern_libs": device_library.extern_libs()},
+            options={"extern_libs": device_library.extern_libs(90)},
         ).asm["ptx"]
 
     in_order = r"(?s)ld\.volatile.*fence\.acq_rel\.sys.*bar\.sync.*ld\.global\.v4"
     assert re.search(in_order, in_a_rank(body, device_library))
+
+
+def test_the_bitcode_is_the_newest_that_the_device_can_run(tmp_path):
+    def chosen():
+        from symmem._backends.nvshmem.device_library import extern_libs
+
+        paths = (path for each in (80, 86, 90, 120) for path in extern_libs(each).values())
+        return [Path(path).stem.removeprefix("libnvshmem_device") for path in paths]
+
+    environment = {"NVSHMEM_LIB_DIR": str(tmp_path)}
+    (tmp_path / "libnvshmem_device.bc").touch()  # NVSHMEM 3.4.5 has only this.
+    assert in_a_rank(chosen, environment) == [""] * 4
+    for capability in (75, 80, 89, 90, 100):  # In 3.9.1, the first is a copy of that for 90.
+        (tmp_path / f"libnvshmem_device_sm_{capability}.bc").touch()
+    assert in_a_rank(chosen, environment) == ["_sm_80", "_sm_80", "_sm_90", "_sm_100"]
 
 
 def test_a_mismatch_of_types_does_not_compile():

@@ -6,6 +6,7 @@ launched before NVSHMEM has filled it in, or unloaded while NVSHMEM knows it.
 
 import ctypes
 import types
+from pathlib import Path
 
 import pytest
 import torch
@@ -100,6 +101,24 @@ def test_a_module_is_initialized_once_for_each_life_of_nvshmem(device_library):
         portable.pass_on.fn.device_caches.clear()
 
     rig.run(body, 2, **device_library)
+
+
+def test_kernels_link_the_bitcode_of_their_devices_architecture(linked_kernels, tmp_path):
+    def body(rank):
+        use_the_double_as_tritons_driver()
+        from symmem._backends.nvshmem import linked_kernels
+
+        from . import portable
+
+        tensor = symmem.zeros(4, device="cuda")
+        portable.pass_on[(1,)](tensor, tensor, 4)
+        assert linked_kernels.image("symmem_atomic", 90)[0].startswith(b"\x7fELF")
+
+    real = Path(linked_kernels["NVSHMEM_LIB_DIR"], "libnvshmem_device.bc")
+    (tmp_path / "libnvshmem_device_sm_90.bc").symlink_to(real)
+    for name in ("", "_sm_80", "_sm_100"):
+        (tmp_path / f"libnvshmem_device{name}.bc").write_text("It is for another architecture.")
+    rig.run(body, 1, NVSHMEM_LIB_DIR=tmp_path)
 
 
 def test_a_module_that_nvshmem_refuses_is_not_launched(device_library, tmp_path):

@@ -4,6 +4,7 @@ Triton runs a program on a block of threads, and every thread makes every call. 
 functions that end in ``_block``. Any other function with an effect goes through ``call_once``.
 """
 
+from pathlib import Path
 from typing import Any
 
 import triton
@@ -60,9 +61,16 @@ SIGNATURES = {
 _TYPES = {"i32": tl.int32, "i64": tl.int64, "ptr": tl.pointer_type(tl.int8, 0), "void": tl.int32}
 
 
-def extern_libs() -> dict[str, str]:
-    """The option with which Triton links the library."""
-    return {"libnvshmem_device": str(libraries.find_device_library())}
+def _bitcode_for(capability: int) -> Path:
+    """The newest build that the device can run. NVSHMEM 3.4.5 has one for all devices."""
+    default = libraries.find_device_library()
+    builds = (default.with_stem(f"{default.stem}_sm_{each}") for each in range(capability, 0, -1))
+    return next((each for each in builds if each.is_file()), default)
+
+
+def extern_libs(capability: int) -> dict[str, str]:
+    """The option with which Triton links the library, for a capability such as 90."""
+    return {"libnvshmem_device": str(_bitcode_for(capability))}
 
 
 def _as_parameter(argument: Any, kind: str, semantic: Any) -> tl.tensor:

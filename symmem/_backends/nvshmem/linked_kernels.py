@@ -80,7 +80,7 @@ def compiled(name: str, capability: int) -> CompiledKernel:
     return triton.compile(
         ASTSource(kernel, dict.fromkeys(kernel.arg_names, "i64")),
         target=GPUTarget("cuda", capability, 32),
-        options={"extern_libs": extern_libs(), "num_warps": warps},
+        options={"extern_libs": extern_libs(capability), "num_warps": warps},
     )
 
 

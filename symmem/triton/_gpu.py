@@ -5,8 +5,9 @@ from typing import Any
 import triton
 import triton.language as tl
 
-from .._backends.nvshmem.device_library import call, call_once
+from .._backends.nvshmem.device_library import call, call_once, check_has_atomics
 from . import _rules
+from ._rules import SIGNAL_SET
 
 #: What a rank receives in one round of a reduction, with the default NVSHMEM_REDUCE_SCRATCH_SIZE.
 _BYTES_IN_A_ROUND = tl.constexpr(32768)
@@ -85,6 +86,7 @@ def putmem_signal_block(
     sig_op: tl.tensor,
     pe: tl.tensor,
 ) -> tl.tensor:
+    check_has_atomics(sig_op != SIGNAL_SET, pe)
     return call("nvshmemx_putmem_signal_block", dst, src, size_bytes, signal, sig_val, sig_op, pe)
 
 
@@ -92,6 +94,7 @@ def putmem_signal_block(
 def signal_op(
     sig_addr: tl.tensor, signal: tl.tensor, sig_op: tl.tensor, pe: tl.tensor
 ) -> tl.tensor:
+    check_has_atomics(sig_op != SIGNAL_SET, pe)
     return call_once("nvshmemx_signal_op", (sig_addr, signal, sig_op, pe), False)
 
 

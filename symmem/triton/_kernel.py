@@ -93,7 +93,8 @@ def _launch(
         )
     gpu.check_device(torch.device("cuda"))
     gpu.check_world()
-    kwargs["extern_libs"] = _extern_libs(gpu.capability) | dict(kwargs.get("extern_libs") or {})
+    ours = _extern_libs(gpu.capability, gpu.without_atomics)
+    kwargs["extern_libs"] = ours | dict(kwargs.get("extern_libs") or {})
     # NVSHMEM must see the module between its loading and its first launch.
     compiled = fn.run(*args, grid=grid, warmup=True, **kwargs)
     if compiled is None:  # One of Triton's hooks has declined it.

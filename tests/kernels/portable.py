@@ -78,5 +78,12 @@ def collectives(swapped, copied, reduced, source, n, operation: tl.constexpr):
 
 @nvshmem.requires_nvshmem
 @triton.jit
+def signal_twice(flag, sig_op, pe):
+    nvshmem.signal_op(flag, 1, sig_op, pe)
+    nvshmem.putmem_signal_block(flag + 1, flag + 2, 8, flag, 1, sig_op, pe)
+
+
+@nvshmem.requires_nvshmem
+@triton.jit
 def local_only(out):
     tl.store(out, 3)

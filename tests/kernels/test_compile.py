@@ -1,7 +1,10 @@
 """Against NVSHMEM's own bitcode and headers. No GPU is needed."""
 
 import ast
+import dataclasses
+import functools
 import inspect
+import itertools
 import os
 import re
 import struct
@@ -181,6 +184,37 @@ def test_the_bitcode_is_the_newest_that_the_device_can_run(tmp_path):
     for capability in (75, 80, 89, 90, 100):  # In 3.9.1, the first is a copy of that for 90.
         (tmp_path / f"libnvshmem_device_sm_{capability}.bc").touch()
     assert in_a_rank(chosen, environment) == ["_sm_80", "_sm_80", "_sm_90", "_sm_100"]
+
+
+def test_only_a_signal_that_adds_over_a_link_without_atomics_is_stopped(device_library):
+    """The GPU's form of the functions runs under the interpreter, without its calls to NVSHMEM."""
+
+    def stopped(rank):
+        from triton.runtime import interpreter
+
+        from symmem._backends.nvshmem.device_library import extern_libs
+        from symmem.triton import _gpu
+
+        from .narrow import kernel_of
+
+        os.environ.update(device_library)
+        builder, linked = interpreter.interpreter_builder, extern_libs(90, frozenset([2, 3]))
+        builder.options = dataclasses.replace(builder.options, extern_libs=linked.items())
+        _gpu.call = _gpu.call_once = lambda *arguments: 0
+        _gpu.check_has_atomics = functools.partial(
+            _gpu.check_has_atomics, _semantic=interpreter.interpreter_semantic
+        )
+        kernel = kernel_of("function: tl.constexpr, arguments", "function(*arguments)")
+        forms = [(_gpu.signal_op, (0, 1)), (_gpu.putmem_signal_block, (0, 0, 8, 0, 1))]
+        found = []
+        for (function, first), sig_op, pe in itertools.product(forms, (9, 10), range(4)):
+            try:
+                kernel[(1,)](function, (*first, sig_op, pe))
+            except interpreter.InterpreterError as error:
+                found.append((sig_op, pe, f"rank {pe} has no atomics" in str(error)))
+        return found
+
+    assert interpret(stopped, 1, backend=None) == [[(10, 2, True), (10, 3, True)] * 2]
 
 
 def test_a_mismatch_of_types_does_not_compile():

@@ -5,6 +5,7 @@ launched before NVSHMEM has filled it in, or unloaded while NVSHMEM knows it.
 """
 
 import ctypes
+import re
 import types
 from pathlib import Path
 
@@ -119,6 +120,22 @@ def test_kernels_link_the_bitcode_of_their_devices_architecture(linked_kernels, 
     for name in ("", "_sm_80", "_sm_100"):
         (tmp_path / f"libnvshmem_device{name}.bc").write_text("It is for another architecture.")
     rig.run(body, 1, NVSHMEM_LIB_DIR=tmp_path)
+
+
+def test_a_signal_that_adds_over_a_link_without_atomics_stops_the_kernel(device_library):
+    """NVSHMEM would use ``atomicAdd_system`` there all the same, and lose signals."""
+
+    def body(rank):
+        use_the_double_as_tritons_driver()
+        from . import portable
+
+        flag = symmem.zeros(3, dtype=torch.int64, device="cuda")
+        if rank == 0:  # It takes seconds to link.
+            compiled = portable.signal_twice[(1,)](flag, 10, 0)
+            assert b"has no atomics" in compiled.asm["cubin"]
+            assert re.findall(r"tt\.assert .*GPU of rank (\d)", compiled.asm["ttir"]) == ["1"] * 2
+
+    rig.run(body, 2, DOUBLE_NO_PEER_ATOMICS=1, **device_library)
 
 
 def test_a_module_that_nvshmem_refuses_is_not_launched(device_library, tmp_path):

@@ -12,6 +12,8 @@ import triton.language as tl
 
 from . import libraries
 
+_NAME = "libnvshmem_device"
+
 #: NVSHMEM's name for each element type that it can reduce.
 REDUCIBLE = {
     **{f"{sign}int{bits}": f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)},
@@ -68,9 +70,27 @@ def _bitcode_for(capability: int) -> Path:
     return next((each for each in builds if each.is_file()), default)
 
 
-def extern_libs(capability: int) -> dict[str, str]:
-    """The option with which Triton links the library, for a capability such as 90."""
-    return {"libnvshmem_device": str(_bitcode_for(capability))}
+def extern_libs(capability: int, without_atomics: frozenset[int] = frozenset()) -> dict[str, str]:
+    """The option with which Triton links the library, for a capability such as 90.
+
+    The library's name lists the PEs for ``check_has_atomics``. Triton allows no option of our own,
+    and it uses this name for nothing but the keys of its caches, which must depend on that list.
+    """
+    return {" ".join([_NAME, *map(str, sorted(without_atomics))]): str(_bitcode_for(capability))}
+
+
+@tl.core.extern
+def check_has_atomics(needed: Any, pe: Any, _semantic: Any = None) -> None:
+    """Stops the device if a signal needs an atomic that the link lacks. NVSHMEM would lose it."""
+    names = (name.split() for name, _ in _semantic.builder.options.extern_libs)
+    for rank in (int(each) for words in names if words[:1] == [_NAME] for each in words[1:]):
+        elsewhere = _semantic.not_equal(_semantic.to_tensor(pe), rank)
+        # tl.device_assert does nothing unless the kernel is compiled for debugging.
+        _semantic.builder.create_assert(
+            _semantic.or_(_semantic.not_(_semantic.to_tensor(needed)), elsewhere).handle,
+            f"the link to the GPU of rank {rank} has no atomics, as is usual over PCIe; "
+            "a signal with SIGNAL_SET needs none",
+        )
 
 
 def _as_parameter(argument: Any, kind: str, semantic: Any) -> tl.tensor:

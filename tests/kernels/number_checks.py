@@ -227,6 +227,18 @@ def check_a_comparison_of_scalars_joins_a_mask(run):
         run.gives(load, torch.where(x > 0, x, 7), x)
 
 
+def check_and_or_and_not_apply_to_each_element(run):
+    x, y = small(2, 32, dtype=torch.bfloat16)
+    for text, expected in {
+        "x > 0 and y > 0": (x > 0) & (y > 0),
+        "x > 0 or not y > 0 or x < -2": (x > 0) | (y <= 0) | (x < -2),
+        "True and x > 0 and 1": x > 0,
+        "tl.program_id(0) > 0 or x > 0": x > 0,
+        "(y > 0 and False and 1 // 0) or not px or x > 0": x > 0,
+    }.items():
+        run.gives(text, expected, x, y)
+
+
 def check_padding(run):
     for dtype in (*HALVES, *BYTES):
         x, kept = small(16, dtype=dtype), torch.arange(16) < 5

@@ -237,13 +237,15 @@ def override_arguments(prepare: Method, convert: Method) -> None:
     interpreter._implicit_cvt = _overridden(interpreter._implicit_cvt, convert)
 
 
-def override_source(rewrite: Callable[[ast.AST], None], names: Mapping[str, object]) -> None:
+def override_source(rewrite: Callable[[ast.AST], object], names: Mapping[str, object]) -> None:
     """``rewrite`` changes each function's tree before Triton does, and may use those names."""
 
-    class Transformer(interpreter.ASTTransformer):
+    usual = interpreter.FunctionRewriter.ast_transformer
+
+    class Transformer(ast.NodeTransformer):
         def visit_Module(self, node: ast.Module) -> Any:
             rewrite(node)
-            return self.generic_visit(node)
+            return usual.visit(node)
 
     vars(interpreter).update(names)  # Triton copies these globals to each kernel's.
     interpreter.FunctionRewriter.ast_transformer = Transformer()

@@ -9,7 +9,7 @@ import functools
 import triton.language as tl
 
 from .. import compat
-from . import elementwise, folds, products, scalars
+from . import elementwise, folds, logic, products, scalars
 
 
 @functools.cache
@@ -21,3 +21,4 @@ def install() -> None:
     compat.override_methods(tl.constexpr, scalars.CONSTANT_OVERRIDES)
     compat.override_arguments(scalars.annotate, scalars.to_kernel_value)
     compat.override_source(scalars.rewrite, scalars.GLOBALS)
+    compat.override_source(logic.Rewriter().visit, logic.GLOBALS)

@@ -29,6 +29,8 @@ class NvshmemBackend:
     capability: int
     #: ``None`` in a world of one without torch.distributed.
     world: "weakref.ref[dist.ProcessGroup] | None"
+    #: The PEs to which NVSHMEM would send atomics over a link that has none.
+    without_atomics: frozenset[int]
 
     def stream(self) -> int:
         return cuda.current_stream(self.index)

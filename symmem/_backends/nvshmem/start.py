@@ -120,6 +120,7 @@ class _Start:
             self._options.uses_nccl,
             self._facts.capability,
             None if process_group is None else weakref.ref(process_group),
+            frozenset(() if networked else self._without_atomics),
         )
         try:
             self._round(lambda: self._open(backend, networked=networked))
@@ -234,14 +235,14 @@ class _Start:
         self._session.check_room(_C.nvshmem.WORKSPACE_BYTES)
 
     def _take_workspace(self, hellos: list[_Hello]) -> bytes:
-        without_atomics = {
+        self._without_atomics = {
             rank
             for rank in self._topology.neighbours
             if _C.nvshmem.link_lacks_atomics(
                 self._device.index, hellos[rank].card.partition("/")[2]
             )
         }
-        self._session.start(self._world, self._topology.neighbours, without_atomics)
+        self._session.start(self._world, self._topology.neighbours, self._without_atomics)
         return b"" if self._session.maps_all else b"networked"
 
     def _open(self, backend: NvshmemBackend, *, networked: bool) -> None:

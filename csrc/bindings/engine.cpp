@@ -4,6 +4,7 @@
 #include "bindings/groups.hpp"
 #include "bindings/heaps.hpp"
 #include "bindings/operands.hpp"
+#include "engine/callback.hpp"
 #include "engine/communicator.hpp"
 #include "engine/several_hosts.hpp"
 #include "engine/threads.hpp"
@@ -147,6 +148,37 @@ void bind_work(const py::module_& module) {
       .def("release", &Work::release);
 }
 
+/// A Python function that torch calls once, with a future.
+struct PythonCallback {
+  PythonCallback(py::object given, std::string_view name)
+      : function(std::move(given)), callback(name) {}
+
+  py::object function;
+  engine::Callback callback;
+};
+
+void bind_origins(py::module_& module) {
+  py::class_<PythonCallback>(module, "Callback")
+      .def(py::init<py::object, std::string_view>())
+      .def("__call__", [](PythonCallback& of, py::handle future) {
+        return of.callback.run([&] { return of.function(future); });
+      });
+
+  module.def("set_thread_directory", [](py::function own_name, py::function is_busy) {
+    engine::set_thread_directory(new engine::ThreadDirectory{
+        [function = SharedObject(std::move(own_name))] {
+          std::string name;
+          in_python([&] { name = to_string(function.get()()); });
+          return name;
+        },
+        [function = SharedObject(std::move(is_busy))](const std::string& name) {
+          bool busy = false;
+          in_python([&] { busy = function.get()(to_str(name)).cast<bool>(); });
+          return busy;
+        }});
+  });
+}
+
 void bind_kinds(const py::module_& module) {
   using enum engine::Operation::Kind;
   py::enum_<engine::Operation::Kind>(module, "Kind")
@@ -172,11 +204,13 @@ void bind_engine(py::module_& module) {
   py::module_ submodule = module.def_submodule("engine");
   bind_kinds(submodule);
   bind_work(submodule);
+  bind_origins(submodule);
 
   py::enum_<Communicator::Parting>(submodule, "Parting")
       .value("PAUSE", Communicator::Parting::pause)
       .value("ABORT", Communicator::Parting::abort)
-      .value("SHUTDOWN", Communicator::Parting::shutdown);
+      .value("SHUTDOWN", Communicator::Parting::shutdown)
+      .value("EXIT", Communicator::Parting::exit);
 
   py::class_<Communicator, std::shared_ptr<Communicator>>(submodule, "Communicator")
       .def(py::init([](double timeout, py::function reconnect) {
@@ -200,6 +234,23 @@ void bind_engine(py::module_& module) {
            "input_splits"_a = py::tuple(), "problem"_a = "", "label"_a = "")
       .def("submit", submit_task)
       .def("post", post_message)
+      .def("drain",
+           [](Communicator& communicator, py::handle why) {
+             const Error error = as_error(why);
+             PythonCaller caller(communicator.timeout());
+             communicator.drain(error, caller);
+           })
+      .def("stop_sending",
+           [](Communicator& communicator, py::handle why) {
+             const Error error = as_error(why);
+             const Blocking unlocked;
+             communicator.stop_sending(error);
+           })
+      .def("await_last_messages",
+           [](Communicator& communicator, double timeout) {
+             Blocking unlocked{Seconds(timeout)};
+             return communicator.await_last_messages(unlocked.caller);
+           })
       .def("flush", [](Communicator& communicator) {
         PythonCaller caller(communicator.timeout());
         communicator.flush(caller);

@@ -3,11 +3,13 @@
 #include <algorithm>
 #include <array>
 #include <map>
+#include <utility>
 
 namespace symmem {
 namespace {
 
 constexpr std::uint64_t kRefusal = 0;
+constexpr std::uint64_t kProposal = 1;
 constexpr std::uint8_t kNoError = 0xff;
 constexpr std::string_view kCallsDiffer = "ranks made different calls";
 
@@ -27,6 +29,8 @@ ErrorKind as_seen_by_peers(ErrorKind kind) {
                       kind == ErrorKind::in_use || kind == ErrorKind::peer_lost;
   return shared ? kind : ErrorKind::asymmetry;
 }
+
+bool is_proposal(Bytes record) { return peek<std::uint64_t>(record) == kProposal; }
 
 }  // namespace
 
@@ -55,7 +59,7 @@ Collective::Collective(Group& group, const Signature& signature, Caller& caller)
       signature_(signature),
       caller_(caller),
       exchange_(group.exchange()),
-      // Each round adds 1. With the top bit set and the next clear, it never wraps to kRefusal.
+      // Each round adds 1. With the top bit set and the next clear, it never wraps to those above.
       fingerprint_((signature.fingerprint() >> 2U) | (1ULL << 63U)) {
   if (!group.inherited()) group.check_not_poisoned();
   if (!exchange_) {
@@ -69,7 +73,14 @@ Collective::Collective(Group& group, const Signature& signature, Caller& caller)
   }
 }
 
-Collective::~Collective() { group_.lock_owner_.store({}, std::memory_order_release); }
+Collective::~Collective() {
+  if (joined_) count_stage();
+  group_.lock_owner_.store({}, std::memory_order_release);
+}
+
+void Collective::count_stage() noexcept {
+  group_.stage_.store(group_.stage() + 1, std::memory_order_relaxed);
+}
 
 void Collective::lock_group() {
   const std::thread::id self = std::this_thread::get_id();
@@ -101,7 +112,10 @@ Records Collective::all_gather(Parts record) {
 void Collective::poison_and_rethrow() {
   try {
     throw;
-  } catch (const Error& error) {
+  } catch (const Error& seen) {
+    std::unique_lock lock(group_.mutex_);
+    const Error error = group_.closed_because_.value_or(seen);
+    lock.unlock();
     const Error failure(error.kind(), signature_.text(), caller_.at(), " failed on rank ",
                         group_.rank(), ": ", error.what());
     group_.poison(failure);
@@ -117,14 +131,29 @@ Records Collective::round(Bytes head, Bytes tail) {
   const Records records = all_gather(std::array{bytes_of(fingerprint_), head, tail});
   for (std::size_t rank = 0; rank < records.size(); ++rank) {
     Bytes record = records[rank];
-    if (take<std::uint64_t>(record) != fingerprint_) explain(kCallsDiffer, {}, nullptr);
+    if (take<std::uint64_t>(record) != fingerprint_) {
+      if (std::ranges::any_of(records, is_proposal)) throw Contested();
+      explain(kCallsDiffer, {}, nullptr);
+    }
     group_.payloads_[rank] = record;
   }
+  if (!std::exchange(joined_, true)) count_stage();
   return group_.payloads_;
 }
 
+Records Collective::propose(Bytes payload) {
+  for (;;) {
+    const Records records = all_gather(std::array{bytes_of(kProposal), payload});
+    if (!std::ranges::all_of(records, is_proposal)) continue;
+    for (std::size_t rank = 0; rank < records.size(); ++rank)
+      group_.payloads_[rank] = records[rank].subspan(kHeaderBytes);
+    return group_.payloads_;
+  }
+}
+
 void Collective::refuse(const Error& error) {
-  all_gather(std::array{bytes_of(kRefusal)});
+  if (std::ranges::any_of(all_gather(std::array{bytes_of(kRefusal)}), is_proposal))
+    throw Contested();
   explain(kCallsDiffer, cat("failed: ", error.what()), &error);
 }
 

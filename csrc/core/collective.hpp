@@ -26,6 +26,13 @@ struct Signature {
   [[nodiscard]] std::uint64_t fingerprint() const noexcept;
 };
 
+/// Thrown by a call's first round if a peer is in `Collective::propose`. The call has had no
+/// effect. This rank must propose too, and can then start the call again.
+class Contested final : public std::runtime_error {
+ public:
+  Contested() : std::runtime_error("ranks made different calls: a peer's is in another thread") {}
+};
+
 /// The rounds of one collective call, during which the calling thread holds the group's lock. In a
 /// round, every rank sends one record and receives those of all ranks.
 ///
@@ -49,6 +56,10 @@ class Collective {
 
   /// Runs a round and returns every rank's payload, which is `head` followed by `tail`.
   Records round(Bytes head = {}, Bytes tail = {});
+
+  /// Runs a round that belongs to no one call, for ranks that must first agree on which to run. Any
+  /// rank that has started a call instead gets Contested, and the round is repeated for it.
+  Records propose(Bytes payload);
 
   /// Takes this rank's place in the next round, to make all ranks throw because of `error`.
   [[noreturn]] void refuse(const Error& error);
@@ -81,6 +92,7 @@ class Collective {
  private:
   void lock_group();
   Records all_gather(Parts record);
+  void count_stage() noexcept;
   [[noreturn]] void poison_and_rethrow();
   [[noreturn]] void explain(std::string_view problem, std::string_view detail, const Error* own);
 
@@ -89,6 +101,7 @@ class Collective {
   Caller& caller_;
   std::shared_ptr<Exchange> exchange_;
   std::uint64_t fingerprint_;
+  bool joined_ = false;  // Whether all ranks have completed a round of this call.
 };
 
 }  // namespace symmem

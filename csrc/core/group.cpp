@@ -36,6 +36,15 @@ void Group::poison(const Error& cause) {
   if (exchange_) exchange_->abandon(cause.kind());
 }
 
+void Group::close(const Error& why) noexcept {
+  if (inherited()) return;
+  {
+    const std::scoped_lock lock(mutex_);
+    if (!closed_because_) closed_because_ = why;
+  }
+  close();
+}
+
 void Group::close() noexcept {
   if (inherited()) return;
   std::shared_ptr<Exchange> exchange;  // Destroyed after the lock: that may run Python code.

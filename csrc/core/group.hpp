@@ -28,6 +28,11 @@ class Group {
   /// How many this rank has begun: between calls, the same on all. Ask only while no collective is
   /// in progress.
   [[nodiscard]] std::uint64_t rounds() const noexcept { return rounds_; }
+  /// Rises when all ranks have joined a collective, and again when that ends. So it is odd while
+  /// one is under way. Any thread may ask.
+  [[nodiscard]] std::uint64_t stage() const noexcept {
+    return stage_.load(std::memory_order_relaxed);
+  }
   [[nodiscard]] bool inherited() const noexcept { return fork_guard_.inherited(); }
   [[nodiscard]] bool closed() const { return exchange() == nullptr; }
   [[nodiscard]] bool poisoned() const noexcept { return poisoned_.load(std::memory_order_acquire); }
@@ -50,6 +55,8 @@ class Group {
 
   /// Leaves the group without waiting for anybody. Allocations shared in it stay valid.
   void close() noexcept;
+  /// The same, and a collective that this ends fails with `why`.
+  void close(const Error& why) noexcept;
 
  private:
   friend class Collective;
@@ -58,8 +65,9 @@ class Group {
   const std::vector<int> world_ranks_;
   ForkGuard fork_guard_;
 
-  mutable std::mutex mutex_;  // Guards the next two; never held while waiting.
+  mutable std::mutex mutex_;  // Guards the next three; never held while waiting.
   std::shared_ptr<Exchange> exchange_;
+  std::optional<Error> closed_because_;
   std::optional<Error> cause_;
   std::atomic<bool> poisoned_{false};  // Release and acquire publish cause_, which is written once.
 
@@ -69,6 +77,7 @@ class Group {
   std::atomic<std::thread::id> lock_owner_;
   std::vector<Bytes> payloads_;
   std::uint64_t rounds_ = 0;
+  std::atomic<std::uint64_t> stage_{0};  // Relaxed: it guards nothing.
 };
 
 }  // namespace symmem

@@ -1,25 +1,62 @@
 #include "engine/communicator.hpp"
 
+#include "engine/callback.hpp"
+
 namespace symmem::engine {
 namespace {
+
+std::string name_of_batch(std::span<const Operation> operations) {
+  return std::string(operations.empty() ? "a coalesced call" : name_of(operations.front().kind));
+}
+
+std::shared_ptr<QueuedCall> call_for(std::span<const Operation> operations,
+                                     const Connection& connection, Seconds timeout) {
+  const bool barrier = !operations.empty() && operations.front().kind == Operation::Kind::barrier;
+  return std::make_shared<QueuedCall>(QueuedCall{.name = name_of_batch(operations),
+                                                 .timeout = timeout,
+                                                 .group = connection.group,
+                                                 .origin = Origin::of_this_thread(),
+                                                 .moves_data = !barrier});
+}
+
+/// Closes the group once it has stood before one collective for too long.
+class StuckWatch final : public Deputy {
+ public:
+  StuckWatch(Caller& caller, Group& group, const Error& why)
+      : Deputy(caller, caller.timeout()), group_(group), why_(why), stage_(group.stage()) {}
+
+  void check_interrupt() override {
+    Deputy::check_interrupt();
+    const std::uint64_t before = std::exchange(stage_, group_.stage());
+    if (stage_ != before || stage_ % 2 == 1) since_ = Clock::now();
+    if (Clock::now() - since_ > kStuckAfter) group_.close(why_);
+  }
+
+ private:
+  static constexpr Seconds kStuckAfter{5};
+
+  Group& group_;
+  const Error& why_;
+  std::uint64_t stage_;
+  Clock::time_point since_ = Clock::now();
+};
 
 class BatchRequest final : public QueuedRequest {
  public:
   // Moving a vector leaves its elements where they are, so the operations still refer to them.
-  BatchRequest(Batch batch, std::shared_ptr<const Connection> connection, Submission submission)
+  BatchRequest(Batch batch, const std::shared_ptr<const Connection>& connection,
+               Submission submission)
       : QueuedRequest(std::move(batch.tensors), std::move(submission.owner), submission.site,
                       submission.timeout),
         operations_(std::move(batch.operations)),
-        connection_(std::move(connection)) {}
+        connection_(connection) {}
 
-  [[nodiscard]] std::string name() const override {
-    return std::string(operations_.empty() ? "a coalesced call"
-                                           : name_of(operations_.front().kind));
-  }
+  [[nodiscard]] std::string name() const override { return name_of_batch(operations_); }
 
   void run(Caller& caller) override {
-    // A Work that outlives its group must not keep the connection.
-    const std::shared_ptr<const Connection> connection = std::move(connection_);
+    const std::shared_ptr<const Connection> connection = connection_.lock();
+    if (!connection)
+      throw Error(ErrorKind::invalid_argument, name(), ": the group has been destroyed");
     engine::run(operations_, *connection->group, *connection->transport, caller);
   }
 
@@ -32,13 +69,15 @@ class BatchRequest final : public QueuedRequest {
     const Operation::Kind kind = operations_.front().kind;
     if (kind == Operation::Kind::all_to_all_rows || kind == Operation::Kind::all_to_all_list)
       return false;
-    const std::shared_ptr<Exchange> exchange = connection_->group->exchange();
+    const std::shared_ptr<const Connection> connection = connection_.lock();
+    const std::shared_ptr<Exchange> exchange = connection ? connection->group->exchange() : nullptr;
     return exchange && exchange->peers_are_at_hand();
   }
 
  private:
   const std::vector<Operation> operations_;
-  std::shared_ptr<const Connection> connection_;
+  // A Work that outlives its group must not keep the connection.
+  const std::weak_ptr<const Connection> connection_;
 };
 
 class TaskRequest final : public QueuedRequest {
@@ -73,6 +112,11 @@ void Batch::refuse(Operation operation) {
   operations.push_back(std::move(operation));
 }
 
+Communicator::Communicator(Seconds timeout, std::function<void()> reconnect)
+    : reconnect_(std::move(reconnect)), timeout_(timeout.count()) {
+  Callback::announce_to(queue_);
+}
+
 Communicator::~Communicator() {
   disconnect(Error(ErrorKind::invalid_argument, "the group has been destroyed"), Parting::abort);
 }
@@ -87,7 +131,11 @@ void Communicator::set_timeout(Seconds timeout) {
 
 void Communicator::connect(Connection connection) {
   auto made = std::make_shared<const Connection>(std::move(connection));
-  const std::scoped_lock lock(mutex_);
+  std::unique_lock lock(mutex_);
+  std::vector<p2p::Engine::Unexpected> unreceived = std::exchange(unreceived_, {});
+  lock.unlock();
+  made->messages->adopt(std::move(unreceived));
+  lock.lock();
   connection_.swap(made);
 }
 
@@ -98,9 +146,20 @@ void Communicator::disconnect(const Error& why, Parting parting) {
   const std::shared_ptr<const Connection> connection = std::move(connection_);
   lock.unlock();
   if (!connection) return;
+  if (parting == Parting::pause) {
+    std::vector<p2p::Engine::Unexpected> unreceived = connection->messages->take_unreceived();
+    const std::scoped_lock again(mutex_);
+    unreceived_ = std::move(unreceived);
+  }
   parting == Parting::shutdown ? connection->messages->close_after_sends(why)
-                               : connection->messages->close(why);
-  connection->group->close();
+                               : connection->messages->close(why, parting == Parting::exit);
+  connection->group->close(why);
+}
+
+std::shared_ptr<const Connection> Communicator::current_connection() noexcept {
+  if (fork_guard_.inherited()) return nullptr;
+  const std::scoped_lock lock(mutex_);
+  return connection_;
 }
 
 std::shared_ptr<const Connection> Communicator::connection() {
@@ -117,46 +176,35 @@ std::shared_ptr<const Connection> Communicator::connection() {
 
 void Communicator::run(const Batch& batch, Caller& caller) {
   const std::shared_ptr<const Connection> open = connection();
-  bool begun = false;
-  try {
-    queue_->run_now(caller, [&] {
-      begun = true;
-      engine::run(batch.operations, *open->group, *open->transport, caller);
-    });
-  } catch (...) {
-    // The peers still make this call, and would take this rank's next one for it.
-    if (!begun)
-      open->group->poison(Error(ErrorKind::peer_timeout,
-                                "a collective was interrupted while it waited for an earlier one"));
-    throw;
-  }
+  const auto body = [&] { engine::run(batch.operations, *open->group, *open->transport, caller); };
+  queue_->run_now(call_for(batch.operations, *open, caller.timeout()), caller, std::cref(body));
 }
 
 std::shared_ptr<Work> Communicator::submit(Batch batch, Submission submission, Caller& caller) {
   const std::size_t outputs = batch.outputs;
-  auto request =
-      std::make_shared<BatchRequest>(std::move(batch), connection(), std::move(submission));
-  auto work = std::make_shared<Work>(request, queue_, outputs);
-  queue_->submit(request, caller);
+  const std::shared_ptr<const Connection> open = connection();
+  const std::shared_ptr<QueuedCall> call = call_for(batch.operations, *open, submission.timeout);
+  call->request = std::make_shared<BatchRequest>(std::move(batch), open, std::move(submission));
+  auto work = std::make_shared<Work>(call->request, queue_, outputs);
+  queue_->submit(call, caller);
   return work;
 }
 
 std::shared_ptr<Work> Communicator::submit(std::string name, std::function<void(Caller&)> task,
                                            Submission submission, Caller& caller) {
-  connection();
-  auto request =
+  const std::shared_ptr<QueuedCall> call = call_for({}, *connection(), submission.timeout);
+  call->name = name;
+  call->restartable = false;
+  call->request =
       std::make_shared<TaskRequest>(std::move(name), std::move(task), std::move(submission));
-  auto work = std::make_shared<Work>(request, queue_, 0);
-  queue_->submit(request, caller);
+  auto work = std::make_shared<Work>(call->request, queue_, 0);
+  queue_->submit(call, caller);
   return work;
 }
 
 bool Communicator::send_at_once(const Tensor& tensor, int peer, std::int64_t tag) noexcept {
-  if (fork_guard_.inherited()) return false;
-  std::unique_lock lock(mutex_);
-  const std::shared_ptr<Messages> messages = connection_ ? connection_->messages : nullptr;
-  lock.unlock();
-  return messages && messages->send_at_once(tensor, peer, tag);
+  const std::shared_ptr<const Connection> open = current_connection();
+  return open && open->messages->send_at_once(tensor, peer, tag);
 }
 
 std::shared_ptr<Work> Communicator::post(Tensor tensor, bool sending, std::optional<int> peer,
@@ -177,7 +225,24 @@ std::shared_ptr<Work> Communicator::post(Tensor tensor, bool sending, std::optio
 }
 
 void Communicator::flush(Caller& caller) {
-  if (!fork_guard_.inherited()) queue_->run_now(caller, [] {});
+  if (!fork_guard_.inherited()) queue_->flush(caller);
+}
+
+void Communicator::drain(const Error& why, Caller& caller) {
+  const std::shared_ptr<const Connection> open = current_connection();
+  if (!open) return flush(caller);
+  StuckWatch watch(caller, *open->group, why);
+  flush(watch);
+}
+
+void Communicator::stop_sending(const Error& why) {
+  if (const std::shared_ptr<const Connection> open = current_connection())
+    open->messages->stop_sending(why);
+}
+
+bool Communicator::await_last_messages(Caller& caller) {
+  const std::shared_ptr<const Connection> open = current_connection();
+  return !open || open->messages->await_last_messages(caller);
 }
 
 }  // namespace symmem::engine

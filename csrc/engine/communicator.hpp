@@ -40,8 +40,7 @@ struct Submission {
 class Communicator {
  public:
   /// `reconnect` is called, by a call that finds no connection, and must `connect` or throw.
-  Communicator(Seconds timeout, std::function<void()> reconnect)
-      : reconnect_(std::move(reconnect)), timeout_(timeout.count()) {}
+  Communicator(Seconds timeout, std::function<void()> reconnect);
   Communicator(const Communicator&) = delete;
   Communicator& operator=(const Communicator&) = delete;
   ~Communicator();
@@ -55,9 +54,10 @@ class Communicator {
   void connect(Connection connection);
 
   enum class Parting : std::uint8_t {
-    pause,     ///< The next call connects again.
+    pause,     ///< The next call connects again. Messages that have arrived are kept for it.
     abort,     ///< Later calls fail.
     shutdown,  ///< The same, but sends may still be delivered.
+    exit,      ///< As `abort`, but peers take it for a death unless the process exits with 0.
   };
 
   /// Leaves the group. What is in progress fails with `why`.
@@ -81,8 +81,18 @@ class Communicator {
   /// Returns once the collectives that were submitted before have ended.
   void flush(Caller& caller);
 
+  /// Before the group ends: as `flush`, but if some rank does not join a collective within a few
+  /// seconds, that one and the rest fail with `why`.
+  void drain(const Error& why, Caller& caller);
+
+  /// Before a pause, as their namesakes in p2p::Engine.
+  void stop_sending(const Error& why);
+  [[nodiscard]] bool await_last_messages(Caller& caller);
+
  private:
   std::shared_ptr<const Connection> connection();
+  /// Null if there is none, and in a forked child.
+  std::shared_ptr<const Connection> current_connection() noexcept;
 
   const std::function<void()> reconnect_;
   const std::shared_ptr<Queue> queue_ = std::make_shared<Queue>();
@@ -92,6 +102,7 @@ class Communicator {
   std::mutex mutex_;  // Guards the rest.
   std::shared_ptr<const Connection> connection_;
   std::optional<Error> ended_;
+  std::vector<p2p::Engine::Unexpected> unreceived_;  // What the last pause found.
 };
 
 }  // namespace symmem::engine

@@ -3,6 +3,7 @@
 #include <thread>
 
 #include "engine/threads.hpp"
+#include "host/exit.hpp"
 
 namespace symmem::engine {
 namespace {
@@ -143,14 +144,37 @@ void Messages::collect(p2p::Engine& engine) {
   }
 }
 
-void Messages::close(const Error& why) {
+void Messages::stop_sending(const Error& why) {
+  if (const std::shared_ptr<p2p::Engine> engine = open()) engine->stop_sending(why);
+}
+
+bool Messages::await_last_messages(Caller& caller) {
+  const std::shared_ptr<p2p::Engine> engine = open();
+  return !engine || engine->await_last_messages(caller);
+}
+
+std::vector<p2p::Engine::Unexpected> Messages::take_unreceived() {
+  const std::shared_ptr<p2p::Engine> engine = open();
+  return engine ? engine->take_unreceived() : std::vector<p2p::Engine::Unexpected>();
+}
+
+void Messages::adopt(std::vector<p2p::Engine::Unexpected> unreceived) {
+  if (const std::shared_ptr<p2p::Engine> engine = open()) engine->adopt(std::move(unreceived));
+}
+
+void Messages::close(const Error& why, bool exiting) {
   std::unique_lock lock(mutex_);
   if (closed_) return;
   closed_ = why;
   const std::shared_ptr<p2p::Engine> engine = std::move(engine_);
   lock.unlock();
-  engine->leave(why);
+  exiting ? engine->leave_silently(why) : engine->leave(why);
   collect(*engine);
+  if (exiting) {
+    return host::at_exit([engine](bool succeeded) {
+      if (succeeded) engine->say_farewell();
+    });
+  }
   // Leaving has woken every thread that was in the engine, and each lets go of it at once.
   for (Caller patience(Seconds(1));
        engine.use_count() > 1 && patience.time_left() > Seconds::zero();) {

@@ -59,8 +59,15 @@ class Messages final : public Driver, public std::enable_shared_from_this<Messag
   void expect(Request& request) override { static_cast<Message&>(request).start_clock(); }
 
   /// Fails every message, present and future, and tells the peers. The fabric has been destroyed
-  /// when it returns, unless another thread is slow to leave it.
-  void close(const Error& why);
+  /// when it returns, unless another thread is slow to leave it. If the process is `exiting`, both
+  /// wait for its exit, and the peers are told only if that succeeds.
+  void close(const Error& why, bool exiting = false);
+
+  // As their namesakes in p2p::Engine.
+  void stop_sending(const Error& why);
+  [[nodiscard]] bool await_last_messages(Caller& caller);
+  [[nodiscard]] std::vector<p2p::Engine::Unexpected> take_unreceived();
+  void adopt(std::vector<p2p::Engine::Unexpected> unreceived);
 
   /// Withdraws the receives, and closes once the sends that a Work still refers to have ended.
   void close_after_sends(const Error& why);

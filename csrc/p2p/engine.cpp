@@ -54,7 +54,7 @@ Engine::Engine(std::unique_ptr<Fabric> fabric)
     : fabric_(std::move(fabric)), rank_(fabric_->rank), pairs_(static_cast<std::size_t>(size())) {}
 
 void Engine::check_postable(int peer) const {
-  if (left_) throw Error(*left_);
+  if (stopped_) throw Error(*stopped_);
   if (peer < 0 || peer >= size()) {
     throw Error(ErrorKind::invalid_argument, "the peer is rank ", peer,
                 ", but the group has ranks 0 to ", size() - 1);
@@ -76,7 +76,7 @@ void Engine::send(RequestId request, int peer, std::int64_t tag, Bytes data) {
 bool Engine::send_at_once(int peer, std::int64_t tag, Bytes data) {
   const std::scoped_lock lock(mutex_);
   Pair& to = pair(peer);
-  if (left_ || to.out || !to.unannounced.empty() || !may_go_eagerly(peer, data.size()) ||
+  if (stopped_ || to.out || !to.unannounced.empty() || !may_go_eagerly(peer, data.size()) ||
       !fabric_->has_room(peer, footprint(data.size())) ||
       fabric_->presence(peer, /*thorough=*/false) != Presence::present) {
     return false;
@@ -110,7 +110,7 @@ void Engine::receive(RequestId request, int peer, std::int64_t tag, std::span<st
 
 /// Pairs a receive with a message, and cuts its room to size. If that is too short, fails it
 /// instead.
-bool Engine::match(RequestId request, int rank, const Packet& packet) {
+bool Engine::match(RequestId request, int rank, const Packet& packet, bool adopted) {
   Receive& receive = receives_.at(request);
   Pair& sender = pair(rank);
   receive.peer = rank;
@@ -121,7 +121,7 @@ bool Engine::match(RequestId request, int rank, const Packet& packet) {
                               .nbytes = room,
                               .send = packet.send,
                               .receive = request});
-  } else {
+  } else if (!adopted) {
     sender.owed += footprint(packet.length);
     if (sender.owed >= fabric_->window / 4)
       sender.replies.push_back({.kind = Kind::credit, .nbytes = std::exchange(sender.owed, 0)});
@@ -135,7 +135,9 @@ bool Engine::match(RequestId request, int rank, const Packet& packet) {
 }
 
 void Engine::deliver(RequestId request, const Unexpected& message) {
-  if (!match(request, message.peer, message.packet) || message.packet.kind != Kind::eager) return;
+  if (!match(request, message.peer, message.packet, message.adopted) ||
+      message.packet.kind != Kind::eager)
+    return;
   std::ranges::copy(message.payload, receives_.at(request).room.data());
   finish(request);
 }
@@ -243,6 +245,7 @@ std::array<Bytes, 3> Engine::Outgoing::rest() const noexcept {
 }
 
 bool Engine::write_to(int rank) {
+  if (stopped_) return false;
   Pair& to = pair(rank);
   std::size_t moved = 0;
   while (moved < kLongestPayload && (to.out || (to.out = next_packet(rank)))) {
@@ -374,6 +377,7 @@ void Engine::notice_departures() {
     } else if (presence == Presence::gave_up) {
       why = Error(ErrorKind::peer_timeout, "rank ", rank, " timed out or was interrupted");
     }
+    if (stopped_) continue;  // `leave` gives the reason.
     fail_all_with(rank, why);
     // A receive from any rank outlasts a peer's orderly departure, while some peer is left to send.
     if (++gone == size() - 1 || presence != Presence::left) {
@@ -410,8 +414,10 @@ void Engine::withdraw(RequestId request, const Error& why) {
   const bool unknown_to_peers = receive != receives_.end() && posted_.erase(receive->second.posted);
   finish(request, why);
   if (unknown_to_peers) return;
-  leave_locked(Error(why.kind(), "this group takes no more messages; create a new one. Earlier, ",
-                     "a send or receive on rank ", rank_, " timed out or was interrupted"));
+  fail_everything(Error(why.kind(),
+                        "this group takes no more messages; create a new one. Earlier, ",
+                        "a send or receive on rank ", rank_, " timed out or was interrupted"));
+  send_farewell();
 }
 
 void Engine::withdraw_unmatched_receives(const Error& why) {
@@ -438,20 +444,84 @@ std::vector<int> Engine::dead_ranks() {
 void Engine::leave(const Error& why) {
   const ForegroundCall foreground(*this);
   const std::scoped_lock lock(mutex_);
-  leave_locked(why);
+  fail_everything(why);
+  send_farewell();
 }
 
-void Engine::leave_locked(const Error& why) {
-  if (left_) return;
-  left_ = why;
-  std::vector<std::array<Bytes, 3>> unfinished;
-  unfinished.reserve(pairs_.size());
-  for (const Pair& to : pairs_)
-    unfinished.push_back(to.out && to.out->written != 0 ? to.out->rest() : std::array<Bytes, 3>());
-  fabric_->leave(why.kind() == ErrorKind::peer_timeout ? Presence::gave_up : Presence::left,
-                 unfinished);
+void Engine::leave_silently(const Error& why) {
+  const ForegroundCall foreground(*this);
+  const std::scoped_lock lock(mutex_);
+  fail_everything(why);
+}
+
+void Engine::say_farewell() {
+  const std::scoped_lock lock(mutex_);
+  send_farewell();
+}
+
+void Engine::stop_sending(const Error& why) {
+  const ForegroundCall foreground(*this);
+  const std::scoped_lock lock(mutex_);
+  stop_writing(why);
+  send_farewell();
+}
+
+bool Engine::await_last_messages(Caller& caller) {
+  const ForegroundCall foreground(*this);
+  return advance_until(caller, [&] {
+    if (left_) return true;
+    notice_departures();
+    for (int rank = 0; rank < size(); ++rank) {
+      if (rank != rank_ && !pair(rank).departure) return false;
+    }
+    return true;
+  });
+}
+
+std::vector<Engine::Unexpected> Engine::take_unreceived() {
+  const ForegroundCall foreground(*this);
+  const std::scoped_lock lock(mutex_);
+  while (advance()) {
+  }
+  // A message that was only announced is not lost in silence: its send fails.
+  std::vector<Unexpected> unreceived = unexpected_.pop_all();
+  std::erase_if(unreceived, [](const Unexpected& each) { return each.packet.kind != Kind::eager; });
+  return unreceived;
+}
+
+void Engine::adopt(std::vector<Unexpected> unreceived) {
+  const std::scoped_lock lock(mutex_);
+  for (Unexpected& message : unreceived) {
+    message.adopted = true;
+    const std::int64_t tag = message.packet.tag;
+    const int peer = message.peer;
+    unexpected_.push(tag, peer, std::move(message));
+  }
+}
+
+void Engine::stop_writing(const Error& why) {
+  if (stopped_) return;
+  stopped_ = why;
+  std::vector<std::vector<std::byte>>& unfinished = unfinished_.emplace();
+  for (const Pair& to : pairs_) {
+    std::vector<std::byte>& rest = unfinished.emplace_back();
+    if (!to.out || to.out->written == 0) continue;
+    for (const Bytes part : to.out->rest()) append(rest, part);
+  }
+}
+
+void Engine::fail_everything(const Error& why) {
+  if (std::exchange(left_, true)) return;
+  stop_writing(why);
   for (int rank = kAnyRank; rank < size(); ++rank) fail_all_with(rank, why);
   unexpected_.clear();
+}
+
+void Engine::send_farewell() {
+  if (!stopped_ || !unfinished_) return;
+  fabric_->leave(stopped_->kind() == ErrorKind::peer_timeout ? Presence::gave_up : Presence::left,
+                 *unfinished_);
+  unfinished_.reset();
 }
 
 void Engine::finish(RequestId request, std::optional<Error> error) {

@@ -37,6 +37,14 @@ class Engine {
     std::optional<Error> error;
   };
 
+  /// An eager message or a ready-to-send that no receive has matched yet.
+  struct Unexpected {
+    int peer;
+    Packet packet;
+    std::vector<std::byte> payload;
+    bool adopted = false;  ///< It came to an earlier engine, so it earns its sender no credit.
+  };
+
   explicit Engine(std::unique_ptr<Fabric> fabric);
   Engine(const Engine&) = delete;
   Engine& operator=(const Engine&) = delete;
@@ -72,6 +80,19 @@ class Engine {
 
   /// Fails every request, present and future, with `why`, and tells the peers.
   void leave(const Error& why);
+  /// The two halves of that. Without the second, the peers take this rank's end for a death.
+  void leave_silently(const Error& why);
+  void say_farewell();
+
+  // A group that will connect again takes these steps before `leave`, so that it loses no message
+  // whose send has completed.
+  /// Tells the peers that this rank has left, but goes on reading. New requests fail with `why`.
+  void stop_sending(const Error& why);
+  /// Reads until every peer has done the same, or gone. False at the caller's timeout.
+  [[nodiscard]] bool await_last_messages(Caller& caller);
+  /// Removes the whole messages that no receive has matched. The next engine can `adopt` them.
+  [[nodiscard]] std::vector<Unexpected> take_unreceived();
+  void adopt(std::vector<Unexpected> unreceived);
 
  private:
   class ForegroundCall;
@@ -88,13 +109,6 @@ class Engine {
     std::int64_t tag;
     std::span<std::byte> room;                 // Once matched: what is still to be filled.
     MatchQueue<RequestId>::Position posted{};  // Its place in posted_, until it is matched.
-  };
-
-  /// An eager message or a ready-to-send that no receive has matched yet.
-  struct Unexpected {
-    int peer;
-    Packet packet;
-    std::vector<std::byte> payload;
   };
 
   /// The packet that is going out to a peer. A fabric may take it a part at a time.
@@ -143,11 +157,13 @@ class Engine {
   void end_arrival(int rank);
   std::optional<Outgoing> next_packet(int rank);
   [[nodiscard]] bool may_go_eagerly(int rank, std::size_t nbytes);
-  bool match(RequestId request, int rank, const Packet& packet);
+  bool match(RequestId request, int rank, const Packet& packet, bool adopted = false);
   void deliver(RequestId request, const Unexpected& message);
   void notice_departures();
   void fail_all_with(int rank, const Error& why);
-  void leave_locked(const Error& why);
+  void stop_writing(const Error& why);
+  void fail_everything(const Error& why);
+  void send_farewell();
   void finish(RequestId request, std::optional<Error> error = std::nullopt);
   [[nodiscard]] bool pending(RequestId request) const;
 
@@ -162,7 +178,10 @@ class Engine {
   MatchQueue<RequestId> posted_;
   MatchQueue<Unexpected> unexpected_;
   std::deque<Completion> completions_;
-  std::optional<Error> left_;
+  std::optional<Error> stopped_;  // Why this rank writes no more.
+  bool left_ = false;             // Whether it reads no more either.
+  // From `stop_writing` until the farewell: by rank, the rest of a packet that was partly written.
+  std::optional<std::vector<std::vector<std::byte>>> unfinished_;
 
   // These tell `serve` when to work. It sets `parked_`, and then sleeps unless `calls_ended_` has
   // changed; a ForegroundCall adds to `calls_ended_`, and then reads `parked_`. All are

@@ -34,7 +34,7 @@ class Fabric {
 
   /// Tells the peers that this rank will write no more, and wakes its threads in `wait`.
   /// `unfinished` has, by rank, what is left of a packet that `write` has taken in part.
-  virtual void leave(Presence how, std::span<const std::array<Bytes, 3>> unfinished) noexcept = 0;
+  virtual void leave(Presence how, std::span<const std::vector<std::byte>> unfinished) noexcept = 0;
 
   /// As host::Doorbell::wait. It wakes whenever a stream can move, or another thread has moved one.
   [[nodiscard]] virtual bool wait(Caller& caller, const std::function<bool()>& ready,

@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <map>
 #include <optional>
+#include <vector>
 
 namespace symmem::p2p {
 
@@ -55,6 +56,17 @@ class MatchQueue {
   /// False if the item has been popped or erased already.
   bool erase(const Position& position) noexcept { return items_.erase(position) != 0; }
   void clear() noexcept { items_.clear(); }
+
+  /// Removes and returns all items, the oldest first.
+  std::vector<Item> pop_all() {
+    std::map<std::uint64_t, Item*> by_age;
+    for (auto& [position, item] : items_) by_age.emplace(position.order, &item);
+    std::vector<Item> all;
+    all.reserve(by_age.size());
+    for (const auto& [order, item] : by_age) all.push_back(std::move(*item));
+    clear();
+    return all;
+  }
 
  private:
   auto first_from(std::int64_t tag, int peer) { return items_.lower_bound({tag, peer, 0}); }

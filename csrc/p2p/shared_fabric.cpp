@@ -65,7 +65,7 @@ Presence SharedFabric::presence(int of, bool thorough) const noexcept {
 }
 
 void SharedFabric::leave(Presence how,
-                         std::span<const std::array<Bytes, 3>> /*unfinished*/) noexcept {
+                         std::span<const std::vector<std::byte>> /*unfinished*/) noexcept {
   pair(rank).status->presence = how;
   for (const Pair& other : pairs_) other.status->doorbell.ring();
 }

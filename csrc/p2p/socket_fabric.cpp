@@ -132,14 +132,15 @@ Presence SocketFabric::presence(int of, bool /*thorough*/) const noexcept {
   return links_[static_cast<std::size_t>(of)].ended ? Presence::dead : Presence::present;
 }
 
-void SocketFabric::leave(Presence how, std::span<const std::array<Bytes, 3>> unfinished) noexcept {
+void SocketFabric::leave(Presence how,
+                         std::span<const std::vector<std::byte>> unfinished) noexcept {
   const Packet farewell{.kind = Packet::Kind::farewell, .presence = how};
   std::vector<net::Parting> partings;
   for (std::size_t peer = 0; peer < links_.size(); ++peer) {
     if (!links_[peer].socket) continue;
     net::Parting& parting = partings.emplace_back(net::Parting{links_[peer].socket.get()});
     if (links_[peer].ended) continue;
-    for (const Bytes part : unfinished[peer]) append(parting.bytes, part);
+    parting.bytes = unfinished[peer];
     append(parting.bytes, bytes_of(farewell));
   }
   net::stop_writing(std::move(partings));

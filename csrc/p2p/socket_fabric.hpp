@@ -22,7 +22,7 @@ class SocketFabric final : public Fabric {
   std::size_t write(int to, Parts packet) noexcept override;
   std::size_t read(int from, std::span<std::byte> room) noexcept override;
   [[nodiscard]] Presence presence(int of, bool thorough) const noexcept override;
-  void leave(Presence how, std::span<const std::array<Bytes, 3>> unfinished) noexcept override;
+  void leave(Presence how, std::span<const std::vector<std::byte>> unfinished) noexcept override;
   [[nodiscard]] bool wait(Caller& caller, const std::function<bool()>& ready,
                           const std::function<void()>& inspect) override;
 

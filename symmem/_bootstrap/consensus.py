@@ -4,7 +4,8 @@ from collections.abc import Callable
 from typing import NoReturn
 
 from .._base import _C
-from .._base.errors import BackendUnavailableError, SymmemError
+from .._base.errors import SymmemError
+from . import descriptors
 
 Step = Callable[[], bytes | None]
 
@@ -22,7 +23,7 @@ def gather(group: _C.Group, name: str, step: Step, timeout: float) -> list[bytes
     try:
         payload = step()
     except OSError as error:
-        refuse(group, name, BackendUnavailableError(str(error)), timeout)
+        refuse(group, name, descriptors.unavailable(error), timeout)
     except (SymmemError, TypeError) as error:
         refuse(group, name, error, timeout)
     return group.gather(name, payload or b"", timeout)

@@ -8,6 +8,7 @@ import socket
 from pathlib import Path
 
 from .._base.errors import BackendUnavailableError
+from . import descriptors
 
 SETTING = "GLOO_SOCKET_IFNAME"
 _SIOCGIFADDR = 0x8915
@@ -20,6 +21,8 @@ def listen() -> socket.socket:
             "GLOO_DEVICE_TRANSPORT asks for TLS, but symmem does not encrypt what it sends between "
             'hosts; unset it, or use the "gloo" backend'
         )
+    if shortage := descriptors.shortage():  # Below, it would look like a missing address.
+        raise shortage
     if names := os.environ.get(SETTING, "").replace(",", " ").split():
         return _server_at(_address_of(names[0]))
     with contextlib.suppress(OSError, UnicodeError):

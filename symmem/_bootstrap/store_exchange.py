@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 import torch.distributed as dist
 
+from . import descriptors
 from .first_round import FirstRound
 from .store_round import LOST, POLL_SECONDS, TIMEOUT, Round, name_ranks
 
@@ -25,8 +26,13 @@ class StoreExchange:
         self._connection: dist.Store | None = None
 
     def connection(self) -> dist.Store:
-        """A client of our own, since waiting on a store blocks its other users."""
+        """A client of our own, since waiting on a store blocks its other users.
+
+        A rank with no descriptor for one uses the shared client, so that its peers hear of that.
+        """
         if self._connection is None:
+            if descriptors.shortage():  # torch would try again and again until its timeout.
+                return self._store
             self._connection = self._store.clone()  # type: ignore[attr-defined]
         return self._connection
 

@@ -18,10 +18,11 @@ from datetime import timedelta
 
 import torch.distributed as dist
 
-from .._base.errors import PeerLostError, PeerTimeoutError, SymmemError
+from .._base.errors import BackendUnavailableError, PeerLostError, PeerTimeoutError, SymmemError
+from . import descriptors
 
 #: The first byte of an outcome.
-RECORDS, TIMEOUT, LOST = b"R", b"T", b"L"
+RECORDS, TIMEOUT, LOST, _UNAVAILABLE = b"R", b"T", b"L", b"U"
 POLL_SECONDS = 0.05
 
 _HEADER = struct.Struct("<II")  # A record's rank and length.
@@ -55,8 +56,11 @@ class Round:
             try:
                 self._take_part(connect(), record, timeout)
             except RuntimeError as error:
-                lost = f"the process group's store is unreachable: {error}".encode()
-                self._outcome = self._outcome or LOST + lost
+                if shortage := descriptors.shortage():
+                    failure = _UNAVAILABLE + f"cannot use the store: {shortage}".encode()
+                else:
+                    failure = LOST + f"the process group's store is unreachable: {error}".encode()
+                self._outcome = self._outcome or failure
             finally:
                 self.over.set()
 
@@ -116,7 +120,11 @@ class Round:
         kind, body = self._outcome[:1], self._outcome[1:]
         if kind == RECORDS:
             return _unpack(body)
-        failure = {TIMEOUT: PeerTimeoutError, LOST: PeerLostError}.get(kind, SymmemError)
+        failure = {
+            TIMEOUT: PeerTimeoutError,
+            LOST: PeerLostError,
+            _UNAVAILABLE: BackendUnavailableError,
+        }.get(kind, SymmemError)
         raise failure(body.decode(errors="replace") or "the exchange over the store failed")
 
 

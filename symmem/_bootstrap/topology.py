@@ -1,10 +1,13 @@
 """Who is where: what a group's bootstrap found out, and this process among its neighbours."""
 
+import functools
 import multiprocessing
-import sys
+import os
 import threading
 import weakref
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import NoReturn
 
 from .._base import _C, compat
 
@@ -41,13 +44,18 @@ class Topology:
         self.group.close()
 
 
+def _report_and_exit(exit_now: Callable[[int], NoReturn], status: int) -> NoReturn:
+    _C.report_exit(status)
+    exit_now(status)
+
+
 class Neighbourhood:
     """This process on its host: its endpoint, and the topologies through which it watches peers."""
 
     def __init__(self) -> None:
         self._lock = threading.RLock()
         self._endpoint: _C.Endpoint | None = None
-        self._watching_worker = self._failed = False
+        self._had_endpoint = False
         self._topologies: weakref.WeakValueDictionary[int, Topology] = weakref.WeakValueDictionary()
 
     def endpoint(self) -> _C.Endpoint:
@@ -56,19 +64,19 @@ class Neighbourhood:
             if self._endpoint is None:
                 self._endpoint = _C.Endpoint()
                 # A worker that was forked ends without running Python's exit handlers.
-                if multiprocessing.parent_process() and not self._watching_worker:
-                    self._watching_worker = True
+                if multiprocessing.parent_process() and not self._had_endpoint:
                     compat.WorkerFinalizer(None, self.note_exit, exitpriority=0)
+                self._had_endpoint = True
             return self._endpoint
 
     def note_exit(self) -> None:
-        """Tells peers whether the program ran to its end, or an exception ended it."""
-        # Python sets last_value for an uncaught exception. multiprocessing catches its workers'.
-        raised = sys.exc_info()[1]
-        clean = raised is None or (isinstance(raised, SystemExit) and not raised.code)
-        self._failed = self._failed or not clean or hasattr(sys, "last_value")
+        """The process has begun to exit. Peers count it as failed, unless its status is 0."""
+        if self._had_endpoint:
+            # Exit handlers are not told the status. Native code hears it from the C library, but
+            # not from os._exit, with which a forked worker ends after its handlers.
+            os._exit = functools.partial(_report_and_exit, os._exit)  # type: ignore[assignment]
         if self._endpoint:
-            self._endpoint.note_exit(self._failed)
+            self._endpoint.note_exit()
 
     def drop_endpoint(self) -> None:
         """Peers see this process as gone once the heap and the groups have let go of it too."""

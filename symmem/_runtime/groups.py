@@ -127,6 +127,11 @@ class Groups:
         self.forget_destroyed()
         return bool(self._neighbourhood.dead_in_world())
 
+    def world_is_whole(self) -> bool:
+        """Whether all ranks can still make a collective call together. It never communicates."""
+        world = self.known(None)
+        return world is not None and not world.poisoned and not self.any_rank_is_dead()
+
     def _forget(self, key: int) -> None:
         if self._disowned:
             return

@@ -282,7 +282,8 @@ class Backend final : public c10d::Backend {
     if (!problem.empty()) throw Failure(table->invalid_argument(problem.c_str()));
     const bool sending = type == Type::SEND;
     const capi::Tensor tensor = describe(tensors[0], /*written=*/!sending);
-    if (sending && table->send_at_once(group_, &tensor, *peer, tag)) return Work::done();
+    if (sending && table->send_at_once(group_, &tensor, *peer, tag))
+      return c10::make_intrusive<Work>(rank_, type, nullptr, TensorRefs(), TensorRefs());
     const at::Tensor* const only = tensors.data();
     const TensorRefs ordinary(&only, tensor.symmetric ? 0 : 1);
     capi::Request* request = nullptr;

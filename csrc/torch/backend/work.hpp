@@ -8,6 +8,12 @@
 
 #include "torch/backend/promise.hpp"
 
+// From ProcessGroup.hpp, which takes long to compile.
+namespace c10d {
+bool allow_inflight_collective_as_graph_input();
+void unregister_work(const c10::intrusive_ptr<Work>& work);
+}  // namespace c10d
+
 namespace symmem::backend {
 
 /// Until `wait` returns, it holds the call's ordinary outputs, and its request pins the symmetric
@@ -16,13 +22,15 @@ class Work final : public c10d::Work {
  public:
   /// `held` are the ordinary ones among `outputs`.
   Work(int rank, c10d::OpType type, capi::Request* request, TensorRefs outputs, TensorRefs held)
-      : c10d::Work(rank, type), request_(request) {
+      : c10d::Work(rank, type),
+        request_(request),
+        registered_(c10d::allow_inflight_collective_as_graph_input()) {
     for (const at::Tensor* tensor : outputs) results_.emplace_back(*tensor);
     for (const at::Tensor* tensor : held) held_.push_back(*tensor);
   }
 
-  /// Making a Work and its Python object takes longer than a barrier or a small send. So calls that
-  /// have succeeded and have no outputs share this one, which is never destroyed.
+  /// Making a Work and its Python object takes longer than a barrier. So synchronous collectives
+  /// with no outputs, whose Work torch does not return, share this one. It is never destroyed.
   static c10::intrusive_ptr<Work> done() {
     static const auto* const shared = new auto(
         c10::make_intrusive<Work>(-1, c10d::OpType::UNKNOWN, nullptr, TensorRefs(), TensorRefs()));
@@ -102,6 +110,7 @@ class Work final : public c10d::Work {
   /// Once the request has ended: waits for its futures, lets go of its tensors, and throws its
   /// error.
   void finish(double seconds) {
+    if (registered_) c10d::unregister_work(c10::intrusive_ptr<Work>::reclaim_copy(this));
     if (!request_ && results_.empty()) return;  // A forked child may find `done()`'s mutex locked.
     std::unique_lock lock(mutex_);
     const std::vector<Promise::Progress> promises = promises_;
@@ -119,6 +128,7 @@ class Work final : public c10d::Work {
   }
 
   const Request request_;
+  const bool registered_;  // Whether torch keeps it in its registry until it is waited for.
   Results results_;
 
   // The base's mutex guards these.

@@ -12,9 +12,9 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ..._base import _C, compat
-from ..._base.errors import InvalidArgumentError, SymmemError
+from ..._base.errors import InvalidArgumentError, PeerTimeoutError, SymmemError
 from ..._runtime.context import Service, context
-from . import sparse
+from . import origins, sparse
 from .buffers import Buffers
 from .connection import Connection, connect
 
@@ -25,6 +25,8 @@ _DESTROYED = "the group has been destroyed"
 
 #: How long the interpreter's exit waits for futures' callbacks.
 _CALLBACK_SECONDS = 5.0
+#: How long a rank that finalizes alone waits for messages that are on their way.
+_CROSSING_SECONDS = 0.5
 
 
 class Communicator:
@@ -34,6 +36,7 @@ class Communicator:
         self, store: dist.Store, rank: int, world_ranks: list[int], timeout: float
     ) -> None:
         """Collective."""
+        origins.watch()
         self.rank = rank
         self.size = len(world_ranks)
         self.world_ranks = world_ranks
@@ -89,10 +92,13 @@ class Communicator:
     def flush(self) -> None:
         self.native.flush()
 
+    def drain(self) -> None:
+        """Finishes the collectives that were started, unless they are stuck: those fail."""
+        self.native.drain(InvalidArgumentError(f"{_DESTROYED} before all ranks joined the call"))
+
     def shutdown(self) -> None:
-        """Finishes the collectives that were started, and leaves."""
         try:
-            self.flush()
+            self.drain()
         finally:
             self.disconnect(_DESTROYED, _Parting.SHUTDOWN)
 
@@ -162,9 +168,25 @@ class _Communicators(Service):
             communicator.buffers.empty_cache()
 
     def finalize(self) -> None:
-        for communicator in list(self.living):
+        """Messages whose sends have completed are kept, for receives that come later."""
+        why, communicators = "symmem.finalize() was called", list(self.living)
+        for communicator in communicators:
             communicator.flush()
-            communicator.disconnect("symmem.finalize() was called", _Parting.PAUSE)
+        together = context.groups.world_is_whole()
+        try:
+            # All groups stop before any waits, since ranks list their groups in different orders.
+            for communicator in communicators:
+                communicator.native.stop_sending(InvalidArgumentError(why))
+            for communicator in communicators:
+                seconds = communicator.native.timeout if together else _CROSSING_SECONDS
+                if not communicator.native.await_last_messages(seconds) and together:
+                    raise PeerTimeoutError(
+                        f"finalize() did not hear from all of ranks {communicator.world_ranks} "
+                        f"within {seconds:g} s, so messages from them may be lost"
+                    )
+        finally:
+            for communicator in communicators:
+                communicator.disconnect(why, _Parting.PAUSE)
 
     def at_exit(self) -> None:
         # A program that is ending in an error must not wait for its peers.
@@ -174,12 +196,12 @@ class _Communicators(Service):
         communicators = list(self.living)
         try:
             for communicator in [] if failing else communicators:
-                communicator.flush()
+                communicator.drain()
             if not failing:  # Callbacks may start further collectives.
                 _C.engine.wait_for_tasks(_CALLBACK_SECONDS)
         finally:
             for communicator in communicators:
-                communicator.disconnect(_DESTROYED, _Parting.ABORT)
+                communicator.disconnect(_DESTROYED, _Parting.EXIT)
                 # What is still queued now fails at once. No thread may be left in Python.
                 with contextlib.suppress(SymmemError):
                     communicator.flush()

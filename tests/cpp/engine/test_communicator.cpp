@@ -91,6 +91,40 @@ TEST(calls_keep_their_order_whoever_runs_them) {
   });
 }
 
+/// Each rank runs each callback either where it is attached or on a thread of its own.
+TEST(calls_from_callbacks_pair_wherever_those_run) {
+  with_each_fabric(3, [](Rank& rank, std::unique_ptr<p2p::Fabric> /*fabric*/) {
+    const auto queue = std::make_shared<engine::Queue>();
+    const auto meet = [&](engine::CallbackId callback, std::uint64_t value) {
+      Caller caller(Seconds(60));
+      const auto call = std::make_shared<engine::QueuedCall>(
+          engine::QueuedCall{"meet", caller.timeout(), rank.group, {.callback = callback}});
+      queue->run_now(call, caller, [&] {
+        Collective collective(*rank.group, {.name = "meet"}, caller);
+        for (const Bytes theirs : collective.round(bytes_of(value)))
+          CHECK(peek<std::uint64_t>(theirs) == value);
+      });
+    };
+    const auto run_callback = [&](engine::CallbackId callback) {
+      meet(callback, 100 + callback);
+      meet(callback, 200 + callback);
+      queue->detach(callback);
+    };
+    std::mt19937 random(static_cast<unsigned>(rank.number));
+    std::vector<std::future<void>> elsewhere;
+    for (engine::CallbackId callback = 1; callback <= 40; ++callback) {
+      if (callback % 3 != 0) meet(engine::kNoCallback, callback);
+      queue->attach(engine::kNoCallback, callback, /*function=*/7);
+      if (random() % 2 == 0) {
+        run_callback(callback);
+      } else {
+        elsewhere.push_back(std::async(std::launch::async, run_callback, callback));
+      }
+    }
+    for (auto& each : elsewhere) each.get();
+  });
+}
+
 TEST(a_work_pins_its_symmetric_output_until_it_is_released) {
   with_communicators(2, [](Rank& rank, Communicator& communicator) {
     constexpr std::size_t kCount = 50'000;

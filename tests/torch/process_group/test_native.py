@@ -226,3 +226,27 @@ def test_other_backends_still_get_negated_views_resolved():
         return out.tolist()
 
     assert run_ranks(body, 2, backend="symmem") == [[-1, -1]] * 2
+
+
+def test_each_work_is_its_own_and_leaves_the_registry_when_waited_for():
+    def body(rank):
+        from torch.distributed._functional_collectives import (
+            allow_inflight_collective_as_graph_input_ctx,
+        )
+
+        registered = torch._C._distributed_c10d._get_work_registry_size
+        with allow_inflight_collective_as_graph_input_ctx():
+            dist.all_reduce(torch.ones(1))
+            good = dist.all_reduce(torch.ones(1), async_op=True)
+            bad = dist.all_reduce(torch.ones(1 + rank), async_op=True)
+        assert registered() == 2
+        good.wait()
+        with pytest.raises(symmem.AsymmetryError):
+            bad.wait()
+        assert registered() == 0
+
+        works = [(dist.irecv if rank else dist.isend)(torch.ones(1), 1 - rank) for _ in range(3)]
+        assert len(set(works)) == 3
+        assert all(work.wait() for work in works)
+
+    run_ranks(body, 2, backend="symmem")

@@ -1,6 +1,9 @@
 """Deaths and interruptions inside init_process_group and new_group."""
 
+import contextlib
+import gc
 import os
+import resource
 import signal
 import socket
 import subprocess
@@ -17,7 +20,7 @@ import symmem
 from symmem._bootstrap import interface, tcp
 from symmem._bootstrap.bootstrap import Bootstrap
 from symmem.testing import RankError
-from tests.support.ranks import die, eventually, torchrun
+from tests.support.ranks import die, eventually, run_on, torchrun
 
 
 @pytest.mark.slow
@@ -141,3 +144,29 @@ def test_strangers_are_dropped_and_many_ranks_connect_in_several_rounds(on_hosts
         return out.unique().tolist()
 
     assert on_hosts(body, "aababb") == [list(range(6))] * 6
+
+
+@pytest.mark.parametrize("hosts", ["aa", "aab"])
+def test_running_out_of_descriptors_at_any_step_says_so_on_all_ranks(hosts):
+    def body(rank):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (128, 128))
+        for spare in range(40):
+            gc.collect()
+            taken = []
+            with contextlib.suppress(OSError):
+                while rank == 1:
+                    taken.append(os.open(os.devnull, os.O_RDONLY))
+            for descriptor in taken[:spare]:
+                os.close(descriptor)
+            try:
+                dist.new_group()
+                return spare
+            except symmem.BackendUnavailableError as error:
+                message = str(error)
+            finally:
+                for descriptor in taken[spare:]:
+                    os.close(descriptor)
+            assert "ulimit -n" in message
+        return None
+
+    assert min(run_on(hosts, body)) > 2

@@ -272,7 +272,7 @@ def test_a_future_has_its_calls_deadline(hosts):
             ):
                 future = work.get_future()
                 for wait in (future.wait, future.wait, work.wait):
-                    with pytest.raises(symmem.PeerTimeoutError, match="timeout"):
+                    with pytest.raises(symmem.PeerTimeoutError, match=" timeout "):
                         wait()
                 assert type(work.exception()) is symmem.PeerTimeoutError
         dist.barrier()

@@ -1,0 +1,15 @@
+// The status with which this process exits, which Python's own exit handlers cannot see.
+#pragma once
+
+#include <functional>
+
+namespace symmem::host {
+
+/// Has `action` called as the process exits, with whether its status is 0. That is after the
+/// interpreter has gone. It is not called if a signal ends the process, nor in a forked child.
+void at_exit(std::function<void(bool succeeded)> action);
+
+/// Calls those actions now. It is for a process that is about to end by `_exit`, which would not.
+void report_exit(int status) noexcept;
+
+}  // namespace symmem::host

@@ -1,0 +1,28 @@
+"""Running out of file descriptors, which must not be blamed on a peer or on the store."""
+
+import contextlib
+import errno
+import os
+
+from .._base.errors import BackendUnavailableError
+
+#: A connection takes one, and looking up a host's name takes another for a moment.
+_FOR_A_CONNECTION = 2
+
+
+def unavailable(error: OSError) -> BackendUnavailableError:
+    """The error for a system call that failed while a group was set up."""
+    # The second is what sending descriptors gives when the limit is on those in flight.
+    hint = " (see ulimit -n)" if error.errno in (errno.EMFILE, errno.ETOOMANYREFS) else ""
+    return BackendUnavailableError(f"{error}{hint}")
+
+
+def shortage() -> BackendUnavailableError | None:
+    """The error to raise if this process has too few descriptors left to make a connection."""
+    with contextlib.ExitStack() as opened:
+        try:
+            for _ in range(_FOR_A_CONNECTION):
+                opened.callback(os.close, os.eventfd(0))
+        except OSError as error:
+            return unavailable(error)
+    return None

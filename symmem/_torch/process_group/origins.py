@@ -37,6 +37,7 @@ def _announcing(usual: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
             callback = _C.engine.Callback(callback, _name_of(callback))
         return usual(future, callback)
 
+    compat.hide_from_compiler(attach)
     return attach
 
 
@@ -74,4 +75,4 @@ def _is_idle_worker(innermost: FrameType | None) -> bool:
     return bool(packages & _POOLS) and packages <= sys.stdlib_module_names
 
 
-compat.hide_from_compiler(_own_name, _is_busy, _name_of)
+compat.hide_from_compiler(_own_name, _is_busy)

@@ -97,8 +97,8 @@ Candidates CallOrder::candidates() const {
   for (const auto& [id, callback] : callbacks_) {
     if (first < callback.position || encloses(callback.position, first)) continue;
     const bool overtaken = callback.position < furthest_ && !encloses(callback.position, furthest_);
-    using enum Candidates::Gap;
-    found.gap = std::max(found.gap, overtaken ? overtaken_callback : Candidates::Gap::callback);
+    using Gap = Candidates::Gap;
+    found.gap = std::max(found.gap, overtaken ? Gap::overtaken_callback : Gap::callback);
   }
   return found;
 }

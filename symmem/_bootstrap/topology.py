@@ -74,7 +74,7 @@ class Neighbourhood:
         if self._had_endpoint:
             # Exit handlers are not told the status. Native code hears it from the C library, but
             # not from os._exit, with which a forked worker ends after its handlers.
-            os._exit = functools.partial(_report_and_exit, os._exit)  # type: ignore[assignment]
+            os._exit = functools.partial(_report_and_exit, os._exit)
         if self._endpoint:
             self._endpoint.note_exit()
 

@@ -6,6 +6,7 @@
 #include "bindings/heaps.hpp"
 #include "host/backend.hpp"
 #include "host/exchange.hpp"
+#include "host/exit.hpp"
 
 namespace symmem::bindings {
 
@@ -32,9 +33,13 @@ void bind_host(py::module_& module) {
       .def("reset_turnstile",
            [](const Endpoint& endpoint) { endpoint.holder_table().turnstile().reset(); })
       .def("note_exit",
-           [](const Endpoint& endpoint, bool failed) {
+           [](std::shared_ptr<Endpoint> endpoint) {
+             // The action keeps the lifeline whole until the status is known.
              using enum host::HolderTable::Exit;
-             endpoint.holder_table().set_exit(failed ? raised : finished);
+             endpoint->holder_table().set_exit(raised);
+             host::at_exit([kept = std::move(endpoint)](bool succeeded) {
+               if (succeeded) kept->holder_table().set_exit(finished);
+             });
            })
       .def("open_heap",
            [](const std::shared_ptr<Endpoint>& endpoint, DeviceHeap& heap,
@@ -50,6 +55,8 @@ void bind_host(py::module_& module) {
                  std::make_shared<Group>(rank, std::move(world_ranks), std::move(shared)),
                  &accountant, SharedMemoryExchange::kBytesPerRank);
            });
+
+  module.def("report_exit", host::report_exit);
 
   py::class_<host::SharedFile>(module, "ExchangeFile")
       .def(py::init(&SharedMemoryExchange::create_file))

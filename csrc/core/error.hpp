@@ -32,10 +32,10 @@ class Error : public std::runtime_error {
   [[nodiscard]] ErrorKind kind() const noexcept { return kind_; }
 
  private:
-  /// Callers of torch.distributed recognise a timeout by that word in the message.
+  /// Callers of torch.distributed recognise a timeout by that word, between spaces.
   static std::string labelled(ErrorKind kind, std::string message) {
-    if (kind == ErrorKind::peer_timeout && message.find("timeout") == std::string::npos) {
-      message += " (timeout)";
+    if (kind == ErrorKind::peer_timeout && message.find(" timeout ") == std::string::npos) {
+      message += " (a timeout error)";
     }
     return message;
   }

@@ -44,6 +44,10 @@ class PeerTimeoutError(SymmemError):
 
     __module__ = "symmem"
 
+    def __init__(self, message: str = "") -> None:
+        # Callers of torch.distributed recognise a timeout by that word, between spaces.
+        super().__init__(message if " timeout " in message else f"{message} (a timeout error)")
+
 
 class PeerLostError(SymmemError):
     """A peer has exited, been killed or left the group."""

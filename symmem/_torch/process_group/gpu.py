@@ -110,6 +110,7 @@ class GpuGroup:
     def shutdown(self) -> None:
         """Peers' kernels may be reading this rank's memory until its own have ended."""
         try:
+            self._communicator.drain()
             self.flush()
         finally:
             self._communicator.shutdown()

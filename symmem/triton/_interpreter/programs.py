@@ -257,5 +257,4 @@ class Programs:
     def _error(
         kind: type[Exception], worker: _Worker, wait: Wait, why: str
     ) -> Callable[[], Exception]:
-        ending = " (timeout)" if kind is PeerTimeoutError else ""
-        return lambda: kind(f"in program {worker.program}, {wait.describe()}{why}{ending}")
+        return lambda: kind(f"in program {worker.program}, {wait.describe()}{why}")

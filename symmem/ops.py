@@ -7,6 +7,11 @@ A collective needs no rendezvous, and makes none. Of ``out`` and ``tensor``, at 
 symmetric. A reduction is ``"sum"``, ``"avg"``, ``"prod"``, ``"min"`` or ``"max"``. Collectives give
 all ranks the same bits, and never touch a signal pad.
 
+Backward of ``reduce_scatter``, ``all_to_all`` and ``all_to_all_v`` is the reverse communication.
+The collectives that give all ranks one result must be told what the ranks do with it:
+``grad="sum"`` if each has a loss of its own, and ``grad="replicated"`` if all compute the same one.
+Otherwise a gradient that reaches a call raises, as it does for ``"prod"``, ``"min"`` and ``"max"``.
+
 A ``word`` is a one-element view of a symmetric tensor of 32- or 64-bit integers, which has had its
 rendezvous in the group. A ``flag`` is a 64-bit word. A call acts on its counterpart on ``peer``,
 which may be this rank. What the caller wrote before is visible to whoever sees the call's effect.
@@ -20,6 +25,8 @@ from torch.compiler import is_dynamo_compiling as _is_compiling
 from ._api import collectives as _watched
 from ._api import one_sided as _watched_one_sided
 from ._api import tracing as _tracing
+from ._api.gradients import GRADS as _GRADS
+from ._api.gradients import Grad as _Grad
 from ._api.handle import Handle as _Handle
 from ._base import _C
 from ._base import compat as _compat
@@ -48,30 +55,34 @@ _one_sided = _C.one_sided
 _is_plain = _C.is_plain
 
 
-def all_reduce(tensor: _torch.Tensor, op: str = "sum", group: _GroupLike = None) -> _torch.Tensor:
+def all_reduce(
+    tensor: _torch.Tensor, op: str = "sum", group: _GroupLike = None, *, grad: _Grad = None
+) -> _torch.Tensor:
     """Reduces ``tensor`` over all ranks, in place."""
-    if _is_compiling() or not _native.all_reduce_if_plain(tensor, op, group):
-        _watched.run("all_reduce", (tensor,), (op,), group)
+    if _is_compiling() or grad not in _GRADS or not _native.all_reduce_if_plain(tensor, op, group):
+        _watched.run("all_reduce", (tensor,), {"op": op}, group, grad)
     elif _context.observers:
         _context.note_use(tensor)
     return tensor
 
 
-def broadcast(tensor: _torch.Tensor, root: int, group: _GroupLike = None) -> _torch.Tensor:
+def broadcast(
+    tensor: _torch.Tensor, root: int, group: _GroupLike = None, *, grad: _Grad = None
+) -> _torch.Tensor:
     """Copies the root's ``tensor`` into every rank's."""
-    if _is_compiling() or not _native.broadcast_if_plain(tensor, root, group):
-        _watched.run("broadcast", (tensor,), (root,), group)
+    if _is_compiling() or grad not in _GRADS or not _native.broadcast_if_plain(tensor, root, group):
+        _watched.run("broadcast", (tensor,), {"root": root}, group, grad)
     elif _context.observers:
         _context.note_use(tensor)
     return tensor
 
 
 def all_gather(
-    out: _torch.Tensor, tensor: _torch.Tensor, group: _GroupLike = None
+    out: _torch.Tensor, tensor: _torch.Tensor, group: _GroupLike = None, *, grad: _Grad = None
 ) -> _torch.Tensor:
     """Fills ``out`` with every rank's ``tensor``, in rank order."""
-    if _is_compiling() or not _native.all_gather_if_plain(out, tensor, group):
-        _watched.run("all_gather", (out, tensor), (), group)
+    if _is_compiling() or grad not in _GRADS or not _native.all_gather_if_plain(out, tensor, group):
+        _watched.run("all_gather", (out, tensor), {}, group, grad)
     elif _context.observers:
         _context.note_use(out, tensor)
     return out
@@ -82,7 +93,7 @@ def reduce_scatter(
 ) -> _torch.Tensor:
     """Reduces ``tensor`` over all ranks, and gives rank r the r-th of its equal pieces."""
     if _is_compiling() or not _native.reduce_scatter_if_plain(out, tensor, op, group):
-        _watched.run("reduce_scatter", (out, tensor), (op,), group)
+        _watched.run("reduce_scatter", (out, tensor), {"op": op}, group)
     elif _context.observers:
         _context.note_use(out, tensor)
     return out
@@ -93,7 +104,7 @@ def all_to_all(
 ) -> _torch.Tensor:
     """Sends the r-th of ``tensor``'s equal pieces to rank r; ``out`` gets one from each rank."""
     if _is_compiling() or not _native.all_to_all_if_plain(out, tensor, group):
-        _watched.run("all_to_all", (out, tensor), (), group)
+        _watched.run("all_to_all", (out, tensor), {}, group)
     elif _context.observers:
         _context.note_use(out, tensor)
     return out
@@ -113,7 +124,9 @@ def all_to_all_v(
         _is_compiling()
         or (received := _native.all_to_all_v_if_plain(out, tensor, splits, group)) is None
     ):
-        watched: _torch.Tensor = _watched.run("all_to_all_v", (out, tensor), (splits,), group)
+        watched: _torch.Tensor = _watched.run(
+            "all_to_all_v", (out, tensor), {"splits": splits}, group
+        )
         return watched
     if _context.observers:
         _context.note_use(out, tensor, splits)

@@ -1,5 +1,6 @@
 """The collectives of ``symmem.ops`` when torch is watching: a tracer, the profiler or autograd."""
 
+import operator
 from typing import Any
 
 import torch
@@ -7,52 +8,73 @@ import torch.distributed as dist
 from torch import Tensor
 
 from .._base import _C, compat
+from .._bootstrap import consensus
 from .._runtime.context import context
 from .._runtime.groups import GroupLike
 from . import gradients, tracing
+from .gradients import Grad
 
 
-def run(call: str, operands: tuple[Tensor, ...], options: tuple[Any, ...], group: GroupLike) -> Any:
+def run(
+    call: str,
+    operands: tuple[Tensor, ...],
+    options: dict[str, Any],
+    group: GroupLike,
+    grad: Grad = None,
+) -> Any:
     """``operands`` is the tensor, or ``out`` and the tensor. ``options`` is any op, root or splits.
 
     Only ``all_to_all_v`` returns anything.
     """
     site = tracing.traced_site()
     if site is None:
-        return _run_eagerly(call, operands, options, group)
+        return _run_eagerly(call, operands, options, group, grad)
+    if grad not in gradients.GRADS:
+        raise gradients.bad_grad(grad)
     # Only an operator that writes nothing can be kept in order, so its result is copied back.
-    name = group.group_name if isinstance(group, dist.ProcessGroup) else group
-    in_place = () if len(operands) == 1 else (_is_in_place(operands),)
-    written = operands[0]
-    result = getattr(torch.ops.symmem, call).default(*operands, *options, *in_place, name, site)
+    overloads = getattr(torch.ops.symmem, call)
+    named = {**options, "group": _name_of(group), "site": site}
+    if grad is None:
+        result = overloads.default(*operands, **named)
+    else:
+        result = overloads.grad(*operands, **named, grad=grad)
     result, received = result if call == "all_to_all_v" else (result, None)
+    written = operands[0]
     if gradients.is_parameter(written):
         written, result = written.detach(), result.detach()
     written.copy_(result)
     return received
 
 
-def _is_in_place(operands: tuple[Tensor, ...]) -> bool:
-    return compat.base_of(operands[0]) is compat.base_of(operands[-1])
+def _name_of(group: GroupLike) -> str | None:
+    return group.group_name if isinstance(group, dist.ProcessGroup) else group
 
 
 def _run_eagerly(
-    call: str, operands: tuple[Tensor, ...], options: tuple[Any, ...], group: GroupLike
+    call: str, operands: tuple[Tensor, ...], options: dict[str, Any], group: GroupLike, grad: Grad
 ) -> Any:
     with tracing.profiled(call):
-        members = context.groups.resolve(group)
-        received = context.call(getattr(_C.collectives, call), members, *operands, *options, None)
+        members, native = context.groups.resolve(group), getattr(_C.collectives, call)
+        if grad not in gradients.GRADS:
+            consensus.refuse(members, call, gradients.bad_grad(grad), context.heaps.timeout())
+        received = context.call(native, members, *operands, *options.values(), None)
+    splits = [options["splits"]] if "splits" in options else []
     if context.observers:
-        context.note_use(*operands, *(each for each in options if isinstance(each, Tensor)))
-    gradients.refuse_tangents(call, *operands)
-    if torch.is_grad_enabled() and any(each.requires_grad for each in operands):
-        site = _C.find_site() or ""
-        rule = gradients.rule_of(
-            call, options[0] if options else None, in_place=_is_in_place(operands)
+        context.note_use(*operands, *splits)
+    gradients.refuse_tangents(f"symmem.ops.{call}", *operands)
+    if gradients.are_needed(*operands):
+        forward = gradients.Forward(
+            call,
+            operands[-1].shape,
+            operands[-1].requires_grad,
+            _name_of(group),
+            gradients.user_site(),
+            op=options.get("op", "sum"),
+            root=operator.index(options.get("root", 0)),
+            grad=grad,
+            number=members.rounds,
         )
-        gradients.note_overwritten(operands[0], rule, call, site)
-        if rule is gradients.Rule.CONSTANT and operands[-1].requires_grad:
-            gradients.warn_of_constant(call, site)
+        gradients.record_collective(forward, operands, *splits, *([received] if splits else []))
     return received
 
 

@@ -1,36 +1,108 @@
-"""What symmem's calls mean to autograd, eager or traced. docs/models.md states the rules."""
+"""What symmem's calls mean to autograd, eager or traced. docs/compiling.md states the rules.
 
-import enum
+Backward is made of operators of ``torch.ops.symmem``, so one rule serves eager code and compilers.
+"""
+
+import dataclasses
 import warnings
-from typing import Any, NoReturn
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, TypeAlias
 
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 
-from .._base import compat
-from .._base.errors import SymmemError
+from .._base import _C, compat
+from .._base.errors import InvalidArgumentError, SymmemError
 
-_INSTEAD = "use the differentiable collectives of torch.distributed.nn.functional"
+Grad: TypeAlias = Literal["sum", "replicated"] | None
+GRADS = (None, "sum", "replicated")
+
+#: These give every rank the same result, so their gradient depends on what the ranks do with it.
+TAKE_GRAD = ("all_reduce", "all_gather", "broadcast")
+
+_CHOICES = (
+    'grad="sum" if each rank has a loss of its own, or grad="replicated" if all ranks compute one '
+    "and the same loss, as in tensor parallelism"
+)
+
+#: Takes the gradient of a call's result, and gives those of its operands.
+_Backward: TypeAlias = Callable[[Tensor], Sequence[Tensor]]
 
 #: Each call and line that has been warned about.
 _warned: set[tuple[str, str]] = set()
 
 
-class Rule(enum.Enum):
-    """For the tensor that a call writes."""
-
-    PASSES = "its gradient passes through"
-    CONSTANT = "it is a constant"
-    REFUSES = "backward raises"
+def bad_grad(grad: object) -> InvalidArgumentError:
+    return InvalidArgumentError(f"grad is {grad!r}; pass {_CHOICES}")
 
 
-def rule_of(call: str, op: object, *, in_place: bool) -> Rule:
-    if not in_place:
-        return Rule.CONSTANT
-    summing = call == "all_reduce" and isinstance(op, str) and op.strip().lower() == "sum"
-    return Rule.PASSES if summing else Rule.REFUSES
+@dataclasses.dataclass(frozen=True)
+class Forward:
+    """What backward must know of a collective. It holds no operand, so it keeps no block alive."""
+
+    call: str
+    #: The shape of ``tensor``.
+    size: Sequence[int]
+    needs_gradient: bool
+    group: str | None
+    site: str
+    op: str = "sum"
+    root: int = 0
+    grad: Grad = None
+    #: How many rounds its group had made by its end, or -1 if it was traced.
+    number: int = -1
+
+    def backward(self, gradient: Tensor, *counts: Tensor) -> list[Tensor]:
+        """The gradients of what ``out`` held, if there is an ``out``, and of ``tensor``.
+
+        ``counts`` is the rows that ``all_to_all_v`` sent and received.
+        """
+        of_tensor = self._of_tensor(gradient, counts)
+        if self.call in ("all_reduce", "broadcast"):
+            return [of_tensor]
+        if not counts:
+            return [torch.zeros_like(gradient), of_tensor]
+        spare = torch.arange(gradient.shape[0], device=gradient.device) >= counts[1].sum()
+        return [gradient.where(spare.view(-1, *[1] * (gradient.dim() - 1)), 0), of_tensor]
+
+    def _of_tensor(self, gradient: Tensor, counts: Sequence[Tensor]) -> Tensor:
+        op = self.op.strip().lower()
+        if not self.needs_gradient:
+            return gradient.new_zeros(self.size)
+        if op not in ("sum", "avg"):
+            return no_gradient(gradient, self.size, f'{self.call} with "{op}"', self.site)
+        if self.call in TAKE_GRAD and self.grad is None:
+            return no_gradient(gradient, self.size, self.call, self.site)
+        replicated = self.grad == "replicated"
+        if replicated and (self.call, op) == ("all_reduce", "sum") and not torch.is_grad_enabled():
+            return gradient  # This saves a copy in each layer of a tensor-parallel model.
+        result: Tensor = torch.ops.symmem.reverse.default(
+            *(gradient, self.size, *(counts or (None, None))),
+            *(self.call, op, self.root, replicated, self.number, self.group, self.site),
+        )
+        return result
+
+
+def no_gradient(gradient: Tensor, size: Sequence[int], call: str, site: str) -> Tensor:
+    """A compiler traces backward whether or not it will run, so the error is an operator too."""
+    zeros: Tensor = torch.ops.symmem.no_gradient.default(gradient.detach(), size, call, site)
+    return zeros
+
+
+def refuse_unless_zero(gradient: Tensor, size: Sequence[int], call: str, site: str) -> Tensor:
+    """Zeros pass, since compiled code sends them for an output that the loss does not use."""
+    if gradient.any():
+        why = (
+            f"whose gradient depends on what the ranks do with its result; pass {_CHOICES}"
+            if call in TAKE_GRAD
+            else "which has no gradient; detach its operands, or use a collective of symmem.ops "
+            "that has one"
+        )
+        name = call if call.startswith("torch.") else f"symmem.ops.{call}"
+        raise SymmemError(f"backward reached {name} at {site or 'an unknown line'}, {why}")
+    return gradient.new_zeros(size)
 
 
 def is_parameter(tensor: Tensor) -> bool:
@@ -41,25 +113,14 @@ def is_parameter(tensor: Tensor) -> bool:
     return tensor.requires_grad and leaf
 
 
-def _refuse(call: str, site: str) -> NoReturn:
-    raise SymmemError(
-        f"backward reached symmem.ops.{call} at {site or 'an unknown line'}, which has no "
-        f"gradient; {_INSTEAD}, or detach the tensor first"
-    )
-
-
-def refuse_backward(gradient: Tensor, call: str, site: str) -> None:
-    """Zeros pass, since compiled code sends them for an output that the loss does not use."""
-    if gradient.any():
-        _refuse(call, site)
+def are_needed(*operands: Tensor) -> bool:
+    return torch.is_grad_enabled() and any(each.requires_grad for each in operands)
 
 
 def refuse_tangents(call: str, *operands: Tensor) -> None:
     """After the call, so that no peer is left waiting."""
     if any(forward_ad.unpack_dual(each).tangent is not None for each in operands):
-        raise SymmemError(
-            f"symmem.ops.{call} has no forward-mode gradient; detach the tensor first"
-        )
+        raise SymmemError(f"{call} has no forward-mode gradient; detach the tensor first")
 
 
 def warn_of_constant(call: str, site: str) -> None:
@@ -67,8 +128,8 @@ def warn_of_constant(call: str, site: str) -> None:
         return
     file, _, line = site.rpartition(":")
     warnings.warn_explicit(
-        f"the input of symmem.ops.{call} needs a gradient, but the result is a constant; "
-        f"{_INSTEAD}, or detach the input",
+        f"the input of symmem.ops.{call} needs a gradient, but what the peer gets is a constant; "
+        "use a collective of symmem.ops, or detach the input",
         UserWarning,
         file or "symmem",
         int(line or 0),
@@ -76,32 +137,85 @@ def warn_of_constant(call: str, site: str) -> None:
     _warned.add((call, site))
 
 
-def note_overwritten(tensor: Tensor, rule: Rule, call: str, site: str) -> None:
-    """After an eager call, with gradients enabled."""
-    if rule is Rule.PASSES or not tensor.requires_grad:
-        return
-    base = compat.base_of(tensor)
-    if base.is_leaf:
+def record_collective(forward: Forward, operands: Sequence[Tensor], *counts: Tensor) -> None:
+    """After an eager call whose operands need gradients."""
+    out, *inputs = operands
+    if inputs and compat.base_of(inputs[0]) is compat.base_of(out):
+        inputs = [_with_history(inputs[0])]
+    elif inputs and not counts and not out.is_leaf and compat.base_of(out) is out:
+        # Nothing that it held is left. So a buffer that every step reuses does not lead backward
+        # into the graphs of earlier steps.
+        out.detach_()
+    kept = [each.clone() for each in counts]
+    _record(out, inputs, lambda gradient: forward.backward(gradient, *kept), forward.call)
+
+
+def refuse_through(written: Tensor, inputs: Sequence[Tensor], call: str) -> None:
+    """After a call that has no gradient has made ``written`` from ``inputs``."""
+    if are_needed(written, *inputs):
+        _record(written, inputs, _refusing([written, *inputs], call), call)
+
+
+def refusing_result(result: Tensor, inputs: Sequence[Tensor], call: str) -> Tensor:
+    """The same for a new tensor, which the one returned stands for."""
+    refusing: Tensor = _Made.apply([result], _refusing(inputs, call), *inputs)  # type: ignore[no-untyped-call]
+    return refusing
+
+
+def _refusing(operands: Sequence[Tensor], call: str) -> _Backward:
+    forms, site = [(each.shape, each.dtype) for each in operands], user_site()
+    return lambda gradient: [no_gradient(gradient, size, call, site).to(to) for size, to in forms]
+
+
+def user_site() -> str:
+    return as_text(_C.find_site() or "")
+
+
+def as_text(site: str) -> str:
+    """An operator's string must be valid UTF-8, and a file's name need not be."""
+    return site.encode(errors="replace").decode()
+
+
+def _record(written: Tensor, inputs: Sequence[Tensor], backward: _Backward, call: str) -> None:
+    if not is_parameter(written):
+        _Overwritten.apply(_with_history(written), backward, *inputs)  # type: ignore[no-untyped-call]
+    elif compat.backward_pass() != -1 and not isinstance(
+        compat.base_of(written), torch.nn.Parameter
+    ):
         # Reentrant checkpointing runs the call again in backward, on activations that it detaches.
-        if compat.backward_pass() != -1 and not isinstance(base, torch.nn.Parameter):
-            _refuse(call, site)
-        return
-    # torch gives no history to a view from chunk, unbind or no_grad, but does to an equal one.
-    if base is not tensor and base.dtype == tensor.dtype:
-        tensor = base.as_strided(tensor.size(), tensor.stride(), tensor.storage_offset())
-    _Overwritten.apply(tensor, rule, call, site)  # type: ignore[no-untyped-call]
+        raise SymmemError(
+            f"backward reached {call} at {user_site()}, which overwrites an input of a reentrant "
+            "checkpoint; give the call a copy"
+        )
+
+
+def _with_history(tensor: Tensor) -> Tensor:
+    """torch gives no history to a view from chunk, unbind or no_grad, but does to an equal one."""
+    base = compat.base_of(tensor)
+    if base is tensor or base.dtype != tensor.dtype:
+        return tensor
+    return base.as_strided(tensor.size(), tensor.stride(), tensor.storage_offset())
 
 
 class _Overwritten(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, tensor: Tensor, *how: object) -> Tensor:
-        ctx.mark_dirty(tensor)
-        ctx.how = how
-        return tensor
+    def forward(ctx: Any, written: Tensor, backward: _Backward, *_inputs: Tensor) -> Tensor:
+        ctx.mark_dirty(written)
+        ctx.gradients_from = backward
+        return written
 
     @staticmethod
-    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None, None, None]:
-        rule, call, site = ctx.how
-        if rule is Rule.REFUSES:
-            refuse_backward(gradients[0], call, site)
-        return torch.zeros_like(gradients[0]), None, None, None
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        of_written, *of_inputs = ctx.gradients_from(gradients[0])
+        return of_written, None, *of_inputs
+
+
+class _Made(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, result: list[Tensor], backward: _Backward, *_inputs: Tensor) -> Tensor:
+        ctx.gradients_from = backward
+        return result[0].detach()
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        return None, None, *ctx.gradients_from(gradients[0])

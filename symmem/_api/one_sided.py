@@ -31,7 +31,7 @@ def put(call: str, src: Tensor, hdl: Handle, *arguments: Any) -> None:
     """For ``put`` and ``put_with_signal``."""
     sent = _staging_for(src).copy_(src.detach()) if _must_stage(src, hdl) else src
     run(call, sent, hdl, *arguments)
-    if torch.is_grad_enabled() and src.requires_grad:
+    if gradients.are_needed(src):
         gradients.warn_of_constant(call, _C.find_site() or "")
 
 
@@ -46,9 +46,8 @@ def get(dst: Tensor, hdl: Handle, *arguments: Any) -> None:
 
 
 def note_got(dst: Tensor) -> None:
-    gradients.refuse_tangents("get", dst)
-    if torch.is_grad_enabled():
-        gradients.note_overwritten(dst, gradients.Rule.CONSTANT, "get", _C.find_site() or "")
+    gradients.refuse_tangents("symmem.ops.get", dst)
+    gradients.refuse_through(dst, [], "get")
 
 
 def _must_stage(tensor: object, hdl: object) -> bool:

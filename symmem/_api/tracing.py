@@ -11,10 +11,10 @@ from collections.abc import Iterator
 import torch
 from torch.compiler import is_dynamo_compiling
 
-from .._base import _C, compat
+from .._base import compat
 from .._base.errors import SymmemError
 from .._base.extension import PACKAGE
-from . import whole_graphs
+from . import gradients, tracer_hooks
 
 _LIBRARIES = (PACKAGE, os.path.dirname(torch.__file__) + os.sep)
 
@@ -27,7 +27,7 @@ def traced_site() -> str | None:
     """
     if is_dynamo_compiling():
         return _site_in_a_whole_graph()
-    return _as_text(_C.find_site() or "") if _is_traced() else None
+    return gradients.user_site() if _is_traced() else None
 
 
 def _is_traced() -> bool:
@@ -38,14 +38,14 @@ def _is_traced() -> bool:
 def _site_in_a_whole_graph() -> str | None:
     if compat.graph_may_break():
         return None
-    compat.before_compiling(whole_graphs.finish)
     frames = [each for each in compat.traced_stack() if not each.filename.startswith(_LIBRARIES)]
-    return _as_text(f"{frames[-1].filename}:{frames[-1].lineno}") if frames else ""
+    return gradients.as_text(f"{frames[-1].filename}:{frames[-1].lineno}") if frames else ""
 
 
-def _as_text(site: str) -> str:
-    """An operator's string must be valid UTF-8, and a file's name need not be."""
-    return site.encode(errors="replace").decode()
+def note_made(tensor: torch.Tensor, site: str) -> None:
+    """After a factory has become an operator. Dynamo's graphs show such tensors by themselves."""
+    if not is_dynamo_compiling():
+        tracer_hooks.note_made(tensor, site)
 
 
 def refuse_tracing(call: str) -> None:

@@ -1,37 +1,57 @@
-"""Finishes a graph of Dynamo's that has symmem's operators, before a compiler gets it."""
+"""Repairs what symmem's operators lose in a whole graph.
+
+A compiler gives a tensor that is written new memory, which is ordinary. So if a factory's tensor
+leaves the graph, its last contents move to symmetric memory.
+"""
+
+import operator
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx
 
-from .._base import _C, compat
+from .._base import compat
 from .._base.errors import SymmemError
-from .._runtime.context import context
 
-_FACTORIES = ("empty", "zeros", "full")
-
-#: The ops of ``torch.ops.symm_mem`` that become ``torch.ops.symmem.all_reduce``. Each takes the
-#: input, the reduction and the group, and then perhaps an output.
-TORCHS_SUMS = (
-    "multimem_all_reduce_",
-    "multimem_one_shot_all_reduce_out",
-    "one_shot_all_reduce_out",
-    "two_shot_all_reduce_",
-    "two_shot_all_reduce_out",
+_FACTORIES = ("symmem::empty", "symmem::zeros", "symmem::full")
+COLLECTIVES = (
+    *("all_reduce", "broadcast", "all_gather", "reduce_scatter", "all_to_all", "all_to_all_v"),
+    "reverse",
 )
 
 
+class Made(NamedTuple):
+    """A factory's tensor, as a tracer has it."""
+
+    tensor: Tensor
+    site: str
+
+
+def parts_of(module: torch.nn.Module) -> list[fx.GraphModule]:
+    """Its graph, and those of its checkpoints, autograd functions and the like."""
+    return [each for each in module.modules() if isinstance(each, fx.GraphModule)]
+
+
+def share_storage(one: object, other: Tensor) -> bool:
+    return (
+        isinstance(one, Tensor)
+        and one.layout is other.layout is torch.strided
+        and compat.is_alias_of(one, other)
+    )
+
+
 def finish(module: fx.GraphModule) -> None:
-    parts = [each for each in module.modules() if isinstance(each, fx.GraphModule)]
-    nodes = [node for part in parts for node in part.graph.nodes]
-    if any(_is_collective(node.target) for node in nodes):
-        _check_inputs(module.graph)
-    for part in parts:
-        for node in list(part.graph.nodes):
-            if part is module and _is_factory(node.target):
-                _keep_symmetric(module.graph, node)
-            elif getattr(node.target, "__name__", "") == "tag_activation_checkpoint":
-                # torch cannot run an ordered operator again in backward.
-                compat.never_recompute(getattr(part, node.args[0].target), _is_ours)
+    """Before a compiler gets one of Dynamo's graphs."""
+    nodes = [(part, node) for part in parts_of(module) for node in part.graph.nodes]
+    if not any(_is_ours(node.target) for _, node in nodes):
+        return
+    for part, node in nodes:
+        if getattr(node.target, "__name__", "") == "tag_activation_checkpoint":
+            # torch cannot run an ordered operator again in backward.
+            compat.never_recompute(getattr(part, node.args[0].target), _is_ours)
+    for node, site in list(_made_in(module)):
+        _keep_symmetric(module.graph, node, site)
     module.recompile()
 
 
@@ -39,74 +59,81 @@ def _is_ours(target: object) -> bool:
     return getattr(target, "namespace", "") == "symmem"
 
 
-def _is_factory(target: object) -> bool:
-    return any(target is getattr(torch.ops.symmem, name).default for name in _FACTORIES)
+def _value(node: object) -> Any:
+    return node.meta.get("example_value") if isinstance(node, fx.Node) else None
 
 
-def _is_collective(target: object) -> bool:
-    """Or one of torch's sums that will become one."""
-    return (_is_ours(target) and not _is_factory(target)) or (
-        str(target).startswith("symm_mem.") and str(target).split(".")[1] in TORCHS_SUMS
-    )
+def _made_in(module: fx.GraphModule) -> Iterator[tuple[fx.Node, str]]:
+    """The nodes that give a factory's tensor, or the part of one that a subgraph returns."""
+    for node in module.graph.nodes:
+        if compat.operator_name(node.target) in _FACTORIES:
+            yield node, node.args[-1]
+        elif node.target is operator.getitem and (body := _body_of(module, node.args[0])):
+            results = body.graph.output_node().args[0]
+            if isinstance(results[0], Sequence):  # An autograd function also has what it saves.
+                results = results[0]
+            for inner, site in _made_in(body):
+                if share_storage(_value(results[node.args[1]]), _value(inner)):
+                    yield node, site
+                    break
 
 
-def _check_inputs(graph: fx.Graph) -> None:
-    """At each run, since a graph is reused for any tensors of the same shapes."""
-    placeholders = graph.find_nodes(op="placeholder")
-    tensors = [
-        node
-        for node in placeholders
-        if isinstance(value := node.meta.get("example_value"), compat.FakeTensor)
-        and value.layout is torch.strided
-        and not isinstance(value, torch.nn.Parameter)
-    ]
-    if tensors:
-        with graph.inserting_before(next(each for each in graph.nodes if each.op != "placeholder")):
-            inputs = [graph.call_method("detach", (each,)) for each in tensors]
-            graph.call_function(torch.ops.symmem.refuse_peer_views.default, (inputs,))
+def _body_of(module: fx.GraphModule, call: fx.Node) -> fx.GraphModule | None:
+    """The subgraph whose results a higher-order operator returns."""
+    if not (compat.operator_name(call.target) or "").startswith("higher_order::"):
+        return None
+    given = (getattr(module, each.target) for each in call.all_input_nodes if each.op == "get_attr")  # type: ignore[arg-type]
+    return next((each for each in given if isinstance(each, fx.GraphModule)), None)
 
 
-def refuse_peer_views(inputs: list[Tensor]) -> Tensor:
-    heaps = context.heaps.matching()
-    for address in (each.untyped_storage().data_ptr() for each in inputs):
-        if any(_C.diagnostics.find_view(heap, address) for heap in heaps) and not _C.locate(
-            address
-        ):
-            raise SymmemError(
-                "a graph cannot have both a collective and a view of a peer's memory, since the "
-                "compiler would not keep them in order; compile without fullgraph"
-            )
-    return torch.empty(0, device="cpu")
-
-
-def _keep_symmetric(graph: fx.Graph, factory: fx.Node) -> None:
-    """A compiler gives a tensor that is written new memory, which is ordinary. If such a tensor
-    leaves the graph, its last contents move to symmetric memory.
-    """
-    made = factory.meta["example_value"]
-    if not made.is_inference() and compat.version_of(made) == 0:
-        return
-    output = graph.output_node()
-    leaving = [
-        node
-        for node in output.all_input_nodes
-        if isinstance(value := node.meta.get("example_value"), Tensor)
-        and value.layout is torch.strided
-        and value.untyped_storage() is made.untyped_storage()
-    ]
+def _keep_symmetric(graph: fx.Graph, source: fx.Node, site: str) -> None:
+    made, output = _value(source), graph.output_node()
+    leaving = [node for node in output.all_input_nodes if share_storage(_value(node), made)]
     if not leaving:
         return
-    whole = factory
+    if source.target is operator.getitem:
+        if not compat.known_to_hold(made.nbytes == made.untyped_storage().nbytes()):
+            raise SymmemError(
+                f"a part of the symmetric tensor made at {site} leaves a checkpoint or an autograd "
+                "function and then the graph, which would make it ordinary; return the whole "
+                "tensor, or allocate it outside"
+            )
+    elif not made.is_inference() and compat.version_of(made) == 0:
+        return
+    whole = source
     if not made.is_contiguous() or made.storage_offset():  # As after t_(); a clone would lose that.
-        with graph.inserting_after(factory):
-            whole = graph.call_method("view", (factory, -1))
+        with graph.inserting_after(source):
+            whole = graph.call_function(_flat, (source,))
     with graph.inserting_before(output):
-        moved = graph.call_function(torch.ops.symmem.clone.default, (whole, factory.args[-1]))
+        moved = graph.call_function(torch.ops.symmem.clone.default, (whole, site))
         for node in leaving:
-            same = whole is factory and node.meta["example_value"] is made
+            same = whole is source and _value(node) is made
             replacement = moved if same else graph.call_function(_same_view, (moved, node))
             replacement.meta.update(node.meta)
             output.replace_input_with(node, replacement)
+
+
+def kept_symmetric(results: Any, made: list[Made]) -> Any:
+    """The same for the results of a function that a tracer other than Dynamo is running."""
+    for tensor, site in made:
+        if any(share_storage(each, tensor) for each in compat.tree_leaves(results)):
+            whole = tensor if tensor.is_contiguous() else _flat(tensor)
+            moved = torch.ops.symmem.clone.default(whole, site)
+
+            def replaced(
+                each: Any, old: Tensor = tensor, whole: Tensor = whole, new: Tensor = moved
+            ) -> Any:
+                if each is whole:
+                    return new
+                return _same_view(new, each) if share_storage(each, old) else each
+
+            results = compat.tree_map(replaced, results)
+    return results
+
+
+def _flat(tensor: Tensor) -> Tensor:
+    """For a tensor that fills its storage, in any order."""
+    return tensor.as_strided([tensor.numel()], [1])
 
 
 def _same_view(base: Tensor, view: Tensor) -> Tensor:

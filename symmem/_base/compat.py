@@ -86,12 +86,20 @@ traced_stack: Annotated[Callable[[], StackSummary], "torch._guards.TracingContex
 _register_effect: Annotated[Any, "torch.library.Library._register_effectful_op"]
 _ordered: Annotated[Any, "torch._library.effects.EffectType.ORDERED"]
 FunctionalMode: Annotated[Any, "torch._subclasses.functional_tensor.FunctionalTensorMode"]
-FakeTensor: Annotated[Any, "torch._subclasses.fake_tensor.FakeTensor"]
 UnsupportedOperator: Annotated[Any, "torch._subclasses.fake_tensor.UnsupportedOperatorException"]
 _library_entries: Annotated[Any, "torch._library.simple_registry.singleton"]
 _has_kernel: Annotated[Any, "torch._C._dispatch_has_kernel_for_dispatch_key"]
 _has_computed_kernel: Annotated[Any, "torch._C._dispatch_has_computed_kernel_for_dispatch_key"]
 OpOverload: Annotated[Any, "torch._ops.OpOverload"]
+_OpOverloadPacket: Annotated[Any, "torch._ops.OpOverloadPacket"]
+_HigherOrder: Annotated[Any, "torch._ops.HigherOrderOperator"]
+is_alias_of: Annotated[Callable[[torch.Tensor, torch.Tensor], bool], "torch._C._is_alias_of"]
+tree_leaves: Annotated[Callable[[Any], list[Any]], "torch.utils._pytree.tree_leaves"]
+tree_map: Annotated[Callable[[Any, Any], Any], "torch.utils._pytree.tree_map"]
+#: It adds no guard for a symbolic size. It is public, but importing its module takes a second.
+known_to_hold: Annotated[
+    Callable[[bool], bool], "torch.fx.experimental.symbolic_shapes.statically_known_true"
+]
 _translator: Annotated[Any, "torch._dynamo.symbolic_convert.InstructionTranslator.current_tx"]
 #: It gives the callback with which Dynamo is to compile a frame, or to find its compiled code.
 choose_callback: Annotated[Any, "torch._dynamo.eval_frame._callback_from_stance"]
@@ -286,13 +294,51 @@ def graph_may_break() -> bool:
     return not (_member(translator, "one_graph") or _member(current, "error_on_graph_break"))
 
 
-def before_compiling(finish: Callable[[torch.fx.GraphModule], None]) -> None:
-    """If Dynamo is tracing, has it call ``finish``, once, with its graph."""
-    if (translator := _dynamos_translator()) is None:
-        return
-    output = _member(translator, "output")
-    if finish not in _member(output, "register_finalizer_fns"):
-        _member(output, "add_graph_finalizer")(finish)
+#: Each is a module, and the path in it of a function that ``wrap`` can replace.
+COMPILE_GRAPH = "torch._dynamo.output_graph", "OutputGraph.call_user_compiler"
+PREPARE_TO_TRACE = "torch.fx.experimental.proxy_tensor", "wrap_key"
+END_FUNCTIONALIZE = "torch._functorch.eager_transforms", "_unwrap_all_tensors_from_functional"
+
+
+def wrap(place: tuple[str, str], wrapper: Callable[..., object]) -> None:
+    """``wrapper`` is given torch's own function, and that function's arguments."""
+    *path, name = place[1].split(".")
+    owner = functools.reduce(_member, path, sys.modules[place[0]])
+    usual = _member(owner, name)
+    setattr(owner, name, functools.wraps(usual)(lambda *a, **k: wrapper(usual, *a, **k)))
+
+
+def is_saved_for_later(output: object) -> bool:
+    """Whether Dynamo's graph is exported or precompiled, so that what it returns will not run."""
+    return bool(_member(output, "export")) or _member(output, "package") is not None
+
+
+def is_functionalizing() -> bool:
+    key = _this._mode_key.FUNCTIONAL
+    return _this._mode_of(key) is not None or _this._early_mode_of(key) is not None
+
+
+def operator_name(target: object) -> str | None:
+    """``namespace::name`` without any overload, if this is an operator of any kind."""
+    if isinstance(target, _this.OpOverload):
+        target = target.overloadpacket
+    if isinstance(target, _this._OpOverloadPacket):
+        return str(_member(target, "_qualified_op_name"))
+    return f"higher_order::{target.name()}" if isinstance(target, _this._HigherOrder) else None
+
+
+def symmetric_inputs_of(target: Any) -> list[tuple[int, str]]:
+    """The place and name of each argument that an operator reads from a buffer of Inductor's."""
+    name = operator_name(target)
+    registered = name and getattr(_this._library_entries.find(name), "symm_mem_args", None)
+    wanted = (
+        ["input"] if name == "symm_mem::one_shot_all_reduce" else registered and registered.get()
+    )
+    if not wanted:
+        return []
+    operator = getattr(target, "default", target)
+    read = set(wanted) - written_by(operator)
+    return [(at, each) for at, each in enumerate(parameters_of(operator)) if each in read]
 
 
 def is_compilers(variables: dict[str, Any], names: list[str]) -> bool:

@@ -4,7 +4,8 @@ Importing this defines them. None writes an argument, since torch keeps only suc
 order. A collective returns what ``tensor`` or ``out`` should become, in ordinary memory, and
 ``all_to_all_v`` also its counts. ``site`` is the user's line, for reports. ``device`` is a string
 since ``torch.jit.trace`` records no other.
-Exported programs store these schemas, so they must not change.
+Exported programs store these schemas, so they must not change: ``in_place`` is no longer read, and
+``grad`` came as an overload.
 """
 
 import contextlib
@@ -15,8 +16,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._api import gradients, tensors, whole_graphs
-from .._api.gradients import Rule
+from .._api import gradients, graph_order, reverse, tensors
 from .._base import _C, compat
 from .._runtime.context import context
 
@@ -46,7 +46,8 @@ def define(
 ) -> Any:
     """Both functions get every parameter by name."""
     library.define(f"{name}({parameters}) -> {results}", tags=[torch.Tag.pt2_compliant_tag])
-    operator = getattr(torch.ops.symmem, name).default
+    packet, _, overload = name.partition(".")
+    operator = getattr(getattr(torch.ops.symmem, packet), overload or "default")
     schema = compat.parameters_of(operator)
 
     def by_name(function: Callable[..., object]) -> Callable[..., object]:
@@ -104,12 +105,12 @@ def _collective(
     out: Tensor | None = None,
     **options: object,
 ) -> Tensor:
-    options.pop("in_place", None)
+    arguments = [options[name] for name in ("op", "root") if name in options]
     operands = [_like(tensor).copy_(tensor)] if out is None else [_like(out), tensor.contiguous()]
     with _at(site):
         members = context.groups.resolve(group)
         native = getattr(_C.collectives, call)
-        context.call(native, members, *operands, *options.values(), _C.collectives.TRACED)
+        context.call(native, members, *operands, *arguments, _C.collectives.TRACED)
     return operands[0]
 
 
@@ -128,33 +129,55 @@ def _all_to_all_v(
         return result, context.call(native, members, *operands, _C.collectives.TRACED)
 
 
-def _refuse_backward(gradient: Tensor, size: Sequence[int], call: str, site: str) -> Tensor:
-    gradients.refuse_backward(gradient, call, site)
-    return gradient.new_zeros(size)
-
-
 def _differentiate(call: str, operator: Any) -> None:
     names = list(compat.parameters_of(operator))
 
     def set_up(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
         given = dict(zip(names, inputs, strict=True))
-        ctx.rule = gradients.rule_of(call, given.get("op"), in_place=given.get("in_place", True))
-        ctx.site = given["site"]
-        ctx.shapes = [given[name].shape for name in ("out", "tensor") if name in given]
-        if ctx.rule is Rule.CONSTANT:
-            ctx.mark_non_differentiable(output if isinstance(output, Tensor) else output[0])
-            if given["tensor"].requires_grad:
-                gradients.warn_of_constant(call, ctx.site)
+        tensor = given["tensor"]
+        options = {name: given[name] for name in ("op", "root", "grad") if name in given}
+        ctx.call = gradients.Forward(
+            call, tensor.shape, tensor.requires_grad, given["group"], given["site"], **options
+        )
+        if "splits" in given:  # The caller may change both before backward.
+            ctx.save_for_backward(given["splits"].clone(), output[1].clone())
 
     def backward(ctx: Any, gradient: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
-        # A compiler traces backward whether or not it will run, so the error is an operator too.
-        results = [
-            gradient if ctx.rule is Rule.PASSES else _no_gradient(gradient, shape, call, ctx.site)
-            for shape in ctx.shapes
-        ]
+        results = ctx.call.backward(gradient, *ctx.saved_tensors)
         return *results, *[None] * (len(names) - len(results))
 
     torch.library.register_autograd(operator, backward, setup_context=set_up, lib=library)
+
+
+def _reverse(site: str, **given: Any) -> Tensor:
+    with _at(site):
+        return reverse.run(**given)
+
+
+def _set_up_reverse(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    gradient, _, splits, _, *ctx.how = inputs
+    ctx.size = gradient.shape
+    ctx.save_for_backward(splits)
+
+
+def _reverse_again(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+    """For gradients of gradients. A collective is linear, so this is the collective itself."""
+    call, op, root, replicated, _, group, site = ctx.how
+    if replicated:
+        name = f'{call} with grad="replicated" a second time'
+        return gradients.no_gradient(gradient, ctx.size, name, site), *[None] * 10
+    overloads = getattr(torch.ops.symmem, call)
+    operator = overloads.grad if call in gradients.TAKE_GRAD else overloads.default
+    known = {"out": gradient.new_zeros(ctx.size), "tensor": gradient, "op": op, "root": root}
+    known |= {"splits": ctx.saved_tensors[0], "group": group, "site": site}
+    result = operator(
+        **{name: known[name] for name in known.keys() & compat.parameters_of(operator)}
+    )
+    return result[0] if call == "all_to_all_v" else result, *[None] * 10
+
+
+def _fake_gradient(gradient: Tensor, size: Sequence[int], **_: object) -> Tensor:
+    return gradient.new_empty(size)
 
 
 for _name, _parameters in _FACTORIES.items():
@@ -167,9 +190,11 @@ for _name, _parameters in _FACTORIES.items():
 
 for _name, _parameters in _COLLECTIVES.items():
     _kernel = functools.partial(_collective, _name)
-    _differentiate(
-        _name, _define_in_order(_name, f"{_parameters}, {_WHERE}", _kernel, _fake_collective)
-    )
+    _schemas = {_name: f"{_parameters}, {_WHERE}"}
+    if _name in gradients.TAKE_GRAD:
+        _schemas[f"{_name}.grad"] = f'{_parameters}, {_WHERE}, str grad="sum"'
+    for _overload, _schema in _schemas.items():
+        _differentiate(_name, _define_in_order(_overload, _schema, _kernel, _fake_collective))
 
 _differentiate(
     "all_to_all_v",
@@ -182,17 +207,34 @@ _differentiate(
     ),
 )
 
-_no_gradient = define(
+torch.library.register_autograd(
+    _define_in_order(
+        "reverse",
+        "Tensor gradient, SymInt[] size, Tensor? splits, Tensor? received, str call, str op, "
+        "int root, bool replicated, int number, str? group, str site",
+        _reverse,
+        _fake_gradient,
+    ),
+    _reverse_again,
+    setup_context=_set_up_reverse,
+    lib=library,
+)
+
+define(
     "no_gradient",
     "Tensor gradient, SymInt[] size, str call, str site",
-    _refuse_backward,
-    lambda gradient, size, **_: gradient.new_empty(size),
+    gradients.refuse_unless_zero,
+    _fake_gradient,
+)
+
+_define_in_order(
+    "refuse_shared", "Tensor[] inputs", graph_order.refuse_shared, lambda inputs: None, "()"
 )
 
 _define_in_order(
     "refuse_peer_views",
     "Tensor[] inputs",
-    whole_graphs.refuse_peer_views,
+    graph_order.refuse_peer_views,
     lambda inputs: torch.empty(0, device="cpu"),
 )
 

@@ -1,6 +1,4 @@
-"""symmem.ops and autograd. Each rule holds for eager calls and for traced ones."""
-
-import warnings
+"""symmem.ops and autograd: where gradients stop. test_gradient_values.py has where they flow."""
 
 import pytest
 import torch
@@ -10,7 +8,7 @@ from torch.utils.checkpoint import checkpoint
 
 import symmem
 from symmem import ops
-from symmem.testing import run_ranks
+from symmem.testing import assert_no_races, run_ranks
 
 pytestmark = [pytest.mark.every_torch, pytest.mark.with_dynamo]
 
@@ -39,49 +37,85 @@ def on_double(call):
 
 
 @ways
-def test_a_sum_passes_its_gradient_and_other_calls_in_place_refuse_theirs(way):
+def test_a_gradient_that_has_no_rule_raises(way):
+    choices = r'grad="sum" if.*grad="replicated" if'
+
     def body(rank):
-        warnings.simplefilter("error", UserWarning)
-        total = WAYS[way](lambda w: ops.all_reduce(doubled(w), " Sum"))(w := weight(rank))
-        total.sum().backward()
-        assert (total.tolist(), w.grad.tolist()) == ([6, 6], [2, 2])
-        for name, call, expected in [
-            ("all_reduce", lambda t: ops.all_reduce(t, "max"), [4, 4]),
-            ("all_reduce", lambda t: ops.all_reduce(t, "avg"), [3, 3]),
-            ("broadcast", lambda t: ops.broadcast(t, 0), [2, 2]),
-            ("all_to_all", lambda t: ops.all_to_all(t, t), [2, 4]),
-            ("all_gather", lambda t: ops.all_gather(t, t[rank : rank + 1]), [2, 4]),
-            ("reduce_scatter", lambda t: ops.reduce_scatter(t[rank : rank + 1], t), [6]),
+        for message, call, expected in [
+            (f"all_reduce at HERE.*{choices}", lambda t: ops.all_reduce(t, " Sum"), [6, 6]),
+            (f"broadcast at HERE.*{choices}", lambda t: ops.broadcast(t, 0), [2, 2]),
+            (f"all_gather at HERE.*{choices}", lambda t: ops.all_gather(t, t[:1] + 0), [2, 4]),
+            (
+                'all_reduce with "max" at HERE',
+                lambda t: ops.all_reduce(t, "max", grad="sum"),
+                [4, 4],
+            ),
+            ('scatter with "min" at HERE', lambda t: ops.reduce_scatter(t[:1], t, "min"), [2]),
         ]:
             result = WAYS[way](on_double(call))(weight(rank))
             assert result.tolist() == expected
-            with pytest.raises(
-                symmem.SymmemError, match=rf"ops.{name} at .*test_gradients.py:\d+.*distributed.nn"
-            ):
+            (0 * result).sum().backward(retain_graph=True)
+            wanted = message.replace("HERE", r".*test_gradients.py:\d+")
+            with pytest.raises(symmem.SymmemError, match=wanted):
                 result.sum().backward()
 
     run_ranks(body, 2, timeout=200)
 
 
-@ways
-def test_a_result_written_elsewhere_is_a_constant_and_warns_once(way):
-    def gather(w, v):
-        return ops.all_gather(doubled(v.repeat(2)), 3 * w).sum() + w.sum()
+def test_a_bad_grad_raises_on_all_ranks():
+    def body(rank):
+        with pytest.raises(symmem.SymmemError, match="grad is 'mean'"):
+            ops.all_reduce(symmem.zeros(2), grad="mean" if rank else "sum")
+        assert ops.all_reduce(symmem.full((1,), 1.0), grad="replicated").item() == 2
+
+    run_ranks(body, 2)
+
+
+def test_backward_pairs_only_with_the_backward_of_the_same_call():
+    def swapped(rank):
+        return ops.all_to_all(symmem.empty(2), 2 * weight(rank))
 
     def body(rank):
-        w, v, function = weight(rank), weight(rank), WAYS[way](gather)
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
-            function(w.detach(), v)
-            assert not [each for each in caught if "constant" in str(each.message)]
-            for _ in range(2):
-                function(w, v).backward()
-        (warning,) = (each for each in caught if "constant" in str(each.message))
-        assert warning.filename == __file__
-        assert w.grad.tolist() == [2, 2]
-        assert v.grad is None or not v.grad.any()
+        results = swapped(rank), swapped(rank)
+        with pytest.raises(symmem.AsymmetryError, match="backward of different calls"):
+            results[rank].sum().backward()
+        result = swapped(rank)
+        with pytest.raises(symmem.AsymmetryError, match="backward of all_to_all"):
+            result.sum().backward() if rank else swapped(rank)
 
-    run_ranks(body, 2, timeout=200)
+    run_ranks(body, 2)
+
+
+def test_a_buffer_serves_many_steps_and_backward_keeps_no_block():
+    def body(rank):
+        buffer, w = symmem.empty(4), weight(rank)
+        for step in (1, 2):
+            ops.all_gather(buffer, w * w, grad="sum").sum().backward()
+            assert w.grad.tolist() == [4 * step * (rank + 1)] * 2
+        del buffer
+        loss = ops.all_to_all(symmem.empty(2), doubled(w)).sum()
+        assert symmem.num_active_allocations() == 0
+        loss.backward()
+
+    run_ranks(body, 2)
+
+
+def test_the_race_check_sees_the_collectives_of_backward():
+    def read_after_backward(rank, grad):
+        handle = symmem.rendezvous(mine := symmem.zeros(2))
+        loss = ops.all_reduce(doubled(weight(rank)), grad=grad).sum()
+        mine.fill_(1)
+        loss.backward()
+        handle.get_buffer(1 - rank, [2], torch.float32).clone()
+        handle.barrier()
+
+    def body(rank):
+        with assert_no_races():
+            read_after_backward(rank, "sum")
+        with pytest.raises(AssertionError, match="race"), assert_no_races():
+            read_after_backward(rank, "replicated")
+
+    run_ranks(body, 2)
 
 
 # From torch 2.14, make_fx drops a detach, so no graph of its can write a parameter.
@@ -131,11 +165,12 @@ def test_a_call_that_overwrites_a_saved_tensor_makes_backward_raise():
     run_ranks(body, 2)
 
 
-def test_get_makes_a_constant_and_put_warns():
+def test_get_refuses_a_gradient_and_put_warns():
     handle, w = symmem.rendezvous(source := symmem.full((2,), 5.0)), weight(0)
     ops.get(received := 2 * w, handle, 0)
-    (received + w).sum().backward()
-    assert (received.tolist(), w.grad.tolist()) == ([5, 5], [1, 1])
+    assert received.tolist() == [5, 5]
+    with pytest.raises(symmem.SymmemError, match=r"ops.get at .*test_gradients.py.*no gradient"):
+        (received + w).sum().backward()
     with pytest.warns(UserWarning, match="put needs a gradient"):
         ops.put(w, handle, 0)
     assert source.tolist() == [1, 1]
@@ -174,7 +209,7 @@ def test_whole_graphs_differentiate_as_eager_code_does():
         return loss, ops.all_reduce(doubled(loss), "avg")
 
     def checkpointed(w):
-        layer = lambda t: ops.all_reduce(doubled(t * t)).sin()  # noqa: E731
+        layer = lambda t: ops.all_reduce(doubled(t * t), grad="sum").sin()  # noqa: E731
         return [checkpoint(layer, w, use_reentrant=False).sum()]
 
     def body(rank):

@@ -50,7 +50,7 @@ def exported(module, x, *, decomposed=False, **options):
     program = torch.export.export(module, (x,), **options)
     if decomposed:
         program = program.run_decompositions()
-    assert [each for each in our_calls(program.graph) if each != "refuse_peer_views"] == CALLS
+    assert [each for each in our_calls(program.graph) if each != "refuse_shared"] == CALLS
     torch.export.save(program, file := io.BytesIO())
     return torch.export.load(file).module()
 
@@ -103,7 +103,8 @@ def test_the_operators_pass_opcheck():
             (symmem_ops.zeros, ([2, 3], torch.int8, cpu)),
             (symmem_ops.full, ([2], 1.5, torch.bfloat16, cpu)),
             (symmem_ops.clone, (whole.clone().requires_grad_(),)),
-            (symmem_ops.all_reduce, (piece.clone().requires_grad_(),)),
+            (symmem_ops.all_reduce, (piece,)),
+            (symmem_ops.all_to_all, (whole, whole.clone().requires_grad_())),
             (symmem_ops.all_reduce, (whole, "max", dist.group.WORLD.group_name)),
             (symmem_ops.broadcast, (symmem.full((2,), rank), 1)),
             (symmem_ops.all_gather, (whole, piece)),
@@ -184,12 +185,6 @@ def test_what_orders_peer_accesses_breaks_the_graph_or_raises():
             ):
                 with pytest.raises(RuntimeError, match="accesses .*that a compiler cannot see"):  # noqa: RUF043
                     trace()
-        peeking = torch.compile(
-            lambda t: ops.all_reduce(mine) + t, fullgraph=True, backend="aot_eager"
-        )
-        peeking(torch.zeros_like(theirs))
-        with pytest.raises(RuntimeError, match="a view of a peer's memory"):
-            peeking(theirs)
 
     run_ranks(body, 2, timeout=400)
 

@@ -11,6 +11,7 @@ from typing import NoReturn
 import torch
 
 from ..._base.errors import BackendUnavailableError
+from .kernels import KERNELS, no_gradients
 
 NAMES = (
     "all_to_all_vdev",
@@ -36,4 +37,5 @@ def register() -> torch.library.Library:
         for name in NAMES:
             if hasattr(torch.ops.symm_mem, name):
                 library.impl(name, functools.partial(_refuse, name), "CUDA")
+    no_gradients.register(library, KERNELS, "AutogradCUDA")
     return library

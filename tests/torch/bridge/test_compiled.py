@@ -58,7 +58,7 @@ def test_inductors_buffers_are_symmetric_kept_and_no_leak(monkeypatch, tmp_path)
         run_ranks(body, 2, timeout=400)
 
 
-def test_a_line_keeps_only_its_largest_buffer_and_a_sum_refuses_a_peer_view():
+def test_a_line_keeps_only_its_largest_buffer():
     def body(rank):
         symmem.install()
         name, cpu = world(), torch.device("cpu")
@@ -68,15 +68,81 @@ def test_a_line_keeps_only_its_largest_buffer_and_a_sum_refuses_a_peer_view():
             del buffer
         assert [each.nbytes for each in symmem.active_allocations()] == [256]
 
-        mine = symm_mem.empty(4)
-        handle = symm_mem.rendezvous(mine, name)
-        peeking = torch.compile(
-            lambda t: torch.ops.symm_mem.two_shot_all_reduce_(mine, "sum", name) + t,
-            fullgraph=True,
-            backend="aot_eager",
-        )
-        with pytest.raises(RuntimeError, match="a view of a peer's memory"):
-            peeking(handle.get_buffer(1 - rank, [4], torch.float32))
+    with compiled_bridge():
+        run_ranks(body, 2, timeout=400)
+
+
+def test_torchs_ops_keep_their_order_and_the_dtypes_of_their_arguments():
+    def body(rank):
+        symmem.install()
+        name, ops = world(), torch.ops.symm_mem
+        mine, token = symm_mem.empty(4).zero_(), symm_mem.empty(4).zero_()
+        theirs = symm_mem.rendezvous(mine, name).get_buffer(1 - rank, [4], torch.float32)
+
+        def peek(x):
+            mine.copy_(x)
+            total = ops.one_shot_all_reduce(2 * x, "sum", name)
+            seen = theirs + total
+            ops.two_shot_all_reduce_(token, "sum", name)
+            return seen
+
+        def peek_by_op(x):
+            mine.copy_(x)
+            views = ops.get_remote_tensors(mine, name)
+            total = ops.one_shot_all_reduce_copy(token, 2 * x, "sum", name)
+            seen = views[1 - rank] + total
+            ops.one_shot_all_reduce(token, "sum", name)
+            return seen
+
+        for function in (peek, peek_by_op):
+            compiled = torch.compile(function, fullgraph=True)
+            assert [compiled(torch.full((4,), x))[0] for x in (1.0, 2.0)] == [5, 10]
+
+        class Dispatch(torch.nn.Module):
+            def forward(self, rows, out, splits, received):
+                ops.all_to_all_vdev_2d(rows, out, splits, received, name, 1)
+                return out.sum()
+
+        for fullgraph in (True, False):
+            given = (
+                symm_mem.empty(4).fill_(rank + 1),
+                symm_mem.empty(8).zero_(),
+                symm_mem.empty(2, dtype=torch.int64).fill_(2),
+                symm_mem.empty(2, 2, dtype=torch.int64),
+            )
+            assert torch.compile(Dispatch(), fullgraph=fullgraph)(*given) == 6
+            assert given[3].tolist() == [[2, 2], [0, 2]]
+        with pytest.raises(symmem.SymmemError, match="all_to_all_vdev_2d cannot be in"):
+            torch.export.export(Dispatch(), given).run_decompositions()
+
+    with compiled_bridge():
+        run_ranks(body, 2, timeout=400)
+
+
+def test_a_gradient_that_reaches_one_of_torchs_ops_raises():
+    def body(rank):
+        symmem.install()
+        name, ops = world(), torch.ops.symm_mem
+
+        def shared(x):
+            return symmem.empty_like(x).copy_(x)
+
+        for op, function in {
+            "two_shot_all_reduce_": lambda x: ops.two_shot_all_reduce_(shared(x), "sum", name),
+            "one_shot_all_reduce": lambda x: ops.one_shot_all_reduce(shared(x), "sum", name),
+            "fused_all_gather_matmul": lambda x: ops.fused_all_gather_matmul(x, [x], 0, name)[1][0],
+        }.items():
+            for way in (function, torch.compile(function, fullgraph=True)):
+                result = way(torch.ones(2, 2, requires_grad=True))
+                assert result.eq(2).all()
+                with pytest.raises(symmem.SymmemError, match=rf"symm_mem.{op} at .*no gradient"):
+                    result.sum().backward()
+
+        saved = symm_mem.empty(4).fill_(1)
+        loss = (torch.ones(4, requires_grad=True) * saved).sum()
+        ops.two_shot_all_reduce_(saved, "sum", name)
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            loss.backward()
 
     with compiled_bridge():
         run_ranks(body, 2, timeout=400)

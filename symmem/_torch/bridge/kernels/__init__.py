@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from ...._base import compat
-from . import all_to_all, gathers, one_sided, reductions, scaled_matmuls, traced_forms
+from . import all_to_all, gathers, no_gradients, one_sided, reductions, scaled_matmuls, traced_forms
 
 KERNELS = {
     kernel.__name__: kernel
@@ -27,6 +27,7 @@ def register() -> None:
     for name, kernel in KERNELS.items():
         if hasattr(torch.ops.symm_mem, name):
             library.impl(name, _opaque(kernel), "CPU")
+    no_gradients.register(library, KERNELS, "AutogradCPU")
     traced_forms.register(library)
     compat.wrap_symmetric_get(one_sided.get)
 

@@ -18,14 +18,20 @@ from .op_call import OpCall
 
 _PAD_ALIGNMENT = 256
 
+#: In this the warnings module notes what it has shown.
+_warned: dict[Any, Any] = {}
+
 
 def _warn_if_offset(op: str, tensor: Tensor) -> None:
     if tensor.storage_offset():
-        warnings.warn(
+        file, _, line = (_C.find_site() or "symmem:0").rpartition(":")
+        warnings.warn_explicit(
             f"{op} was given a view that starts inside its storage. symmem uses the same view on "
             "the peer, but torch's GPU kernel uses the start of the peer's storage.",
             RuntimeWarning,
-            stacklevel=5,  # Past the kernel, its wrapper and torch's.
+            file,
+            int(line),
+            registry=_warned,
         )
 
 

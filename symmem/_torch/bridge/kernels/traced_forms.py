@@ -8,12 +8,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...._api import whole_graphs
 from ...._base import compat
+
+#: Each takes the input, the reduction and the group, and then perhaps an output.
+_SUMS = (
+    "multimem_all_reduce_",
+    "multimem_one_shot_all_reduce_out",
+    "one_shot_all_reduce_out",
+    "two_shot_all_reduce_",
+    "two_shot_all_reduce_out",
+)
 
 
 def register(library: torch.library.Library) -> None:
-    for name in whole_graphs.TORCHS_SUMS:
+    for name in _SUMS:
         if hasattr(torch.ops.symm_mem, name) and not compat.has_meta_kernel(f"symm_mem::{name}"):
             operator = getattr(torch.ops.symm_mem, name).default
             torch.library.register_fake(operator, _faker(operator), lib=library)
@@ -27,7 +35,6 @@ def _faker(operator: Any) -> Any:
         # As for symmem.ops, a graph that may break does, and the call stays in place.
         if not input.is_cpu or reduce_op != "sum" or compat.graph_may_break():
             raise compat.UnsupportedOperator(operator)
-        compat.before_compiling(whole_graphs.finish)
         return out[0] if out else input
 
     return fake

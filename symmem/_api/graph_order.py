@@ -1,0 +1,217 @@
+"""Keeps a graph's accesses to shared memory in eager's order.
+
+A compiler takes a graph's inputs to be its own. It moves reads past collectives, delays writes to
+the graph's end, writes a whole tensor back to change a part of it, and reads an input again in
+backward. All of that is wrong for memory that peers reach. A graph is reused for any tensors of the
+same shapes, so each run looks at its own inputs: one from ``torch.compile`` then runs as it was
+traced, and one that exists only in its rewritten form raises.
+"""
+
+import copy
+import functools
+import logging
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from .._base import _C, compat
+from .._base.errors import SymmemError
+from . import shared_memory, whole_graphs
+
+_log = logging.getLogger("symmem")
+
+_OF_TORCHS_COLLECTIVES = ("c10d", "c10d_functional", "_c10d_functional", "_dtensor")
+_NEVER_COMMUNICATE = ("aten", "prims", "profiler", "quantized", "inductor")
+#: These write only the elements that they select.
+_SELECTING = ("setitem", "index", "scatter", "put_", "masked_", "fill_diagonal_")
+
+#: The names of the operators that compilers get wrong with any inputs. ``install`` adds them.
+miscompiled: set[str] = set()
+
+
+def _operators(module: torch.nn.Module, graph: fx.Graph) -> set[str]:
+    """Each as ``namespace::name``, also where a higher-order operator or a subgraph has it."""
+    graphs = [graph, *(part.graph for part in whole_graphs.parts_of(module))]
+    targets = (each for g in graphs for node in g.nodes for each in (node.target, *node.args[:2]))
+    return set(filter(None, map(compat.operator_name, targets)))
+
+
+def _is_our_collective(name: str) -> bool:
+    space, _, rest = name.partition("::")
+    return space == "symm_mem" or (space == "symmem" and rest in whole_graphs.COLLECTIVES)
+
+
+def _is_collective(name: str) -> bool:
+    return _is_our_collective(name) or name.split("::")[0].startswith(_OF_TORCHS_COLLECTIVES)
+
+
+def _is_opaque(name: str) -> bool:
+    """Whether it runs somebody's own code, which could hold a barrier."""
+    space = name.split("::")[0]
+    if space == "higher_order":
+        return "triton_kernel" in name or "leaf_function" in name
+    return space != "symmem" and space not in _NEVER_COMMUNICATE
+
+
+def _examples(nodes: Any) -> Iterator[Tensor]:
+    for node in nodes:
+        if isinstance(value := node.meta.get("example_value"), Tensor):
+            yield value
+
+
+def _partly_written(module: fx.GraphModule, tensor: Tensor) -> bool:
+    """For an input that is written: whether the graph also takes a part of it."""
+    for node in (node for part in whole_graphs.parts_of(module) for node in part.graph.nodes):
+        name = getattr(node.target, "__name__", str(node.target))
+        selects = node.op != "placeholder" and any(word in name for word in _SELECTING)
+        for value in _examples([node, *node.all_input_nodes[:1]]):
+            if whole_graphs.share_storage(value, tensor) and (
+                selects or not compat.known_to_hold(value.numel() >= tensor.numel())
+            ):
+                return True
+    return False
+
+
+class _Hazards:
+    """The inputs of one of Dynamo's graphs for which its compiled code is wrong if they are shared.
+
+    Each list has places among the graph's arguments.
+    """
+
+    def __init__(self, module: fx.GraphModule, operators: set[str]) -> None:
+        values = [
+            each.meta.get("example_value") for each in module.graph.find_nodes(op="placeholder")
+        ]
+        inputs = {at: each for at, each in enumerate(values) if isinstance(each, Tensor | list)}
+        tensors = {at: each for at, each in inputs.items() if isinstance(each, Tensor)}
+        self._written = [at for at, each in tensors.items() if compat.version_of(each)]
+        # A subclass, such as DTensor, adds its collectives later.
+        wrapped = any(hasattr(each, "__tensor_flatten__") for each in tensors.values())
+        results = _examples(module.graph.output_node().all_input_nodes)
+        if wrapped or any(map(_is_collective, operators)):
+            self._ordered = list(inputs)
+        elif any(map(_is_opaque, operators)) or any(each.requires_grad for each in results):
+            weights = {at for at, each in inputs.items() if isinstance(each, torch.nn.Parameter)}
+            self._ordered = sorted(inputs.keys() - weights | {*self._written})
+        else:
+            self._ordered = [at for at in self._written if _partly_written(module, tensors[at])]
+
+    def __bool__(self) -> bool:
+        return bool(self._ordered or self._written)
+
+    def arise(self, arguments: tuple[object, ...]) -> bool:
+        return shared_memory.any_is_shared([arguments[at] for at in self._ordered]) or (
+            shared_memory.any_is_shared([arguments[at] for at in self._written])
+            and shared_memory.any_overlap(arguments)
+        )
+
+
+def in_order(
+    module: fx.GraphModule, compile_it: Callable[[], Callable[..., Any]]
+) -> Callable[..., Any]:
+    """What is to run in place of one of Dynamo's graphs."""
+    operators = _operators(module, module.graph)
+    if wrong := sorted(operators & miscompiled):
+        _log.warning("a graph runs uncompiled, since compilers get %s wrong", wrong[0])
+        _supply_buffers(module.graph)
+        module.recompile()
+        return module.forward
+    if not (hazards := _Hazards(module, operators)):
+        return compile_it()
+    # A compiler may change the graph that it is given.
+    graph = copy.deepcopy(module.graph)
+    for node in graph.nodes:
+        node.meta = {}
+    attributes = {
+        node.target: functools.reduce(getattr, node.target.split("."), module)
+        for node in graph.nodes
+        if node.op in ("get_attr", "call_module")
+    }
+    compiled = compile_it()
+
+    @functools.cache
+    def as_traced() -> fx.GraphModule:
+        _log.warning(
+            "a graph runs uncompiled when it is given memory that peers share, since a compiler "
+            "would reorder its accesses. To compile the rest, put a graph break around them"
+        )
+        _supply_buffers(graph)
+        return fx.GraphModule(attributes, graph)
+
+    def run(*arguments: object) -> object:
+        return (as_traced().forward if hazards.arise(arguments) else compiled)(*arguments)
+
+    return run
+
+
+def _supply_buffers(graph: fx.Graph) -> None:
+    """Inductor lets some operators take an ordinary tensor, so a graph that it skips must too."""
+    for node in list(graph.nodes):
+        for place, name in compat.symmetric_inputs_of(node.target):
+            given = node.args[place] if place < len(node.args) else node.kwargs.get(name)
+            if isinstance(given, fx.Node):
+                with graph.inserting_before(node):
+                    node.replace_input_with(given, graph.call_function(_symmetric, (given,)))
+
+
+def _symmetric(tensor: Tensor) -> Tensor:
+    is_symmetric = _C.locate(tensor.untyped_storage().data_ptr())
+    return tensor if is_symmetric else torch.ops.symmem.clone.default(tensor)
+
+
+def check_inputs(module: torch.nn.Module, graph: fx.Graph) -> None:
+    """Has a graph that was functionalized as it was traced refuse shared memory."""
+    operators = _operators(module, graph)
+    if wrong := sorted(operators & miscompiled):
+        raise SymmemError(
+            f"torch.ops.{wrong[0].replace('::', '.')} cannot be in a functionalized graph, which "
+            "would give it copies of its symmetric arguments; use torch.compile, or an exported "
+            "program that has not been decomposed"
+        )
+    # A program that has nothing to do with symmem must not come to need it.
+    if "symmem::refuse_shared" in operators or not (
+        any(map(_is_our_collective, operators))
+        or (any(map(_is_collective, operators)) and shared_memory.process_shares_memory())
+    ):
+        return
+    inputs = [
+        node
+        for node in graph.find_nodes(op="placeholder")
+        # The tokens that order operators are empty tensors, which nothing else may use.
+        if isinstance(value := node.meta.get("val"), Tensor)
+        and not compat.known_to_hold(value.numel() == 0)
+    ]
+    constants = [getattr(module, node.target, None) for node in graph.find_nodes(op="get_attr")]
+    refuse_shared([each for each in constants if not compat.is_fake(each)])
+    if inputs:
+        steps = [node for node in graph.nodes if node.op != "placeholder"]
+        with graph.inserting_before(steps[0]):
+            check = graph.call_function(torch.ops.symmem.refuse_shared.default, (inputs,))
+        # Export wants to know the module and the function that each node comes from.
+        for key in ("nn_module_stack", "torch_fn"):
+            if known := [node.meta[key] for node in steps if key in node.meta]:
+                check.meta[key] = known[0]
+        check.meta["val"] = None
+
+
+def refuse_shared(inputs: list[Any]) -> None:
+    weights = [each for each in inputs if isinstance(each, torch.nn.Parameter)]
+    others = [each for each in inputs if not isinstance(each, torch.nn.Parameter)]
+    if shared_memory.any_is_shared(others) or shared_memory.any_is_peer_view(weights):
+        raise SymmemError(
+            "a functionalized graph with a collective was given a view of a peer's memory, or a "
+            "tensor that has had a rendezvous, and would not keep their accesses in order; use "
+            "torch.compile, or an exported program that has not been decomposed"
+        )
+
+
+def refuse_peer_views(inputs: list[Tensor]) -> Tensor:
+    """Programs that symmem 0.1 exported with ``strict=True`` call this."""
+    if shared_memory.any_is_peer_view(inputs):
+        raise SymmemError(
+            "this exported program cannot keep its collectives in order with a view of a peer's "
+            "memory; export it again"
+        )
+    return torch.empty(0, device="cpu")

@@ -142,7 +142,7 @@ def record_collective(forward: Forward, operands: Sequence[Tensor], *counts: Ten
     out, *inputs = operands
     if inputs and compat.base_of(inputs[0]) is compat.base_of(out):
         inputs = [_with_history(inputs[0])]
-    elif inputs and not counts and not out.is_leaf and compat.base_of(out) is out:
+    elif inputs and not counts and compat.base_of(out) is out and not out.is_leaf:
         # Nothing that it held is left. So a buffer that every step reuses does not lead backward
         # into the graphs of earlier steps.
         out.detach_()

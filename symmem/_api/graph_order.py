@@ -7,20 +7,15 @@ same shapes, so each run looks at its own inputs: one from ``torch.compile`` the
 traced, and one that exists only in its rewritten form raises.
 """
 
-import copy
-import functools
-import logging
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 
-from .._base import _C, compat
+from .._base import compat
 from .._base.errors import SymmemError
-from . import shared_memory, whole_graphs
-
-_log = logging.getLogger("symmem")
+from . import shared_memory, uncompiled, whole_graphs
 
 _OF_TORCHS_COLLECTIVES = ("c10d", "c10d_functional", "_c10d_functional", "_dtensor")
 _NEVER_COMMUNICATE = ("aten", "prims", "profiler", "quantized", "inductor")
@@ -114,51 +109,20 @@ def in_order(
     """What is to run in place of one of Dynamo's graphs."""
     operators = _operators(module, module.graph)
     if wrong := sorted(operators & miscompiled):
-        _log.warning("a graph runs uncompiled, since compilers get %s wrong", wrong[0])
-        _supply_buffers(module.graph)
-        module.recompile()
-        return module.forward
+        return uncompiled.prepare(module, f"compilers get {wrong[0]} wrong")
     if not (hazards := _Hazards(module, operators)):
         return compile_it()
-    # A compiler may change the graph that it is given.
-    graph = copy.deepcopy(module.graph)
-    for node in graph.nodes:
-        node.meta = {}
-    attributes = {
-        node.target: functools.reduce(getattr, node.target.split("."), module)
-        for node in graph.nodes
-        if node.op in ("get_attr", "call_module")
-    }
+    as_traced = uncompiled.prepare(
+        module,
+        "a compiler would reorder its accesses to memory that peers share. To have the rest "
+        "compiled, put graph breaks around those accesses",
+    )
     compiled = compile_it()
 
-    @functools.cache
-    def as_traced() -> fx.GraphModule:
-        _log.warning(
-            "a graph runs uncompiled when it is given memory that peers share, since a compiler "
-            "would reorder its accesses. To compile the rest, put a graph break around them"
-        )
-        _supply_buffers(graph)
-        return fx.GraphModule(attributes, graph)
-
     def run(*arguments: object) -> object:
-        return (as_traced().forward if hazards.arise(arguments) else compiled)(*arguments)
+        return (as_traced if hazards.arise(arguments) else compiled)(*arguments)
 
     return run
-
-
-def _supply_buffers(graph: fx.Graph) -> None:
-    """Inductor lets some operators take an ordinary tensor, so a graph that it skips must too."""
-    for node in list(graph.nodes):
-        for place, name in compat.symmetric_inputs_of(node.target):
-            given = node.args[place] if place < len(node.args) else node.kwargs.get(name)
-            if isinstance(given, fx.Node):
-                with graph.inserting_before(node):
-                    node.replace_input_with(given, graph.call_function(_symmetric, (given,)))
-
-
-def _symmetric(tensor: Tensor) -> Tensor:
-    is_symmetric = _C.locate(tensor.untyped_storage().data_ptr())
-    return tensor if is_symmetric else torch.ops.symmem.clone.default(tensor)
 
 
 def check_inputs(module: torch.nn.Module, graph: fx.Graph) -> None:

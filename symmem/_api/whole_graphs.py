@@ -47,12 +47,16 @@ def finish(module: fx.GraphModule) -> None:
     if not any(_is_ours(node.target) for _, node in nodes):
         return
     for part, node in nodes:
-        if getattr(node.target, "__name__", "") == "tag_activation_checkpoint":
+        if is_checkpoint(node):
             # torch cannot run an ordered operator again in backward.
             compat.never_recompute(getattr(part, node.args[0].target), _is_ours)
     for node, site in list(_made_in(module)):
         _keep_symmetric(module.graph, node, site)
     module.recompile()
+
+
+def is_checkpoint(node: fx.Node) -> bool:
+    return compat.operator_name(node.target) == "higher_order::tag_activation_checkpoint"
 
 
 def _is_ours(target: object) -> bool:

@@ -68,11 +68,11 @@ def exchanges(function, rank, token=None):
 
 
 def test_torch_compile_keeps_the_order_and_still_compiles_for_other_tensors():
-    @torch.library.custom_op("tests::meet", mutates_args=["token"])
-    def hidden(token: torch.Tensor) -> None:
-        dist.all_reduce(token)
-
     def body(rank):
+        @torch.library.custom_op("tests::meet", mutates_args=["token"])
+        def hidden(token: torch.Tensor) -> None:
+            dist.all_reduce(token)
+
         for name, meet in {**MEETINGS, "custom operator": hidden}.items():
             for fullgraph in (False, True):
                 torch.compiler.reset()
@@ -161,11 +161,14 @@ def test_graphs_without_collectives():
 
 def test_a_graph_that_runs_as_it_was_traced_still_trains():
     def layer(x):
-        return ops.all_reduce(symmem.empty_like(x).copy_(x * x), grad="sum").sin()
+        return ops.all_reduce(symmem.empty_like(x).copy_(x * x), grad="sum").repeat(9).sin()
+
+    def dropping(x):
+        return torch.nn.functional.dropout(layer(x))
 
     def step(theirs, w):
         with torch.autocast("cpu"):
-            return checkpoint(layer, w * theirs, use_reentrant=False).sum()
+            return checkpoint(dropping, w * theirs, use_reentrant=False).sum()
 
     def body(rank):
         mine, theirs = pair(rank)
@@ -173,9 +176,11 @@ def test_a_graph_that_runs_as_it_was_traced_still_trains():
         dist.barrier()
         w = torch.ones(2, requires_grad=True)
         compiled = torch.compile(step, fullgraph=True, dynamic=True, backend="aot_eager")
-        torch.testing.assert_close(
-            *[torch.autograd.grad(f(theirs, w), w) for f in (step, compiled)]
-        )
+        gradients = []
+        for function in (step, compiled):
+            torch.manual_seed(0)
+            gradients.append(torch.autograd.grad(function(theirs, w), w))
+        torch.testing.assert_close(*gradients)
 
     run_ranks(body, 2, timeout=400)
 

@@ -3,7 +3,6 @@
 import ctypes
 import inspect
 import threading
-import warnings
 
 import torch
 import torch.distributed as dist
@@ -207,7 +206,7 @@ def case_free_takes_torchs_tensors(rank):
     assert (tensor.numel(), symmem.num_active_allocations()) == (0, 0)
 
 
-def case_parameters_leave_no_trace_in_autograd(rank):
+def case_a_gradient_is_refused_and_the_buffer_keeps_no_history(rank):
     weight, buffer = torch.nn.Parameter(numbers(4, 4)), symm_mem.empty(4, 4)
     results = [
         ops.one_shot_all_reduce_copy(buffer, weight, "sum", world()),
@@ -215,11 +214,9 @@ def case_parameters_leave_no_trace_in_autograd(rank):
         *ops.fused_all_gather_matmul(weight, [weight], 0, world())[1],
     ]
     assert not buffer.requires_grad
-    for result in results:  # As on a GPU, there is no formula, and torch says so.
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
+    for result in results:
+        with raises(symmem.SymmemError, "backward reached torch.ops.symm_mem.*no gradient"):
             result.sum().backward()
-        assert "autograd kernel was not registered" in str(caught[0].message)
     assert weight.grad is None
 
 

@@ -32,7 +32,8 @@ def test_get():
         assert dst.tolist() == [10 * (1 - rank) + each for each in (2, 3, 4)]
         weight = torch.ones(3, requires_grad=True)
         symm_mem.get(overwritten := 2 * weight, handle, 1 - rank)
-        assert not torch.autograd.grad(overwritten.sum(), weight)[0].any()
+        with raises(symmem.SymmemError, "backward reached symmem.ops.get"):
+            overwritten.sum().backward()
         with raises(ValueError, "exceeds"):
             symm_mem.get(dst, handle, 0, offset=6)
         handle.barrier()

@@ -33,9 +33,8 @@ def _refusing(name: str) -> Callable[..., Any]:
             results = operator(*arguments, **keywords)
         lists = (each if isinstance(each, list) else [each] for each in arguments)
         tensors = [each for given in lists for each in given if isinstance(each, Tensor)]
-        written = [arguments[at] for at in places]
-        for each in written:
-            _C.bump_version(each)
+        for at in places:
+            _C.bump_version(arguments[at])
         gradients.refuse_tangents(call, *tensors)
         if not gradients.are_needed(*tensors):
             return results
@@ -50,8 +49,11 @@ def _refusing(name: str) -> Callable[..., Any]:
 
         # An op that returns what it writes makes no new tensor.
         results = results if compat.written_by(operator) else compat.tree_map(refusing, results)
-        for each in filter(_has_gradients, written):
-            gradients.refuse_through(each, inputs, call)
+        for at in places:
+            # A staging buffer is no result. It must not keep the graph of every step alive.
+            sources = [] if parameters[at] == "symm_buffer" else inputs
+            if _has_gradients(arguments[at]):
+                gradients.refuse_through(arguments[at], sources, call)
         return results
 
     compat.hide_from_compiler(run)

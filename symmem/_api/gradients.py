@@ -11,7 +11,6 @@ from typing import Any, Literal, TypeAlias
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
-from torch.compiler import is_dynamo_compiling
 
 from .._base import _C, compat
 from .._base.errors import InvalidArgumentError, SymmemError
@@ -106,11 +105,8 @@ def refuse_unless_zero(gradient: Tensor, size: Sequence[int], call: str, site: s
 
 
 def is_parameter(tensor: Tensor) -> bool:
-    """Or a view of one. It has no history for a call to falsify, and torch would refuse it one."""
-    base = compat.base_of(tensor)
-    # Dynamo reuses a graph for leaves and others alike, but not for another type.
-    leaf = isinstance(base, torch.nn.Parameter) if is_dynamo_compiling() else base.is_leaf
-    return tensor.requires_grad and leaf
+    """Or a view of one. A graph is reused for leaves and others alike, but not for another type."""
+    return tensor.requires_grad and isinstance(compat.base_of(tensor), torch.nn.Parameter)
 
 
 def are_needed(*operands: Tensor) -> bool:
@@ -177,11 +173,10 @@ def as_text(site: str) -> str:
 
 
 def _record(written: Tensor, inputs: Sequence[Tensor], backward: _Backward, call: str) -> None:
-    if not is_parameter(written):
+    """A leaf has no history for a call to falsify, and torch would refuse it one."""
+    if not (written.requires_grad and compat.base_of(written).is_leaf):
         _Overwritten.apply(_with_history(written), backward, *inputs)  # type: ignore[no-untyped-call]
-    elif compat.backward_pass() != -1 and not isinstance(
-        compat.base_of(written), torch.nn.Parameter
-    ):
+    elif compat.backward_pass() != -1 and not is_parameter(written):
         # Reentrant checkpointing runs the call again in backward, on activations that it detaches.
         raise SymmemError(
             f"backward reached {call} at {user_site()}, which overwrites an input of a reentrant "

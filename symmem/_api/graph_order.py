@@ -56,17 +56,33 @@ def _examples(nodes: Any) -> Iterator[Tensor]:
             yield value
 
 
-def _partly_written(module: fx.GraphModule, tensor: Tensor) -> bool:
-    """For an input that is written: whether the graph also takes a part of it."""
+def _storage_id(tensor: Tensor) -> int | None:
+    try:
+        return id(tensor.untyped_storage())
+    except RuntimeError:  # It has none, as a sparse tensor has none.
+        return None
+
+
+def _writes(module: fx.GraphModule, inputs: dict[int, Tensor]) -> tuple[list[int], list[int]]:
+    """The places of the inputs that may be written, and of those that may be written in part."""
+    sizes = {_storage_id(each): each.numel() for each in inputs.values()}
+    through_data, parted = set(), set()
     for node in (node for part in whole_graphs.parts_of(module) for node in part.graph.nodes):
         name = getattr(node.target, "__name__", str(node.target))
         selects = node.op != "placeholder" and any(word in name for word in _SELECTING)
         for value in _examples([node, *node.all_input_nodes[:1]]):
-            if whole_graphs.share_storage(value, tensor) and (
-                selects or not compat.known_to_hold(value.numel() >= tensor.numel())
-            ):
-                return True
-    return False
+            if (storage := _storage_id(value)) is None or storage not in sizes:
+                continue
+            if node.target is compat.data_attribute:  # A write through it changes no version.
+                through_data.add(storage)
+            if selects or not compat.known_to_hold(value.numel() >= sizes[storage]):
+                parted.add(storage)
+    written = [
+        at
+        for at, each in inputs.items()
+        if each.is_inference() or compat.version_of(each) or _storage_id(each) in through_data
+    ]
+    return written, [at for at in written if _storage_id(inputs[at]) in parted]
 
 
 class _Hazards:
@@ -81,7 +97,7 @@ class _Hazards:
         ]
         inputs = {at: each for at, each in enumerate(values) if isinstance(each, Tensor | list)}
         tensors = {at: each for at, each in inputs.items() if isinstance(each, Tensor)}
-        self._written = [at for at, each in tensors.items() if compat.version_of(each)]
+        self._written, partly_written = _writes(module, tensors)
         # A subclass, such as DTensor, adds its collectives later.
         wrapped = any(hasattr(each, "__tensor_flatten__") for each in tensors.values())
         results = _examples(module.graph.output_node().all_input_nodes)
@@ -91,12 +107,14 @@ class _Hazards:
             weights = {at for at, each in inputs.items() if isinstance(each, torch.nn.Parameter)}
             self._ordered = sorted(inputs.keys() - weights | {*self._written})
         else:
-            self._ordered = [at for at in self._written if _partly_written(module, tensors[at])]
+            self._ordered = partly_written
 
     def __bool__(self) -> bool:
         return bool(self._ordered or self._written)
 
     def arise(self, arguments: tuple[object, ...]) -> bool:
+        if not shared_memory.process_has_tensors():
+            return False
         return shared_memory.any_is_shared([arguments[at] for at in self._ordered]) or (
             shared_memory.any_is_shared([arguments[at] for at in self._written])
             and shared_memory.any_overlap(arguments)

@@ -15,7 +15,7 @@ def _storages(values: Iterable[object]) -> Iterator[torch.UntypedStorage]:
     for value in values:
         if isinstance(value, list):
             yield from _storages(value)
-        elif not isinstance(value, Tensor):
+        elif not isinstance(value, Tensor) or value.is_meta:
             continue
         elif flatten := getattr(value, "__tensor_flatten__", None):
             yield from _storages(getattr(value, name) for name in flatten()[0])
@@ -53,6 +53,11 @@ def any_overlap(values: Iterable[object]) -> bool:
     storages = {id(each): each for each in _storages(values) if each.nbytes()}
     spans = sorted((each.data_ptr(), each.nbytes()) for each in storages.values())
     return any(start + size > later for (start, size), (later, _) in itertools.pairwise(spans))
+
+
+def process_has_tensors() -> bool:
+    """If not, nothing is shared, and a program that does not use symmem pays for no search."""
+    return any(heap.active_allocations() for heap in context.heaps.matching())
 
 
 def process_shares_memory() -> bool:

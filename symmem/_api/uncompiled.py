@@ -30,7 +30,8 @@ def prepare(module: fx.GraphModule, why: str) -> Callable[..., Any]:
 
 def _copy_of(module: fx.GraphModule) -> Callable[[], fx.GraphModule]:
     graph = copy.deepcopy(module.graph)
-    attributes, parts = {}, {}
+    attributes: dict[str, Any] = {}
+    parts = {}
     for node in graph.nodes:
         node.meta = {}  # It has fake tensors, which should not outlive the compilation.
         if node.op in ("get_attr", "call_module"):

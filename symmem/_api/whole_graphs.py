@@ -73,10 +73,10 @@ def _made_in(module: fx.GraphModule) -> Iterator[tuple[fx.Node, str]]:
         if compat.operator_name(node.target) in _FACTORIES:
             yield node, node.args[-1]
         elif node.target is operator.getitem and (body := _body_of(module, node.args[0])):
-            results = body.graph.output_node().args[0]
-            if isinstance(results[0], Sequence):  # An autograd function also has what it saves.
-                results = results[0]
             for inner, site in _made_in(body):
+                results: Any = body.graph.output_node().args[0]
+                if results and isinstance(results[0], Sequence):
+                    results = results[0]  # An autograd function also returns what it saves.
                 if share_storage(_value(results[node.args[1]]), _value(inner)):
                     yield node, site
                     break

@@ -93,6 +93,8 @@ _has_computed_kernel: Annotated[Any, "torch._C._dispatch_has_computed_kernel_for
 OpOverload: Annotated[Any, "torch._ops.OpOverload"]
 _OpOverloadPacket: Annotated[Any, "torch._ops.OpOverloadPacket"]
 _HigherOrder: Annotated[Any, "torch._ops.HigherOrderOperator"]
+#: What ``tensor.data`` is in Dynamo's graphs.
+data_attribute: Annotated[Any, "torch._C._autograd._get_data_attr"]
 is_alias_of: Annotated[Callable[[torch.Tensor, torch.Tensor], bool], "torch._C._is_alias_of"]
 tree_leaves: Annotated[Callable[[Any], list[Any]], "torch.utils._pytree.tree_leaves"]
 tree_map: Annotated[Callable[[Any, Any], Any], "torch.utils._pytree.tree_map"]

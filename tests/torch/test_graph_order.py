@@ -134,7 +134,15 @@ def test_graphs_without_collectives():
         def by_index(tensor):
             tensor.index_fill_(0, torch.zeros(1, dtype=torch.int64), 1)
 
-        for function, runs in ((by_slice, 0), (by_index, 0), (lambda t: t.add_(1), 1)):
+        def by_data(tensor):
+            tensor.data[:1].add_(1)
+
+        for function, runs in (
+            (by_slice, 0),
+            (by_index, 0),
+            (by_data, 0),
+            (lambda t: t.add_(1), 1),
+        ):
             torch.compile(function, backend=(compiler := Counting()))(mine)
             assert compiler.runs == runs
 
@@ -153,6 +161,7 @@ def test_graphs_without_collectives():
 
         layer = torch.nn.Linear(2, 2)
         layer.bias = torch.nn.Parameter(mine)
+        layer = torch.nn.parallel.DistributedDataParallel(layer)
         torch.compile(layer, backend=(compiler := Counting()))(torch.ones(2)).sum().backward()
         assert compiler.runs == 1
 

@@ -13,21 +13,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..._api import graph_order, tensors
+from ..._api import tensors
 from ..._base import _C, compat, imports
 from ..._runtime.context import Service, context
 from .. import operators
-
-#: torch can trace these, but compiles them wrongly. Inductor gives the first three copies of what
-#: they write, and turns their splits into floats. The schemas of the others hide that one writes
-#: its buffer, and that one returns peer views.
-_MISCOMPILED = (
-    "all_to_all_vdev",
-    "all_to_all_vdev_2d",
-    "all_to_all_vdev_2d_offset",
-    "one_shot_all_reduce_copy",
-    "get_remote_tensors",
-)
 
 #: The types of device that symmem has been installed on.
 _installed: set[str] = set()
@@ -95,7 +84,6 @@ def serve(device_type: str) -> None:
             _buffer,
             lambda line, **layout: torch.empty_strided(**layout),
         )
-        graph_order.miscompiled.update(f"symm_mem::{name}" for name in _MISCOMPILED)
         replace = functools.partial(compat.replace_comm_buffer_line, _write_line)
         imports.after_import(compat.INDUCTOR_WRAPPER, replace)
     _installed.add(device_type)

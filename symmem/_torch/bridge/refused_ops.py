@@ -11,7 +11,7 @@ from typing import NoReturn
 import torch
 
 from ..._base.errors import BackendUnavailableError
-from .kernels import KERNELS, no_gradients
+from .kernels import KERNELS, no_gradients, traced_forms
 
 NAMES = (
     "all_to_all_vdev",
@@ -38,4 +38,5 @@ def register() -> torch.library.Library:
             if hasattr(torch.ops.symm_mem, name):
                 library.impl(name, functools.partial(_refuse, name), "CUDA")
     no_gradients.register(library, KERNELS, "AutogradCUDA")
+    traced_forms.keep_from_compilers(KERNELS)
     return library

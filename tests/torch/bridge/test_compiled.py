@@ -5,6 +5,7 @@ import random
 import pytest
 import torch
 import torch.distributed._symmetric_memory as symm_mem
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import symmem
 from symmem.testing import assert_all_freed, run_ranks
@@ -97,6 +98,17 @@ def test_torchs_ops_keep_their_order_and_the_dtypes_of_their_arguments():
         for function in (peek, peek_by_op):
             compiled = torch.compile(function, fullgraph=True)
             assert [compiled(torch.full((4,), x))[0] for x in (1.0, 2.0)] == [5, 10]
+
+        def reduce_tile(tile, out):
+            ops.tile_reduce(tile, out, 0, name)
+
+        tiles = symm_mem.empty(2, 2).fill_(1), symm_mem.empty(2, 2).zero_()
+        torch.compile(reduce_tile)(*tiles)
+        assert tiles[1].eq(0 if rank else 2).all()
+
+        in_subgroup = symm_mem.rendezvous(mine, torch.distributed.new_group([0, 1]).group_name)
+        with pytest.raises(symmem.SymmemError, match="barrier cannot be traced"):
+            make_fx(lambda: in_subgroup.barrier())()
 
         class Dispatch(torch.nn.Module):
             def forward(self, rows, out, splits, received):

@@ -29,6 +29,7 @@ def register() -> None:
             library.impl(name, _opaque(kernel), "CPU")
     no_gradients.register(library, KERNELS, "AutogradCPU")
     traced_forms.register(library)
+    traced_forms.keep_from_compilers(KERNELS)
     compat.wrap_symmetric_get(one_sided.get)
 
 

@@ -37,6 +37,15 @@ class Exchange(torch.nn.Module):
         return seen
 
 
+class Scale(torch.nn.Module):
+    def __init__(self, weight):
+        super().__init__()
+        self.weight = torch.nn.Parameter(weight)
+
+    def forward(self, x):
+        return x * self.weight
+
+
 class Counting:
     """A compiler that functionalizes, and counts the runs of what it has compiled."""
 
@@ -159,9 +168,7 @@ def test_graphs_without_collectives():
         loss.backward()
         assert weight.grad.tolist() == [7, 7]
 
-        layer = torch.nn.Linear(2, 2)
-        layer.bias = torch.nn.Parameter(mine)
-        layer = torch.nn.parallel.DistributedDataParallel(layer)
+        layer = torch.nn.parallel.DistributedDataParallel(Scale(mine))
         torch.compile(layer, backend=(compiler := Counting()))(torch.ones(2)).sum().backward()
         assert compiler.runs == 1
 

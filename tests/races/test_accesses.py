@@ -284,14 +284,17 @@ def compiled_code(w, racy):
 
 
 @case
-def a_whole_graph_writes_its_input_at_its_end(w, racy):
+def a_whole_graph_keeps_a_write_on_its_side_of_a_collective(w, racy):
     @torch.compile(fullgraph=True)  # race
     def step(t):
-        t.add_(1)
-        return ops.all_reduce(torch.ones(1))
+        if not racy:
+            t.add_(1)
+        total = ops.all_reduce(torch.ones(1))
+        if racy:
+            t.add_(1)
+        return total
 
     assert step(w.t) == 2
-    unless(racy)
     w.on(w.next).sum()  # race
 
 

@@ -31,6 +31,7 @@ def _make(call: str, sizes: Any, dtype: Any, device: object, fill: object = None
         str(torch.device(_device_name(device))),
         site,
     )
+    tracing.note_made(made, site)
     return made
 
 

@@ -3,6 +3,7 @@
 import torch
 import torch.distributed as dist
 
+from ..._api import tracing
 from ..._api.handle import Handle
 from ..._api.tensors import storage_address
 from ..._base import _C, arguments, compat
@@ -33,7 +34,8 @@ compat.hide_from_compiler(allocate)
 
 
 def barrier_without_pad(handle: _C.Handle, channel: int, timeout_ms: int) -> None:
-    context.call(_C.bridge.barrier_without_pad, handle, channel, timeout_ms)
+    with tracing.untraced("barrier"):
+        context.call(_C.bridge.barrier_without_pad, handle, channel, timeout_ms)
     context.note_use(handle.id)
 
 

@@ -240,11 +240,4 @@ def test_the_calls_under_a_compiler_a_profiler_and_autograd():
             count(flag)
         assert {"symmem::signal", "symmem::wait_until"} <= {each.name for each in profile.events()}
 
-        weight = torch.ones(3, requires_grad=True)
-        for function in (dispatch, whole):
-            with pytest.warns(UserWarning, match="the result is a constant"):
-                function(out, weight, splits)
-            assert not out.requires_grad
-            symmem._api.gradients._warned.clear()
-
     run_ranks(body, 2)

@@ -8,6 +8,7 @@
 #include "bindings/groups.hpp"
 #include "bindings/handles.hpp"
 #include "bindings/heaps.hpp"
+#include "bindings/operands.hpp"
 #include "bindings/thread_state.hpp"
 #include "capi/table.hpp"
 
@@ -248,6 +249,9 @@ void bind_bridge(py::module_& module) {
     const auto labels =
         torch_allocation(reinterpret_cast<const void*>(address), &TorchAllocation::labels);
     if (labels) labels->persistent = true;
+  });
+  bridge.def("check_bounds", [](py::handle tensor, const char* name) {
+    std::ignore = read_cpu_tensor(tensor, name);
   });
   bridge.def("handle_behind", handle_behind);
   bind_bridge_capture(bridge);

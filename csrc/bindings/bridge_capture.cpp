@@ -21,7 +21,7 @@ struct CaptureTarget {
 struct CapturingThread {
   CaptureTarget cpu;
   CaptureTarget gpu;
-  Origin origin;
+  UsersPlace place;
   std::string refusal;
 };
 thread_local CapturingThread capturing_thread;
@@ -30,7 +30,7 @@ thread_local CapturingThread capturing_thread;
 class CallerWithoutPython final : public Caller {
  public:
   using Caller::Caller;
-  [[nodiscard]] std::string site() override { return capturing_thread.origin.site; }
+  [[nodiscard]] std::string site() override { return capturing_thread.place.site; }
 };
 
 void check_may_enter(nvshmem::Session& session, void* stream) {
@@ -70,9 +70,11 @@ capi::Refusal allocate_captured(bool on_gpu, std::size_t nbytes, void* stream,
     const CaptureTarget& target = on_gpu ? capturing_thread.gpu : capturing_thread.cpu;
     if (!target.heap) throw Error(ErrorKind::usage, "this thread is not inside use_mem_pool");
     if (target.heap->inherited()) return {};
-    Origin origin = capturing_thread.origin;
-    origin.shape = {static_cast<std::int64_t>(nbytes)};
-    AllocationRequest request = make_request(*target.heap, nbytes, std::move(origin));
+    if (has_gil()) note_site();  // It need not be in an operator, as when torch.load reads a file.
+    // torch tells its allocator neither the shape nor the dtype.
+    const std::array shape{static_cast<std::int64_t>(nbytes)};
+    AllocationRequest request =
+        make_request(*target.heap, nbytes, "uint8", shape, capturing_thread.place);
     std::shared_ptr<Labels> labels = own_labels(request);
     *data = hand_to_torch(allocate_from(target, std::move(request), stream), std::move(labels), {});
     return {};
@@ -85,12 +87,14 @@ capi::Refusal allocate_captured(bool on_gpu, std::size_t nbytes, void* stream,
 
 void note_site() noexcept {
   const Gil gil;
+  // A finalizer that the collector ran here could allocate, or give the GIL to another thread.
+  const bool collecting = PyGC_Disable() != 0;
   try {
-    // torch tells its allocator neither the shape nor the dtype.
-    capturing_thread.origin = make_origin("uint8", {});
+    capturing_thread.place = find_users_place();
   } catch (const std::exception&) {
-    capturing_thread.origin.site = Origin().site;
+    capturing_thread.place = {};
   }
+  if (collecting) PyGC_Enable();
 }
 
 void bind_bridge_capture(py::module_& module) {

@@ -35,42 +35,41 @@ void relabel(Labels labels) {
   this_thread.labels = blank ? nullptr : std::make_shared<const Labels>(std::move(labels));
 }
 
-Origin origin_in(const ThreadState& thread, const char* dtype,
-                 std::span<const std::int64_t> shape) {
-  Origin origin{.dtype = dtype, .shape = {shape.begin(), shape.end()}, .labels = thread.labels};
-  if (const char* site = find_site()) origin.site = site;
-  if (stacks_wanted != 0) [[unlikely]] {
+Origin origin_in(const ThreadState& thread, const char* dtype, std::span<const std::int64_t> shape,
+                 const UsersPlace& place) {
+  Origin origin{place.site, dtype, {shape.begin(), shape.end()}, thread.labels};
+  if (!place.stack.empty()) [[unlikely]] {
     Labels labels = current_labels();
-    labels.stack = find_stack();
+    labels.stack = place.stack;
     origin.labels = std::make_shared<const Labels>(std::move(labels));
   }
   return origin;
 }
 
-AllocationRequest request_in(const ThreadState& thread, const Heap& heap, std::size_t nbytes,
-                             Origin&& origin) {
-  AllocationRequest request{
-      .nbytes = nbytes, .pad_size = signal_pad_size, .origin = std::move(origin)};
+}  // namespace
+
+UsersPlace find_users_place() {
+  UsersPlace place;
+  if (const char* site = find_site()) place.site = site;
+  if (stacks_wanted != 0) [[unlikely]]
+    place.stack = find_stack();
+  return place;
+}
+
+Origin make_origin(const char* dtype, std::span<const std::int64_t> shape) {
+  return origin_in(this_thread, dtype, shape, find_users_place());
+}
+
+AllocationRequest make_request(const Heap& heap, std::size_t nbytes, const char* dtype,
+                               std::span<const std::int64_t> shape, const UsersPlace& place) {
+  const ThreadState& thread = this_thread;
+  AllocationRequest request{.nbytes = nbytes,
+                            .pad_size = signal_pad_size,
+                            .origin = origin_in(thread, dtype, shape, place)};
   for (const PoolInUse& pool : thread.pools) {
     if (pool.heap == &heap) request.pool = pool.id;
   }
   return request;
-}
-
-}  // namespace
-
-Origin make_origin(const char* dtype, std::span<const std::int64_t> shape) {
-  return origin_in(this_thread, dtype, shape);
-}
-
-AllocationRequest make_request(const Heap& heap, std::size_t nbytes, const char* dtype,
-                               std::span<const std::int64_t> shape) {
-  const ThreadState& thread = this_thread;
-  return request_in(thread, heap, nbytes, origin_in(thread, dtype, shape));
-}
-
-AllocationRequest make_request(const Heap& heap, std::size_t nbytes, Origin origin) {
-  return request_in(this_thread, heap, nbytes, std::move(origin));
 }
 
 void set_phase(std::string phase) {

@@ -5,12 +5,18 @@
 
 namespace symmem::bindings {
 
-/// A request as the calling thread would make it on `heap`. Needs the GIL.
-AllocationRequest make_request(const Heap& heap, std::size_t nbytes, const char* dtype,
-                               std::span<const std::int64_t> shape);
+/// Where the calling thread is in the user's program.
+struct UsersPlace {
+  const char* site = Origin::kNoSite;
+  std::string stack;  ///< Empty unless stacks are wanted.
+};
+/// Needs the GIL.
+UsersPlace find_users_place();
 
-/// The same, for an origin that is known already. It needs no GIL.
-AllocationRequest make_request(const Heap& heap, std::size_t nbytes, Origin origin);
+/// A request as the calling thread would make it on `heap`. It needs the GIL only to find `place`.
+AllocationRequest make_request(const Heap& heap, std::size_t nbytes, const char* dtype,
+                               std::span<const std::int64_t> shape,
+                               const UsersPlace& place = find_users_place());
 
 /// The part of that which describes the allocation. `dtype` must live as long as the process.
 Origin make_origin(const char* dtype, std::span<const std::int64_t> shape);

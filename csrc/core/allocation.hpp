@@ -34,7 +34,9 @@ struct Labels {
 /// Where an allocation came from, for reports. `site` and `dtype` point to text that is never
 /// freed.
 struct Origin {
-  const char* site = "<unknown>";
+  static constexpr const char* kNoSite = "<unknown>";
+
+  const char* site = kNoSite;
   const char* dtype = "uint8";
   std::vector<std::int64_t> shape{};
   std::shared_ptr<const Labels> labels{};

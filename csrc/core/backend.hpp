@@ -80,8 +80,8 @@ class Heirs {
   struct Holders {
     /// The process ids of forked children, of any rank. It is 0 for one that has not run yet.
     std::vector<int> children;
-    bool passed_on = false;  ///< A process has it from somebody other than its owner.
-    bool sharers = false;    ///< A rank has it, or a process to which its owner sent it.
+    bool passed_on = false;           ///< A process has it from somebody other than its owner.
+    bool ranks_or_borrowers = false;  ///< A rank has it, or a process to which its owner sent it.
   };
 
   Heirs() = default;
@@ -95,6 +95,9 @@ class Heirs {
 
   /// In a child, which will not touch the block again.
   virtual void drop_inherited(const Block& block) noexcept = 0;
+
+  /// The heap is closing, and leaves the blocks that children hold to them.
+  virtual void abandon_blocks() noexcept = 0;
 
   /// Looks for children that have died or called exec, and drops their holds for them.
   virtual void notice_exits() noexcept = 0;

@@ -68,6 +68,10 @@ void Heap::close(bool together) {
   if (std::ranges::count(remaining, State::active, &Allocation::state) != 0) {
     throw Error(ErrorKind::in_use, "symmetric memory is still active on ", device());
   }
+  if (Heirs* heirs = backend_->heirs()) {
+    heirs->abandon_blocks();
+    heirs->notice_exits();
+  }
   std::vector<Block> blocks;
   for (Allocation* allocation : remaining) {
     backend_->release(allocation->block, /*keep=*/false);

@@ -122,8 +122,8 @@ Snapshot Heap::describe(const Allocation& allocation) const {
           .pins = allocation.pins,
           .was_lent = allocation.was_lent || outside.passed_on,
           .children = outside.children,
-          .only_children = !outside.children.empty() && !outside.passed_on && !outside.sharers &&
-                           allocation.pins.empty()};
+          .only_children = !outside.children.empty() && !outside.passed_on &&
+                           !outside.ranks_or_borrowers && allocation.pins.empty()};
 }
 
 }  // namespace symmem

@@ -157,8 +157,8 @@ void HostBackend::drop_inherited(const Block& block) noexcept {
 Heirs::Holders HostBackend::holders(const Block& block) const {
   const auto row = row_of(block);
   if (!row) return {};
-  const bool sharers = holder_table_.holders(*row) != 0;
-  return {holder_table_.heirs(*row), holder_table_.passed_on(*row), sharers};
+  const bool in_a_slot = holder_table_.holders(*row) != 0;
+  return {holder_table_.heirs(*row), holder_table_.passed_on(*row), in_a_slot};
 }
 
 void HostBackend::recycle(Block& block) noexcept {

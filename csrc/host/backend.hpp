@@ -74,6 +74,7 @@ class HostBackend final : public Backend, private Heirs {
   void bequeath(const Block& block) override;
   void after_fork(bool in_child) noexcept override { inheritance_.after_fork(in_child); }
   void drop_inherited(const Block& block) noexcept override;
+  void abandon_blocks() noexcept override { holder_table_.set_closed(); }
   void notice_exits() noexcept override { endpoint_->notice_exits_of_heirs(); }
   [[nodiscard]] Holders holders(const Block& block) const override;
 

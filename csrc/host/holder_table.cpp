@@ -151,7 +151,9 @@ void HolderTable::bequeath(std::uint32_t row, Seat seat) const noexcept {
 void HolderTable::drop_inherited(std::uint32_t row, Seat seat) const noexcept {
   if (seat == kSharedSeat) return;
   ++shared_->drops_by_heirs;
-  shared_->rows[row].heirs.remove(seat);
+  Row& dropped = shared_->rows[row];
+  dropped.heirs.remove(seat);
+  if (shared_->closed && unheld(row)) file_.discard(dropped.offset, dropped.size);
 }
 
 bool HolderTable::vacate_seats() const noexcept {

@@ -20,7 +20,8 @@
 //
 // A hold is only ever made by somebody who has one, and only in the order slot, seat, passed on. So
 // whoever looks in that order and finds none knows that there will be none. Only the owner returns
-// the pages after these holders, or a survivor if the owner has died.
+// the pages after these holders, or a survivor if the owner has died. Once the owner has closed its
+// heap nothing is used again, so an heir that lets go last may too.
 #pragma once
 
 #include <algorithm>
@@ -85,6 +86,7 @@ class HolderTable {
 
   // For the owner.
   void set_exit(Exit exit) const noexcept { shared_->exit.store(exit); }
+  void set_closed() const noexcept { shared_->closed = true; }
   void set_segments_retired(std::uint32_t count) const noexcept {
     shared_->segments_retired = count;
   }
@@ -154,6 +156,7 @@ class HolderTable {
     std::atomic<std::uint32_t> rows_used;
     std::atomic<std::uint32_t> segments_retired;
     std::atomic<Exit> exit;
+    std::atomic<bool> closed;
     std::atomic<bool> ever_passed_on;  // It saves a system call for each block, until then.
     // It rises before any bit of a row's `heirs` is cleared. Those cannot be read at one instant,
     // so a reader could miss both a child that lets go and the grandchild that it has just forked.

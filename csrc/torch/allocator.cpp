@@ -185,8 +185,8 @@ C10_EXPORT void symmem_bridge_register(const char* device_type) {
   register_as(c10::Device(device_type).type(), kName);
 }
 
-/// Says whether what torch allocates on this thread's CPU is symmetric, and returns whether it was.
-C10_EXPORT bool symmem_bridge_capture(bool wanted) { return CapturingAllocator::capture(wanted); }
+/// Says whether what torch allocates on this thread's CPU is symmetric.
+C10_EXPORT void symmem_bridge_capture(bool wanted) { CapturingAllocator::capture(wanted); }
 
 /// Called with true as this thread enters a context that captures, and with false as it leaves.
 C10_EXPORT void symmem_bridge_follow_sites(bool wanted) { OperatorSites::follow(wanted); }

@@ -11,6 +11,7 @@ import inspect
 import multiprocessing
 import platform
 import sys
+import threading
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from datetime import timedelta
@@ -158,6 +159,7 @@ symmetric_backend: Annotated[
 
 # CPython.
 WorkerFinalizer: Annotated[Callable[..., object], "multiprocessing.util.Finalize"]
+_print_pickling_error: Annotated[object, "multiprocessing.queues.Queue._on_queue_feeder_error"]
 frames_by_thread: Annotated[Callable[[], dict[int, FrameType]], "sys._current_frames"]
 
 _this = sys.modules[__name__]
@@ -236,6 +238,12 @@ def frame_function(name: str) -> Callable[[FrameType, Any], Any]:
     }
     result, argument = signatures[name]
     return ctypes.PYFUNCTYPE(result, ctypes.py_object, argument)((name, ctypes.pythonapi))
+
+
+def thread_drops_pickling_errors() -> bool:
+    """Whether this thread feeds a ``multiprocessing.Queue``. An executor's queue reports them."""
+    arguments = getattr(threading.current_thread(), "_args", ())
+    return any(each is _this._print_pickling_error for each in arguments)
 
 
 def hide_from_compiler(*functions: Callable[..., object]) -> None:

@@ -95,7 +95,7 @@ def _capture_storages() -> None:
             return storage
         with compat.without_torch_function(), compat.without_torch_dispatch():
             made = torch.empty(storage.nbytes(), dtype=torch.uint8, device="cpu").untyped_storage()
-            has_contents = not isinstance(given[0], int)
+            has_contents = not isinstance(given[0] if given else named.get("size"), int)
             return made.copy_(storage) if has_contents else made
 
     compat.hide_from_compiler(new)

@@ -14,8 +14,8 @@ from torch.multiprocessing import reductions
 from torch.utils.data import get_worker_info
 
 from .._api.tensors import storage_address
-from .._base import _C
-from .._base.errors import InvalidArgumentError
+from .._base import _C, compat
+from .._base.errors import InvalidArgumentError, SymmemError
 from .._bootstrap import loans
 from .._runtime.context import Service, context
 
@@ -65,20 +65,24 @@ def _is_only_for_ranks(address: int) -> bool:
     )
 
 
-def _refuse() -> NoReturn:
-    raise InvalidArgumentError(
+def _only_for_ranks() -> InvalidArgumentError:
+    return InvalidArgumentError(
         "cannot send this tensor to another process: on CUDA, and with strict, only ranks can "
         "share symmetric memory; send a clone"
     )
 
 
-def _refusal() -> Any:
+def _raise(error: Exception) -> NoReturn:
+    raise error
+
+
+def _refusal(error: Exception) -> Any:
     """A ``Queue`` pickles on a thread of its own, where an error would only lose the message. So
     from there the error travels in the tensor's place, and ``get`` raises it.
     """
-    if threading.current_thread().name != "QueueFeederThread":
-        _refuse()
-    return _refuse, ()
+    if not compat.thread_drops_pickling_errors():
+        raise error
+    return _raise, (error,)
 
 
 def _reduce_storage(storage: torch.UntypedStorage) -> Any:
@@ -86,13 +90,16 @@ def _reduce_storage(storage: torch.UntypedStorage) -> Any:
         return reductions.reduce_storage(storage)
     address = storage.data_ptr()
     if _is_only_for_ranks(address):
-        return _refusal()
+        return _refusal(_only_for_ranks())
     if not _C.is_in_a_cpu_heap(address):
         return reductions.reduce_storage(storage)
-    lender = context.service(_Loans).lender()
-    if allocation := _C.locate(address):
-        return _rebuild, (lender.offer(allocation, address, nbytes),)
-    return _rebuild, (lender.pass_on(address, nbytes),)
+    try:
+        lender = context.service(_Loans).lender()
+        if allocation := _C.locate(address):
+            return _rebuild, (lender.offer(allocation, address, nbytes),)
+        return _rebuild, (lender.pass_on(address, nbytes),)
+    except (SymmemError, OSError) as error:
+        return _refusal(error)
 
 
 def _is_anothers(address: int) -> bool:
@@ -102,7 +109,7 @@ def _is_anothers(address: int) -> bool:
 def _reduce_tensor(tensor: torch.Tensor) -> Any:
     # torch shares a CUDA tensor without pickling its storage.
     if tensor.is_cuda and _is_only_for_ranks(storage_address(tensor)):
-        return _refusal()
+        return _refusal(_only_for_ranks())
     if get_worker_info() and _is_anothers(storage_address(tensor)):
         # A DataLoader's sample is a value. It must not keep a whole data set pending.
         tensor = tensor.detach().clone().requires_grad_(tensor.requires_grad)

@@ -129,9 +129,10 @@ def assert_all_freed(
         own = _report(device, excused)
         # Found before collecting, since a destroyed graph or a dying child lets go a moment later.
         passed_over = _held_by_graphs_or_children(device)
-        states = gather([own, num_active_allocations(device) + len(passed_over)], patience)
+        holds_some = bool(num_active_allocations(device) or passed_over)
+        states = gather([own, holds_some], patience)
         context.collect(device, patience)
-        excusing = {rank for rank, (leak, active) in enumerate(states) if active and not leak}
+        excusing = {rank for rank, (leak, holds) in enumerate(states) if holds and not leak}
         unfreed = gather(_unfreed(device, excusing, passed_over), patience)
 
     findings = collections.defaultdict(list)

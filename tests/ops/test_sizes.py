@@ -9,6 +9,8 @@ import torch.distributed._symmetric_memory as symm_mem
 
 import symmem
 from symmem import ops
+from symmem._base import compat
+from symmem._torch.bridge.kernels import KERNELS
 from symmem.testing import run_ranks
 from tests.torch.bridge.support import compiled_bridge
 
@@ -61,6 +63,38 @@ def test_every_call_refuses_a_short_storage_on_all_ranks_and_the_group_goes_on()
         assert flag.item() == 0
 
     run_ranks(body, 2, backend="symmem")
+
+
+def test_torchs_own_ops_refuse_a_short_storage_too():
+    def body(rank):
+        symmem.install()
+        op, group = torch.ops.symm_mem, dist.group.WORLD.group_name
+        whole = symm_mem.empty(COUNT).fill_(1)
+        handle = symm_mem.rendezvous(whole, group)
+        calls = [
+            lambda tensor: op.one_shot_all_reduce_out(whole, "sum", group, tensor),
+            lambda tensor: op.two_shot_all_reduce_out(whole, "sum", group, tensor),
+            lambda tensor: op.one_shot_all_reduce_copy(whole, tensor, "sum", group),
+            lambda tensor: op._low_contention_all_gather(tensor, group),
+            lambda tensor: op.fused_all_gather_matmul(whole.view(1, -1), [tensor], 0, group),
+        ]
+        for short in cut_short(COUNT):
+            for call in calls[:-1]:
+                error = symmem.AsymmetryError if rank else symmem.InvalidArgumentError
+                with pytest.raises(error, match="memory of its own"):
+                    call(torch.zeros(COUNT) if rank else short)
+            with pytest.raises(symmem.InvalidArgumentError, match=r"Bs .*memory of its own"):
+                calls[-1](short)
+            if hasattr(symm_mem, "get"):
+                with pytest.raises(symmem.InvalidArgumentError, match="memory of its own"):
+                    symm_mem.get(short, handle, 1 - rank)
+        assert op.one_shot_all_reduce(whole, "sum", group).eq(2).all()
+        for name in KERNELS.keys() & set(dir(op)):  # By that name, a refusal finds its group.
+            parameters = compat.parameters_of(getattr(op, name).default)
+            assert [each for each in parameters if "group" in each] in ([], ["group_name"])
+
+    with compiled_bridge():
+        run_ranks(body, 2)
 
 
 def test_a_word_or_a_tensor_that_has_come_to_lie_in_another_allocation_is_refused():

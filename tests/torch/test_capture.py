@@ -176,6 +176,7 @@ def test_copies_and_loaded_tensors_are_captured_too():
             copies = list(copy.deepcopy(model).state_dict().values())
             loaded = [pickle.loads(pickle.dumps(model.running_var)), torch.load(old_format)]
             storages = torch.UntypedStorage([1, 2]), torch.UntypedStorage(2, device="meta")
+            assert torch.UntypedStorage(size=8).nbytes() == 8
         assert all(map(symmetric, copies + loaded))
         assert all(map(torch.equal, copies, model.state_dict().values()))
         assert [each.tolist() for each in loaded] == [[1] * 4] * 2
@@ -230,5 +231,22 @@ def test_a_child_that_is_forked_inside_gets_ordinary_tensors():
     def body(rank):
         with symmem.use_mem_pool(symmem.MemPool(), capture=True), Child(None) as child:
             assert child.ask(allocates_plainly) == ([2] * 4, 0)
+
+    run(body, 1, backend=None)
+
+
+def test_what_is_allocated_outside_an_operator_has_its_own_line_and_is_no_ones_cache():
+    def body(rank):
+        file, pool = io.BytesIO(), symmem.MemPool()
+        torch.save(torch.ones(4), file)
+        file.seek(0)
+        with symmem.use_mem_pool(pool, capture=True):
+            with symmem.testing.expect_persistent():
+                _cache = torch.zeros(4)
+            _state, line = torch.get_rng_state(), here()
+            _loaded = torch.load(file)
+        with pytest.raises(LeakError, match="2 symmetric allocations still") as caught:
+            symmem.testing.assert_no_active_allocations()
+        assert f"allocated at {line}" in str(caught.value)
 
     run(body, 1, backend=None)

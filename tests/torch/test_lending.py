@@ -5,10 +5,12 @@ import errno
 import multiprocessing
 import os
 import pickle
+import resource
 import signal
 import socket
 import subprocess
 import sys
+from concurrent.futures import ProcessPoolExecutor
 from multiprocessing.reduction import ForkingPickler
 from unittest import mock
 
@@ -212,6 +214,10 @@ def test_what_only_ranks_can_share_is_refused_and_stays_where_it_is():
         queue.put(tensor)
         with pytest.raises(symmem.InvalidArgumentError, match="strict"):
             queue.get(timeout=60)
+        with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as executor:
+            with pytest.raises(symmem.InvalidArgumentError, match="strict"):
+                executor.submit(len, tensor).result(60)
+            assert executor.submit(len, "it goes on").result(60) == 10
 
     rig.run(body, 2)
     run_ranks(strictly, 2, strict=True)
@@ -295,3 +301,20 @@ def test_lending_recovers_when_descriptors_have_run_out():
         assert not failures
 
     run_ranks(body, 1)
+
+
+def test_a_queue_whose_sender_runs_out_of_descriptors_raises_at_get():
+    def body(rank):
+        queue = multiprocessing.Queue()
+        queue.put(symmem.zeros(4))
+        received = queue.get()
+        limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (3, limits[1]))
+        queue.put(received)
+        try:
+            with pytest.raises(symmem.BackendUnavailableError, match="ulimit -n"):
+                queue.get()
+        finally:
+            resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+
+    run_ranks(body, 1, backend=None)

@@ -5,8 +5,6 @@
 #include <c10/core/CPUAllocator.h>
 #include <torch/csrc/Exceptions.h>
 
-#include <utility>
-
 #include "torch/allocator/table.hpp"
 
 namespace symmem::bridge {
@@ -36,13 +34,13 @@ inline void* allocate_captured(bool on_gpu, std::size_t size, void* stream) {
 /// and oneDNN frees through whichever is current. Other threads pay for one more virtual call.
 class CapturingAllocator final : public c10::Allocator {
  public:
-  /// Returns what this thread had asked before. The first capture needs the GIL.
-  static bool capture(bool wanted) {
+  /// Needs the GIL.
+  static void capture(bool wanted) {
     if (wanted && !usual) {
       usual = c10::GetCPUAllocator();
       c10::SetCPUAllocator(new CapturingAllocator, UINT8_MAX);
     }
-    return std::exchange(capturing, wanted);
+    capturing = wanted;
   }
 
   c10::DataPtr allocate(std::size_t size) override {
@@ -82,11 +80,7 @@ class OperatorSites {
  private:
   // torch copies a thread's callbacks to the threads that work for it, where nobody follows.
   static std::unique_ptr<at::ObserverContext> start(const at::RecordFunction& call) {
-    if (call.isAsync() || depth++ != 0 || followers == 0) return nullptr;
-    // Python's collector may run there, and what its finalizers allocate is not the user's.
-    const bool capturing = CapturingAllocator::capture(false);
-    table->note_site();
-    CapturingAllocator::capture(capturing);
+    if (!call.isAsync() && depth++ == 0 && followers != 0) table->note_site();
     return nullptr;
   }
 

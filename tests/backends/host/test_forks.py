@@ -248,3 +248,20 @@ def test_a_child_that_cannot_hold_its_tensors_says_so_and_runs_nothing():
         assert_all_freed()
 
     run_ranks(body, 1, backend=None)
+
+
+def test_a_child_that_lets_go_after_finalize_returns_the_pages():
+    def body(rank):
+        held = [filled(1)]
+        with Child(held) as child:
+            held.clear()
+            symmem.finalize()
+            assert child.ask(heap_pages) >= 4 * MIB
+            child.ask(list.clear)
+            assert child.ask(heap_pages) < MIB
+
+    run_ranks(body, 1, backend=None)
+
+
+def heap_pages(_):
+    return kernel.heap_pages()

@@ -8,8 +8,10 @@ from typing import Any
 
 import torch
 
-from ...._base import compat
+from ...._base import _C, compat
+from ...._base.errors import InvalidArgumentError
 from . import all_to_all, gathers, no_gradients, one_sided, reductions, scaled_matmuls, traced_forms
+from .op_call import OpCall
 
 KERNELS = {
     kernel.__name__: kernel
@@ -35,9 +37,25 @@ def register() -> None:
 
 def _opaque(kernel: Callable[..., Any]) -> Callable[..., Any]:
     """Hides a kernel's steps from autograd, which would find gradients that leave out the peers."""
+    name = kernel.__name__
+    parameters = list(compat.parameters_of(getattr(torch.ops.symm_mem, name).default))
 
     def run(*arguments: Any, **keywords: Any) -> Any:
         with compat.below_autograd(), torch.no_grad():
+            _check_bounds(name, dict(zip(parameters, arguments, strict=False)) | keywords)
             return kernel(*arguments, **keywords)
 
     return run
+
+
+def _check_bounds(op: str, given: dict[str, Any]) -> None:
+    """The kernels use torch's own operators, which trust a tensor's shape."""
+    try:
+        for name, value in given.items():
+            for each in value if isinstance(value, list) else [value]:
+                if isinstance(each, torch.Tensor):
+                    _C.bridge.check_bounds(each, name)
+    except InvalidArgumentError as error:
+        if "group_name" not in given:
+            raise
+        OpCall(op, given["group_name"]).refuse(str(error))

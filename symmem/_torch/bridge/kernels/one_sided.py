@@ -75,6 +75,7 @@ def get(usual: Callable[..., None], dst: Tensor, hdl: Any, peer: int, offset: in
     except ValueError as error:
         if not (dst.is_cpu and "unsupported backend" in str(error)):
             raise
+    _C.bridge.check_bounds(dst, "dst")
     source = hdl.get_buffer(peer, dst.shape, dst.dtype, hdl.offset // dst.itemsize + offset)
     overlapping = abs(dst.data_ptr() - source.data_ptr()) < dst.nbytes
     dst.detach().copy_(source.clone() if overlapping else source)

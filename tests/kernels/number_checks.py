@@ -200,6 +200,17 @@ def check_scalars(run):
                 run.launch(kernel, out.zero_(), x, *args, **kwargs)
                 same(out, expected.float(), annotation)
         run.gives("x * a", x.float() * 0.1, x, before="a, b = 0.1, 0.2")
+        for before in (
+            "pair = (0.1, 0.2)\na, _ = pair",
+            "pair: tl.constexpr = (0.1, 0.2)\na, _ = pair",
+            "a: tl.float32 = 0.1",
+        ):
+            run.gives("x * a", x.float() * 0.1, x, before=before)
+        run.gives("x * pair[0]", x.float() * 0.1, x, before="pair = [0.1, 0.2]")
+        run.gives("x * (0.1 if tl.program_id(0) == 0 else 0.2)", x.float() * 0.1, x)
+        run.gives("x * (0.1 if True else 1 // 0)", x * tenth, x)
+        before = "a: tl.constexpr\nn: tl.constexpr\na, n = 0.1, 256"
+        run.gives("tl.load(px + tl.arange(0, n)) * a", x * tenth, x, before=before)
         run.gives("tl.constexpr(0.1) * x", tenth * x, x)
         before = "for i in range(3): pass"
         run.gives(
@@ -220,6 +231,22 @@ def check_scalars(run):
             )
 
 
+def check_python_sees_a_scalars_value(run):
+    for dtype in (torch.float32, *HALVES, *BYTES):
+        x = torch.tensor(2.5).to(dtype)
+        for text, expected in {"float(x)": 2.5, "int(x)": 2, "len(f'{x:.3f}')": 5}.items():
+            run.gives(text, torch.tensor(expected), x)
+        with pytest.raises(triton.TritonError, match="cannot be interpreted as an integer"):
+            run.result("(1, 2, 3)[x]", x, x)
+
+
+def check_a_grid_sees_the_arguments_as_given(run):
+    out = torch.zeros(4)
+    kernel = run.wrap(kernel_of("out, share", "tl.store(out + tl.program_id(0), float(share))"))
+    kernel[lambda given: (math.ceil(given["share"] * len(given["out"])),)](out, 0.625, num_warps=1)
+    assert out.tolist() == [0.625, 0.625, 0.625, 0]
+
+
 def check_a_comparison_of_scalars_joins_a_mask(run):
     x = small(8, dtype=torch.bfloat16)
     for scalar in ("tl.program_id(0) < 1", "tl.load(px) < 9"):
@@ -234,6 +261,8 @@ def check_and_or_and_not_apply_to_each_element(run):
         "x > 0 or not y > 0 or x < -2": (x > 0) | (y <= 0) | (x < -2),
         "True and x > 0 and 1": x > 0,
         "tl.program_id(0) > 0 or x > 0": x > 0,
+        "tl.num_programs(0) and x > 0": x > 0,
+        "tl.program_id(0) or x > 0": x > 0,
         "(y > 0 and False and 1 // 0) or not px or x > 0": x > 0,
     }.items():
         run.gives(text, expected, x, y)
@@ -346,6 +375,11 @@ def check_atomics(run):
         expected = functools.reduce(torch.add, y, x[0])
         run.result("tl.atomic_add(px + tl.zeros([64], tl.int32), y)", x, x, y)
         same(x[0], expected)
+        x, y = small(32, 32, dtype=dtype), small(32, 32, dtype=dtype)
+        old, turned = x.clone(), "(px + tl.arange(0, 1024).reshape(32, 32)).T"
+        run.gives(f"tl.atomic_add({turned}, y)", old.T, x, y)
+        same(x, old + y.T)
+        x, y = torch.randn(2, 64).to(dtype)
         old, guess = x.clone(), torch.where(y > 0, x, x + 100)
         run.gives(f"tl.atomic_cas({at}, z, y)", old, x, y, guess)
         same(x, torch.where(y > 0, y, old))

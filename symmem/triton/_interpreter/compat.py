@@ -189,7 +189,7 @@ class Fold(Protocol):
     keep_dims: bool
 
 
-def _overridden(usual: Method, override: Method) -> Method:
+def _overridden(usual: Any, override: Method) -> Method:
     @functools.wraps(usual)
     def method(*arguments: Any, **options: Any) -> Any:
         return override(usual, *arguments, **options)
@@ -202,6 +202,12 @@ def override_builder(overrides: Mapping[str, Method]) -> None:
     for name, override in overrides.items():
         usual: Any = getattr(_builder, name, None)
         setattr(type(_builder), name, staticmethod(_overridden(usual, override)))
+
+
+def skip_overflow_checks() -> None:
+    """They take most of the time of integer arithmetic, and only ``debug`` looks at the result."""
+    options = _builder.options
+    _builder.options = dataclasses.replace(options, sanitize_overflow=options.debug)
 
 
 def override_methods(owner: type, overrides: Mapping[str, Method]) -> None:
@@ -221,7 +227,7 @@ def override_tensor(overrides: Mapping[str, Method]) -> None:
     def patch(usual: Method, tensor: type, scope: Any) -> None:
         usual(tensor, scope)
         for name, override in overrides.items():
-            scope.set_attr(tensor, name, _overridden(getattr(tensor, name), override))
+            scope.set_attr(tensor, name, _overridden(vars(tensor).get(name), override))
 
     interpreter._patch_lang_tensor = _overridden(interpreter._patch_lang_tensor, patch)
 
@@ -230,6 +236,9 @@ def override_arguments(prepare: Method, convert: Method) -> None:
     """``prepare`` sees all the arguments of Triton's own launch. ``convert`` then sees each."""
 
     def launch(usual: Method, executor: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if callable(grid := executor.grid):  # As on a GPU, it sees the arguments as they are given.
+            known = {name: kwargs[name] for name in executor.arg_names if name in kwargs}
+            executor.grid = lambda _: grid(inspect.getcallargs(executor.fn, *args, **known))
         args, kwargs = prepare(executor.fn, args, kwargs)
         return usual(executor, *args, **kwargs)
 

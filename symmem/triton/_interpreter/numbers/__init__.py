@@ -16,6 +16,7 @@ from . import elementwise, folds, logic, products, scalars
 def install() -> None:
     """From now on it holds for every interpreted kernel of the process."""
     compat.override_builder({**elementwise.OVERRIDES, **products.OVERRIDES})
+    compat.skip_overflow_checks()
     compat.override_folds(folds.REDUCTIONS, folds.SCANS)
     compat.override_tensor(elementwise.TENSOR_OVERRIDES)
     compat.override_methods(tl.constexpr, scalars.CONSTANT_OVERRIDES)

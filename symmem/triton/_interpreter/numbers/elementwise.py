@@ -5,6 +5,7 @@ need none, since Triton refuses to give them a narrow float.
 """
 
 import functools
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -15,6 +16,9 @@ from .. import compat
 from ..compat import Method, Value
 from . import formats
 from .formats import Array, bits_of, is_narrow, refusal
+
+#: Of the additions to one address only one succeeds in a round, and the others are tried again.
+_ATOMICS_AT_ONCE = 512
 
 
 def values_of(value: Value) -> Array:
@@ -175,18 +179,19 @@ def _atomic(
     dtype = val.dtype
     if rmwOp.name != "FADD" or not is_narrow(dtype):
         return usual(rmwOp, ptr, val, mask, sem, scope)
-    olds = np.zeros(ptr.data.shape, val.data.dtype)
-    for at in np.flatnonzero(mask.data):
-        word = Value(ptr.data.flat[at : at + 1], ptr.dtype)
-        addend = Value(val.data.flat[at : at + 1], dtype)
-        found, expected = np.zeros(1, olds.dtype), None
-        while expected is None or found.tobytes() != expected.tobytes():
-            expected = found
-            total = compute(np.add, Value(expected, dtype), addend).data
-            swapped = compat.compare_and_swap(word, bits_of(expected), bits_of(total), sem, scope)
-            found = swapped.view(olds.dtype)
-        olds.flat[at] = found[0]
-    return Value(olds, dtype)
+    words, addends = ptr.data.ravel(), val.data.ravel()
+    olds, active = np.zeros_like(addends), np.flatnonzero(mask.data)
+    for first in range(0, len(active), _ATOMICS_AT_ONCE):
+        left = active[first : first + _ATOMICS_AT_ONCE]
+        while len(left):
+            expected = olds[left]
+            totals = compute(np.add, Value(expected, dtype), Value(addends[left], dtype)).data
+            found = compat.compare_and_swap(
+                Value(words[left], ptr.dtype), bits_of(expected), bits_of(totals), sem, scope
+            )
+            olds[left] = found.view(olds.dtype)
+            left = left[found != bits_of(expected)]
+    return Value(olds.reshape(ptr.data.shape), dtype)
 
 
 def _print(usual: Method, prefix: str, as_hex: bool, values: list[Value], signs: Any) -> None:
@@ -204,6 +209,14 @@ def _of_values(usual: Method, tensor: tl.tensor) -> Any:
         values = formats.decode(compat.array_of(tensor), tensor.dtype)
         tensor = compat.tensor_of(values.astype(np.float32), tl.float32)
     return usual(tensor)
+
+
+def _number(tensor: tl.tensor) -> Any:
+    return formats.decode(compat.array_of(tensor), tensor.dtype).item()
+
+
+def _format(usual: Method, tensor: tl.tensor, spec: str) -> Any:
+    return format(_number(tensor), spec) if spec else str(tensor)
 
 
 _ORDERS = ("LT", "LE", "GT", "GE")
@@ -239,6 +252,9 @@ OVERRIDES: dict[str, Method] = {
 
 TENSOR_OVERRIDES: dict[str, Method] = {
     **dict.fromkeys(("__bool__", "__str__", "__repr__"), _of_values),
-    # Triton 3.6 takes int() of a whole array of one element, which NumPy refuses since 2.4.
-    "__index__": lambda usual, tensor: int(compat.array_of(tensor).item()),
+    # Triton has only __index__, through which float() and math.sqrt() would drop the fraction.
+    "__index__": lambda usual, tensor: int(operator.index(_number(tensor))),
+    "__int__": lambda usual, tensor: int(_number(tensor)),
+    "__float__": lambda usual, tensor: float(_number(tensor)),
+    "__format__": _format,
 }

@@ -1,6 +1,7 @@
-"""``and``, ``or`` and ``not``, which a GPU applies to each element of a comparison's result.
+"""``and``, ``or``, ``not`` and ``x if c else y``, as Triton's compiler has them.
 
-Python would ask for the truth of a whole block, and Triton's interpreter says that it is true.
+A GPU applies the first three to each element. Python would ask for the truth of a whole block,
+and Triton's interpreter says that it is true.
 """
 
 import ast
@@ -10,13 +11,19 @@ from typing import Any
 
 import triton.language as tl
 
+from .. import compat
+
 
 def _join(is_and: bool, *operands: Callable[[], Any]) -> Any:
-    """As in Triton's compiler, only a constant keeps the later operands from being evaluated."""
+    """As in Triton's compiler, only a constant keeps the later operands from being evaluated.
+
+    A scalar that is not a boolean compiles only where Triton makes it a constant, as it does an
+    argument of 1. So it counts as one here.
+    """
     tensors = []
     for evaluate in operands:
         value = evaluate()
-        if isinstance(value, tl.tensor):
+        if isinstance(value, tl.tensor) and (value.shape or value.dtype.is_int1()):
             tensors.append(value)
         elif bool(value) != is_and:
             return value
@@ -28,22 +35,39 @@ def _negate(value: Any) -> Any:
     return ~value.to(tl.int1) if isinstance(value, tl.tensor) else not value
 
 
+def _choose(condition: Any, if_true: Callable[[], Any], if_false: Callable[[], Any]) -> Any:
+    """What a tensor chooses is no constant, so it does not take the type of a block."""
+    value = if_true() if condition else if_false()
+    return compat.tensor_if_number(value) if isinstance(condition, tl.tensor) else value
+
+
 #: What a rewritten kernel calls.
-GLOBALS: dict[str, Callable[..., Any]] = {"symmem_join": _join, "symmem_not": _negate}
+GLOBALS: dict[str, Callable[..., Any]] = {
+    "symmem_join": _join,
+    "symmem_not": _negate,
+    "symmem_choose": _choose,
+}
 
 
 class Rewriter(ast.NodeTransformer):
     def visit_BoolOp(self, node: ast.BoolOp) -> ast.AST:
         self.generic_visit(node)
-        no_parameters = ast.arguments([], [], None, [], [], None, [])
-        operands = [ast.Lambda(no_parameters, each) for each in node.values]
         is_and = ast.Constant(isinstance(node.op, ast.And))
-        return _call_in_place_of(node, "symmem_join", [is_and, *operands])
+        return _call_in_place_of(node, "symmem_join", [is_and, *map(_deferred, node.values)])
+
+    def visit_IfExp(self, node: ast.IfExp) -> ast.AST:
+        self.generic_visit(node)
+        arguments = [node.test, _deferred(node.body), _deferred(node.orelse)]
+        return _call_in_place_of(node, "symmem_choose", arguments)
 
     def visit_UnaryOp(self, node: ast.UnaryOp) -> ast.AST:
         self.generic_visit(node)
         is_not = isinstance(node.op, ast.Not)
         return _call_in_place_of(node, "symmem_not", [node.operand]) if is_not else node
+
+
+def _deferred(node: ast.expr) -> ast.expr:
+    return ast.Lambda(ast.arguments([], [], None, [], [], None, []), node)
 
 
 def _call_in_place_of(node: ast.expr, name: str, arguments: list[ast.expr]) -> ast.AST:

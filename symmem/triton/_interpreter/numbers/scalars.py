@@ -86,16 +86,33 @@ def _extreme(function: Callable[..., Any], *args: Any, **options: Any) -> Any:
     return functools.reduce(functools.partial(pairwise, **options), args)
 
 
+def _with_float_tensors(value: Any) -> Any:
+    """An assignment makes tensors of the floats in a tuple too. Its integers may be a shape."""
+    if isinstance(value, tuple | list):
+        values = [_with_float_tensors(each) for each in value]
+        return values if isinstance(value, list) else compat.tuple_like(value, values)
+    number = value.value if isinstance(value, tl.constexpr) else value
+    return compat.tensor_if_number(number) if isinstance(number, float) else value
+
+
 #: What a rewritten kernel calls.
 GLOBALS: dict[str, Callable[..., Any]] = {
     "symmem_counters": _counters,
     "symmem_extreme": _extreme,
+    "symmem_floats": _with_float_tensors,
     "symmem_tensor": compat.tensor_if_number,
 }
 
 
 def rewrite(tree: ast.AST) -> None:
-    for node in list(ast.walk(tree)):
+    nodes = list(ast.walk(tree))
+    # These are declared with ``name: tl.constexpr``, which may come before the assignment.
+    constants = {
+        ast.unparse(node.target)
+        for node in nodes
+        if isinstance(node, ast.AnnAssign) and _is_annotated(node, "constexpr")
+    }
+    for node in nodes:
         match node:
             case ast.For(
                 iter=ast.Call(func=ast.Name("range") | ast.Attribute(attr="range")) as call
@@ -103,11 +120,23 @@ def rewrite(tree: ast.AST) -> None:
                 _call_through("symmem_counters", call)
             case ast.Call(func=ast.Name("min" | "max")):
                 _call_through("symmem_extreme", node)
-            case ast.Assign(targets=[ast.Tuple()], value=ast.Tuple() as values):
-                values.elts = [
-                    each if isinstance(each, ast.Starred) else _call("symmem_tensor", each)
-                    for each in values.elts
-                ]
+            case ast.AnnAssign(value=ast.expr() as value) if _is_annotated(node, "float"):
+                node.value = _call("symmem_floats", value)
+            case ast.Assign(targets=[target]) if constants.isdisjoint(_names_in(target)):
+                if isinstance(target, ast.Tuple) and isinstance(values := node.value, ast.Tuple):
+                    values.elts = [
+                        each if isinstance(each, ast.Starred) else _call("symmem_tensor", each)
+                        for each in values.elts
+                    ]
+                node.value = _call("symmem_floats", node.value)
+
+
+def _is_annotated(node: ast.AnnAssign, word: str) -> bool:
+    return word in ast.unparse(node.annotation)
+
+
+def _names_in(target: ast.expr) -> set[str]:
+    return {each.id for each in ast.walk(target) if isinstance(each, ast.Name)}
 
 
 def _call(name: str, argument: ast.expr) -> ast.expr:

@@ -164,19 +164,25 @@ void bind_origins(py::module_& module) {
         return of.callback.run([&] { return of.function(future); });
       });
 
-  module.def("set_thread_directory", [](py::function own_name, py::function is_busy) {
+  module.def("set_thread_directory", [](py::function enter, py::function is_rival) {
     engine::set_thread_directory(new engine::ThreadDirectory{
-        [function = SharedObject(std::move(own_name))] {
-          std::string name;
-          in_python([&] { name = to_string(function.get()()); });
-          return name;
+        [function = SharedObject(std::move(enter))](engine::QueueId queue) {
+          engine::Origin origin;
+          in_python([&] {
+            const py::tuple answer = function.get()(queue);
+            origin.thread = to_string(answer[0]);
+            origin.displaced = answer[1].cast<bool>();
+          });
+          return origin;
         },
-        [function = SharedObject(std::move(is_busy))](const std::string& name) {
-          bool busy = false;
-          in_python([&] { busy = function.get()(to_str(name)).cast<bool>(); });
-          return busy;
+        [function = SharedObject(std::move(is_rival))](const std::string& name,
+                                                       engine::QueueId queue) {
+          bool rival = false;
+          in_python([&] { rival = function.get()(to_str(name), queue).cast<bool>(); });
+          return rival;
         }});
   });
+  module.def("forget_thread", engine::forget_thread);
 }
 
 void bind_kinds(const py::module_& module) {

@@ -10,12 +10,13 @@ std::string name_of_batch(std::span<const Operation> operations) {
 }
 
 std::shared_ptr<QueuedCall> call_for(std::span<const Operation> operations,
-                                     const Connection& connection, Seconds timeout) {
+                                     const Connection& connection, const Queue& queue,
+                                     Seconds timeout) {
   const bool barrier = !operations.empty() && operations.front().kind == Operation::Kind::barrier;
   return std::make_shared<QueuedCall>(QueuedCall{.name = name_of_batch(operations),
                                                  .timeout = timeout,
                                                  .group = connection.group,
-                                                 .origin = Origin::of_this_thread(),
+                                                 .origin = Origin::of_this_thread(queue.id()),
                                                  .moves_data = !barrier});
 }
 
@@ -177,13 +178,15 @@ std::shared_ptr<const Connection> Communicator::connection() {
 void Communicator::run(const Batch& batch, Caller& caller) {
   const std::shared_ptr<const Connection> open = connection();
   const auto body = [&] { engine::run(batch.operations, *open->group, *open->transport, caller); };
-  queue_->run_now(call_for(batch.operations, *open, caller.timeout()), caller, std::cref(body));
+  queue_->run_now(call_for(batch.operations, *open, *queue_, caller.timeout()), caller,
+                  std::cref(body));
 }
 
 std::shared_ptr<Work> Communicator::submit(Batch batch, Submission submission, Caller& caller) {
   const std::size_t outputs = batch.outputs;
   const std::shared_ptr<const Connection> open = connection();
-  const std::shared_ptr<QueuedCall> call = call_for(batch.operations, *open, submission.timeout);
+  const std::shared_ptr<QueuedCall> call =
+      call_for(batch.operations, *open, *queue_, submission.timeout);
   call->request = std::make_shared<BatchRequest>(std::move(batch), open, std::move(submission));
   auto work = std::make_shared<Work>(call->request, queue_, outputs);
   queue_->submit(call, caller);
@@ -192,7 +195,7 @@ std::shared_ptr<Work> Communicator::submit(Batch batch, Submission submission, C
 
 std::shared_ptr<Work> Communicator::submit(std::string name, std::function<void(Caller&)> task,
                                            Submission submission, Caller& caller) {
-  const std::shared_ptr<QueuedCall> call = call_for({}, *connection(), submission.timeout);
+  const std::shared_ptr<QueuedCall> call = call_for({}, *connection(), *queue_, submission.timeout);
   call->name = name;
   call->restartable = false;
   call->request =

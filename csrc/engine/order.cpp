@@ -38,6 +38,7 @@ void CallOrder::attach(CallbackId parent, CallbackId callback, std::uint64_t fun
 void CallOrder::add(const std::shared_ptr<QueuedCall>& call) {
   Strand& from = strand_of(call->origin.callback);
   call->synchronous = !call->request;
+  call->raced = call->origin.displaced;
   call->position = next_position(from);
   calls_.push_back(call);
   call->after = std::exchange(from.last, call);

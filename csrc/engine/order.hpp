@@ -36,7 +36,7 @@ struct QueuedCall {
   std::uint64_t callbacks = 0;  ///< A hash of the callbacks that lead from `after` to it.
   std::uint64_t number = 0;     ///< Once it has run: its number in the group, from 1.
   bool synchronous = false;
-  bool raced = false;  ///< Another thread's synchronous call was unfinished beside it.
+  bool raced = false;  ///< It is displaced, or was made beside another thread's synchronous call.
 
   /// Whether it may run next. Only then has it a label.
   [[nodiscard]] bool ready() const noexcept { return !after || after->number != 0; }

@@ -1,6 +1,7 @@
 #include "engine/origin.hpp"
 
 #include <optional>
+#include <set>
 
 #include "core/process.hpp"
 
@@ -10,21 +11,34 @@ namespace {
 // Release and acquire publish what it points to.
 constinit std::atomic<const ThreadDirectory*> thread_directory{nullptr};
 
-struct KnownName {
+struct KnownThread {
   std::string name;
+  std::set<QueueId> entered{};
   ForkGuard fork_guard{};  // The thread that forks is the child's main one.
 };
 
+std::optional<KnownThread>& known_thread() noexcept {
+  thread_local std::optional<KnownThread> known;
+  return known;
+}
+
 }  // namespace
 
-Origin Origin::of_this_thread() {
+Origin Origin::of_this_thread(QueueId queue) {
   if (const CallbackId callback = running_callback()) return {.callback = callback};
   const ThreadDirectory* directory = thread_directory.load(std::memory_order_acquire);
   if (!directory) return {};
-  thread_local std::optional<KnownName> known;
-  if (!known || known->fork_guard.inherited()) known = KnownName{directory->own_name()};
-  return {.thread = known->name};
+  std::optional<KnownThread>& known = known_thread();
+  if (known && known->fork_guard.inherited()) known.reset();
+  if (known && (known->name.empty() || known->entered.contains(queue)))
+    return {.thread = known->name};
+  Origin origin = directory->enter(queue);
+  if (!known) known = KnownThread{origin.thread};
+  known->entered.insert(queue);
+  return origin;
 }
+
+void forget_thread() noexcept { known_thread().reset(); }
 
 CallbackId& running_callback() noexcept {
   thread_local CallbackId callback = kNoCallback;
@@ -35,9 +49,9 @@ void set_thread_directory(const ThreadDirectory* directory) noexcept {
   thread_directory.store(directory, std::memory_order_release);
 }
 
-bool thread_is_busy(const std::string& name) {
+bool thread_is_rival(const std::string& name, QueueId queue) {
   const ThreadDirectory* directory = thread_directory.load(std::memory_order_acquire);
-  return directory && directory->is_busy(name);
+  return directory && directory->is_rival(name, queue);
 }
 
 }  // namespace symmem::engine

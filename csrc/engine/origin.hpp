@@ -11,28 +11,37 @@ namespace symmem::engine {
 using CallbackId = std::uint64_t;
 constexpr CallbackId kNoCallback = 0;
 
+/// Names one group's queue, within this process.
+using QueueId = std::uint64_t;
+
 struct Origin {
-  /// It may run Python, so hold no lock.
-  static Origin of_this_thread();
+  /// For a call to `queue`. It may run Python, so hold no lock.
+  static Origin of_this_thread(QueueId queue);
 
   CallbackId callback = kNoCallback;
-  std::string thread{};  ///< Its name. It is empty for the main thread, and inside a callback.
+  std::string thread{};    ///< Its name. It is empty for the main thread, and inside a callback.
+  bool displaced = false;  ///< Whether a peer's thread of this name has already made the call.
 };
 
 /// The innermost callback that this thread is running.
 CallbackId& running_callback() noexcept;
 
-/// What only the front end's language knows about threads. Both functions may run Python.
+/// What only the front end's language knows about threads. Each task of a thread pool counts as a
+/// thread. Both functions may run Python.
 struct ThreadDirectory {
-  std::function<std::string()> own_name;
-  /// Whether a thread of this name is alive, and is not a pool's idle worker.
-  std::function<bool(const std::string&)> is_busy;
+  /// Is told of this thread's first call to a queue.
+  std::function<Origin(QueueId)> enter;
+  /// Whether this rank has a thread of this name at work on the queue. It may wait to find out.
+  std::function<bool(const std::string&, QueueId)> is_rival;
 };
 
 /// Until this is called, every thread counts as the main one. `directory` must never be destroyed.
 void set_thread_directory(const ThreadDirectory* directory) noexcept;
 
-/// As ThreadDirectory::is_busy.
-bool thread_is_busy(const std::string& name);
+/// From now on this thread counts as another, because it has begun or ended a pool's task.
+void forget_thread() noexcept;
+
+/// As ThreadDirectory::is_rival.
+bool thread_is_rival(const std::string& name, QueueId queue);
 
 }  // namespace symmem::engine

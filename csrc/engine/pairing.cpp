@@ -102,7 +102,8 @@ std::shared_ptr<QueuedCall> Proposal::agree(Caller& caller) const {
 
 /// Calls from outside callbacks have only their order to go by, which is sound if threads take
 /// turns. They did not if two were in the group at once. Nor is it certain if ranks call from
-/// differently named threads, and one rank also has a thread at work with the name of a peer's.
+/// differently named threads, and one rank also has a thread with the name of a peer's that uses
+/// the group.
 /// The main thread is always at work, so it proves nothing.
 void Proposal::check_threads(Collective& collective, std::span<const Record> records,
                              bool by_label) const {

@@ -9,7 +9,7 @@ namespace symmem::engine {
 /// One rank's part in an agreement. Once it is made, the order may change without harming it.
 class Proposal {
  public:
-  /// Whether the thread of this name is at work, or has left a call waiting. It may run Python.
+  /// Whether the thread of this name uses the group, or has a call waiting. It may run Python.
   using ThreadTest = std::function<bool(const std::string&)>;
 
   /// `late` says that this rank has been trying to agree for longer than its timeout.

@@ -40,6 +40,11 @@ class RequestCaller final : public Caller {
 
 }  // namespace
 
+Queue::Queue() {
+  static constinit std::atomic<QueueId> last{0};  // Relaxed: it guards nothing.
+  id_ = last.fetch_add(1, std::memory_order_relaxed) + 1;
+}
+
 QueuedCall* Queue::next() const {
   if (chosen_ || order_.empty()) return chosen_.get();
   const bool known = failure_ || (!agreeing_since_ && order_.oldest_is_obvious());
@@ -220,7 +225,7 @@ void Queue::choose(Lock& lock, Caller* helper) {
   const Candidates candidates = order_.candidates();
   const auto is_active = [this](const std::string& thread) {
     // In this order, so that a thread which makes its call and ends meanwhile is not missed.
-    if (thread_is_busy(thread)) return true;
+    if (thread_is_rival(thread, id_)) return true;
     const Lock again(mutex_);
     return order_.has_call_from(thread);
   };

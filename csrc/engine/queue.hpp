@@ -31,6 +31,10 @@ class QueuedRequest : public Request {
 /// tick.
 class Queue final : public Driver, public std::enable_shared_from_this<Queue> {
  public:
+  Queue();
+
+  [[nodiscard]] QueueId id() const noexcept { return id_; }
+
   /// Runs `body` here, when it is the turn of `call`. A request's own `run` may call it too.
   void run_now(const std::shared_ptr<QueuedCall>& call, Caller& caller,
                const std::function<void()>& body);
@@ -71,6 +75,7 @@ class Queue final : public Driver, public std::enable_shared_from_this<Queue> {
 
   void serve();
 
+  QueueId id_ = 0;
   ForkGuard fork_guard_;
   std::mutex mutex_;  // Guards the rest.
   std::condition_variable runner_left_;

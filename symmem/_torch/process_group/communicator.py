@@ -196,7 +196,7 @@ class _Communicators(Service):
         communicators = list(self.living)
         try:
             for communicator in [] if failing else communicators:
-                communicator.drain()
+                communicator.flush()
             if not failing:  # Callbacks may start further collectives.
                 _C.engine.wait_for_tasks(_CALLBACK_SECONDS)
         finally:

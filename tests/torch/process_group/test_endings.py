@@ -75,6 +75,22 @@ def test_destroying_a_group_ends_a_stuck_collective_and_finishes_a_late_one(host
     run_on(hosts, body)
 
 
+def broadcast_to_a_late_rank(rank, path):
+    dist.init_process_group("symmem", init_method=f"file://{path}", rank=rank, world_size=2)
+    time.sleep(6 * rank)  # That is longer than destroy_process_group would wait.
+    dist.broadcast(value := torch.tensor([7 - rank]), 0, async_op=rank == 0)
+    assert value.item() == 7
+
+
+def test_a_rank_that_exits_finishes_its_collectives_with_a_late_peer(tmp_path):
+    def body(_):
+        torch.multiprocessing.start_processes(
+            broadcast_to_a_late_rank, (tmp_path / "store",), 2, start_method="fork"
+        )
+
+    run_ranks(body, 1, backend=None)
+
+
 def outlive_rank_1(rank, hosts, path, status):
     """Rank 1 exits with `status` after a caught exception. Rank 0 waits for what rank 2 sends."""
     pretend_host(hosts[rank])

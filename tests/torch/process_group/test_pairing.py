@@ -3,6 +3,7 @@
 The calls of a test have equal signatures, so only their results can show a wrong pairing.
 """
 
+import asyncio
 import random
 import threading
 import time
@@ -14,7 +15,7 @@ import torch
 import torch.distributed as dist
 
 import symmem
-from tests.support.ranks import launcher_store, run_on
+from tests.support.ranks import eventually, launcher_store, run_on
 
 pytestmark = pytest.mark.every_torch
 
@@ -145,7 +146,7 @@ def test_callbacks_that_cannot_be_paired_raise_on_all_ranks():
 def test_threads_that_race_raise_on_all_ranks(hosts):
     def body(rank):
         def refused(errors, group):
-            assert [type(error) for error in errors] == [symmem.AsymmetryError] * 2
+            assert [type(error) for error in errors] == [symmem.AsymmetryError] * len(errors)
             assert 'on the thread "' in str(errors[0])
             with pytest.raises(symmem.AsymmetryError, match="Two threads use it at once"):
                 dist.barrier(group)
@@ -165,7 +166,8 @@ def test_threads_that_race_raise_on_all_ranks(hosts):
             return on_threads(left=lambda: run(0), right=lambda: run(1))
 
         group = dist.new_group()
-        refused(in_opposite_orders(lambda value: check_sum(value, group)), group)
+        errors = in_opposite_orders(lambda value: check_sum(value, group))
+        refused([errors[rank != 0]], group)  # The first call could not know of the second.
 
         # On rank 0, both threads have ended before its peers make a call.
         group, store, works = dist.new_group(), launcher_store(), []
@@ -192,6 +194,97 @@ def test_threads_that_race_raise_on_all_ranks(hosts):
             assert isinstance(errors[1], symmem.AsymmetryError)
 
     run_on(hosts, body)
+
+
+def test_racing_tasks_and_threads_of_one_name_get_no_result():
+    def body(rank):
+        def race(start):
+            """The ranks call in opposite orders, and the second call is made a moment later."""
+            group, first_started = dist.new_group(), threading.Event()
+            both_running, outcomes = threading.Barrier(2), []
+
+            def run(value):
+                both_running.wait()
+                if value != rank:
+                    first_started.wait()
+                    time.sleep(0.05)
+                work = dist.all_reduce(torch.tensor([value]), group=group, async_op=True)
+                first_started.set()
+                with pytest.raises(symmem.AsymmetryError, match="Two threads use it at once"):
+                    work.wait()
+                outcomes.append(value)
+
+            for wait in [start(run, value) for value in range(2)]:
+                wait()
+            assert sorted(outcomes) == [0, 1]
+
+        def on_a_thread(run, value):
+            (thread := threading.Thread(target=run, args=(value,), name="worker")).start()
+            return thread.join
+
+        race(on_a_thread)
+
+        # On both ranks, the worker of the same name takes the task that calls first.
+        with ThreadPoolExecutor(2) as pool:
+            gates = [threading.Event() for _ in range(2)]
+            for gate in gates:
+                pool.submit(gate.wait)
+
+            def in_the_pool(run, value):
+                task = pool.submit(run, value)
+                gates[value != rank].set()
+                eventually(lambda: task.running() or task.done())
+                return task.result
+
+            race(in_the_pool)
+
+    run_on("aa", body)
+
+
+def test_threads_that_leave_a_group_alone_are_no_rivals():
+    def body(rank):
+        groups = [dist.new_group() for _ in range(2)]
+        order = [rank, 1 - rank]  # So each group has a differently named thread on each rank.
+
+        def use(number):
+            both_running.wait()
+            for value in range(3):
+                check_sum(value + number, groups[number])
+            both_running.wait()
+
+        both_running = threading.Barrier(2, timeout=20)
+        with ThreadPoolExecutor(2) as pool:
+            list(pool.map(use, order))
+        assert on_threads(a=lambda: use(order[0]), b=lambda: use(order[1])) == [None, None]
+
+        async def beside_an_upload():
+            done = threading.Event()
+            uploads = [asyncio.create_task(asyncio.to_thread(done.wait)) for _ in range(rank)]
+            await asyncio.sleep(0)
+            try:
+                await asyncio.to_thread(check_sum, 1)
+            finally:
+                done.set()
+            await asyncio.gather(*uploads)
+
+        asyncio.run(beside_an_upload())
+
+        # Rank 0's idle thread has the name of the one that calls on rank 1.
+        done = threading.Event()
+        if rank == 0:
+            threading.Thread(target=done.wait, name="saver", daemon=True).start()
+            for value in range(3):
+                check_sum(value)
+        else:
+            assert on_threads(saver=lambda: [check_sum(value) for value in range(3)]) == [None]
+        done.set()
+
+        # One worker runs its tasks in turn, however the ranks number them.
+        with ThreadPoolExecutor(1) as pool:
+            values = [None] * rank + [1, 2, 3]
+            list(pool.map(lambda value: value and check_sum(value), values))
+
+    run_on("aa", body)
 
 
 @pytest.mark.parametrize("hosts", ["aa", "ab"])

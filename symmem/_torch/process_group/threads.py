@@ -1,0 +1,176 @@
+"""Names each thread as the other ranks do, and finds those that race in a group.
+
+Calls from threads pair by their order alone. If ranks make a call from threads with different
+names, each looks among its own for the others' names. Such a thread is a *rival* if it uses the
+group too: the ranks have then ordered the two differently. csrc/engine/pairing.cpp asks.
+
+Any worker of a ``ThreadPoolExecutor`` may take any task, so there each task counts as a thread.
+"""
+
+import dataclasses
+import functools
+import itertools
+import sys
+import threading
+import time
+import traceback
+import weakref
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextvars import Context
+from types import FrameType
+from typing import Any
+
+from ..._base import _C, compat
+from ..._runtime.context import Service, context
+
+#: The packages of the standard library that have thread pools.
+_POOLS = {"concurrent", "multiprocessing"}
+#: How long a call waits for a possible rival to show which group it uses.
+_GRACE_SECONDS = 1.0
+_POLL_SECONDS = 0.001
+
+
+@dataclasses.dataclass(eq=False)
+class _Caller:
+    """A thread, or a task."""
+
+    name: str
+    #: The queues to which it has made a call.
+    entered: set[int] = dataclasses.field(default_factory=set)
+    #: Those in which a peer's thread of this name has made a call, paired with another's here.
+    displaced_in: set[int] = dataclasses.field(default_factory=set)
+
+
+@dataclasses.dataclass(eq=False)
+class _Task(_Caller):
+    function: str = ""
+    started: bool = False
+
+
+class _Directory(Service):
+    def __init__(self) -> None:
+        self._lock = threading.RLock()
+        self._threads: weakref.WeakKeyDictionary[threading.Thread, _Caller]
+        self._threads = weakref.WeakKeyDictionary()
+        #: The tasks that have not ended, by name. A cancelled one goes when its pool drops it.
+        self._tasks: weakref.WeakValueDictionary[str, _Task] = weakref.WeakValueDictionary()
+        #: The same, by the thread that is running each.
+        self._running: dict[int, _Task] = {}
+        #: It stands for all the threads that Python did not start.
+        self._native = _Caller("a native thread")
+        #: Only recent names are remembered, since a program may never repeat one.
+        self._numbers_for: Callable[[str], Iterator[int]]
+        self._numbers_for = functools.lru_cache(1024)(lambda _: itertools.count(1))
+
+    def as_task(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        name = name_of(function)
+        task = _Task(self._numbered(name), function=name)
+        self._tasks[task.name] = task
+
+        def run(*arguments: Any, **keywords: Any) -> Any:
+            __tracebackhide__ = True
+            self._running[threading.get_ident()], task.started = task, True
+            _C.engine.forget_thread()
+            try:
+                return function(*arguments, **keywords)
+            finally:
+                self._tasks.pop(task.name, None)
+                del self._running[threading.get_ident()]
+                _C.engine.forget_thread()
+
+        return run
+
+    def enter(self, queue: int) -> tuple[str, bool]:
+        ident = threading.get_ident()
+        if ident == threading.main_thread().ident:
+            return "", False
+        own = self._running.get(ident) or self._living().get(ident, self._native)
+        own.entered.add(queue)
+        return own.name, queue in own.displaced_in
+
+    def is_rival(self, name: str, queue: int) -> bool:
+        """One that has not used the queue may never do so. If it does, that call is refused."""
+        if (caller := self._at_work(name)) is None:
+            return False
+        deadline = time.monotonic() + _GRACE_SECONDS
+        while not (caller.entered or caller.displaced_in or caller is self._native):
+            if time.monotonic() > deadline or self._at_work(name) is not caller:
+                break
+            time.sleep(_POLL_SECONDS)
+        # `enter` takes these two steps the other way round, so one of us sees the other.
+        caller.displaced_in.add(queue)
+        return queue in caller.entered
+
+    def _numbered(self, name: str) -> str:
+        number = next(self._numbers_for(name))
+        return name if number == 1 else f"{name} #{number}"
+
+    def _living(self) -> dict[int, _Caller]:
+        """Threads with one name are numbered in the order in which they started."""
+        living = {}
+        with self._lock:
+            for thread in threading.enumerate():
+                # Python makes up a "Dummy" for a native thread that asks which one it is.
+                if thread.ident is None or thread.name.startswith("Dummy-"):
+                    continue
+                if thread not in self._threads:
+                    self._threads[thread] = _Caller(self._numbered(thread.name or "''"))
+                living[thread.ident] = self._threads[thread]
+        return living
+
+    def _at_work(self, name: str) -> _Caller | None:
+        if name == self._native.name:
+            return self._native
+        if task := self._tasks.get(name):
+            # A task that is queued behind one of its kind is taking turns with it.
+            running = [each.function for each in list(self._running.values())]
+            return task if task.started or task.function not in running else None
+        for ident, caller in self._living().items():
+            if caller.name == name and not _is_idle_worker(compat.frames_by_thread().get(ident)):
+                return caller
+        return None
+
+
+def name_of(function: object) -> str:
+    """It is the same on every rank, so it has no address or path."""
+    while isinstance(function, functools.partial):
+        # This is how asyncio.to_thread passes a function on.
+        in_context = isinstance(getattr(function.func, "__self__", None), Context)
+        function = function.args[0] if in_context and function.args else function.func
+    if code := getattr(function, "__code__", None):
+        return f"{code.co_name}:{code.co_firstlineno}"
+    return type(function).__name__
+
+
+def watch() -> None:
+    _C.engine.set_thread_directory(_enter, _is_rival)
+    usual = ThreadPoolExecutor.submit
+
+    @functools.wraps(usual)
+    def submit(pool: Any, function: Any, /, *arguments: Any, **keywords: Any) -> Any:
+        __tracebackhide__ = True
+        if type(pool) is ThreadPoolExecutor:  # A subclass may look at the function, or pickle it.
+            function = context.service(_Directory).as_task(function)
+        return usual(pool, function, *arguments, **keywords)
+
+    compat.hide_from_compiler(submit)
+    ThreadPoolExecutor.submit = submit  # type: ignore[method-assign, assignment]
+
+
+def _enter(queue: int) -> tuple[str, bool]:
+    return context.service(_Directory).enter(queue)
+
+
+def _is_rival(name: str, queue: int) -> bool:
+    return context.service(_Directory).is_rival(name, queue)
+
+
+def _is_idle_worker(innermost: FrameType | None) -> bool:
+    """Whether a stack is that of a pool's worker, and has nothing but the standard library."""
+    stack = traceback.walk_stack(innermost) if innermost else ()
+    packages = {str(frame.f_globals.get("__name__")).partition(".")[0] for frame, _ in stack}
+    return bool(packages & _POOLS) and packages <= sys.stdlib_module_names
+
+
+compat.hide_from_compiler(_enter, _is_rival)

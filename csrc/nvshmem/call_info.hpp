@@ -11,17 +11,16 @@ namespace symmem::nvshmem {
 
 /// Every collective's name, dtype and reduction fits whole. A refusal has no name.
 struct PackedSignature {
-  std::array<char, 14> name{};
-  std::uint16_t gap = 0;  ///< See Lanes::take_gap.
+  std::array<char, 16> name{};
   std::array<char, 16> dtype{};
   std::array<char, 4> mode{};
   std::int32_t root = -1;
   std::uint64_t nbytes = 0;
 };
 
-inline CallInfo call_info_of(const Signature& signature, std::uint16_t gap = 0) {
-  PackedSignature packed{
-      .gap = gap, .root = signature.root.value_or(-1), .nbytes = signature.nbytes.value_or(0)};
+inline CallInfo call_info_of(const Signature& signature) {
+  PackedSignature packed{.root = signature.root.value_or(-1),
+                         .nbytes = signature.nbytes.value_or(0)};
   signature.name.copy(packed.name.data(), packed.name.size());
   signature.dtype.copy(packed.dtype.data(), packed.dtype.size());
   signature.mode.copy(packed.mode.data(), packed.mode.size());

@@ -1,5 +1,4 @@
-// How a kernel waits. One that runs out of time reports through the status page instead of
-// trapping, which would take the whole CUDA context with it.
+// How a kernel waits, and how it stops the device when it has found a fault.
 #pragma once
 
 #include "nvshmem/primitives.cuh"
@@ -10,8 +9,10 @@ namespace symmem::device {
 /// For one thread's waits at one barrier or signal. The clock starts when one turns out to be slow.
 class Deadline {
  public:
-  Deadline(const nvshmem::StatusPage& status_page, std::uint64_t timeout_ns)
-      : status_page_(status_page), timeout_ns_(timeout_ns) {}
+  /// The time is also up once the word at `given_up`, if there is one, is not 0.
+  Deadline(const nvshmem::StatusPage& status_page, std::uint64_t timeout_ns,
+           const std::uint32_t* given_up = nullptr)
+      : status_page_(status_page), timeout_ns_(timeout_ns), given_up_(given_up) {}
 
   /// Repeats `attempt` until it succeeds. False if the time runs out first, or the host cancels.
   template <class Attempt>
@@ -24,7 +25,8 @@ class Deadline {
       if (tries % 256 != 0) continue;
       const std::uint64_t now = nanoseconds();
       if (start_ == 0) start_ = now;
-      if (now - start_ > timeout_ns_ || load<Order::relaxed>(&status_page_.cancelled) != 0) {
+      if (now - start_ > timeout_ns_ || load<Order::relaxed>(&status_page_.cancelled) != 0 ||
+          (given_up_ && load<Order::relaxed>(given_up_) != 0)) {
         return attempt();
       }
     }
@@ -34,19 +36,32 @@ class Deadline {
  private:
   const nvshmem::StatusPage& status_page_;
   const std::uint64_t timeout_ns_;
+  const std::uint32_t* const given_up_;
   std::uint64_t start_ = 0;
 };
 
-/// Tells the host of a wait that ran out, unless it has yet to read the last one. Says if it did.
-inline bool report_wait(nvshmem::StatusPage& status_page, const nvshmem::WaitInfo& wait,
-                        std::uint32_t late_rank) {
+/// Traps, so that no later work of this process runs on the device. Of all threads that come here,
+/// the first writes the report, with `fill(report)`.
+template <class Fill>
+[[noreturn]] __noinline__ void stop(nvshmem::StatusPage& status_page, const Fill& fill) {
   using nvshmem::StatusPage;
-  nvshmem::WaitReport& to = wait.group_to_poison != 0 ? status_page.barrier : status_page.signal;
-  if (!compare_and_swap(&to.state, StatusPage::kEmpty, StatusPage::kClaimed)) return false;
-  to.late_rank = late_rank;
-  to.wait = wait;
-  store<Order::release>(&to.state, StatusPage::kFull);
-  return true;
+  if (compare_and_swap(&status_page.state, StatusPage::kEmpty, StatusPage::kClaimed)) {
+    fill(status_page.report);
+    store<Order::release>(&status_page.state, StatusPage::kFull);
+  }
+  // A trap ends every thread, so none may trap while the report is being written.
+  while (load<Order::acquire>(&status_page.state) != StatusPage::kFull) __nanosleep(128);
+  trap();
+}
+
+/// For a wait on a signal or a flag that has run out.
+[[noreturn]] inline void stop_waiting(nvshmem::StatusPage& status_page,
+                                      const nvshmem::WaitInfo& wait, std::uint32_t late_rank) {
+  stop(status_page, [&](nvshmem::Report& report) {
+    report.fault = nvshmem::Report::Fault::wait_timed_out;
+    report.wait = wait;
+    report.late_rank = late_rank;
+  });
 }
 
 }  // namespace symmem::device

@@ -94,6 +94,12 @@ Device::Device(int ordinal, const std::string& image, int ranks_on_card) {
   status_page_ = own(new (page) StatusPage{});
   check(cuda_.host_on_device(&mapped, page, 0), "mapping host memory");
   status_page_on_device_ = reinterpret_cast<StatusPage*>(pointer_to(mapped));
+  faults_ = Faults::watch(*status_page_);
+}
+
+void Device::check(int result, const char* doing) const {
+  if (result != 0 && faults_) faults_->check();
+  nvshmem::check(result, doing);
 }
 
 void Device::check_health() const {

@@ -9,8 +9,8 @@
 
 #include "core/bytes.hpp"
 #include "core/caller.hpp"
+#include "nvshmem/faults.hpp"
 #include "nvshmem/libraries.hpp"
-#include "nvshmem/status_page.hpp"
 
 namespace symmem::nvshmem {
 
@@ -66,6 +66,11 @@ class Device {
 
   /// `image` has the compiled kernels.
   Device(int ordinal, const std::string& image, int ranks_on_card);
+  Device(const Device&) = delete;
+  Device& operator=(const Device&) = delete;
+  ~Device() { faults_->stop_watching(); }
+
+  [[nodiscard]] const std::shared_ptr<Faults>& faults() const noexcept { return faults_; }
 
   /// Throws if an earlier fault, such as an illegal access, has made the context unusable.
   void check_health() const;
@@ -151,12 +156,16 @@ class Device {
     return {resource, {context_.get()}};
   }
 
+  /// Throws unless the driver's `result` is success. A kernel's report says more than the result.
+  void check(int result, const char* doing) const;
+
   const DriverCalls& cuda_ = driver();
   std::unique_ptr<OpaqueContext, ReleaseContext> context_{nullptr, {}};
   Owned<OpaqueStream> stream_{nullptr, {}};
   Owned<OpaqueModule> module_{nullptr, {}};
   Owned<StatusPage> status_page_{nullptr, {}};
   StatusPage* status_page_on_device_ = nullptr;
+  std::shared_ptr<Faults> faults_;
   std::array<Function, static_cast<std::size_t>(Kernel::rows_step) + 1> kernels_{};
   Grid largest_{};
 

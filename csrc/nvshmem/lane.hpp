@@ -26,18 +26,18 @@ struct alignas(64) Post {
   std::uint32_t barrier;  ///< The barrier's number. Release and acquire publish all else.
 };
 
-/// One group's state on one rank. Peers write only `posts` and `spoiled`, and with plain stores.
+/// One group's state on one rank. Peers write only `posts` and `given_up`, and with plain stores.
 /// The counts are on the device, so that a graph's replays advance them too.
 struct Lane {
   static constexpr std::size_t kOutboxBytes = (32 * 1024UL) + (32UL * kMostMappedRanks);
 
   /// By the parity of the barrier's number, and by sender. No rank can get two barriers ahead.
   Post posts[2][kMostMappedRanks];
-  /// Once any member has given up: 1 more than the rank that it was waiting for. It is for good.
-  std::uint32_t spoiled;
+  /// Once any member has timed out: 1 more than the rank that it was waiting for. The others then
+  /// stop without a timeout of their own.
+  std::uint32_t given_up;
   std::uint32_t barriers;  ///< How many this rank has arrived at.
   std::uint32_t arrivals;  ///< The blocks of its kernel that have arrived at the next.
-  std::uint32_t halted;    ///< The last epoch in which calls differed: see Job::epoch.
   /// A small call's input, by the parity of its one barrier.
   alignas(128) std::byte outbox[2][kOutboxBytes];
 };

@@ -82,6 +82,12 @@ inline bool compare_and_swap(std::uint32_t* word, std::uint32_t from, std::uint3
   return load<Order::acquire>(word) == from && compare_exchange(word, from, to) == from;
 }
 
+/// Ends the kernel and makes the context unusable, once this thread's stores have arrived.
+[[noreturn]] inline void trap() {
+  asm volatile("fence.acq_rel.sys; trap;" : : : "memory");
+  __builtin_unreachable();
+}
+
 inline std::uint64_t nanoseconds() {
   std::uint64_t now;
   asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));

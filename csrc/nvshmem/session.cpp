@@ -66,7 +66,6 @@ Session::Session(const NvshmemCalls& calls, std::shared_ptr<Device> device, Grow
     : calls_(calls),
       device_(std::move(device)),
       growth_(std::move(growth)),
-      lanes_(device_->status_page()),
       teams_(*this, team_rules),
       turns_(*device_) {
   if (bootstrap_stuck.load(std::memory_order_relaxed)) {
@@ -130,9 +129,9 @@ void Session::start(std::shared_ptr<Group> world, std::function<std::optional<in
                               : static_cast<Workspace*>(nvshmem->pointer(workspace_, pe)));
   }
   has_multicast_ = nvshmem->multicast_pointer(kSharedTeam, workspace_) != nullptr;
+  faults_->set_find_dead(std::move(find_dead));
   const std::scoped_lock lock(mutex_);
   world_ = std::move(world);
-  find_dead_ = std::move(find_dead);
 }
 
 void Session::end() noexcept {
@@ -159,10 +158,10 @@ void Session::end() noexcept {
 void Session::abandon() noexcept {
   if (!device_ || fork_guard_.inherited()) return;
   cancel_waits();
+  faults_->set_find_dead(nullptr);
   std::shared_ptr<Group> world;  // Destroyed after the lock: that may run Python code.
   const std::scoped_lock lock(mutex_);
   world.swap(world_);
-  find_dead_ = nullptr;
 }
 
 void Session::cancel_waits() const noexcept {
@@ -170,62 +169,17 @@ void Session::cancel_waits() const noexcept {
   std::atomic_ref(device_->status_page().cancelled).store(1, std::memory_order_relaxed);
 }
 
-std::optional<int> Session::dead_rank() const {
-  const std::scoped_lock lock(mutex_);
-  return find_dead_ ? find_dead_() : std::nullopt;
-}
-
-Error Session::late(const std::string& what) const {
-  const std::optional<int> dead = dead_rank();
-  return Error(dead ? ErrorKind::peer_lost : ErrorKind::peer_timeout, what,
-               dead ? cat(", and rank ", *dead, " of the world has exited") : "",
-               ". The work queued after it ran without waiting, so discard its results.");
-}
-
-void Session::check_faults(const Route* only) {
-  lanes_.check_faults([this](const std::string& what) { return late(what); }, only);
-  check_wait(device_->status_page().barrier);
-  check_wait(device_->status_page().signal);
-}
-
-void Session::check_wait(WaitReport& report) {
-  // Acquire pairs with the kernel's release of the report; the release below hands the space back.
-  const std::atomic_ref state(report.state);
-  if (state.load(std::memory_order_acquire) != StatusPage::kFull) return;
-  std::unique_lock lock(mutex_);
-  if (state.load(std::memory_order_acquire) != StatusPage::kFull) return;
-  const WaitInfo wait = report.wait;
-  const std::uint32_t late_rank = report.late_rank;
-  state.store(StatusPage::kEmpty, std::memory_order_release);
-  const auto named = named_groups_.find(wait.group_to_poison);
-  const std::shared_ptr<Group> group =
-      named == named_groups_.end() ? nullptr : named->second.lock();
-  lock.unlock();
-
-  const auto number = [&](std::uint64_t bits) { return number_text(bits, wait.is_signed); };
-  const bool on_flag = wait.comparison != nullptr;
-  const Error fault = late(
-      cat(wait.call, "(",
-          on_flag ? cat(wait.comparison, " ", number(wait.value)) : cat("channel ", wait.channel),
-          ") at ", wait.site, " failed on rank ", wait.rank, ": ",
-          on_flag ? cat("the flag was still ", number(wait.seen), " after ")
-                  : cat("rank ", late_rank, " did not answer within "),
-          static_cast<double>(wait.timeout_ns) / 1e9, " s"));
-  if (group) group->poison(fault);
-  throw Error(fault);
-}
-
 void Session::check_neighbours() {
-  const std::optional<int> dead = dead_rank();
+  const std::optional<int> dead = faults_->dead_rank();
   if (!dead) return;
   cancel_waits();
   throw Error(ErrorKind::peer_lost, "rank ", *dead,
               " exited or was killed, and NVSHMEM cannot go on without it");
 }
 
-void Session::check_usable(const Route* only) {
+void Session::check_usable() {
+  check_faults();
   check_neighbours();
-  check_faults(only);
   device_->check_health();
   std::unique_lock lock(mutex_);
   const std::shared_ptr<Group> world = world_;
@@ -237,16 +191,6 @@ void Session::see_network_writes(void* word, Stream stream) const {
   // This condition always holds. The wait is for the flush that follows it.
   LockedApi(*this)->wait_until(static_cast<std::int32_t*>(word), kAtLeast,
                                std::numeric_limits<std::int32_t>::min(), stream);
-}
-
-std::uint64_t Session::name_for_faults(const std::shared_ptr<Group>& group) {
-  const std::scoped_lock lock(mutex_);
-  for (const auto& [name, known] : named_groups_) {
-    if (!known.owner_before(group) && !group.owner_before(known)) return name;
-  }
-  std::erase_if(named_groups_, [](const auto& entry) { return entry.second.expired(); });
-  named_groups_.emplace(++last_name_, group);
-  return last_name_;
 }
 
 void Session::drain(Caller& caller) {

@@ -3,7 +3,6 @@
 
 #include <atomic>
 #include <functional>
-#include <map>
 #include <optional>
 
 #include "core/lease.hpp"
@@ -69,7 +68,8 @@ class Session {
   /// Collective. Returns every block and team, the reference and the device.
   void end() noexcept;
 
-  /// Ends this rank's waits on the device, and lets go of the world. Local; `end` may follow.
+  /// Lets go of the world, and has any kernel that is still waiting stop the device. Local; `end`
+  /// may follow.
   void abandon() noexcept;
 
   [[nodiscard]] bool joined() const noexcept { return joined_; }
@@ -87,18 +87,15 @@ class Session {
   /// By rank of the world. Null for a peer that only the network reaches.
   [[nodiscard]] const std::vector<Workspace*>& workspaces() const noexcept { return workspaces_; }
 
-  /// Throws what a kernel has reported since the last call, if anything. `only` is as for Lanes.
-  void check_faults(const Route* only = nullptr);
+  /// Throws the fault for which a kernel has stopped the device, if there is one.
+  void check_faults() const { faults_->check(); }
 
   /// Throws if entering NVSHMEM could hang or end the process.
-  void check_usable(const Route* only = nullptr);
+  void check_usable();
 
   /// Makes what the network card has written visible to the stream's later work. `word` is any
   /// aligned 4 bytes of symmetric memory.
   void see_network_writes(void* word, Stream stream) const;
-
-  /// A number by which a kernel's fault can name the group to poison.
-  std::uint64_t name_for_faults(const std::shared_ptr<Group>& group);
 
   /// Waits for every stream, within the caller's timeout.
   void drain(Caller& caller);
@@ -133,15 +130,13 @@ class Session {
   }
 
  private:
-  void check_wait(WaitReport& report);
-  [[nodiscard]] Error late(const std::string& what) const;
   void cancel_waits() const noexcept;
   /// If a rank on this host has died, ends the kernels' waits and throws.
   void check_neighbours();
-  [[nodiscard]] std::optional<int> dead_rank() const;
 
   const NvshmemCalls calls_;
   std::shared_ptr<Device> device_;  // Shared only with a thread that outlasts its deadline.
+  const std::shared_ptr<Faults> faults_ = device_->faults();
   const Growth growth_;
   ForkGuard fork_guard_;
 
@@ -165,10 +160,7 @@ class Session {
 
   mutable std::mutex mutex_;  // Guards the rest. Never held while waiting.
   std::shared_ptr<Group> world_;
-  std::function<std::optional<int>()> find_dead_;
   Extents extents_;
-  std::map<std::uint64_t, std::weak_ptr<Group>> named_groups_;
-  std::uint64_t last_name_ = 0;
 };
 
 }  // namespace symmem::nvshmem

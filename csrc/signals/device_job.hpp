@@ -8,9 +8,8 @@ namespace symmem::signals {
 
 /// One channel between this rank and a peer that only the network reaches.
 ///
-/// A stream can write to such a peer but cannot swap there, and the write that follows a kernel
-/// runs even if the kernel gave up. So each side counts, and copies its counts to the other:
-/// copying one that has not changed does nothing.
+/// A stream can write to such a peer but cannot swap there. So each side counts, and copies its
+/// counts to the other.
 struct NetworkChannel {
   std::uint32_t sent;
   std::uint32_t taken;
@@ -24,15 +23,12 @@ struct DeviceJob {
 
   std::byte* const* pads;
   NetworkChannel* network;  ///< If the one peer has no pad here.
-  /// In a barrier of several jobs, a word that says whether an earlier one has given up.
-  std::uint32_t* broken;
   nvshmem::StatusPage* status_page;
   nvshmem::WaitInfo wait;
   std::uint32_t ranks;
   std::uint32_t first_peer;
   std::uint32_t end_peer;
-  std::uint32_t steps;    ///< kPut, kTake, or both for a whole barrier.
-  std::uint32_t opening;  ///< Whether this is the first of a barrier's jobs.
+  std::uint32_t steps;  ///< kPut, kTake, or both for a whole barrier.
 };
 
 struct UpdateJob {

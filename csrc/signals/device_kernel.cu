@@ -31,24 +31,10 @@ inline bool try_take(const DeviceJob& job, std::uint32_t peer) {
                     &network->taken);
 }
 
-inline void give_up(const DeviceJob& job, std::uint32_t peer) {
-  if (job.broken) protocol::store(job.broken, 1);
-  if (!device::report_wait(*job.status_page, job.wait, peer)) return;
-  // Also printed, because a program that only replays graphs makes no later call that could raise.
-  printf("symmem: rank %u gave up waiting for rank %u on signal channel %u\n", job.wait.rank, peer,
-         job.wait.channel);
-}
-
 }  // namespace symmem::signals::kernel
 
 extern "C" __global__ void symmem_signal(const symmem::signals::DeviceJob job) {
   using namespace symmem::signals;
-  if (job.broken) {
-    // One step of a barrier, with one thread. If an earlier step gave up, skip this one: its signal
-    // would let other ranks through a barrier that failed.
-    if (job.opening != 0) protocol::store(job.broken, 0);
-    if (protocol::load(job.broken) != 0) return;
-  }
   symmem::device::Deadline deadline(*job.status_page, job.wait.timeout_ns);
   const bool barrier = job.steps == (DeviceJob::kPut | DeviceJob::kTake);
   for (std::uint32_t step = DeviceJob::kPut; step <= DeviceJob::kTake; ++step) {
@@ -59,12 +45,7 @@ extern "C" __global__ void symmem_signal(const symmem::signals::DeviceJob job) {
       const auto attempt = [&] {
         return step == DeviceJob::kPut ? kernel::try_put(job, peer) : kernel::try_take(job, peer);
       };
-      if (deadline.retry(attempt)) continue;
-      // Take back our signal to the late peer, or it would pass a barrier that failed here.
-      if (barrier && step == DeviceJob::kTake) {
-        protocol::try_take(kernel::word(job, peer, job.wait.rank));
-      }
-      kernel::give_up(job, peer);
+      if (!deadline.retry(attempt)) symmem::device::stop_waiting(*job.status_page, job.wait, peer);
     }
   }
 }

@@ -32,7 +32,7 @@ DeviceSignals::DeviceSignals(const Lease& lease, const Rendezvous& rendezvous, s
 
 void DeviceSignals::put(std::size_t receiver) {
   prepare("put_signal", !mapping_.pads[receiver]);
-  send(receiver);
+  send(receiver, /*opens_barrier=*/false);
 }
 
 void DeviceSignals::wait(std::size_t sender) {
@@ -44,19 +44,14 @@ void DeviceSignals::barrier() {
   const bool one_kernel = mapping_.all_mapped || mapping_.network_channels.empty();
   prepare("barrier", !one_kernel);
   group_->check_not_poisoned();
-  job_.wait.group_to_poison = session_.name_for_faults(group_);
   const std::size_t ranks = job_.ranks;
   if (one_kernel) {
     if (ranks > 1) launch(DeviceJob::kPut | DeviceJob::kTake, 0, ranks);
     return;
   }
   // Each network signal is a launch of its own, so this takes log(ranks) of them, by dissemination.
-  // The flag that an earlier step failed lives in the rank's channel to itself, otherwise unused.
-  job_.broken = &channel_to(rank_)->sent;
-  job_.opening = 1;
   for (std::size_t distance = 1; distance < ranks; distance *= 2) {
-    send((rank_ + distance) % ranks);
-    job_.opening = 0;
+    send((rank_ + distance) % ranks, /*opens_barrier=*/distance == 1);
     receive((rank_ + ranks - distance) % ranks);
   }
 }
@@ -97,10 +92,10 @@ void DeviceSignals::launch(std::uint32_t steps, std::size_t first_peer, std::siz
 // `channel_to(rank_)` writes the peer's channel to this rank. The last quiet means that once this
 // device is idle, nothing of ours is still in flight.
 
-void DeviceSignals::send(std::size_t receiver) {
+void DeviceSignals::send(std::size_t receiver, bool opens_barrier) {
   const bool remote = !mapping_.pads[receiver];
   // What the user's kernels have sent must arrive before the signal does, by whatever route.
-  if (remote || job_.opening != 0) Session::LockedApi(session_)->quiet(stream_);
+  if (remote || opens_barrier) Session::LockedApi(session_)->quiet(stream_);
   launch(DeviceJob::kPut, receiver, receiver + 1);
   if (!remote) return;
   const Session::LockedApi nvshmem(session_);

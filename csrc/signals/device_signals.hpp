@@ -6,7 +6,7 @@
 
 namespace symmem::signals {
 
-/// Lives for one call, which only queues work: a timeout is thrown by a later call. Ranks are in
+/// Lives for one call, which only queues work: a timeout stops the device. Ranks are in
 /// the group, and have been checked. `site` must live as long as the process.
 class DeviceSignals {
  public:
@@ -15,15 +15,13 @@ class DeviceSignals {
 
   void put(std::size_t receiver);
   void wait(std::size_t sender);
-
-  /// A collective: its timeout poisons the group.
   void barrier();
 
  private:
   void prepare(const char* call, bool uses_network);
   [[nodiscard]] NetworkChannel* channel_to(std::size_t peer) const noexcept;
   void launch(std::uint32_t steps, std::size_t first_peer, std::size_t end_peer);
-  void send(std::size_t receiver);
+  void send(std::size_t receiver, bool opens_barrier);
   void receive(std::size_t sender);
 
   const Lease& lease_;

@@ -6,7 +6,7 @@
 
 namespace symmem::signals {
 
-/// Lives for one call, which only queues work: a timeout is thrown by a later call. The place has a
+/// Lives for one call, which only queues work: a timeout stops the device. The place has a
 /// rendezvous, and is aligned. `site` must live as long as the process.
 class DeviceWord {
  public:

@@ -38,8 +38,6 @@ extern "C" __global__ void symmem_wait_until(const symmem::signals::WaitJob job)
   const auto poll = [&] {
     return job.condition.holds(wait.seen = device::load<device::Order::acquire>(job.flag));
   };
-  if (device::Deadline(*job.status_page, wait.timeout_ns).retry(poll)) return;
-  // Also printed, because a program that only replays graphs makes no later call that could raise.
-  if (device::report_wait(*job.status_page, wait, 0))
-    printf("symmem: rank %u gave up waiting on a flag\n", wait.rank);
+  if (!device::Deadline(*job.status_page, wait.timeout_ns).retry(poll))
+    device::stop_waiting(*job.status_page, wait, 0);
 }

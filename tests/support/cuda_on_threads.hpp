@@ -8,7 +8,7 @@
 #include <atomic>
 #include <bit>
 #include <chrono>
-#include <cstdio>
+#include <cstdlib>
 #include <cstring>
 #include <functional>
 #include <memory>
@@ -39,10 +39,12 @@ struct Block {
 
   // std::barrier has state that all barriers share, which would order one block after another.
   pthread_barrier_t barrier;
+  std::atomic<int> votes[2]{};  ///< For __syncthreads_or, whose calls use them in turn.
   alignas(16) std::byte shared[4][kSlotBytes];
 };
 
 inline thread_local Block* block = nullptr;
+inline thread_local unsigned ballots = 0;
 inline std::atomic<std::size_t> slots_taken{0};
 
 /// An order that is treated as relaxed, to show that a test misses it.
@@ -50,6 +52,14 @@ inline symmem::device::Order removed = symmem::device::Order::relaxed;
 
 /// Sees the address of each read-modify-write.
 inline void (*before_atomic)(const void*) = [](const void*) {};
+
+/// After a trap, the threads of all kernels stand still for good as soon as they wait.
+inline std::atomic<bool> trapped{false};
+inline void (*after_trap)() = [] { std::abort(); };
+
+[[noreturn]] inline void stand_still() {
+  for (;;) ::pause();
+}
 
 inline std::memory_order order_of(symmem::device::Order order) {
   using enum symmem::device::Order;
@@ -63,7 +73,22 @@ inline std::memory_order order_of(symmem::device::Order order) {
 inline thread_local cuda_on_threads::Index threadIdx, blockIdx, blockDim, gridDim;
 
 inline void __syncthreads() { pthread_barrier_wait(&cuda_on_threads::block->barrier); }
-inline void __nanosleep(unsigned) { ::usleep(100); }
+
+inline int __syncthreads_or(int vote) {
+  std::atomic<int>& votes = cuda_on_threads::block->votes[cuda_on_threads::ballots++ % 2];
+  if (vote != 0) votes.store(1, std::memory_order_relaxed);
+  __syncthreads();
+  const int any = votes.load(std::memory_order_relaxed);
+  __syncthreads();
+  if (threadIdx.x == 0) votes.store(0, std::memory_order_relaxed);
+  return any;
+}
+
+inline void __nanosleep(unsigned) {
+  if (cuda_on_threads::trapped.load(std::memory_order_relaxed)) cuda_on_threads::stand_still();
+  ::usleep(100);
+}
+
 inline float __uint_as_float(std::uint32_t bits) { return std::bit_cast<float>(bits); }
 inline std::uint32_t __float_as_uint(float value) { return std::bit_cast<std::uint32_t>(value); }
 
@@ -108,6 +133,12 @@ inline bool compare_and_swap(std::uint32_t* word, std::uint32_t from, std::uint3
   return compare_exchange(word, from, to) == from;
 }
 
+[[noreturn]] inline void trap() {
+  cuda_on_threads::trapped = true;
+  cuda_on_threads::after_trap();
+  cuda_on_threads::stand_still();
+}
+
 inline std::uint64_t nanoseconds() {
   return static_cast<std::uint64_t>(
       std::chrono::nanoseconds(std::chrono::steady_clock::now().time_since_epoch()).count());
@@ -141,6 +172,7 @@ inline void run_grid(unsigned blocks, unsigned threads, const std::function<void
     blockDim.x = threads;
     gridDim.x = blocks;
     block = all[blockIdx.x].get();
+    ballots = 0;
     kernel();
   };
   std::vector<std::jthread> others;

@@ -6,7 +6,7 @@
 
 namespace symmem::collectives::cuda {
 
-/// By default it is a refusal, which makes the other ranks raise.
+/// By default it is a refusal, which differs from any call that the other ranks may make.
 struct Call {
   nvshmem::Session& session;
   const nvshmem::Route& route;
@@ -16,8 +16,6 @@ struct Call {
 
   // As in a Job.
   nvshmem::CallInfo info{};
-  std::uint32_t epoch = Job::kCaptured;
-  std::uint32_t number = 0;
   Kind kind = Kind::barrier;
   Scalar scalar{};
   Reduction reduction{};
@@ -38,13 +36,9 @@ struct Call {
   }
 
   [[nodiscard]] Origin origin() const noexcept {
-    return {session.device().status_page_on_device(),
-            site,
-            nvshmem::in_nanoseconds(timeout),
-            info,
-            route.rank,
+    return {{site, nvshmem::in_nanoseconds(timeout), info, route.rank},
             ranks(),
-            number};
+            session.device().status_page_on_device()};
   }
 };
 

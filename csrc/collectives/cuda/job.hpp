@@ -18,25 +18,14 @@ enum class Kind : std::uint8_t {
 };
 
 /// Who is calling: what a kernel needs in order to compare calls, and to report.
-struct Origin {
-  nvshmem::StatusPage* status_page;
-  const char* site;
-  std::uint64_t timeout_ns;
-  nvshmem::CallInfo call;
-  std::uint32_t rank;
+struct Origin : nvshmem::CollectiveInfo {
   std::uint32_t ranks;
-  std::uint32_t number;  ///< Of the call, among this rank's on its lane. 0 if nobody counts.
+  nvshmem::StatusPage* status_page;
 };
 
 /// One whole collective among ranks that have each other's memory mapped.
 struct Job {
-  /// A job in a graph. It neither halts its lane nor heeds a halt, since a replay cannot raise.
-  static constexpr std::uint32_t kCaptured = 0;
-
   Origin origin;
-  /// It starts at 1, and rises when the host raises for calls that differed. Each host does so at
-  /// a call of its own, so the jobs that are left in that epoch do nothing.
-  std::uint32_t epoch;
   Kind kind;
   Scalar scalar;
   Reduction reduction;
@@ -60,19 +49,16 @@ struct Rows {
   std::size_t pitch;
 };
 
-/// One step on this GPU alone, between two of NVSHMEM's collectives. On a spoiled lane it does
-/// nothing.
+/// One step on this GPU alone, between two of NVSHMEM's collectives.
 struct LocalJob {
   enum class Step : std::uint8_t {
     copy,
     reduce,    ///< All rows of `from`, into the first of `to`.
     announce,  ///< Writes this rank's call to `to`.
-    compare,   ///< `from` has each rank's call. If any differs, it spoils the lane.
+    compare,   ///< `from` has each rank's call. If any differs, it stops the device.
   };
 
   Origin origin;
-  nvshmem::Lane* lane;
-  std::uint32_t lane_number;
   Step step;
   Scalar scalar;
   Reduction reduction;

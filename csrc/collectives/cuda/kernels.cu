@@ -28,17 +28,11 @@ class Collective {
         meeting_(job) {}
 
   void run() {
-    if (!meeting_.open()) return;
-    parity_ = meeting_.parity();
     if (one_shot_) stage(0, job_.piece, 0);
-    if (!meeting_.compare([this](std::uint32_t rank, const Post& post) { locate(rank, post); }))
-      return;
+    const bool serials_agree =
+        meeting_.compare([this](std::uint32_t rank, const Post& post) { locate(rank, post); });
     if (one_shot_) return exchange(staged(0), 0, job_.piece);
-    if (meeting_.inputs_are_counterparts()) {
-      work_directly();
-    } else if (!work_in_strips()) {
-      return;
-    }
+    serials_agree&& job_.serial != 0 ? work_directly() : work_in_strips();
     meeting_.pass();  // Each rank's input and workspace are its own again.
   }
 
@@ -51,7 +45,7 @@ class Collective {
 
   std::byte* staged_row(std::uint32_t rank, std::uint32_t row, const std::byte* original) const {
     std::byte* const area =
-        one_shot_ ? meeting_.lane_of(rank).outbox[parity_] : job_.workspaces[rank]->staging[0];
+        one_shot_ ? lane_of(job_, rank).outbox[parity_] : job_.workspaces[rank]->staging[0];
     return staged_row_in(area, width_, row, original);
   }
 
@@ -105,20 +99,20 @@ class Collective {
   }
 
   // A half is written again two strips later, after a barrier that follows every read of it.
-  bool work_in_strips() {
+  void work_in_strips() {
     std::size_t half = 0;
 #pragma unroll 1
     for (std::size_t at = 0; at < job_.piece; at += width_) {
       const std::size_t length = smaller(width_, job_.piece - at);
       stage(at, length, half);
-      if (!meeting_.pass()) return false;
+      meeting_.pass();
       if (job_.kind != Kind::all_reduce) {
         exchange(staged(half), at, length);
       } else {
         const Share own(length, rank_, ranks_);
         const Places shares = staged(half + own.at);
         reduce(Places::only(shares[rank_]), shares, own.size, job_.scalar, job_.reduction);
-        if (!meeting_.pass()) return false;
+        meeting_.pass();
         for_each_row(ranks_, [&](std::uint32_t rank, Workers workers) {
           const Share theirs(length, rank, ranks_);
           copy(Places::only(job_.outputs[0] + at + theirs.at), staged(half + theirs.at)[rank],
@@ -127,7 +121,6 @@ class Collective {
       }
       half = nvshmem::Workspace::kStagingBytes - half;
     }
-    return true;
   }
 
   const Job& job_;
@@ -138,29 +131,22 @@ class Collective {
   const std::size_t width_;
   Meeting meeting_;
   Sources& sources_ = device::block_shared<Sources>();
-  std::uint32_t parity_ = 0;
+  const std::uint32_t parity_ = meeting_.parity();
 };
 
 /// For one thread.
 inline void compare_calls(const LocalJob& job) {
   const Origin& origin = job.origin;
-  // The first report is lost if the host had yet to read an earlier one.
-  if (job.lane->spoiled != 0) {
-    return report(origin, job.lane_number, LaneReport::Fault::calls_differ_too_late,
-                  [](LaneReport& to) { to.account_count = 0; });
-  }
 #pragma unroll 1
   for (std::uint32_t rank = 0; rank < origin.ranks; ++rank) {
     const CallInfo& theirs =
         *reinterpret_cast<const CallInfo*>(job.from.first + (rank * job.from.pitch));
     if (theirs == origin.call) continue;
-    job.lane->spoiled = rank + 1;
-    return report(origin, job.lane_number, LaneReport::Fault::calls_differ_too_late,
-                  [&](LaneReport& to) {
-                    to.account_count = 2;
-                    to.accounts[0] = {origin.rank, origin.call};
-                    to.accounts[1] = {rank, theirs};
-                  });
+    stop(origin, Report::Fault::calls_differ, [&](Report& report) {
+      report.account_count = 2;
+      report.accounts[0] = {origin.rank, origin.call};
+      report.accounts[1] = {rank, theirs};
+    });
   }
 }
 
@@ -171,8 +157,6 @@ inline void run(const LocalJob& job) {
     if (Workers::of_grid().index != 0) return;
     if (job.step == LocalJob::Step::compare) return compare_calls(job);
     *reinterpret_cast<CallInfo*>(job.to.first) = job.origin.call;
-  } else if (job.lane && job.lane->spoiled != 0) {
-    return;
   } else if (job.step == LocalJob::Step::reduce) {
     reduce(Places::only(to[0]), from, job.nbytes, job.scalar, job.reduction);
   } else {

@@ -22,7 +22,7 @@ class NetworkCall {
         inbox_(std::data(call.session.workspace().staging[0])),
         outbox_(std::data(call.session.workspace().staging[1])) {}
 
-  /// If they differ, no later step writes an output.
+  /// If they differ, no later step runs.
   void compare_calls() const {
     step(Step::announce, {outbox_, 0}, {}, 1, 0);
     move(Kind::all_gather, inbox_, outbox_, sizeof call_.info);
@@ -74,17 +74,7 @@ class NetworkCall {
   }
 
   void step(Step what, Rows to, Rows from, std::uint32_t rows, std::size_t nbytes) const {
-    const std::uint32_t lane = call_.route.own_lane();
-    LocalJob job{call_.origin(),
-                 std::data(call_.session.workspace().lanes) + lane,
-                 lane,
-                 what,
-                 call_.scalar,
-                 call_.reduction,
-                 to,
-                 from,
-                 rows,
-                 nbytes};
+    LocalJob job{call_.origin(), what, call_.scalar, call_.reduction, to, from, rows, nbytes};
     const nvshmem::Device& device = call_.session.device();
     device.launch(nvshmem::Kernel::local_step, device.grid_for(rows * nbytes), &job, call_.stream);
   }
@@ -104,6 +94,7 @@ class NetworkCall {
 
 void queue_nvshmems(const Call& call, nvshmem::Team team, Kind kind, std::byte* to,
                     const std::byte* from, std::size_t piece) {
+  call.session.check_faults();  // On a stopped device, NVSHMEM would end the process.
   const nvshmem::Session::LockedApi nvshmem(call.session);
   // A member writes to its peers as soon as it arrives, when they may still be using `to`.
   int result = nvshmem->barrier(team, call.stream);

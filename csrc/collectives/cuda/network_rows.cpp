@@ -21,15 +21,8 @@ void queue_rows_across_network(const Call& call, nvshmem::Team team, Caller& cal
 
   const auto run = [&](RowsStep::Step what, std::byte* memory = nullptr, std::size_t at = 0,
                        std::size_t nbytes = 0) {
-    RowsStep step{call.origin(),
-                  operands,
-                  &workspace,
-                  call.route.own_lane(),
-                  call.route.pes[call.route.rank],
-                  what,
-                  memory,
-                  at,
-                  nbytes};
+    RowsStep step{call.origin(), operands, &workspace, call.route.pes[call.route.rank],
+                  what,          memory,   at,         nbytes};
     device.launch(nvshmem::Kernel::rows_step, device.grid_for(what == unstage ? nbytes : 0), &step,
                   call.stream);
   };

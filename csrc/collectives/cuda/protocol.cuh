@@ -9,8 +9,8 @@ namespace symmem::collectives::cuda {
 using device::Order;
 using nvshmem::CallInfo;
 using nvshmem::Lane;
-using nvshmem::LaneReport;
 using nvshmem::Post;
+using nvshmem::Report;
 
 inline bool operator==(const CallInfo& one, const CallInfo& other) {
   std::uint64_t differing = 0;
@@ -19,181 +19,123 @@ inline bool operator==(const CallInfo& one, const CallInfo& other) {
   return differing == 0;
 }
 
-/// Tells the host, unless it has yet to read the lane's last report. `fill` adds the details.
+inline Lane& lane_of(const Job& job, std::uint32_t rank) {
+  return job.workspaces[rank]->lanes[job.lanes[rank]];
+}
+
+/// Stops the device. `fill(report)` adds the fault's details.
 template <class Fill>
-void report(const Origin& origin, std::uint32_t lane, LaneReport::Fault fault, const Fill& fill) {
-  using nvshmem::StatusPage;
-  LaneReport& to = origin.status_page->lanes[lane];
-  if (!device::compare_and_swap(&to.state, StatusPage::kEmpty, StatusPage::kClaimed)) return;
-  to.fault = fault;
-  to.rank = origin.rank;
-  to.number = origin.number;
-  to.site = origin.site;
-  to.timeout_ns = origin.timeout_ns;
-  to.call = origin.call;
-  fill(to);
-  device::store<Order::release>(&to.state, StatusPage::kFull);
-  // Also printed, because a program that only replays graphs makes no later call that could raise.
-  printf("symmem: a collective failed on rank %u; its next call will say why\n", origin.rank);
+[[noreturn]] void stop(const Origin& origin, Report::Fault fault, const Fill& fill) {
+  device::stop(*origin.status_page, [&](Report& report) {
+    report.fault = fault;
+    report.collective = origin;
+    fill(report);
+  });
 }
 
 /// The barriers of one job. Each is among all blocks of all ranks: the last of a rank's blocks to
 /// arrive posts to every member, and every block waits for all posts. So ranks need not have
 /// launched equal grids, as they have not if their calls differ.
 ///
-/// All threads of a block must make the same calls. When one returns false, the kernel ends.
+/// All threads of a block must make the same calls. A barrier that fails stops the device.
 class Meeting {
  public:
-  explicit Meeting(const Job& job) : job_(job), origin_(job.origin) {}
-
-  Lane& lane_of(std::uint32_t rank) const { return job_.workspaces[rank]->lanes[job_.lanes[rank]]; }
-
-  /// False if the lane is halted or spoiled.
-  bool open() {
-    if (threadIdx.x == 0) {
-      const Lane& own = lane_of(origin_.rank);
-      shared_.barriers = own.barriers;
-      shared_.halted = job_.epoch != Job::kCaptured && own.halted == job_.epoch;
-      shared_.spoiled = device::load<Order::relaxed>(&own.spoiled);
-    }
+  explicit Meeting(const Job& job) : job_(job), origin_(job.origin) {
+    if (threadIdx.x == 0) shared_.barriers = lane_of(job_, origin_.rank).barriers;
     __syncthreads();
     barriers_ = shared_.barriers;
-    if (shared_.spoiled != 0) give_up(LaneReport::Fault::spoiled, shared_.spoiled - 1);
-    return shared_.spoiled == 0 && !shared_.halted;
   }
 
   /// That of the first barrier. Ask before it.
   std::uint32_t parity() const { return (barriers_ + 1) % 2; }
 
   /// The first barrier, which compares the calls. `visit(rank, post)` runs in one thread of each
-  /// block.
+  /// block. Says whether all ranks have passed the same serial.
   template <class Visit>
   bool compare(const Visit& visit) {
-    const auto describe = [&](Post& post) {
-      post.call = origin_.call;
-      post.offset = reinterpret_cast<std::uintptr_t>(job_.input) -
-                    reinterpret_cast<std::uintptr_t>(job_.workspaces[origin_.rank]);
-      post.serial = job_.serial;
-    };
-    const auto examine = [&](std::uint32_t rank, const Post& post) {
-      if (!(post.call == origin_.call)) return Outcome::differs;
-      visit(rank, post);
-      return post.serial == job_.serial ? Outcome::counterpart : Outcome::arrived;
-    };
-    if (!barrier(describe, examine)) return false;
-    if (worst_ == Outcome::differs) report_difference();
-    counterparts_ = worst_ == Outcome::counterpart && job_.serial != 0;
-    return worst_ != Outcome::differs;
+    barrier(job_, ++barriers_, /*first=*/true);
+    const Post* const posts = lane_of(job_, origin_.rank).posts[barriers_ % 2];
+    bool calls_differ = false;
+    bool serials_differ = false;
+#pragma unroll 1
+    for (std::uint32_t rank = threadIdx.x; rank < origin_.ranks; rank += blockDim.x) {
+      calls_differ |= !(posts[rank].call == origin_.call);
+      serials_differ |= posts[rank].serial != job_.serial;
+      visit(rank, posts[rank]);
+    }
+    if (__syncthreads_or(calls_differ) != 0) stop_for_difference(origin_, posts);
+    return __syncthreads_or(serials_differ) == 0;
   }
-
-  /// After `compare`: whether all ranks may touch each other's inputs.
-  bool inputs_are_counterparts() const { return counterparts_; }
 
   /// Any later barrier.
-  __noinline__ bool pass() {
-    return barrier([](Post& /*post*/) {},
-                   [](std::uint32_t /*rank*/, const Post& /*post*/) { return Outcome::arrived; });
-  }
-
-  /// For a fault that all ranks have found. The lane's later jobs do nothing until the host has
-  /// raised it. `fill` is as for `report`.
-  template <class Fill>
-  void halt(LaneReport::Fault fault, const Fill& fill) const {
-    if (blockIdx.x != 0 || threadIdx.x != 0) return;
-    if (job_.epoch != Job::kCaptured) lane_of(origin_.rank).halted = job_.epoch;
-    report(origin_, job_.lanes[origin_.rank], fault, fill);
+  void pass() {
+    barrier(job_, ++barriers_, /*first=*/false);
+    __syncthreads();
   }
 
  private:
-  /// Of waiting for one rank, from best to worst.
-  enum class Outcome : std::uint8_t { counterpart, arrived, differs, spoiled, late };
-
   struct Shared {
     std::uint32_t barriers;
-    std::uint32_t spoiled;
-    bool halted;
-    bool last;  // Whether this block was the last of its grid to arrive.
-    Outcome outcomes[nvshmem::kMostMappedRanks];
   };
 
-  template <class Describe, class Examine>
-  bool barrier(const Describe& describe, const Examine& examine) {
-    Lane& own = lane_of(origin_.rank);
-    device::Deadline deadline(*origin_.status_page, origin_.timeout_ns);
-    const std::uint32_t number = ++barriers_;
-    if (arrive(own)) {
+  /// Each thread waits for the ranks from its own index on. The block must then synchronize.
+  __noinline__ static void barrier(const Job& job, std::uint32_t number, bool first) {
+    const Origin& origin = job.origin;
+    Lane& own = lane_of(job, origin.rank);
+    if (arrive(own, number)) {
 #pragma unroll 1
-      for (std::uint32_t rank = threadIdx.x; rank < origin_.ranks; rank += blockDim.x) {
-        Post& post = lane_of(rank).posts[number % 2][origin_.rank];
-        describe(post);
+      for (std::uint32_t rank = threadIdx.x; rank < origin.ranks; rank += blockDim.x) {
+        Post& post = lane_of(job, rank).posts[number % 2][origin.rank];
+        if (first) {
+          post.call = origin.call;
+          post.offset = reinterpret_cast<std::uintptr_t>(job.input) -
+                        reinterpret_cast<std::uintptr_t>(job.workspaces[origin.rank]);
+          post.serial = job.serial;
+        }
         device::store<Order::release>(&post.barrier, number);
       }
     }
+    device::Deadline deadline(*origin.status_page, origin.timeout_ns, &own.given_up);
 #pragma unroll 1
-    for (std::uint32_t rank = threadIdx.x; rank < origin_.ranks; rank += blockDim.x) {
+    for (std::uint32_t rank = threadIdx.x; rank < origin.ranks; rank += blockDim.x) {
       const Post& post = own.posts[number % 2][rank];
-      bool spoiled = false;
-      const bool in_time = deadline.retry([&] {
-        const bool posted = device::load<Order::acquire>(&post.barrier) == number;
-        // Also after a post: its rank may have given up since, and be reusing its memory.
-        spoiled = device::load<Order::relaxed>(&own.spoiled) != 0;
-        return posted || spoiled;
-      });
-      shared_.outcomes[rank] = !in_time  ? Outcome::late
-                               : spoiled ? Outcome::spoiled
-                                         : examine(rank, post);
+      if (!deadline.retry([&] { return device::load<Order::acquire>(&post.barrier) == number; }))
+        give_up(job, rank);
     }
-    __syncthreads();
-    return judge(own);
   }
 
   /// Says whether this block is the last to arrive. Each block releases its threads' accesses, and
   /// the last acquires them all, so that its posts publish the whole grid's.
-  bool arrive(Lane& own) {
+  static bool arrive(Lane& own, std::uint32_t number) {
     __syncthreads();
-    if (threadIdx.x == 0) {
-      shared_.last =
-          gridDim.x == 1 || device::increment<Order::acq_rel>(&own.arrivals) == gridDim.x - 1;
-      if (shared_.last) {
-        device::store<Order::relaxed>(&own.arrivals, 0);
-        own.barriers = barriers_;
-      }
+    const bool last =
+        threadIdx.x == 0 &&
+        (gridDim.x == 1 || device::increment<Order::acq_rel>(&own.arrivals) == gridDim.x - 1);
+    if (last) {
+      device::store<Order::relaxed>(&own.arrivals, 0);
+      own.barriers = number;
     }
-    __syncthreads();
-    return shared_.last;
+    return __syncthreads_or(last) != 0;
   }
 
-  bool judge(const Lane& own) {
-    std::uint32_t culprit = 0;
+  [[noreturn]] __noinline__ static void give_up(const Job& job, std::uint32_t late_rank) {
+    const std::uint32_t told =
+        device::load<Order::relaxed>(&lane_of(job, job.origin.rank).given_up);
+    stop(job.origin, told == 0 ? Report::Fault::timed_out : Report::Fault::peer_timed_out,
+         [&](Report& report) {
+           report.late_rank = told == 0 ? late_rank : told - 1;
 #pragma unroll 1
-    for (std::uint32_t rank = 1; rank < origin_.ranks; ++rank) {
-      if (shared_.outcomes[rank] > shared_.outcomes[culprit]) culprit = rank;
-    }
-    worst_ = shared_.outcomes[culprit];
-    if (worst_ == Outcome::late) give_up(LaneReport::Fault::timed_out, culprit);
-    if (worst_ == Outcome::spoiled)
-      give_up(LaneReport::Fault::spoiled, device::load<Order::relaxed>(&own.spoiled) - 1);
-    return worst_ < Outcome::spoiled;
+           for (std::uint32_t rank = 0; rank < job.origin.ranks; ++rank)
+             device::store<Order::relaxed>(&lane_of(job, rank).given_up, report.late_rank + 1);
+         });
   }
 
-  __noinline__ void give_up(LaneReport::Fault fault, std::uint32_t late_rank) const {
-    if (threadIdx.x != 0) return;
-    report(origin_, job_.lanes[origin_.rank], fault,
-           [&](LaneReport& to) { to.late_rank = late_rank; });
+  [[noreturn]] static void stop_for_difference(const Origin& origin, const Post* posts) {
+    stop(origin, Report::Fault::calls_differ, [&](Report& report) {
+      report.account_count = origin.ranks;
 #pragma unroll 1
-    for (std::uint32_t rank = 0; fault == LaneReport::Fault::timed_out && rank < origin_.ranks;
-         ++rank) {
-      device::store<Order::release>(&lane_of(rank).spoiled, late_rank + 1);
-    }
-  }
-
-  __noinline__ void report_difference() const {
-    const Lane& own = lane_of(origin_.rank);
-    halt(LaneReport::Fault::calls_differ, [&](LaneReport& to) {
-      to.account_count = origin_.ranks;
-#pragma unroll 1
-      for (std::uint32_t rank = 0; rank < origin_.ranks; ++rank)
-        to.accounts[rank] = {rank, own.posts[barriers_ % 2][rank].call};
+      for (std::uint32_t rank = 0; rank < origin.ranks; ++rank)
+        report.accounts[rank] = {rank, posts[rank].call};
     });
   }
 
@@ -201,8 +143,6 @@ class Meeting {
   const Origin& origin_;
   Shared& shared_ = device::block_shared<Shared>();
   std::uint32_t barriers_ = 0;
-  Outcome worst_ = Outcome::counterpart;
-  bool counterparts_ = false;
 };
 
 }  // namespace symmem::collectives::cuda

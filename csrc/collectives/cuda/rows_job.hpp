@@ -37,7 +37,7 @@ struct Tables {
   static constexpr std::uint32_t kSegmentsForPeer = 4;
 
   struct alignas(16) Outcome {
-    SplitsFault fault;
+    SplitsFault fault;  ///< Of this rank's own splits.
     std::size_t received_bytes;
   };
 
@@ -92,7 +92,6 @@ struct RowsStep {
   Origin origin;
   RowOperands operands;
   nvshmem::Workspace* workspace;
-  std::uint32_t lane;
   std::int32_t pe;
   Step step;
   std::byte* memory;

@@ -63,19 +63,20 @@ struct Negotiation {
     tables.outcome->received_bytes = static_cast<std::size_t>(rows) * operands.row_bytes;
   }
 
-  /// The same on all ranks.
-  SplitsFault first_fault(const Answer* answers) const {
+  /// Stops the device if any rank has found a fault. All ranks report the same one.
+  void judge(const Answer* answers) const {
 #pragma unroll 1
     for (std::uint32_t peer = 0; peer < origin.ranks; ++peer) {
-      if (answers[peer].fault) return answers[peer].fault;
+      if (!answers[peer].fault) continue;
+      stop(origin, Report::Fault::splits,
+           [&](Report& report) { report.splits = answers[peer].fault; });
     }
-    return {};
   }
 
-  void write_received(bool succeeded) const {
+  void write_received() const {
 #pragma unroll 1
     for (std::uint32_t peer = 0; peer < origin.ranks; ++peer)
-      operands.received[peer] = succeeded ? tables.offers_received[peer].rows : 0;
+      operands.received[peer] = tables.offers_received[peer].rows;
   }
 };
 
@@ -92,28 +93,21 @@ class MappedRows {
 
   void run() {
     const bool leader = Workers::of_grid().index == 0;
-    const bool open = meeting_.open();
-    parity_ = meeting_.parity();
     const Negotiation own{job_.origin, operands_, job_.workspaces[rank_], tables_of(rank_)};
-    if (leader) own.write_received(false);
-    if (!open) return;
     if (leader) own.offer(0);
-    if (!meeting_.compare([](std::uint32_t /*rank*/, const Post& /*post*/) {})) return;
+    const bool serials_agree =
+        meeting_.compare([](std::uint32_t /*rank*/, const Post& /*post*/) {});
     if (blockIdx.x == 0) {
       gather(own.tables.offers_received, &Tables::offers_sent);
       if (leader) own.answer(false);
     }
-    if (!meeting_.pass()) return;
+    meeting_.pass();
     Answer* const answers = device::block_shared<Answers>().by_rank;
     gather(answers, &Tables::answers_sent);
-    const SplitsFault fault = own.first_fault(answers);
-    if (!fault && !move(own, answers)) return;
-    if (!meeting_.pass()) return;  // Each rank's input, outbox and workspace are its own again.
-    if (fault) {
-      meeting_.halt(LaneReport::Fault::splits, [&](LaneReport& to) { to.splits = fault; });
-    } else if (leader) {
-      own.write_received(true);
-    }
+    own.judge(answers);
+    move(own, answers, serials_agree && job_.serial != 0);
+    meeting_.pass();  // Each rank's input, outbox and workspace are its own again.
+    if (leader) own.write_received();
   }
 
  private:
@@ -122,7 +116,7 @@ class MappedRows {
   };
 
   Tables tables_of(std::uint32_t rank) const {
-    return {meeting_.lane_of(rank).outbox[parity_], ranks_};
+    return {lane_of(job_, rank).outbox[parity_], ranks_};
   }
 
   /// The block copies each rank's record for this one.
@@ -134,7 +128,7 @@ class MappedRows {
     __syncthreads();
   }
 
-  bool move(const Negotiation& own, const Answer* answers) {
+  void move(const Negotiation& own, const Answer* answers, bool counterparts) {
     const auto source = [&](std::uint32_t sender) {
       return address_from(job_.workspaces[sender], own.tables.offers_received[sender].offset);
     };
@@ -153,7 +147,7 @@ class MappedRows {
     for (std::uint32_t rank = 0; rank < ranks_; ++rank) {
       if (answers[rank].longest > longest) longest = answers[rank].longest;
     }
-    if (meeting_.inputs_are_counterparts()) return receive(0, longest, source), true;
+    if (counterparts) return receive(0, longest, source);
 
     constexpr std::size_t kHalf = nvshmem::Workspace::kStagingBytes;
     const std::size_t width = width_within(kHalf, ranks_);
@@ -167,13 +161,12 @@ class MappedRows {
                  staged_row_in(job_.workspaces[rank_]->staging[0] + half, width, receiver, piece)),
              piece + at, smaller(width, own.bytes_of(offered) - at), workers);
       });
-      if (!meeting_.pass()) return false;
+      meeting_.pass();
       receive(at, width, [&](std::uint32_t sender) {
         return staged_row_in(job_.workspaces[sender]->staging[0] + half, width, rank_,
                              source(sender));
       });
     }
-    return true;
   }
 
   const Job& job_;
@@ -181,7 +174,7 @@ class MappedRows {
   const std::uint32_t rank_;
   const std::uint32_t ranks_;
   Meeting meeting_;
-  std::uint32_t parity_ = 0;
+  const std::uint32_t parity_ = meeting_.parity();
 };
 
 /// The part of one peer's piece that lies in the step's window, as a copy to or from that peer.
@@ -212,18 +205,15 @@ inline void run(const RowsStep& step) {
   const Negotiation own{step.origin, step.operands, step.workspace,
                         Tables(step.workspace->staging[1], step.origin.ranks)};
   const Workers workers = Workers::of_grid();
-  // On a spoiled lane the peers' records may be anything.
-  const bool spoiled = step.workspace->lanes[step.lane].spoiled != 0;
   if (step.step >= Step::plan_gets) {
-    const bool failed = spoiled || own.tables.outcome->fault;
     const std::size_t received = own.tables.outcome->received_bytes;
     if (step.step != Step::unstage) {
 #pragma unroll 1
       for (std::uint32_t index = workers.index;
            index < step.origin.ranks * Tables::kSegmentsForPeer; index += workers.count) {
-        own.tables.segments[index] = failed ? Segment{} : plan(step, own, index);
+        own.tables.segments[index] = plan(step, own, index);
       }
-    } else if (!failed && step.at < received) {
+    } else if (step.at < received) {
       copy(Places::only(step.operands.output.data + step.at), step.memory,
            smaller(step.nbytes, received - step.at), workers);
     }
@@ -234,13 +224,8 @@ inline void run(const RowsStep& step) {
   } else if (step.step == Step::answer) {
     own.answer(true);
   } else {
-    const SplitsFault fault = own.tables.outcome->fault =
-        own.first_fault(own.tables.answers_received);
-    own.write_received(!spoiled && !fault);
-    if (!spoiled && fault) {
-      report(step.origin, step.lane, LaneReport::Fault::splits,
-             [&](LaneReport& to) { to.splits = fault; });
-    }
+    own.judge(own.tables.answers_received);
+    own.write_received();
   }
 }
 

@@ -11,7 +11,6 @@ using collectives::cuda::Agreement;
 using collectives::cuda::Call;
 using collectives::cuda::Kind;
 using nvshmem::Route;
-using Ticket = nvshmem::Lanes::Ticket;
 
 constexpr std::string_view kFirstCall = "a group's first collective on CUDA";
 
@@ -88,11 +87,10 @@ class Launch {
     if (input_.nbytes == 0 && kind_ != Kind::barrier && kind_ != Kind::all_to_all_v) return;
     const Route& route = connect_within(collective, setting_);
     if (!route.mapped) make_team(collective);
-    queue(route, session_.lanes().count_call(route),
-          alike && own != kStaged ? Agreement::places : Agreement::calls);
+    queue(route, alike && own != kStaged ? Agreement::places : Agreement::calls);
   }
 
-  /// A rank that raises here makes the others raise at a later call.
+  /// A rank that raises here stops the group's devices, unless all ranks raise.
   void without_round() {
     if (group_.inherited() || group_.closed())
       throw Error(ErrorKind::invalid_argument, "the group has been destroyed");
@@ -102,16 +100,13 @@ class Launch {
       Collective collective(group_, {.name = kFirstCall}, setting_.caller);
       make_team(collective);
     }
-    // If `prepare` raises for calls that differed, this epoch has ended, and the refusal does
-    // nothing.
-    const Ticket ticket = session_.lanes().count_call(route);
     try {
       prepare(&route);
     } catch (const Error&) {
-      refuse(route, ticket);
+      refuse(route);
       throw;
     }
-    queue(route, ticket, Agreement::none);
+    queue(route, Agreement::none);
   }
 
  private:
@@ -119,7 +114,7 @@ class Launch {
   void prepare(const Route* route) {
     if (const std::optional<Error>& problem = arguments_.problem()) throw Error(*problem);
     const nvshmem::Device::Scope scope(session_.device());
-    session_.check_usable(route);
+    session_.check_usable();
     capture_ = session_.device().capture_on(setting_.stream);
     if (kind_ == Kind::barrier) return;
     const Tensor& input =
@@ -216,33 +211,30 @@ class Launch {
                 input_.nbytes, " bytes, before it is captured in a CUDA graph");
   }
 
-  [[nodiscard]] Call call_for(const Signature& signature, const Route& route, Ticket ticket) const {
+  [[nodiscard]] Call call_for(const Signature& signature, const Route& route) const {
     return {.session = session_,
             .route = route,
             .stream = setting_.stream,
             .site = setting_.site,
             .timeout = setting_.caller.timeout(),
-            .info = nvshmem::call_info_of(signature,
-                                          capture_ ? 0 : session_.lanes().take_gap(route, ticket)),
-            .epoch = capture_ ? collectives::cuda::Job::kCaptured : ticket.epoch,
-            .number = capture_ ? 0 : ticket.number};
+            .info = nvshmem::call_info_of(signature)};
   }
 
   /// It does what it can: the error that led here is the one to raise.
-  void refuse(const Route& route, Ticket ticket) const {
+  void refuse(const Route& route) const {
     try {
       if (ranks_ == 1 || group_.poisoned() || session_.device().capture_on(setting_.stream)) return;
-      if (!route.mapped) session_.check_usable(&route);
-      submit(call_for({}, route, ticket), Agreement::none);
+      if (!route.mapped) session_.check_usable();
+      submit(call_for({}, route), Agreement::none);
     } catch (const Error&) {  // NOLINT(bugprone-empty-catch)
     }
   }
 
-  void queue(const Route& route, Ticket ticket, Agreement agreement) const {
+  void queue(const Route& route, Agreement agreement) const {
     setting_.caller.will_block();  // A launch waits while the stream's queue is full.
     if (ranks_ == 1 && kind_ != Kind::all_to_all_v)
       return session_.device().copy(output_.data, input_.data, input_.nbytes, setting_.stream);
-    Call call = call_for(signature_, route, ticket);
+    Call call = call_for(signature_, route);
     call.kind = kind_;
     call.root = static_cast<std::uint32_t>(operation_.root);
     call.piece = piece();
@@ -305,6 +297,7 @@ const Route& connect(const Setting& setting) {
 }
 
 void run(const Operation& operation, const Setting& setting) {
+  setting.session.check_faults();  // Before any round, for which the peers may never come.
   Launch launch(operation, setting);
   setting.early_checks ? launch.with_round() : launch.without_round();
 }

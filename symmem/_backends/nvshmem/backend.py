@@ -1,12 +1,15 @@
 """The running back end, and the checks that must pass on all ranks before NVSHMEM is entered."""
 
+import multiprocessing
+import os
+import sys
 import weakref
 from dataclasses import dataclass
 
 import torch
 import torch.distributed as dist
 
-from ..._base import _C, cuda
+from ..._base import _C, compat, cuda
 from ..._base.errors import BackendUnavailableError, InvalidArgumentError, SymmemError
 from ..._bootstrap import consensus
 
@@ -31,6 +34,10 @@ class NvshmemBackend:
     world: "weakref.ref[dist.ProcessGroup] | None"
     #: The PEs to which NVSHMEM would send atomics over a link that has none.
     without_atomics: frozenset[int]
+
+    def __post_init__(self) -> None:
+        if multiprocessing.parent_process() is not None:
+            compat.WorkerFinalizer(None, _fail_worker_after_fault, (self.session,), exitpriority=-1)
 
     def stream(self) -> int:
         return cuda.current_stream(self.index)
@@ -79,6 +86,7 @@ class NvshmemBackend:
 
     def admit(self, group: _C.Group, call: str, device: torch.device | None = None) -> None:
         """If this rank may not make the collective ``call``, makes all ranks raise."""
+        self.session.check_faults()  # Before any round, for which the peers may never come.
         try:
             if device is not None:
                 self.check_device(device)
@@ -100,6 +108,17 @@ class NvshmemBackend:
             return b"!" * would_hang_at_end(self.session, uses_nccl=self.uses_nccl)
 
         return not any(consensus.gather(world, "finalize", drain, self.timeout))
+
+
+def _fail_worker_after_fault(session: _C.nvshmem.Session) -> None:
+    """A worker of multiprocessing may end by ``os._exit``, which skips the native exit handler."""
+    if isinstance(sys.exc_info()[1], Exception):
+        return  # It is about to print its traceback, and to fail by itself.
+    try:
+        session.check_faults()
+    except SymmemError:
+        sys.stdout.flush()
+        os._exit(1)
 
 
 def would_hang_at_end(session: _C.nvshmem.Session, *, uses_nccl: bool) -> bool:

@@ -1,5 +1,7 @@
 """What signals, atomics and all_to_all_v owe streams and graphs, on a GPU and over the double."""
 
+import itertools
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -8,7 +10,9 @@ import symmem
 from symmem import ops
 from tests.backends.contract.rows import RowsContract
 from tests.backends.contract.suite import run
-from tests.backends.contract.words import WordContract, raise_what_is_late, shared
+from tests.backends.contract.words import COMPARISONS, WordContract, shared
+
+from .faults import expect_a_stop, provoking, run_to_a_fault
 
 
 class OneSidedContract(WordContract, RowsContract):
@@ -47,31 +51,42 @@ class OneSidedContract(WordContract, RowsContract):
 
         run(backend, body, 2)
 
-    def test_a_flags_timeout_does_not_hide_a_barriers(self, backend):
+    # These two replace the CPU's tests, in which a program goes on after each error.
+
+    def test_each_comparison_waits_just_when_it_should_and_a_timeout_spoils_nothing(self, backend):
         def body(rank):
-            flag, group = symmem.zeros(1, dtype=torch.int64, device="cuda"), dist.new_group([0, 1])
-            handle = symmem.rendezvous(flag, group)
-            if rank == 0:
-                ops.wait_until(flag, "==", 1, timeout=0.3)
-                handle.barrier(timeout_ms=10)
-                for telltale in ("barrier", "wait_until"):
-                    with pytest.raises(symmem.PeerTimeoutError, match=telltale):
-                        raise_what_is_late(backend)
-            dist.barrier()
+            flag, _ = shared(backend, 1)
+            for dtype, now, others in [
+                (torch.int64, -1, (-2, -1, 1)),
+                (torch.uint64, 2**63, (1, 2**63, 2**64 - 1)),
+            ]:
+                ops.signal(flag.view(dtype), now, rank)
+                for (name, compare), value in itertools.product(COMPARISONS.items(), others):
+                    if compare(now, value):
+                        ops.wait_until(flag.view(dtype), name, value, timeout="5 ms")
+            with provoking(backend):
+                ops.wait_until(flag, ">", -1, timeout="5 ms")
+            telltale = rf"\(> -1\) at .*device_suite.py:\d+.* still {-(2**63)} after 0.005"
+            expect_a_stop(backend, symmem.PeerTimeoutError, telltale)
 
-        run(backend, body, 2)
+        run_to_a_fault(backend, body, 1)
 
-    @pytest.mark.parametrize("early_checks", [True, False])
-    def test_an_overflow_is_raised_by_the_next_call_and_the_group_goes_on(
-        self, backend, early_checks
-    ):
+    @pytest.mark.parametrize(
+        ("matrix", "telltale"),
+        [
+            ([[0, 3], [1, 2]], "rank 1 would receive 5 rows, but its out has 4"),
+            ([[1, 1], [2, -1]], r"rank 1's splits\[1\] is negative: -1"),
+            ([[2, 2], [0, 0]], "rank 0's splits add up to at least 4 rows, but its tensor has 3"),
+        ],
+        ids=["overflow", "negative", "short"],
+    )
+    def test_bad_splits_write_nothing_and_raise_on_all_ranks(self, backend, matrix, telltale):
         def body(rank):
-            symmem.init("cuda", early_checks=early_checks)
-            out, tensor = (symmem.full((size,), 1.0, device="cuda") for size in (1, 2))
-            splits = torch.tensor([1, 1], device=backend.plain_device)
-            assert ops.all_to_all_v(out, tensor, splits).tolist() == [0, 0]
-            with pytest.raises(symmem.InvalidArgumentError, match="rank 0 would receive 2 rows"):
-                ops.all_reduce(tensor)
-            assert ops.all_reduce(tensor).eq(2).all()
+            out, tensor = (symmem.zeros(rows, 2, device="cuda") for rows in (4, 3))
+            splits = torch.tensor(matrix[rank], device=backend.plain_device)
+            with provoking(backend):
+                ops.all_to_all_v(out, tensor, splits)
+            where = rf"device_suite.py:\d+ wrote nothing: {telltale}"
+            expect_a_stop(backend, symmem.InvalidArgumentError, where)
 
-        run(backend, body, 2)
+        run_to_a_fault(backend, body, 2)

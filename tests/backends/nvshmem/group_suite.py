@@ -1,5 +1,6 @@
 """The "cuda:symmem" process group, on a GPU and over the double."""
 
+import functools
 from datetime import timedelta
 
 import pytest
@@ -10,6 +11,8 @@ import symmem
 from symmem.testing import assert_all_freed
 from tests.backends.contract.suite import run
 from tests.torch.process_group.programs import all_gather_single, reduce_scatter_single
+
+from .faults import expect_a_stop, provoking, run_to_a_fault
 
 BOTH = "cpu:symmem,cuda:symmem"
 Op = dist.ReduceOp
@@ -61,6 +64,10 @@ class GroupContract:
             group = backend.new_group(BOTH)
             tensor, other = (symmem.zeros(64, dtype=torch.uint8, device="cuda") for _ in range(2))
             dist.all_reduce(tensor, group=group)
+            # CUDA loads a kernel at its first launch, and that may wait for one that is spinning.
+            assert other.sum() == 0
+            backend.delay(0)
+            backend.fill(other, 0)
             if rank == 1:
                 dist.barrier()
             with backend.new_stream():
@@ -103,20 +110,29 @@ class GroupContract:
 
         run(backend, body, 2)
 
-    def test_differing_calls_and_timeouts_are_raised_late(self, backend):
+    def test_calls_that_differ_stop_the_device(self, backend):
         def body(rank):
             group = backend.new_group(BOTH)
             tensor = symmem.full((8,), 1.0, device="cuda")
-            dist.all_reduce(tensor, Op.MAX if rank else Op.SUM, group)
+            with provoking(backend):
+                dist.all_reduce(tensor, Op.MAX if rank else Op.SUM, group)
+            again = functools.partial(dist.all_reduce, tensor, group=group)
+            expect_a_stop(backend, symmem.AsymmetryError, r"\.py:\d+.*sum.*max", again)
+
+        run_to_a_fault(backend, body, 2)
+
+    def test_a_work_that_timed_out_does_not_say_that_it_succeeded(self, backend):
+        def body(rank):
+            group = backend.new_group(BOTH)
+            dist.all_reduce(tensor := symmem.full((8,), 1.0, device="cuda"), group=group)
             backend.synchronize()
-            with pytest.raises(symmem.AsymmetryError, match=r"(?s)\.py:\d+.*sum.*max"):
-                dist.all_reduce(tensor, group=group)
-            dist.all_reduce(tensor, group=group)
-            assert tensor.eq(2).all()
             group.set_timeout(timedelta(seconds=0.2))
             if rank == 0:
-                with pytest.raises(symmem.PeerTimeoutError, match=r"barrier\(\).*rank 1 did not"):
-                    dist.barrier(group, device_ids=[symmem.MemPool("cuda").device.index])
-            dist.barrier()
+                work = dist.all_reduce(tensor, group=group, async_op=True)
+                telltale = r"all_reduce\(32 .*\.py:\d+.*rank 1 did not join"
+                with pytest.raises(symmem.PeerTimeoutError, match=telltale):
+                    work.wait(timedelta(seconds=60))
+                calls = work.wait, work.is_completed
+                expect_a_stop(backend, symmem.PeerTimeoutError, telltale, *calls)
 
-        run(backend, body, 2)
+        run_to_a_fault(backend, body, 2)

@@ -11,6 +11,7 @@ from symmem import ops
 from symmem.testing import assert_all_freed
 from tests.backends.contract.suite import run
 
+from .faults import expect_a_stop, provoking, run_to_a_fault
 from .ops_suite import OPS
 
 DTYPES = [
@@ -120,99 +121,66 @@ class KernelContract:
 
         run(backend, body, 2)
 
-    def test_without_early_checks_calls_that_differ_write_nothing_and_raise_later(self, backend):
+    @pytest.mark.parametrize(
+        ("mistake", "telltale"),
+        [
+            (lambda t, rank: ops.all_reduce(t[: 4 + 39_996 * rank]), "16 bytes.*160000 bytes"),
+            (lambda t, rank: ops.all_reduce(t, OPS[rank]), "float32, sum.*float32, avg"),
+            (lambda t, rank: ops.broadcast(t, rank), "root 0.*root 1"),
+            (lambda t, rank: ops.all_reduce(t.view(torch.int32) if rank else t), "int32"),
+            (lambda t, rank: ops.all_reduce(t) if rank else ops.broadcast(t, 0), "broadcast"),
+        ],
+        ids=["size", "op", "root", "dtype", "name"],
+    )
+    def test_without_early_checks_calls_that_differ_stop_the_device(
+        self, backend, mistake, telltale
+    ):
         def body(rank):
             symmem.init("cuda", early_checks=False)
             tensor = symmem.full((40_000,), 1.0 + rank, device="cuda")
-            for mistake, telltale in [
-                (lambda: ops.all_reduce(tensor[: 4 + 39_996 * rank]), "16 bytes.*160000 bytes"),
-                (lambda: ops.all_reduce(tensor, OPS[rank]), "float32, sum.*float32, avg"),
-                (lambda: ops.broadcast(tensor, rank), "root 0.*root 1"),
-                (lambda: ops.all_reduce(tensor.view(torch.int32) if rank else tensor), "int32"),
-                (lambda: ops.all_reduce(tensor) if rank else ops.broadcast(tensor, 0), "broadcast"),
-            ]:
-                mistake()
-                backend.synchronize()
-                with pytest.raises(
-                    symmem.AsymmetryError, match=rf"(?s)kernel_suite.py:\d+.*{telltale}"
-                ):
-                    ops.all_reduce(tensor)
-                assert tensor.eq(1 + rank).all()
-            assert ops.all_reduce(tensor).eq(3).all()
+            with provoking(backend):
+                mistake(tensor, rank)
+            where = rf"kernel_suite.py:\d+.*{telltale}"
+            expect_a_stop(backend, symmem.AsymmetryError, where, lambda: ops.all_reduce(tensor))
 
-        run(backend, body, 2)
+        run_to_a_fault(backend, body, 2)
 
-    @pytest.mark.parametrize("ahead", [0, 3])
-    def test_a_group_goes_on_after_a_difference_only_if_its_ranks_are_in_step(self, backend, ahead):
-        def body(rank):
-            symmem.init("cuda", early_checks=False)
-            group, tensor = dist.new_group([0, 1]), symmem.full((8,), 1.0, device="cuda")
-            ops.all_reduce(tensor, group=group)
-            if rank == 1:
-                dist.barrier()
-            ops.broadcast(tensor, rank, group)
-            if rank == 0:
-                for _ in range(ahead):
-                    ops.all_reduce(tensor, group=group)
-                dist.barrier()
-            backend.synchronize()
-            assert ops.all_reduce(tensor).eq(4).all()  # Another group is not disturbed.
-            with pytest.raises(symmem.AsymmetryError, match="neither have the group's collectives"):
-                ops.all_reduce(tensor, group=group)
-            assert ops.all_reduce(tensor, group=group).eq(4 if ahead else 8).all()
-            for message in ["different numbers", "no more collectives"] if ahead else []:
-                with pytest.raises(symmem.AsymmetryError, match=message):
-                    ops.all_reduce(tensor, group=group)
-
-        run(backend, body, 2)
-
-    def test_without_early_checks_one_ranks_bad_argument_is_raised_on_all(self, backend):
+    def test_without_early_checks_a_bad_argument_is_harmless_only_if_all_ranks_pass_one(
+        self, backend
+    ):
         def body(rank):
             symmem.init("cuda", early_checks=False)
             tensor = symmem.full((8,), 1.0, device="cuda")
             ordinary = torch.ones(4, device=backend.plain_device)
-            for mistake in (
-                lambda: ops.all_reduce(tensor, "mean"),
-                lambda: ops.all_reduce(tensor[::2]),
-                lambda: ops.all_reduce(ordinary),
-            ):
-                if rank == 0:
-                    with pytest.raises(symmem.InvalidArgumentError):
-                        mistake()
-                else:
-                    ops.all_reduce(tensor)
-                backend.synchronize()
-                with pytest.raises(symmem.AsymmetryError, match="rank 0: raised an error"):
-                    ops.all_reduce(tensor)
+            for arguments in [(tensor, "mean"), (tensor[::2],), (ordinary,)]:
                 with pytest.raises(symmem.InvalidArgumentError):
-                    mistake()  # If all ranks raise, nothing is left to tell.
+                    ops.all_reduce(*arguments)
             assert ops.all_reduce(tensor).eq(2).all()
+            if rank == 0:
+                with pytest.raises(symmem.InvalidArgumentError):
+                    ops.all_reduce(tensor, "mean")
+            else:
+                with provoking(backend):
+                    ops.all_reduce(tensor)
+            expect_a_stop(backend, symmem.AsymmetryError, "rank 0: raised an error")
 
-        run(backend, body, 2)
+        run_to_a_fault(backend, body, 2)
 
-    def test_a_rank_that_stays_away_costs_one_timeout_and_only_that_group(self, backend):
+    def test_a_rank_that_stays_away_stops_the_others_and_then_itself(self, backend):
         def body(rank):
             symmem.init("cuda", early_checks=False, timeout=2)
-            group, tensor = dist.new_group([0, 1]), symmem.full((8,), 1.0, device="cuda")
-            ops.all_reduce(tensor, group=group)
+            tensor = ops.all_reduce(symmem.full((40_000,), 1.0, device="cuda"))
             if rank == 1:
                 dist.barrier()
-            for _ in range(100 * (1 - rank) + rank):
-                ops.all_reduce(tensor, group=group)
-            backend.synchronize()
-            with pytest.raises(
-                symmem.PeerTimeoutError, match=r"all_reduce\(32 .*rank 1 did not join"
-            ):
-                ops.all_reduce(tensor, group=group)
-            with pytest.raises(symmem.PeerTimeoutError, match="no more collectives"):
-                ops.all_reduce(tensor, group=group)
+            with provoking(backend):
+                ops.all_reduce(tensor)
+            limit = "a peer's timeout" if rank else "2 s"
+            telltale = rf"all_reduce\(160000 .*rank 1 did not join within {limit}"
+            expect_a_stop(backend, symmem.PeerTimeoutError, telltale)
             if rank == 0:
                 dist.barrier()
-            dist.barrier()
-            assert ops.all_reduce(tensor).eq(4).all()
-            assert ops.all_reduce(tensor, group=dist.new_group([0, 1])).eq(8).all()
 
-        run(backend, body, 2)
+        run_to_a_fault(backend, body, 2)
 
     def test_a_collective_is_captured_before_it_has_ever_run(self, backend):
         def body(rank):

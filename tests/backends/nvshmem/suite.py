@@ -12,6 +12,8 @@ from symmem import ops
 from symmem.testing import assert_all_freed
 from tests.backends.contract.suite import run
 
+from .faults import expect_a_stop, provoking, run_to_a_fault
+
 MIB = 1 << 20
 
 
@@ -80,61 +82,39 @@ class SignalContract:
             backend.synchronize()
             dist.barrier()
             if rank == 1:
-                handle.wait_signal(0, timeout_ms=20)
-                backend.synchronize()
-                with pytest.raises(symmem.PeerTimeoutError):
-                    handle.wait_signal(0)
+                with provoking(backend):
+                    handle.wait_signal(0, timeout_ms=20)
+                expect_a_stop(backend, symmem.PeerTimeoutError, "wait_signal")
             del tensor
 
-        run(backend, body, 2)
+        run_to_a_fault(backend, body, 2)
 
-    def test_a_signals_timeout_is_raised_by_the_next_call_and_spoils_nothing(self, backend):
+    def test_a_signals_timeout_stops_the_device(self, backend):
         def body(rank):
             handle = symmem.rendezvous(tensor := zeros(1))
+            backend.delay(0.2)  # As in ``provoking``.
             if rank == 0:
                 handle.wait_signal(1, channel=3, timeout_ms=50)
-                backend.synchronize()
-                with pytest.raises(
-                    symmem.PeerTimeoutError,
-                    match=r"wait_signal\(channel 3\) at .*suite\.py:\d+ .*rank 1 .* 0\.05 s",
-                ):
-                    handle.barrier()
-                handle.put_signal(1, channel=3)
-                handle.put_signal(1, channel=3, timeout_ms=50)  # The first is still there.
-                backend.synchronize()
-            expected = symmem.AsymmetryError if rank else symmem.PeerTimeoutError
-            with pytest.raises(expected, match=r"put_signal\(channel 3\)"):
-                symmem.collect()
-            if rank == 1:
-                handle.wait_signal(0, channel=3)
-            handle.barrier()
-            handle.put_signal(1 - rank, channel=3)
-            handle.wait_signal(1 - rank, channel=3)
-            handle.barrier()
-            assert pad_is_clear(handle)
-            del tensor
-            assert_all_freed()
+                telltale = r"wait_signal\(channel 3\) at .*suite\.py:\d+ .*rank 1 .* 0\.05 s"
+            else:
+                handle.put_signal(0, channel=2)
+                handle.put_signal(0, channel=2, timeout_ms=50)  # The first is still there.
+                telltale = r"put_signal\(channel 2\)"
+            calls = handle.barrier, symmem.collect, lambda: ops.put(tensor, handle, 0)
+            expect_a_stop(backend, symmem.PeerTimeoutError, telltale, *calls)
 
-        run(backend, body, 2)
+        run_to_a_fault(backend, body, 2)
 
     @pytest.mark.parametrize("world", [2, 4])
     def test_a_barrier_that_a_rank_misses_fails_on_all_the_others(self, backend, world):
         def body(rank):
-            group = dist.new_group(list(range(world)))
-            handle = symmem.rendezvous(tensor := zeros(1), group)
+            handle = symmem.rendezvous(tensor := zeros(1))
             if rank != 0:
                 handle.barrier(timeout_ms=200)
-                backend.synchronize()
-                with pytest.raises(symmem.PeerTimeoutError, match=r"barrier\(channel 0\)"):
-                    handle.barrier()
-                with pytest.raises(symmem.PeerTimeoutError, match="no more collectives"):
-                    handle.barrier()
-            dist.barrier()
-            assert tensor.item() == 0
+                expect_a_stop(backend, symmem.PeerTimeoutError, r"barrier\(channel 0\)")
             del tensor
-            assert_all_freed()
 
-        run(backend, body, world)
+        run_to_a_fault(backend, body, world)
 
     @pytest.mark.parametrize("world", [1, 2, 4])
     def test_put_and_get_take_any_local_tensor(self, backend, world):

@@ -4,14 +4,14 @@ import sys
 
 import pytest
 import torch
-import torch.distributed as dist
 
 import symmem
 from symmem import ops
-from tests.backends.contract.words import raise_what_is_late, settle, shared
+from tests.backends.contract.words import settle, shared
 
 from . import rig
 from .device_suite import OneSidedContract
+from .faults import expect_a_stop, provoking, run_to_a_fault
 
 
 class TestMapped(OneSidedContract):
@@ -53,32 +53,14 @@ class TestAcrossTheNetwork(OneSidedContract):
         def body(rank):
             memories = [symmem.zeros(2, device="cuda"), torch.zeros(2)]
             out, tensor = memories[::-1] if rank else memories
-            assert ops.all_to_all_v(out, tensor, splits := torch.tensor([1, 1])).tolist() == [0, 0]
-            with pytest.raises(
-                symmem.InvalidArgumentError, match=r"1's out is not.*neither is rank 0's"
-            ):
-                raise_what_is_late(backend)
-            assert ops.all_to_all_v(out, tensor, splits.fill_(rank)).tolist() == [0, 1]
+            assert ops.all_to_all_v(out, tensor, torch.tensor([rank, rank])).tolist() == [0, 1]
+            splits = torch.tensor([1, 1])
+            with provoking(backend):
+                ops.all_to_all_v(out, tensor, splits)
+            telltale = "1's out is not.*neither is rank 0's"
+            expect_a_stop(backend, symmem.InvalidArgumentError, telltale)
 
-        backend.launch(body, 2)
-
-    def test_bad_splits_do_not_hide_calls_that_differ(self, backend, linked_kernels):
-        def body(rank):
-            symmem.init("cuda", early_checks=False)
-            out, tensor = (symmem.full((size,), 1.0, device="cuda") for size in (1, 2))
-            splits = torch.tensor([0, 0])
-            ops.all_to_all_v(out, tensor, splits).tolist()
-            splits.fill_(1)
-            rig.delay(0.3)
-            ops.all_to_all_v(out, tensor, splits)
-            ops.all_reduce(tensor, ["min", "max"][rank])
-            for kind in (symmem.InvalidArgumentError, symmem.AsymmetryError):
-                backend.synchronize()
-                with pytest.raises(kind):
-                    ops.all_reduce(tensor)
-            dist.barrier()
-
-        rig.run(body, 2, DOUBLE_RANKS_PER_NVLINK=1, **linked_kernels)  # It cannot be finalized.
+        run_to_a_fault(backend, body, 2)
 
     def test_an_atomic_cannot_be_captured_before_it_has_run(self, backend):
         def body(rank):

@@ -73,8 +73,7 @@ bool run_call(std::vector<Gpu>& gpus, std::uint32_t rank, std::size_t call, Kind
   const bool gathers = kind == Kind::all_gather || kind == Kind::all_to_all;
   std::iota(gpu.input.data(), gpu.input.data() + (kRanks * piece), value_of(call, rank, 0));
   std::uint32_t* const out = (in_place ? gpu.input : gpu.output).data();
-  Job job{{&gpu.status_page, "", 60'000'000'000, {{call + 1}}, rank, kRanks, 0},
-          1,
+  Job job{{{"", 60'000'000'000, {{call + 1}}, rank}, kRanks, &gpu.status_page},
           kind,
           collectives::Scalar::u32,
           collectives::Reduction::sum,
@@ -96,9 +95,8 @@ bool run_call(std::vector<Gpu>& gpus, std::uint32_t rank, std::size_t call, Kind
   return true;
 }
 
-/// The same for all_to_all_v. With no `room`, it overflows.
-bool run_rows(std::vector<Gpu>& gpus, std::uint32_t rank, std::size_t call, std::uint32_t serial,
-              std::int64_t room) {
+/// The same for all_to_all_v.
+bool run_rows(std::vector<Gpu>& gpus, std::uint32_t rank, std::size_t call, std::uint32_t serial) {
   const auto rows = [call](std::size_t sender, std::size_t receiver) {
     return 100 * ((call + sender + (2 * receiver)) % 4);
   };
@@ -109,20 +107,18 @@ bool run_rows(std::vector<Gpu>& gpus, std::uint32_t rank, std::size_t call, std:
   collectives::cuda::RowsJob rows_job{
       {},
       {{reinterpret_cast<std::byte*>(gpu.input.data()), 900, true},
-       {reinterpret_cast<std::byte*>(gpu.output.data()), room, false},
+       {reinterpret_cast<std::byte*>(gpu.output.data()), 900, false},
        sizeof(std::uint32_t),
        splits.data(),
        received.data()}};
   Job& job = rows_job.job;
-  job.origin = {&gpu.status_page, "", 60'000'000'000, {{call + 1}}, rank, kRanks, 0};
+  job.origin = {{"", 60'000'000'000, {{call + 1}}, rank}, kRanks, &gpu.status_page};
   job.serial = serial;
   for (std::uint32_t peer = 0; peer < kRanks; ++peer) {
     splits[peer] = static_cast<std::int64_t>(rows(rank, peer));
     job.workspaces[peer] = gpus[peer].workspace();
   }
   cuda_on_threads::run_grid(2 + (rank % 2), 2, [&] { symmem_rows(rows_job); });
-  if (room == 0)
-    return std::exchange(gpu.status_page.lanes[0].state, 0) == nvshmem::StatusPage::kFull;
   const std::uint32_t* next = gpu.output.data();
   for (std::size_t sender = 0; sender < kRanks; ++sender) {
     std::size_t start = 0;
@@ -152,8 +148,8 @@ TEST(cuda_collectives_are_free_of_races) {
                                   Kind::reduce_scatter, Kind::all_to_all}) {
             if (!run_call(gpus, rank, call++, kind, piece, serial)) ++wrong;
           }
-          for (const std::int64_t room : {900, piece == 5 ? 0 : 900, 900}) {
-            if (!run_rows(gpus, rank, call++, serial, room)) ++wrong;
+          for (int again = 0; again < 3; ++again) {
+            if (!run_rows(gpus, rank, call++, serial)) ++wrong;
           }
         }
       });

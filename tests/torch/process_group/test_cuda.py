@@ -9,6 +9,7 @@ import symmem
 from symmem._runtime.context import context
 from symmem._torch import build
 from tests.backends.nvshmem import rig
+from tests.backends.nvshmem.faults import provoking
 from tests.backends.nvshmem.group_suite import BOTH, GroupContract, Op, five_collectives
 from tests.support.ranks import launcher_store
 
@@ -156,7 +157,8 @@ def test_a_new_world_takes_over_and_the_last_calls_error_is_not_lost():
         for name in "ab":
             remake_world(rank, name)
             assert launches(lambda: dist.all_reduce(tensor)) == 1
-        dist.broadcast(tensor, rank)
+        with provoking(rig):
+            dist.broadcast(tensor, rank)
         with pytest.raises(symmem.AsymmetryError, match="root 1"):
             dist.destroy_process_group()
         assert tensor.eq(4).all()

@@ -41,6 +41,8 @@ void run_on_private_stream(const Work& work);
 void require_no_capture();
 void synchronize_device();
 bool is_faulted();
+/// As a trap does: no further work runs, every wait for the device ends, and all calls fail.
+void stop_device();
 /// Changes the device's free memory, unless there is too little.
 bool take_device_memory(long bytes);
 

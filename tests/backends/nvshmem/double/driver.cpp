@@ -13,10 +13,12 @@
 namespace {
 
 constexpr int kInvalidValue = 1, kOutOfMemory = 2, kInvalidDevice = 101, kInvalidImage = 200;
-constexpr int kNotFound = 500, kNotReady = 600, kIllegalAddress = 700;
+constexpr int kNotFound = 500, kNotReady = 600, kIllegalAddress = 700, kLaunchFailed = 719;
 constexpr int kDevices = 8, kGlobalCapture = 0;
 // A small GPU, so that a grid is a few threads.
 constexpr int kMultiprocessors = 9, kMostThreads = 4;
+
+std::atomic<int> fault;  ///< Once it is not 0, every call returns it.
 
 /// All streams of a capture add to one list, which is a valid order for their work.
 struct Graph {
@@ -48,7 +50,12 @@ class Stream {
 
   void wait_for(std::size_t count) {
     std::unique_lock lock(mutex_);
-    changed_.wait(lock, [&] { return done_ >= count; });
+    changed_.wait(lock, [&] { return done_ >= count || fault == kLaunchFailed; });
+  }
+
+  void wake() {
+    const std::scoped_lock lock(mutex_);
+    changed_.notify_all();
   }
 
   Graph* graph = nullptr;  ///< While it is being captured.
@@ -56,7 +63,7 @@ class Stream {
  private:
   void serve() {
     for (std::unique_lock lock(mutex_);; ++done_, changed_.notify_all()) {
-      changed_.wait(lock, [&] { return !queue_.empty(); });
+      changed_.wait(lock, [&] { return !queue_.empty() && fault != kLaunchFailed; });
       const Work work = std::move(queue_.front());
       queue_.pop_front();
       lock.unlock();
@@ -85,7 +92,6 @@ auto& streams = *new std::vector<Stream*>;  // Never destroyed: their threads ou
 auto& last_context_wait = *new Event;       // It holds up streams that are made later too.
 
 std::atomic<long> calls, resources, retained, captures, used_memory, synchronizations, launches;
-std::atomic<bool> faulted;
 thread_local int contexts = 0;
 thread_local bool in_destructor = false;
 thread_local int capture_mode = kGlobalCapture;
@@ -118,7 +124,7 @@ long total_memory() { return setting("DOUBLE_MEMORY_MIB", 4096) << 20; }
 int enter() {
   ++calls;
   require_context();
-  return faulted ? kIllegalAddress : 0;
+  return fault;
 }
 
 /// Likewise, for the calls that CUDA forbids to all threads during a capture, unless they opt out.
@@ -147,7 +153,13 @@ void require_context() { require(contexts > 0 && retained > 0, "no CUDA context 
 void enqueue(void* stream, Work work) { stream_of(stream).add(std::move(work)); }
 bool is_capturing(void* stream) { return stream_of(stream).graph != nullptr; }
 void require_no_capture() { require(captures == 0, "the device was synchronized in a capture"); }
-bool is_faulted() { return faulted; }
+bool is_faulted() { return fault != 0; }
+
+void stop_device() {
+  fault = kLaunchFailed;
+  const std::scoped_lock lock(streams_mutex);
+  for (Stream* stream : streams) stream->wake();
+}
 
 void synchronize_device() { all_streams().wait(); }
 
@@ -243,7 +255,7 @@ EXPORT int cuCtxPopCurrent_v2(void**) {
 EXPORT int cuCtxSynchronize() {
   if (const int error = enter()) return error;
   ++synchronizations;
-  return synchronize_device(), 0;
+  return synchronize_device(), fault;
 }
 
 EXPORT int cuThreadExchangeStreamCaptureMode(int* mode) {
@@ -329,7 +341,7 @@ EXPORT int cuStreamSynchronize(void* stream) {
   if (const int error = enter_unsafe()) return error;
   require(!is_capturing(stream), "a stream was synchronized while it was being captured");
   ++synchronizations;
-  return stream_of(stream).wait_for(stream_of(stream).added()), 0;
+  return stream_of(stream).wait_for(stream_of(stream).added()), fault;
 }
 
 EXPORT int cuStreamGetCaptureInfo_v2(void* stream, int* status, std::uintptr_t* id, Graph** graph,
@@ -450,13 +462,13 @@ EXPORT long double_synchronizations() { return synchronizations; }
 EXPORT long double_launches() { return launches; }
 EXPORT long double_free_memory() { return total_memory() - used_memory; }
 EXPORT long double_take_memory(long bytes) { return take_device_memory(bytes); }
-EXPORT long double_fault() { return faulted = true; }
-EXPORT long double_synchronize() { return synchronize_device(), 0; }
+EXPORT long double_fault() { return fault = kIllegalAddress; }
+EXPORT long double_synchronize() { return synchronize_device(), fault; }
 EXPORT void* double_new_stream() { return new_stream(); }
 EXPORT long double_is_capturing(void* stream) { return is_capturing(stream); }
 
 EXPORT long double_catch_up(void* stream) {
-  return stream_of(stream).wait_for(stream_of(stream).added()), 0;
+  return stream_of(stream).wait_for(stream_of(stream).added()), fault;
 }
 
 EXPORT long double_delay(void* stream, long microseconds) {

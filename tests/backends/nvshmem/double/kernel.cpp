@@ -86,6 +86,7 @@ constexpr Kernel kKernels[] = {{"symmem_signal", bind<DeviceJob, symmem_signal>}
 bool is_compiled_kernel(const char* image) { return std::strcmp(image, kImage) == 0; }
 
 const Kernel* find_kernel(const char* name) {
+  cuda_on_threads::after_trap = stop_device;
   if (setting("DOUBLE_NO_PEER_ATOMICS")) {
     cuda_on_threads::before_atomic = [](const void* word) {
       require(!is_in_a_peers_heap(word), "an atomic crossed PCIe");

@@ -1,0 +1,56 @@
+// The host's side of a fault that a kernel has found.
+//
+// The kernel writes a report and traps, so nothing that was queued behind it runs. CUDA can then
+// say only that a launch failed, and a program may never call symmem again. So a thread prints the
+// report as soon as it appears, and an exit handler keeps the process from claiming success.
+#pragma once
+
+#include <condition_variable>
+#include <functional>
+#include <memory>
+#include <mutex>
+#include <optional>
+
+#include "core/error.hpp"
+#include "core/process.hpp"
+#include "nvshmem/status_page.hpp"
+
+namespace symmem::nvshmem {
+
+/// It lasts until the process exits. Thread-safe.
+class Faults {
+ public:
+  /// Names a rank of the world that is known to have died.
+  using FindDead = std::function<std::optional<int>()>;
+
+  /// Reads `page` until `stop_watching`.
+  static std::shared_ptr<Faults> watch(StatusPage& page);
+
+  explicit Faults(StatusPage& page) noexcept : page_(&page) {}
+
+  /// Takes a last look at the page, which may then be freed.
+  void stop_watching() noexcept;
+
+  /// Throws the fault, if there has been one.
+  void check();
+
+  void set_find_dead(FindDead find_dead);
+  [[nodiscard]] std::optional<int> dead_rank();
+
+ private:
+  static void at_exit(int status, void* faults);
+
+  // These two need the mutex.
+  void look();
+  std::optional<int> look_for_dead();
+
+  ForkGuard fork_guard_;
+  std::mutex mutex_;  // Guards the rest.
+  std::condition_variable stopped_;
+  StatusPage* page_;
+  FindDead find_dead_;
+  std::optional<int> dead_;
+  std::optional<Error> fault_;
+};
+
+}  // namespace symmem::nvshmem

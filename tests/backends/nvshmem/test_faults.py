@@ -1,0 +1,89 @@
+"""No work is done on a wrong result, and a process that had one cannot claim success."""
+
+import subprocess
+import sys
+
+import pytest
+import torch.distributed as dist
+
+import symmem
+from symmem import ops
+
+from . import rig
+from .faults import expect_a_stop, provoking, run_to_a_fault
+
+
+@pytest.mark.parametrize("replayed", [False, True])
+def test_nothing_that_was_queued_behind_a_fault_runs(replayed):
+    backend = rig.gpu()
+
+    def body(rank):
+        symmem.init("cuda", early_checks=False)
+        gradient, weight = (symmem.zeros(8, device="cuda") for _ in range(2))
+        ops.all_reduce(gradient)
+
+        def step():
+            ops.all_reduce(gradient, ["min", "max"][rank])
+            rig.fill(weight, 1)
+
+        with provoking(backend):
+            (rig.capture(step) if replayed else step)()
+        expect_a_stop(backend, symmem.AsymmetryError, r"test_faults.py:\d+.*min.*max")
+        assert rig.call("double_catch_up", 0) != 0, "torch's own calls must fail too"
+        assert not weight.any()
+
+    run_to_a_fault(backend, body, 2)
+
+
+PROGRAM = """
+import multiprocessing, pathlib, sys, time
+import symmem
+from tests.backends.nvshmem import rig
+
+def work(ending):
+    rig.install(pathlib.Path(sys.argv[1]), 0)
+    symmem.rendezvous(tensor := symmem.empty(4, device="cuda")).wait_signal(0, timeout_ms=1)
+    rig.synchronize()
+    if ending == "hangs":
+        time.sleep(60)
+    if ending == "fails":
+        sys.exit(3)
+
+for ending in ("returns", "fails", "hangs"):
+    worker = multiprocessing.get_context("fork").Process(target=work, args=[ending], daemon=True)
+    worker.start()
+    if ending == "hangs":
+        input()
+    else:
+        worker.join()
+        print(worker.exitcode != 0, flush=True)
+work("returns")
+"""
+
+
+def test_a_fault_is_printed_unasked_and_the_exit_status_is_not_0():
+    command = [sys.executable, "-c", PROGRAM, rig.build()]
+    pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
+    with subprocess.Popen(command, cwd=rig.ROOT, text=True, **pipes) as program:
+        # The third report is from the worker that sleeps, and so makes no further call.
+        reports = (line for line in program.stderr if "wait_signal(channel 0) at <string>" in line)
+        assert len(list(zip(range(3), reports, strict=False))) == 3
+        output, errors = program.communicate("\n", timeout=120)
+    assert (output.split(), program.returncode) == (["True", "True"], 1), errors
+    assert "rank 0 did not answer within 0.001 s" in errors
+
+
+def test_finalize_without_its_peers_stops_a_kernel_that_still_waits():
+    backend = rig.gpu()
+
+    def body(rank):
+        symmem.rendezvous(tensor := symmem.empty(4, device="cuda")).wait_signal(0)
+        session = symmem._runtime.context.context.nvshmem.running.session
+        del tensor
+        dist.destroy_process_group()
+        symmem.finalize()
+        backend.synchronize()
+        with pytest.raises(symmem.PeerTimeoutError, match="when symmem ended the wait"):
+            session.check_faults()
+
+    rig.run(body, 1)

@@ -47,6 +47,20 @@ void launch_on_gpu(py::handle group, const capi::Call& call, int device, std::ui
   *made = completion.release();
 }
 
+void take_empty_turn(py::handle group, std::uintptr_t side_stream, capi::Completion** made) {
+  const std::shared_ptr<const Gpu> gpu = Gpu::running();
+  PythonCaller caller(timeout_of(*gpu->heap));
+  engine::gpu::Setting setting = gpu->setting(group.cast<const GroupOwner&>(), caller);
+  auto completion = std::make_unique<capi::Completion>(gpu->session);
+  completion->record(setting.stream);
+  setting.stream = to_stream(side_stream);
+  completion->hold_up(setting.stream);
+  engine::gpu::take_empty_turn(setting);
+  if (!made) return;
+  completion->record(setting.stream);
+  *made = completion.release();
+}
+
 constexpr capi::GpuTable kGpuTable{
     .version = capi::GpuTable::kVersion,
     .is_in_gpu_heap =
@@ -60,6 +74,10 @@ constexpr capi::GpuTable kGpuTable{
           return caught([&] {
             launch_on_gpu(static_cast<PyObject*>(group), *call, device, side_stream, made);
           });
+        },
+    .take_empty_turn =
+        [](void* group, std::uintptr_t side_stream, capi::Completion** made) noexcept {
+          return caught([&] { take_empty_turn(static_cast<PyObject*>(group), side_stream, made); });
         },
     .hold_up =
         [](capi::Completion* completion) noexcept {

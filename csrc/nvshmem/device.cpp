@@ -259,6 +259,26 @@ void Device::follow(Event event, Stream stream) const {
   check(cuda_.wait_for_event(stream, event, 0), "ordering two streams");
 }
 
+void Device::follow_at_replay(Event event, Stream stream) const {
+  const Scope scope(*this);
+  check(cuda_.wait_for_event(stream, event, kWaitIsExternal), "ordering a graph's replays");
+}
+
+GraphNode Device::record_at_replay(Event event, Stream stream, GraphNode earlier) const {
+  constexpr const char* kDoing = "ordering a graph's replays";
+  const Scope scope(*this);
+  int status = kNotCapturing;
+  Capture capture;
+  const GraphNode* latest = nullptr;
+  std::size_t count = 0;
+  check(cuda_.capture_info(stream, &status, &capture.id, &capture.graph, &latest, &count), kDoing);
+  std::vector<GraphNode> before(latest, latest + count);
+  if (earlier) before.push_back(earlier);
+  GraphNode node = nullptr;
+  check(cuda_.add_record_node(&node, capture.graph, before.data(), before.size(), event), kDoing);
+  return node;
+}
+
 bool Device::has_passed(Event event) const {
   const Scope scope(*this);
   const int result = cuda_.query_event(event);

@@ -125,6 +125,12 @@ class Device {
   void follow(Event event, Stream stream) const;
   [[nodiscard]] bool has_passed(Event event) const;
 
+  /// These two are for a stream that is being captured, and an event that is used outside its
+  /// graph. The record also follows the node `earlier`, unless that is null. It is a branch of its
+  /// own, so that the stream's next kernel does not wait for it.
+  void follow_at_replay(Event event, Stream stream) const;
+  [[nodiscard]] GraphNode record_at_replay(Event event, Stream stream, GraphNode earlier) const;
+
   /// Puts all streams' later work behind all their earlier work and behind what `between` queues.
   /// `event` passes when that is done.
   [[nodiscard]] bool can_fence() const noexcept;

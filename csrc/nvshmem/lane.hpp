@@ -45,11 +45,15 @@ struct Lane {
 /// It is allocated at the start, since a subgroup could not allocate by itself.
 struct Workspace {
   static constexpr std::size_t kStagingBytes = 8UL << 20U;
+  static constexpr std::size_t kSignalLocks = 251;
 
-  /// For what peers cannot reach where it is. All groups share it, so a rank runs one collective at
-  /// a time.
+  /// For what peers cannot reach where it is. All groups share it, so the calls that may
+  /// need it take turns.
   std::byte staging[2][kStagingBytes];
   Lane lanes[kLanes];
+  /// One of these keeps apart this rank's kernels that send the same signal. Peers never touch
+  /// them.
+  std::uint32_t signal_locks[kSignalLocks];
 };
 
 }  // namespace symmem::nvshmem

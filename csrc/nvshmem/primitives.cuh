@@ -82,6 +82,17 @@ inline bool compare_and_swap(std::uint32_t* word, std::uint32_t from, std::uint3
   return load<Order::acquire>(word) == from && compare_exchange(word, from, to) == from;
 }
 
+/// These two are for a word that only this GPU's threads use.
+inline bool try_lock(std::uint32_t* lock) {
+  std::uint32_t old;
+  asm volatile("atom.acquire.gpu.exch.b32 %0, [%1], 1;" : "=r"(old) : "l"(lock) : "memory");
+  return old == 0;
+}
+
+inline void unlock(std::uint32_t* lock) {
+  asm volatile("st.release.gpu.u32 [%0], 0;" : : "l"(lock) : "memory");
+}
+
 /// Ends the kernel and makes the context unusable, once this thread's stores have arrived.
 [[noreturn]] inline void trap() {
   asm volatile("fence.acq_rel.sys; trap;" : : : "memory");

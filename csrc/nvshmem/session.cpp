@@ -120,7 +120,8 @@ void Session::start(std::shared_ptr<Group> world, std::function<std::optional<in
                     std::set<int> without_atomics) {
   without_atomics_ = std::move(without_atomics);
   workspace_ = reinterpret_cast<Workspace*>(allocate(kWorkspaceBytes));
-  device_->zero(reinterpret_cast<std::byte*>(&workspace_->lanes), sizeof workspace_->lanes);
+  device_->zero(reinterpret_cast<std::byte*>(&workspace_->lanes),
+                sizeof(Workspace) - offsetof(Workspace, lanes));
   teams_.add_world(*world);
   const LockedApi nvshmem(*this);
   for (int pe = 0; pe < world->size(); ++pe) {

@@ -1,41 +1,64 @@
-// Keeps a rank's uses of its workspace in the order of their calls, whichever streams they are on.
+// Keeps the calls that share a part of the workspace in the order in which the host issued them,
+// whichever streams they are on. A captured call is issued when its graph is replayed.
 #pragma once
+
+#include <map>
 
 #include "nvshmem/device.hpp"
 
 namespace symmem::nvshmem {
 
-/// A graph cannot depend on work outside it, so the calls in a capture are ordered only among
-/// themselves. Thread-safe.
+/// Thread-safe.
 class Turns {
  public:
-  explicit Turns(Device& device)
-      : device_(device), eager_{device.take_event()}, captured_{device.take_event()} {}
+  /// The parts of the workspace that a call may use.
+  struct Parts {
+    std::optional<std::uint8_t> lane{};
+    bool staging = false;
+  };
+
+  explicit Turns(Device& device) noexcept : device_(device) {}
 
   /// `queue` puts work on `stream`, which `capture` describes.
   template <class Queue>
-  void take(Stream stream, const std::optional<Capture>& capture, const Queue& queue) {
+  void take(Parts parts, Stream stream, const std::optional<Capture>& capture, const Queue& queue) {
     const std::scoped_lock lock(mutex_);
-    Last& last = capture ? captured_ : eager_;
-    const std::optional<std::uint64_t> graph = capture ? capture->id : 0;
-    if (last.graph == graph && last.stream != stream) device_.follow(last.end, stream);
+    if (parts.lane) begin(lanes_.at(*parts.lane), stream, capture);
+    if (parts.staging) begin(staging_, stream, capture);
     queue();
-    device_.record(last.end, stream);
-    last = {last.end, stream, graph};
+    if (parts.lane) end(lanes_.at(*parts.lane), stream, capture);
+    if (parts.staging) end(staging_, stream, capture);
   }
 
  private:
-  struct Last {
-    Event end;
-    Stream stream = nullptr;
-    std::optional<std::uint64_t>
-        graph{};  ///< 0 outside a capture, and empty before the first turn.
+  /// The end of the latest of some turns.
+  struct Latest {
+    Event end = nullptr;
+    std::optional<Stream> stream{};  ///< Empty before the first turn.
   };
+
+  /// The turns that one graph has captured.
+  struct InGraph {
+    std::weak_ptr<void> graph;  ///< It expires with the graph.
+    Latest latest;
+    GraphNode announcement = nullptr;  ///< The last node that records the sequence's event.
+  };
+
+  /// All turns at one part of the workspace.
+  struct Sequence {
+    Latest latest;              ///< Replays record its event too, unseen by the host.
+    bool was_captured = false;  ///< So any replay may have come after `latest`.
+    std::map<std::uint64_t, InGraph> graphs;
+  };
+
+  void begin(Sequence& sequence, Stream stream, const std::optional<Capture>& capture);
+  void end(Sequence& sequence, Stream stream, const std::optional<Capture>& capture);
+  InGraph& part_in_graph(Sequence& sequence, const Capture& capture);
 
   Device& device_;
   std::mutex mutex_;  // Guards the rest. Held while work is queued.
-  Last eager_;
-  Last captured_;
+  std::array<Sequence, kLanes> lanes_;
+  Sequence staging_;
 };
 
 }  // namespace symmem::nvshmem

@@ -22,7 +22,8 @@ struct DeviceJob {
   static constexpr std::uint32_t kTake = 2;
 
   std::byte* const* pads;
-  NetworkChannel* network;  ///< If the one peer has no pad here.
+  NetworkChannel* network;        ///< If the one peer has no pad here.
+  nvshmem::Workspace* workspace;  ///< This rank's.
   nvshmem::StatusPage* status_page;
   nvshmem::WaitInfo wait;
   std::uint32_t ranks;

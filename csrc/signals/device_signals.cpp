@@ -21,6 +21,7 @@ DeviceSignals::DeviceSignals(const Lease& lease, const Rendezvous& rendezvous, s
       stream_(stream),
       job_() {
   job_.pads = static_cast<std::byte* const*>(mapping_.pads_on_device);
+  job_.workspace = &session_.workspace();
   job_.status_page = session_.device().status_page_on_device();
   job_.ranks = static_cast<std::uint32_t>(group_->size());
   job_.wait.site = site;

@@ -133,6 +133,11 @@ inline bool compare_and_swap(std::uint32_t* word, std::uint32_t from, std::uint3
   return compare_exchange(word, from, to) == from;
 }
 
+inline bool try_lock(std::uint32_t* lock) { return exchange(lock, 1U) == 0; }
+inline void unlock(std::uint32_t* lock) {
+  std::atomic_ref(*lock).store(0, std::memory_order_release);
+}
+
 [[noreturn]] inline void trap() {
   cuda_on_threads::trapped = true;
   cuda_on_threads::after_trap();

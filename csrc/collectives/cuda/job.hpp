@@ -17,6 +17,22 @@ enum class Kind : std::uint8_t {
   all_to_all_v
 };
 
+/// The most of each of `rows` rows that can be staged in `room` bytes.
+inline std::size_t width_within(std::size_t room, std::uint32_t rows) {
+  return ((static_cast<std::uint32_t>(room / 16) / rows) - 1) * std::size_t{16};
+}
+
+/// The pieces in a rank's input.
+inline std::uint32_t pieces_in(Kind kind, std::uint32_t ranks) {
+  return kind == Kind::reduce_scatter || kind == Kind::all_to_all ? ranks : 1;
+}
+
+/// Whether a call among mapped peers needs only its lane. Any other may use the staging area.
+inline bool is_one_shot(Kind kind, std::size_t piece, std::uint32_t ranks) {
+  return kind != Kind::all_to_all_v &&
+         piece <= width_within(nvshmem::Lane::kOutboxBytes, pieces_in(kind, ranks));
+}
+
 /// Who is calling: what a kernel needs in order to compare calls, and to report.
 struct Origin : nvshmem::CollectiveInfo {
   std::uint32_t ranks;

@@ -21,8 +21,8 @@ class Collective {
       : job_(job),
         rank_(job.origin.rank),
         ranks_(job.origin.ranks),
-        rows_(job.kind == Kind::reduce_scatter || job.kind == Kind::all_to_all ? ranks_ : 1),
-        one_shot_(job.piece <= width_within(Lane::kOutboxBytes, rows_)),
+        rows_(pieces_in(job.kind, ranks_)),
+        one_shot_(is_one_shot(job.kind, job.piece, ranks_)),
         width_(width_within(one_shot_ ? Lane::kOutboxBytes : nvshmem::Workspace::kStagingBytes,
                             rows_)),
         meeting_(job) {}

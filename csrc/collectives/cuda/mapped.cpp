@@ -25,8 +25,11 @@ void launch_mapped(const Call& call) {
     return device.launch(nvshmem::Kernel::rows, device.grid_for(most * call.rows.row_bytes), &rows,
                          call.stream);
   }
-  device.launch(nvshmem::Kernel::collective,
-                device.grid_for(call.piece * (gathers ? call.ranks() : 1)), &job, call.stream);
+  std::size_t moved = call.piece * (gathers ? call.ranks() : 1);
+  // One-shot calls of different groups run at once, and the blocks of all must fit on the device.
+  if (is_one_shot(call.kind, call.piece, call.ranks()))
+    moved = std::min(moved, 2 * nvshmem::Lane::kOutboxBytes);
+  device.launch(nvshmem::Kernel::collective, device.grid_for(moved), &job, call.stream);
 }
 
 }  // namespace symmem::collectives::cuda

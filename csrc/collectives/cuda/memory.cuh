@@ -28,11 +28,6 @@ struct Share {
   std::size_t size;
 };
 
-/// The most of each of `rows` rows that can be staged in `room` bytes.
-inline std::size_t width_within(std::size_t room, std::uint32_t rows) {
-  return ((static_cast<std::uint32_t>(room / sizeof(Chunk)) / rows) - 1) * sizeof(Chunk);
-}
-
 /// A staged row is aligned as its original is, so that both copies of it can move whole Chunks.
 /// `width_within` leaves a Chunk to shift it by.
 inline std::byte* staged_row_in(std::byte* area, std::size_t width, std::uint32_t row,

@@ -31,7 +31,7 @@ void queue_transfer(nvshmem::Session& session, const Transfer& transfer) {
   const std::size_t strips = round_up(local.nbytes, kStrip) / kStrip;
   const bool backwards =
       transfer.sending == (transfer.remote.data > local.data);  // As memmove goes.
-  session.turns().take(transfer.stream, capture, [&] {
+  session.turns().take({.staging = true}, transfer.stream, capture, [&] {
     for (std::size_t strip = 0; strip < strips; ++strip) {
       const std::size_t at = (backwards ? strips - 1 - strip : strip) * kStrip;
       const Operand here = local.slice(at, kStrip);

@@ -261,14 +261,17 @@ class Launch {
   void submit(const Call& call, Agreement agreement) const {
     setting_.caller.will_block();
     const nvshmem::Device::Scope scope(session_.device());
+    const nvshmem::Turns::Parts parts{
+        .lane = call.route.own_lane(),
+        .staging = !call.route.mapped || !is_one_shot(call.kind, call.piece, call.ranks())};
     if (call.route.mapped)
-      return session_.turns().take(call.stream, capture_, [&] { launch_mapped(call); });
+      return session_.turns().take(parts, call.stream, capture_, [&] { launch_mapped(call); });
     const nvshmem::Team members = team();
     // Compiling runs Python code, which must not happen during a turn.
     if (call.kind == Kind::all_to_all_v)
       session_.modules().prepare(nvshmem::LinkedKernel::transfer, call.stream, setting_.caller);
     session_.note_collective(capture_);
-    session_.turns().take(call.stream, capture_,
+    session_.turns().take(parts, call.stream, capture_,
                           [&] { queue_across_network(call, members, agreement, setting_.caller); });
   }
 
@@ -294,6 +297,15 @@ const Route& connect(const Setting& setting) {
   if (const Route* known = setting.session.lanes().route_of(*setting.group)) return *known;
   Collective collective(*setting.group, {.name = kFirstCall}, setting.caller);
   return connect_within(collective, setting);
+}
+
+void take_empty_turn(const Setting& setting) {
+  nvshmem::Session& session = setting.session;
+  session.check_faults();
+  const Route& route = connect(setting);
+  setting.caller.will_block();
+  session.turns().take({.lane = route.own_lane()}, setting.stream,
+                       session.device().capture_on(setting.stream), [] {});
 }
 
 void run(const Operation& operation, const Setting& setting) {

@@ -22,6 +22,10 @@ struct Setting {
 /// Collective at a group's first call.
 const nvshmem::Route& connect(const Setting& setting);
 
+/// Puts the stream behind the group's earlier calls, and its later calls behind the stream. Work
+/// that another library queues between two of these so keeps its place among the group's calls.
+void take_empty_turn(const Setting& setting);
+
 /// Queues the operation on the stream, and waits for nothing on the device. The tensors are plain.
 /// It is all_reduce, broadcast, all_gather, reduce_scatter, all_to_all or all_to_all_v, with no
 /// factor or bitwise reduction; or, on a mapped route, a barrier or an all_gather_list of equal

@@ -6,6 +6,7 @@
 #include <torch/csrc/distributed/c10d/Backend.hpp>
 
 #include "torch/gpu_backend/launch.hpp"
+#include "torch/gpu_backend/side_stream.hpp"
 
 namespace symmem::backend {
 
@@ -81,12 +82,11 @@ class GpuBackend final : public c10d::Backend {
                         Splits& input_splits, const c10d::AllToAllOptions& opts) override {
     const bool even = output_splits.empty() && input_splits.empty() && input.dim() > 0 &&
                       input.size(0) % size_ == 0;
-    return choose(
-        input, opts,
-        {Type::ALLTOALL_BASE, Kind::all_to_all, even ? Tensors{output} : Tensors(), {input}},
-        [&](Backend& to) {
-          return to.alltoall_base(output, input, output_splits, input_splits, opts);
-        });
+    const auto call = [&](Backend& to) {
+      return to.alltoall_base(output, input, output_splits, input_splits, opts);
+    };
+    if (!even) return pass_on(Type::ALLTOALL_BASE, {output}, {input}, opts.asyncOp, call);
+    return choose(input, opts, {Type::ALLTOALL_BASE, Kind::all_to_all, {output}, {input}}, call);
   }
 
   /// torch does not say for which device it is. Its own choice is the CPU, unless a GPU was named.
@@ -104,14 +104,17 @@ class GpuBackend final : public c10d::Backend {
     return noted(backend_for(tensors).allreduce_sparse(tensors, opts));
   }
   Started reduce(Tensors& tensors, const c10d::ReduceOptions& opts) override {
-    return noted(backend_for(tensors).reduce(tensors, opts));
+    return pass_on(Type::REDUCE, tensors, {}, opts.asyncOp,
+                   [&](Backend& to) { return to.reduce(tensors, opts); });
   }
   Started allgather_coalesced(Lists& outputs, Tensors& inputs,
                               const c10d::AllgatherOptions& opts) override {
-    return noted(backend_for(inputs).allgather_coalesced(outputs, inputs, opts));
+    return pass_on(Type::ALLGATHER_COALESCED, joined(outputs), inputs, opts.asyncOp,
+                   [&](Backend& to) { return to.allgather_coalesced(outputs, inputs, opts); });
   }
   Started gather(Lists& outputs, Tensors& inputs, const c10d::GatherOptions& opts) override {
-    return noted(backend_for(inputs).gather(outputs, inputs, opts));
+    return pass_on(Type::GATHER, joined(outputs), inputs, opts.asyncOp,
+                   [&](Backend& to) { return to.gather(outputs, inputs, opts); });
   }
   // NOLINTNEXTLINE(*-use-override): it overrides from torch 2.14.
   Started gather_single(at::Tensor& output, at::Tensor& input, const c10d::GatherOptions& opts) {
@@ -120,23 +123,28 @@ class GpuBackend final : public c10d::Backend {
         return to.gather_single(output, input, opts);
       return nullptr;
     };
-    return noted(forward(backend_for(input)));
+    return pass_on(Type::GATHER, {output}, {input}, opts.asyncOp, forward);
   }
   Started scatter(Tensors& outputs, Lists& inputs, const c10d::ScatterOptions& opts) override {
-    return noted(backend_for(outputs).scatter(outputs, inputs, opts));
+    return pass_on(Type::SCATTER, outputs, joined(inputs), opts.asyncOp,
+                   [&](Backend& to) { return to.scatter(outputs, inputs, opts); });
   }
   Started reduce_scatter(Tensors& outputs, Lists& inputs,
                          const c10d::ReduceScatterOptions& opts) override {
-    return noted(backend_for(outputs).reduce_scatter(outputs, inputs, opts));
+    return pass_on(Type::REDUCE_SCATTER, outputs, joined(inputs), opts.asyncOp,
+                   [&](Backend& to) { return to.reduce_scatter(outputs, inputs, opts); });
   }
   Started alltoall(Tensors& outputs, Tensors& inputs, const c10d::AllToAllOptions& opts) override {
-    return noted(backend_for(inputs).alltoall(outputs, inputs, opts));
+    return pass_on(Type::ALLTOALL, outputs, inputs, opts.asyncOp,
+                   [&](Backend& to) { return to.alltoall(outputs, inputs, opts); });
   }
   Started send(Tensors& tensors, int peer, int tag) override {
-    return noted(backend_for(tensors).send(tensors, peer, tag));
+    return pass_message_on(Type::SEND, tensors,
+                           [&](Backend& to) { return to.send(tensors, peer, tag); });
   }
   Started recv(Tensors& tensors, int peer, int tag) override {
-    return noted(backend_for(tensors).recv(tensors, peer, tag));
+    return pass_message_on(Type::RECV, tensors,
+                           [&](Backend& to) { return to.recv(tensors, peer, tag); });
   }
   Started recvAnysource(Tensors& tensors, int tag) override {
     return noted(backend_for(tensors).recvAnysource(tensors, tag));
@@ -150,7 +158,15 @@ class GpuBackend final : public c10d::Backend {
   void startCoalescing() override { batch_.emplace(); }
   Started endCoalescing() override {
     Batch ended = std::exchange(batch_, std::nullopt).value_or(Batch());
-    if (ended.in_nccl) ended.works.push_back(nccl().endCoalescing());
+    const auto end_nccls = [&] { return ended.in_nccl ? nccl().endCoalescing() : nullptr; };
+    if (!ended.group) {
+      ended.works.push_back(end_nccls());
+    } else {
+      ended.works.push_back(in_turn(ended.group, Type::COALESCED, {}, std::move(ended.held), [&] {
+        ended.unfinished.push_back(end_nccls());
+        return ended.unfinished;
+      }));
+    }
     std::erase_if(ended.works, [](const Started& work) { return !work; });
     return c10::make_intrusive<JointWork>(rank_, std::move(ended.works));
   }
@@ -207,6 +223,11 @@ class GpuBackend final : public c10d::Backend {
     bool in_nccl =
         false;  ///< Whether NCCL is coalescing too. The Works of its calls then mean nothing.
     bool last_was_nccl = false;
+
+    // These three are for NCCL's calls that take turns with the kernels.
+    py::handle group;
+    std::vector<Started> unfinished;
+    Tensors held;
   };
 
   GpuBackend(const py::object& gpu_group, Backend& cpu)
@@ -217,6 +238,12 @@ class GpuBackend final : public c10d::Backend {
         gpu_type_(c10::Device(gpu_group.attr("device_type").cast<std::string>()).type()) {}
 
   static Tensors only(const Tensors& tensors) { return tensors.size() == 1 ? tensors : Tensors(); }
+
+  static Tensors joined(const Lists& lists) {
+    Tensors all;
+    for (const Tensors& list : lists) all.insert(all.end(), list.begin(), list.end());
+    return all;
+  }
 
   [[nodiscard]] py::handle python() const noexcept { return python_.get(); }
 
@@ -270,7 +297,75 @@ class GpuBackend final : public c10d::Backend {
         wanted.suits_the_kernels()
             ? launch(wanted, wanted.outputs[0].device().index(), opts.asyncOp, opts.timeout)
             : nullptr;
-    return noted(launched ? launched : otherwise(nccl()));
+    if (launched) return noted(launched);
+    return through_nccl(wanted.type, wanted.outputs, wanted.inputs, opts.asyncOp, otherwise);
+  }
+
+  /// For a collective that symmem has no kernel for.
+  template <class Call>
+  Started pass_on(Type type, const Tensors& outputs, const Tensors& inputs, bool async,
+                  const Call& call) {
+    if (!on_gpu(outputs) && !on_gpu(inputs)) return noted(call(cpu_));
+    return through_nccl(type, outputs, inputs, async, call);
+  }
+
+  /// As in torch, a message is ordered with the group's collectives only if it is in a batch.
+  template <class Call>
+  Started pass_message_on(Type type, const Tensors& tensors, const Call& call) {
+    return batch_ ? pass_on(type, tensors, {}, /*async=*/true, call)
+                  : noted(call(backend_for(tensors)));
+  }
+
+  /// Makes the call on NCCL, in its place among those that the kernels serve.
+  template <class Call>
+  Started through_nccl(Type type, const Tensors& outputs, const Tensors& inputs, bool async,
+                       const Call& call) {
+    Backend& to = nccl();
+    const py::handle group = before_nccl(/*collective=*/type != Type::SEND && type != Type::RECV);
+    if (!group) return noted(call(to));
+    ++sequence_;
+    Tensors held = joined({outputs, inputs});
+    if (!batch_) {
+      const Started work =
+          in_turn(group, type, outputs, std::move(held), [&] { return std::vector{call(to)}; });
+      if (!async) work->synchronize();
+      return work;
+    }
+    Started work;
+    side_stream(held).take_turn(group, [&] { work = call(to); }, nullptr);
+    batch_->group = group;
+    batch_->held.insert(batch_->held.end(), held.begin(), held.end());
+    if (!std::exchange(batch_->last_was_nccl, false)) batch_->unfinished.push_back(work);
+    return work;
+  }
+
+  /// The _C.Group in which a call to NCCL must take its turn, or null. `python()` keeps it alive.
+  [[nodiscard]] py::handle before_nccl(bool collective) const {
+    const py::gil_scoped_acquire gil;
+    const py::object group = python().attr("before_nccl")(collective);
+    return group.is_none() ? py::handle() : py::handle(group);
+  }
+
+  /// `start` returns NCCL's Works. Waiting for one only makes the side stream wait.
+  template <class Start>
+  Started in_turn(py::handle group, Type type, const Tensors& outputs, Tensors held,
+                  const Start& start) {
+    const SideStream side = side_stream(held);
+    capi::Completion* completion = nullptr;
+    const auto queue = [&] {
+      for (const Started& work : start()) {
+        if (work) work->wait();
+      }
+    };
+    side.take_turn(group, queue, &completion);
+    return c10::make_intrusive<StreamWork>(rank_, type, completion, side.as_torchs(),
+                                           /*timeout=*/0, outputs, std::move(held));
+  }
+
+  [[nodiscard]] SideStream side_stream(const Tensors& tensors) const {
+    const py::gil_scoped_acquire gil;
+    return {python().attr("side_stream"),
+            gpu_type_ == c10::kCUDA && (tensors.empty() || tensors.back().is_cuda())};
   }
 
   /// Null if the kernels do not serve this group.
@@ -281,22 +376,22 @@ class GpuBackend final : public c10d::Backend {
     const double seconds =
         std::chrono::duration<double>(timeout.count() > 0 ? timeout : getBackendOptions()->timeout)
             .count();
-    std::uintptr_t side_stream = 0;
-    std::optional<c10::Stream> as_torchs;
-    if (async) {
-      const py::object side = python().attr("side_stream");
-      side_stream = side.attr("cuda_stream").cast<std::uintptr_t>();
-      if (gpu_type_ == c10::kCUDA && (wanted.outputs.empty() || wanted.outputs[0].is_cuda())) {
-        as_torchs =
-            c10::Stream::unpack3(side.attr("stream_id").cast<c10::StreamId>(),
-                                 side.attr("device_index").cast<c10::DeviceIndex>(), c10::kCUDA);
-      }
-    }
     capi::Completion* completion = nullptr;
-    wanted.queue(group, seconds, side_stream,
-                 async || wanted.kind == Kind::barrier ? &completion : nullptr);
-    return c10::make_intrusive<StreamWork>(rank_, wanted.type, completion, as_torchs, seconds,
-                                           wanted.outputs, async ? wanted.tensors() : Tensors());
+    if (wanted.needs_contiguous_copies()) {
+      const Launch copies = wanted.on_contiguous_copies();
+      copies.queue(group, seconds, 0, nullptr);
+      for (std::size_t rank = 0; rank < wanted.outputs.size(); ++rank)
+        wanted.outputs[rank].copy_(copies.outputs[rank]);
+    } else if (async) {
+      const SideStream side = side_stream(wanted.outputs);
+      wanted.queue(group, seconds, side.handle(), &completion);
+      return c10::make_intrusive<StreamWork>(rank_, wanted.type, completion, side.as_torchs(),
+                                             seconds, wanted.outputs, wanted.tensors());
+    } else {
+      wanted.queue(group, seconds, 0, wanted.kind == Kind::barrier ? &completion : nullptr);
+    }
+    return c10::make_intrusive<StreamWork>(rank_, wanted.type, completion, std::nullopt, seconds,
+                                           wanted.outputs, wanted.ordinary_outputs());
   }
 
   const std::unique_ptr<PyObject, void (*)(void*) noexcept>

@@ -1,4 +1,4 @@
-// A call that symmem's kernels may be able to serve.
+// A collective on CUDA tensors, and whether symmem's kernels can serve it.
 #pragma once
 
 #include "torch/backend/arguments.hpp"
@@ -20,7 +20,30 @@ struct Launch {
     return all;
   }
 
-  /// If not, it is for NCCL to do, or to refuse.
+  /// Symmetric outputs are left out, since a Work must not keep them from being freed.
+  [[nodiscard]] Tensors ordinary_outputs() const {
+    Tensors ordinary = outputs;
+    std::erase_if(ordinary, [](const at::Tensor& tensor) {
+      return gpu_table->is_in_gpu_heap(tensor.storage().data());
+    });
+    return ordinary;
+  }
+
+  /// NCCL gathers into a list whatever the strides are, so one rank's must not change the route.
+  [[nodiscard]] bool needs_contiguous_copies() const {
+    const auto contiguous = [](const at::Tensor& tensor) { return tensor.is_contiguous(); };
+    return kind == capi::Kind::all_gather_list && !std::ranges::all_of(tensors(), contiguous);
+  }
+
+  [[nodiscard]] Launch on_contiguous_copies() const {
+    Launch copies = *this;
+    for (Tensors* side : {&copies.outputs, &copies.inputs}) {
+      for (at::Tensor& tensor : *side) tensor = tensor.contiguous();
+    }
+    return copies;
+  }
+
+  /// If not, it is for NCCL to do, or to refuse. Ranks whose calls NCCL would take get one answer.
   [[nodiscard]] bool suits_the_kernels() const {
     if (kind == capi::Kind::barrier) return true;
     if (outputs.empty() || (op && op->op_ > c10d::ReduceOp::MAX)) return false;
@@ -31,12 +54,12 @@ struct Launch {
       return false;
     }
     return std::ranges::all_of(tensors(), [&](const at::Tensor& tensor) {
-      // Like NCCL, a call in place takes a channels-last tensor's memory as it lies.
+      // Like NCCL, a call takes a channels-last tensor's memory as it lies.
       return tensor.layout() == at::kStrided && !tensor.is_quantized() && !tensor.is_nested() &&
              !tensor.is_neg() && !tensor.is_conj() && tensor.device() == outputs[0].device() &&
              element_type(tensor.scalar_type()) &&
-             tensor.is_contiguous(inputs.empty() ? tensor.suggest_memory_format()
-                                                 : at::MemoryFormat::Contiguous) &&
+             (kind == capi::Kind::all_gather_list ||
+              tensor.is_contiguous(tensor.suggest_memory_format())) &&
              has_memory(tensor) && !(op && tensor.is_floating_point() && tensor.itemsize() == 1);
     });
   }

@@ -16,8 +16,8 @@ inline const capi::GpuTable* gpu_table = nullptr;
 using Tensors = std::vector<at::Tensor>;
 using Started = c10::intrusive_ptr<c10d::Work>;
 
-/// It holds the tensors of a call on a side stream until `wait`, so that torch does not reuse their
-/// memory meanwhile.
+/// It holds tensors only until `wait`. Those of a call on a side stream are all held, so that torch
+/// does not reuse their memory meanwhile.
 class StreamWork final : public c10d::Work {
  public:
   /// `completion` is null if the call is on the caller's own stream and is no barrier. `stream` is
@@ -31,8 +31,7 @@ class StreamWork final : public c10d::Work {
         timeout_(timeout),
         held_(std::move(held)) {
     for (const at::Tensor& tensor : outputs) {
-      outputs_.emplace_back(tensor.getIntrusivePtr());
-      if (!gpu_table->is_in_gpu_heap(tensor.storage().data())) ordinary_outputs_.push_back(tensor);
+      if (tensor.defined()) outputs_.emplace_back(tensor.getIntrusivePtr());
     }
   }
   StreamWork(const StreamWork&) = delete;
@@ -42,8 +41,10 @@ class StreamWork final : public c10d::Work {
   ~StreamWork() override {
     if (!stream_) return;
     const c10::impl::VirtualGuardImpl streams(stream_->device_type());
-    for (const at::Tensor& tensor : held_)
-      streams.recordDataPtrOnStream(tensor.storage().data_ptr(), *stream_);
+    for (const at::Tensor& tensor : held_) {
+      if (tensor.has_storage())
+        streams.recordDataPtrOnStream(tensor.storage().data_ptr(), *stream_);
+    }
   }
 
   bool isCompleted() override {
@@ -61,8 +62,8 @@ class StreamWork final : public c10d::Work {
 
   /// The host waits only for a barrier, or if it gives a timeout.
   bool wait(std::chrono::milliseconds timeout) override {
-    if (!completion_) return true;
     synchronize();
+    if (!completion_) return true;
     if (timeout.count() > 0) {
       check(gpu_table->await(completion_.get(), std::chrono::duration<double>(timeout).count()));
     } else if (opType_ == c10d::OpType::BARRIER) {
@@ -98,8 +99,7 @@ class StreamWork final : public c10d::Work {
   const std::optional<c10::Stream> stream_;
   const double timeout_;
   std::vector<c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>> outputs_;
-  Tensors ordinary_outputs_;  // Symmetric ones must be free to go.
-  Tensors held_;              // The base's mutex guards it.
+  Tensors held_;  // The base's mutex guards it.
 };
 
 /// For all the calls between `startCoalescing` and `endCoalescing`.

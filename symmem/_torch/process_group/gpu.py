@@ -2,6 +2,7 @@
 
 import functools
 import threading
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import timedelta
@@ -10,7 +11,9 @@ import torch
 import torch.distributed as dist
 
 from ..._base import _C, cuda
+from ..._base.errors import BackendUnavailableError, OutOfMemoryError
 from ..._base.settings import Settings
+from ..._bootstrap import consensus
 from ..._runtime.context import context
 from .communicator import Communicator
 
@@ -23,6 +26,12 @@ class Recipe:
     #: Whether torch sends it CPU tensors too.
     serves_cpu: bool
     nccl_options: object
+
+
+def _nvshmem_runs() -> bool:
+    """An earlier world's back end does not count: some ranks may have left it, and others not."""
+    gpu = context.nvshmem.running
+    return gpu is not None and gpu.is_of_this_world()
 
 
 class GpuGroup:
@@ -47,6 +56,9 @@ class GpuGroup:
         self._nccl: object | None = None
         #: The native group whose route is known, and whether that is mapped.
         self._route: tuple[_C.Group | None, bool] = (None, False)
+        self._had_a_collective = False
+        #: Whether NCCL has been given a call that took no turn, because the route was not known.
+        self._nccl_is_ahead = False
 
     def split(
         self, store: dist.Store, ranks: list[int], timeout: float, name: str
@@ -56,7 +68,8 @@ class GpuGroup:
 
     @property
     def has_a_device(self) -> bool:
-        return context.nvshmem.running is not None or self._nccl is not None
+        """All ranks get the same answer, so a message between two of them does not count."""
+        return _nvshmem_runs() or self._had_a_collective
 
     def served(self, index: int) -> _C.Group | None:
         """The native group, if the kernels serve it. All its ranks get the same answer.
@@ -64,21 +77,54 @@ class GpuGroup:
         The first call in a group of the whole world starts NVSHMEM, on the GPU with this index or
         else the current one. A subgroup cannot.
         """
+        self._had_a_collective = True
         communicator = self._communicator
         group = communicator.group()
         if self._route[0] is not group:
-            if not communicator.on_one_host:
+            is_the_world = communicator.size == dist.get_world_size()
+            if not communicator.on_one_host or not (_nvshmem_runs() or is_the_world):
                 return None
-            context.leave_earlier_world()
-            if context.nvshmem.running is None:
-                if communicator.size != dist.get_world_size():
-                    return None
-                context.open_heap(
-                    torch.device(f"cuda:{index}" if index >= 0 else "cuda"), Settings()
-                )
             communicator.flush()  # Its rounds must not run into those of queued collectives.
-            self._route = group, _C.nvshmem.is_mapped(group, communicator.native.timeout)
+            started = _nvshmem_runs() or self._start_nvshmem(group, index)
+            self._route = group, started and self._connect(group)
         return group if self._route[1] else None
+
+    def _start_nvshmem(self, group: _C.Group, index: int) -> bool:
+        """Collective. If it cannot start on one rank, all ranks raise, and so all return False."""
+
+        def leave_earlier_world() -> None:
+            context.leave_earlier_world()
+            if gpu := context.nvshmem.running:
+                gpu.check_world()
+
+        timeout = self._communicator.native.timeout
+        consensus.gather(group, "a group's first call on CUDA", leave_earlier_world, timeout)
+        try:
+            context.open_heap(torch.device(f"cuda:{index}" if index >= 0 else "cuda"), Settings())
+        except (BackendUnavailableError, OutOfMemoryError) as error:
+            message = f'"cuda:symmem" sends all calls to NCCL, since NVSHMEM cannot start: {error}'
+            warnings.warn(message, RuntimeWarning, stacklevel=1)
+            return False
+        return True
+
+    def _connect(self, group: _C.Group) -> bool:
+        """Collective. Says whether all of the group's ranks have each other's memory mapped."""
+        gpu, timeout = context.nvshmem.running, self._communicator.native.timeout
+        assert gpu is not None
+        mapped = _C.nvshmem.is_mapped(group, timeout)
+        if mapped and self._nccl_is_ahead and not cuda.is_capturing():
+            gpu.session.drain(timeout)
+        self._nccl_is_ahead = False
+        return mapped
+
+    def before_nccl(self, collective: bool) -> _C.Group | None:
+        """The native group in which a call to NCCL must take its turn, if the kernels serve it."""
+        self._had_a_collective |= collective
+        group, mapped = self._route
+        if group and not group.closed:
+            return group if mapped else None
+        self._nccl_is_ahead = True
+        return None
 
     @functools.cached_property
     def side_stream(self) -> object:

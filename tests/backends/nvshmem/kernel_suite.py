@@ -1,5 +1,6 @@
 """symmem's own collective kernel, for mapped peers, on a GPU and over the double."""
 
+import functools
 import random
 
 import pytest
@@ -181,6 +182,41 @@ class KernelContract:
                 dist.barrier()
 
         run_to_a_fault(backend, body, 2)
+
+    @pytest.mark.parametrize("count", [8, 100_000])
+    def test_replays_and_eager_calls_mix_in_any_groups(self, backend, count):
+        def body(rank):
+            symmem.init("cuda", early_checks=False)
+            groups = [None, None, dist.new_group([0, 1]), dist.new_group([0, 1])]
+            # They are no counterparts, so all go through a lane's outbox or the staging area.
+            memories = [symmem.empty(count, device="cuda") for _ in range(8)]
+            tensors = memories[rank::2]
+            calls = [
+                functools.partial(ops.all_reduce, tensor, group=group)
+                for tensor, group in zip(tensors, groups, strict=True)
+            ]
+            for each in calls:
+                each()
+            backend.synchronize()
+            calls[::2] = map(backend.capture, calls[::2])
+            shared, own = random.Random(0), random.Random(1 + rank)
+            for _ in range(6):
+                for index, tensor in enumerate(tensors):
+                    tensor.fill_(10**index + rank)
+                backend.synchronize()
+                for each in shared.sample(calls, len(calls)):
+                    with backend.new_stream():
+                        backend.delay(own.choice([0, 0, 0.02]))
+                        each()
+                backend.synchronize()
+                assert [tensor.unique().tolist() for tensor in tensors] == [
+                    [3],
+                    [21],
+                    [201],
+                    [2001],
+                ]
+
+        run(backend, body, 2)
 
     def test_a_collective_is_captured_before_it_has_ever_run(self, backend):
         def body(rank):

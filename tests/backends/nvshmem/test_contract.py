@@ -1,7 +1,11 @@
 """The suites, over the double. After each test its log is audited: see ``rig.run_audited``."""
 
 import pytest
+import torch
+import torch.distributed as dist
 
+import symmem
+from symmem import ops
 from tests.backends.contract import BackendContract
 from tests.backends.contract.model import Program
 
@@ -80,6 +84,41 @@ def test_collectives_need_neither_concurrent_streams_nor_atomics_between_gpus(ma
     KernelContract().test_random_calls_give_the_bits_of_the_cpu(backend, 5)
     if machine == "DOUBLE_ONE_QUEUE":
         StreamContract().test_a_block_outlasts_late_work_on_any_stream(backend, 2, pooled=True)
+
+
+def test_signals_need_no_atomics_between_gpus_and_streams_may_share_a_channel():
+    backend = rig.gpu(DOUBLE_NO_PEER_ATOMICS=1)
+
+    def body(rank):
+        handle = symmem.rendezvous(tensor := symmem.empty(1, device="cuda"))
+        for _ in range(4):
+            with rig.new_stream():
+                for _ in range(50):
+                    (handle.wait_signal if rank else handle.put_signal)(1 - rank, 0, 20_000)
+        rig.synchronize()
+        handle.barrier()
+        assert not handle.get_signal_pad(rank).view(torch.int32).any()
+        del tensor
+
+    backend.launch(body, 2)
+
+
+def test_a_small_call_does_not_wait_behind_another_groups_large_one():
+    def body(rank):
+        symmem.init("cuda", early_checks=False, timeout=20)
+        small, large = (symmem.full((count,), 1.0, device="cuda") for count in (8, 100_000))
+        other = dist.new_group([0, 1])
+        ops.all_reduce(small), ops.all_reduce(small, group=other)
+        if rank == 1:  # Rank 0's large call cannot end before its small one has.
+            assert ops.all_reduce(small).eq(8).all()
+        with rig.new_stream():
+            ops.all_reduce(large, group=other)
+        if rank == 0:
+            assert ops.all_reduce(small).eq(8).all()
+        rig.synchronize()
+        assert large.eq(2).all()
+
+    rig.run_audited(body, 2)
 
 
 @pytest.mark.parametrize(

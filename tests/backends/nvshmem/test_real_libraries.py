@@ -161,7 +161,8 @@ def faults_in(ptx, log):
         *((name, access + wide) for name in ("4copy", "6reduce") for access in ("ld", "st")),
     ]
     faults = [f"{name} lacks {form}" for name, form in wanted if not re.search(form, text_of(name))]
-    if re.search(r"\.(acquire|release|acq_rel|relaxed)\.(?!sys)", ptx):
+    local = r"atom\.acquire\.gpu\.exch|st\.release\.gpu\.u32 \S+ 0;"  # A signal's lock.
+    if re.search(r"\.(acquire|release|acq_rel|relaxed)\.(?!sys)", re.sub(local, "", ptx)):
         faults.append("an ordered access has less than the system's scope")
     if "globaltimer" not in text_of("symmem_collective"):
         faults.append("no deadline")

@@ -1,14 +1,20 @@
 """CUDA tensors in the process group, over the double."""
 
+import os
+import time
+import weakref
+from datetime import timedelta
+
 import pytest
 import torch
 import torch.distributed as dist
 from torch.distributed.distributed_c10d import _coalescing_manager
 
 import symmem
+from symmem._base import cuda
 from symmem._runtime.context import context
 from symmem._torch import build
-from tests.backends.nvshmem import rig
+from tests.backends.nvshmem import nccl, rig
 from tests.backends.nvshmem.faults import provoking
 from tests.backends.nvshmem.group_suite import BOTH, GroupContract, Op, five_collectives
 from tests.support.ranks import launcher_store
@@ -33,7 +39,7 @@ def launches(work):
 
 def test_a_warm_call_is_one_launch_and_nothing_else():
     def body(rank):
-        group, tensor = rig.new_group(BOTH), torch.ones(8)
+        group, tensor = nccl.new_group(BOTH), torch.ones(8)
         dist.all_reduce(tensor, group=group)
         topologies = context.neighbourhood._living()
         rounds = [each.group.rounds for each in topologies]
@@ -49,7 +55,7 @@ def test_a_warm_call_is_one_launch_and_nothing_else():
 
 def test_whatever_else_is_asked_goes_to_the_backend_underneath():
     def body(rank):
-        group, tensor = rig.new_group(BOTH), torch.full((4,), 1 + rank)
+        group, tensor = nccl.new_group(BOTH), torch.full((4,), 1 + rank)
         symmem.init("cuda")
 
         def others():
@@ -73,9 +79,116 @@ def test_whatever_else_is_asked_goes_to_the_backend_underneath():
     rig.run_audited(body, 2)
 
 
+@pytest.mark.parametrize("second", ["reduce", "batch of messages"])
+@pytest.mark.parametrize("first", ["asynchronous", "replayed"])
+def test_a_call_to_nccl_comes_after_the_groups_earlier_kernel(first, second):
+    def body(rank):
+        group, tensor, out = nccl.new_group(BOTH), torch.ones(4), torch.zeros(4)
+        dist.all_reduce(tensor, group=group)
+        replay = rig.capture(lambda: dist.all_reduce(tensor, group=group))
+        dist.reduce(torch.ones(1), 0, group=group)
+        with rig.new_stream():
+            rig.delay(0.3)
+            replay() if first == "replayed" else dist.all_reduce(tensor, Op.SUM, group, True)
+        if second == "reduce":
+            dist.reduce(tensor, 0, group=group)
+            assert rank or tensor.eq(8).all()
+        else:
+            peer = 1 - rank
+            batch = [(dist.isend, tensor, peer, group), (dist.irecv, out, peer, group)]
+            for work in dist.batch_isend_irecv([dist.P2POp(*each) for each in batch]):
+                work.wait()
+            assert out.eq(4).all()
+
+    rig.run_audited(body, 2)
+
+
+def test_a_kernel_comes_after_the_groups_earlier_call_to_nccl():
+    class SlowStream(nccl.Stream):
+        def __exit__(self, *error):  # NCCL's kernel is still running, and writes last.
+            rig.call("double_delay", self.cuda_stream, 300_000)
+            rig.call("double_fill", self.cuda_stream, tensor.data_ptr(), 3, 4)
+
+    def body(rank):
+        group = nccl.new_group(BOTH)
+        cuda.new_stream = SlowStream
+        dist.reduce(tensor, 0, group=group)
+        # The first kernel cannot take its turn behind that call, so it waits for the device.
+        symmem.init("cuda")
+        assert rig.costs(lambda: dist.all_reduce(tensor, group=group))["device_syncs"] == 1
+        work = dist.reduce(tensor, 0, group=group, async_op=True)
+        dist.all_reduce(tensor, group=group)
+        assert tensor.eq(6).all()
+        assert work.wait()
+
+    tensor = torch.zeros(4, dtype=torch.uint8)
+    rig.run_audited(body, 2)
+
+
+def test_a_message_between_two_ranks_does_not_change_their_barrier():
+    def body(rank):
+        group = nccl.new_group("cuda:symmem")
+        group.set_timeout(timedelta(seconds=20))
+        backend = group._get_backend(torch.device("cuda"))
+        nccl.make_locally()
+        if rank < 2:
+            with pytest.raises(RuntimeError, match=r"(?i)tag"):  # But NCCL has been made.
+                backend.send([torch.ones(2)], -1, -1)
+        assert backend.barrier().wait()
+        assert rig.log() == []
+
+    rig.run(body, 3)
+
+
+def test_one_ranks_strides_do_not_change_its_route():
+    def body(rank):
+        group, whole = nccl.new_group(BOTH), torch.zeros(2, 2)
+        outs = list(whole.T if rank else whole)
+        assert launches(lambda: dist.all_gather(outs, torch.full((2,), 1.0 + rank), group)) == 1
+        assert [out.tolist() for out in outs] == [[1, 1], [2, 2]]
+
+    rig.run_audited(body, 2, CUDA_LAUNCH_BLOCKING=1)  # torch's copies see no stream here.
+
+
+@pytest.mark.parametrize("failing", [{0, 1}, {1}])
+def test_where_nvshmem_cannot_start_nccl_takes_every_call(failing):
+    def body(rank):
+        group, tensor = nccl.new_group(BOTH), torch.ones(4)
+        if rank in failing:
+            os.environ["DOUBLE_DEVICE_SETUP_FAILS"] = "1"
+        with pytest.warns(RuntimeWarning, match="(?s)to NCCL.*could not set up the GPU"):
+            dist.all_reduce(tensor, group=group)
+        dist.all_reduce(tensor, group=group)
+        assert (len(rig.log("init")), tensor.tolist()) == (1, [4] * 4)
+
+    rig.run(body, 2)
+
+
+@pytest.mark.parametrize("async_op", [False, True])
+def test_a_work_lets_go_of_its_tensors_once_it_has_been_waited_for(async_op):
+    def body(rank):
+        group, options = nccl.new_group(BOTH), dist.AllreduceOptions()
+        options.asyncOp = async_op
+        for options.reduceOp in (Op.SUM, Op.BXOR):
+            tensor = torch.ones(4, dtype=torch.int32)
+            storage, work = (
+                weakref.ref(tensor.untyped_storage()),
+                group.allreduce([tensor], options),
+            )
+            work.wait()
+            rig.synchronize()
+            del tensor
+            deadline = time.monotonic() + 20  # Gloo lets go on a thread of its own.
+            while storage() is not None:
+                assert time.monotonic() < deadline
+                time.sleep(0.01)
+
+    rig.run_audited(body, 2)
+
+
 def test_coalesced_calls_and_channels_last_tensors_use_the_kernels():
     def body(rank):
-        group = rig.new_group(BOTH)
+        group = nccl.new_group(BOTH)
         tensors = [torch.ones(3), torch.ones(2, 3, 4, 5).to(memory_format=torch.channels_last)]
 
         def both():
@@ -91,7 +204,7 @@ def test_coalesced_calls_and_channels_last_tensors_use_the_kernels():
 
 def test_cpu_tensors_keep_to_the_cpus_engine():
     def body(rank):
-        group = rig.new_group(BOTH, plain_device_type="cuda")
+        group = nccl.new_group(BOTH, plain_device_type="cuda")
         five_collectives(torch.clone, group, rank, 2, async_op=True)
         dist.barrier(group)
         assert rig.log() == []
@@ -104,8 +217,8 @@ def test_cpu_tensors_keep_to_the_cpus_engine():
 
 def test_subgroups_on_one_host_use_the_kernels_once_nvshmem_runs_and_others_never():
     def body(rank):
-        world = rig.new_group(BOTH)
-        here = [rig.new_group(BOTH, ranks) for ranks in ([0, 1], [2, 3])][rank // 2]
+        world = nccl.new_group(BOTH)
+        here = [nccl.new_group(BOTH, ranks) for ranks in ([0, 1], [2, 3])][rank // 2]
         tensor = torch.ones(4)
 
         def counts():
@@ -124,7 +237,7 @@ def test_subgroups_on_one_host_use_the_kernels_once_nvshmem_runs_and_others_neve
 
 def test_a_group_starts_nvshmem_again_after_finalize():
     def body(rank):
-        group, tensor = rig.new_group(BOTH), torch.ones(4)
+        group, tensor = nccl.new_group(BOTH), torch.ones(4)
         for _ in range(2):
             dist.all_reduce(tensor, group=group, async_op=True).wait()
             symmem.finalize()
@@ -136,7 +249,7 @@ def test_a_group_starts_nvshmem_again_after_finalize():
 def test_without_a_compiler_it_says_what_to_use_instead(monkeypatch, tmp_path):
     def body(rank):
         with pytest.raises(symmem.BackendUnavailableError, match=r"cuda:nccl.*no-such-compiler"):
-            rig.new_group(BOTH)
+            nccl.new_group(BOTH)
 
     rig.build()
     monkeypatch.setenv("CXX", "no-such-compiler")
@@ -152,7 +265,7 @@ def remake_world(rank, name):
 
 def test_a_new_world_takes_over_and_the_last_calls_error_is_not_lost():
     def body(rank):
-        rig.new_group(BOTH)
+        nccl.new_group(BOTH)
         tensor = torch.ones(4)
         for name in "ab":
             remake_world(rank, name)
@@ -168,8 +281,8 @@ def test_a_new_world_takes_over_and_the_last_calls_error_is_not_lost():
 
 def test_a_group_splits_and_an_early_barrier_chooses_no_gpu():
     def body(rank):
-        whole = rig.new_group(BOTH)
-        backend = rig.new_group("cuda:symmem")._get_backend(torch.device("cuda"))
+        whole = nccl.new_group(BOTH)
+        backend = nccl.new_group("cuda:symmem")._get_backend(torch.device("cuda"))
         backend.barrier().wait()
         assert rig.log() == []
         symmem.init("cuda")

@@ -20,9 +20,12 @@ constexpr int kMultiprocessors = 9, kMostThreads = 4;
 
 std::atomic<int> fault;  ///< Once it is not 0, every call returns it.
 
+class Stream;
+
 /// All streams of a capture add to one list, which is a valid order for their work.
 struct Graph {
-  std::vector<Work> work;
+  /// Each node queues its work on the stream of a replay, as that is launched.
+  std::vector<std::function<void(Stream&)>> nodes;
   std::vector<std::shared_ptr<void>> kept;
 };
 
@@ -32,7 +35,7 @@ class Stream {
 
   void add(Work work) {
     const std::scoped_lock lock(mutex_);
-    if (graph) return graph->work.push_back(std::move(work));
+    if (graph) return graph->nodes.push_back([work](Stream& replay) { replay.add(work); });
     queue_.push_back(std::move(work));
     ++added_;
     changed_.notify_all();
@@ -345,7 +348,8 @@ EXPORT int cuStreamSynchronize(void* stream) {
 }
 
 EXPORT int cuStreamGetCaptureInfo_v2(void* stream, int* status, std::uintptr_t* id, Graph** graph,
-                                     void*, void*) {
+                                     const void** nodes, std::size_t* count) {
+  if (nodes) *nodes = &calls, *count = 1;  // The graph is a list, so its nodes need no names.
   *graph = stream_of(stream).graph;
   *id = reinterpret_cast<std::uintptr_t>(*graph);  // No graph's address is reused.
   return *status = *graph != nullptr, enter();
@@ -391,9 +395,13 @@ EXPORT int cuEventQuery(Event* event) {
   return 0;
 }
 
-EXPORT int cuStreamWaitEvent(void* handle, Event* event, unsigned) {
+EXPORT int cuStreamWaitEvent(void* handle, Event* event, unsigned flags) {
   Stream& stream = stream_of(handle);
-  if (event->graph) {  // The stream joins the capture.
+  if (flags == 1) {  // A node that waits for whatever the event stands for when it is launched.
+    require(stream.graph && !event->graph, "only a capture can wait for an external event");
+    stream.graph->nodes.push_back(
+        [event](Stream& replay) { replay.add([copy = *event] { copy.wait(); }); });
+  } else if (event->graph) {  // The stream joins the capture.
     require(event->ends[0].first->graph == event->graph,
             "an event from an ended capture was waited for");
     require(!stream.graph || stream.graph == event->graph, "two captures were merged");
@@ -403,6 +411,13 @@ EXPORT int cuStreamWaitEvent(void* handle, Event* event, unsigned) {
     stream.add([copy = *event] { copy.wait(); });
   }
   return enter();
+}
+
+EXPORT int cuGraphAddEventRecordNode(void** node, Graph* graph, const void*, std::size_t before,
+                                     Event* event) {
+  require(before != 0, "a node that follows nothing records its event at once");
+  graph->nodes.push_back([event](Stream& replay) { *event = {{{&replay, replay.added()}}}; });
+  return *node = graph, enter();
 }
 
 EXPORT int cuCtxRecordEvent(void*, Event* event) { return *event = all_streams(), enter(); }
@@ -451,7 +466,9 @@ EXPORT int cuLaunchKernel(void* function, unsigned grid_x, unsigned grid_y, unsi
           "a kernel called NVSHMEM from a module that was not initialized");
   ++launches;
   const Kernel* kernel = linked ? linked->kernel : static_cast<const Kernel*>(function);
-  return enqueue(stream, kernel->bind(grid_x, block_x, arguments)), 0;
+  enqueue(stream, kernel->bind(grid_x, block_x, arguments));
+  if (setting("CUDA_LAUNCH_BLOCKING")) stream_of(stream).wait_for(stream_of(stream).added());
+  return 0;
 }
 
 // What the tests do in torch's place.
@@ -493,7 +510,7 @@ EXPORT long double_end_capture(Graph* graph) {
 
 /// A replay keeps what its graph keeps.
 EXPORT long double_replay(void* stream, const Graph* graph) {
-  for (const Work& work : graph->work) enqueue(stream, work);
+  for (const auto& node : graph->nodes) node(stream_of(stream));
   enqueue(stream, [kept = std::make_shared<decltype(graph->kept)>(graph->kept)] { kept->clear(); });
   return 0;
 }

@@ -10,6 +10,9 @@ namespace {
 
 constexpr const char* kLoading = "loading symmem's kernels";
 
+/// With eight loads in flight for each thread, this many blocks have 1.5 MiB on the links at once.
+constexpr int kMostBlocks = 24;
+
 /// By Kernel.
 constexpr std::array kKernelNames{"symmem_signal",     "symmem_update",     "symmem_wait_until",
                                   "symmem_collective", "symmem_local_step", "symmem_rows",
@@ -84,8 +87,8 @@ Device::Device(int ordinal, const std::string& image, int ranks_on_card) {
   }
   // A collective's blocks wait for each other, so all must fit on the device at once, beside the
   // program's own kernels, and those of other ranks under MPS.
-  const int blocks =
-      std::clamp(describe_device(ordinal).multiprocessors / std::max(3, ranks_on_card), 1, 64);
+  const int blocks = std::clamp(
+      describe_device(ordinal).multiprocessors / std::max(3, ranks_on_card), 1, kMostBlocks);
   largest_ = {static_cast<unsigned>(blocks), static_cast<unsigned>(threads)};
 
   void* page = nullptr;

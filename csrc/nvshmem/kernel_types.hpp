@@ -23,7 +23,8 @@ enum class byte : unsigned char {};
 
 namespace symmem::device {
 
-/// As std::memory_order. All are at the scope of the system, since they order other GPUs' accesses.
+/// As std::memory_order. Unless a primitive says otherwise, its scope is the system, since it
+/// orders other GPUs' accesses.
 enum class Order : std::uint8_t { relaxed, acquire, release, acq_rel };
 
 }  // namespace symmem::device

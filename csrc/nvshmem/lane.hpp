@@ -11,6 +11,12 @@ namespace symmem::nvshmem {
 constexpr std::uint32_t kMostMappedRanks = 72;
 constexpr std::uint32_t kLanes = 64;
 
+/// A warp's accesses are quickest when they fill whole cache lines.
+constexpr std::size_t kLineBytes = 128;
+/// What a buffer needs beyond its data, so that each rank's row can be rounded up to whole lines
+/// and then shifted to the alignment of its original.
+constexpr std::size_t kRowSlackBytes = 2 * kLineBytes * kMostMappedRanks;
+
 /// A rank's call, for its peers to compare. Only the host reads it, in call_info.hpp.
 struct CallInfo {
   std::uint64_t words[6];
@@ -29,7 +35,7 @@ struct alignas(64) Post {
 /// One group's state on one rank. Peers write only `posts` and `given_up`, and with plain stores.
 /// The counts are on the device, so that a graph's replays advance them too.
 struct Lane {
-  static constexpr std::size_t kOutboxBytes = (32 * 1024UL) + (32UL * kMostMappedRanks);
+  static constexpr std::size_t kOutboxBytes = 32 * 1024UL;
 
   /// By the parity of the barrier's number, and by sender. No rank can get two barriers ahead.
   Post posts[2][kMostMappedRanks];
@@ -39,7 +45,7 @@ struct Lane {
   std::uint32_t barriers;  ///< How many this rank has arrived at.
   std::uint32_t arrivals;  ///< The blocks of its kernel that have arrived at the next.
   /// A small call's input, by the parity of its one barrier.
-  alignas(128) std::byte outbox[2][kOutboxBytes];
+  alignas(kLineBytes) std::byte outbox[2][kOutboxBytes + kRowSlackBytes];
 };
 
 /// It is allocated at the start, since a subgroup could not allocate by itself.
@@ -49,7 +55,7 @@ struct Workspace {
 
   /// For what peers cannot reach where it is. All groups share it, so the calls that may
   /// need it take turns.
-  std::byte staging[2][kStagingBytes];
+  std::byte staging[2][kStagingBytes + kRowSlackBytes];
   Lane lanes[kLanes];
   /// One of these keeps apart this rank's kernels that send the same signal. Peers never touch
   /// them.

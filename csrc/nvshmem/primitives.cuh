@@ -69,11 +69,14 @@ SYMMEM_ATOMICS(std::uint64_t, "64", "l")
 #undef SYMMEM_ATOMICS
 // clang-format on
 
-/// Returns the old value. Only for this GPU's own memory: PCIe peers may have no atomics.
+/// Returns the old value. It orders only this GPU's threads, which takes no system fence. A later
+/// release at the system's scope still publishes all that it has acquired.
 template <Order kOrder>
 std::uint32_t increment(std::uint32_t* word) {
   static_assert(kOrder == Order::acq_rel);
-  return fetch_add(word, 1U);
+  std::uint32_t old;
+  asm volatile("atom.acq_rel.gpu.add.u32 %0, [%1], 1;" : "=r"(old) : "l"(word) : "memory");
+  return old;
 }
 
 /// Acquires and releases. It loads first: across PCIe a compare-and-swap may be a read and then a

@@ -17,9 +17,10 @@ enum class Kind : std::uint8_t {
   all_to_all_v
 };
 
-/// The most of each of `rows` rows that can be staged in `room` bytes.
-inline std::size_t width_within(std::size_t room, std::uint32_t rows) {
-  return ((static_cast<std::uint32_t>(room / 16) / rows) - 1) * std::size_t{16};
+/// The width of `rows` rows of whole lines that together hold `nbytes`.
+inline std::size_t row_width(std::size_t nbytes, std::uint32_t rows) {
+  const std::size_t line_of_each = nvshmem::kLineBytes * rows;
+  return (nbytes + line_of_each - 1) / line_of_each * nvshmem::kLineBytes;
 }
 
 /// The pieces in a rank's input.
@@ -30,7 +31,7 @@ inline std::uint32_t pieces_in(Kind kind, std::uint32_t ranks) {
 /// Whether a call among mapped peers needs only its lane. Any other may use the staging area.
 inline bool is_one_shot(Kind kind, std::size_t piece, std::uint32_t ranks) {
   return kind != Kind::all_to_all_v &&
-         piece <= width_within(nvshmem::Lane::kOutboxBytes, pieces_in(kind, ranks));
+         piece <= row_width(nvshmem::Lane::kOutboxBytes, pieces_in(kind, ranks));
 }
 
 /// Who is calling: what a kernel needs in order to compare calls, and to report.
@@ -52,6 +53,8 @@ struct Job {
   /// It is one piece, or for reduce_scatter and all_to_all a piece for each rank.
   std::byte* input;
   std::uint32_t serial;  ///< As in a Post.
+  /// How much a rank stages at a time. It is the same on all ranks, and at most kStagingBytes.
+  std::uint32_t strip;
 
   // By rank. Only all_gather and all_to_all have more than the first output.
   std::byte* outputs[nvshmem::kMostMappedRanks];

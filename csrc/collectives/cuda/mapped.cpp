@@ -3,9 +3,10 @@
 namespace symmem::collectives::cuda {
 
 void launch_mapped(const Call& call) {
-  Job job{call.origin(), call.kind,  call.scalar, call.reduction,
-          call.root,     call.piece, call.input,  call.serial,
-          {call.output}, {},         {}};
+  Job job{call.origin(),  call.kind,   call.scalar,
+          call.reduction, call.root,   call.piece,
+          call.input,     call.serial, nvshmem::Workspace::kStagingBytes,
+          {call.output},  {},          {}};
   const bool gathers = call.kind == Kind::all_gather || call.kind == Kind::all_to_all;
   // NOLINTBEGIN(*-constant-array-index): a mapped route has no more ranks than a Job.
   for (std::uint32_t rank = 0; rank < call.ranks(); ++rank) {

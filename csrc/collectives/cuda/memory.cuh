@@ -12,28 +12,35 @@ struct alignas(16) Chunk {
   std::uint32_t words[4];
 };
 
+constexpr std::uint32_t kWarpThreads = 32;
+
 /// Loads of this many units are in flight before the first is used, to hide the link's latency.
-constexpr std::uint32_t kInFlight = 4;
+constexpr std::uint32_t kInFlight = 8;
 
 inline std::size_t smaller(std::size_t one, std::size_t other) { return one < other ? one : other; }
 
-/// One of `count` shares of `nbytes`. Each begins on a Chunk, and so on an element.
-struct Share {
-  Share(std::size_t nbytes, std::uint32_t index, std::uint32_t count) {
-    const std::size_t each = ((nbytes / sizeof(Chunk) / count) + 1) * sizeof(Chunk);
-    at = smaller(index * each, nbytes);
-    size = smaller(each, nbytes - at);
-  }
+/// Some bytes of an operand.
+struct Range {
   std::size_t at;
   std::size_t size;
+
+  /// The `index`-th of its parts of `width` bytes. The last may be short, and any later is empty.
+  Range part(std::size_t index, std::size_t width) const {
+    const std::size_t before = smaller(index * width, size);
+    return {at + before, smaller(width, size - before)};
+  }
 };
 
+/// One of `count` shares of `nbytes`. Each begins a whole number of lines after the first.
+inline Range share_of(std::size_t nbytes, std::uint32_t index, std::uint32_t count) {
+  return Range{0, nbytes}.part(index, row_width(nbytes, count));
+}
+
 /// A staged row is aligned as its original is, so that both copies of it can move whole Chunks.
-/// `width_within` leaves a Chunk to shift it by.
 inline std::byte* staged_row_in(std::byte* area, std::size_t width, std::uint32_t row,
                                 const std::byte* original) {
-  return area + (row * (width + sizeof(Chunk))) +
-         (reinterpret_cast<std::uintptr_t>(original) % sizeof(Chunk));
+  return area + (row * (width + nvshmem::kLineBytes)) +
+         (reinterpret_cast<std::uintptr_t>(original) % nvshmem::kLineBytes);
 }
 
 /// The threads that share a task.
@@ -53,7 +60,7 @@ void for_each_row(std::uint32_t rows, const Visit& visit) {
   const Workers all = Workers::of_grid();
   const std::uint32_t teams = rows < all.count ? rows : all.count;
   std::uint32_t each = all.count / teams;
-  if (each > 32) each -= each % 32;  // Whole warps.
+  if (each > kWarpThreads) each -= each % kWarpThreads;
   if (all.index / each >= teams) return;
 #pragma unroll 1
   for (std::uint32_t row = all.index / each; row < rows; row += teams) {
@@ -67,10 +74,18 @@ struct Places {
   Rows rows;
   std::uint32_t count;
   std::size_t shift;
+  /// The address with this index, if there is one, is `replacement` instead.
+  std::uint32_t replaced = ~0U;
+  std::byte* replacement = nullptr;
 
   static Places only(std::byte* address) { return {nullptr, {address, 0}, 1, 0}; }
 
+  static Places both(std::byte* first, std::byte* second) {
+    return {nullptr, {first, 0}, 2, 0, 1, second};
+  }
+
   std::byte* operator[](std::uint32_t index) const {
+    if (index == replaced) return replacement;
     return (table ? table[index] : rows.first + (index * rows.pitch)) + shift;
   }
 
@@ -233,47 +248,65 @@ class Total {
   Wide totals_[kElements] = {};
 };
 
-/// Reduces the Unit at offset `at`, in the order of the inputs.
+/// One thread's walk over its Units: every input's Unit at one offset, and then those at the next.
+struct Walk {
+  std::size_t at;
+  std::uint32_t input;
+
+  void advance(std::uint32_t inputs, std::size_t stride) {
+    if (++input != inputs) return;
+    input = 0;
+    at += stride;
+  }
+};
+
+/// Reduces the Units in `range`, each in the order of the inputs. The loads run ahead into later
+/// offsets, so that kAtOnce are in flight however few the inputs are.
 template <class Format, class Unit, std::uint32_t kAtOnce>
-void reduce_unit(const Places& to, const Places& from, Reduction reduction, std::size_t at) {
+void reduce_units(const Places& to, const Places& from, Reduction reduction, Range range) {
+  const Workers workers = Workers::of_grid();
+  const std::size_t stride = std::size_t{workers.count} * sizeof(Unit);
+  const std::size_t end = range.at + range.size;
   Total<Format, Unit> total;
 #pragma unroll 1
-  for (std::uint32_t first = 0; first < from.count; first += kAtOnce) {
+  for (Walk walk{range.at + (workers.index * sizeof(Unit)), 0}; walk.at < end;) {
+    const Unit* addresses[kAtOnce];
+    Walk ahead = walk;
+#pragma unroll
+    for (std::uint32_t step = 0; step < kAtOnce; ++step, ahead.advance(from.count, stride))
+      addresses[step] =
+          ahead.at < end ? reinterpret_cast<const Unit*>(from[ahead.input] + ahead.at) : nullptr;
     Unit units[kAtOnce] = {};
 #pragma unroll
     for (std::uint32_t step = 0; step < kAtOnce; ++step) {
-      if (first + step < from.count)
-        units[step] = *reinterpret_cast<const Unit*>(from[first + step] + at);
+      if (addresses[step]) units[step] = *addresses[step];
     }
     // Shifting keeps the units in registers with one copy of the arithmetic, which is slow to
     // compile.
 #pragma unroll 1
-    for (std::uint32_t input = first; input < first + kAtOnce && input < from.count; ++input) {
-      input == 0 ? total.start(units[0]) : total.add(reduction, units[0]);
+    for (std::uint32_t used = 0; used < kAtOnce && walk.at < end; ++used) {
+      walk.input == 0 ? total.start(units[0]) : total.add(reduction, units[0]);
 #pragma unroll
       for (std::uint32_t step = 1; step < kAtOnce; ++step) units[step - 1] = units[step];
+      if (walk.input == from.count - 1) {
+        const Unit result = total.finish(reduction, from.count);
+#pragma unroll 1
+        for (std::uint32_t index = 0; index < to.count; ++index)
+          *reinterpret_cast<Unit*>(to[index] + walk.at) = result;
+      }
+      walk.advance(from.count, stride);
     }
   }
-  const Unit result = total.finish(reduction, from.count);
-#pragma unroll 1
-  for (std::uint32_t index = 0; index < to.count; ++index)
-    *reinterpret_cast<Unit*>(to[index] + at) = result;
 }
 
 template <class Format>
 void reduce_as(const Places& to, const Places& from, Reduction reduction, const Split& split) {
-  using Stored = typename Format::Stored;
-  const Workers workers = Workers::of_grid();
+  reduce_units<Format, Chunk, kInFlight>(to, from, reduction, {split.head, split.body});
+  const Range head{0, split.head};
+  const Range tail{split.head + split.body, split.edges - split.head};
 #pragma unroll 1
-  for (std::size_t at = workers.index * sizeof(Chunk); at < split.body;
-       at += workers.count * sizeof(Chunk)) {
-    reduce_unit<Format, Chunk, kInFlight>(to, from, reduction, split.head + at);
-  }
-#pragma unroll 1
-  for (std::size_t at = workers.index * sizeof(Stored); at < split.edges;
-       at += workers.count * sizeof(Stored)) {
-    reduce_unit<Format, Stored, 1>(to, from, reduction, split.edge(at));
-  }
+  for (std::uint32_t edge = 0; edge < 2; ++edge)
+    reduce_units<Format, typename Format::Stored, 1>(to, from, reduction, edge == 0 ? head : tail);
 }
 
 /// As a Reducer of the CPU, on all of the grid's threads. There is no bitwise reduction.

@@ -149,22 +149,20 @@ class MappedRows {
     }
     if (counterparts) return receive(0, longest, source);
 
-    constexpr std::size_t kHalf = nvshmem::Workspace::kStagingBytes;
-    const std::size_t width = width_within(kHalf, ranks_);
+    const std::size_t width = row_width(job_.strip, ranks_);
 #pragma unroll 1
-    for (std::size_t at = 0, half = 0; at < longest; at += width, half = kHalf - half) {
+    for (std::size_t at = 0, half = 0; at < longest; at += width, half = 1 - half) {
       for_each_row(ranks_, [&](std::uint32_t receiver, Workers workers) {
         const Offer offered = own.tables.offers_sent[receiver];
         if (at >= own.bytes_of(offered)) return;
         const std::byte* const piece = address_from(own.workspace, offered.offset);
         copy(Places::only(
-                 staged_row_in(job_.workspaces[rank_]->staging[0] + half, width, receiver, piece)),
+                 staged_row_in(job_.workspaces[rank_]->staging[half], width, receiver, piece)),
              piece + at, smaller(width, own.bytes_of(offered) - at), workers);
       });
       meeting_.pass();
       receive(at, width, [&](std::uint32_t sender) {
-        return staged_row_in(job_.workspaces[sender]->staging[0] + half, width, rank_,
-                             source(sender));
+        return staged_row_in(job_.workspaces[sender]->staging[half], width, rank_, source(sender));
       });
     }
   }
@@ -190,7 +188,8 @@ inline Segment plan(const RowsStep& step, const Negotiation& own, std::uint32_t 
   const std::size_t first = start > step.at ? start : step.at;
   const std::size_t end = smaller(start + own.bytes_of(offered), step.at + step.nbytes);
   if (first >= end) return {};
-  const Share share(end - first, index % Tables::kSegmentsForPeer, Tables::kSegmentsForPeer);
+  const Range share =
+      share_of(end - first, index % Tables::kSegmentsForPeer, Tables::kSegmentsForPeer);
   std::byte* const here = step.memory + (first - step.at) + share.at;
   std::byte* const there =
       address_from(own.workspace,

@@ -103,6 +103,14 @@ def test_signals_need_no_atomics_between_gpus_and_streams_may_share_a_channel():
     backend.launch(body, 2)
 
 
+def test_a_collective_takes_24_of_the_multiprocessors_of_an_h100():
+    def body(rank):
+        assert ops.all_reduce(symmem.full((100_000,), 1.0, device="cuda")).eq(2).all()
+        return rig.call("double_last_blocks")
+
+    assert rig.run_audited(body, 2, DOUBLE_MULTIPROCESSORS=132) == [24, 24]
+
+
 def test_a_small_call_does_not_wait_behind_another_groups_large_one():
     def body(rank):
         symmem.init("cuda", early_checks=False, timeout=20)

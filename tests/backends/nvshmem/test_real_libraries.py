@@ -19,7 +19,7 @@ from symmem._base import cuda
 from symmem.testing import run_ranks
 from tests.support.ranks import torchrun
 
-from . import rig
+from . import machine_code, rig
 
 ABI = rig.ROOT / "csrc" / "nvshmem" / "abi.hpp"
 COMPILER = os.environ.get("CXX", "g++")
@@ -137,7 +137,14 @@ def check_kernel(nvrtc, capability):
     for name in ("signal", "update", "wait_until", "collective", "local_step", "rows", "rows_step"):
         assert f".text.symmem_{name}".encode() in image
     assert faults_in(seen["PTX"], seen["ProgramLog"]) == []
-    for name, planted in [("PTX", ".sys"), ("PTX", ".v4"), ("PTX", ".v2")]:
+    listing = machine_code.disassemble(image)
+    assert machine_code.slownesses_in(listing) == []
+    assert machine_code.slownesses_in(machine_code.slowed_down(listing)) == [
+        "a barrier has 2 system fences",
+        "reduce has only 1 loads in flight",
+        "copy has only 1 loads in flight",
+    ]
+    for name, planted in [("PTX", ".sys"), ("PTX", ".v4"), ("PTX", ".v2"), ("PTX", "trap;")]:
         seen[name] = seen[name].replace(planted, ".gpu")
     spilling = seen["ProgramLog"].replace(" 0 bytes spill stores", " 8 bytes spill stores", 1)
     assert len(faults_in(seen["PTX"], spilling)) == 15
@@ -155,17 +162,20 @@ def faults_in(ptx, log):
         *(("symmem_update", rf"atom\.acq_rel\.sys\.{op}\.[ub]64") for op in ("add", "exch", "cas")),
         ("symmem_update", r"st\.release\.sys\.u64"),
         ("symmem_wait_until", r"ld\.acquire\.sys\.u64"),
-        ("symmem_collective", r"ld\.acquire\.sys"),
-        ("symmem_collective", r"st\.release\.sys"),
-        ("symmem_collective", r"atom\.acq_rel\.sys\.add"),
+        ("7barrier", r"ld\.acquire\.sys"),
+        ("7barrier", r"st\.release\.sys"),
+        ("7barrier", r"atom\.acq_rel\.gpu\.add"),
         *((name, access + wide) for name in ("4copy", "6reduce") for access in ("ld", "st")),
     ]
     faults = [f"{name} lacks {form}" for name, form in wanted if not re.search(form, text_of(name))]
-    local = r"atom\.acquire\.gpu\.exch|st\.release\.gpu\.u32 \S+ 0;"  # A signal's lock.
+    # Only a signal's lock and a barrier's count of arrivals concern this GPU alone.
+    local = r"atom\.acquire\.gpu\.exch|st\.release\.gpu\.u32 \S+ 0;|atom\.acq_rel\.gpu\.add\.u32"
     if re.search(r"\.(acquire|release|acq_rel|relaxed)\.(?!sys)", re.sub(local, "", ptx)):
         faults.append("an ordered access has less than the system's scope")
-    if "globaltimer" not in text_of("symmem_collective"):
+    if "globaltimer" not in text_of("7barrier"):
         faults.append("no deadline")
+    if "trap;" not in text_of("4stop"):
+        faults.append("a fault does not stop the device")
     if set(re.findall(r"(\d+) bytes spill", log)) != {"0"}:
         faults.append("registers spill")
     return faults

@@ -6,6 +6,7 @@
 
 #include <array>
 #include <numeric>
+#include <tuple>
 #include <utility>
 
 #include "check.hpp"
@@ -23,7 +24,8 @@ using device::Order;
 
 constexpr const char* kRemoved = "SYMMEM_TEST_REMOVED_ORDER";
 constexpr std::uint32_t kRanks = 3;
-constexpr std::size_t kLongest = 9001;  // Elements in a piece: too many for one shot.
+constexpr std::size_t kLongest = 9001;    // Elements in a piece: too many for one shot.
+constexpr std::uint32_t kStrip = 10'000;  // So that a staged call has several.
 
 struct Gpu {
   // Zeroed pages that are touched only where they are used.
@@ -67,7 +69,7 @@ std::uint32_t expected(Kind kind, std::size_t call, std::size_t rank, std::size_
 /// Between kernels, a rank writes its input and reads its output with no synchronization of its
 /// own.
 bool run_call(std::vector<Gpu>& gpus, std::uint32_t rank, std::size_t call, Kind kind,
-              std::size_t piece, std::uint32_t serial) {
+              std::size_t piece, std::uint32_t serial, std::uint32_t strip = kStrip) {
   Gpu& gpu = gpus[rank];
   const bool in_place = kind == Kind::all_reduce || kind == Kind::broadcast;
   const bool gathers = kind == Kind::all_gather || kind == Kind::all_to_all;
@@ -81,6 +83,7 @@ bool run_call(std::vector<Gpu>& gpus, std::uint32_t rank, std::size_t call, Kind
           piece * sizeof *out,
           reinterpret_cast<std::byte*>(gpu.input.data()),
           serial,
+          strip,
           {},
           {},
           {}};
@@ -114,6 +117,7 @@ bool run_rows(std::vector<Gpu>& gpus, std::uint32_t rank, std::size_t call, std:
   Job& job = rows_job.job;
   job.origin = {{"", 60'000'000'000, {{call + 1}}, rank}, kRanks, &gpu.status_page};
   job.serial = serial;
+  job.strip = 1024;
   for (std::uint32_t peer = 0; peer < kRanks; ++peer) {
     splits[peer] = static_cast<std::int64_t>(rows(rank, peer));
     job.workspaces[peer] = gpus[peer].workspace();
@@ -141,9 +145,12 @@ TEST(cuda_collectives_are_free_of_races) {
     for (std::uint32_t rank = 0; rank < kRanks; ++rank) {
       ranks.emplace_back([&, rank] {
         std::size_t call = 0;
-        // One-shot, direct and staged.
-        for (const auto& [piece, serial] :
-             {std::pair<std::size_t, std::uint32_t>{37, 1}, {kLongest, 1}, {kLongest, 0}, {5, 0}}) {
+        // One-shot, direct, staged, and staged with only some ranks knowing that beforehand.
+        for (const auto& [piece, serial] : {std::pair<std::size_t, std::uint32_t>{37, 1},
+                                            {kLongest, 1},
+                                            {kLongest, 0},
+                                            {kLongest, rank},
+                                            {5, 0}}) {
           for (const Kind kind : {Kind::all_reduce, Kind::broadcast, Kind::all_gather,
                                   Kind::reduce_scatter, Kind::all_to_all}) {
             if (!run_call(gpus, rank, call++, kind, piece, serial)) ++wrong;
@@ -158,8 +165,38 @@ TEST(cuda_collectives_are_free_of_races) {
   CHECK(wrong == 0);
 }
 
+TEST(cuda_shares_and_staged_rows_start_on_lines) {
+  for (std::uint32_t ranks = 1; ranks <= nvshmem::kMostMappedRanks; ++ranks) {
+    for (const std::size_t room :
+         {nvshmem::Lane::kOutboxBytes, nvshmem::Workspace::kStagingBytes}) {
+      const std::size_t width = collectives::cuda::row_width(room, ranks);
+      CHECK(collectives::cuda::share_of(room + 4, ranks / 2, ranks).at % 128 == 0);
+      CHECK(width % 128 == 0 && width >= collectives::cuda::share_of(room, 0, ranks).size);
+      CHECK(ranks * (width + 128) <= room + nvshmem::kRowSlackBytes);
+    }
+  }
+}
+
+/// A strip costs one barrier. An all_reduce has two more, and any other call one.
+TEST(cuda_strips_are_staged_while_others_are_exchanged) {
+  for (const auto& [kind, strip, barriers] :
+       {std::tuple<Kind, std::uint32_t, std::uint32_t>{Kind::all_reduce, 4 * kLongest, 3},
+        {Kind::all_reduce, kStrip, 4 + 2},
+        {Kind::all_gather, kStrip, 4 + 1}}) {
+    std::vector<Gpu> gpus(kRanks);
+    std::atomic<int> wrong{0};
+    {
+      std::vector<std::jthread> ranks;
+      for (std::uint32_t rank = 0; rank < kRanks; ++rank)
+        ranks.emplace_back(
+            [&, rank] { wrong += run_call(gpus, rank, 0, kind, kLongest, 0, strip) ? 0 : 1; });
+    }
+    CHECK(wrong == 0 && gpus[0].workspace()->lanes[0].barriers == barriers);
+  }
+}
+
 #ifdef __SANITIZE_THREAD__
-// In the test above, each of the three orders is used by one line of protocol.cuh.
+// In the first test, each of the three orders is used by one line of protocol.cuh.
 TEST(removing_any_fence_from_the_cuda_protocol_is_a_race) {
   for (const Order order : {Order::acquire, Order::release, Order::acq_rel}) {
     std::array<std::string, 4> words{"/proc/self/exe", "cuda_collectives_are_free_of_races",

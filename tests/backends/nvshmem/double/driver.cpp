@@ -16,7 +16,8 @@ constexpr int kInvalidValue = 1, kOutOfMemory = 2, kInvalidDevice = 101, kInvali
 constexpr int kNotFound = 500, kNotReady = 600, kIllegalAddress = 700, kLaunchFailed = 719;
 constexpr int kDevices = 8, kGlobalCapture = 0;
 // A small GPU, so that a grid is a few threads.
-constexpr int kMultiprocessors = 9, kMostThreads = 4;
+constexpr int kMostThreads = 4;
+int multiprocessors() { return int(setting("DOUBLE_MULTIPROCESSORS", 9)); }
 
 std::atomic<int> fault;  ///< Once it is not 0, every call returns it.
 
@@ -94,6 +95,7 @@ std::mutex streams_mutex;
 auto& streams = *new std::vector<Stream*>;  // Never destroyed: their threads outlive main.
 auto& last_context_wait = *new Event;       // It holds up streams that are made later too.
 
+std::atomic<long> last_blocks;
 std::atomic<long> calls, resources, retained, captures, used_memory, synchronizations, launches;
 thread_local int contexts = 0;
 thread_local bool in_destructor = false;
@@ -199,7 +201,7 @@ EXPORT int cuDeviceGet(int* device, int ordinal) {
 EXPORT int cuDeviceGetAttribute(int* value, int attribute, int) {
   switch (attribute) {
     case 16:
-      return *value = kMultiprocessors, 0;
+      return *value = multiprocessors(), 0;
     case 75:
       return *value = 9, 0;
     case 76:
@@ -459,12 +461,12 @@ EXPORT int cuLaunchKernel(void* function, unsigned grid_x, unsigned grid_y, unsi
   const bool flat = grid_y * grid_z * block_y * block_z == 1;
   if (!flat || grid_x == 0 || block_x == 0 || block_x > 1024 || extra) return kInvalidValue;
   const LinkedModule::Function* linked = as_linked_function(function);
-  require(linked || grid_x <= kMultiprocessors,
+  require(linked || grid_x <= unsigned(multiprocessors()),
           "blocks that wait for each other must fit on the GPU");
   require(!linked || linked->module->has_state ||
               !linked->module->has_symbol("nvshmemi_device_state_d"),
           "a kernel called NVSHMEM from a module that was not initialized");
-  ++launches;
+  ++launches, last_blocks = grid_x;
   const Kernel* kernel = linked ? linked->kernel : static_cast<const Kernel*>(function);
   enqueue(stream, kernel->bind(grid_x, block_x, arguments));
   if (setting("CUDA_LAUNCH_BLOCKING")) stream_of(stream).wait_for(stream_of(stream).added());
@@ -477,6 +479,7 @@ EXPORT long double_driver_calls() { return calls; }
 EXPORT long double_resources() { return resources; }
 EXPORT long double_synchronizations() { return synchronizations; }
 EXPORT long double_launches() { return launches; }
+EXPORT long double_last_blocks() { return last_blocks; }
 EXPORT long double_free_memory() { return total_memory() - used_memory; }
 EXPORT long double_take_memory(long bytes) { return take_device_memory(bytes); }
 EXPORT long double_fault() { return fault = kIllegalAddress; }

@@ -61,9 +61,9 @@ bool is_mapped(const GroupOwner& owner, double timeout) {
 }  // namespace
 
 void bind_gpu(py::module_& module) {
-  py::module_(module.attr("nvshmem"))
-      .def("before_kernel", before_kernel)
-      .def("is_mapped", is_mapped);
+  py::module_ nvshmem = module.attr("nvshmem");
+  nvshmem.def("before_kernel", before_kernel).def("is_mapped", is_mapped);
+  bind_simulated_ranks(nvshmem);
 }
 
 }  // namespace symmem::bindings

@@ -32,4 +32,6 @@ struct Gpu {
   py::object backend;                 ///< The NvshmemBackend of symmem/_backends/nvshmem.
 };
 
+void bind_simulated_ranks(py::module_& module);
+
 }  // namespace symmem::bindings

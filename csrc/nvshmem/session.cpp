@@ -50,6 +50,12 @@ Error device_is_late(const Caller& caller) {
                " s; is it waiting for something that a peer does only after this call?");
 }
 
+/// The staging area may keep whatever it holds.
+void clear(Workspace& workspace, const Device& device) {
+  device.zero(reinterpret_cast<std::byte*>(&workspace.lanes),
+              sizeof workspace - offsetof(Workspace, lanes));
+}
+
 /// Keeps the device's resources until the process ends: freeing them could wait for a kernel.
 void keep_for_ever(std::shared_ptr<Device> device) noexcept {
   union Immortal {
@@ -120,8 +126,7 @@ void Session::start(std::shared_ptr<Group> world, std::function<std::optional<in
                     std::set<int> without_atomics) {
   without_atomics_ = std::move(without_atomics);
   workspace_ = reinterpret_cast<Workspace*>(allocate(kWorkspaceBytes));
-  device_->zero(reinterpret_cast<std::byte*>(&workspace_->lanes),
-                sizeof(Workspace) - offsetof(Workspace, lanes));
+  clear(*workspace_, *device_);
   teams_.add_world(*world);
   const LockedApi nvshmem(*this);
   for (int pe = 0; pe < world->size(); ++pe) {
@@ -133,6 +138,13 @@ void Session::start(std::shared_ptr<Group> world, std::function<std::optional<in
   faults_->set_find_dead(std::move(find_dead));
   const std::scoped_lock lock(mutex_);
   world_ = std::move(world);
+}
+
+void Session::simulate(std::size_t ranks) {
+  while (workspaces_.size() < ranks) {
+    auto* const workspace = reinterpret_cast<Workspace*>(device_->allocate(kWorkspaceBytes));
+    clear(*workspaces_.emplace_back(workspace), *device_);
+  }
 }
 
 void Session::end() noexcept {

@@ -65,6 +65,10 @@ class Session {
   void start(std::shared_ptr<Group> world, std::function<std::optional<int>()> find_dead,
              std::set<int> without_atomics);
 
+  /// In place of `join` and `start`: gives several ranks a workspace each on this one device. Only
+  /// symmem's own collective kernel can then be used.
+  void simulate(std::size_t ranks);
+
   /// Collective. Returns every block and team, the reference and the device.
   void end() noexcept;
 

@@ -281,7 +281,7 @@ EXPORT int cuMemGetAddressRange_v2(std::uintptr_t* base, std::size_t* size, std:
 EXPORT int cuMemAlloc_v2(void** memory, std::size_t size) {
   if (const int error = enter_unsafe()) return error;
   if (used_memory + static_cast<long>(size) > total_memory()) return kOutOfMemory;
-  return create(memory, std::memset(std::malloc(size), 0xCD, size));
+  return create(memory, std::memset(std::aligned_alloc(256, (size + 255) / 256 * 256), 0xCD, size));
 }
 
 EXPORT int cuMemFree_v2(void* memory) { return synchronize_device(), destroy(memory); }

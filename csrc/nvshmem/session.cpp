@@ -170,7 +170,7 @@ void Session::end() noexcept {
 
 void Session::abandon() noexcept {
   if (!device_ || fork_guard_.inherited()) return;
-  cancel_waits();
+  if (faults_->dead_rank()) cancel_waits();
   faults_->set_find_dead(nullptr);
   std::shared_ptr<Group> world;  // Destroyed after the lock: that may run Python code.
   const std::scoped_lock lock(mutex_);

@@ -72,8 +72,8 @@ class Session {
   /// Collective. Returns every block and team, the reference and the device.
   void end() noexcept;
 
-  /// Lets go of the world, and has any kernel that is still waiting stop the device. Local; `end`
-  /// may follow.
+  /// Lets go of the world. A kernel that is still waiting keeps its deadline, unless a rank has
+  /// died. Local; `end` may follow.
   void abandon() noexcept;
 
   [[nodiscard]] bool joined() const noexcept { return joined_; }

@@ -232,8 +232,11 @@ class Launch {
 
   void queue(const Route& route, Agreement agreement) const {
     setting_.caller.will_block();  // A launch waits while the stream's queue is full.
-    if (ranks_ == 1 && kind_ != Kind::all_to_all_v)
-      return session_.device().copy(output_.data, input_.data, input_.nbytes, setting_.stream);
+    if (ranks_ == 1 && kind_ != Kind::all_to_all_v) {
+      return session_.turns().take({.lane = route.own_lane()}, setting_.stream, capture_, [&] {
+        session_.device().copy(output_.data, input_.data, input_.nbytes, setting_.stream);
+      });
+    }
     Call call = call_for(signature_, route);
     call.kind = kind_;
     call.root = static_cast<std::uint32_t>(operation_.root);

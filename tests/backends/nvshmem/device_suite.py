@@ -51,9 +51,11 @@ class OneSidedContract(WordContract, RowsContract):
 
         run(backend, body, 2)
 
-    # These two replace the CPU's tests, in which a program goes on after each error.
+    # On the CPU a program goes on after these errors. The two tests below take their place.
+    test_each_comparison_waits_just_when_it_should_and_a_timeout_spoils_nothing = None
+    test_bad_splits_write_nothing_and_raise_on_all_ranks = None
 
-    def test_each_comparison_waits_just_when_it_should_and_a_timeout_spoils_nothing(self, backend):
+    def test_a_comparison_that_holds_passes_and_one_that_does_not_stops_the_device(self, backend):
         def body(rank):
             flag, _ = shared(backend, 1)
             for dtype, now, others in [
@@ -80,7 +82,7 @@ class OneSidedContract(WordContract, RowsContract):
         ],
         ids=["overflow", "negative", "short"],
     )
-    def test_bad_splits_write_nothing_and_raise_on_all_ranks(self, backend, matrix, telltale):
+    def test_bad_splits_stop_the_devices_of_all_ranks(self, backend, matrix, telltale):
         def body(rank):
             out, tensor = (symmem.zeros(rows, 2, device="cuda") for rows in (4, 3))
             splits = torch.tensor(matrix[rank], device=backend.plain_device)

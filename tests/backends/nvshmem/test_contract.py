@@ -103,6 +103,19 @@ def test_signals_need_no_atomics_between_gpus_and_streams_may_share_a_channel():
     backend.launch(body, 2)
 
 
+def test_a_group_of_one_keeps_its_order_across_streams():
+    def body(rank):
+        first, second, third = (
+            symmem.full((4,), value, device="cuda") for value in (1.0, 2.0, 3.0)
+        )
+        with rig.new_stream():
+            rig.delay(0.2)
+            ops.all_gather(second, first)
+        assert ops.all_gather(third, second).eq(1).all()
+
+    rig.run_audited(body, 1)
+
+
 def test_a_collective_takes_24_of_the_multiprocessors_of_an_h100():
     def body(rank):
         assert ops.all_reduce(symmem.full((100_000,), 1.0, device="cuda")).eq(2).all()

@@ -1,5 +1,6 @@
 """No work is done on a wrong result, and a process that had one cannot claim success."""
 
+import os
 import subprocess
 import sys
 
@@ -8,6 +9,7 @@ import torch.distributed as dist
 
 import symmem
 from symmem import ops
+from symmem.testing import RankError
 
 from . import rig
 from .faults import expect_a_stop, provoking, run_to_a_fault
@@ -73,17 +75,37 @@ def test_a_fault_is_printed_unasked_and_the_exit_status_is_not_0():
     assert "rank 0 did not answer within 0.001 s" in errors
 
 
-def test_finalize_without_its_peers_stops_a_kernel_that_still_waits():
-    backend = rig.gpu()
-
+def test_finalize_without_its_peers_leaves_a_waiting_kernel_its_whole_timeout():
     def body(rank):
-        symmem.rendezvous(tensor := symmem.empty(4, device="cuda")).wait_signal(0)
-        session = symmem._runtime.context.context.nvshmem.running.session
+        handle = symmem.rendezvous(tensor := symmem.empty(4, device="cuda"))
+        handle.wait_signal(0)
+        with rig.new_stream():
+            rig.delay(0.5)
+            handle.put_signal(0)
         del tensor
         dist.destroy_process_group()
         symmem.finalize()
-        backend.synchronize()
-        with pytest.raises(symmem.PeerTimeoutError, match="when symmem ended the wait"):
-            session.check_faults()
+        assert rig.call("double_synchronize") == 0
 
     rig.run(body, 1)
+
+
+def test_a_peers_death_stops_a_kernel_that_waits():
+    def body(rank):
+        handle = symmem.rendezvous(tensor := symmem.empty(4, device="cuda"))
+        if rank == 0:
+            handle.wait_signal(1)
+        dist.barrier()
+        if rank == 1:
+            os._exit(0)
+        with pytest.raises(symmem.PeerLostError):
+            symmem.collect()
+        with pytest.raises(symmem.PeerLostError):
+            ops.put(tensor, handle, 0)
+        telltale = "wait_signal.*when symmem ended the wait, and rank 1 of the world has exited"
+        expect_a_stop(rig, symmem.PeerLostError, telltale)
+        return "stopped"
+
+    with pytest.raises(RankError) as raised:
+        rig.run(body, 2)
+    assert raised.value.results == {0: "stopped"}, raised.value

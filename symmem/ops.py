@@ -118,7 +118,7 @@ def all_to_all_v(
     ``splits`` and the result are int64 tensors on the same device. Rows are taken from the start of
     ``tensor`` and fill ``out`` from its start, both in rank order; either may have rows to spare.
     If a rank's ``out`` is too small, nothing is written and all ranks raise: on CUDA, where the
-    counts never visit the host, at a later call.
+    counts never visit the host, the device stops and a later call raises.
     """
     if (
         _is_compiling()
@@ -182,8 +182,8 @@ def wait_until(
     """Waits until this rank's own flag compares so with ``value``, as in ``flag >= value``.
 
     ``cmp`` is ``"=="``, ``"!="``, ``"<"``, ``"<="``, ``">"`` or ``">="``. ``timeout`` is in
-    seconds, and by default the configured one. A timeout spoils nothing. On CUDA it is raised by a
-    later call.
+    seconds, and by default the configured one. On the CPU a timeout spoils nothing. On CUDA it
+    stops the device, and a later call raises it.
     """
     seconds = None if timeout is None else _watched_one_sided.seconds(timeout)
     if _context.observers or not _is_plain():

@@ -33,6 +33,7 @@ constexpr int kCaptureModeRelaxed = 2;
 constexpr int kNotCapturing = 0;
 constexpr unsigned kStreamNonBlocking = 1;
 constexpr unsigned kEventWithoutTiming = 2;
+constexpr unsigned kWaitIsExternal = 1;
 constexpr unsigned kHostMemoryMapped = 2;
 
 // X(member, symbol, signature). None of the symbols is a per-thread-stream variant, because stream
@@ -77,6 +78,8 @@ constexpr unsigned kHostMemoryMapped = 2;
     int(UserObject*, void*, void (*)(void*), unsigned, unsigned))                                 \
   X(release_user_object, cuUserObjectRelease, int(UserObject, unsigned))                          \
   X(retain_in_graph, cuGraphRetainUserObject, int(Graph, UserObject, unsigned, unsigned))         \
+  X(add_record_node, cuGraphAddEventRecordNode,                                                   \
+    int(GraphNode*, Graph, const GraphNode*, std::size_t, Event))                                 \
   X(wait_for_event, cuStreamWaitEvent, int(Stream, Event, unsigned))                              \
   X(create_event, cuEventCreate, int(Event*, unsigned))                                           \
   X(destroy_event, cuEventDestroy_v2, int(Event))                                                 \

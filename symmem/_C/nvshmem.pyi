@@ -43,6 +43,22 @@ class TeamRules:
     ) -> None: ...
 
 @final
+class SimulatedRanks:
+    def __init__(self, ordinal: int, image: bytes, ranks: int, timeout: float, /) -> None: ...
+    def launch(
+        self,
+        rank: int,
+        name: str,
+        output: int,
+        input: int,
+        piece: int,
+        counterparts: bool,
+        stream: int,
+        /,
+    ) -> None: ...
+    def check_faults(self) -> None: ...
+
+@final
 class Session:
     def __init__(
         self, library: Library, ordinal: int, image: bytes, growth: Growth, teams: TeamRules, /

@@ -20,8 +20,8 @@ class Handle:
     taken from a handle do. Once the allocation is released, methods and pointers raise
     ``StaleHandleError``.
 
-    On CUDA, barriers and signals are queued on the current stream. One that times out there is
-    raised by a later call.
+    On CUDA, barriers and signals are queued on the current stream. One that times out there
+    stops the device, and a later call raises the error.
     """
 
     __slots__ = ("__weakref__", "_native")

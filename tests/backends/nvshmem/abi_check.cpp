@@ -56,6 +56,7 @@ static_assert(ours::kCaptureModeRelaxed == CU_STREAM_CAPTURE_MODE_RELAXED);
 static_assert(ours::kNotCapturing == CU_STREAM_CAPTURE_STATUS_NONE);
 static_assert(ours::kStreamNonBlocking == CU_STREAM_NON_BLOCKING);
 static_assert(ours::kEventWithoutTiming == CU_EVENT_DISABLE_TIMING);
+static_assert(ours::kWaitIsExternal == CU_EVENT_WAIT_EXTERNAL);
 static_assert(ours::kHostMemoryMapped == CU_MEMHOSTALLOC_DEVICEMAP);
 
 static_assert(ours::kWorldTeam == NVSHMEM_TEAM_WORLD);

@@ -215,12 +215,14 @@ def test_a_pooled_block_forgets_its_network_signals():
             address, tensor = tensor.data_ptr(), None
             handle = symmem.rendezvous(tensor := empty())
         assert tensor.data_ptr() == address
+        rig.delay(0.2)  # The call must queue all its steps before one stops the device.
         handle.wait_signal(1 - rank, timeout_ms=10)
         rig.synchronize()
         with pytest.raises(symmem.PeerTimeoutError):
             handle.barrier()
+        dist.barrier()
 
-    rig.run_audited(body, 2, DOUBLE_RANKS_PER_HOST=1)
+    rig.run(body, 2, DOUBLE_RANKS_PER_HOST=1)
 
 
 def test_an_operand_on_another_device_is_refused():

@@ -161,6 +161,7 @@ def test_without_early_checks_the_network_takes_no_round_and_raises_late():
     def body(rank):
         tensor = ops.all_reduce(ones())
         assert rig.costs(lambda: ops.all_reduce(tensor))["host_rounds"] == 0
+        rig.delay(0.3)  # The call must queue all its steps before one stops the device.
         ops.all_reduce(tensor, "min" if rank else "sum")
         rig.synchronize()
         with pytest.raises(symmem.AsymmetryError, match=r"(?s)sum.*min.*restart the job"):

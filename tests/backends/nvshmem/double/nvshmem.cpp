@@ -435,7 +435,7 @@ EXPORT void nvshmem_free(void* base) {
   scribble(offset, state.blocks[offset], 0xDD);
   note("free", offset, state.blocks[offset]);
   const std::scoped_lock lock(state.mutex);
-  state.blocks.erase(offset);
+  if (!setting("DOUBLE_FREE_LEAKS")) state.blocks.erase(offset);
 }
 
 EXPORT void* nvshmem_ptr(const void* address, int pe) {

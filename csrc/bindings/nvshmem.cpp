@@ -129,8 +129,9 @@ void bind_libraries(py::module_& module) {
            py::arg("shared"));
 
   py::class_<nvshmem::TeamRules>(module, "TeamRules")
-      .def(py::init<std::size_t, bool, bool, std::size_t>(), py::kw_only(), py::arg("most"),
-           py::arg("start_is_unset"), py::arg("shares_multicast"), py::arg("network_radix"));
+      .def(py::init<std::size_t, bool, bool, bool, std::size_t>(), py::kw_only(), py::arg("most"),
+           py::arg("start_is_unset"), py::arg("copies_at_once"), py::arg("shares_multicast"),
+           py::arg("network_radix"));
 }
 
 }  // namespace
@@ -159,6 +160,8 @@ void bind_nvshmem(py::module_& parent) {
           "maps_all",
           [](const Session& of) { return std::ranges::count(of.workspaces(), nullptr) == 0; })
       .def_property_readonly("has_captured_collectives", &Session::has_captured_collectives)
+      .def_property_readonly("backed_bytes", &Session::backed_bytes)
+      .def_property_readonly("free_memory", [](Session& of) { return of.device().free_memory(); })
       .def("check_room", &Session::check_room)
       .def("check_faults", [](Session& of) { of.check_faults(); })
       .def("check_usable", [](Session& of) { of.check_usable(); })

@@ -10,6 +10,7 @@ namespace {
 // NVSHMEM ends the process if it runs out of teams while it is making one, so we count the most
 // that it could need: its predefined teams, two more inside each of ours, and copies for multicast.
 constexpr std::size_t kPredefinedTeams = 12;
+constexpr std::size_t kPredefinedWithMulticast = 3;
 constexpr std::size_t kTeamAndParts = 3;
 constexpr std::size_t kMulticastCopies = 15;
 
@@ -51,10 +52,20 @@ std::string Teams::known_obstacle(const Group& group, bool mapped) const {
              " among evenly spaced ranks (see NVSHMEM_BARRIER_TG_DISSEM_KVAL)");
 }
 
-bool Teams::has_room() const {
-  const std::size_t each = kTeamAndParts + (session_.has_multicast() ? kMulticastCopies : 0);
+std::size_t Teams::cost_of(const Group& group) const {
+  // Otherwise only NVSHMEM's collectives among mapped peers make copies, and symmem's own kernel
+  // serves those of all smaller groups.
+  const bool copied = rules_.copies_at_once || group.world_ranks().size() > kMostMappedRanks;
+  return kTeamAndParts + (session_.has_multicast() && copied ? kMulticastCopies : 0);
+}
+
+bool Teams::has_room(const Group& group) const {
+  // Another library that shares NVSHMEM may have the world copied.
+  const std::size_t copied = rules_.copies_at_once ? kPredefinedWithMulticast : 1;
+  const std::size_t at_start =
+      kPredefinedTeams + (session_.has_multicast() ? copied * kMulticastCopies : 0);
   const std::scoped_lock lock(mutex_);
-  return kPredefinedTeams + (each * (created_ + 2)) <= rules_.most;
+  return at_start + taken_ + cost_of(group) <= rules_.most;
 }
 
 Teams::Outcome Teams::create(Collective& collective) {
@@ -63,7 +74,7 @@ Teams::Outcome Teams::create(Collective& collective) {
   // 0 says that this rank has no room.
   const std::uint64_t proposed = collective.attempt([&] {
     std::uint64_t id = 0;
-    if (!has_room()) return id;
+    if (!has_room(group)) return id;
     session_.drain(collective.caller());
     if (Session::LockedApi(session_)->team_unique_id(&id) == 0) return id;
     throw Error(ErrorKind::backend_unavailable, "NVSHMEM could not name a new team");
@@ -87,7 +98,7 @@ Teams::Outcome Teams::create(Collective& collective) {
     outcome.team = team;
   }
   const std::scoped_lock lock(mutex_);
-  created_ += outcome.team ? 1 : 0;
+  taken_ += outcome.team ? cost_of(group) : 0;
   return outcomes_[group.world_ranks()] = outcome;
 }
 

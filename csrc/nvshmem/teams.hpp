@@ -15,6 +15,8 @@ struct TeamRules {
   std::size_t most;  ///< NVSHMEM_MAX_TEAMS.
   /// Before release 3.9, a team that its members make by themselves does not know its first rank.
   bool start_is_unset;
+  /// From release 3.5, a team with multicast gets its copies when it is made, and not at first use.
+  bool copies_at_once;
   bool shares_multicast;      ///< Between teams that it takes to be the same.
   std::size_t network_radix;  ///< Of the barrier of a team whose members are not all mapped.
 };
@@ -49,13 +51,15 @@ class Teams {
 
  private:
   [[nodiscard]] std::string known_obstacle(const Group& group, bool mapped) const;
-  [[nodiscard]] bool has_room() const;
+  /// How many of NVSHMEM's teams a group's team may come to take.
+  [[nodiscard]] std::size_t cost_of(const Group& group) const;
+  [[nodiscard]] bool has_room(const Group& group) const;
 
   Session& session_;
   const TeamRules rules_;
   mutable std::mutex mutex_;  // Guards the rest. Never held while waiting.
   std::map<std::vector<int>, Outcome> outcomes_;
-  std::size_t created_ = 0;
+  std::size_t taken_ = 0;  ///< The sum of `cost_of` over the subgroups' teams.
   std::map<std::pair<Team, std::string>, std::size_t> warm_;
 };
 

@@ -39,7 +39,13 @@ class Growth:
 @final
 class TeamRules:
     def __init__(
-        self, *, most: int, start_is_unset: bool, shares_multicast: bool, network_radix: int
+        self,
+        *,
+        most: int,
+        start_is_unset: bool,
+        copies_at_once: bool,
+        shares_multicast: bool,
+        network_radix: int,
     ) -> None: ...
 
 @final
@@ -64,6 +70,8 @@ class Session:
         self, library: Library, ordinal: int, image: bytes, growth: Growth, teams: TeamRules, /
     ) -> None: ...
     maps_all: bool
+    backed_bytes: int
+    free_memory: int
     has_captured_collectives: bool
     def check_room(self, size: int, /) -> None: ...
     def check_faults(self) -> None: ...

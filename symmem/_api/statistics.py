@@ -24,6 +24,8 @@ class MemoryStats:
     reserved_bytes: int
     peak_reserved_bytes: int
     heap_bytes: int
+    #: What NVSHMEM took from the GPU for itself, besides ``heap_bytes``.
+    nvshmem_bytes: int = 0
 
 
 def num_active_allocations(device: DeviceLike = None) -> int:
@@ -39,9 +41,13 @@ def active_allocations(device: DeviceLike = None) -> list[AllocationRecord]:
 def memory_stats(device: DeviceLike = None) -> MemoryStats:
     """This rank's figures for one device, or added up over all of them."""
     context.groups.forget_destroyed()
-    each = [heap.stats() for heap in context.heaps.matching(device)]
-    names = [field.name for field in dataclasses.fields(MemoryStats)]
-    return MemoryStats(*(sum(getattr(stats, name) for stats in each) for name in names))
+    heaps, gpu = context.heaps.matching(device), context.nvshmem.running
+    each = [heap.stats() for heap in heaps]
+    *of_heaps, _ = (field.name for field in dataclasses.fields(MemoryStats))
+    return MemoryStats(
+        **{name: sum(getattr(stats, name) for stats in each) for name in of_heaps},
+        nvshmem_bytes=context.nvshmem.own_bytes if gpu and gpu.heap in heaps else 0,
+    )
 
 
 def reset_peak_memory_stats(device: DeviceLike = None) -> None:

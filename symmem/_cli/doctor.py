@@ -4,6 +4,7 @@ It starts neither back end and talks to no other process.
 """
 
 import argparse
+import math
 import os
 import sys
 from collections.abc import Callable, Iterator
@@ -11,7 +12,7 @@ from collections.abc import Callable, Iterator
 import torch
 
 from .. import __version__
-from .._backends.nvshmem import kernel, libraries
+from .._backends.nvshmem import kernel, libraries, options
 from .._base import _C, cuda, machine
 from .._base.settings import Settings
 from .._base.units import count_of, format_bytes
@@ -101,12 +102,28 @@ def _nvshmem() -> _Checks:
         found = libraries.find_nvrtc()
         capabilities = [] if cuda.problem() else sorted({gpu.capability for gpu in gpus()})
         for capability in capabilities:
-            kernel.image(found.path, capability)
+            kernel.cached_image(found.path, capability)
         compiled = "".join(f"; compiled the kernel for sm_{each}" for each in capabilities)
         return f"{found.path} ({found.origin}){compiled}"
+
+    def footprint() -> str:
+        release, cards = libraries.load_nvshmem().native.version, gpus()
+        with options.applied(options.defaults(release)):
+            chosen = options.Options.from_environment(
+                release, heap_can_grow=all(gpu.heap_can_grow for gpu in cards)
+            )
+        own, workspace = chosen.own_bytes(len(cards)), _C.nvshmem.WORKSPACE_BYTES
+        steps = math.ceil((own + workspace) / chosen.granule)
+        heap = chosen.fixed or f"An idle rank's is {format_bytes(steps * chosen.granule)}"
+        return (
+            f"NVSHMEM keeps up to {format_bytes(own)} for itself and its {chosen.teams} teams, and "
+            f"symmem {format_bytes(workspace)}. {heap}"
+        )
 
     yield "torch", in_torch
     yield "driver", driver
     yield "library", library
     if cuda.cuda_major():
         yield "NVRTC", compiler
+    if not libraries.problem():
+        yield "heap", footprint

@@ -52,6 +52,8 @@ def test_with_a_gpu_it_names_each_part_and_starts_nothing():
     assert f"3.4.5 at {rig.build()}/nvidia/nvshmem/lib/libnvshmem_host.so.3 (an installed" in report
     assert "CUDA 13.0; Double (sm_90, 4.0 GiB)" in report
     assert "compiled the kernel for sm_90" in report
+    assert "NVSHMEM keeps up to 262.0 MiB for itself and its 64 teams" in report
+    assert "An idle rank's is 512.0 MiB" in report
 
 
 def test_the_search_goes_in_order_and_survives_broken_files(tmp_path):

@@ -3,14 +3,46 @@
 import contextlib
 import ctypes
 import functools
+import hashlib
+import secrets
 from collections.abc import Sequence
 from pathlib import Path
 
 from ..._base import _C
+from ..._base.cache import cache_folder
 from ..._base.errors import BackendUnavailableError
 
 # The kernels use memory ordering and __nanosleep, which came with Volta.
 _OLDEST_CAPABILITY = 70
+# Fusing a multiplication with an addition would give other bits than the CPU's.
+_OPTIONS = ("--std=c++17", "-default-device", "--fmad=false")
+_CHECKSUM_BYTES = hashlib.sha256().digest_size
+
+
+def cached_image(nvrtc: Path, capability: int) -> bytes:
+    """``image``, kept on disk for later processes. A cache that cannot be used only costs time."""
+    compiler = nvrtc.stat()
+    inputs = (_C.nvshmem.kernel_sources(), _OPTIONS, compiler.st_size, compiler.st_mtime)
+    name = f"kernels-sm_{capability}-{hashlib.sha256(repr(inputs).encode()).hexdigest()[:16]}"
+    with contextlib.suppress(OSError, BackendUnavailableError):
+        content = (cache_folder() / name).read_bytes()
+        checksum, code = content[:_CHECKSUM_BYTES], content[_CHECKSUM_BYTES:]
+        if hashlib.sha256(code).digest() == checksum:
+            return code
+    code = image(nvrtc, capability)
+    with contextlib.suppress(OSError, BackendUnavailableError):
+        _write_atomically(cache_folder() / name, hashlib.sha256(code).digest() + code)
+    return code
+
+
+def _write_atomically(path: Path, content: bytes) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    scratch = path.with_suffix(f".{secrets.token_hex(8)}")
+    try:
+        scratch.write_bytes(content)
+        scratch.replace(path)
+    finally:
+        scratch.unlink(missing_ok=True)
 
 
 @functools.cache
@@ -63,9 +95,7 @@ class _Compiler:
     def compile(self, architecture: str, product: str) -> bytes:
         names, texts = zip(*_C.nvshmem.kernel_sources(), strict=True)
         text = "".join(f'#include "{name}"\n' for name in names if name.endswith(".cu"))
-        # Fusing a multiplication with an addition would give other bits than the CPU's.
-        options = [f"--gpu-architecture={architecture}", "--std=c++17", "-default-device"]
-        options.append("--fmad=false")
+        options = [f"--gpu-architecture={architecture}", *_OPTIONS]
         program = ctypes.c_void_p()
         self._call(
             "CreateProgram",

@@ -1,5 +1,6 @@
 """Finds NVSHMEM's host library and NVRTC, and checks that they suit the installed torch."""
 
+import contextlib
 import ctypes
 import functools
 import mmap
@@ -17,6 +18,7 @@ NVSHMEM = "libnvshmem_host.so.3"
 DEVICE_LIBRARY = "libnvshmem_device.bc"
 OLDEST_NVSHMEM = (3, 4, 5)
 
+_NETWORK_DRIVERS = ("libibverbs.so.1", "libmlx5.so.1", "libgdrapi.so.2")
 _COMPILER_STAMP = b"Cuda compilation tools, release "
 
 
@@ -155,6 +157,17 @@ def load_nvshmem() -> Nvshmem:
             f"{'.'.join(map(str, OLDEST_NVSHMEM))} or later"
         )
     return library
+
+
+def keep_network_drivers() -> None:
+    """Keeps those that NVSHMEM has loaded until the process is gone.
+
+    Releases after 3.5.1 unload them in an exit handler. Only a collective finalize stops the proxy
+    thread, so in a program that simply exits, that thread would still be calling them.
+    """
+    for name in _NETWORK_DRIVERS:
+        with contextlib.suppress(OSError):  # It is not loaded.
+            ctypes.CDLL(name, os.RTLD_NOLOAD | os.RTLD_NODELETE)
 
 
 def problem() -> str | None:

@@ -1,7 +1,9 @@
 """NVSHMEM's own settings, where symmem must know them in order to stay within its limits."""
 
+import contextlib
 import os
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from ..._base import _C
@@ -13,11 +15,23 @@ _TEAMS = "NVSHMEM_MAX_TEAMS"
 _NO_NCCL = "NVSHMEM_DISABLE_NCCL"
 _NO_SHARING = "NVSHMEM_DISABLE_NVLS_SHARING"
 _NO_VMM = "NVSHMEM_DISABLE_CUDA_VMM"
+_TRANSPORT = "NVSHMEM_REMOTE_TRANSPORT"
+_INTERFACE = "NVSHMEM_BOOTSTRAP_UID_SOCK_IFNAME"
 
-# Before this release the default is 32 teams, which the world alone nearly uses up, and different
-# teams of equal size and stride count as the same.
+# From this release on, a team with multicast is copied 15 times as soon as it is made, and the
+# default number of teams allows for that.
+_COPYING_RELEASE = (3, 5, 0)
+# Before this release, different teams of equal size and stride count as the same.
 _MENDED_RELEASE = (3, 9, 0)
-_TEAMS_ASKED_FOR = 128
+
+# The world alone nearly uses up the default of release 3.4, which is 32. On a machine with
+# multicast, NVSHMEM reserves space for this many in any case.
+_TEAMS_ASKED_FOR = 64
+
+# NVSHMEM takes these from its heap when it starts (team_internal.cpp and proxy.cpp).
+_BYTES_FOR_A_TEAM, _BYTES_FOR_A_LATER_TEAM = 4_063_232, 4_947_968
+_BYTES_FOR_A_TEAM_AND_RANK = 8_200
+_BYTES_FOR_THE_PROXY = 10 << 20
 
 
 @dataclass(frozen=True)
@@ -28,13 +42,14 @@ class Options:
     fixed: str
     teams: int
     old_teams: bool
+    copies_teams: bool
     shares_multicast: bool
     barrier_radix: int
     uses_nccl: bool
 
     @staticmethod
     def from_environment(release: tuple[int, int, int], *, heap_can_grow: bool) -> "Options":
-        mended = release >= _MENDED_RELEASE
+        mended, copying = release >= _MENDED_RELEASE, release >= _COPYING_RELEASE
         fixed = ""
         if _is_on(_NO_VMM) or not heap_can_grow:
             size = format_bytes(_size("NVSHMEM_SYMMETRIC_SIZE", 1 << 30))
@@ -46,29 +61,87 @@ class Options:
             granule=max(_size("NVSHMEM_CUMEM_GRANULARITY", 512 << 20), 2 << 20),
             ceiling=_size("NVSHMEM_MAX_MEMORY_PER_GPU", (256 if mended else 128) << 30),
             fixed=fixed,
-            teams=_size(_TEAMS, 256 if mended else 32),
+            teams=_size(_TEAMS, 256 if mended else 128 if copying else 32),
             old_teams=not mended,
+            copies_teams=copying,
             shares_multicast=not _is_on(_NO_SHARING),
             barrier_radix=_size("NVSHMEM_BARRIER_TG_DISSEM_KVAL", 2),
             uses_nccl=not _is_on(_NO_NCCL),
         )
 
+    def own_bytes(self, ranks: int) -> int:
+        """The most that NVSHMEM takes from its heap for itself."""
+        each = _BYTES_FOR_A_LATER_TEAM if self.copies_teams else _BYTES_FOR_A_TEAM
+        teams = max(self.teams, _TEAMS_ASKED_FOR)
+        return teams * (each + ranks * _BYTES_FOR_A_TEAM_AND_RANK) + _BYTES_FOR_THE_PROXY
+
     def team_rules(self) -> _C.nvshmem.TeamRules:
         return _C.nvshmem.TeamRules(
             most=self.teams,
             start_is_unset=self.old_teams,
+            copies_at_once=self.copies_teams,
             shares_multicast=self.shares_multicast,
             network_radix=self.barrier_radix,
         )
 
 
-def set_defaults(release: tuple[int, int, int]) -> None:
-    """Only has an effect before NVSHMEM's first bootstrap in the process."""
+def defaults(release: tuple[int, int, int]) -> dict[str, str]:
+    """They only have an effect before NVSHMEM's first bootstrap in the process."""
     # Its NCCL communicators take memory that nobody can check for, and it exits if they fail.
-    os.environ.setdefault(_NO_NCCL, "1")
+    chosen = {_NO_NCCL: "1"}
+    # Without a network, its proxy thread spins only to serve nvshmem_global_exit.
+    chosen["NVSHMEM_DISABLE_LOCAL_ONLY_PROXY"] = "1"
+    if release < _COPYING_RELEASE:
+        chosen[_TEAMS] = str(_TEAMS_ASKED_FOR)
     if release < _MENDED_RELEASE:
-        os.environ.setdefault(_TEAMS, str(_TEAMS_ASKED_FOR))
-        os.environ.setdefault(_NO_SHARING, "1")
+        chosen[_NO_SHARING] = "1"
+    return chosen
+
+
+def set_defaults(release: tuple[int, int, int]) -> None:
+    for name, value in defaults(release).items():
+        os.environ.setdefault(name, value)
+
+
+@dataclass(frozen=True)
+class Placement:
+    """Where the world's ranks are. It is equal on all of them."""
+
+    one_host: bool
+    #: Whether each rank is known to reach every other's GPU directly, atomics included.
+    all_linked: bool
+    #: Whether any two ranks use the same GPU.
+    shares_cards: bool
+
+    def defaults(self) -> dict[str, str]:
+        """Those of NVSHMEM's variables that follow from it, and that the user has not set."""
+        chosen = {}
+        if self.one_host:
+            chosen[_INTERFACE] = "lo"
+        # A network transport has a thread that spins.
+        if self.one_host and self.all_linked and not _is_on("NVSHMEM_DISABLE_P2P"):
+            chosen[_TRANSPORT] = "none"
+        # Binding one GPU to a multicast object twice ends the process.
+        if self.shares_cards:
+            chosen["NVSHMEM_DISABLE_NVLS"] = "1"
+        return {name: value for name, value in chosen.items() if name not in os.environ}
+
+
+def needs_more_network(first: dict[str, str], now: dict[str, str]) -> bool:
+    """Of two ``Placement.defaults``. NVSHMEM reads its variables only at its first start."""
+    return any(name in first and name not in now for name in (_INTERFACE, _TRANSPORT))
+
+
+@contextlib.contextmanager
+def applied(chosen: dict[str, str]) -> Iterator[None]:
+    """Sets those that the user has not, and unsets them again: a child may be placed otherwise."""
+    added = {name: value for name, value in chosen.items() if name not in os.environ}
+    os.environ.update(added)
+    try:
+        yield
+    finally:
+        for name in added:
+            del os.environ[name]
 
 
 def _is_on(name: str) -> bool:

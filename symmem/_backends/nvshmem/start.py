@@ -39,6 +39,8 @@ class _Unended:
 @dataclass(frozen=True)
 class _Hello:
     card: str
+    #: The cards of its host that this rank is known to reach directly, with atomics.
+    linked: list[str]
     release: str
     options: str
     #: "not running", "running", or the name of the session that was left running.
@@ -55,6 +57,10 @@ class Launcher:
         #: Triton's compiled kernels that NVSHMEM has been shown, by module. It writes to them
         #: until it is ended, so they must stay loaded.
         self.linked: dict[int, object] = {}
+        #: What NVSHMEM took from the GPU for itself at the last start that is not yet ended.
+        self.own_bytes = 0
+        #: The variables that followed from the ranks' places at NVSHMEM's first bootstrap.
+        self.first_placement: dict[str, str] | None = None
         self._lock = threading.RLock()
 
     def start(
@@ -75,6 +81,7 @@ class Launcher:
         self.running = None
         if together:
             self.unended = None
+            self.own_bytes = 0
             self.linked.clear()
 
 
@@ -106,9 +113,12 @@ class _Start:
         if self._launcher.unended:
             self._launcher.unended.session.end()
             self._launcher.unended = None
-        proposals = self._round(lambda: self._prepare(hellos))
-        name, _, unique_id = proposals[0].partition(b" ")
-        self._round(lambda: self._join(name.decode(), unique_id))
+        self._ranks_on_card = sum(each.card == hellos[self._world.rank].card for each in hellos)
+        placed = self._placement(hellos).defaults()
+        with options.applied(placed):
+            proposals = self._round(lambda: self._prepare(placed))
+            name, _, unique_id = proposals[0].partition(b" ")
+            self._round(lambda: self._join(name.decode(), unique_id, placed))
         networked = any(self._round(lambda: self._take_workspace(hellos)))
         process_group = dist.group.WORLD
         backend = NvshmemBackend(
@@ -138,7 +148,7 @@ class _Start:
         cuda.hold_context(self._device.index)
         self._facts = _C.nvshmem.DeviceFacts(self._device.index)
         self._library = libraries.load_nvshmem()
-        self._image = kernel.image(libraries.find_nvrtc().path, self._facts.capability)
+        self._image = kernel.cached_image(libraries.find_nvrtc().path, self._facts.capability)
         native = self._library.native
         if native.status == _HALF_STARTED:
             raise BackendUnavailableError(
@@ -166,8 +176,14 @@ class _Start:
                 "holds one of its NCCL collectives; destroy the graph"
             )
         settings = f"{self._options}, early_checks={self._settings.early_checks is not False}"
-        card = f"{self._topology.leaders[self._world.rank]}/{self._facts.bus}"
-        hello = _Hello(card, self._library.version, settings, state)
+        host = self._topology.leaders[self._world.rank]
+        visible = (_C.nvshmem.DeviceFacts(index).bus for index in range(cuda.device_count()))
+        linked = [
+            f"{host}/{bus}"
+            for bus in visible
+            if not _C.nvshmem.link_lacks_atomics(self._device.index, bus)
+        ]
+        hello = _Hello(f"{host}/{self._facts.bus}", linked, self._library.version, settings, state)
         return json.dumps(asdict(hello)).encode()
 
     def _check_place(self, pe: int, pes: int) -> None:
@@ -208,15 +224,30 @@ class _Start:
                 f"{counts[0]} and {counts[-1]}"
             )
 
-    def _prepare(self, hellos: list[_Hello]) -> bytes:
+    def _placement(self, hellos: list[_Hello]) -> options.Placement:
+        cards = {hello.card for hello in hellos}
+        return options.Placement(
+            one_host=len(set(self._topology.leaders)) == 1,
+            all_linked=all(cards.issubset(hello.linked) for hello in hellos),
+            shares_cards=len(cards) < len(hellos),
+        )
+
+    def _prepare(self, placed: dict[str, str]) -> bytes:
         native, chosen = self._library.native, self._options
         shared = native.status != _NOT_STARTED
         if shared:
             self._check_place(*native.place)
+        elif options.needs_more_network(self._launcher.first_placement or {}, placed):
+            raise BackendUnavailableError(
+                "NVSHMEM first started in this process without a network, which its world did not "
+                "need, and it keeps that choice. Restart the process for this world."
+            )
+        own_bytes = chosen.own_bytes(self._world.size)
         growth = _C.nvshmem.Growth(
             granule=chosen.granule,
-            ceiling=chosen.ceiling,
-            ranks_on_card=sum(hello.card == hellos[self._world.rank].card for hello in hellos),
+            # The session does not see the steps that NVSHMEM fills by itself.
+            ceiling=max(chosen.ceiling - own_bytes // chosen.granule * chosen.granule, 0),
+            ranks_on_card=self._ranks_on_card,
             fixed=chosen.fixed,
             shared=shared,
         )
@@ -224,13 +255,21 @@ class _Start:
             native, self._device.index, self._image, growth, chosen.team_rules()
         )
         if not shared:
-            self._session.check_room(chosen.granule)  # Starting takes that much.
+            self._session.check_room(own_bytes)
         if self._world.rank != 0:
             return b""
         return f"{secrets.token_hex(4)} ".encode() + (b"" if shared else native.unique_id())
 
-    def _join(self, name: str, unique_id: bytes) -> None:
-        self._session.join(unique_id, self._world.rank, self._world.size, self._timeout)
+    def _join(self, name: str, unique_id: bytes, placed: dict[str, str]) -> None:
+        if self._launcher.first_placement is None:
+            started = self._library.native.status != _NOT_STARTED
+            self._launcher.first_placement = {} if started else placed
+        # No rank gets past the bootstrap, and so takes memory, until all have read this.
+        self._free_before = self._session.free_memory
+        try:
+            self._session.join(unique_id, self._world.rank, self._world.size, self._timeout)
+        finally:
+            libraries.keep_network_drivers()
         self._launcher.unended = _Unended(name, self._session)
         self._session.check_room(_C.nvshmem.WORKSPACE_BYTES)
 
@@ -246,5 +285,8 @@ class _Start:
         return b"" if self._session.maps_all else b"networked"
 
     def _open(self, backend: NvshmemBackend, *, networked: bool) -> None:
+        # NVSHMEM has no call that says what it holds, so the driver is asked.
+        taken = (self._free_before - self._session.free_memory) // self._ranks_on_card
+        self._launcher.own_bytes = max(taken - self._session.backed_bytes, 0)
         chosen = replace(self._settings, strict=True).heap_options(self._facts.memory)
         self._session.open_heap(backend.heap, chosen, self._world, networked, backend)

@@ -28,6 +28,7 @@ from tests.support.ranks import pretend_host
 from .gpu import Gpu
 
 DRIVER = "libcuda.so.1"
+VERBS = "libibverbs.so.1"
 
 # These read no element, so they need not wait for the stream.
 _METADATA = {
@@ -63,6 +64,8 @@ def build():
                 *("-o", folder / DRIVER, *(path for path in sources if path.suffix == ".cpp")),
             ]
             subprocess.run(command, check=True)
+            empty = ["-shared", "-xc++", "/dev/null", f"-Wl,-soname,{VERBS}", "-o", folder / VERBS]
+            subprocess.run([command[0], *empty], check=True)
             _lay_out(folder)
             (folder / "old").mkdir(exist_ok=True)
             without = (
@@ -135,6 +138,8 @@ def install(folder, rank):
     cuda.is_capturing = lambda: bool(call("double_is_capturing", current_stream()))
     cuda.is_on = lambda tensor, index: tensor.is_cpu
     cuda.new_stream = lambda index: types.SimpleNamespace(cuda_stream=call("double_new_stream"))
+    if os.environ.get("DOUBLE_RANKS_PER_NVLINK"):  # The driver takes all its GPUs to be linked.
+        os.environ.setdefault("NVSHMEM_REMOTE_TRANSPORT", "ibrc")
     if on_host := os.environ.get("DOUBLE_RANKS_PER_HOST"):
         pretend_host(rank // int(on_host))
 

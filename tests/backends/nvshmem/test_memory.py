@@ -114,13 +114,13 @@ def test_room_is_checked_on_all_ranks_before_the_heap_would_grow():
         kept = [empty().fill_(7)]
         if rank == 1:
             rig.call("double_take_memory", rig.call("double_free_memory"))
-        kept.append(empty(400 * MIB))  # What NVSHMEM already has needs no free memory.
+        kept.append(empty(160 * MIB))  # What NVSHMEM already has needs no free memory.
         calls = rig.log()
-        with pytest.raises(symmem.OutOfMemoryError, match=r"(?s)rank 1.*GPU has 0 bytes free.*400"):
-            empty(200 * MIB)
+        with pytest.raises(symmem.OutOfMemoryError, match=r"(?s)rank 1.*GPU has 0 bytes free.*160"):
+            empty(100 * MIB)
         assert rig.log() == calls
         kept.pop()
-        kept += [empty(200 * MIB), empty(200 * MIB)]
+        kept += [empty(100 * MIB), empty(100 * MIB)]
         assert kept[0].eq(7).all()
 
     rig.run_audited(body, 2)
@@ -132,10 +132,10 @@ def test_room_is_checked_on_all_ranks_before_the_heap_would_grow():
         ({"NVSHMEM_MAX_MEMORY_PER_GPU": 1100 * MIB}, 600, "NVSHMEM_MAX_MEMORY_PER_GPU"),
         (
             {"NVSHMEM_DISABLE_CUDA_VMM": 1, "NVSHMEM_SYMMETRIC_SIZE": 1024 * MIB},
-            600,
+            1000,
             "NVSHMEM_SYMMETRIC_SIZE",
         ),
-        ({"DOUBLE_NO_GPUDIRECT": 1}, 600, r"fixed at 1\.0 GiB, since this GPU has no GPUDirect"),
+        ({"DOUBLE_NO_GPUDIRECT": 1}, 1000, r"fixed at 1\.0 GiB, since this GPU has no GPUDirect"),
         ({"DOUBLE_ONE_CARD": 1, "DOUBLE_MEMORY_MIB": 2200}, 600, "for each of 2 ranks"),
     ],
 )

@@ -124,18 +124,26 @@ def test_the_double_has_those_two_faults(memberships, complaint, capfd):
 
 def test_teams_run_out_harmlessly():
     body = in_groups([[0, 1], [0, 2]], multicast)
-    (first, second), teams = rig.run_audited(body, 3, DOUBLE_MULTICAST=1, NVSHMEM_MAX_TEAMS=50)[0]
+    (first, second), teams = rig.run_audited(body, 3, DOUBLE_MULTICAST=1, NVSHMEM_MAX_TEAMS=32)[0]
     assert (bool(first), second, teams) == (True, 0, 1)
 
     def use(tensor, group):
         if 1 in dist.get_process_group_ranks(group):
             return ops.all_reduce(tensor, group=group)[0].item()
-        with pytest.raises(symmem.BackendUnavailableError, match="NVSHMEM_MAX_TEAMS above 20"):
+        with pytest.raises(symmem.BackendUnavailableError, match="NVSHMEM_MAX_TEAMS above 17"):
             ops.all_reduce(tensor, group=group)
         return None
 
     body = in_groups([[0, 1], [0, 2], [0, 1]], use)
-    assert rig.run_audited(body, 3, NVSHMEM_MAX_TEAMS=20, **NETWORK)[0] == ([2, None, 4], 1)
+    assert rig.run_audited(body, 3, NVSHMEM_MAX_TEAMS=17, **NETWORK)[0] == ([2, None, 4], 1)
+
+
+@pytest.mark.parametrize(("minor", "teams"), [(4, 6), (5, 3)])
+def test_the_default_number_of_teams_allows_for_each_releases_copies(minor, teams):
+    memberships = [[0, 1], [0, 2], [0, 3], [0, 1, 3], [0, 2, 3], [0, 4]]
+    body = in_groups(memberships, multicast)
+    pointers, made = rig.run_audited(body, 5, DOUBLE_MULTICAST=1, DOUBLE_MINOR_VERSION=minor)[0]
+    assert (sum(map(bool, pointers)), made) == (teams, teams)
 
 
 def test_a_team_that_fails_on_one_member_exists_on_none():

@@ -1,5 +1,7 @@
 // NVSHMEM's host library, as harsh as release 3.4.5. All ranks' heaps are in one memfd.
+#include <dlfcn.h>
 #include <fcntl.h>
+#include <pthread.h>
 #include <sched.h>
 #include <sys/mman.h>
 
@@ -10,6 +12,7 @@
 #include <map>
 #include <mutex>
 #include <random>
+#include <thread>
 #include <utility>
 #include <vector>
 
@@ -22,7 +25,7 @@ using Signature = std::array<std::size_t, 4>;
 constexpr int kMostRanks = 8, kWorld = 0, kPredefinedTeams = 6, kTeamSlots = 256;
 constexpr int kBootstrapped = 1, kReady = 2, kLimited = 3;
 constexpr std::size_t kStride = std::size_t{8} << 30;  // From one rank's heap to the next.
-constexpr std::size_t kUnit = 512, kOwnUse = 1 << 20, kScribble = 64 << 10;
+constexpr std::size_t kUnit = 512, kScribble = 64 << 10;
 constexpr long kCommunicatorBytes = 64 << 20;
 
 struct Team {
@@ -50,7 +53,11 @@ struct State {
   std::atomic<long> calls{0};
 
   // Options are read once, at the first bootstrap.
-  bool latched = false, uses_nccl = false, shares_multicast = false;
+  bool latched = false, uses_nccl = false, shares_multicast = false, has_multicast = false;
+  bool has_transport = false, has_local_proxy = false;
+  long most_teams = 0, teams_taken = 0;
+  std::size_t own_use = 0;  ///< At the start of the heap.
+  std::jthread proxy;
   long communicators = 0;
   std::shared_ptr<void> in_graphs =
       std::make_shared<char>();           ///< Shared by graphs with NCCL's calls.
@@ -70,6 +77,7 @@ std::size_t round_up(std::size_t size, std::size_t unit) { return (size + unit -
 bool is_fixed() {
   return setting("NVSHMEM_DISABLE_CUDA_VMM") != 0 || setting("DOUBLE_NO_GPUDIRECT");
 }
+bool is_3_4() { return setting("DOUBLE_MINOR_VERSION", 4) == 4; }
 bool is_before_3_9() { return setting("DOUBLE_MINOR_VERSION", 4) < 9; }
 Team& shared(int team) { return reinterpret_cast<Team*>(state.file)[team]; }
 
@@ -97,7 +105,7 @@ int stride_of(const std::vector<int>& members) {
 /// one the old one's multicast object, while members that lack the old one wait for a new object.
 void set_up_multicast(int team) {
   const std::vector<int> members = members_of(team);
-  if (!setting("DOUBLE_MULTICAST") || !std::ranges::all_of(members, is_mapped)) return;
+  if (!state.has_multicast || !std::ranges::all_of(members, is_mapped)) return;
   if (!state.shares_multicast || !is_before_3_9() || stride_of(members) == 0) return;
   for (const auto& [other, self] : state.teams) {
     const std::vector<int> theirs = members_of(other);
@@ -124,6 +132,49 @@ void latch_options() {
   if (std::exchange(state.latched, true)) return;
   state.uses_nccl = !setting("NVSHMEM_DISABLE_NCCL");
   state.shares_multicast = !setting("NVSHMEM_DISABLE_NVLS_SHARING");
+  state.has_multicast = setting("DOUBLE_MULTICAST") && !setting("NVSHMEM_DISABLE_NVLS");
+  const char* transport = std::getenv("NVSHMEM_REMOTE_TRANSPORT");
+  state.has_transport =
+      !setting("DOUBLE_NO_INFINIBAND") && (!transport || std::strcmp(transport, "none") != 0);
+  state.has_local_proxy = !setting("NVSHMEM_DISABLE_LOCAL_ONLY_PROXY");
+  state.most_teams = setting("NVSHMEM_MAX_TEAMS", is_3_4() ? 32 : is_before_3_9() ? 128 : 256);
+}
+
+/// team_internal.cpp: from 3.5 on, a team with multicast is copied 15 times as soon as it is made.
+void take_teams(long count, long with_multicast) {
+  state.teams_taken += count + (state.has_multicast && !is_3_4() ? 15 * with_multicast : 0);
+  require(state.teams_taken <= state.most_teams, "no more teams");
+}
+
+/// team_internal.cpp reserves space for every team that there could be, and proxy.cpp two buffers.
+std::size_t own_use() {
+  const std::size_t teams = std::max(state.most_teams, state.has_multicast ? 64L : 6L);
+  const std::size_t sync = 2 * 27648, words = (is_3_4() ? 2 : 4) * sync + (1 << 16) + 10 * 27648 +
+                                              4 * state.pes * 2048 / 8 + 2 * 27648;
+  return teams * words * 8 + (state.has_transport ? 10 << 20 : 0);
+}
+
+/// The real thread spins. With a transport it calls InfiniBand's driver, which releases after 3.5.1
+/// unload in an exit handler, whether or not the thread has been stopped.
+void start_proxy() {
+  if (!state.has_transport && !state.has_local_proxy) return;
+  state.proxy = std::jthread([](std::stop_token stop) {
+    while (!stop.stop_requested()) ::usleep(20'000);
+  });
+  ::pthread_setname_np(state.proxy.native_handle(), "nvshmem proxy");
+  if (!state.has_transport || setting("DOUBLE_MINOR_VERSION", 4) <= 5) return;
+  Dl_info self;
+  ::dladdr(reinterpret_cast<void*>(start_proxy), &self);
+  const std::string path = self.dli_fname;
+  static const std::string& driver =
+      *new std::string(path.substr(0, path.rfind('/')) + "/libibverbs.so.1");
+  static void* const loaded = ::dlopen(driver.c_str(), RTLD_LAZY);
+  require(loaded, "the stand-in for InfiniBand's driver is missing");
+  [[maybe_unused]] static const int once = std::atexit([] {
+    ::dlclose(loaded);
+    require(!state.proxy.joinable() || ::dlopen(driver.c_str(), RTLD_LAZY | RTLD_NOLOAD),
+            "the proxy thread called a driver that had been unloaded");
+  });
 }
 
 void add_communicators(long count) {
@@ -379,13 +430,20 @@ EXPORT int nvshmemx_hostlib_init_attr(unsigned flags, const Attributes* attribut
   state.status = kBootstrapped;
   if (setting("DOUBLE_DEVICE_SETUP_FAILS")) return 0;
   require_context();
-  grow(is_fixed() ? setting("NVSHMEM_SYMMETRIC_SIZE", 1 << 30) : 1);
+  if (has_network_peers() && !state.has_transport) return 0;  // topo.cpp: a peer is unreachable.
+  require(!state.has_multicast || !setting("DOUBLE_ONE_CARD") || state.pes == 1,
+          "a multicast object could not be bound to the same GPU twice");
+  state.own_use = own_use();
+  grow(state.own_use + (is_fixed() ? setting("NVSHMEM_SYMMETRIC_SIZE", 1 << 30) : 0));
+  start_proxy();
   state.status = setting("DOUBLE_ONE_CARD") ? kLimited : kReady;
   // The proxy and the teams come after that status, and init.cu drops their errors.
   if (setting("DOUBLE_TEAM_SETUP_FAILS")) return 0;
   static int sizes[kPredefinedTeams];
   state.team_pool = sizes;
   std::ranges::fill(sizes, state.pes);
+  state.teams_taken = 0;
+  take_teams(kPredefinedTeams, 3);
   add_communicators(kPredefinedTeams);
   return 0;
 }
@@ -400,6 +458,7 @@ EXPORT void nvshmemx_hostlib_finalize() {
   add_communicators(-state.communicators);
   forget_nvshmem_in_modules();
   state.team_pool = nullptr;
+  state.proxy = {};
   take_device_memory(-static_cast<long>(heap_size()));
   ::munmap(state.file, kStride * (kMostRanks + 1));
   state.file = nullptr, state.status = state.pe = state.pes = 0;
@@ -411,7 +470,7 @@ EXPORT void* nvshmem_malloc(std::size_t requested) {
   require(requested != 0, "malloc(0) skips the barrier");
   nvshmem_team_n_pes(kWorld);
   const std::size_t size = round_up(requested, kUnit);
-  std::size_t offset = kOwnUse;
+  std::size_t offset = state.own_use;
   bool fits = true;
   {
     const std::scoped_lock lock(state.mutex);
@@ -449,7 +508,7 @@ EXPORT void* nvshmem_ptr(const void* address, int pe) {
 EXPORT std::uintptr_t nvshmemx_mc_ptr(int team, const void* address) {
   const Entry entry;
   require(team == 1 || state.teams.contains(team), "nvshmemx_mc_ptr of an unknown team");
-  if (!setting("DOUBLE_MULTICAST") || state.pes == 1) return 0;
+  if (!state.has_multicast || state.pes == 1) return 0;
   return (std::uintptr_t{1} << 60) + kStride * team + offset_of(address);
 }
 
@@ -464,10 +523,7 @@ EXPORT int nvshmemx_team_init(int* team, const std::uint64_t* config, long mask,
   const Entry entry;
   require_own_gpu();
   require(static_cast<int>(config[0]) == 0x20040 && mask == 2, "the team's config is malformed");
-  const std::size_t each = setting("DOUBLE_MULTICAST") ? 18 : 3;
-  require(kPredefinedTeams + each * (state.teams.size() + 1) <=
-              static_cast<std::size_t>(setting("NVSHMEM_MAX_TEAMS", 32)),
-          "no more teams");
+  take_teams(3, 1);
   synchronize_device();
   for (*team = kPredefinedTeams;; ++*team) {
     require(*team < kTeamSlots, "the double has no more slots for teams");

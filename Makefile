@@ -14,7 +14,7 @@ OWN_PATH := $(PATH)
 export PATH := $(BIN):$(PATH)
 
 .PHONY: demo test test-slow test-cpp test-newest test-package test-gpu lint bench soak clean
-.PHONY: bench-gpu gpu-extension
+.PHONY: test-gpu-first test-gpu-rest bench-gpu gpu-extension
 
 demo: .venv/installed
 	symmem demo
@@ -45,26 +45,44 @@ test-newest: .venv/installed build/nvidia .venv-newest/ready build/wheel
 test-package: .venv/installed .venv-newest/ready build/wheel
 	tests/packaging/check.sh dist/*.whl $(BIN)/python $(NEWEST)/python
 
-# Uses $(PYTHON) as it is, so needs no network: it must have a CUDA build of torch, and pytest,
-# cloudpickle, setuptools, pybind11, cmake and ninja. See docs/gpu.md. Status 5 from pytest means
-# that all its tests were deselected, for want of a GPU.
-# Each part is a target of its own, and is meant to take under 10 minutes.
-GPU_PARTS := OneRank OneCardMemory OneCardCollectives CardsMemory CardsCollectives \
-  KernelsAlone KernelsOnOneCard KernelsOnCards test_bridge
-test-gpu: $(GPU_PARTS:%=test-gpu-%) bench-gpu
+# These use $(PYTHON) as it is, so need no network: it must have a CUDA build of torch, Triton,
+# pytest, cloudpickle, setuptools, pybind11, cmake and ninja. See docs/gpu.md.
+GPU_TOOLS = $(shell $(PYTHON) -c "import sysconfig; print(sysconfig.get_path('scripts'))")
+GPU_PYTHON = PYTHONPATH=$(CURDIR) PYTHONUNBUFFERED=1 $(PYTHON)
+GPU_PYTEST = -m pytest tests/gpu -v -rfE --durations=10 $(PYTEST_ARGS)
+# With the build, the first part then ends within 10 minutes, and still prints its summary.
+GPU_FIRST_SECONDS ?= 450
 
-test-gpu-%: export PATH := $(OWN_PATH)
-bench-gpu gpu-extension: export PATH := $(OWN_PATH)
+test-gpu test-gpu-% bench-gpu bench-gpu-% gpu-extension: export PATH := $(OWN_PATH)
 
+test-gpu: gpu-extension
+	$(MAKE) -k -j1 test-gpu-first test-gpu-rest bench-gpu
+
+test-gpu-first: gpu-extension
+	timeout --foreground -s INT $(GPU_FIRST_SECONDS) env $(GPU_PYTHON) $(GPU_PYTEST) --gpu-part=first
+
+test-gpu-rest: gpu-extension
+	$(GPU_PYTHON) $(GPU_PYTEST) --gpu-part=rest
+
+# The tests whose names contain a word, such as OneCardMemory.
 test-gpu-%: gpu-extension
-	PYTHONPATH=$(CURDIR) $(PYTHON) -m pytest tests/gpu -k $* $(PYTEST_ARGS) || test $$? = 5
+	$(GPU_PYTHON) $(GPU_PYTEST) --gpu-part=both -k $*
 
+GPU_BENCHMARKS := collectives allocation
 bench-gpu: gpu-extension
-	PYTHONPATH=$(CURDIR) $(PYTHON) benchmarks/gpu_collectives.py
-	PYTHONPATH=$(CURDIR) $(PYTHON) benchmarks/gpu_allocation.py
+	$(MAKE) -k -j1 $(GPU_BENCHMARKS:%=bench-gpu-%)
 
+bench-gpu-%: gpu-extension
+	$(GPU_PYTHON) benchmarks/gpu_$*.py
+
+# It goes by the sources' contents, since copying a checkout to a machine changes their dates.
 gpu-extension:
-	$(PYTHON) setup.py -q build_ext --inplace --build-temp build/gpu
+	@built="$$( ($(PYTHON) -VV; cat $(sort $(SOURCES))) | sha256sum)"; \
+	if [ "$$built" != "$$(cat build/gpu/built 2>/dev/null)" ]; then \
+	  rm -f build/gpu/built && \
+	  PATH="$(GPU_TOOLS):$$PATH" $(PYTHON) setup.py -q build_ext --inplace --build-temp build/gpu && \
+	  echo "$$built" > build/gpu/built; \
+	fi
 
 lint: .venv/installed
 	ruff format --check .

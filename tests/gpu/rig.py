@@ -13,28 +13,47 @@ import torch.distributed as dist
 import symmem
 from symmem.testing import run_ranks
 from tests.backends.nvshmem.gpu import Gpu
+from tests.support import ROOT, ranks
 
-# One host needs no InfiniBand and no network interface.
-_ONE_HOST = {"NVSHMEM_REMOTE_TRANSPORT": "none", "NVSHMEM_BOOTSTRAP_UID_SOCK_IFNAME": "lo"}
-# Multicast cannot be set up between ranks on the same card.
-_ONE_CARD = {"NVSHMEM_DISABLE_NVLS": "1"}
+#: For one test, not counting the time in which symmem compiles its libraries.
+SECONDS = 60
+# symmem's own error says more than a rank that is killed, so its deadline comes first.
+_ENVIRONMENT = {"SYMMEM_TIMEOUT": "40", "NCCL_SOCKET_IFNAME": "lo"}
 
 _CYCLES_PER_SECOND = 1.5e9
 
 
-def launch(body, world, one_card=False):
+@contextlib.contextmanager
+def _alone():
+    """One job at a time, under xdist too: ranks that share a card use fixed shared-memory names."""
+    with open(Path(tempfile.gettempdir(), f"symmem-gpu-tests-{os.getuid()}"), "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
+
+
+def launch(body, world, one_card=False, seconds=SECONDS, finalize=True):
     def main(rank):
-        for name, value in (_ONE_HOST | (_ONE_CARD if one_card else {})).items():
+        for name, value in _ENVIRONMENT.items():
             os.environ.setdefault(name, value)
         torch.cuda.set_device(0 if one_card else rank)
         result = body(rank)
-        symmem.finalize()
+        if finalize:
+            symmem.finalize()
         return result
 
-    # One job at a time, under xdist too: ranks that share a card use fixed shared-memory names.
-    with open(Path(tempfile.gettempdir(), f"symmem-gpu-tests-{os.getuid()}"), "w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        return run_ranks(main, world, timeout=600)
+    with _alone():
+        return run_ranks(main, world, timeout=seconds)
+
+
+def torchrun(world, *arguments, one_card=False, seconds=SECONDS):
+    """These ranks exit as a user's do. Those of ``launch`` skip the exit handlers."""
+    environment = _ENVIRONMENT | os.environ
+    if one_card:
+        environment["CUDA_VISIBLE_DEVICES"] = environment.get("CUDA_VISIBLE_DEVICES", "0").split(
+            ","
+        )[0]
+    with _alone():
+        return ranks.torchrun(world, *arguments, timeout=seconds, env=environment, cwd=ROOT)
 
 
 def held_bytes():
@@ -69,12 +88,12 @@ def capture(work):
     return graph.replay
 
 
-def gpu(world_sizes, one_card=False):
+def gpu(world_sizes, one_card=False, seconds=SECONDS):
     return Gpu(
         device="cuda",
         collective=True,
         held_bytes=held_bytes,
-        launch=functools.partial(launch, one_card=one_card),
+        launch=functools.partial(launch, one_card=one_card, seconds=seconds),
         synchronize=synchronize,
         world_sizes=world_sizes,
         plain_device="cuda",

@@ -6,28 +6,26 @@ import torch.distributed as dist
 import torch.distributed._symmetric_memory as symm_mem
 
 import symmem
-from symmem.testing import assert_all_freed, expect_persistent, run_ranks
+from symmem.testing import assert_all_freed, expect_persistent
 from tests.torch.bridge.support import compiled_bridge, numbers, same, summed, world
 
-pytestmark = [
-    pytest.mark.gpu,
-    pytest.mark.skipif(
-        torch.cuda.device_count() < 2, reason="torch's kernels need two GPUs that run at once"
-    ),
-]
+from . import rig
+
+pytestmark = pytest.mark.gpu
 
 
 def on_gpus(case):
+    """With one card, the two ranks' kernels take turns."""
+
     def main(rank):
-        torch.cuda.set_device(rank)
         symmem.install("cuda")
         assert symm_mem.get_backend("cuda") == "SYMMEM"
-        case(rank, torch.device("cuda", rank))
+        case(rank, torch.device("cuda", torch.cuda.current_device()))
         torch.cuda.synchronize()
         assert_all_freed()
 
     with compiled_bridge():
-        run_ranks(main, 2, timeout=300)
+        rig.launch(main, 2, one_card=torch.cuda.device_count() < 2, finalize=False)
 
 
 def test_handles_reach_peers():

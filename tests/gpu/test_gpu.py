@@ -1,3 +1,4 @@
+import time
 from multiprocessing.reduction import ForkingPickler
 
 import pytest
@@ -86,33 +87,87 @@ class Memory(BackendContract, SignalContract, StreamContract):
         run(backend, body, world)
 
 
-class Collectives(OpsContract, KernelContract, GroupContract, OneSidedContract):
+class Training:
+    @pytest.mark.parametrize("world", [1, 2])
+    def test_ddp_averages_gradients(self, backend, world):
+        def body(rank):
+            group = backend.new_group("cuda:symmem")
+            layer = torch.nn.Linear(4, 1, device=backend.plain_device)
+            model = DistributedDataParallel(layer, process_group=group)
+            for step in range(3):  # DDP rebuilds its buckets after the first.
+                model.zero_grad()
+                given = torch.full((1, 4), 1.0 + step + rank, device=backend.plain_device)
+                model(given).sum().backward()
+                assert layer.weight.grad.eq(step + (world + 1) / 2).all()
+            dist.destroy_process_group(group)
+
+        run(backend, body, world)
+
+
+class Collectives(OpsContract, KernelContract, GroupContract, OneSidedContract, Training):
     pass
 
 
 class OnOneCard:
     """Without MPS, the ranks' kernels take turns."""
 
+    seconds = rig.SECONDS
+
     @pytest.fixture
     def backend(self):
-        return rig.gpu((2,), one_card=True)
+        return rig.gpu((2,), one_card=True, seconds=self.seconds)
 
 
 class OnACardEach:
+    seconds = rig.SECONDS
+
     @pytest.fixture
     def backend(self):
         if torch.cuda.device_count() < 2:
             pytest.skip("needs two GPUs")
-        return rig.gpu(tuple(range(2, torch.cuda.device_count() + 1)))
+        return rig.gpu(tuple(range(2, torch.cuda.device_count() + 1)), seconds=self.seconds)
 
 
-class TestOneRank(Memory, OpsContract, OneSidedContract):
+class TestOneRank(Memory, OpsContract, OneSidedContract, Training):
     @pytest.fixture
     def backend(self):
         return rig.gpu((1,))
 
     def test_the_doctor_agrees(self, backend):
         assert backend.launch(lambda rank: main(["doctor", "--require=cuda"]), 1) == [0]
+
+    def test_calls_go_to_a_real_nccl_in_order(self, backend):
+        """NCCL refuses ranks that share a card, so on one card it runs only in a world of one."""
+
+        def body(rank):
+            group = backend.new_group("cuda:symmem")
+            tensor = symmem.zeros(6, device="cuda")
+            out = torch.zeros(6, device=backend.plain_device)
+            backend.delay(0.1)
+            works = [
+                dist.all_reduce(tensor.add_(3), group=group, async_op=True),
+                dist.reduce(tensor, 0, group=group, async_op=True),
+                dist.all_to_all_single(out, tensor, [6], [6], group, async_op=True),
+            ]
+            assert all(work.wait() for work in works)
+            assert out.eq(3).all()
+            dist.destroy_process_group(group)
+
+        run(backend, body, 1)
+
+    def test_an_idle_rank_has_one_step_of_heap_and_no_busy_thread(self, backend):
+        def body(rank):
+            free = torch.cuda.mem_get_info()[0]
+            symmem.init("cuda")
+            taken, stats = free - torch.cuda.mem_get_info()[0], symmem.memory_stats("cuda")
+            print(f"the driver counts {taken / MIB:.0f} MiB; {stats}")
+            assert stats.heap_bytes + stats.nvshmem_bytes == pytest.approx(taken, abs=64 * MIB)
+            assert 0 < stats.nvshmem_bytes < taken < 1024 * MIB
+            busy = time.process_time()
+            time.sleep(1)
+            assert time.process_time() - busy < 0.5
+
+        run(backend, body, 1)
 
 
 class TestOneCardMemory(OnOneCard, Memory):
@@ -124,12 +179,9 @@ class TestOneCardCollectives(OnOneCard, Collectives):
 
 
 class TestCardsCollectives(OnACardEach, Collectives):
-    def test_ddp_and_the_calls_that_go_to_nccl(self, backend):
+    def test_messages_go_to_nccl(self, backend):
         def body(rank):
             group = backend.new_group("cuda:symmem")
-            model = DistributedDataParallel(torch.nn.Linear(4, 1).cuda(), process_group=group)
-            model(torch.full((1, 4), 1.0 + rank, device="cuda")).sum().backward()
-            assert model.module.weight.grad.eq(1.5).all()
             sent, received = torch.full((2, 4), rank, device="cuda")
             batch = [
                 dist.P2POp(dist.isend, sent, 1 - rank, group),

@@ -58,8 +58,9 @@ def measure(contender: str, repeats: int, free_memory: Callable[[], int]) -> lis
 
 
 def on_rank(rank: int, contender: str, repeats: int) -> list[Row]:
-    os.environ.setdefault("NVSHMEM_REMOTE_TRANSPORT", "none")
-    os.environ.setdefault("NVSHMEM_BOOTSTRAP_UID_SOCK_IFNAME", "lo")
+    if contender.startswith("torch"):  # symmem chooses these by itself on one host.
+        os.environ.setdefault("NVSHMEM_REMOTE_TRANSPORT", "none")
+        os.environ.setdefault("NVSHMEM_BOOTSTRAP_UID_SOCK_IFNAME", "lo")
     torch.cuda.set_device(rank)
     return measure(contender, repeats, lambda: torch.cuda.mem_get_info()[0])
 
@@ -87,7 +88,7 @@ def main() -> int:
     print(f"{'':<44}{'bytes':>10}{'median us':>12}{'MiB lost':>10}")
     for contender in CONTENDERS:
         try:
-            show(contender, run_ranks(on_rank, ranks, contender, arguments.repeats, timeout=600)[0])
+            show(contender, run_ranks(on_rank, ranks, contender, arguments.repeats, timeout=120)[0])
         except RankError as error:
             print(f"{contender} failed: {error}")
             if contender.startswith("symmem"):

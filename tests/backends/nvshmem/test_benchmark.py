@@ -1,11 +1,14 @@
 """The GPU benchmarks, as far as they can go without a GPU."""
 
+import functools
 import json
 import runpy
 import subprocess
 import sys
 
 import pytest
+import torch
+import torch.distributed as dist
 
 import symmem
 from symmem.testing import run_ranks
@@ -41,16 +44,37 @@ def test_they_skip_with_a_reason(script, capfd):
     assert "skipped: the NVSHMEM back end cannot run" in capfd.readouterr().out
 
 
-def test_the_collectives_are_set_beside_the_best_peer():
+def test_the_collectives_are_set_beside_their_peers():
     def body(rank):
+        def cost(name, unit, call):
+            counted = rig.costs(call)[name] * unit
+            rig.synchronize()  # The CPU's allocator would not wait for the double's streams.
+            return counted
+
         script = runpy.run_path(COLLECTIVES)
-        times = script["measure"]("symmem", [2048], lambda call: rig.costs(call)["launches"] * 6e-6)
-        peers = {"NCCL": dict.fromkeys(times, 12e-6), "one-shot": {("all_reduce", 2048): 4e-6}}
-        return script["table"]({"symmem": times, **peers})
+        timers = {
+            "launches": functools.partial(cost, "launches", 6e-6),
+            "rounds": functools.partial(cost, "host_rounds", 1),
+        }
+        ours = script["measure"](script["symmetric_calls"], [2048], timers)
+        assert {ours[key] for key in ours if key[0] == "rounds"} == {1}, "not the default settings"
+
+        group = rig.new_group("cpu:symmem,cuda:symmem")
+        calls = functools.partial(script["calls_in"], group, torch.zeros)
+        times = {
+            "symmem": ours,
+            "symmem, ordinary": script["measure"](calls, [2048], timers),
+            "NCCL": dict.fromkeys(ours, 12e-6),
+            "multimem": {("launches", "all_reduce", 2048): 4e-6},
+        }
+        dist.destroy_process_group(group)
+        return script["table"](times, "launches")
 
     table = rig.run_audited(body, 2)[0]
-    assert "| all_reduce | 2,048 | 6.0 | 12.0 | 4.0 |  | 1.50 **missed** |" in table
-    assert table.count("| 0.50 |") == 4
+    assert (
+        "| all_reduce | 2,048 | 6.0 | 6.0 | 12.0 |  |  |  | 4.0 | 1.50 **missed** | 0.50 |" in table
+    )
+    assert table.count("| 0.50 | 0.50 |") == 4
 
 
 def test_a_warm_collective_is_one_launch_and_a_pooled_allocation_one_round():

@@ -41,6 +41,9 @@ class Service:
     def empty_caches(self) -> None:
         """Memory is about to be collected: give up cached blocks."""
 
+    def before_sharing(self, address: int, group: _C.Group) -> None:
+        """The CUDA allocation at ``address`` is about to have its first rendezvous in ``group``."""
+
     def drop_buffers(self) -> None:
         """``symmem.finalize()`` is about to look for active tensors: drop what can be remade."""
 
@@ -153,8 +156,11 @@ class Context:
 
     def rendezvous(self, address: int, offset: int, group: _C.Group) -> _C.Handle | None:
         """``None``, without communicating, if no allocation is at ``address``."""
-        if gpu := self.nvshmem.running:
-            gpu.before_rendezvous(address, group)
+        gpu = self.nvshmem.running
+        if gpu and gpu.is_first_rendezvous(address, group):
+            gpu.admit(group, "rendezvous")
+            for service in list(self._services.values()):
+                service.before_sharing(address, group)
         return self.call(_C.rendezvous, address, offset, group)
 
     def collect(self, device: devices.DeviceLike, timeout: float) -> None:

@@ -23,6 +23,7 @@ from pathlib import Path
 
 import torch
 
+from .._base.cache import cache_folder
 from .._base.errors import BackendUnavailableError
 from .._runtime.context import Service, context
 
@@ -94,18 +95,6 @@ def library(wanted: Library, cache: Path | None = None, *, force: bool = False) 
             "`symmem build-bridge` has filled"
         ) from None
     return path
-
-
-def cache_folder() -> Path:
-    if chosen := os.environ.get("SYMMEM_CACHE_DIR", "").strip():
-        return Path(os.path.expanduser(chosen))
-    shared = os.environ.get("XDG_CACHE_HOME", "")
-    home = shared if os.path.isabs(shared) else os.path.expanduser("~/.cache")
-    if not os.path.isabs(home):
-        raise BackendUnavailableError(
-            "this user has no home folder to keep a cache in; set SYMMEM_CACHE_DIR"
-        )
-    return Path(home, "symmem")
 
 
 def sources() -> Path:

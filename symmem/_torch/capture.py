@@ -9,9 +9,10 @@ from typing import Any
 import torch
 
 from .._api.pool import MemPool, using
-from .._base import _C, compat, cuda
+from .._base import _C, compat
 from .._base.units import parse_switch
 from .._runtime.context import context
+from . import cuda_capture
 
 
 class _Thread(threading.local):
@@ -51,7 +52,7 @@ def use_mem_pool(pool: MemPool, *, capture: bool = False) -> Iterator[None]:
         if pool.device.type == "cpu":
             capturing.enter_context(_on_cpu(capture=capture))
         elif capture:
-            capturing.enter_context(_capturing_cuda(pool))
+            capturing.enter_context(cuda_capture.capturing(pool))
         yield
 
 
@@ -100,13 +101,3 @@ def _capture_storages() -> None:
 
     compat.hide_from_compiler(new)
     torch.UntypedStorage.__new__ = staticmethod(new)  # type: ignore[assignment]
-
-
-def _capturing_cuda(pool: MemPool) -> contextlib.AbstractContextManager[None]:
-    from .bridge import loader
-
-    if pool._of_torch is None:
-        pool._of_torch = cuda.new_pool(
-            loader.path(), "symmem_bridge_cuda_allocate", "symmem_bridge_cuda_free", pool.device
-        )
-    return cuda.use_pool(pool._of_torch, pool.device)

@@ -95,10 +95,9 @@ class NvshmemBackend:
         except SymmemError as error:
             consensus.refuse(group, call, error, self.timeout)
 
-    def before_rendezvous(self, address: int, group: _C.Group) -> None:
-        """Collective at the first rendezvous of a CUDA allocation in a group."""
-        if _C.nvshmem.contains(self.heap, address) and not _C.nvshmem.has_joined(address, group):
-            self.admit(group, "rendezvous")
+    def is_first_rendezvous(self, address: int, group: _C.Group) -> bool:
+        """Whether a CUDA allocation is at ``address``, and has had none in this group."""
+        return _C.nvshmem.contains(self.heap, address) and not _C.nvshmem.has_joined(address, group)
 
     def prepare_to_end(self, world: _C.Group) -> bool:
         """Collective. Waits for the device, and says whether NVSHMEM can be ended now."""

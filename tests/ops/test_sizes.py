@@ -88,7 +88,7 @@ def test_torchs_own_ops_refuse_a_short_storage_too():
             if hasattr(symm_mem, "get"):
                 with pytest.raises(symmem.InvalidArgumentError, match="memory of its own"):
                     symm_mem.get(short, handle, 1 - rank)
-        assert op.one_shot_all_reduce(whole, "sum", group).eq(2).all()
+        assert op.one_shot_all_reduce(whole.fill_(1), "sum", group).eq(2).all()
         for name in KERNELS.keys() & set(dir(op)):  # By that name, a refusal finds its group.
             parameters = compat.parameters_of(getattr(op, name).default)
             assert [each for each in parameters if "group" in each] in ([], ["group_name"])

@@ -294,3 +294,15 @@ def test_the_judge_forgets_what_is_ordered():
         return counts
 
     assert max(run_ranks(main, 2, backend="symmem")[0]) < 100
+
+
+def test_a_backend_that_starts_inside_a_check_still_sees_callbacks_after_it():
+    def main(rank):
+        with assert_no_races():
+            dist.new_group(backend="symmem")
+            then = torch._C.Future.then
+        assert torch._C.Future.then is then
+        (future := torch.futures.Future()).set_result(1)
+        assert future.then(lambda done: done.value() + 1).wait() == 2
+
+    run_ranks(main, 2)

@@ -145,7 +145,7 @@ def name_of(function: object) -> str:
 
 def watch() -> None:
     _C.engine.set_thread_directory(_enter, _is_rival)
-    usual = ThreadPoolExecutor.submit
+    usual: Callable[..., Any] = ThreadPoolExecutor.submit
 
     @functools.wraps(usual)
     def submit(pool: Any, function: Any, /, *arguments: Any, **keywords: Any) -> Any:
@@ -155,7 +155,7 @@ def watch() -> None:
         return usual(pool, function, *arguments, **keywords)
 
     compat.hide_from_compiler(submit)
-    ThreadPoolExecutor.submit = submit  # type: ignore[method-assign, assignment]
+    ThreadPoolExecutor.submit = submit  # type: ignore[method-assign]
 
 
 def _enter(queue: int) -> tuple[str, bool]:

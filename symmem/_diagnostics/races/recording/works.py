@@ -18,7 +18,6 @@ from torch import Tensor
 
 from ...._api.tensors import storage_address
 from ...._base import compat
-from ...._torch.process_group import origins
 from .calls import Call
 from .patches import Patches
 
@@ -47,7 +46,6 @@ class Works:
         self._by_waitable = weakref.WeakKeyDictionary()
         #: Keeps a Work's Python object until torch has returned that same one to the caller.
         self._returning = threading.local()
-        origins.watch()  # First, or the end of the check would take its wrappers away too.
         for name in ("wait", "value"):
             patches.wrap(compat.Future, name, self._after_future_wait)
         patches.wrap(compat.Future, "done", self._after_poll)

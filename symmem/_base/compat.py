@@ -96,6 +96,8 @@ _OpOverloadPacket: Annotated[Any, "torch._ops.OpOverloadPacket"]
 _HigherOrder: Annotated[Any, "torch._ops.HigherOrderOperator"]
 #: What ``tensor.data`` is in Dynamo's graphs.
 data_attribute: Annotated[Any, "torch._C._autograd._get_data_attr"]
+_creation_of: Annotated[Any, "torch._C._autograd._get_creation_meta"]
+_in_function: Annotated[Any, "torch._C._autograd.CreationMeta.IN_CUSTOM_FUNCTION"]
 is_alias_of: Annotated[Callable[[torch.Tensor, torch.Tensor], bool], "torch._C._is_alias_of"]
 tree_leaves: Annotated[Callable[[Any], list[Any]], "torch.utils._pytree.tree_leaves"]
 tree_map: Annotated[Callable[[Any, Any], Any], "torch.utils._pytree.tree_map"]
@@ -441,6 +443,15 @@ def version_of(tensor: torch.Tensor) -> int:
 def base_of(tensor: torch.Tensor) -> torch.Tensor:
     """The tensor that this one is a view of, or else itself. Dynamo can trace it."""
     return tensor if tensor._base is None else tensor._base
+
+
+def is_custom_view(view: torch.Tensor) -> bool:
+    """Whether an ``autograd.Function`` returned it, or a view that it was taken from."""
+    return bool(_this._creation_of(view) == _this._in_function)
+
+
+def max_workers_of(pool: object) -> int:
+    return int(_member(pool, "_max_workers"))
 
 
 def variable(name: str) -> tuple[dict[str, object], str]:

@@ -5,6 +5,7 @@ names, each looks among its own for the others' names. Such a thread is a *rival
 group too: the ranks have then ordered the two differently. csrc/engine/pairing.cpp asks.
 
 Any worker of a ``ThreadPoolExecutor`` may take any task, so there each task counts as a thread.
+A pool with one worker runs its tasks in turn, and is just that thread.
 """
 
 import dataclasses
@@ -67,19 +68,21 @@ class _Directory(Service):
         name = name_of(function)
         task = _Task(self._numbered(name), function=name)
         self._tasks[task.name] = task
+        return functools.partial(self._run, task, function)
 
-        def run(*arguments: Any, **keywords: Any) -> Any:
-            __tracebackhide__ = True
-            self._running[threading.get_ident()], task.started = task, True
+    def _run(
+        self, task: _Task, function: Callable[..., Any], /, *arguments: Any, **keywords: Any
+    ) -> Any:
+        __tracebackhide__ = True
+        self._running[threading.get_ident()], task.started = task, True
+        _C.engine.forget_thread()
+        try:
+            return function(*arguments, **keywords)
+        finally:
+            self._tasks.pop(task.name, None)
+            del self._running[threading.get_ident()]
             _C.engine.forget_thread()
-            try:
-                return function(*arguments, **keywords)
-            finally:
-                self._tasks.pop(task.name, None)
-                del self._running[threading.get_ident()]
-                _C.engine.forget_thread()
-
-        return run
+            del function, arguments, keywords  # A failed task's future keeps this frame.
 
     def enter(self, queue: int) -> tuple[str, bool]:
         ident = threading.get_ident()
@@ -150,7 +153,8 @@ def watch() -> None:
     @functools.wraps(usual)
     def submit(pool: Any, function: Any, /, *arguments: Any, **keywords: Any) -> Any:
         __tracebackhide__ = True
-        if type(pool) is ThreadPoolExecutor:  # A subclass may look at the function, or pickle it.
+        # A subclass may look at the function, or pickle it.
+        if type(pool) is ThreadPoolExecutor and compat.max_workers_of(pool) > 1:
             function = context.service(_Directory).as_task(function)
         return usual(pool, function, *arguments, **keywords)
 

@@ -7,6 +7,7 @@ import asyncio
 import random
 import threading
 import time
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 
@@ -285,6 +286,42 @@ def test_threads_that_leave_a_group_alone_are_no_rivals():
             list(pool.map(lambda value: value and check_sum(value), values))
 
     run_on("aa", body)
+
+
+def test_the_tasks_of_one_worker_pair_in_order_whatever_their_names():
+    def body(rank):
+        def give():
+            dist.broadcast(torch.tensor([rank + 1]), rank)
+
+        def take():
+            dist.broadcast(value := torch.tensor([0]), 1 - rank)
+            assert value.item() == 2 - rank
+
+        def start(value):
+            return value and dist.all_reduce(torch.tensor([value]), async_op=True)
+
+        with ThreadPoolExecutor(1) as pool:
+            for task in [pool.submit(each) for each in ([take, give] if rank else [give, take])]:
+                task.result()
+            if rank:
+                launcher_store().wait(["started"])
+            works = list(pool.map(start, [None] * rank + [1, 2, 3]))[rank:]
+            launcher_store().set("started", "")
+            assert [each.get_future().wait()[0].item() for each in works] == [2, 4, 6]
+
+    run_on("aa", body)
+
+
+def test_a_failed_task_does_not_keep_its_arguments():
+    def body(_):
+        with ThreadPoolExecutor(2) as pool:
+            task = pool.submit(torch.sum, tensor := torch.ones(2), dim=5)
+        alive = weakref.ref(tensor)
+        del tensor
+        assert isinstance(task.exception(), IndexError)
+        assert alive() is None
+
+    run_on("a", body)
 
 
 @pytest.mark.parametrize("hosts", ["aa", "ab"])

@@ -4,7 +4,6 @@ Backward is made of operators of ``torch.ops.symmem``, so one rule serves eager 
 """
 
 import dataclasses
-import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, TypeAlias
 
@@ -28,9 +27,6 @@ _CHOICES = (
 
 #: Takes the gradient of a call's result, and gives those of its operands.
 _Backward: TypeAlias = Callable[[Tensor], Sequence[Tensor]]
-
-#: Each call and line that has been warned about.
-_warned: set[tuple[str, str]] = set()
 
 
 def bad_grad(grad: object) -> InvalidArgumentError:
@@ -86,7 +82,7 @@ class Forward:
 
 def no_gradient(gradient: Tensor, size: Sequence[int], call: str, site: str) -> Tensor:
     """A compiler traces backward whether or not it will run, so the error is an operator too."""
-    zeros: Tensor = torch.ops.symmem.no_gradient.default(gradient.detach(), size, call, site)
+    zeros: Tensor = torch.ops.symmem.no_gradient.default(gradient, size, call, site)
     return zeros
 
 
@@ -114,23 +110,19 @@ def are_needed(*operands: Tensor) -> bool:
 
 
 def refuse_tangents(call: str, *operands: Tensor) -> None:
-    """After the call, so that no peer is left waiting."""
+    """A collective checks this after it has run, so that no peer is left waiting."""
     if any(forward_ad.unpack_dual(each).tangent is not None for each in operands):
         raise SymmemError(f"{call} has no forward-mode gradient; detach the tensor first")
 
 
-def warn_of_constant(call: str, site: str) -> None:
-    if (call, site) in _warned:
-        return
-    file, _, line = site.rpartition(":")
-    warnings.warn_explicit(
-        f"the input of symmem.ops.{call} needs a gradient, but what the peer gets is a constant; "
-        "use a collective of symmem.ops, or detach the input",
-        UserWarning,
-        file or "symmem",
-        int(line or 0),
-    )
-    _warned.add((call, site))
+def refuse_to_send(call: str, src: Tensor) -> None:
+    """The peer makes no call, so no backward could bring a gradient back, or find it missing."""
+    refuse_tangents(f"symmem.ops.{call}", src)
+    if are_needed(src) and not is_parameter(src):
+        raise SymmemError(
+            f"the input of symmem.ops.{call} needs a gradient, but none can come back from the "
+            "peer; detach the input, or use a collective of symmem.ops"
+        )
 
 
 def record_collective(forward: Forward, operands: Sequence[Tensor], *counts: Tensor) -> None:
@@ -189,6 +181,8 @@ def _with_history(tensor: Tensor) -> Tensor:
     base = compat.base_of(tensor)
     if base is tensor or base.dtype != tensor.dtype:
         return tensor
+    if compat.is_custom_view(tensor) or (tensor.requires_grad and not base.requires_grad):
+        return tensor  # It has a history that its base lacks.
     return base.as_strided(tensor.size(), tensor.stride(), tensor.storage_offset())
 
 

@@ -29,10 +29,10 @@ def atomic(call: str, *arguments: Any) -> Tensor:
 
 def put(call: str, src: Tensor, hdl: Handle, *arguments: Any) -> None:
     """For ``put`` and ``put_with_signal``."""
+    if isinstance(src, Tensor):  # The native call refuses anything else.
+        gradients.refuse_to_send(call, src)
     sent = _staging_for(src).copy_(src.detach()) if _must_stage(src, hdl) else src
     run(call, sent, hdl, *arguments)
-    if gradients.are_needed(src):
-        gradients.warn_of_constant(call, _C.find_site() or "")
 
 
 def get(dst: Tensor, hdl: Handle, *arguments: Any) -> None:

@@ -15,13 +15,15 @@ def _storages(values: Iterable[object]) -> Iterator[torch.UntypedStorage]:
     for value in values:
         if isinstance(value, list):
             yield from _storages(value)
-        elif not isinstance(value, Tensor) or value.is_meta:
+        elif not isinstance(value, Tensor):
             continue
         elif flatten := getattr(value, "__tensor_flatten__", None):
             yield from _storages(getattr(value, name) for name in flatten()[0])
         else:
             try:
                 storage = value.untyped_storage()
+                if storage.device.type == "meta":  # So is a fake tensor's.
+                    continue
                 storage.data_ptr()
             except RuntimeError:  # It has no memory of its own, as a sparse tensor has none.
                 continue

@@ -176,6 +176,16 @@ def _reverse_again(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
     return result[0] if call == "all_to_all_v" else result, *[None] * 10
 
 
+def _set_up_refusal(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    gradient, _, call, site = inputs
+    ctx.how = gradient.shape, call, site
+
+
+def _refuse_again(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+    """``jvp`` and ``hvp`` of ``torch.autograd.functional`` send zeros, and differentiate that."""
+    return gradients.no_gradient(gradient, *ctx.how), None, None, None
+
+
 def _fake_gradient(gradient: Tensor, size: Sequence[int], **_: object) -> Tensor:
     return gradient.new_empty(size)
 
@@ -220,11 +230,16 @@ torch.library.register_autograd(
     lib=library,
 )
 
-define(
-    "no_gradient",
-    "Tensor gradient, SymInt[] size, str call, str site",
-    gradients.refuse_unless_zero,
-    _fake_gradient,
+torch.library.register_autograd(
+    define(
+        "no_gradient",
+        "Tensor gradient, SymInt[] size, str call, str site",
+        gradients.refuse_unless_zero,
+        _fake_gradient,
+    ),
+    _refuse_again,
+    setup_context=_set_up_refusal,
+    lib=library,
 )
 
 _define_in_order(

@@ -165,15 +165,49 @@ def test_a_call_that_overwrites_a_saved_tensor_makes_backward_raise():
     run_ranks(body, 2)
 
 
-def test_get_refuses_a_gradient_and_put_warns():
+def test_get_and_put_refuse_a_gradient():
     handle, w = symmem.rendezvous(source := symmem.full((2,), 5.0)), weight(0)
     ops.get(received := 2 * w, handle, 0)
     assert received.tolist() == [5, 5]
     with pytest.raises(symmem.SymmemError, match=r"ops.get at .*test_gradients.py.*no gradient"):
         (received + w).sum().backward()
-    with pytest.warns(UserWarning, match="put needs a gradient"):
-        ops.put(w, handle, 0)
-    assert source.tolist() == [1, 1]
+    symmem.rendezvous(flag := symmem.zeros(1, dtype=torch.int64))
+    for put in (ops.put, lambda *given: ops.put_with_signal(*given, flag, 1)):
+        source.zero_(), flag.zero_()
+        for src in (w, 2 * w):
+            with pytest.raises(symmem.SymmemError, match=r"ops.put\w* needs a gradient"):
+                put(src, handle, 0)
+        with forward_ad.dual_level(), pytest.raises(symmem.SymmemError, match="no forward-mode"):
+            put(forward_ad.make_dual(torch.ones(2), torch.ones(2)), handle, 0)
+        assert (source.tolist(), flag.item()) == ([0, 0], 0)
+        put(torch.nn.Parameter(torch.ones(2)), handle, 0)
+        assert source.tolist() == [1, 1]
+        torch.no_grad()(put)(2 * w, handle, 0)
+        assert source.tolist() == [2, 2]
+
+
+def test_zeros_that_are_differentiated_do_not_pass_for_a_gradient():
+    def loss(grad):
+        return lambda t: (ops.all_reduce(doubled(t), grad=grad) + t).square().sum()
+
+    functional = torch.autograd.functional
+    for product, grad in ((functional.jvp, None), (functional.hvp, "replicated")):
+        with pytest.raises(symmem.SymmemError, match="backward reached"):
+            product(loss(grad), weight(0), torch.ones(2))
+    assert functional.hvp(loss("sum"), weight(0), torch.ones(2))[1].tolist() == [18, 18]
+
+
+def test_an_input_that_shares_a_buffer_with_out_never_loses_its_own_history():
+    class Reversed(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, tensor: tensor)
+        backward = staticmethod(lambda ctx, gradient: -gradient)
+
+    whole = doubled(weight(0))
+    with pytest.raises(RuntimeError, match="created inside a custom Function"):
+        ops.all_to_all(whole, Reversed.apply(whole))
+    whole = symmem.zeros(4)
+    with pytest.raises(RuntimeError, match="leaf variable has been moved"):
+        (ops.all_to_all(whole[:2], whole[2:].requires_grad_()) + weight(0)).sum().backward()
 
 
 def test_no_kind_of_view_or_differentiation_hides_an_overwrite():

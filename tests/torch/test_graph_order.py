@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives as functional
+from torch._subclasses import FakeTensorMode
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Partial
 from torch.fx.experimental.proxy_tensor import make_fx
@@ -173,6 +174,14 @@ def test_graphs_without_collectives():
         assert compiler.runs == 1
 
     run_ranks(body, 2, timeout=400)
+
+
+@pytest.mark.filterwarnings("error:Accessing the data pointer")
+def test_fake_inputs_are_not_searched():
+    kept = symmem.zeros(2)  # A process with no symmetric tensor searches nothing.
+    with FakeTensorMode():
+        result = torch.compile(lambda t: t.sin(), backend="eager")(torch.ones(2).requires_grad_())
+    assert result.shape == kept.shape
 
 
 def test_a_graph_that_runs_as_it_was_traced_still_trains():

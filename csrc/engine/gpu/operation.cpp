@@ -225,7 +225,8 @@ class Launch {
     try {
       if (ranks_ == 1 || group_.poisoned() || session_.device().capture_on(setting_.stream)) return;
       if (!route.mapped) session_.check_usable();
-      submit(call_for({}, route), Agreement::none);
+      static constexpr Signature kNoCall{};
+      submit(call_for(kNoCall, route), Agreement::none);
     } catch (const Error&) {  // NOLINT(bugprone-empty-catch)
     }
   }

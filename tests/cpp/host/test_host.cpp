@@ -6,8 +6,8 @@ namespace symmem::test {
 namespace {
 
 TEST(the_arena_never_overlaps_and_coalesces_completely) {
-  const host::SharedFile file = host::SharedFile::create("test", 0);
-  host::Arena arena(file, 0);
+  const host::HolderTable table(host::SharedFile::create("test", host::HolderTable::kBytes));
+  host::Arena arena(table, host::HolderTable::kBytes);
   std::mt19937 random(2);
   std::map<std::size_t, std::size_t> taken;
   for (int step = 0; step < 20000; ++step) {
@@ -27,9 +27,9 @@ TEST(the_arena_never_overlaps_and_coalesces_completely) {
     }
   }
   for (const auto& [offset, size] : taken) arena.give_back(offset, size);
-  const std::size_t whole = arena.segment_at(0).size();
+  const std::size_t whole = arena.segment_at(host::HolderTable::kBytes).size();
   arena.make_room(whole);
-  CHECK(arena.take(whole) == 0);
+  CHECK(arena.take(whole) == host::HolderTable::kBytes);
 }
 
 TEST(records_may_be_longer_than_a_cell) {

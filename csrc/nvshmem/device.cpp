@@ -233,14 +233,18 @@ std::pair<Module, Function> Device::load(const std::string& image, const char* n
 }
 
 Event Device::take_event() {
-  const std::scoped_lock lock(mutex_);
-  Event event = nullptr;
-  if (!spare_events_.empty()) {
-    event = spare_events_.back();
+  if (const std::scoped_lock lock(mutex_); !spare_events_.empty()) {
+    Event event = spare_events_.back();
     spare_events_.pop_back();
     return event;
   }
+  return new_event();
+}
+
+Event Device::new_event() {
+  const std::scoped_lock lock(mutex_);
   const Scope scope(*this);
+  Event event = nullptr;
   check(cuda_.create_event(&event, kEventWithoutTiming), "creating an event");
   events_.push_back(own(event));
   spare_events_.reserve(events_.capacity());  // Room for all, so that giving back never allocates.

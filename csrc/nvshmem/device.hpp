@@ -117,8 +117,11 @@ class Device {
   /// the device.
   std::pair<Module, Function> load(const std::string& image, const char* name);
 
-  /// An event that lasts as long as this object. Giving it back is no CUDA call.
+  /// An event that lasts as long as this object. Giving it back is no CUDA call. Record it before
+  /// waiting for it: it may still stand for work in a capture.
   [[nodiscard]] Event take_event();
+  /// The same, but one that has never been recorded, so that waiting for it does nothing.
+  [[nodiscard]] Event new_event();
   void give_back(Event event) noexcept;
 
   void record(Event event, Stream stream) const;

@@ -6,7 +6,7 @@ namespace symmem::nvshmem {
 
 void Turns::begin(Sequence& sequence, Stream stream, const std::optional<Capture>& capture) {
   Latest& eager = sequence.latest;
-  if (!eager.end) eager.end = device_.take_event();
+  if (!eager.end) eager.end = device_.new_event();
   if (!capture) {
     if (sequence.was_captured || eager.stream.value_or(stream) != stream)
       device_.follow(eager.end, stream);

@@ -107,7 +107,10 @@ def _run(assignment: Assignment) -> object:
             timeout=timedelta(seconds=assignment.timeout),
         )
     with RaceCheck(implied=True) if assignment.check_races else contextlib.nullcontext():
-        return function(assignment.rank, *arguments)
+        result = function(assignment.rank, *arguments)
+    if unended := context.nvshmem.unended:
+        unended.session.check_faults()  # No exit handler will run here.
+    return result
 
 
 def _describe(error: BaseException) -> str:

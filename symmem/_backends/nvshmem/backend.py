@@ -116,8 +116,10 @@ def _fail_worker_after_fault(session: _C.nvshmem.Session) -> None:
     try:
         session.check_faults()
     except SymmemError:
-        sys.stdout.flush()
-        os._exit(1)
+        try:
+            sys.stdout.flush()
+        finally:
+            os._exit(1)
 
 
 def would_hang_at_end(session: _C.nvshmem.Session, *, uses_nccl: bool) -> bool:

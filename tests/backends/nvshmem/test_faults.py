@@ -50,8 +50,10 @@ def work(ending):
         time.sleep(60)
     if ending == "fails":
         sys.exit(3)
+    if ending == "closes its output":
+        sys.stdout.close()
 
-for ending in ("returns", "fails", "hangs"):
+for ending in ("returns", "fails", "closes its output", "hangs"):
     worker = multiprocessing.get_context("fork").Process(target=work, args=[ending], daemon=True)
     worker.start()
     if ending == "hangs":
@@ -67,12 +69,26 @@ def test_a_fault_is_printed_unasked_and_the_exit_status_is_not_0():
     command = [sys.executable, "-c", PROGRAM, rig.build()]
     pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
     with subprocess.Popen(command, cwd=rig.ROOT, text=True, **pipes) as program:
-        # The third report is from the worker that sleeps, and so makes no further call.
+        # The fourth report is from the worker that sleeps, and so makes no further call.
         reports = (line for line in program.stderr if "wait_signal(channel 0) at <string>" in line)
-        assert len(list(zip(range(3), reports, strict=False))) == 3
+        assert len(list(zip(range(4), reports, strict=False))) == 4
         output, errors = program.communicate("\n", timeout=120)
-    assert (output.split(), program.returncode) == (["True", "True"], 1), errors
+    assert (output.split(), program.returncode) == (["True"] * 3, 1), errors
     assert "rank 0 did not answer within 0.001 s" in errors
+
+
+@pytest.mark.parametrize("finalized", [False, True])
+def test_a_rank_of_run_ranks_that_returns_after_a_fault_has_failed(finalized):
+    def body(rank):
+        symmem.rendezvous(tensor := symmem.empty(4, device="cuda")).wait_signal(0, timeout_ms=200)
+        del tensor
+        if finalized:
+            dist.destroy_process_group()
+            symmem.finalize()
+        rig.synchronize()
+
+    with pytest.raises(RankError, match="PeerTimeoutError: wait_signal"):
+        rig.run(body, 1)
 
 
 def test_finalize_without_its_peers_leaves_a_waiting_kernel_its_whole_timeout():
@@ -104,8 +120,7 @@ def test_a_peers_death_stops_a_kernel_that_waits():
             ops.put(tensor, handle, 0)
         telltale = "wait_signal.*when symmem ended the wait, and rank 1 of the world has exited"
         expect_a_stop(rig, symmem.PeerLostError, telltale)
-        return "stopped"
+        raise RuntimeError("it has stopped")
 
-    with pytest.raises(RankError) as raised:
+    with pytest.raises(RankError, match="RuntimeError: it has stopped"):
         rig.run(body, 2)
-    assert raised.value.results == {0: "stopped"}, raised.value

@@ -283,14 +283,14 @@ def test_after_a_lost_peer_nothing_enters_nvshmem(dies):
         for call in (empty, symmem.collect, lambda: ops.put(tensor, handle, 1)):
             with pytest.raises(symmem.PeerLostError, match="rank 1"):
                 call()
-        assert tensor.fill_(3).eq(3).all()  # So the kernel has stopped waiting.
+        assert rig.call("double_synchronize") != 0, "the kernel that waited must stop the device"
         tensor = None
         symmem.finalize()
-        return rig.log() == calls
+        assert rig.log() == calls
+        raise RuntimeError("nothing entered")  # After its fault, this rank cannot succeed.
 
-    with pytest.raises(RankError) as raised:
+    with pytest.raises(RankError, match="RuntimeError: nothing entered"):
         rig.run(body, 2)
-    assert raised.value.results == {0: True}, raised.value
 
 
 def test_a_device_that_never_finishes_meets_the_deadline_and_ctrl_c():

@@ -12,6 +12,7 @@ from symmem import ops
 from symmem.testing import RankError
 
 from . import rig
+from .faults import run_to_a_fault
 
 MIB = 1 << 20
 NETWORK = {"DOUBLE_RANKS_PER_HOST": 1}
@@ -176,7 +177,7 @@ def test_without_early_checks_the_network_takes_no_round_and_raises_late():
             ops.all_reduce(tensor)
         assert tensor.eq(4).all()
 
-    rig.run(body, 2, SYMMEM_EARLY_CHECKS=" Off ", **NETWORK)
+    run_to_a_fault(rig.gpu(SYMMEM_EARLY_CHECKS=" Off ", **NETWORK), body, 2)
 
 
 def test_a_collective_across_the_network_is_captured_once_it_has_run():

@@ -7,12 +7,7 @@
 #include <torch/csrc/distributed/c10d/Work.hpp>
 
 #include "torch/backend/promise.hpp"
-
-// From ProcessGroup.hpp, which takes long to compile.
-namespace c10d {
-bool allow_inflight_collective_as_graph_input();
-void unregister_work(const c10::intrusive_ptr<Work>& work);
-}  // namespace c10d
+#include "torch/backend/registration.hpp"
 
 namespace symmem::backend {
 
@@ -22,9 +17,7 @@ class Work final : public c10d::Work {
  public:
   /// `held` are the ordinary ones among `outputs`.
   Work(int rank, c10d::OpType type, capi::Request* request, TensorRefs outputs, TensorRefs held)
-      : c10d::Work(rank, type),
-        request_(request),
-        registered_(c10d::allow_inflight_collective_as_graph_input()) {
+      : c10d::Work(rank, type), request_(request) {
     for (const at::Tensor* tensor : outputs) results_.emplace_back(*tensor);
     for (const at::Tensor* tensor : held) held_.push_back(*tensor);
   }
@@ -110,7 +103,7 @@ class Work final : public c10d::Work {
   /// Once the request has ended: waits for its futures, lets go of its tensors, and throws its
   /// error.
   void finish(double seconds) {
-    if (registered_) c10d::unregister_work(c10::intrusive_ptr<Work>::reclaim_copy(this));
+    registration_.end(*this);
     if (!request_ && results_.empty()) return;  // A forked child may find `done()`'s mutex locked.
     std::unique_lock lock(mutex_);
     const std::vector<Promise::Progress> promises = promises_;
@@ -128,7 +121,7 @@ class Work final : public c10d::Work {
   }
 
   const Request request_;
-  const bool registered_;  // Whether torch keeps it in its registry until it is waited for.
+  const Registration registration_{};
   Results results_;
 
   // The base's mutex guards these.

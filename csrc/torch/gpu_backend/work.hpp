@@ -7,6 +7,7 @@
 #include <torch/csrc/distributed/c10d/Work.hpp>
 
 #include "capi/gpu_table.hpp"
+#include "torch/backend/registration.hpp"
 #include "torch/backend/table.hpp"
 
 namespace symmem::backend {
@@ -54,6 +55,7 @@ class StreamWork final : public c10d::Work {
   }
 
   void synchronize() override {
+    registration_.end(*this);
     if (completion_) check(gpu_table->hold_up(completion_.get()));
     Tensors held;  // Dropped after the lock, since that may take the GIL.
     const std::scoped_lock lock(mutex_);
@@ -98,6 +100,7 @@ class StreamWork final : public c10d::Work {
   const std::unique_ptr<capi::Completion, void (*)(capi::Completion*) noexcept> completion_;
   const std::optional<c10::Stream> stream_;
   const double timeout_;
+  const Registration registration_{};
   std::vector<c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>> outputs_;
   Tensors held_;  // The base's mutex guards it.
 };

@@ -120,6 +120,8 @@ class GpuGroup:
     def before_nccl(self, collective: bool) -> _C.Group | None:
         """The native group in which a call to NCCL must take its turn, if the kernels serve it."""
         self._had_a_collective |= collective
+        if collective and _nvshmem_runs():
+            return self.served(-1)
         group, mapped = self._route
         if group and not group.closed:
             return group if mapped else None

@@ -8,12 +8,14 @@ from datetime import timedelta
 import pytest
 import torch
 import torch.distributed as dist
+from torch.distributed._functional_collectives import allow_inflight_collective_as_graph_input_ctx
 from torch.distributed.distributed_c10d import _coalescing_manager
 
 import symmem
 from symmem._base import cuda
 from symmem._runtime.context import context
 from symmem._torch import build
+from symmem.testing import RankError
 from tests.backends.nvshmem import nccl, rig
 from tests.backends.nvshmem.faults import provoking
 from tests.backends.nvshmem.group_suite import BOTH, GroupContract, Op, five_collectives
@@ -103,7 +105,8 @@ def test_a_call_to_nccl_comes_after_the_groups_earlier_kernel(first, second):
     rig.run_audited(body, 2)
 
 
-def test_a_kernel_comes_after_the_groups_earlier_call_to_nccl():
+@pytest.mark.parametrize("nvshmem_runs", [False, True])
+def test_a_kernel_comes_after_the_groups_earlier_call_to_nccl(nvshmem_runs):
     class SlowStream(nccl.Stream):
         def __exit__(self, *error):  # NCCL's kernel is still running, and writes last.
             rig.call("double_delay", self.cuda_stream, 300_000)
@@ -112,10 +115,13 @@ def test_a_kernel_comes_after_the_groups_earlier_call_to_nccl():
     def body(rank):
         group = nccl.new_group(BOTH)
         cuda.new_stream = SlowStream
-        dist.reduce(tensor, 0, group=group)
-        # The first kernel cannot take its turn behind that call, so it waits for the device.
-        symmem.init("cuda")
-        assert rig.costs(lambda: dist.all_reduce(tensor, group=group))["device_syncs"] == 1
+        if nvshmem_runs:  # No wait for the device is needed, which a capture would forbid.
+            symmem.init("cuda")
+        else:
+            dist.reduce(tensor, 0, group=group)
+            # The first kernel cannot take its turn behind that call, so it waits for the device.
+            symmem.init("cuda")
+            assert rig.costs(lambda: dist.all_reduce(tensor, group=group))["device_syncs"] == 1
         work = dist.reduce(tensor, 0, group=group, async_op=True)
         dist.all_reduce(tensor, group=group)
         assert tensor.eq(6).all()
@@ -275,8 +281,11 @@ def test_a_new_world_takes_over_and_the_last_calls_error_is_not_lost():
         with pytest.raises(symmem.AsymmetryError, match="root 1"):
             dist.destroy_process_group()
         assert tensor.eq(4).all()
+        raise RuntimeError("it was not lost")  # After its fault, this rank cannot succeed.
 
-    rig.run(body, 2)
+    with pytest.raises(RankError) as raised:
+        rig.run(body, 2)
+    assert [text.endswith("not lost") for text in raised.value.failures.values()] == [True] * 2
 
 
 def test_a_group_splits_and_an_early_barrier_chooses_no_gpu():
@@ -293,3 +302,52 @@ def test_a_group_splits_and_an_early_barrier_chooses_no_gpu():
             assert tensor.eq(2).all()
 
     rig.run_audited(body, 3)
+
+
+@pytest.mark.parametrize("op", [Op.SUM, Op.BXOR], ids=["kernel", "nccl"])
+def test_a_work_that_has_been_waited_for_leaves_torchs_registry(op):
+    def body(rank):
+        group, tensor = nccl.new_group(BOTH), torch.ones(4, dtype=torch.int32)
+        dist.all_reduce(tensor, group=group)
+        registered = torch._C._distributed_c10d._get_work_registry_size
+        with allow_inflight_collective_as_graph_input_ctx():
+            dist.all_reduce(tensor, op, group)
+            assert registered() == 0
+            work = dist.all_reduce(tensor, op, group, async_op=True)
+            assert registered() == 1
+        work.wait()
+        assert registered() == 0
+        assert tensor.eq(8 if op == Op.SUM else 0).all()
+
+    rig.run_audited(body, 2)
+
+
+def test_destroying_a_group_waits_for_its_kernels():
+    def body(rank):
+        group, tensor = nccl.new_group(BOTH), torch.ones(4)
+        dist.all_reduce(tensor, group=group)
+        with rig.new_stream():
+            rig.delay(0.3 * rank)
+            work = dist.all_reduce(tensor, group=group, async_op=True)
+        dist.destroy_process_group(group)
+        assert work.is_completed()
+        assert tensor.eq(4).all()
+
+    rig.run_audited(body, 2)
+
+
+def test_the_first_large_call_may_be_captured_after_an_asynchronous_one():
+    def body(rank):
+        group, small, large = nccl.new_group(BOTH), torch.ones(4), torch.ones(10_000)
+        dist.all_reduce(small, group=group)
+
+        def work():
+            dist.all_reduce(small, group=group, async_op=True).wait()
+            dist.all_reduce(large, group=group)
+
+        replay = rig.capture(work)
+        dist.all_reduce(large, group=group)
+        replay()
+        assert (small.unique().item(), large.unique().item()) == (4, 4)
+
+    rig.run_audited(body, 2)

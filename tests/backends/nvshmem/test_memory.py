@@ -12,6 +12,7 @@ from symmem._base import cuda
 from symmem.testing import assert_all_freed
 
 from . import rig
+from .faults import run_to_a_fault
 
 MIB = 1 << 20
 
@@ -220,9 +221,8 @@ def test_a_pooled_block_forgets_its_network_signals():
         rig.synchronize()
         with pytest.raises(symmem.PeerTimeoutError):
             handle.barrier()
-        dist.barrier()
 
-    rig.run(body, 2, DOUBLE_RANKS_PER_HOST=1)
+    run_to_a_fault(rig.gpu(DOUBLE_RANKS_PER_HOST=1), body, 2)
 
 
 def test_an_operand_on_another_device_is_refused():

@@ -1,5 +1,7 @@
 """The exceptions. Each is an ErrorKind in csrc/core/error.hpp."""
 
+import sys
+
 import torch
 
 
@@ -59,3 +61,9 @@ class BackendUnavailableError(SymmemError):
     """No back end can serve this device, platform or group."""
 
     __module__ = "symmem"
+
+
+def is_ending_in_an_error() -> bool:
+    """For exit handlers. Such a program must not wait for its peers."""
+    unhandled = isinstance(sys.exc_info()[1], Exception | KeyboardInterrupt)
+    return unhandled or hasattr(sys, "last_value")

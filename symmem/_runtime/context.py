@@ -236,6 +236,7 @@ class Context:
         """Every service gets its call, oldest first, even if an earlier one raises."""
         self.neighbourhood.note_exit()
         with contextlib.ExitStack() as calls:
+            calls.callback(self.nvshmem.finish_queued_calls)
             for service in reversed(list(self._services.values())):
                 calls.callback(service.at_exit)
 

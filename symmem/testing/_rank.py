@@ -108,8 +108,9 @@ def _run(assignment: Assignment) -> object:
         )
     with RaceCheck(implied=True) if assignment.check_races else contextlib.nullcontext():
         result = function(assignment.rank, *arguments)
-    if unended := context.nvshmem.unended:
-        unended.session.check_faults()  # No exit handler will run here.
+    if unended := context.nvshmem.unended:  # No exit handler will run here.
+        context.nvshmem.finish_queued_calls()
+        unended.session.check_faults()
     return result
 
 

@@ -1,15 +1,12 @@
 """The running back end, and the checks that must pass on all ranks before NVSHMEM is entered."""
 
-import multiprocessing
-import os
-import sys
 import weakref
 from dataclasses import dataclass
 
 import torch
 import torch.distributed as dist
 
-from ..._base import _C, compat, cuda
+from ..._base import _C, cuda
 from ..._base.errors import BackendUnavailableError, InvalidArgumentError, SymmemError
 from ..._bootstrap import consensus
 
@@ -34,10 +31,6 @@ class NvshmemBackend:
     world: "weakref.ref[dist.ProcessGroup] | None"
     #: The PEs to which NVSHMEM would send atomics over a link that has none.
     without_atomics: frozenset[int]
-
-    def __post_init__(self) -> None:
-        if multiprocessing.parent_process() is not None:
-            compat.WorkerFinalizer(None, _fail_worker_after_fault, (self.session,), exitpriority=-1)
 
     def stream(self) -> int:
         return cuda.current_stream(self.index)
@@ -107,19 +100,6 @@ class NvshmemBackend:
             return b"!" * would_hang_at_end(self.session, uses_nccl=self.uses_nccl)
 
         return not any(consensus.gather(world, "finalize", drain, self.timeout))
-
-
-def _fail_worker_after_fault(session: _C.nvshmem.Session) -> None:
-    """A worker of multiprocessing may end by ``os._exit``, which skips the native exit handler."""
-    if isinstance(sys.exc_info()[1], Exception):
-        return  # It is about to print its traceback, and to fail by itself.
-    try:
-        session.check_faults()
-    except SymmemError:
-        try:
-            sys.stdout.flush()
-        finally:
-            os._exit(1)
 
 
 def would_hang_at_end(session: _C.nvshmem.Session, *, uses_nccl: bool) -> bool:

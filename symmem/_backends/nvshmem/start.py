@@ -1,6 +1,7 @@
 """Starts NVSHMEM over torch.distributed, in rounds, so that a failure anywhere is raised by all."""
 
 import collections
+import contextlib
 import json
 import secrets
 import threading
@@ -12,11 +13,11 @@ import torch
 import torch.distributed as dist
 
 from ..._base import _C, cuda, devices
-from ..._base.errors import BackendUnavailableError, SymmemError
+from ..._base.errors import BackendUnavailableError, SymmemError, is_ending_in_an_error
 from ..._base.settings import DEFAULT_TIMEOUT, Settings
 from ..._bootstrap import consensus
 from ..._bootstrap.topology import Topology
-from . import kernel, libraries, options
+from . import kernel, libraries, options, workers
 from .backend import NvshmemBackend, would_hang_at_end
 
 _CALL = "symmem's NVSHMEM set-up"
@@ -34,6 +35,7 @@ class _Unended:
 
     name: str
     session: _C.nvshmem.Session
+    timeout: float
 
 
 @dataclass(frozen=True)
@@ -76,6 +78,12 @@ class Launcher:
             if self.running is None:
                 self.running = _Start(self, device, settings, world, timeout).run(heap_of)
             return self.running
+
+    def finish_queued_calls(self) -> None:
+        """Before an exit: peers wait for this rank's kernels, and those may yet find a fault."""
+        if self.unended and not is_ending_in_an_error():
+            with contextlib.suppress(SymmemError):  # The session keeps a kernel's report.
+                self.unended.session.drain(self.unended.timeout)
 
     def heap_closed(self, *, together: bool) -> None:
         self.running = None
@@ -270,7 +278,8 @@ class _Start:
             self._session.join(unique_id, self._world.rank, self._world.size, self._timeout)
         finally:
             libraries.keep_network_drivers()
-        self._launcher.unended = _Unended(name, self._session)
+        self._launcher.unended = _Unended(name, self._session, self._timeout)
+        workers.check_at_end(self._session, self._launcher.finish_queued_calls)
         self._session.check_room(_C.nvshmem.WORKSPACE_BYTES)
 
     def _take_workspace(self, hellos: list[_Hello]) -> bytes:

@@ -2,7 +2,6 @@
 
 import contextlib
 import multiprocessing
-import sys
 import threading
 import weakref
 from functools import partial
@@ -12,7 +11,12 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ..._base import _C, compat
-from ..._base.errors import InvalidArgumentError, PeerTimeoutError, SymmemError
+from ..._base.errors import (
+    InvalidArgumentError,
+    PeerTimeoutError,
+    SymmemError,
+    is_ending_in_an_error,
+)
 from ..._runtime.context import Service, context
 from . import origins, sparse
 from .buffers import Buffers
@@ -189,10 +193,7 @@ class _Communicators(Service):
                 communicator.disconnect(why, _Parting.PAUSE)
 
     def at_exit(self) -> None:
-        # A program that is ending in an error must not wait for its peers.
-        failing = hasattr(sys, "last_value") or isinstance(
-            sys.exc_info()[1], Exception | KeyboardInterrupt
-        )
+        failing = is_ending_in_an_error()
         communicators = list(self.living)
         try:
             for communicator in [] if failing else communicators:

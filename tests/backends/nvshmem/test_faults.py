@@ -44,8 +44,9 @@ from tests.backends.nvshmem import rig
 
 def work(ending):
     rig.install(pathlib.Path(sys.argv[1]), 0)
-    symmem.rendezvous(tensor := symmem.empty(4, device="cuda")).wait_signal(0, timeout_ms=1)
-    rig.synchronize()
+    symmem.rendezvous(tensor := symmem.empty(4, device="cuda")).wait_signal(0, timeout_ms=200)
+    if ending != "returns":  # That one exits before the kernel has found its fault.
+        rig.synchronize()
     if ending == "hangs":
         time.sleep(60)
     if ending == "fails":
@@ -74,7 +75,7 @@ def test_a_fault_is_printed_unasked_and_the_exit_status_is_not_0():
         assert len(list(zip(range(4), reports, strict=False))) == 4
         output, errors = program.communicate("\n", timeout=120)
     assert (output.split(), program.returncode) == (["True"] * 3, 1), errors
-    assert "rank 0 did not answer within 0.001 s" in errors
+    assert "rank 0 did not answer within 0.2 s" in errors
 
 
 @pytest.mark.parametrize("finalized", [False, True])
@@ -85,7 +86,6 @@ def test_a_rank_of_run_ranks_that_returns_after_a_fault_has_failed(finalized):
         if finalized:
             dist.destroy_process_group()
             symmem.finalize()
-        rig.synchronize()
 
     with pytest.raises(RankError, match="PeerTimeoutError: wait_signal"):
         rig.run(body, 1)

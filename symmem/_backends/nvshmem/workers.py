@@ -1,0 +1,29 @@
+"""Fails a worker of multiprocessing whose GPU has stopped.
+
+It may end by ``os._exit``, which skips the exit handler of csrc/nvshmem/faults.cpp.
+"""
+
+import multiprocessing
+import os
+import sys
+from collections.abc import Callable
+
+from ..._base import _C, compat
+from ..._base.errors import SymmemError, is_ending_in_an_error
+
+
+def check_at_end(session: _C.nvshmem.Session, finish_queued_calls: Callable[[], None]) -> None:
+    def check() -> None:
+        if is_ending_in_an_error():
+            return  # It is about to print its traceback, and to fail by itself.
+        finish_queued_calls()
+        try:
+            session.check_faults()
+        except SymmemError:
+            try:
+                sys.stdout.flush()
+            finally:
+                os._exit(1)
+
+    if multiprocessing.parent_process() is not None:
+        compat.WorkerFinalizer(None, check, exitpriority=-1)

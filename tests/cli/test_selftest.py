@@ -36,7 +36,8 @@ class OnTheDouble(targets.Cuda):
         return -rig.call("double_free_memory")
 
     def synchronize(self):
-        rig.synchronize()
+        if rig.call("double_synchronize"):
+            raise RuntimeError("CUDA error: unspecified launch failure")
 
     def record(self, step, tensor):
         # torch's own operators run at once here, so the graph has only symmem's.
@@ -198,6 +199,24 @@ def test_a_leak_inside_nvshmem_is_caught_though_symmems_counts_are_clean(tmp_pat
     assert statuses == [1, 1]
     (problem,) = checks[name]["problems"]
     assert "all tensors were dropped, but the driver counts" in problem
+
+
+def test_the_report_says_why_a_kernel_stopped_the_device(tmp_path):
+    def plant(rank):
+        def check(trial):
+            handle = symmem.rendezvous(tensor := trial.symmetric(torch.zeros(1)))
+            rig.delay(0.2)
+            handle.wait_signal(trial.left, timeout_ms=1)
+            trial.meet()
+            del tensor
+
+        runner.CHECKS["atomics"] = check
+
+    statuses, checks = selftest("cuda", tmp_path, plant, only=["atomics", "finalize"])
+    assert statuses == [1, 1]
+    assert [check["status"] for check in checks.values()] == ["passed", "FAILED", "not run"]
+    for problem in checks["atomics"]["problems"]:
+        assert "PeerTimeoutError: wait_signal(channel 0) at" in problem
 
 
 def test_a_check_that_cannot_run_is_no_pass(tmp_path):

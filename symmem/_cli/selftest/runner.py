@@ -90,8 +90,11 @@ def _run(job: Job, trial: Trial, outcome: Outcome) -> bool:
     trial.problems.clear()
     ending = "returned"
     try:
-        check(trial)
-        trial.target.synchronize()
+        try:
+            check(trial)
+            trial.target.synchronize()
+        finally:
+            trial.target.check_faults()  # torch can say only that a launch failed.
     except BackendUnavailableError as error:
         ending = "unavailable"
         trial.problems.append(str(error))

@@ -11,6 +11,7 @@ import torch.distributed as dist
 
 from ..._backends.nvshmem import libraries
 from ..._base import _C, cuda, devices
+from ..._runtime.context import context
 
 Step = Callable[[torch.Tensor], object]
 
@@ -40,6 +41,9 @@ class Target(Protocol):
     def synchronize(self) -> None:
         """Waits for all queued work."""
 
+    def check_faults(self) -> None:
+        """Raises what a kernel has found, if one has stopped the device."""
+
     def record(self, step: Step, tensor: torch.Tensor) -> Callable[[], object]:
         """Records ``step(tensor)`` as a graph, and returns a function that replays it."""
 
@@ -66,6 +70,9 @@ class Cpu:
 
     def synchronize(self) -> None:
         """Calls on the CPU are complete when they return."""
+
+    def check_faults(self) -> None:
+        """Calls on the CPU raise their own."""
 
     def record(self, step: Step, tensor: torch.Tensor) -> Callable[[], object]:
         from torch.fx.experimental.proxy_tensor import make_fx  # It takes seconds to import.
@@ -110,6 +117,10 @@ class Cuda:
 
     def synchronize(self) -> None:
         torch.cuda.synchronize(self.device)
+
+    def check_faults(self) -> None:
+        if gpu := context.nvshmem.running:
+            gpu.session.check_faults()
 
     def record(self, step: Step, tensor: torch.Tensor) -> Callable[[], object]:
         graph = torch.cuda.CUDAGraph()

@@ -11,7 +11,6 @@ from symmem import ops
 from symmem.testing import assert_all_freed
 
 from .suite import run
-from .words import raise_what_is_late
 
 UNTOUCHED = 111
 
@@ -97,18 +96,12 @@ class RowsContract:
                     "rank 0's splits add up to at least 9223372036854775807",
                 ),
             ]:
-                splits, results = torch.tensor(matrix[rank], device=backend.plain_device), []
-
-                def call(splits=splits, results=results):
-                    results.append(ops.all_to_all_v(out, tensor, splits))
-                    raise_what_is_late(backend)
-
+                splits = torch.tensor(matrix[rank], device=backend.plain_device)
                 with pytest.raises(
                     symmem.InvalidArgumentError, match=rf"rows.py:\d+ wrote nothing: {telltale}"
                 ):
-                    call()
+                    ops.all_to_all_v(out, tensor, splits)
                 assert out.eq(9).all()
-                assert [each.tolist() for each in results] == [[0, 0]] * (backend.device == "cuda")
             splits = torch.tensor([2, 1], device=backend.plain_device)
             assert ops.all_to_all_v(out, tensor, splits).tolist() == [2 - rank] * 2
             assert out[:, 0].tolist() == [[0, 0, 1, 1], [0, 1, 9, 9]][rank]

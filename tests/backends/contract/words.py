@@ -29,13 +29,6 @@ def settle(backend):
     dist.barrier()
 
 
-def raise_what_is_late(backend):
-    """On CUDA, it is the next call that raises what a kernel has found."""
-    backend.synchronize()
-    if backend.device == "cuda":
-        symmem._runtime.context.context.nvshmem.running.session.check_faults()
-
-
 class WordContract:
     @pytest.mark.parametrize("world", [1, 2, 3])
     def test_data_arrives_before_its_signal(self, backend, world):
@@ -74,7 +67,6 @@ class WordContract:
                     for value in others:
                         try:
                             ops.wait_until(flag.view(dtype), name, value, timeout="5 ms")
-                            raise_what_is_late(backend)
                             message = None
                         except symmem.PeerTimeoutError as error:
                             message = str(error)

@@ -68,7 +68,7 @@ test-gpu-rest: gpu-extension
 test-gpu-%: gpu-extension
 	$(GPU_PYTHON) $(GPU_PYTEST) --gpu-part=both -k $*
 
-GPU_BENCHMARKS := collectives allocation simulated_ranks
+GPU_BENCHMARKS := simulated_ranks allocation collectives
 bench-gpu: gpu-extension
 	$(MAKE) -k -j1 $(GPU_BENCHMARKS:%=bench-gpu-%)
 

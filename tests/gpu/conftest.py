@@ -11,17 +11,21 @@ FIRST_PART = [
     "test_programs.py::test_the_selftest_passes*one card",
     "test_programs.py::test_an_exit_without_finalize",
     "test_gpu.py::TestOneRank::test_an_idle_rank",
-    # Ranks simulated on the streams of one process.
-    # Faults that only a kernel can see.
-    "test_gpu.py::TestOneCardMemory::test_a_barrier_that_a_rank_misses*2]",
-    "test_gpu.py::TestOneCardCollectives::test_*calls_that_differ*",
-    "test_gpu.py::TestOneCardCollectives::test_bad_splits",
+    "test_simulated_ranks.py::*::test_2_to_8_ranks",
     # torch's own API, DDP and NCCL.
     "test_bridge.py::test_handles_reach_peers",
     "test_bridge.py::test_torchs_all_reduce_kernels",
     "test_gpu.py::TestOneRank::test_calls_go_to_a_real_nccl",
     "test_gpu.py::TestOneCardCollectives::test_ddp*2]",
     "test_gpu.py::TestOneCardMemory::test_torchs_allocations_are_captured*2]",
+    # Faults that only a kernel can see, one of each kind. A miss costs a whole timeout.
+    "test_programs.py::test_a_fault_is_printed",
+    "test_gpu.py::TestOneCardCollectives::test_a_work_that_timed_out",
+    "test_gpu.py::TestOneCardCollectives::test_calls_that_differ",
+    "test_gpu.py::TestOneCardCollectives::test_without_early_checks_calls_that_differ*size]",
+    "test_gpu.py::TestOneCardCollectives::test_bad_splits*overflow]",
+    "test_gpu.py::TestOneCardMemory::test_a_barrier_that_a_rank_misses*2]",
+    "test_simulated_ranks.py::*::test_a_simulated_rank_that_stays_away",
 ]
 
 

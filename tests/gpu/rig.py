@@ -4,6 +4,8 @@ import contextlib
 import fcntl
 import functools
 import os
+import subprocess
+import sys
 import tempfile
 from pathlib import Path
 
@@ -54,6 +56,13 @@ def torchrun(world, *arguments, one_card=False, seconds=SECONDS):
         )[0]
     with _alone():
         return ranks.torchrun(world, *arguments, timeout=seconds, env=environment, cwd=ROOT)
+
+
+def python(program):
+    """A world of one, without a launcher."""
+    command = [sys.executable, "-c", program]
+    with _alone():
+        return subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=SECONDS)
 
 
 def held_bytes():

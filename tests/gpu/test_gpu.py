@@ -62,6 +62,7 @@ class Memory(BackendContract, SignalContract, StreamContract):
             assert compiled(tensor).eq(2 * world * world).all()
             del tensor
             pool.empty_cache()
+            torch.cuda.empty_cache()
             assert_all_freed()
 
         run(backend, body, world)

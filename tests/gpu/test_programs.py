@@ -1,4 +1,4 @@
-"""Whole programs under torchrun, with default settings."""
+"""Whole programs, with default settings."""
 
 import pytest
 import torch
@@ -17,6 +17,17 @@ print(f"the sum is {symmem.ops.all_reduce(tensor)[0]:g}\\n", end="")
 handle.barrier()
 torch.cuda.synchronize()
 dist.barrier()
+"""
+
+IGNORES_A_FAULT = """
+import torch, symmem
+
+tensor = symmem.zeros(8, device="cuda")
+symmem.rendezvous(tensor).wait_signal(0, timeout_ms=500)
+try:
+    print(tensor.cpu())
+except RuntimeError:
+    print("torch refused")
 """
 
 
@@ -41,3 +52,10 @@ def test_the_selftest_passes(ranks, capsys):
 def test_an_exit_without_finalize_is_clean(tmp_path):
     (script := tmp_path / "never_finalizes.py").write_text(NEVER_FINALIZES)
     assert rig.torchrun(2, script, one_card=True).count("the sum is 2\n") == 2
+
+
+def test_a_fault_is_printed_and_stops_torch_and_the_exit_status_is_not_0():
+    done = rig.python(IGNORES_A_FAULT)
+    assert (done.stdout, done.returncode) == ("torch refused\n", 1), done.stderr
+    assert "wait_signal(channel 0) at <string>:5 failed" in done.stderr
+    assert "exiting with status 1, because of the fault" in done.stderr

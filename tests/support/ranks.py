@@ -41,11 +41,17 @@ def torchrun(ranks, *arguments, timeout=180, **options):
         *map(str, arguments),
     ]
     environment = {**os.environ, "GLOO_SOCKET_IFNAME": "lo", **options.pop("env", {})}
-    done = subprocess.run(
-        command, env=environment, capture_output=True, text=True, timeout=timeout, **options
-    )
-    assert done.returncode == 0, done.stdout + done.stderr
-    return done.stdout
+    options |= {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    with subprocess.Popen(command, env=environment, **options) as launcher:
+        try:
+            printed = launcher.communicate(timeout=timeout)
+        except subprocess.TimeoutExpired:
+            printed = None
+        finally:
+            launcher.terminate()  # It then ends its ranks, which it could not if it were killed.
+        assert printed, f"did not finish within {timeout} s:\n{''.join(launcher.communicate())}"
+    assert launcher.returncode == 0, "".join(printed)
+    return printed[0]
 
 
 def run_on(hosts, body, **options):

@@ -17,7 +17,8 @@ class Simulation:
     def __init__(self, ranks, timeout=30):
         index = cuda.current_device()
         cuda.hold_context(index)
-        image = kernel.image(libraries.find_nvrtc().path, _C.nvshmem.DeviceFacts(index).capability)
+        capability = _C.nvshmem.DeviceFacts(index).capability
+        image = kernel.cached_image(libraries.find_nvrtc().path, capability)
         self.ranks = ranks
         self.native = _C.nvshmem.SimulatedRanks(index, image, ranks, timeout)
         self.streams = [cuda.new_stream(index) for _ in range(ranks)]

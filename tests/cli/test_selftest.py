@@ -277,6 +277,13 @@ def test_mistakes_stop_all_ranks_at_once(tmp_path, capfd):
         assert capfd.readouterr().err.count(complaint) == 2
 
 
+def test_a_rank_without_a_job_is_told_how_to_start(monkeypatch, capsys):
+    monkeypatch.setenv("RANK", "0")
+    monkeypatch.delenv("WORLD_SIZE", raising=False)
+    assert main(["selftest", "--device=cpu"]) == 1
+    assert "WORLD_SIZE expected, but not set. Start it with torchrun" in capsys.readouterr().err
+
+
 @pytest.mark.slow
 def test_its_kernel_compiles_for_a_gpu_and_a_launch_that_does_nothing_is_caught(
     tmp_path, device_library

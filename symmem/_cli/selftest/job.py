@@ -10,6 +10,7 @@ from typing import Any
 import torch.distributed as dist
 
 from ..._base import machine
+from ..._base.errors import SymmemError
 
 
 class Job:
@@ -19,7 +20,13 @@ class Job:
         self.timeout = timedelta(seconds=timeout)
         store: dist.Store
         if "RANK" in os.environ:
-            store, self.rank, self.size = next(dist.rendezvous("env://", timeout=self.timeout))
+            try:
+                store, self.rank, self.size = next(dist.rendezvous("env://", timeout=self.timeout))
+            except (ValueError, dist.DistError) as error:
+                raise SymmemError(
+                    f"RANK is set, but the selftest cannot join its job: {error}. Start it with "
+                    "torchrun, or unset RANK to test one process"
+                ) from None
         else:
             store, self.rank, self.size = dist.HashStore(), 0, 1
         attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")

@@ -263,6 +263,7 @@ def gpu(**environment):
         held_bytes=held_bytes,
         launch=functools.partial(run_audited, **environment),
         synchronize=synchronize,
+        world_sizes=tuple(range(1, 9)),
         new_stream=new_stream,
         delay=delay,
         fill=fill,

@@ -73,16 +73,22 @@ def _only_for_ranks() -> InvalidArgumentError:
 
 
 def _raise(error: Exception) -> NoReturn:
-    raise error
+    try:
+        raise error
+    finally:
+        del error  # Or it is in a cycle with its traceback, whose frames hold tensors.
 
 
 def _refusal(error: Exception) -> Any:
     """A ``Queue`` pickles on a thread of its own, where an error would only lose the message. So
     from there the error travels in the tensor's place, and ``get`` raises it.
     """
-    if not compat.thread_drops_pickling_errors():
+    if compat.thread_drops_pickling_errors():
+        return _raise, (error,)
+    try:
         raise error
-    return _raise, (error,)
+    finally:
+        del error  # As in ``_raise``.
 
 
 def _reduce_storage(storage: torch.UntypedStorage) -> Any:

@@ -8,6 +8,7 @@ import gc
 import sys
 import warnings
 from concurrent.futures import ThreadPoolExecutor
+from multiprocessing.reduction import ForkingPickler
 from pathlib import Path
 
 import pytest
@@ -16,6 +17,7 @@ import torch.distributed as dist
 
 import symmem
 from symmem.testing import assert_all_freed
+from tests.backends.contract.model import paused_collector
 from tests.backends.nvshmem import rig
 
 
@@ -109,6 +111,18 @@ def another_threads_rendezvous_is_refused_until_the_context_ends(rank, pool):
         assert other.submit(symmem.rendezvous, tensor).result().rank == rank
 
 
+def a_tensor_that_could_not_be_sent_is_not_left_for_the_collector(rank, pool):
+    with paused_collector():
+        with capturing(pool):
+            tensor = empty()
+        with pytest.raises(symmem.InvalidArgumentError, match="send a clone"):
+            ForkingPickler.dumps(tensor)
+        del tensor
+        pool.empty_cache()
+        torch.cuda.empty_cache()
+        assert symmem.num_active_allocations() == 0
+
+
 if __name__ == "__main__":
     warnings.filterwarnings("ignore", "(?s).*capability")
     dist.init_process_group("gloo")
@@ -120,6 +134,7 @@ if __name__ == "__main__":
         temporaries_cost_no_round_but_a_rendezvous_waits_for_their_work,
         nested_contexts_keep_their_order_and_pools_may_be_emptied_inside,
         another_threads_rendezvous_is_refused_until_the_context_ends,
+        a_tensor_that_could_not_be_sent_is_not_left_for_the_collector,
     ]:
         case(dist.get_rank(), symmem.MemPool("cuda"))
         gc.collect()

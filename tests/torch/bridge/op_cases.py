@@ -283,7 +283,9 @@ def case_scaled_products(rank):
     size = dist.get_world_size()
     a, b = eights(rank, 4, 8, 16), eights(9, 32, 16).T
     one, rows = torch.tensor(0.5), torch.arange(1.0, 33).view(4, 8, 1) + rank
-    scales = [(one, one), (rows, torch.ones(1, 32))]
+    scales = [(one, one)]
+    if torch.__version__ >= "2.13":  # On the CPU, torch 2.11 takes one scale for each tensor.
+        scales.append((rows, torch.ones(1, 32)))
     for dim, (a_scale, b_scale) in itertools.product((0, 1), scales):
         products = [torch.empty(4, 8, 32) for _ in range(size)]
         dist.all_gather(products, (a.float() * a_scale) @ (b.float() * b_scale))

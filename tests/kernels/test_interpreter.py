@@ -73,7 +73,7 @@ def raises(kind, *parts):
     try:
         yield
     except kind as error:
-        message = str(error)
+        message = str(error.with_traceback(None))  # From Python 3.12, that would leave a cycle.
     else:
         pytest.fail(f"{kind.__name__} was not raised")
     assert all(part in message for part in parts), (parts, message)

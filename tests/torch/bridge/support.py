@@ -54,6 +54,7 @@ def raises(kind, pattern):
         if type(error) is not kind or not re.search(pattern, str(error), re.DOTALL):
             raise
         traceback.clear_frames(error.__traceback__)
+        error.__traceback__ = None  # From Python 3.12, it is in a cycle with the caller's frame.
     else:
         raise AssertionError(f"no {kind.__name__} matching {pattern!r}")
 

@@ -82,7 +82,7 @@ if(SYMMEM_PYTHON)
     OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
   find_package(pybind11 3 CONFIG REQUIRED)
 
-  file(GLOB sources CONFIGURE_DEPENDS csrc/bindings/*.cpp)
+  file(GLOB_RECURSE sources CONFIGURE_DEPENDS csrc/bindings/*.cpp)
   pybind11_add_module(_C NO_EXTRAS ${sources})
   target_link_libraries(_C PRIVATE symmem_engine symmem_signals)
   set_target_properties(_C PROPERTIES UNITY_BUILD_BATCH_SIZE 10)

@@ -13,10 +13,10 @@ import torch.distributed as dist
 
 import symmem
 from symmem._base.units import format_bytes, parse_bytes
-from symmem._diagnostics.inventory import Inventory
-from symmem._diagnostics.watching import Track, Watcher, tracks_all
+from symmem._leaks.checks import LeakCheck, LeakError
+from symmem._leaks.inventory import Inventory
+from symmem._leaks.watching import Track, Watcher, tracks_all
 from symmem._runtime import accounting
-from symmem.testing._leaks import LeakCheck, LeakError
 from symmem.testing._races import RaceCheck, RaceError
 
 T = TypeVar("T")

@@ -33,21 +33,16 @@ from ._base.errors import (
     StaleHandleError,
     SymmemError,
 )
-from ._diagnostics import (
-    IdleBuffer,
-    PeakMemory,
-    Trace,
-    capture_stacks,
-    explain,
-    record,
-    report_peak_memory,
-)
+from ._leaks.explanations import explain
+from ._leaks.stacks import capture_stacks
 from ._runtime.accounting import AllocationRecord
 from ._torch import lending as _lending  # noqa: F401  (it registers with multiprocessing)
 from ._torch import operators as _operators  # noqa: F401  (it defines torch.ops.symmem)
 from ._torch import process_group as _process_group  # noqa: F401  (it registers the backend)
 from ._torch.bridge import install
 from ._torch.capture import use_mem_pool
+from ._traces.phases import PeakMemory, report_peak_memory
+from ._traces.recording import IdleBuffer, Trace, record
 from .ops import get
 
 __version__ = "0.1.0"

@@ -12,7 +12,7 @@ import sys
 from collections.abc import Iterator
 
 from .._base.errors import InvalidArgumentError
-from .._diagnostics import page, trace_file
+from .._traces import page, trace_file
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

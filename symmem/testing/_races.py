@@ -6,11 +6,11 @@ import warnings
 from typing import TYPE_CHECKING
 
 from .._base.errors import SymmemError
-from .._diagnostics.scope import Scope
+from .._leaks.scope import Scope
 from .._runtime.context import Service, context
 
 if TYPE_CHECKING:
-    from .._diagnostics.races.session import Session
+    from .._races.session import Session
 
 _TOO_EARLY = (
     "the race check began before init_process_group, so it has checked nothing; open "
@@ -50,7 +50,7 @@ class RaceCheck(Scope[None]):
         self._implied = implied
 
     def open(self) -> None:
-        from .._diagnostics.races.session import Session
+        from .._races.session import Session
 
         self._checks = checks = context.service(_Checks)
         with checks.lock:

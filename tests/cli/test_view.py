@@ -13,7 +13,7 @@ import pytest
 
 import symmem
 from symmem._cli import main
-from symmem._diagnostics import chart, trace_file
+from symmem._traces import chart, trace_file
 from tests.support import ROOT
 
 #: Written by symmem 0.1.0. Never change it: every release must open it whole.

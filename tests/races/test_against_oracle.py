@@ -9,9 +9,9 @@ import torch.distributed as dist
 
 import symmem
 from symmem import _C, ops
-from symmem._diagnostics.races import regions
-from symmem._diagnostics.races.judging import replay
-from symmem._diagnostics.races.judging.segments import Segments
+from symmem._races import regions
+from symmem._races.judging import replay
+from symmem._races.judging.segments import Segments
 from symmem.testing import run_ranks
 from tests.races.oracle import DTYPES, NBYTES, racing_lines, random_program, random_view
 from tests.races.support import ACCESS, report_of

@@ -13,7 +13,7 @@ import torch.distributed as dist
 
 import symmem
 from symmem import _C, ops
-from symmem._diagnostics.races.judging import replay, shadow, words
+from symmem._races.judging import replay, shadow, words
 from symmem._runtime.context import context
 from symmem.testing import RaceError, RankError, assert_no_races, run_ranks
 from tests.backends.nvshmem import rig
@@ -260,7 +260,7 @@ def test_nothing_is_left_when_it_is_off():
         )
 
     def main(rank):
-        assert "symmem._diagnostics.races" not in sys.modules
+        assert "symmem._races" not in sys.modules
         w = World()
         before = state()
         with assert_no_races():

@@ -1,4 +1,4 @@
-"""What csrc/bindings/bridge.cpp calls when torch asks its allocator for something."""
+"""What csrc/bindings/bridge/bridge.cpp calls when torch asks its allocator for something."""
 
 import torch
 import torch.distributed as dist

@@ -1,0 +1,108 @@
+// The C function table through which the c10d backend for CUDA tensors reaches the kernels.
+#include "capi/gpu_table.hpp"
+
+#include "bindings/backend/table_calls.hpp"
+#include "bindings/gpu/gpu.hpp"
+#include "engine/gpu/completion.hpp"
+
+struct symmem::capi::Completion : engine::gpu::Completion {
+  using engine::gpu::Completion::Completion;
+};
+
+namespace symmem::bindings {
+namespace {
+
+void launch_on_gpu(py::handle group, const capi::Call& call, int device, std::uintptr_t side_stream,
+                   capi::Completion** made) {
+  const std::shared_ptr<const Gpu> gpu = Gpu::running();
+  engine::Batch batch = batch_of(call);
+  if (device >= 0 && device != gpu->heap->dlpack_device.index) {
+    batch.operations.front().problem.emplace(ErrorKind::invalid_argument,
+                                             "the tensors are on cuda:", device,
+                                             ", but symmem runs on ", gpu->heap->device());
+  }
+  PythonCaller caller{Seconds(call.timeout)};
+  engine::gpu::Setting setting = gpu->setting(group.cast<const GroupOwner&>(), caller);
+  setting.early_checks = false;
+  auto completion = made ? std::make_unique<capi::Completion>(gpu->session) : nullptr;
+  nvshmem::Stream callers = setting.stream;
+  if (completion && side_stream != 0) {
+    completion->record(setting.stream);
+    setting.stream = to_stream(side_stream);
+    completion->hold_up(setting.stream);
+  }
+  try {
+    for (const engine::Operation& operation : batch.operations)
+      engine::gpu::run(operation, setting);
+  } catch (const Error&) {
+    // There will be no Work to keep the tensors of the operations that were queued.
+    if (completion && batch.operations.size() > 1) {
+      completion->record(setting.stream);
+      completion->hold_up(callers);
+    }
+    throw;
+  }
+  if (!completion) return;
+  completion->record(setting.stream);
+  *made = completion.release();
+}
+
+void take_empty_turn(py::handle group, std::uintptr_t side_stream, capi::Completion** made) {
+  const std::shared_ptr<const Gpu> gpu = Gpu::running();
+  PythonCaller caller(timeout_of(*gpu->heap));
+  engine::gpu::Setting setting = gpu->setting(group.cast<const GroupOwner&>(), caller);
+  auto completion = std::make_unique<capi::Completion>(gpu->session);
+  completion->record(setting.stream);
+  setting.stream = to_stream(side_stream);
+  completion->hold_up(setting.stream);
+  engine::gpu::take_empty_turn(setting);
+  if (!made) return;
+  completion->record(setting.stream);
+  *made = completion.release();
+}
+
+constexpr capi::GpuTable kGpuTable{
+    .version = capi::GpuTable::kVersion,
+    .is_in_gpu_heap =
+        [](const void* address) noexcept {
+          const Lease lease = DeviceHeap::find(address);
+          return lease && lease.heap().device_type() != "cpu";
+        },
+    .launch =
+        [](void* group, const capi::Call* call, int device, std::uintptr_t side_stream,
+           capi::Completion** made) noexcept {
+          return caught([&] {
+            launch_on_gpu(static_cast<PyObject*>(group), *call, device, side_stream, made);
+          });
+        },
+    .take_empty_turn =
+        [](void* group, std::uintptr_t side_stream, capi::Completion** made) noexcept {
+          return caught([&] { take_empty_turn(static_cast<PyObject*>(group), side_stream, made); });
+        },
+    .hold_up =
+        [](capi::Completion* completion) noexcept {
+          return caught([&] {
+            const Gil gil;
+            if (const auto gpu = DeviceHeap::running_gpu())
+              completion->hold_up(gpu->current_stream());
+          });
+        },
+    .await =
+        [](capi::Completion* completion, double timeout) noexcept {
+          return caught([&] {
+            PythonCaller caller{Seconds(timeout)};
+            completion->await(caller);
+          });
+        },
+    .done = [](capi::Completion* completion,
+               bool* answer) noexcept { return caught([&] { *answer = completion->done(); }); },
+    .drop = [](capi::Completion* completion) noexcept { delete completion; },
+};
+
+}  // namespace
+
+void bind_gpu_table(py::module_& module) {
+  module.attr("engine").attr("GPU_TABLE") = reinterpret_cast<std::uintptr_t>(&kGpuTable);
+}
+
+}  // namespace symmem::bindings

@@ -1,0 +1,180 @@
+#include "bindings/memory/handles.hpp"
+
+#include <pybind11/stl.h>
+
+#include "bindings/gpu/gpu.hpp"
+#include "bindings/memory/groups.hpp"
+#include "bindings/memory/heaps.hpp"
+#include "bindings/python/caller.hpp"
+#include "bindings/python/eager.hpp"
+#include "bindings/python/errors.hpp"
+#include "bindings/python/site.hpp"
+#include "bindings/python/tensors.hpp"
+#include "signals/device_signals.hpp"
+#include "signals/host_signals.hpp"
+
+namespace symmem::bindings {
+
+Handle::Handle(const Lease& lease, const Rendezvous& joined, const Group& group,
+               std::size_t view_offset)
+    : heap(&lease.heap()),
+      id(lease->id),
+      site(lease->origin.site),
+      rank(group.rank()),
+      world_size(group.size()),
+      buffer_size(lease->nbytes),
+      pad_size(lease->pad_size),
+      offset(view_offset),
+      timeout(timeout_of(*heap)),
+      on_gpu(DeviceHeap::of(lease).on_gpu),
+      rendezvous_(&joined) {}
+
+Lease Handle::lease() const {
+  if (Lease lease = heap->lease(id)) return lease;
+  throw Error(ErrorKind::stale_handle, "the tensor allocated at ", site,
+              heap->inherited()
+                  ? " belongs to the parent of this forked process"
+                  : " has been released; a handle does not keep it alive, so keep the tensor");
+}
+
+std::size_t Handle::to_rank(py::handle value, const char* name) const {
+  return bindings::to_rank(value, name, static_cast<std::size_t>(world_size));
+}
+
+Seconds Handle::to_timeout(py::handle milliseconds) const {
+  const std::int64_t number = to_integer(milliseconds, "timeout_ms");
+  if (number < 0) throw Error(ErrorKind::invalid_argument, "timeout_ms is negative: ", number);
+  return number == 0 ? timeout : Seconds(static_cast<double>(number) / 1000);
+}
+
+void* Handle::multicast() const {
+  const Lease active = lease();
+  if (!on_gpu) return nullptr;
+  nvshmem::Stream stream = Gpu::running()->current_stream();
+  PythonCaller caller(timeout);
+  return nvshmem::multicast_address(rendezvous(active), stream, caller);
+}
+
+namespace {
+
+std::uintptr_t number_of(const void* pointer) { return reinterpret_cast<std::uintptr_t>(pointer); }
+
+/// Nothing if no allocation is at `storage`. `offset` is in bytes from there.
+std::optional<Handle> make_handle(std::uintptr_t storage, std::size_t offset,
+                                  const GroupOwner& owner) {
+  const Lease lease = DeviceHeap::find(reinterpret_cast<const void*>(storage));
+  if (!lease) return std::nullopt;
+  PythonCaller caller(timeout_of(lease.heap()));
+  const Rendezvous& joined = lease.heap().rendezvous(lease, owner.group, caller);
+  return Handle(lease, joined, *owner.group, storage - number_of(lease.data()) + offset);
+}
+
+/// A tensor over a rank's buffer or pad. `offset` is in bytes.
+py::object view(const Handle& handle, bool of_pad, std::size_t rank,
+                const std::vector<std::int64_t>& shape, py::handle torch_dtype,
+                std::size_t offset) {
+  Lease lease = handle.lease();
+  const Dtype* dtype = find_dtype(torch_dtype);
+  const std::optional<std::size_t> nbytes = dtype ? bytes_in(shape, dtype->itemsize) : std::nullopt;
+  if (!nbytes) throw Error(ErrorKind::invalid_argument, "sizes or dtype is not valid");
+  const std::size_t extent = of_pad ? handle.pad_size : handle.buffer_size;
+  if (offset > extent || *nbytes > extent - offset) {
+    throw Error(ErrorKind::invalid_argument, "sizes and storage_offset ask for bytes ", offset,
+                " to ", offset + *nbytes, ", but the ", of_pad ? "signal pad" : "buffer", " has ",
+                extent);
+  }
+  const Mapping& mapping = *handle.rendezvous(lease).mapping;
+  std::byte* base = (of_pad ? mapping.pads : mapping.buffers).at(rank);
+  if (!base) {
+    throw Error(ErrorKind::invalid_argument, "rank ", rank,
+                " is reached only over the network, so its "
+                "memory has no address here; use put and get");
+  }
+  return make_tensor(std::move(lease), base + offset, shape, *dtype);
+}
+
+auto pointers(std::vector<std::byte*> Mapping::* member) {
+  return [member](const Handle& handle) {
+    const Lease lease = handle.lease();
+    std::vector<std::uintptr_t> numbers;
+    for (const std::byte* pointer : *handle.rendezvous(lease).mapping.*member)
+      numbers.push_back(number_of(pointer));
+    return numbers;
+  };
+}
+
+template <class Pointer>
+auto pointer(Pointer Mapping::* member) {
+  return [member](const Handle& handle) {
+    const Lease lease = handle.lease();
+    return number_of(*handle.rendezvous(lease).mapping.*member);
+  };
+}
+
+template <class Action>
+void signal(const Handle& handle, py::handle channel, py::handle timeout_ms, const Action& action) {
+  const std::int64_t number = to_integer(channel, "channel");
+  PythonCaller caller(handle.to_timeout(timeout_ms));
+  const Lease lease = handle.lease();
+  const Rendezvous& joined = handle.rendezvous(lease);
+  if (!handle.on_gpu) return action(signals::HostSignals(lease, joined, number, caller));
+  action(signals::DeviceSignals(lease, joined, number, Gpu::running()->current_stream(),
+                                site_or_unknown(), caller));
+}
+
+void barrier(const Handle& handle, py::handle channel, py::handle timeout_ms) {
+  signal(handle, channel, timeout_ms, [](auto&& pad) { pad.barrier(); });
+}
+
+void put_signal(const Handle& handle, py::handle rank, py::handle channel, py::handle timeout_ms) {
+  const std::size_t peer = handle.to_rank(rank, "dst_rank");
+  signal(handle, channel, timeout_ms, [peer](auto&& pad) { pad.put(peer); });
+}
+
+void wait_signal(const Handle& handle, py::handle rank, py::handle channel, py::handle timeout_ms) {
+  const std::size_t peer = handle.to_rank(rank, "src_rank");
+  signal(handle, channel, timeout_ms, [peer](auto&& pad) { pad.wait(peer); });
+}
+
+/// `given` is a Handle and the call's arguments. False, having done nothing, unless the call is
+/// plain.
+template <auto kCall, std::size_t... kArguments>
+bool signal_if_plain(Objects given) {
+  if (given.size() != 1 + sizeof...(kArguments) || !is_plain({})) return false;
+  kCall(py::handle(given[0]).cast<const Handle&>(), given[kArguments]...);
+  return true;
+}
+
+}  // namespace
+
+void bind_handles(py::module_& module) {
+  py::class_<Handle>(module, "Handle")
+      .def_readonly("id", &Handle::id)
+      .def_readonly("rank", &Handle::rank)
+      .def_readonly("world_size", &Handle::world_size)
+      .def_readonly("buffer_size", &Handle::buffer_size)
+      .def_readonly("pad_size", &Handle::pad_size)
+      .def_readonly("offset", &Handle::offset)
+      .def_property_readonly("site", [](const Handle& of) { return to_str(of.site); })
+      .def_property_readonly("device", [](const Handle& of) { return of.heap->device(); })
+      .def_property_readonly(
+          "is_valid", [](const Handle& of) { return static_cast<bool>(of.heap->lease(of.id)); })
+      .def_property_readonly("buffers", pointers(&Mapping::buffers))
+      .def_property_readonly("pads", pointers(&Mapping::pads))
+      .def_property_readonly("buffers_on_device", pointer(&Mapping::buffers_on_device))
+      .def_property_readonly("pads_on_device", pointer(&Mapping::pads_on_device))
+      .def_property_readonly("multicast",
+                             [](const Handle& of) { return number_of(of.multicast()); })
+      .def("to_rank", &Handle::to_rank)
+      .def("view", view)
+      .def("barrier", barrier)
+      .def("put_signal", put_signal)
+      .def("wait_signal", wait_signal);
+
+  define_fast<signal_if_plain<barrier, 1, 2>>(module, "barrier_if_plain");
+  define_fast<signal_if_plain<put_signal, 1, 2, 3>>(module, "put_signal_if_plain");
+  define_fast<signal_if_plain<wait_signal, 1, 2, 3>>(module, "wait_signal_if_plain");
+  module.def("rendezvous", make_handle);
+}
+
+}  // namespace symmem::bindings

@@ -1,0 +1,65 @@
+// The process's heaps.
+#pragma once
+
+#include "bindings/bindings.hpp"
+#include "bindings/memory/groups.hpp"
+#include "bindings/python/dlpack.hpp"
+#include "core/heap.hpp"
+
+namespace symmem::bindings {
+
+struct Gpu;
+
+/// A Heap whose tensors appear on a DLPack device. Never destroyed, so that a tensor's deleter can
+/// run at any time, even after static destructors.
+class DeviceHeap final : public Heap {
+ public:
+  static DeviceHeap* create(std::string name, dlpack::Device device);
+
+  /// Every Heap in the process is one of these.
+  static DeviceHeap& of(const Lease& lease) noexcept {
+    return static_cast<DeviceHeap&>(lease.heap());
+  }
+
+  /// A lease on the active allocation, in any heap, whose data includes `address`; or an empty one.
+  static Lease find(const void* address);
+
+  /// As Heap::place_of, in any heap.
+  static Place find_place(const void* address, const Group* group);
+
+  /// As `find`, but only in the CPU's heap.
+  static Lease find_on_cpu(const void* address) {
+    Lease lease = find(address);
+    return lease && !of(lease).on_gpu ? std::move(lease) : Lease();
+  }
+
+  /// Whether this process is a forked child of one that had a heap.
+  static bool any_inherited() noexcept;
+
+  /// Null unless a CUDA heap is open. Needs the GIL.
+  static std::shared_ptr<const Gpu> running_gpu();
+
+  /// Allocates for the Python thread that calls: together with `world`, if there is one.
+  Lease allocate_for_python(AllocationRequest request, const GroupOwner* world);
+
+  const dlpack::Device dlpack_device;
+  const bool on_gpu = device_type() != "cpu";
+  /// Set while it is an open CUDA heap. The GIL guards it.
+  std::shared_ptr<const Gpu> gpu;
+
+ private:
+  DeviceHeap(std::string name, dlpack::Device device, DeviceHeap* older)
+      : Heap(std::move(name)), dlpack_device(device), older_(older) {}
+
+  DeviceHeap* const older_;
+  // Written under the GIL. Release and acquire publish a heap to threads without it.
+  static inline std::atomic<DeviceHeap*> newest{nullptr};
+};
+
+/// The configured timeout of an open heap.
+Seconds timeout_of(const Heap& heap);
+
+/// The timeout of a wait that concerns no heap in particular. Needs the GIL.
+Seconds default_timeout();
+
+}  // namespace symmem::bindings

@@ -1,0 +1,66 @@
+// The host back end, and the descriptors that Python passes between processes for it.
+#include <pybind11/stl.h>
+
+#include "bindings/bindings.hpp"
+#include "bindings/memory/groups.hpp"
+#include "bindings/memory/heaps.hpp"
+#include "host/backend.hpp"
+#include "host/exchange.hpp"
+#include "host/exit.hpp"
+
+namespace symmem::bindings {
+
+using host::Endpoint;
+using host::Peer;
+using host::SharedMemoryExchange;
+
+void bind_host(py::module_& module) {
+  module.attr("MAX_PROCESSES_PER_HOST") = host::HolderTable::kSlots;
+
+  py::class_<Peer, std::shared_ptr<Peer>>(module, "Peer")
+      .def_property_readonly("dead", &Peer::dead);
+
+  py::class_<Endpoint, std::shared_ptr<Endpoint>>(module, "Endpoint")
+      .def(py::init<>())
+      .def_property_readonly("id", &Endpoint::id)
+      .def_property_readonly("descriptors",
+                             [](const Endpoint& endpoint) {
+                               return std::vector{endpoint.holder_table().file().fd(),
+                                                  endpoint.lifeline()};
+                             })
+      .def("attach", &Endpoint::attach)
+      .def("notice_deaths", &Endpoint::notice_deaths)
+      .def("reset_turnstile",
+           [](const Endpoint& endpoint) { endpoint.holder_table().turnstile().reset(); })
+      .def("note_exit",
+           [](std::shared_ptr<Endpoint> endpoint) {
+             // The action keeps the lifeline whole until the status is known.
+             using enum host::HolderTable::Exit;
+             endpoint->holder_table().set_exit(raised);
+             host::at_exit([kept = std::move(endpoint)](bool succeeded) {
+               if (succeeded) kept->holder_table().set_exit(finished);
+             });
+           })
+      .def("open_heap",
+           [](const std::shared_ptr<Endpoint>& endpoint, DeviceHeap& heap,
+              const HeapOptions& options, std::size_t machine_bytes) {
+             heap.open(std::make_shared<host::HostBackend>(endpoint, machine_bytes), options);
+           })
+      .def("join",
+           [](const std::shared_ptr<Endpoint>& endpoint, int rank, std::vector<int> world_ranks,
+              std::vector<std::shared_ptr<Peer>> peers, int exchange_fd, DeviceHeap& accountant) {
+             const host::SharedFile file(host::Descriptor::duplicate(exchange_fd));
+             auto shared = std::make_shared<SharedMemoryExchange>(endpoint, std::move(peers), file);
+             return std::make_unique<GroupOwner>(
+                 std::make_shared<Group>(rank, std::move(world_ranks), std::move(shared)),
+                 &accountant, SharedMemoryExchange::kBytesPerRank);
+           });
+
+  module.def("report_exit", host::report_exit);
+
+  py::class_<host::SharedFile>(module, "ExchangeFile")
+      .def(py::init(&SharedMemoryExchange::create_file))
+      .def_property_readonly("fd", &host::SharedFile::fd);
+}
+
+}  // namespace symmem::bindings

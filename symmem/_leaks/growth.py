@@ -1,0 +1,218 @@
+"""assert_no_growth: whether each step keeps more than the one before."""
+
+import collections
+import itertools
+import time
+import types
+from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
+from typing import NamedTuple
+
+import torch.distributed as dist
+
+from .._base import arguments
+from .._base.errors import InvalidArgumentError
+from .._base.units import count_of, format_bytes
+from .._runtime import accounting
+from .._runtime.accounting import AllocationRecord
+from . import cycles, reports
+from .checks import LeakError, comes_true
+from .inventory import Inventory
+from .watching import Track, tracks_all
+
+_Records = dict[int, AllocationRecord]
+
+
+class _Sample(NamedTuple):
+    """What tensors hold between two steps, by the id of the buffer."""
+
+    records: _Records
+    #: The size of the autograd graph.
+    nodes: dict[int, int]
+
+
+_NOT_RUN = (types.GeneratorType, types.CoroutineType, types.AsyncGeneratorType)
+_STEPS_LISTED = 8
+#: How long torch's worker threads get to let go of a step's last tensors, before it is measured.
+_QUIET_SECONDS = 0.01
+
+
+def assert_no_growth(
+    step: Callable[[], object], *, warmup: int = 2, steps: int = 3, track: Track = "all"
+) -> None:
+    """Raises ``LeakError`` if the memory that tensors hold grows in every measured step. Local.
+
+    Their autograd graphs count too. Memory that a step only replaces, or that settles during the
+    warm-up, is no leak. The cycle collector is paused meanwhile. The step's own exception passes
+    unchanged.
+
+    Args:
+        step: called ``warmup + steps`` times, without arguments. Its result is dropped.
+        warmup: the calls that are not measured, for caches and windows to fill.
+        steps: the calls that are measured.
+        track: ``"symmetric"`` leaves out ordinary tensors.
+    """
+    __tracebackhide__ = True
+    if not callable(step):
+        raise TypeError(f"step must be a function, not {type(step).__name__}: do not call it")
+    if (warmup := arguments.integer(warmup, "warmup")) < 0:
+        raise InvalidArgumentError(f"warmup is {warmup}; expected 0 or more")
+    if (steps := arguments.integer(steps, "steps")) < 1:
+        raise InvalidArgumentError(f"steps is {steps}; expected 1 or more")
+    ordinary = tracks_all(track)
+
+    with cycles.without_collector:
+        inventory = Inventory(ordinary=ordinary)
+        try:
+            for _ in range(warmup):
+                _call(step)
+            samples = [_sample(inventory)]
+            for _ in range(steps):
+                _call(step)
+                samples.append(_sample(inventory))
+            report = _report(samples, inventory)
+        finally:
+            inventory.close()
+    if report:
+        raise LeakError(report)
+
+
+def _call(step: Callable[[], object]) -> None:
+    __tracebackhide__ = True
+    result = step()
+    if isinstance(result, _NOT_RUN):
+        getattr(result, "close", lambda: None)()
+        raise TypeError(
+            f"step returned a {type(result).__name__}, so its body has not run; "
+            "pass a plain function that runs one step"
+        )
+
+
+def _sample(inventory: Inventory) -> _Sample:
+    if dist.is_initialized():
+        time.sleep(_QUIET_SECONDS)
+    nodes = inventory.update_and_count_nodes()
+    records = {record.id: record for record in inventory.held()}
+    return _Sample(records, {key: count for key, count in nodes.items() if key in records})
+
+
+def _report(samples: list[_Sample], inventory: Inventory) -> str:
+    """Empty if some step did not grow."""
+
+    def in_bytes() -> list[int]:
+        return _rises(sum(each.nbytes for each in sample.records.values()) for sample in samples)
+
+    def in_nodes() -> list[int]:
+        return _rises(sum(sample.nodes.values()) for sample in samples)
+
+    def is_steady() -> bool:
+        return min(in_bytes()) <= 0 and min(in_nodes()) <= 0
+
+    def has_settled() -> bool:
+        # What goes without another step was not held: a library's garbage, or a worker's operand.
+        for gone in samples[-1].records.keys() - {record.id for record in inventory.held()}:
+            for sample in samples:
+                sample.records.pop(gone, None)
+                sample.nodes.pop(gone, None)
+        return is_steady()
+
+    if is_steady() or comes_true(has_settled):
+        return ""
+    steps = "the measured step" if len(samples) == 2 else f"each of {len(samples) - 1} steps"
+    if min(in_bytes()) > 0:
+        return (
+            f"the memory held by tensors grew in {steps}, "
+            f"by {_by_step(in_bytes(), format_bytes)}:\n"
+            f"{_list_growth([sample.records for sample in samples])}\n"
+            "If that is a cache or a window that is still filling, raise warmup."
+        )
+    # After backward, `total += loss` holds no more tensors than before, but every step's nodes.
+    records, nodes = samples[-1]
+    added = {key: count - samples[0].nodes.get(key, 0) for key, count in nodes.items()}
+    measure = reports.Measure(
+        lambda record: added[record.id],
+        lambda held: count_of(sum(added[record.id] for record in held), "new node"),
+    )
+    return (
+        f"the autograd graphs held by tensors grew in {steps}, by "
+        f"{_by_step(in_nodes(), lambda count: count_of(count, 'node'))}:\n"
+        f"{reports.listing([records[key] for key in added if added[key] > 0], measure)}\n"
+        "Call detach() or item() on what is kept from one step to the next."
+    )
+
+
+def _rises(totals: Iterable[int]) -> list[int]:
+    return [after - before for before, after in itertools.pairwise(totals)]
+
+
+def _list_growth(samples: Sequence[_Records]) -> str:
+    credits = _credits(samples)
+    grown = [record for key, record in samples[-1].items() if sum(credits.get(key, ())) > 0]
+
+    def words(records: Sequence[AllocationRecord]) -> str:
+        by_step = zip(*(credits[record.id] for record in records), strict=True)
+        return _by_step([sum(each) for each in by_step], format_bytes)
+
+    return reports.listing(grown, reports.Measure(lambda record: sum(credits[record.id]), words))
+
+
+def _credits(samples: Sequence[_Records]) -> dict[int, list[int]]:
+    """The growth in each step that is due to each allocation of the last sample.
+
+    One that takes another's place, as each step's gradients do, is credited with the difference
+    in size, and inherits that one's credit.
+    """
+    credits: dict[int, list[int]] = collections.defaultdict(lambda: [0] * (len(samples) - 1))
+    turns = _turns(samples[0].values())
+    for index, (before, after) in enumerate(itertools.pairwise(samples)):
+        born = [record for key, record in after.items() if key not in before]
+        died = [record for key, record in before.items() if key not in after]
+        turns |= _turns(born)
+        # One that a later step replaces in its turn is the likelier successor.
+        born.sort(key=lambda record: record.id not in samples[-1])
+        replaced = _pair_up(born, died, turns)
+        for key, record in after.items():
+            earlier = before.get(key) or replaced.get(key)
+            if earlier and earlier.id != key and earlier.id in credits:
+                credits[key] = credits.pop(earlier.id)
+            if change := record.nbytes - (earlier.nbytes if earlier else 0):
+                credits[key][index] += change
+    return dict(credits)
+
+
+def _turns(records: Collection[AllocationRecord]) -> dict[int, int]:
+    """For each id: how many allocations like it were made after it."""
+    return {
+        record.id: turn
+        for group in accounting.alike(records)
+        for turn, record in enumerate(sorted(group, key=lambda record: -abs(record.id)))
+    }
+
+
+def _pair_up(
+    born: list[AllocationRecord], died: list[AllocationRecord], turns: dict[int, int]
+) -> dict[int, AllocationRecord]:
+    """The allocation that each new one has replaced, going by the closest likeness first."""
+    likenesses: list[Callable[[AllocationRecord], Hashable]] = [
+        lambda each: (each.site, each.device, each.dtype, each.shape, each.nbytes, turns[each.id]),
+        lambda each: (each.site, each.device, each.dtype, each.nbytes),
+        lambda each: (each.site, each.device, each.dtype),
+        lambda each: (each.device, each.nbytes),  # The line of one from before the check is lost.
+    ]
+    replaced: dict[int, AllocationRecord] = {}
+    for likeness in likenesses:
+        waiting = collections.defaultdict(list)
+        for record in died:
+            waiting[likeness(record)].append(record)
+        for record in reversed(born):
+            if record.id not in replaced and (candidates := waiting[likeness(record)]):
+                replaced[record.id] = candidates.pop()
+        died = [record for candidates in waiting.values() for record in candidates]
+    return replaced
+
+
+def _by_step(growth: Sequence[int], words: Callable[[int], str]) -> str:
+    sizes = [f"{'-' if each < 0 else '+'}{words(abs(each))}" for each in growth]
+    if len(sizes) > _STEPS_LISTED:
+        sizes[_STEPS_LISTED // 2 : -_STEPS_LISTED // 2] = ["..."]
+    total = words(sum(growth))
+    return total if len(sizes) == 1 else f"{total} ({', '.join(sizes)})"

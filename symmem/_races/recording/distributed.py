@@ -1,0 +1,236 @@
+"""The calls of torch.distributed, under any backend and on any thread.
+
+They are all operators of torch's ``c10d`` library. A kernel for the ``BackendSelect`` key, which
+they do not otherwise use, sees each on its way to the backend. Only symmem's own Python adapter
+does not go that way, so it comes through ``Context.call``.
+"""
+
+import dataclasses
+import functools
+import inspect
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from ..._base import compat
+from ..._torch.process_group.adapter import methods
+from ..events import READ, WRITE
+from .calls import Call
+from .flows import Kind, Operation
+from .recorder import Recorder
+from .works import Pending, Works
+
+_Given = dict[str, Any]
+#: Makes the call, and returns its result and its Work, if it has one.
+_Run = Callable[[], tuple[Any, dist.Work | None]]
+
+
+def _each(kind: Kind) -> Callable[[Any, Any, _Given], list[Operation]]:
+    return lambda tensors, _, given: [Operation(kind, tensors, root=given.get("root_rank", 0))]
+
+
+def _pairs(kind: Kind) -> Callable[[Any, Any, _Given], list[Operation]]:
+    """For one output and one input, or for lists of both."""
+
+    def operations(outputs: Any, inputs: Any, given: _Given) -> list[Operation]:
+        root, rows = given.get("root_rank", 0), given.get("output_split_sizes", ())
+        pairs = zip(_listed(outputs), _listed(inputs), strict=False)
+        return [Operation(kind, [out], [tensor], root, rows) for out, tensor in pairs]
+
+    return operations
+
+
+def _lists(kind: Kind) -> Callable[[Any, Any, _Given], list[Operation]]:
+    """For a list with a tensor for each rank, on either side."""
+    return lambda outputs, inputs, given: [
+        Operation(kind, _flat(outputs), _flat(inputs), given.get("root_rank", 0))
+    ]
+
+
+def _listed(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]
+
+
+def _flat(lists: list[Any]) -> list[Tensor]:
+    return [tensor for each in lists for tensor in _listed(each)]
+
+
+#: For each operator: its name for users, and its operations, from its first two arguments and all.
+_COLLECTIVES: dict[str, tuple[str, Callable[[Any, Any, _Given], list[Operation]]]] = {
+    "barrier": ("barrier", lambda *_: [Operation(Kind.BARRIER)]),
+    "monitored_barrier_": ("monitored_barrier", lambda *_: [Operation(Kind.BARRIER)]),
+    "allreduce_": ("all_reduce", _each(Kind.ALL_REDUCE)),
+    "allreduce_coalesced_": ("all_reduce", _each(Kind.ALL_REDUCE)),
+    "reduce_": ("reduce", _each(Kind.REDUCE)),
+    "broadcast_": ("broadcast", _each(Kind.BROADCAST)),
+    "allgather_": ("all_gather", _lists(Kind.ALL_GATHER_LIST)),
+    "_allgather_base_": ("all_gather", _pairs(Kind.ALL_GATHER)),
+    "allgather_into_tensor_coalesced_": ("all_gather", _pairs(Kind.ALL_GATHER)),
+    "allgather_coalesced_": (
+        "all_gather",
+        lambda outputs, inputs, _: [
+            Operation(Kind.ALL_GATHER_LIST, by_rank, [tensor])
+            for *by_rank, tensor in zip(*outputs, inputs, strict=False)
+        ],
+    ),
+    "gather_": ("gather", _lists(Kind.GATHER_LIST)),
+    "gather_into_tensor_": ("gather", _pairs(Kind.GATHER)),
+    "scatter_": ("scatter", _lists(Kind.SCATTER_LIST)),
+    "reduce_scatter_": ("reduce_scatter", _lists(Kind.REDUCE_SCATTER_LIST)),
+    "_reduce_scatter_base_": ("reduce_scatter", _pairs(Kind.REDUCE_SCATTER)),
+    "reduce_scatter_tensor_coalesced_": ("reduce_scatter", _pairs(Kind.REDUCE_SCATTER)),
+    "alltoall_": ("all_to_all", _lists(Kind.ALL_TO_ALL_LIST)),
+    "alltoall_base_": ("all_to_all", _pairs(Kind.ALL_TO_ALL_ROWS)),
+}
+_MESSAGES = ("send", "recv_", "recv_any_source_")
+#: The prefix of the operators that make such calls, and leave the wait to ``wait_tensor``.
+FUNCTIONAL = "_c10d_functional."
+
+
+class _Group(NamedTuple):
+    name: str
+    ranks: tuple[int, ...]
+
+    @staticmethod
+    def of(group: dist.ProcessGroup) -> "_Group | None":
+        """``None`` for one that torch.distributed did not make, whose ranks we cannot know."""
+        try:
+            return _Group(group.group_name, tuple(dist.get_process_group_ranks(group)))
+        except (KeyError, RuntimeError, ValueError):
+            return None
+
+
+class Distributed:
+    def __init__(self, recorder: Recorder, works: Works) -> None:
+        self._recorder, self._works = recorder, works
+        self._library: torch.library.Library | None = torch.library.Library("c10d", "IMPL")
+        for name in (*_COLLECTIVES, *_MESSAGES):
+            if hasattr(torch.ops.c10d, name):
+                operator = getattr(torch.ops.c10d, name).default
+                kernel = functools.partial(self.kernel, name, operator)
+                self._library.impl(name, kernel, "BackendSelect", with_keyset=True)
+        #: As in ``own_calls``.
+        self.models = [(methods.start, self._adapters_start), (methods.post, self._adapters_post)]
+
+    def close(self) -> None:
+        self._library = None  # That withdraws its kernels.
+
+    def kernel(self, name: str, operator: Any, keys: Any, *arguments: Any) -> Any:
+        def run() -> tuple[Any, dist.Work | None]:
+            result = operator.redispatch(keys.remove(compat.DispatchKey.BackendSelect), *arguments)
+            boxed = result[-1] if isinstance(result, tuple) else result
+            return result, None if boxed is None else dist.Work.unbox(boxed)
+
+        given = compat.parameters_of(operator)
+        given.update(zip(given, arguments, strict=False))
+        members = dist.ProcessGroup.unbox(given["process_group"])  # type: ignore[arg-type]
+        group = _Group.of(members)
+        if group is None or keys.has(compat.DispatchKey.Meta) or not self._recorder.is_open:
+            return run()[0]
+        if name in _MESSAGES:
+            peer: Any = given.get("dst", given.get("src"))
+            return self._message(run, group, name == "send", arguments[0], peer, given["tag"])
+        shown, describe = _COLLECTIVES[name]
+        operations = describe(arguments[0], arguments[1], given)
+        if name == "reduce_" and "gloo" in dist.get_backend(members):
+            operations = [dataclasses.replace(each, spoils=True) for each in operations]
+        return self._collective(run, group, shown, operations, bool(given.get("async_op")))
+
+    def _adapters_start(
+        self, recorder: Recorder, run: Callable[[], dist.Work], backend: object, *arguments: Any
+    ) -> Any:
+        # A Backend, unlike a ProcessGroup, is behind the dispatcher.
+        if not (isinstance(backend, dist.ProcessGroup) and (group := _Group.of(backend))):
+            return run()
+        kind, outputs, inputs, options, _, terms = arguments
+        root, rows = getattr(options, "rootRank", 0), terms.get("output_splits", ())
+        pairs = zip(outputs, inputs, strict=False)
+        operations = [Operation(kind, *pair, root, rows) for pair in pairs]
+        name = kind.name.lower().removesuffix("_list").removesuffix("_rows")
+        return self._collective(lambda: (run(),) * 2, group, name, operations, options.asyncOp)
+
+    def _adapters_post(
+        self, recorder: Recorder, run: Callable[[], dist.Work], backend: object, *arguments: Any
+    ) -> Any:
+        if not (isinstance(backend, dist.ProcessGroup) and (group := _Group.of(backend))):
+            return run()
+        sending, tensor, peer, tag = arguments
+        return self._message(lambda: (run(),) * 2, group, sending, [tensor], peer, tag)
+
+    def _collective(
+        self, run: _Run, group: _Group, name: str, operations: list[Operation], lasting: bool
+    ) -> Any:
+        call = Call.of(self._recorder, name, tuple(group), group.ranks, operations, lasting=lasting)
+        result, work = _attempt(run, call)
+        call.receives(operations, piecemeal=True)
+        self._follow(Pending(call), work, [out for each in operations for out in each.outputs])
+        return result
+
+    def _message(
+        self,
+        run: _Run,
+        group: _Group,
+        sending: bool,
+        tensors: Sequence[Tensor],
+        peer: int | None,
+        tag: object,
+    ) -> Any:
+        recorder = self._recorder
+        if peer is not None and not 0 <= peer < len(group.ranks):
+            return run()[0]
+
+        def route(other: int | None) -> tuple[Hashable, tuple[int, ...]]:
+            ends = (recorder.rank, recorder.rank if other is None else group.ranks[other])
+            ends = ends if sending else ends[::-1]
+            return (group.name, ends, tag), ends
+
+        def learn(work: dist.Work) -> None:
+            source = compat.source_rank(work)
+            call.meet(*route(source))
+            call.follows([group.ranks[source]])
+
+        touches = [recorder.touch_of(READ if sending else WRITE, each) for each in tensors]
+        name = "send" if sending else "recv"
+        lasting = name not in _callers_in_torch_distributed()
+        call = Call(
+            *(recorder, f"i{name}" if lasting else name, *route(peer), touches if sending else ()),
+            lasting=lasting,
+            is_message=True,
+        )
+        result, work = _attempt(run, call)
+        if not sending:
+            call.follows([] if peer is None else [group.ranks[peer]], *touches)
+        self._follow(Pending(call, learn if peer is None else None), work, tensors)
+        return result
+
+    def _follow(self, pending: Pending, work: dist.Work | None, outputs: Sequence[Tensor]) -> None:
+        if work is None or not (pending.call.matters or pending.learn):
+            pending.call.end()
+        elif (self._recorder.thread.operator or "").startswith(FUNCTIONAL):
+            self._works.until_wait_tensor(pending)
+        elif _callers_in_torch_distributed() or pending.call.is_message:
+            self._works.until_waited(pending, work)
+            if compat.works_are_registered():
+                self._works.tie(pending.call.number, outputs)
+        else:
+            self._works.until_finished(pending, work)
+
+
+def _attempt(run: _Run, call: Call) -> tuple[Any, dist.Work | None]:
+    try:
+        return run()
+    except BaseException:
+        call.abandon()
+        raise
+
+
+def _callers_in_torch_distributed() -> list[str]:
+    """The names of its functions on this thread's stack."""
+    names, frame = [], inspect.currentframe()
+    while frame := frame and frame.f_back:
+        if frame.f_globals is vars(dist.distributed_c10d):
+            names.append(frame.f_code.co_name)
+    return names

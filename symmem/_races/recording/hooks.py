@@ -1,0 +1,100 @@
+"""Everything through which a recorder sees the process. None of it is in place between checks."""
+
+import functools
+import sys
+from collections.abc import Callable, Hashable
+from typing import Any
+
+from torch import Tensor
+
+from ..._base import _C, compat, imports
+from ..._runtime.checker import KernelChecker
+from ..._runtime.context import context
+from ..events import READ
+from . import own_calls
+from .distributed import Distributed
+from .kernels import Kernel
+from .patches import Patches
+from .recorder import Recorder
+from .works import Works
+
+_DYNAMO, _INTERPRETER = "torch._dynamo", "triton.runtime.interpreter"
+#: These methods read a tensor without an operator.
+_READERS = {"tolist": "tolist", "__repr__": "print", "__reduce_ex__": "pickle"}
+#: The modules whose import some check has waited for. That watch stays.
+_awaited: set[str] = set()
+
+
+class Hooks:
+    """It is the context's ``checker`` until it is closed."""
+
+    def __init__(self, recorder: Recorder) -> None:
+        self.recorder = recorder
+        self.has_seen_cuda = context.nvshmem.running is not None
+        self._patches = Patches()
+        self.works = Works(self._patches)
+        recorder.catch_up = self.works.catch_up
+        self._distributed = distributed = Distributed(recorder, self.works)
+        # A native method cannot be hashed.
+        self._models = {id(each): model for each, model in (*own_calls.MODELS, *distributed.models)}
+        for method, name in _READERS.items():
+            self._patches.wrap(Tensor, method, functools.partial(self._reading, name))
+        # These may be called in the middle of a compiled function.
+        compat.hide_from_compiler(Hooks.call, Hooks.kernel, Distributed.kernel)
+        context.checker = self
+        _C.set_checking(True)
+        for module in (_DYNAMO, _INTERPRETER):
+            if module in sys.modules:
+                self.hook_into(module)
+            elif module not in _awaited:
+                _awaited.add(module)
+                imports.after_import(module, lambda module=module: _imported(module))  # type: ignore[misc]
+
+    def close(self) -> None:
+        _C.set_checking(False)
+        context.checker = None
+        self._distributed.close()
+        self._patches.undo()
+
+    def call(self, function: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
+        __tracebackhide__ = True
+        self.has_seen_cuda |= context.nvshmem.running is not None
+        return self._models[id(function)](self.recorder, lambda: function(*arguments), *arguments)
+
+    def kernel(self, program: Callable[[], Hashable]) -> KernelChecker:
+        return Kernel(self.recorder, program)
+
+    def hook_into(self, module: str) -> None:
+        if module == _DYNAMO:
+            self._patches.wrap(*compat.place_of("choose_callback"), _without_inductor)
+        else:
+            self._patches.wrap(sys.modules[module].InterpretedFunction, "run", _launch)
+
+    def _reading(
+        self, name: str, usual: Callable[..., Any], tensor: Tensor, *args: Any, **options: Any
+    ) -> Any:
+        result = usual(tensor, *args, **options)
+        self.recorder.log_access(name, self.recorder.touch_of(READ, tensor))
+        return result
+
+
+def _imported(module: str) -> None:
+    if isinstance(context.checker, Hooks):
+        context.checker.hook_into(module)
+
+
+def _without_inductor(usual: Callable[[object], object], callback: object) -> object:
+    """Inductor's code reaches memory by pointers. This runs the same graph, but as operators."""
+    return compat.in_place_of_inductor(usual(callback), "aot_eager")
+
+
+def _launch(
+    usual: Callable[..., Any], kernel: Any, *args: Any, grid: Any, warmup: bool, **kwargs: Any
+) -> Any:
+    """A plain ``triton.jit`` kernel goes through symmem's launch too, which sees its accesses."""
+    given = (*args, *kwargs.values())
+    if warmup or any(isinstance(each, Tensor) and not each.is_cpu for each in given):
+        return usual(kernel, *args, grid=grid, warmup=warmup, **kwargs)
+    from ...triton._interpreter.launch import launch
+
+    launch(kernel, args, kwargs, grid, bounded=False)

@@ -1,0 +1,152 @@
+"""The dispatch mode that logs what torch's operators touch, on one thread and in its backward."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..._base import _C, compat
+from ..._leaks.modes import Observing
+from ..events import READ, WRITE, Touch
+from . import calls, selections
+from .distributed import FUNCTIONAL
+from .recorder import Recorder
+from .schemas import STATISTICS, Schema, Way, schema_of
+from .works import Works
+
+#: The higher-order operators that only call the functions that they are given.
+_CONTROL_FLOW = ("cond", "while_loop", "map_impl", "scan", "invoke_subgraph")
+
+
+class Mode(Observing):
+    """It goes beneath the other modes, where it sees what really runs."""
+
+    def __init__(self, recorder: Recorder, works: Works) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.recorder, self._works = recorder, works
+
+    def __torch_dispatch__(
+        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        __tracebackhide__ = True
+        kwargs = kwargs or {}
+        traced = compat.count_dispatch_modes()  # Only torch's tracers can be lower still.
+        if types and not traced and any(map(_dispatches_itself, types)):
+            return NotImplemented  # A DTensor or the like comes back as the tensors inside it.
+        compat.resolve_lazy_values()
+        if not self.recorder.is_open:
+            return func(*args, **kwargs)
+        if not isinstance(func, compat.OpOverload):
+            return func(*args, **kwargs) if traced else self._higher_order(func, args, kwargs)
+        schema = schema_of(func)
+        if schema.way is Way.NOTHING:
+            return func(*args, **kwargs)
+        if schema.way is not Way.SCHEMA and not traced and _is_for_the_cpu(schema, args, kwargs):
+            return self._look_inside(schema, func, args, kwargs)
+        result = func(*args, **kwargs)
+        operands = args, result, *kwargs.values()
+        if schema.way is not Way.INSIDE and _C.races.may_be_symmetric(self.recorder.heap, operands):
+            self._log(schema, args, kwargs, result)
+        return result
+
+    @contextlib.contextmanager
+    def _again(self, operator: str | None) -> Iterator[None]:
+        """torch takes a mode off the stack while that handles an operator."""
+        thread = self.recorder.thread
+        outer = thread.operator
+        is_functional = operator and operator.startswith(FUNCTIONAL)
+        thread.operator = operator if is_functional else outer or operator
+        compat.push_dispatch_mode(self)
+        try:
+            yield
+        finally:
+            compat.pop_dispatch_mode(None)
+            thread.operator = outer
+
+    def _look_inside(self, schema: Schema, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        logged, first_call = self.recorder.logged, calls.next_number()
+        is_wait = schema.name.startswith(f"{FUNCTIONAL}wait_tensor")
+        with self._again(None if schema.way is Way.INSIDE_OR_SCHEMA else schema.name):
+            result = compat.run_on_the_cpu(func, args, kwargs)
+        if is_wait:
+            self._works.waited_for(_tensors_in(args))
+        elif schema.name.startswith(FUNCTIONAL):
+            self._works.tie(first_call, _tensors_in([result]))
+        elif schema.way is Way.INSIDE_OR_SCHEMA and self.recorder.logged == logged:
+            self._log(schema, args, kwargs, None)
+        return result
+
+    def _higher_order(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        def watched(function: Callable[..., Any], *given: Any) -> Any:
+            with self._again(None):
+                return function(*given)
+
+        logged, name = self.recorder.logged, func.name()
+        if name in _CONTROL_FLOW:
+            if name == "cond":
+                self._log_reads(name, args[:1])
+            return func(
+                *[functools.partial(watched, a) if callable(a) else a for a in args], **kwargs
+            )
+        result = func(*args, **kwargs)
+        if self.recorder.logged == logged:
+            self._log_reads(name, args)
+        return result
+
+    def _log_reads(self, name: str, values: Iterable[object]) -> None:
+        recorder = self.recorder
+        recorder.log_access(name, *(recorder.touch_of(READ, each) for each in _tensors_in(values)))
+
+    def _log(self, schema: Schema, args: Any, kwargs: dict[str, Any], result: object) -> None:
+        touch_of, kinds = self.recorder.touch_of, schema.kinds
+        given = dict(zip(kinds, args, strict=False), **kwargs)
+        if schema.name == "native_batch_norm" and given["training"]:
+            kinds = kinds | dict.fromkeys(STATISTICS, WRITE)  # Its schema does not admit it.
+        touches: list[Touch] = []
+        for at, (name, value) in enumerate(given.items()):
+            if (kind := kinds[name]) is None or not isinstance(value, (Tensor, list, tuple)):
+                continue
+            for tensor in _tensors_in([value]):
+                if touch := touch_of(kind, tensor):
+                    touches += self._narrowed(schema, touch, args, kwargs) if at == 0 else [touch]
+        if schema.fills_results:  # They are symmetric if a pool is capturing them.
+            operands = [touch[1] for touch in touches]
+            made = (touch_of(WRITE, each) for each in _tensors_in([result]))
+            touches += [touch for touch in made if touch and touch[1] not in operands]
+        self.recorder.log_access(schema.name, *touches)
+
+    def _narrowed(
+        self, schema: Schema, whole: Touch, args: Any, kwargs: dict[str, Any]
+    ) -> list[Touch]:
+        """For the first operand, of which some operators touch only a part."""
+        kind, buffer, regions = whole
+        if schema.view:
+            views = _tensors_in([schema.view(*args, **kwargs)])
+            return [touch for each in views if (touch := self.recorder.touch_of(kind, each))]
+        if (select := selections.SELECTORS.get(schema.name)) and args[0].dim():
+            regions = selections.regions_of(*select(*args), regions[0][0])
+        return [(kind, buffer, regions)] if regions else []
+
+
+def _dispatches_itself(kind: Any) -> bool:
+    return kind.__torch_dispatch__ is not Tensor.__torch_dispatch__
+
+
+def _tensors_in(values: Iterable[object]) -> Iterator[Tensor]:
+    for value in values:
+        if isinstance(value, Tensor):
+            yield value
+        elif isinstance(value, (list, tuple)):
+            yield from _tensors_in(value)
+
+
+def _is_for_the_cpu(schema: Schema, args: Any, kwargs: dict[str, Any]) -> bool:
+    """Whether the dispatcher would choose the operator's kernel for dense CPU tensors."""
+    tensors = list(_tensors_in([args, list(kwargs.values())]))
+    return (bool(tensors) or schema.name.startswith("symmem.")) and all(
+        each.is_cpu and each.layout is torch.strided and not (each.is_quantized or each.is_nested)
+        for each in tensors
+    )

@@ -1,0 +1,265 @@
+"""What each of symmem's native calls touches and orders. They come through ``Context.call``.
+
+Arguments have not been checked yet. Where one is bad, the call is simply made, to say so itself.
+"""
+
+import contextlib
+import functools
+import operator
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import torch
+from torch import Tensor
+
+from ..._api.handle import Handle
+from ..._base import _C, compat
+from ..._base.errors import SymmemError
+from ..._torch.bridge.kernels.one_sided import store_word
+from ..events import ATOMIC, READ, WRITE
+from . import atomics
+from .calls import Call
+from .flows import Kind, Operation
+from .recorder import Recorder, run_of
+
+#: Makes the call, with the arguments that its model is also given.
+_Run: TypeAlias = Callable[[], Any]
+_PAD_WORD = 4
+
+
+def _on_the_cpu(*operands: object) -> bool:
+    return all(isinstance(each, Tensor) and each.is_cpu for each in operands)
+
+
+def _round_of(group: _C.Group) -> tuple[tuple[int, ...], int]:
+    """A channel that stays in step even if some rank's call is refused before it gets here."""
+    return tuple(group.world_ranks), group.rounds
+
+
+def _complete_puts(recorder: Recorder) -> None:
+    """On a GPU, symmem's barriers, signals and atomics begin with a ``quiet``."""
+    if recorder.has_transfers:
+        recorder.log("quiet", None)
+
+
+# Collectives.
+
+
+def _collective(name: str, describe: Callable[..., Operation]) -> Callable[..., Any]:
+    def model(recorder: Recorder, run: _Run, group: _C.Group, *arguments: Any) -> Any:
+        operation, channel = describe(*arguments), _round_of(group)
+        if not _on_the_cpu(*operation.outputs, *operation.inputs):
+            return run()
+        with Call.of(recorder, name, channel, channel[0], [operation]) as call:
+            run()
+            call.receives([operation])
+
+    return model
+
+
+def _in_place(kind: Kind) -> Callable[..., Operation]:
+    """If there is a root, it comes just before the timeout."""
+    rooted = kind is not Kind.ALL_REDUCE
+    return lambda tensor, *rest: Operation(kind, [tensor], root=rest[-2] if rooted else 0)
+
+
+def _into(kind: Kind) -> Callable[..., Operation]:
+    return lambda out, tensor, *_: Operation(kind, [out], [tensor])
+
+
+def _all_to_all_v(
+    recorder: Recorder, run: _Run, group: _C.Group, out: Any, tensor: Any, splits: Any, _: object
+) -> Any:
+    if not _on_the_cpu(out, tensor, splits) or splits.dtype != torch.int64 or not tensor.dim():
+        return run()
+    rows = min(sum(compat.TensorBase.tolist(splits.flatten())), len(tensor))
+    sent = range(rows * (tensor.numel() // max(len(tensor), 1)))
+    reads = [recorder.touch_of(READ, tensor, sent), recorder.touch_of(READ, splits)]
+    channel = _round_of(group)
+    with Call(recorder, "all_to_all_v", channel, channel[0], reads) as call:
+        received = run()
+        call.receives([Operation(Kind.ALL_TO_ALL_ROWS, [out], rows=received.tolist())])
+    return received
+
+
+def _unless_local(name: str, at: int) -> Callable[..., Any]:
+    """For a call that orders its group if it takes a round at all, though not on a GPU."""
+
+    def model(recorder: Recorder, run: _Run, *arguments: Any) -> Any:
+        channel = _round_of(arguments[at])
+        result = run()
+        heap = arguments[0] if isinstance(arguments[0], _C.Heap) else result
+        on_the_cpu = heap is not None and heap.device == "cpu"
+        if on_the_cpu and not recorder.is_strict and channel != _round_of(arguments[at]):
+            with Call(recorder, name, channel, channel[0]) as call:
+                call.follows(channel[0])
+        return result
+
+    return model
+
+
+# Handles.
+
+
+def _barrier(
+    recorder: Recorder, run: _Run, handle: _C.Handle, channel: Any, _: object, *, pad: bool = True
+) -> Any:
+    if handle.device != "cpu" or not hasattr(channel, "__index__"):
+        return run()
+    buffers, number = _C.races.counterparts(handle), operator.index(channel)
+    ranks, own = tuple(buffer[0] for buffer in buffers), buffers[handle.rank]
+    first = own[3] + _PAD_WORD * number * len(ranks)
+    mine, end = first + _PAD_WORD * handle.rank, first + _PAD_WORD * len(ranks)
+    kind = ATOMIC | WRITE
+    sent = [run_of(kind, each, mine, _PAD_WORD) for each in buffers if pad and each is not own]
+    taken = [(first, mine - first), (mine + _PAD_WORD, end - mine - _PAD_WORD)] if pad else []
+    _complete_puts(recorder)
+    with Call(recorder, "barrier", (ranks, buffers[0][1], number), ranks, sent) as call:
+        run()
+        call.follows(ranks, *(run_of(kind, own, *each) for each in taken))
+
+
+def _pad_signal(
+    recorder: Recorder, run: _Run, handle: _C.Handle, *arguments: Any, sending: bool
+) -> Any:
+    """The wait comes before the turn, or the peer could not take a turn to end it."""
+    if handle.device != "cpu":
+        return run()
+    name = "put_signal" if sending else "wait_signal"
+    _complete_puts(recorder)
+    while True:
+        word = _C.races.await_signal(handle, sending, *arguments)
+        with atomics.logged(recorder, name, [[word]], _PAD_WORD, atomics.UPDATE):
+            if atomics.bits_at(word, _PAD_WORD) == (not sending):
+                return run()
+
+
+# One-sided calls.
+
+
+def _log_copy(
+    recorder: Recorder, name: str, local: Tensor, hdl: Handle, peer: int, offset: int
+) -> None:
+    if hdl._native.device == "cpu":
+        here, there = (WRITE, READ) if name == "get" else (READ, WRITE)
+        buffer = _C.races.counterparts(hdl._native)[peer]
+        start = hdl.offset + operator.index(offset) * local.itemsize
+        remote = run_of(there, buffer, start, local.nbytes)
+        recorder.log_access(name, recorder.touch_of(here, local), remote)
+
+
+def _copy(name: str) -> Callable[..., Any]:
+    def model(recorder: Recorder, run: _Run, *arguments: Any) -> None:
+        run()
+        _log_copy(recorder, name, *arguments)
+
+    return model
+
+
+def _updating(
+    recorder: Recorder, name: str, effect: int, word: Any, peer: Any, where: object
+) -> contextlib.AbstractContextManager[None]:
+    try:
+        address = _C.races.word_address(word, peer, where)
+    except (SymmemError, TypeError):
+        address = 0
+    if not address:
+        return contextlib.nullcontext()
+    _complete_puts(recorder)
+    return atomics.logged(recorder, name, [[address]], word.itemsize, effect)
+
+
+def _effect_of(op: object) -> int:
+    return atomics.SIGNAL_ADD if str(op).strip().lower() == "add" else atomics.SIGNAL_SET
+
+
+def _signal(
+    recorder: Recorder, run: _Run, flag: Any, value: Any, peer: Any, op: Any, group: Any
+) -> None:
+    with _updating(recorder, "signal", _effect_of(op), flag, peer, group):
+        run()
+
+
+def _put_with_signal(
+    recorder: Recorder, run: _Run, src: Any, hdl: Any, peer: Any, flag: Any, *rest: Any
+) -> Any:
+    if not isinstance(hdl, Handle):
+        return run()
+    _, offset, op = rest
+    with _updating(recorder, "put_with_signal", _effect_of(op), flag, peer, hdl._native):
+        run()
+        _log_copy(recorder, "put_with_signal", src, hdl, peer, offset)
+
+
+def _wait_until(
+    recorder: Recorder, run: _Run, flag: Tensor, cmp: str, value: int, _: object
+) -> None:
+    run()
+    if flag.is_cpu:
+        condition = cmp.strip(), operator.index(value), flag.dtype.is_signed
+        atomics.log_wait(recorder, "wait_until", flag.data_ptr(), flag.itemsize, condition)
+
+
+def _atomic(name: str) -> Callable[..., Any]:
+    def model(recorder: Recorder, run: _Run, word: Any, *rest: Any) -> Any:
+        with _updating(recorder, name, atomics.UPDATE, word, *rest[-2:]):
+            return run()
+
+    return model
+
+
+# The words of torch's ops.
+
+
+def _set_word(
+    recorder: Recorder, run: _Run, handle: _C.Handle, offset: int, _: int, receiver: int
+) -> None:
+    word = handle.buffers[receiver] + offset
+    _complete_puts(recorder)
+    with atomics.logged(recorder, "signal", [[word]], 8, atomics.SIGNAL_SET):
+        run()
+
+
+def _await_word(
+    recorder: Recorder, run: _Run, handle: _C.Handle, offset: int, value: int, _: int
+) -> None:
+    run()
+    atomics.log_wait(recorder, "wait", handle.buffers[handle.rank] + offset, 8, ("==", value, True))
+
+
+def _store_word(recorder: Recorder, run: _Run, word: Tensor, _: int) -> None:
+    store = atomics.logged(recorder, "store", [[word.data_ptr()]], 4, atomics.SIGNAL_SET)
+    with store, compat.without_torch_dispatch():
+        run()
+
+
+_collectives, _one_sided = _C.collectives, _C.one_sided
+
+#: Each function's model takes the recorder, what makes the call, and the call's arguments.
+MODELS: list[tuple[object, Callable[..., Any]]] = [
+    (_collectives.barrier, _collective("barrier", lambda _: Operation(Kind.BARRIER))),
+    (_collectives.all_reduce, _collective("all_reduce", _in_place(Kind.ALL_REDUCE))),
+    (_collectives.reduce, _collective("reduce", _in_place(Kind.REDUCE))),
+    (_collectives.broadcast, _collective("broadcast", _in_place(Kind.BROADCAST))),
+    (_collectives.all_gather, _collective("all_gather", _into(Kind.ALL_GATHER))),
+    (_collectives.reduce_scatter, _collective("reduce_scatter", _into(Kind.REDUCE_SCATTER))),
+    (_collectives.all_to_all, _collective("all_to_all", _into(Kind.ALL_TO_ALL_ROWS))),
+    (_collectives.all_to_all_v, _all_to_all_v),
+    (_C.rendezvous, _unless_local("rendezvous", 2)),
+    (_C.Heap.collect, _unless_local("collect", 1)),
+    (_C.Handle.barrier, _barrier),
+    (_C.Handle.put_signal, functools.partial(_pad_signal, sending=True)),
+    (_C.Handle.wait_signal, functools.partial(_pad_signal, sending=False)),
+    (_one_sided.put, _copy("put")),
+    (_one_sided.get, _copy("get")),
+    (_one_sided.signal, _signal),
+    (_one_sided.put_with_signal, _put_with_signal),
+    (_one_sided.wait_until, _wait_until),
+    (_one_sided.atomic_fetch_add, _atomic("atomic_fetch_add")),
+    (_one_sided.atomic_swap, _atomic("atomic_swap")),
+    (_one_sided.atomic_compare_swap, _atomic("atomic_compare_swap")),
+    (_C.bridge.barrier_without_pad, functools.partial(_barrier, pad=False)),
+    (_C.bridge.set_word, _set_word),
+    (_C.bridge.await_word, _await_word),
+    (store_word, _store_word),
+]

@@ -1,0 +1,121 @@
+"""One rank's log of events, and the words in which they name memory and code."""
+
+import collections
+import threading
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..._api.tensors import storage_address
+from ..._base import _C, compat, devices
+from ..._runtime.context import context
+from .. import regions
+from ..events import AT_ONCE, Buffer, Event, Label, Program, Touch
+from ..link import Link
+
+_BATCH = 256
+#: The judge cannot play a peer's events past one that an idle rank is still holding.
+_SEND_EVERY = 0.05
+
+
+class _Thread(threading.local):
+    #: The operator that the thread is inside, whose name its steps take.
+    operator: str | None = None
+
+
+class Recorder:
+    """All of a rank's threads log here, so the judge sees them as one sequence."""
+
+    def __init__(self, rank: int, size: int, link: Link) -> None:
+        self.rank, self.size, self.link = rank, size, link
+        self.heap = context.heaps.of(devices.CPU)
+        self.thread = _Thread()
+        self.logged = 0
+        #: Set once a call has involved a rank that the check does not have.
+        self.is_outgrown = False
+        self.has_transfers = False
+        #: Logs the end of calls that torch has waited for out of sight.
+        self.catch_up: Callable[[], None] = lambda: None
+        self.is_open = True
+        self._events: collections.deque[Event] = collections.deque()
+        self._sending = threading.RLock()
+        self._is_sending = False
+        self._closed = threading.Event()
+        self._courier = threading.Thread(target=self._run, name="symmem-race-log", daemon=True)
+        self._courier.start()
+
+    def log(self, event: str, program: Program, *arguments: Any) -> None:
+        if not self.is_open:
+            return
+        if event != "end":
+            self.catch_up()
+        self._events.append((event, time.time_ns(), program, *arguments))
+        self.logged += 1
+        if len(self._events) >= _BATCH:
+            self.send()
+
+    def log_access(self, name: str, *touches: Touch | None, program: Program = None) -> None:
+        if found := [each for each in touches if each]:
+            self.log("access", program, self.label(name), found)
+
+    def send(self) -> None:
+        """If the judge has gone, the rest is dropped, and the check's end says why."""
+        with self._sending:
+            if self._is_sending or not self._events or not self.is_open:
+                return
+            self._is_sending = True  # A finalizer may log in the middle of this.
+            try:
+                self.link.send([self._events.popleft() for _ in range(len(self._events))])
+            except BaseException as error:
+                self.is_open = False
+                if not isinstance(error, OSError):
+                    raise
+            finally:
+                self._is_sending = False
+
+    def close(self) -> None:
+        self.is_open = False
+        self._closed.set()
+        self._courier.join()
+        self.link.socket.close()
+
+    def _run(self) -> None:
+        while not self._closed.wait(_SEND_EVERY):
+            self.catch_up()
+            self.send()
+
+    @property
+    def is_strict(self) -> bool:
+        options = self.heap.options
+        return options is not None and options.collective
+
+    def label(self, name: str, lasts: str = AT_ONCE) -> Label:
+        return self.thread.operator or name, _C.find_site() or "an unknown line", lasts
+
+    def place_of(self, address: int) -> tuple[Buffer, int] | None:
+        return _C.races.find(self.heap, address, self.rank, True)
+
+    def touch_of(self, kind: int, tensor: Tensor, elements: range | None = None) -> Touch | None:
+        """``None`` unless it has elements in some rank's symmetric memory on the CPU. ``elements``
+        is for a part of a contiguous tensor.
+        """
+        with compat.without_torch_function():
+            if tensor.layout is not torch.strided or not (address := storage_address(tensor)):
+                return None
+            # A view of a peer's memory has no allocator. That spares most the longer search.
+            borrowed = not tensor.untyped_storage().resizable()
+            found = _C.races.find(self.heap, address, self.rank, borrowed)
+            if found is None or tensor.is_nested or not tensor.numel():
+                return None
+            buffer, size = found[0], tensor.itemsize
+            start = found[1] + int(tensor.storage_offset()) * size
+            if elements is None:
+                return kind, buffer, [regions.strided(start, size, tensor.shape, tensor.stride())]
+        return run_of(kind, buffer, start + elements.start * size, len(elements) * size)
+
+
+def run_of(kind: int, buffer: Buffer, start: int, nbytes: int) -> Touch | None:
+    return (kind, buffer, [(start, nbytes, ())]) if nbytes > 0 else None

@@ -1,0 +1,122 @@
+"""One rank's part in the checks that are open, from the start of the outermost to its end."""
+
+import contextlib
+import socket
+from collections.abc import Iterator
+
+import torch.distributed as dist
+
+from .._base import _C, compat, errors
+from .._bootstrap import tcp
+from .._runtime.context import context
+from .events import BOUNDARY, Reply
+from .judging.server import Server
+from .link import Link
+from .recording import calls
+from .recording.hooks import Hooks
+from .recording.operators import Mode
+from .recording.recorder import Recorder
+
+_NAME = "assert_no_races"
+#: The judge keeps the deadline. A rank's own is this much later, for a judge that is stuck.
+_JUDGES_GRACE = 10.0
+
+
+class Session:
+    """Making it is collective, and so are ``enter`` and ``leave``."""
+
+    def __init__(self) -> None:
+        world, timeout = context.groups.resolve(None), context.heaps.timeout()
+        world.gather(_NAME, b"", timeout)  # Now no rank is left in an earlier check.
+        context.neighbourhood.endpoint().reset_turnstile()
+        sockets: list[socket.socket] = []
+        if world.size > 1:
+            with tcp.connected(world, _NAME, 1, timeout, hub=0) as (mesh,):
+                sockets = [socket.socket(fileno=each.detach()) for each in mesh if each]
+        if world.rank == 0:
+            sockets[:0] = socket.socketpair()
+        own, *judges = (Link(each, timeout + _JUDGES_GRACE) for each in sockets)
+        self._server = Server(judges, timeout) if judges else None
+        if self._server:
+            self._server.start()
+        self._recorder = Recorder(world.rank, world.size, own)
+        self._hooks = Hooks(self._recorder)
+        #: For each open check, a number below those of its calls.
+        self._first_calls: list[int] = []
+        self._failure: Reply | None = None
+
+    @property
+    def is_over(self) -> bool:
+        return not self._first_calls
+
+    @property
+    def has_seen_cuda(self) -> bool:
+        return self._hooks.has_seen_cuda or context.nvshmem.running is not None
+
+    @property
+    def is_outgrown(self) -> bool:
+        """Whether the world has got ranks since the start."""
+        size = dist.get_world_size() if dist.is_initialized() else 1
+        return self._recorder.is_outgrown or size > self._recorder.size
+
+    @contextlib.contextmanager
+    def watching_this_thread(self) -> Iterator[None]:
+        if any(isinstance(each, Mode) for each in compat.dispatch_modes()):
+            yield
+            return
+        mode = Mode(self._recorder, self._hooks.works)
+        mode.push(lowest=True)
+        try:
+            yield
+        finally:
+            mode.withdraw()
+
+    def enter(self) -> None:
+        if self._first_calls:
+            self._meet(starts=True, waits=True)
+        self._first_calls.append(calls.next_number())
+
+    def leave(self, *, waits: bool) -> str:
+        """Returns the text of the races, if it waits and there are any."""
+        __tracebackhide__ = True
+        try:
+            self._hooks.works.end_all(self._first_calls.pop())
+            return self._meet(starts=False, waits=waits)
+        finally:
+            if self.is_over:
+                self._hooks.close()
+                self._recorder.close()
+                if self._server and waits and not self._failure:
+                    self._server.join()
+
+    def disown(self) -> None:
+        """In a forked child. Its copies of the sockets would hide the parent's death."""
+        self._recorder.is_open = False
+        for link in (self._recorder.link, *(self._server.links if self._server else ())):
+            link.socket.close()
+        self._hooks.close()
+
+    def _meet(self, *, starts: bool, waits: bool) -> str:
+        __tracebackhide__ = True
+        self._recorder.log(BOUNDARY, None, starts, waits, _C.find_site() or "an unknown line")
+        self._recorder.send()
+        if not waits:
+            return ""
+        if self._failure is None:
+            self._failure = "SymmemError", "an earlier wait of the race check was interrupted"
+            kind, text = self._failure = self._reply()
+            if kind in ("", "RaceError"):
+                self._failure = None
+                return text
+        raise getattr(errors, self._failure[0])(self._failure[1])
+
+    def _reply(self) -> Reply:
+        replies: list[Reply] = []
+        try:
+            while not replies:
+                replies = self._recorder.link.receive()
+        except TimeoutError:
+            return "PeerTimeoutError", "rank 0, which judges the race check, did not answer in time"
+        except OSError:
+            return "PeerLostError", "rank 0, which judges the race check, has exited"
+        return replies[0]

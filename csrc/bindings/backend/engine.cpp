@@ -3,6 +3,7 @@
 
 #include "bindings/memory/groups.hpp"
 #include "bindings/memory/heaps.hpp"
+#include "bindings/python/caller.hpp"
 #include "bindings/python/operands.hpp"
 #include "engine/callback.hpp"
 #include "engine/communicator.hpp"

@@ -11,9 +11,9 @@ namespace symmem::bindings {
 namespace {
 
 /// One word of a host allocation, in its data or its pad. Lives for one call.
-class Word {
+class SignalWord {
  public:
-  Word(const Handle& handle, std::size_t offset) : lease_(handle.lease()), offset_(offset) {
+  SignalWord(const Handle& handle, std::size_t offset) : lease_(handle.lease()), offset_(offset) {
     mapping_ = dynamic_cast<const host::HostMapping*>(handle.rendezvous(lease_).mapping.get());
     const auto within = [offset](std::size_t first, std::size_t size) {
       return offset >= first && offset - first < size && size - (offset - first) >= kBytes;
@@ -55,10 +55,10 @@ std::optional<std::pair<Handle, int>> route(std::uintptr_t address, std::int64_t
   return std::nullopt;
 }
 
-void check_word(const Handle& handle, std::size_t offset) { const Word word(handle, offset); }
+void check_word(const Handle& handle, std::size_t offset) { const SignalWord word(handle, offset); }
 
 void set_word(const Handle& handle, std::size_t offset, std::int64_t value, std::size_t receiver) {
-  const Word word(handle, offset);
+  const SignalWord word(handle, offset);
   word.on(receiver).store(value);
   word.mapping().doorbell(receiver).ring();
 }
@@ -66,7 +66,7 @@ void set_word(const Handle& handle, std::size_t offset, std::int64_t value, std:
 void await_word(const Handle& handle, std::size_t offset, std::int64_t value, py::handle peer) {
   const std::size_t sender = handle.to_rank(peer, "peer");
   const auto rank = static_cast<std::size_t>(handle.rank);
-  const Word word(handle, offset);
+  const SignalWord word(handle, offset);
   PythonCaller caller(handle.timeout);
   const auto failure = [&](ErrorKind kind, const auto&... what) {
     return Error(kind, "nvshmem_wait_for_signal(", value, ")", caller.at(), " failed on rank ",

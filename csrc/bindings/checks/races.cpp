@@ -12,9 +12,6 @@
 namespace symmem::bindings {
 namespace {
 
-const void* pointer_to(std::uintptr_t address) { return reinterpret_cast<const void*>(address); }
-std::uintptr_t number_of(const void* pointer) { return reinterpret_cast<std::uintptr_t>(pointer); }
-
 /// Names one rank's counterpart alike on all ranks: by its owner in the world, and its id there.
 /// This rank's site and the pad's offset follow, for reports.
 py::tuple buffer(const Lease& lease, int owner, AllocationId id) {

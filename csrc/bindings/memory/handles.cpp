@@ -57,8 +57,6 @@ void* Handle::multicast() const {
 
 namespace {
 
-std::uintptr_t number_of(const void* pointer) { return reinterpret_cast<std::uintptr_t>(pointer); }
-
 /// Nothing if no allocation is at `storage`. `offset` is in bytes from there.
 std::optional<Handle> make_handle(std::uintptr_t storage, std::size_t offset,
                                   const GroupOwner& owner) {

@@ -28,6 +28,12 @@ void set_python_error(const Error& error);
 py::str to_str(std::string_view text);
 std::string to_string(py::handle text);
 
+/// Python sees an address as an integer.
+inline void* pointer_to(std::uintptr_t address) { return reinterpret_cast<void*>(address); }
+inline std::uintptr_t number_of(const void* pointer) {
+  return reinterpret_cast<std::uintptr_t>(pointer);
+}
+
 /// An integer argument; errors name it.
 std::int64_t to_integer(py::handle value, const char* name);
 

@@ -254,16 +254,3 @@ def test_a_factorys_tensor_is_symmetric_whatever_traces_it():
         assert part.data_ptr() == made[1:].data_ptr()
     with pytest.raises(RuntimeError, match="a part of the symmetric tensor made at"):
         compiled(lambda y: checkpoint(lambda z: Make()(z)[1], y, use_reentrant=False))(x)
-
-
-def test_the_operators_of_release_0_1_keep_their_schemas():
-    where = 'str? group=None, str site="")'
-    for schema in [
-        f'all_reduce(Tensor tensor, str op="sum", {where} -> Tensor',
-        f"broadcast(Tensor tensor, int root, {where} -> Tensor",
-        f"all_gather(Tensor out, Tensor tensor, bool in_place=False, {where} -> Tensor",
-        f"all_to_all(Tensor out, Tensor tensor, bool in_place=False, {where} -> Tensor",
-        "refuse_peer_views(Tensor[] inputs) -> Tensor",
-    ]:
-        operator = getattr(torch.ops.symmem, schema.partition("(")[0]).default
-        assert str(operator._schema) == f"symmem::{schema}"

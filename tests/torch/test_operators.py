@@ -13,6 +13,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 import symmem
 from symmem import ops
 from symmem.testing import assert_all_freed, run_ranks
+from tests.support import ROOT
 
 pytestmark = [pytest.mark.every_torch, pytest.mark.with_dynamo]
 
@@ -238,3 +239,9 @@ def test_a_factorys_tensor_leaves_a_graph_with_the_strides_that_it_was_given():
     made, row = torch.compile(function, fullgraph=True, backend="aot_eager")(x)
     assert (made.tolist(), row.tolist()) == (x.T.tolist(), [0, 3])
     assert symmem.is_symm_mem_tensor(row)
+
+
+def test_the_operators_keep_the_schemas_that_exported_programs_store():
+    released = (ROOT / "tests" / "torch" / "schemas.txt").read_text().splitlines()
+    defined = {str(each) for each in torch._C._jit_get_all_schemas()}
+    assert [schema for schema in released if f"symmem::{schema}" not in defined] == []

@@ -5,6 +5,8 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "capi/collectives.hpp"
+
 namespace symmem::capi {
 
 // Each of these is symmem._C's own.
@@ -12,24 +14,6 @@ struct Communicator;
 struct ElementType;
 struct Request;
 struct Thrown;  ///< What a call ended in. The caller owns it. Null means success.
-
-/// As in engine/operation.hpp, which says what tensors each takes.
-enum class Kind : std::uint8_t {
-  barrier,
-  all_reduce,
-  reduce,
-  broadcast,
-  all_gather,
-  all_gather_list,
-  reduce_scatter,
-  reduce_scatter_list,
-  all_to_all,
-  all_to_all_rows,
-  all_to_all_list,
-  gather,
-  gather_list,
-  scatter_list,
-};
 
 /// As in collectives/reduce.hpp.
 enum class Reduction : std::uint8_t { sum, avg, prod, min, max, band, bor, bxor };

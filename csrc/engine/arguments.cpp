@@ -5,40 +5,8 @@
 namespace symmem::engine {
 namespace {
 
-using enum Operation::Kind;
-
-/// How many tensors one side of an operation has.
-enum class Count : std::uint8_t { none, one, list, one_at_root, list_at_root };
-
-struct Form {
-  std::string_view name;
-  Count outputs;
-  Count inputs;
-  bool reduces = false;
-  bool rooted = false;
-};
-
-/// By Operation::Kind.
-constexpr std::array<Form, 15> kForms{{
-    {"barrier", Count::none, Count::none},
-    {"all_reduce", Count::one, Count::none, true},
-    {"reduce", Count::one, Count::none, true, true},
-    {"broadcast", Count::one, Count::none, false, true},
-    {"all_gather", Count::one, Count::one},
-    {"all_gather", Count::list, Count::one},
-    {"reduce_scatter", Count::one, Count::one, true},
-    {"reduce_scatter", Count::one, Count::list, true},
-    {"all_to_all", Count::one, Count::one},
-    {"all_to_all", Count::one, Count::one},
-    {"all_to_all", Count::list, Count::list},
-    {"gather", Count::one_at_root, Count::one, false, true},
-    {"gather", Count::list_at_root, Count::one, false, true},
-    {"scatter", Count::one, Count::list_at_root, false, true},
-    {"all_to_all_v", Count::one, Count::one},
-}};
-static_assert(kForms.size() == static_cast<std::size_t>(all_to_all_v) + 1);
-
-const Form& form_of(Operation::Kind kind) { return kForms.at(static_cast<std::size_t>(kind)); }
+using capi::Flow;
+using capi::Form;
 
 template <class... Parts>
 [[noreturn]] void invalid(const Parts&... parts) {
@@ -54,8 +22,6 @@ std::string list_text(std::span<const Number> numbers) {
 
 }  // namespace
 
-std::string_view name_of(Operation::Kind kind) { return form_of(kind).name; }
-
 CheckedArguments::CheckedArguments(const Operation& operation, Group& group, Caller& caller)
     : CheckedArguments(operation, group) {
   if (problem_) Collective(group, signature_, caller).refuse(*problem_);
@@ -63,9 +29,10 @@ CheckedArguments::CheckedArguments(const Operation& operation, Group& group, Cal
 
 CheckedArguments::CheckedArguments(const Operation& operation, const Group& group)
     : operation_(operation),
+      spec_(operation.spec()),
       rank_(static_cast<std::size_t>(group.rank())),
       ranks_(static_cast<std::size_t>(group.size())),
-      signature_{.name = name_of(operation.kind)} {
+      signature_{.name = spec_.name} {
   describe();
   try {
     check();
@@ -74,32 +41,31 @@ CheckedArguments::CheckedArguments(const Operation& operation, const Group& grou
   }
 }
 
-bool CheckedArguments::at_root() const noexcept {
-  return operation_.root == static_cast<std::int64_t>(rank_);
+/// Whether every rank has a list on one side and one tensor on the other.
+bool CheckedArguments::has_one_list() const noexcept {
+  return !spec_.rooted() && (spec_.outputs == Form::list) != (spec_.inputs == Form::list);
 }
 
 /// It must cope with any arguments, since a refusal has a signature too.
 void CheckedArguments::describe() {
-  const Operation::Kind kind = operation_.kind;
-  const Form& form = form_of(kind);
   // The side that every rank has as one tensor, where there is one.
-  const bool by_output = form.inputs != Count::one;
+  const bool by_output = spec_.inputs == Form::none || spec_.inputs == Form::list;
   const std::span<const Tensor> own = by_output ? operation_.outputs : operation_.inputs;
   if (!own.empty()) type_ = own.front().type();
   if (!operation_.label.empty()) signature_.name = operation_.label;
   if (!type_ || !operation_.label.empty()) return;
 
   signature_.dtype = type_->name;
-  if (form.reduces)
+  if (spec_.reduces())
     signature_.mode = operation_.factor ? "premul_sum" : name_of(operation_.reduction);
-  if (form.rooted)
+  if (spec_.rooted())
     signature_.root = static_cast<int>(std::clamp<std::int64_t>(operation_.root, -1, INT32_MAX));
-  if (kind == all_gather_list || kind == reduce_scatter_list) {
+  if (has_one_list()) {
     describe_list(by_output ? operation_.inputs : operation_.outputs);
-  } else if (kind == all_to_all_v) {
+  } else if (spec_.inputs == Form::counted) {
     signature_.nbytes = own.front().row_bytes();
     signature_.mode = Signature::kRows;
-  } else if (kind != all_to_all_rows && kind != all_to_all_list) {
+  } else if (spec_.inputs != Form::rows && (spec_.inputs != Form::list || spec_.rooted())) {
     signature_.nbytes = own.front().nbytes();
   }
 }
@@ -121,24 +87,22 @@ void CheckedArguments::describe_list(std::span<const Tensor> list) {
 
 void CheckedArguments::check() {
   if (operation_.problem) throw Error(*operation_.problem);
-  const Form& form = form_of(operation_.kind);
-  if (form.rooted &&
+  if (spec_.rooted() &&
       (operation_.root < 0 || operation_.root >= static_cast<std::int64_t>(ranks_))) {
     invalid("root is ", operation_.root, ", but the group has ranks 0 to ", ranks_ - 1);
   }
   check_counts();
-  const bool only_read =
-      (operation_.kind == broadcast && at_root()) || (operation_.kind == reduce && !at_root());
+  const bool written = spec_.writes(static_cast<std::int64_t>(rank_), operation_.root);
   for (const Tensor& out : operation_.outputs) {
     if (out.type() != type_) invalid("out is ", out.type()->name, ", but tensor is ", type_->name);
-    if (!only_read) out.check_writable();
+    if (written) out.check_writable();
   }
   for (const Tensor& input : operation_.inputs) {
     if (input.type() != type_)
       invalid("out is ", type_->name, ", but tensor is ", input.type()->name);
   }
   check_sizes();
-  if (!form.reduces) return;
+  if (!spec_.reduces()) return;
   using enum ElementType::Kind;
   if (operation_.factor && type_->kind != floating && type_->kind != bfloat) {
     invalid("op \"premul_sum\" cannot reduce ", type_->name);
@@ -153,19 +117,22 @@ void CheckedArguments::check() {
 }
 
 void CheckedArguments::check_counts() const {
-  const auto check_side = [this](std::string_view side, Count count, std::size_t given) {
-    if (count >= Count::one_at_root && !at_root()) count = Count::none;
-    if (count == Count::list || count == Count::list_at_root) {
+  const bool at_root = operation_.root == static_cast<std::int64_t>(rank_);
+  // With the flow `only_at_root`, the other ranks do not have this side.
+  const auto check_side = [&](std::string_view side, Form form, Flow only_at_root,
+                              std::size_t given) {
+    if (spec_.flow == only_at_root && !at_root && !spec_.in_place()) form = Form::none;
+    if (form == Form::list) {
       if (given != ranks_)
         invalid("the ", side, " list has ", given, " tensors, but the group has ", ranks_,
                 " ranks");
-    } else if (given != (count == Count::none ? 0 : 1)) {
-      invalid("this rank's call takes ", count == Count::none ? "no " : "one ", side, ", not ",
+    } else if (given != (form == Form::none ? 0 : 1)) {
+      invalid("this rank's call takes ", form == Form::none ? "no " : "one ", side, ", not ",
               given);
     }
   };
-  check_side("output", form_of(operation_.kind).outputs, operation_.outputs.size());
-  check_side("input", form_of(operation_.kind).inputs, operation_.inputs.size());
+  check_side("output", spec_.outputs, Flow::to_root, operation_.outputs.size());
+  check_side("input", spec_.inputs, Flow::from_root, operation_.inputs.size());
 }
 
 void CheckedArguments::check_sizes() const {
@@ -181,29 +148,19 @@ void CheckedArguments::check_sizes() const {
     invalid("the tensor has ", own.elements(), " elements, but its place in the list has ",
             listed.elements());
   };
-  switch (operation_.kind) {
-    case gather:
-    case all_gather:
-      if (!outputs.empty()) check_whole("out", outputs[0], inputs[0]);
-      return;
-    case reduce_scatter:
-      return check_whole("tensor", inputs[0], outputs[0]);
-    case all_gather_list:
-      return check_own(inputs[0], outputs[rank_]);
-    case reduce_scatter_list:
-      return check_own(outputs[0], inputs[rank_]);
-    case all_to_all:
-      if (outputs[0].nbytes() == inputs[0].nbytes() && inputs[0].elements() % ranks_ == 0) return;
-      invalid("out and tensor have ", outputs[0].elements(), " and ", inputs[0].elements(),
-              " elements; they need the same number, a multiple of the ", ranks_, " ranks");
-    case all_to_all_rows:
-      check_splits("input", inputs[0], operation_.input_splits);
-      return check_splits("output", outputs[0], operation_.output_splits);
-    case all_to_all_v:
-      return check_rows();
-    default:
-      return;
+  if (outputs.empty() || inputs.empty()) return;
+  if (spec_.outputs == Form::pieces && spec_.inputs == Form::pieces) {
+    if (outputs[0].nbytes() == inputs[0].nbytes() && inputs[0].elements() % ranks_ == 0) return;
+    invalid("out and tensor have ", outputs[0].elements(), " and ", inputs[0].elements(),
+            " elements; they need the same number, a multiple of the ", ranks_, " ranks");
   }
+  if (spec_.outputs == Form::pieces) check_whole("out", outputs[0], inputs[0]);
+  if (spec_.inputs == Form::pieces) check_whole("tensor", inputs[0], outputs[0]);
+  if (has_one_list() && spec_.outputs == Form::list) check_own(inputs[0], outputs[rank_]);
+  if (has_one_list() && spec_.inputs == Form::list) check_own(outputs[0], inputs[rank_]);
+  if (spec_.inputs == Form::rows) check_splits("input", inputs[0], operation_.input_splits);
+  if (spec_.outputs == Form::rows) check_splits("output", outputs[0], operation_.output_splits);
+  if (spec_.inputs == Form::counted) check_rows();
 }
 
 void CheckedArguments::check_rows() const {

@@ -35,9 +35,10 @@ class CheckedArguments {
   void check_rows() const;
   void check_splits(std::string_view side, const Tensor& tensor,
                     std::span<const std::int64_t> splits) const;
-  [[nodiscard]] bool at_root() const noexcept;
+  [[nodiscard]] bool has_one_list() const noexcept;
 
   const Operation& operation_;
+  const capi::CollectiveSpec& spec_;
   const std::size_t rank_;
   const std::size_t ranks_;
   const ElementType* type_ = nullptr;

@@ -8,14 +8,6 @@
 namespace symmem::engine {
 namespace {
 
-/// The tensors that an operation reads: its inputs, or its output if it works in place.
-std::span<const Tensor> sources_of(const Operation& operation) {
-  using enum Operation::Kind;
-  const bool in_place =
-      operation.kind == all_reduce || operation.kind == reduce || operation.kind == broadcast;
-  return in_place ? operation.outputs : operation.inputs;
-}
-
 bool overwritten_by(std::span<const Tensor> outputs, const Operand& source) {
   return std::ranges::any_of(outputs,
                              [&](const Tensor& out) { return out.operand().overlaps(source); });
@@ -34,19 +26,30 @@ class Execution {
 
   /// Copies the sources that this operation, or one of `earlier`, would write before reading them.
   void protect_sources(std::span<const Operation> earlier) {
-    const std::span<const Tensor> sources = sources_of(operation_);
+    const std::span<const Tensor> sources = operation_.sources();
     for (std::size_t index = 0; index < sources.size(); ++index) {
       const Operand source = sources[index].operand();
       const auto writes_it = [&](const Operation& other) {
         return overwritten_by(other.outputs, source);
       };
-      if (operation_.factor || std::ranges::any_of(earlier, writes_it) || overwrites_own(index))
+      if (operation_.factor || std::ranges::any_of(earlier, writes_it) ||
+          operation_.overwrites(index, call_.group))
         copy(index);
     }
   }
 
   void run() {
-    using enum Operation::Kind;
+    move_data();
+    // A reduction in place has left its result in the private copy, if there is one.
+    const capi::CollectiveSpec& spec = operation_.spec();
+    if (!copies_.empty() && spec.in_place() && spec.reduces() &&
+        spec.writes(call_.group.rank(), operation_.root))
+      output(0).copy_from(source(0));
+  }
+
+ private:
+  void move_data() {
+    using enum capi::Kind;
     const auto root = static_cast<std::size_t>(operation_.root);
     switch (operation_.kind) {
       case barrier:
@@ -54,10 +57,7 @@ class Execution {
         return;
       case all_reduce:
       case reduce:
-        transport_.all_reduce(call_, source(0), arguments_.combiner());
-        if (!copies_.empty() && (operation_.kind == all_reduce || rank_ == root))
-          output(0).copy_from(source(0));
-        return;
+        return transport_.all_reduce(call_, source(0), arguments_.combiner());
       case broadcast:
         return transport_.broadcast(call_, output(0), root);
       case all_gather:
@@ -99,35 +99,8 @@ class Execution {
     }
   }
 
- private:
-  /// Whether writing the outputs could change a source before it has been read. It cannot where the
-  /// smaller of the two is exactly this rank's own piece of the larger: that is the in-place form.
-  [[nodiscard]] bool overwrites_own(std::size_t index) const {
-    using enum Operation::Kind;
-    if (operation_.inputs.empty()) {
-      return operation_.kind != broadcast && operation_.outputs[index].may_overlap_itself();
-    }
-    const Operand input = source(index);
-    const auto same = [](const Operand& one, const Operand& other) {
-      return one.plain() && other.plain() && one.data == other.data && one.nbytes == other.nbytes;
-    };
-    const Operation::Kind kind = operation_.kind;
-    for (std::size_t at = 0; at < operation_.outputs.size(); ++at) {
-      const Operand out = output(at);
-      if (!out.overlaps(input)) continue;
-      const bool in_place =
-          ((kind == all_gather || kind == gather) && same(Pieces(out, ranks_)[rank_], input)) ||
-          (kind == reduce_scatter && same(out, Pieces(input, ranks_)[rank_])) ||
-          ((kind == all_gather_list || kind == gather_list) && at == rank_ && same(out, input)) ||
-          ((kind == reduce_scatter_list || kind == scatter_list) && index == rank_ &&
-           same(out, input));
-      if (!in_place) return true;
-    }
-    return false;
-  }
-
   void copy(std::size_t index) {
-    const std::span<const Tensor> sources = sources_of(operation_);
+    const std::span<const Tensor> sources = operation_.sources();
     try {
       copies_.resize(sources.size());
       const PrivateCopy& made = copies_[index].emplace(sources[index].operand());
@@ -147,7 +120,7 @@ class Execution {
     if (index < copies_.size()) {
       if (const std::optional<PrivateCopy>& copied = copies_[index]) return copied->operand();
     }
-    return sources_of(operation_)[index].operand();
+    return operation_.sources()[index].operand();
   }
 
   // A list that this rank lacks, because it is not the root, is one of empty pieces.
@@ -193,6 +166,28 @@ class Execution {
 };
 
 }  // namespace
+
+bool Operation::overwrites(std::size_t source, const Group& group) const {
+  using capi::Form;
+  if (spec().in_place()) return spec().reduces() && outputs[source].may_overlap_itself();
+  const auto rank = static_cast<std::size_t>(group.rank());
+  // Whether `one` is exactly this rank's piece of the other side, whose tensor `at` is `other`.
+  const auto is_own_piece = [&](const Operand& one, Form side, std::size_t at, Operand other) {
+    if (side == Form::pieces) other = Pieces(other, group.world_ranks().size())[rank];
+    return (side == Form::pieces || (side == Form::list && at == rank)) && one.plain() &&
+           other.plain() && one.data == other.data && one.nbytes == other.nbytes;
+  };
+  const Operand input = inputs[source].operand();
+  for (std::size_t at = 0; at < outputs.size(); ++at) {
+    const Operand out = outputs[at].operand();
+    if (!out.overlaps(input)) continue;
+    const bool in_place =
+        (spec().inputs == Form::one && is_own_piece(input, spec().outputs, at, out)) ||
+        (spec().outputs == Form::one && is_own_piece(out, spec().inputs, source, input));
+    if (!in_place) return true;
+  }
+  return false;
+}
 
 void run(std::span<const Operation> operations, Group& group, Transport& transport,
          Caller& caller) {

@@ -3,31 +3,15 @@
 
 #include <optional>
 
+#include "capi/collectives.hpp"
 #include "engine/transport.hpp"
 
 namespace symmem::engine {
 
-/// The arguments of one collective. It owns none of what it refers to.
+/// The arguments of one collective, in the forms that its row of the table gives.
+/// It owns none of what it refers to.
 struct Operation {
-  /// "list" is one tensor for each rank; "at the root" is empty on other ranks.
-  enum class Kind : std::uint8_t {
-    //                      outputs                    inputs
-    barrier,              // none                    none
-    all_reduce,           // one, in place           none
-    reduce,               // one, in place           none
-    broadcast,            // one, in place           none
-    all_gather,           // one, of equal pieces    one
-    all_gather_list,      // list                    one
-    reduce_scatter,       // one                     one, of equal pieces
-    reduce_scatter_list,  // one                     list
-    all_to_all,           // one, of equal pieces    one, of equal pieces
-    all_to_all_rows,      // one, split by rows      one, split by rows
-    all_to_all_list,      // list                    list
-    gather,               // one, at the root        one
-    gather_list,          // list, at the root       one
-    scatter_list,         // one                     list, at the root
-    all_to_all_v,         // one, plain              one, plain
-  };
+  using Kind = capi::Kind;
 
   Kind kind = Kind::barrier;
   std::span<const Tensor> outputs{};
@@ -46,10 +30,21 @@ struct Operation {
   std::optional<Error> problem{};
   /// If not empty, ranks compare this and errors show it, in place of the signature's own name.
   std::string label{};
+
+  [[nodiscard]] const capi::CollectiveSpec& spec() const { return capi::spec_of(kind); }
+
+  /// The tensors that it reads: its inputs, or its outputs if it works in place.
+  [[nodiscard]] std::span<const Tensor> sources() const {
+    return spec().in_place() ? outputs : inputs;
+  }
+
+  /// Whether writing the outputs on this rank could change a source before it has been read, so
+  /// that the source must be copied first. The arguments must have been checked.
+  [[nodiscard]] bool overwrites(std::size_t source, const Group& group) const;
 };
 
 /// Such as "all_reduce".
-std::string_view name_of(Operation::Kind kind);
+inline std::string_view name_of(Operation::Kind kind) { return capi::spec_of(kind).name; }
 
 /// Runs the operations in order. Several must be of one kind, and equal in number on all ranks.
 /// Each sees its inputs as they were at the start, whatever an earlier one wrote.

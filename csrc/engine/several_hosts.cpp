@@ -10,9 +10,9 @@ using net::Mesh;
 /// A round gives every rank every record. Data travels in it while all that stays within this.
 constexpr std::size_t kInlineBytes = std::size_t{64} << 10U;
 
-/// One call on this rank.
-struct Call {
-  explicit Call(const Invocation& invocation)
+/// This rank's part in one collective among several hosts.
+struct CrossHostCall {
+  explicit CrossHostCall(const Invocation& invocation)
       : collective(invocation.group, invocation.signature, invocation.caller),
         network(network_of(collective)),
         rank(static_cast<std::size_t>(invocation.group.rank())),
@@ -54,8 +54,8 @@ struct Call {
 // The chain is emptied after each block, since a rank cannot take its part while it is feeding the
 // chain. A block is long enough to make up for filling the chain again.
 template <class Start>
-void Call::reduce_and_deal(const Joined& input, const Operand& out, const Start& start,
-                           const Combiner& combiner) {
+void CrossHostCall::reduce_and_deal(const Joined& input, const Operand& out, const Start& start,
+                                    const Combiner& combiner) {
   const std::size_t block =
       std::min(input.nbytes(), std::min<std::size_t>(network.hosts(), 32) << 21U);
   const PrivateCopy buffer = collective.attempt([&] { return PrivateCopy(block); });
@@ -92,13 +92,13 @@ void Call::reduce_and_deal(const Joined& input, const Operand& out, const Start&
 
 void SeveralHosts::all_reduce(const Invocation& invocation, const Operand& tensor,
                               const Combiner& combiner) {
-  Call call(invocation);
+  CrossHostCall call(invocation);
   const Joined input(tensor);
   const std::optional<int> root = invocation.signature.root;
   if (tensor.nbytes * call.ranks <= kInlineBytes) {
     const Records records = call.gather(input);
     if (!root || root == invocation.group.rank())
-      Call::reduce_records(tensor, records, 0, combiner);
+      CrossHostCall::reduce_records(tensor, records, 0, combiner);
   } else if (root) {
     const auto start = [&](std::size_t rank) {
       return static_cast<int>(rank) <= *root ? 0 : tensor.nbytes;
@@ -114,16 +114,16 @@ void SeveralHosts::all_reduce(const Invocation& invocation, const Operand& tenso
 
 void SeveralHosts::reduce_scatter(const Invocation& invocation, const Operand& out,
                                   const Pieces& inputs, const Combiner& combiner) {
-  Call call(invocation);
+  CrossHostCall call(invocation);
   const Joined input(inputs, call.ranks);
   if (input.nbytes() * call.ranks <= kInlineBytes)
-    return Call::reduce_records(out, call.gather(input), input.start(call.rank), combiner);
+    return CrossHostCall::reduce_records(out, call.gather(input), input.start(call.rank), combiner);
   call.reduce_and_deal(input, out, [&](std::size_t rank) { return input.start(rank); }, combiner);
 }
 
 void SeveralHosts::broadcast(const Invocation& invocation, const Operand& tensor,
                              std::size_t root) {
-  Call call(invocation);
+  CrossHostCall call(invocation);
   if (tensor.nbytes * (call.network.hosts() - 1) > kInlineBytes) {
     return call.with_relay(tensor.nbytes,
                            [&](Relay& relay) { relay.broadcast(tensor, static_cast<int>(root)); });
@@ -135,7 +135,7 @@ void SeveralHosts::broadcast(const Invocation& invocation, const Operand& tensor
 // A round is an all-gather that crosses to each host once, so this is only rounds.
 void SeveralHosts::all_gather(const Invocation& invocation, const Pieces& outputs,
                               const Operand& tensor) {
-  Call call(invocation);
+  CrossHostCall call(invocation);
   // All records together should fit the leader's cell, unless that would make them tiny.
   const std::size_t fitting = collectives::CollectiveContext::kChunkBytes / call.ranks / 64 * 64;
   const std::size_t width = std::max<std::size_t>(fitting, 4096) - 64;
@@ -161,7 +161,7 @@ std::uint64_t checksum_of(std::size_t sender, std::size_t receiver, std::size_t 
   return mix(mix(mix(mix(1, sender), receiver), nbytes), 0);
 }
 
-[[noreturn]] void explain_sizes(Call& call, const Pieces& outputs, const Pieces& inputs) {
+[[noreturn]] void explain_sizes(CrossHostCall& call, const Pieces& outputs, const Pieces& inputs) {
   std::vector<std::uint64_t> sizes;
   for (std::size_t peer = 0; peer < call.ranks; ++peer)
     sizes.insert(sizes.end(), {inputs[peer].nbytes, outputs[peer].nbytes});
@@ -217,7 +217,7 @@ class Wire {
 // A rank with little to send puts it in the round. All else goes straight to its receiver.
 void SeveralHosts::alltoallv(const Invocation& invocation, const Pieces& outputs,
                              const Pieces& inputs) {
-  Call call(invocation);
+  CrossHostCall call(invocation);
   const Wire sent = call.collective.attempt([&] { return Wire(inputs, call.ranks); });
   const Wire received = call.collective.attempt([&] { return Wire(outputs, call.ranks); });
   std::uint64_t checksum = 0;

@@ -9,8 +9,8 @@ from tests.support import ROOT
 #: From the top. Folders on one line may not include each other.
 LAYERS = [
     {"bindings"},
-    {"capi"},
     {"engine"},
+    {"capi"},
     {"collectives", "p2p", "signals"},
     {"net"},
     {"host", "nvshmem"},
@@ -62,6 +62,7 @@ def test_includes_point_downward():
         ("core", '"core/../host/os.hpp"'),
         ("host", "<nvshmem/abi.hpp>"),
         ("p2p", '"collectives/context.hpp"'),
+        ("collectives", '"capi/collectives.hpp"'),
         ("torch", '"core/heap.hpp"'),
         ("signals", "<pybind11/pybind11.h>"),
         ("bindings", "<ATen/ATen.h>"),

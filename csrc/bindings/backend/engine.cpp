@@ -187,21 +187,9 @@ void bind_origins(py::module_& module) {
 }
 
 void bind_kinds(const py::module_& module) {
-  using enum engine::Operation::Kind;
-  py::enum_<engine::Operation::Kind>(module, "Kind")
-      .value("BARRIER", barrier)
-      .value("ALL_REDUCE", all_reduce)
-      .value("REDUCE", reduce)
-      .value("BROADCAST", broadcast)
-      .value("ALL_GATHER", all_gather)
-      .value("ALL_GATHER_LIST", all_gather_list)
-      .value("REDUCE_SCATTER", reduce_scatter)
-      .value("REDUCE_SCATTER_LIST", reduce_scatter_list)
-      .value("ALL_TO_ALL_ROWS", all_to_all_rows)
-      .value("ALL_TO_ALL_LIST", all_to_all_list)
-      .value("GATHER", engine::Operation::Kind::gather)
-      .value("GATHER_LIST", gather_list)
-      .value("SCATTER_LIST", scatter_list);
+  py::enum_<capi::Kind> kinds(module, "Kind");
+  for (const capi::CollectiveSpec& spec : capi::kCollectives)
+    kinds.value(to_string(to_str(spec.key).attr("upper")()).c_str(), spec.kind);
 }
 
 }  // namespace

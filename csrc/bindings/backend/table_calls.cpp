@@ -5,18 +5,10 @@
 namespace symmem::bindings {
 namespace {
 
-// The table has enumerations of its own, since csrc/torch sees no other header.
-template <class E>
-constexpr std::array kKinds{E::barrier,         E::all_reduce,          E::reduce,
-                            E::broadcast,       E::all_gather,          E::all_gather_list,
-                            E::reduce_scatter,  E::reduce_scatter_list, E::all_to_all,
-                            E::all_to_all_rows, E::all_to_all_list,     E::gather,
-                            E::gather_list,     E::scatter_list};
+// The table has its own list of reductions, since csrc/torch sees no header outside csrc/capi.
 template <class E>
 constexpr std::array kReductions{E::sum, E::avg, E::prod, E::min, E::max, E::band, E::bor, E::bxor};
 constexpr auto kNumber = [](auto member) { return static_cast<int>(member); };
-static_assert(std::ranges::equal(kKinds<capi::Kind>, kKinds<engine::Operation::Kind>, {}, kNumber,
-                                 kNumber));
 static_assert(std::ranges::equal(kReductions<capi::Reduction>, kReductions<collectives::Reduction>,
                                  {}, kNumber, kNumber));
 
@@ -39,7 +31,7 @@ engine::Batch batch_of(const capi::Call& call) {
   const auto listed = [](capi::Array<std::int64_t> splits) {
     return std::vector(splits.data, splits.data + splits.size);
   };
-  engine::Operation shared{.kind = static_cast<engine::Operation::Kind>(call.kind),
+  engine::Operation shared{.kind = call.kind,
                            .reduction = static_cast<collectives::Reduction>(call.reduction),
                            .root = call.root,
                            .output_splits = listed(call.output_splits),

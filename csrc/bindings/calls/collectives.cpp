@@ -151,7 +151,7 @@ py::object run_collective(engine::Operation::Kind kind, const GroupOwner& owner,
 /// unless the call is plain.
 template <engine::Operation::Kind kKind>
 bool run_if_plain(Objects given) {
-  using enum engine::Operation::Kind;
+  using enum capi::Kind;
   constexpr std::size_t kOperands = kKind == all_reduce || kKind == broadcast ? 1 : 2;
   constexpr bool kReduces = kKind == all_reduce || kKind == reduce_scatter;
   constexpr std::size_t kOptions = kReduces || kKind == broadcast ? 1 : 0;
@@ -178,7 +178,7 @@ py::object all_to_all_v_if_plain(Objects given) {
 }  // namespace
 
 void bind_collectives(py::module_& module) {
-  using enum engine::Operation::Kind;
+  using enum capi::Kind;
   using py::handle;
   py::module_ submodule = module.def_submodule("collectives");
   submodule.attr("TRACED") = kTraced;

@@ -7,7 +7,7 @@
 namespace symmem::collectives::cuda {
 
 /// By default it is a refusal, which differs from any call that the other ranks may make.
-struct Call {
+struct StreamCall {
   nvshmem::Session& session;
   const nvshmem::Route& route;
   nvshmem::Stream stream;
@@ -43,7 +43,7 @@ struct Call {
 };
 
 /// One launch of symmem's own kernel.
-void launch_mapped(const Call& call);
+void launch_mapped(const StreamCall& call);
 
 /// What a round on the host has shown of a call across the network.
 enum class Agreement : std::uint8_t {
@@ -53,14 +53,14 @@ enum class Agreement : std::uint8_t {
 };
 
 /// NVSHMEM's collectives, with local steps between them. The call is no barrier.
-void queue_across_network(const Call& call, nvshmem::Team team, Agreement agreement,
+void queue_across_network(const StreamCall& call, nvshmem::Team team, Agreement agreement,
                           Caller& caller);
 
 /// One of them: a barrier, or one and then a broadcast, an all_gather or an all_to_all.
-void queue_nvshmems(const Call& call, nvshmem::Team team, Kind kind, std::byte* to = nullptr,
+void queue_nvshmems(const StreamCall& call, nvshmem::Team team, Kind kind, std::byte* to = nullptr,
                     const std::byte* from = nullptr, std::size_t piece = 0);
 
 /// all_to_all_v's part of `queue_across_network`, once the calls have been compared.
-void queue_rows_across_network(const Call& call, nvshmem::Team team, Caller& caller);
+void queue_rows_across_network(const StreamCall& call, nvshmem::Team team, Caller& caller);
 
 }  // namespace symmem::collectives::cuda

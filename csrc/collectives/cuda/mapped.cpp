@@ -2,7 +2,7 @@
 
 namespace symmem::collectives::cuda {
 
-void launch_mapped(const Call& call) {
+void launch_mapped(const StreamCall& call) {
   Job job{call.origin(),  call.kind,   call.scalar,
           call.reduction, call.root,   call.piece,
           call.input,     call.serial, nvshmem::Workspace::kStagingBytes,

@@ -15,7 +15,7 @@ constexpr std::size_t kHalf = nvshmem::Workspace::kStagingBytes;
 
 class NetworkCall {
  public:
-  NetworkCall(const Call& call, nvshmem::Team team)
+  NetworkCall(const StreamCall& call, nvshmem::Team team)
       : call_(call),
         team_(team),
         ranks_(call.ranks()),
@@ -83,7 +83,7 @@ class NetworkCall {
     queue_nvshmems(call_, team_, kind, to, from, piece);
   }
 
-  const Call& call_;
+  const StreamCall& call_;
   const nvshmem::Team team_;
   const std::uint32_t ranks_;
   std::byte* const inbox_;
@@ -92,7 +92,7 @@ class NetworkCall {
 
 }  // namespace
 
-void queue_nvshmems(const Call& call, nvshmem::Team team, Kind kind, std::byte* to,
+void queue_nvshmems(const StreamCall& call, nvshmem::Team team, Kind kind, std::byte* to,
                     const std::byte* from, std::size_t piece) {
   call.session.check_faults();  // On a stopped device, NVSHMEM would end the process.
   const nvshmem::Session::LockedApi nvshmem(call.session);
@@ -108,7 +108,7 @@ void queue_nvshmems(const Call& call, nvshmem::Team team, Kind kind, std::byte* 
   throw Error(ErrorKind::backend_unavailable, "NVSHMEM refused a collective (result ", result, ")");
 }
 
-void queue_across_network(const Call& call, nvshmem::Team team, Agreement agreement,
+void queue_across_network(const StreamCall& call, nvshmem::Team team, Agreement agreement,
                           Caller& caller) {
   const NetworkCall network(call, team);
   if (agreement == Agreement::none) network.compare_calls();

@@ -8,7 +8,7 @@
 
 namespace symmem::collectives::cuda {
 
-void queue_rows_across_network(const Call& call, nvshmem::Team team, Caller& caller) {
+void queue_rows_across_network(const StreamCall& call, nvshmem::Team team, Caller& caller) {
   using enum RowsStep::Step;
   constexpr std::size_t kStrip = nvshmem::Workspace::kStagingBytes;
   nvshmem::Workspace& workspace = call.session.workspace();

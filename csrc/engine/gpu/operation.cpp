@@ -8,14 +8,14 @@ namespace symmem::engine::gpu {
 namespace {
 
 using collectives::cuda::Agreement;
-using collectives::cuda::Call;
 using collectives::cuda::Kind;
+using collectives::cuda::StreamCall;
 using nvshmem::Route;
 
 constexpr std::string_view kFirstCall = "a group's first collective on CUDA";
 
 Kind kind_of(Operation::Kind kind) {
-  using enum Operation::Kind;
+  using enum capi::Kind;
   switch (kind) {
     case barrier:
       return Kind::barrier;
@@ -55,10 +55,12 @@ const Route& connect_within(Collective& collective, const Setting& setting) {
 using Places = std::array<std::uint64_t, 2>;
 constexpr Places kStaged{1, 1};
 
-class Launch {
+/// Takes one operation from its checks to its place on the stream.
+class StreamExecution {
  public:
-  Launch(const Operation& operation, const Setting& setting)
+  StreamExecution(const Operation& operation, const Setting& setting)
       : operation_(operation),
+        spec_(operation.spec()),
         setting_(setting),
         session_(setting.session),
         group_(*setting.group),
@@ -66,9 +68,9 @@ class Launch {
         kind_(kind_of(operation.kind)),
         arguments_(operation, group_),
         signature_(arguments_.signature()) {}
-  Launch(const Launch&) = delete;
-  Launch& operator=(const Launch&) = delete;
-  ~Launch() {
+  StreamExecution(const StreamExecution&) = delete;
+  StreamExecution& operator=(const StreamExecution&) = delete;
+  ~StreamExecution() {
     if (copy_) session_.device().free(copy_, setting_.stream);
   }
 
@@ -117,13 +119,11 @@ class Launch {
     session_.check_usable();
     capture_ = session_.device().capture_on(setting_.stream);
     if (kind_ == Kind::barrier) return;
-    const Tensor& input =
-        (operation_.inputs.empty() ? operation_.outputs : operation_.inputs).front();
+    const Tensor& input = operation_.sources().front();
     input_ = input.operand();
     output_ = operation_.outputs.front().operand();
-    if (operation_.kind == Operation::Kind::all_gather_list)
-      signature_ = {
-          .name = name_of(operation_.kind), .nbytes = input_.nbytes, .dtype = input.type()->name};
+    if (spec_.outputs == capi::Form::list)
+      signature_ = {.name = spec_.name, .nbytes = input_.nbytes, .dtype = input.type()->name};
     const bool networked = route ? !route->mapped : !maps_all(setting_);
     if (capture_) {
       if (networked) check_warm();
@@ -142,19 +142,10 @@ class Launch {
     input_ = {copy_, input_.nbytes};
   }
 
-  /// The in-place forms do not: each byte there is read before it is written.
+  /// Unlike the CPU's algorithm, the kernel can also do an all_to_all in place.
   [[nodiscard]] bool overwrites_input() const {
-    const auto rank = static_cast<std::size_t>(group_.rank());
-    if (operation_.kind == Operation::Kind::all_gather_list) {
-      return std::ranges::any_of(operation_.outputs, [&](const Tensor& out) {
-        return out.operand().overlaps(input_) &&
-               (&out != &operation_.outputs[rank] || out.operand().data != input_.data);
-      });
-    }
-    if (!output_.overlaps(input_)) return false;
-    if (kind_ == Kind::all_gather) return Pieces(output_, ranks_)[rank].data != input_.data;
-    if (kind_ == Kind::reduce_scatter) return Pieces(input_, ranks_)[rank].data != output_.data;
-    return kind_ == Kind::all_to_all_v || output_.data != input_.data;
+    return operation_.overwrites(0, group_) &&
+           (kind_ != Kind::all_to_all || output_.data != input_.data);
   }
 
   [[nodiscard]] collectives::cuda::RowOperands row_operands() const {
@@ -167,8 +158,7 @@ class Launch {
   }
 
   [[nodiscard]] std::size_t piece() const noexcept {
-    return kind_ == Kind::reduce_scatter || kind_ == Kind::all_to_all ? input_.nbytes / ranks_
-                                                                      : input_.nbytes;
+    return spec_.inputs == capi::Form::pieces ? input_.nbytes / ranks_ : input_.nbytes;
   }
 
   /// Where the operands are, if one of NVSHMEM's collectives could take them as they are.
@@ -211,7 +201,7 @@ class Launch {
                 input_.nbytes, " bytes, before it is captured in a CUDA graph");
   }
 
-  [[nodiscard]] Call call_for(const Signature& signature, const Route& route) const {
+  [[nodiscard]] StreamCall call_for(const Signature& signature, const Route& route) const {
     return {.session = session_,
             .route = route,
             .stream = setting_.stream,
@@ -238,13 +228,13 @@ class Launch {
         session_.device().copy(output_.data, input_.data, input_.nbytes, setting_.stream);
       });
     }
-    Call call = call_for(signature_, route);
+    StreamCall call = call_for(signature_, route);
     call.kind = kind_;
     call.root = static_cast<std::uint32_t>(operation_.root);
     call.piece = piece();
     call.input = input_.data;
     call.output = output_.data;
-    if (kind_ == Kind::all_reduce || kind_ == Kind::reduce_scatter) {
+    if (spec_.reduces()) {
       call.scalar = arguments_.combiner().scalar();
       call.reduction = arguments_.combiner().arithmetic();
     }
@@ -253,7 +243,7 @@ class Launch {
     if (input_.lease && (kind_ != Kind::all_to_all || input_.data != output_.data))
       call.serial = static_cast<std::uint32_t>((*input_.lease)->serial % UINT32_MAX) + 1;
     std::vector<std::byte*> list;
-    if (operation_.kind == Operation::Kind::all_gather_list) {
+    if (spec_.outputs == capi::Form::list) {
       for (const Tensor& out : operation_.outputs) list.push_back(out.operand().data);
       call.outputs = list;
     }
@@ -262,7 +252,7 @@ class Launch {
       session_.teams().note_warm(team(), signature_.name, input_.nbytes);
   }
 
-  void submit(const Call& call, Agreement agreement) const {
+  void submit(const StreamCall& call, Agreement agreement) const {
     setting_.caller.will_block();
     const nvshmem::Device::Scope scope(session_.device());
     const nvshmem::Turns::Parts parts{
@@ -280,6 +270,7 @@ class Launch {
   }
 
   const Operation& operation_;
+  const capi::CollectiveSpec& spec_;
   const Setting& setting_;
   nvshmem::Session& session_;
   Group& group_;
@@ -314,8 +305,8 @@ void take_empty_turn(const Setting& setting) {
 
 void run(const Operation& operation, const Setting& setting) {
   setting.session.check_faults();  // Before any round, for which the peers may never come.
-  Launch launch(operation, setting);
-  setting.early_checks ? launch.with_round() : launch.without_round();
+  StreamExecution execution(operation, setting);
+  setting.early_checks ? execution.with_round() : execution.without_round();
 }
 
 }  // namespace symmem::engine::gpu

@@ -20,17 +20,13 @@ which may be this rank. What the caller wrote before is visible to whoever sees 
 from datetime import timedelta as _timedelta
 
 import torch as _torch
-from torch.compiler import is_dynamo_compiling as _is_compiling
 
-from ._api import collectives as _watched
-from ._api import one_sided as _watched_one_sided
+from ._api import collectives as _collectives
+from ._api import one_sided as _one_sided
 from ._api import tracing as _tracing
-from ._api.gradients import GRADS as _GRADS
 from ._api.gradients import Grad as _Grad
 from ._api.handle import Handle as _Handle
-from ._base import _C
 from ._base import compat as _compat
-from ._runtime.context import context as _context
 from ._runtime.groups import GroupLike as _GroupLike
 
 __all__ = [
@@ -50,19 +46,12 @@ __all__ = [
     "wait_until",
 ]
 
-_native = _C.collectives
-_one_sided = _C.one_sided
-_is_plain = _C.is_plain
-
 
 def all_reduce(
     tensor: _torch.Tensor, op: str = "sum", group: _GroupLike = None, *, grad: _Grad = None
 ) -> _torch.Tensor:
     """Reduces ``tensor`` over all ranks, in place."""
-    if _is_compiling() or grad not in _GRADS or not _native.all_reduce_if_plain(tensor, op, group):
-        _watched.run("all_reduce", (tensor,), {"op": op}, group, grad)
-    elif _context.observers:
-        _context.note_use(tensor)
+    _collectives.run("all_reduce", group, grad, tensor, op)
     return tensor
 
 
@@ -70,10 +59,7 @@ def broadcast(
     tensor: _torch.Tensor, root: int, group: _GroupLike = None, *, grad: _Grad = None
 ) -> _torch.Tensor:
     """Copies the root's ``tensor`` into every rank's."""
-    if _is_compiling() or grad not in _GRADS or not _native.broadcast_if_plain(tensor, root, group):
-        _watched.run("broadcast", (tensor,), {"root": root}, group, grad)
-    elif _context.observers:
-        _context.note_use(tensor)
+    _collectives.run("broadcast", group, grad, tensor, root)
     return tensor
 
 
@@ -81,10 +67,7 @@ def all_gather(
     out: _torch.Tensor, tensor: _torch.Tensor, group: _GroupLike = None, *, grad: _Grad = None
 ) -> _torch.Tensor:
     """Fills ``out`` with every rank's ``tensor``, in rank order."""
-    if _is_compiling() or grad not in _GRADS or not _native.all_gather_if_plain(out, tensor, group):
-        _watched.run("all_gather", (out, tensor), {}, group, grad)
-    elif _context.observers:
-        _context.note_use(out, tensor)
+    _collectives.run("all_gather", group, grad, out, tensor)
     return out
 
 
@@ -92,10 +75,7 @@ def reduce_scatter(
     out: _torch.Tensor, tensor: _torch.Tensor, op: str = "sum", group: _GroupLike = None
 ) -> _torch.Tensor:
     """Reduces ``tensor`` over all ranks, and gives rank r the r-th of its equal pieces."""
-    if _is_compiling() or not _native.reduce_scatter_if_plain(out, tensor, op, group):
-        _watched.run("reduce_scatter", (out, tensor), {"op": op}, group)
-    elif _context.observers:
-        _context.note_use(out, tensor)
+    _collectives.run("reduce_scatter", group, None, out, tensor, op)
     return out
 
 
@@ -103,10 +83,7 @@ def all_to_all(
     out: _torch.Tensor, tensor: _torch.Tensor, group: _GroupLike = None
 ) -> _torch.Tensor:
     """Sends the r-th of ``tensor``'s equal pieces to rank r; ``out`` gets one from each rank."""
-    if _is_compiling() or not _native.all_to_all_if_plain(out, tensor, group):
-        _watched.run("all_to_all", (out, tensor), {}, group)
-    elif _context.observers:
-        _context.note_use(out, tensor)
+    _collectives.run("all_to_all", group, None, out, tensor)
     return out
 
 
@@ -120,16 +97,7 @@ def all_to_all_v(
     If a rank's ``out`` is too small, nothing is written and all ranks raise: on CUDA, where the
     counts never visit the host, the device stops and a later call raises.
     """
-    if (
-        _is_compiling()
-        or (received := _native.all_to_all_v_if_plain(out, tensor, splits, group)) is None
-    ):
-        watched: _torch.Tensor = _watched.run(
-            "all_to_all_v", (out, tensor), {"splits": splits}, group
-        )
-        return watched
-    if _context.observers:
-        _context.note_use(out, tensor, splits)
+    received: _torch.Tensor = _collectives.run("all_to_all_v", group, None, out, tensor, splits)
     return received
 
 
@@ -138,15 +106,11 @@ def put(src: _torch.Tensor, hdl: _Handle, peer: int, offset: int = 0) -> None:
 
     The peer is not told: follow it with a signal or a barrier.
     """
-    if _context.observers or not (_is_plain(src) and src.is_cpu):
-        return _watched_one_sided.put("put", src, hdl, peer, offset)
     _one_sided.put(src, hdl, peer, offset)
 
 
 def get(dst: _torch.Tensor, hdl: _Handle, peer: int, offset: int = 0) -> None:
     """Fills ``dst`` from ``peer``'s counterpart, ``offset`` elements after ``hdl.offset``."""
-    if _context.observers or not (_is_plain(dst) and dst.is_cpu):
-        return _watched_one_sided.get(dst, hdl, peer, offset)
     _one_sided.get(dst, hdl, peer, offset)
 
 
@@ -154,10 +118,7 @@ def signal(
     flag: _torch.Tensor, value: int, peer: int, op: str = "set", group: _GroupLike = None
 ) -> None:
     """Sets ``peer``'s flag to ``value``, or with ``op="add"`` adds to it. Never waits."""
-    if _context.observers or not _is_plain():
-        _watched_one_sided.run("signal", flag, value, peer, op, group)
-    else:
-        _one_sided.signal(flag, value, peer, op, group)
+    _one_sided.signal(flag, value, peer, op, group)
 
 
 def put_with_signal(
@@ -171,8 +132,6 @@ def put_with_signal(
     op: str = "set",
 ) -> None:
     """``put``, then ``signal`` in the handle's group. The data arrives first."""
-    if _context.observers or not (_is_plain(src) and src.is_cpu):
-        return _watched_one_sided.put("put_with_signal", src, hdl, peer, flag, value, offset, op)
     _one_sided.put_with_signal(src, hdl, peer, flag, value, offset, op)
 
 
@@ -185,19 +144,14 @@ def wait_until(
     seconds, and by default the configured one. On the CPU a timeout spoils nothing. On CUDA it
     stops the device, and a later call raises it.
     """
-    seconds = None if timeout is None else _watched_one_sided.seconds(timeout)
-    if _context.observers or not _is_plain():
-        _watched_one_sided.run("wait_until", flag, cmp, value, seconds)
-    else:
-        _one_sided.wait_until(flag, cmp, value, seconds)
+    seconds = None if timeout is None else _one_sided.seconds(timeout)
+    _one_sided.wait_until(flag, cmp, value, seconds)
 
 
 def atomic_fetch_add(
     word: _torch.Tensor, value: int, peer: int, group: _GroupLike = None
 ) -> _torch.Tensor:
     """Adds ``value`` to ``peer``'s word, which wraps around, and returns the old value."""
-    if _context.observers or not _is_plain():
-        return _watched_one_sided.atomic("atomic_fetch_add", word, value, peer, group)
     return _one_sided.atomic_fetch_add(word, value, peer, group)
 
 
@@ -205,8 +159,6 @@ def atomic_swap(
     word: _torch.Tensor, value: int, peer: int, group: _GroupLike = None
 ) -> _torch.Tensor:
     """Sets ``peer``'s word to ``value``, and returns the old value."""
-    if _context.observers or not _is_plain():
-        return _watched_one_sided.atomic("atomic_swap", word, value, peer, group)
     return _one_sided.atomic_swap(word, value, peer, group)
 
 
@@ -214,8 +166,6 @@ def atomic_compare_swap(
     word: _torch.Tensor, expected: int, value: int, peer: int, group: _GroupLike = None
 ) -> _torch.Tensor:
     """Sets ``peer``'s word to ``value`` if it is ``expected``, and returns the old value."""
-    if _context.observers or not _is_plain():
-        return _watched_one_sided.atomic("atomic_compare_swap", word, expected, value, peer, group)
     return _one_sided.atomic_compare_swap(word, expected, value, peer, group)
 
 

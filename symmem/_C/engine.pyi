@@ -11,7 +11,7 @@ from . import Endpoint, Group, Heap, Peer
 TABLE: int
 GPU_TABLE: int
 
-# csrc/engine/operation.hpp says what tensors each takes.
+# csrc/capi/collectives.hpp says what tensors each takes.
 class Kind(enum.Enum):
     BARRIER = ...
     ALL_REDUCE = ...

@@ -1,45 +1,38 @@
-"""The collectives of ``symmem.ops`` when torch is watching: a tracer, the profiler or autograd."""
+"""The collectives of ``symmem.ops``, with what they do in Python when they are watched."""
 
 import operator
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
 
-from .._base import _C, compat
+from .._base import _C, compat, imports
 from .._bootstrap import consensus
 from .._runtime.context import context
 from .._runtime.groups import GroupLike
 from . import gradients, tracing
 from .gradients import Grad
 
+_OPS = _C.collectives.Rules.OPS
+_PARAMETERS = {call: spec.parameters for call, spec in _C.collectives.TABLE.items()}
 
-def run(
-    call: str,
-    operands: tuple[Tensor, ...],
-    options: dict[str, Any],
-    group: GroupLike,
-    grad: Grad = None,
-) -> Any:
-    """``operands`` is the tensor, or ``out`` and the tensor. ``options`` is any op, root or splits.
 
-    Only ``all_to_all_v`` returns anything.
-    """
+def _run_watched(call: str, group: GroupLike, grad: Grad, *arguments: Any) -> Any:
+    """``arguments`` are as the table says. Only a call with splits has a result."""
     site = tracing.traced_site()
     if site is None:
-        return _run_eagerly(call, operands, options, group, grad)
+        return _run_eagerly(call, group, grad, arguments)
     if grad not in gradients.GRADS:
         raise gradients.bad_grad(grad)
     # Only an operator that writes nothing can be kept in order, so its result is copied back.
     overloads = getattr(torch.ops.symmem, call)
-    named = {**options, "group": _name_of(group), "site": site}
+    named = {"group": _name_of(group), "site": site}
     if grad is None:
-        result = overloads.default(*operands, **named)
+        result = overloads.default(*arguments, **named)
     else:
-        result = overloads.grad(*operands, **named, grad=grad)
-    result, received = result if call == "all_to_all_v" else (result, None)
-    written = operands[0]
+        result = overloads.grad(*arguments, **named, grad=grad)
+    result, received = result if isinstance(result, tuple) else (result, None)
+    written = arguments[0]
     if gradients.is_parameter(written):
         written, result = written.detach(), result.detach()
     written.copy_(result)
@@ -50,17 +43,16 @@ def _name_of(group: GroupLike) -> str | None:
     return group.group_name if isinstance(group, dist.ProcessGroup) else group
 
 
-def _run_eagerly(
-    call: str, operands: tuple[Tensor, ...], options: dict[str, Any], group: GroupLike, grad: Grad
-) -> Any:
+def _run_eagerly(call: str, group: GroupLike, grad: Grad, arguments: tuple[Any, ...]) -> Any:
     with tracing.profiled(call):
-        members, native = context.groups.resolve(group), getattr(_C.collectives, call)
+        members = context.groups.resolve(group)
         if grad not in gradients.GRADS:
             consensus.refuse(members, call, gradients.bad_grad(grad), context.heaps.timeout())
-        received = context.call(native, members, *operands, *options.values(), None)
-    splits = [options["splits"]] if "splits" in options else []
-    if context.observers:
-        context.note_use(*operands, *splits)
+        received = context.call(_C.collectives.run, call, members, arguments, _OPS)
+    given = dict(zip(_PARAMETERS[call], arguments, strict=True))
+    operands = arguments[: 2 if "out" in given else 1]
+    splits = [given["splits"]] if "splits" in given else []
+    context.note_use(*operands, *splits)
     gradients.refuse_tangents(f"symmem.ops.{call}", *operands)
     if gradients.are_needed(*operands):
         forward = gradients.Forward(
@@ -69,8 +61,8 @@ def _run_eagerly(
             operands[-1].requires_grad,
             _name_of(group),
             gradients.user_site(),
-            op=options.get("op", "sum"),
-            root=operator.index(options.get("root", 0)),
+            op=given.get("op", "sum"),
+            root=operator.index(given.get("root", 0)),
             grad=grad,
             number=members.rounds,
         )
@@ -78,4 +70,13 @@ def _run_eagerly(
     return received
 
 
+run = _C.unless_watched(_C.collectives.run_in_ops, _run_watched)
+
+
+def _teach_dynamo() -> None:
+    """It cannot read a function that is written in C."""
+    torch.compiler.substitute_in_graph(run, skip_signature_check=True)(_run_watched)
+
+
+imports.after_import("torch._dynamo", _teach_dynamo)
 compat.keep_out_of_graphs("symmem's collectives run in place", _run_eagerly)

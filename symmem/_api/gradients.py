@@ -13,12 +13,13 @@ from torch.autograd import forward_ad
 
 from .._base import _C, compat
 from .._base.errors import InvalidArgumentError, SymmemError
+from . import reverse
 
 Grad: TypeAlias = Literal["sum", "replicated"] | None
-GRADS = (None, "sum", "replicated")
+GRADS = _C.collectives.GRADS
 
 #: These give every rank the same result, so their gradient depends on what the ranks do with it.
-TAKE_GRAD = ("all_reduce", "all_gather", "broadcast")
+TAKE_GRAD = [call for call, spec in _C.collectives.TABLE.items() if spec.replicates]
 
 _CHOICES = (
     'grad="sum" if each rank has a loss of its own, or grad="replicated" if all ranks compute one '
@@ -55,7 +56,7 @@ class Forward:
         ``counts`` is the rows that ``all_to_all_v`` sent and received.
         """
         of_tensor = self._of_tensor(gradient, counts)
-        if self.call in ("all_reduce", "broadcast"):
+        if _C.collectives.TABLE[self.call].in_place:
             return [of_tensor]
         if not counts:
             return [torch.zeros_like(gradient), of_tensor]
@@ -68,7 +69,7 @@ class Forward:
             return gradient.new_zeros(self.size)
         if op not in ("sum", "avg"):
             return no_gradient(gradient, self.size, f'{self.call} with "{op}"', self.site)
-        if self.call in TAKE_GRAD and self.grad is None:
+        if self.call not in reverse.CALLS or (self.call in TAKE_GRAD and self.grad is None):
             return no_gradient(gradient, self.size, self.call, self.site)
         replicated = self.grad == "replicated"
         if replicated and (self.call, op) == ("all_reduce", "sum") and not torch.is_grad_enabled():
@@ -91,7 +92,7 @@ def refuse_unless_zero(gradient: Tensor, size: Sequence[int], call: str, site: s
     if gradient.any():
         why = (
             f"whose gradient depends on what the ranks do with its result; pass {_CHOICES}"
-            if call in TAKE_GRAD
+            if call in TAKE_GRAD and call in reverse.CALLS
             else "which has no gradient; detach its operands, or use a collective of symmem.ops "
             "that has one"
         )

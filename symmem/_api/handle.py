@@ -9,8 +9,12 @@ from .._base.errors import InvalidArgumentError
 from .._bootstrap import consensus
 from .._runtime.context import context
 from .._runtime.groups import GroupLike
-from . import tracing
+from . import tracing, watching
 from .tensors import not_symmetric, storage_address
+
+_barrier = watching.watchable(_C.one_sided.barrier)
+_put_signal = watching.watchable(_C.one_sided.put_signal)
+_wait_signal = watching.watchable(_C.one_sided.wait_signal)
 
 
 class Handle:
@@ -137,27 +141,15 @@ class Handle:
 
     def barrier(self, channel: int = 0, timeout_ms: int = 0) -> None:
         """Waits for all ranks of the group. A timeout of 0 means the configured one."""
-        if not _C.barrier_if_plain(self._native, channel, timeout_ms):
-            with tracing.untraced("barrier"):
-                context.call(_C.Handle.barrier, self._native, channel, timeout_ms)
-        if context.observers:
-            context.note_use(self._native.id)
+        _barrier(self._native, channel, timeout_ms)
 
     def put_signal(self, dst_rank: int, channel: int = 0, timeout_ms: int = 0) -> None:
         """Signals ``dst_rank``, once it has taken the previous signal on this channel."""
-        if not _C.put_signal_if_plain(self._native, dst_rank, channel, timeout_ms):
-            with tracing.untraced("put_signal"):
-                context.call(_C.Handle.put_signal, self._native, dst_rank, channel, timeout_ms)
-        if context.observers:
-            context.note_use(self._native.id)
+        _put_signal(self._native, dst_rank, channel, timeout_ms)
 
     def wait_signal(self, src_rank: int, channel: int = 0, timeout_ms: int = 0) -> None:
         """Takes a signal from ``src_rank``. Its writes before the signal are visible afterwards."""
-        if not _C.wait_signal_if_plain(self._native, src_rank, channel, timeout_ms):
-            with tracing.untraced("wait_signal"):
-                context.call(_C.Handle.wait_signal, self._native, src_rank, channel, timeout_ms)
-        if context.observers:
-            context.note_use(self._native.id)
+        _wait_signal(self._native, src_rank, channel, timeout_ms)
 
 
 def _in_bytes(storage_offset: object, dtype: object) -> int:

@@ -1,48 +1,45 @@
-"""The one-sided calls of ``symmem.ops`` when something is watching them."""
+"""The one-sided calls of ``symmem.ops``, with what they do in Python when they are watched."""
 
-from typing import Any, cast
+import functools
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from .._base import _C, units
-from .._runtime.context import context
-from . import gradients, tracing
+from . import gradients, watching
 from .handle import Handle
 
-
-def run(call: str, *arguments: Any) -> Any:
-    """The arguments are those of the native call."""
-    with tracing.untraced(call):
-        result = context.call(getattr(_C.one_sided, call), *arguments)
-    if context.observers:
-        context.note_use(
-            *(each for each in arguments if isinstance(each, Tensor)),
-            *(each._native.id for each in arguments if isinstance(each, Handle)),
-        )
-    return result
+_native = _C.one_sided
 
 
-def atomic(call: str, *arguments: Any) -> Tensor:
-    return cast(Tensor, run(call, *arguments))
-
-
-def put(call: str, src: Tensor, hdl: Handle, *arguments: Any) -> None:
-    """For ``put`` and ``put_with_signal``."""
+def _put(native: Callable[..., None], src: Tensor, hdl: Handle, *arguments: Any) -> None:
     if isinstance(src, Tensor):  # The native call refuses anything else.
-        gradients.refuse_to_send(call, src)
+        gradients.refuse_to_send(native.__name__, src)
     sent = _staging_for(src).copy_(src.detach()) if _must_stage(src, hdl) else src
-    run(call, sent, hdl, *arguments)
+    watching.run(native, sent, hdl, *arguments, hdl=hdl)
 
 
-def get(dst: Tensor, hdl: Handle, *arguments: Any) -> None:
-    if _must_stage(dst, hdl):
-        run("get", staged := _staging_for(dst), hdl, *arguments)
-        dst.data.copy_(staged)
+def _get(dst: Tensor, hdl: Handle, *arguments: Any) -> None:
+    filled = _staging_for(dst) if _must_stage(dst, hdl) else dst
+    watching.run(_native.get, filled, hdl, *arguments, hdl=hdl)
+    if filled is not dst:
+        dst.data.copy_(filled)
         _C.bump_version(dst)
-    else:
-        run("get", dst, hdl, *arguments)
     note_got(dst)
+
+
+put = _C.unless_watched(_native.put, functools.partial(_put, _native.put))
+put_with_signal = _C.unless_watched(
+    _native.put_with_signal, functools.partial(_put, _native.put_with_signal)
+)
+get = _C.unless_watched(_native.get, _get)
+signal = watching.watchable(_native.signal)
+wait_until = watching.watchable(_native.wait_until)
+atomic_fetch_add = watching.watchable(_native.atomic_fetch_add)
+atomic_swap = watching.watchable(_native.atomic_swap)
+atomic_compare_swap = watching.watchable(_native.atomic_compare_swap)
 
 
 def note_got(dst: Tensor) -> None:

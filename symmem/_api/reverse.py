@@ -11,6 +11,9 @@ from .._base import _C
 from .._base.errors import AsymmetryError
 from .._runtime.context import context
 
+#: The collectives whose backward is here. A gradient that reaches any other raises.
+CALLS = ("all_reduce", "broadcast", "all_gather", "reduce_scatter", "all_to_all", "all_to_all_v")
+
 
 def run(
     gradient: Tensor,
@@ -25,29 +28,29 @@ def run(
     **_: object,
 ) -> Tensor:
     """The gradient of the call's ``tensor``, whose shape is ``size``, from that of its result."""
-    members, natives = context.groups.resolve(group), _C.collectives
+    members, rules = context.groups.resolve(group), _C.collectives.Rules.TRACED
     gradient, result = gradient.contiguous(), gradient.new_empty(size)
 
-    def communicate(native: object, *arguments: object) -> None:
+    def communicate(collective: str, *arguments: object) -> None:
         if gradient.is_cpu:
             _agree(members, call, number)
-        context.call(native, members, result, *arguments, natives.TRACED)  # type: ignore[arg-type]
+        context.call(_C.collectives.run, collective, members, (result, *arguments), rules)
 
     if call == "all_to_all_v":
         result.zero_()  # The rows that were not sent have no gradient.
-        communicate(natives.all_to_all_v, gradient, received)
+        communicate("all_to_all_v", gradient, received)
     elif call == "all_to_all":
-        communicate(natives.all_to_all, gradient)
+        communicate("all_to_all", gradient)
     elif call == "reduce_scatter":
-        communicate(natives.all_gather, gradient)
+        communicate("all_gather", gradient)
     elif call == "all_gather" and replicated:
         result.copy_(gradient.view(members.size, *size)[members.rank])
     elif call == "all_gather":
-        communicate(natives.reduce_scatter, gradient, "sum")
+        communicate("reduce_scatter", gradient, "sum")
     else:
         result.copy_(gradient)
         if not replicated:
-            communicate(natives.all_reduce, op)
+            communicate("all_reduce", op)
             op = "sum"  # Any average has been taken.
         if call == "broadcast" and members.rank != root:
             result.zero_()

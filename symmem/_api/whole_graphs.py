@@ -11,14 +11,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, fx
 
-from .._base import compat
+from .._base import _C, compat
 from .._base.errors import SymmemError
 
 _FACTORIES = ("symmem::empty", "symmem::zeros", "symmem::full")
-COLLECTIVES = (
-    *("all_reduce", "broadcast", "all_gather", "reduce_scatter", "all_to_all", "all_to_all_v"),
-    "reverse",
-)
+COLLECTIVES = (*(call for call, spec in _C.collectives.TABLE.items() if spec.in_ops), "reverse")
 
 
 class Made(NamedTuple):

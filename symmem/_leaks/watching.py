@@ -18,6 +18,7 @@ from .._base import _C, compat, dtypes
 from .._base.errors import InvalidArgumentError
 from .._base.extension import PACKAGE
 from .._runtime.context import context
+from .._runtime.observers import Observer
 from . import storages
 from .modes import Observing
 from .storages import TrackedStorage, tracked
@@ -52,7 +53,7 @@ def tracks_all(track: object) -> bool:
     return word == "all"
 
 
-class Watcher:
+class Watcher(Observer):
     """An open journal. With a ``capacity`` it keeps history; without, only what is active.
 
     One that follows ordinary tensors or uses is an observer of the context until it is closed.
@@ -121,7 +122,7 @@ class _Mode(Observing):
         if mode is None:
             mode = _Mode()
             # These can be called in the middle of a compiled function.
-            compat.hide_from_compiler(Watcher.note_use, forget)
+            compat.hide_from_compiler(Watcher.call, Watcher.note_use, forget)
             mode.push()
         mode.watchers += (watcher,)
         context.add_observer(watcher)

@@ -3,11 +3,12 @@
 import atexit
 import contextlib
 import dataclasses
+import functools
 import os
 import threading
 import weakref
 from collections.abc import Callable
-from typing import Protocol, TypeVar, cast
+from typing import TypeVar, cast
 
 import torch
 
@@ -19,17 +20,10 @@ from .._base.settings import Settings
 from .._bootstrap import consensus
 from .._bootstrap.topology import Neighbourhood
 from . import accounting
-from .checker import Checker
 from .groups import Groups
 from .heaps import Heaps
+from .observers import Observer
 from .settling import settle
-
-
-class UseObserver(Protocol):
-    """Is told about the uses of tensors that torch's dispatcher does not see."""
-
-    def note_use(self, *used: torch.Tensor | int) -> None:
-        """Called once after each operation, with its operands. An integer is an allocation's id."""
 
 
 class Service:
@@ -67,11 +61,10 @@ class Context:
     def __init__(self) -> None:
         #: What this process inherited. It is kept so that none of its destructors runs here.
         self._inherited: list[object] = []
-        #: Replaced rather than changed, so that any thread can read it. Hot paths test it before
-        #: they call ``note_use``. A forked child keeps them, since it is still inside their scopes.
-        self.observers: tuple[UseObserver, ...] = ()
-        #: Set while races are being checked. No call is plain then: see ``_C.is_plain``.
-        self.checker: Checker | None = None
+        #: Replaced rather than changed, so that any thread can read it. A forked child keeps them,
+        #: since it is still inside their scopes.
+        self.observers: tuple[Observer, ...] = ()
+        self._observers_lock = threading.RLock()
         self._start(forked=False)
 
     def _start(self, *, forked: bool) -> None:
@@ -82,7 +75,6 @@ class Context:
         self.nvshmem = Launcher()
         #: The live ``symmem.MemPool`` objects by id, for reports.
         self.pools: weakref.WeakValueDictionary[int, object] = weakref.WeakValueDictionary()
-        self._observers_lock = threading.RLock()
         self._services: dict[type[Service], Service] = {}
 
     def __reduce__(self) -> str:
@@ -93,26 +85,27 @@ class Context:
         """This process's one instance of ``kind``, made at its first use."""
         return cast(S, self._services.get(kind) or self._services.setdefault(kind, kind()))
 
-    def add_observer(self, observer: UseObserver) -> None:
+    def add_observer(self, observer: Observer) -> None:
         with self._observers_lock:
             self.observers += (observer,)
+            _C.set_observed(True)
 
-    def remove_observer(self, observer: UseObserver) -> None:
+    def remove_observer(self, observer: Observer) -> None:
         with self._observers_lock:
             self.observers = tuple(each for each in self.observers if each is not observer)
+            _C.set_observed(bool(self.observers))
 
     def note_use(self, *used: torch.Tensor | int) -> None:
         for observer in self.observers:
             observer.note_use(*used)
 
     def call(self, function: Callable[..., R], *arguments: object) -> R:
-        """Makes a native call that touches symmetric memory or orders ranks, where a race check can
-        see it.
-        """
+        """Makes a native call that touches symmetric memory or orders ranks. Observers see it."""
         __tracebackhide__ = True
-        if checker := self.checker:
-            return cast(R, checker.call(function, arguments))
-        return function(*arguments)
+        run = functools.partial(function, *arguments)
+        for observer in self.observers:
+            run = functools.partial(observer.call, run, function, arguments)
+        return run()
 
     def open_heap(self, device: torch.device, settings: Settings) -> _C.Heap:
         """Opens the device's heap, or checks that it has these settings. Collective on CUDA."""
@@ -224,6 +217,7 @@ class Context:
 
     def after_fork(self) -> None:
         """In the child. The native objects that it inherited know so, and ignore it."""
+        self._observers_lock = threading.RLock()  # A service may remove an observer.
         host.heap_closed()
         self.groups.disown()
         for service in self._services.values():

@@ -26,13 +26,8 @@ _FACTORIES = {
     "zeros": "SymInt[] size",
     "full": "SymInt[] size, Scalar fill_value",
 }
-_COLLECTIVES = {
-    "all_reduce": 'Tensor tensor, str op="sum"',
-    "broadcast": "Tensor tensor, int root",
-    "all_gather": "Tensor out, Tensor tensor, bool in_place=False",
-    "reduce_scatter": 'Tensor out, Tensor tensor, str op="sum", bool in_place=False',
-    "all_to_all": "Tensor out, Tensor tensor, bool in_place=False",
-}
+#: The parameters of collectives that are not tensors.
+_OPTIONS = {"root": "int root", "op": 'str op="sum"'}
 
 library = torch.library.Library("symmem", "DEF")
 
@@ -98,35 +93,40 @@ def _fake_allocation(size: Sequence[int], dtype: torch.dtype, device: str, **_: 
 
 
 def _collective(
-    call: str,
-    tensor: Tensor,
-    group: str | None,
-    site: str,
-    out: Tensor | None = None,
-    **options: object,
-) -> Tensor:
-    arguments = [options[name] for name in ("op", "root") if name in options]
-    operands = [_like(tensor).copy_(tensor)] if out is None else [_like(out), tensor.contiguous()]
+    call: str, spec: _C.collectives.CollectiveSpec, group: str | None, site: str, **given: Any
+) -> Any:
+    written, *others = (given[name] for name in spec.parameters)
+    result = _like(written)
+    if spec.in_place or "splits" in given:  # With splits, the last rows may stay as they are.
+        result.copy_(written)
+    arguments = (
+        result,
+        *(each.contiguous() if isinstance(each, Tensor) else each for each in others),
+    )
     with _at(site):
-        members = context.groups.resolve(group)
-        native = getattr(_C.collectives, call)
-        context.call(native, members, *operands, *arguments, _C.collectives.TRACED)
-    return operands[0]
+        members, rules = context.groups.resolve(group), _C.collectives.Rules.TRACED
+        received = context.call(_C.collectives.run, call, members, arguments, rules)
+    return result if received is None else (result, received)
 
 
-def _fake_collective(tensor: Tensor, out: Tensor | None = None, **_: object) -> Tensor:
-    return _like(tensor if out is None else out)
+def _fake_collective(
+    tensor: Tensor, out: Tensor | None = None, splits: Tensor | None = None, **_: object
+) -> Any:
+    result = _like(tensor if out is None else out)
+    return result if splits is None else (result, splits.new_empty(splits.numel()))
 
 
-def _all_to_all_v(
-    out: Tensor, tensor: Tensor, splits: Tensor, group: str | None, site: str, **_: object
-) -> tuple[Tensor, Tensor]:
-    result = _like(out).copy_(out)  # Its last rows may stay as they are.
-    operands = (result, tensor.contiguous(), splits.contiguous())
-    with _at(site):
-        members = context.groups.resolve(group)
-        native = _C.collectives.all_to_all_v
-        return result, context.call(native, members, *operands, _C.collectives.TRACED)
+def _define_collective(call: str, spec: _C.collectives.CollectiveSpec) -> None:
+    parameters = [_OPTIONS.get(name, f"Tensor {name}") for name in spec.parameters]
+    parameters += [_WHERE] if spec.in_place else ["bool in_place=False", _WHERE]
+    overloads = {call: parameters}
+    if call in gradients.TAKE_GRAD:
+        overloads[f"{call}.grad"] = [*parameters, 'str grad="sum"']
+    kernel = functools.partial(_collective, call, spec)
+    results = "(Tensor, Tensor)" if "splits" in spec.parameters else "Tensor"
+    for name, schema in overloads.items():
+        operator = _define_in_order(name, ", ".join(schema), kernel, _fake_collective, results)
+        _differentiate(call, operator)
 
 
 def _differentiate(call: str, operator: Any) -> None:
@@ -173,7 +173,7 @@ def _reverse_again(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
     result = operator(
         **{name: known[name] for name in known.keys() & compat.parameters_of(operator)}
     )
-    return result[0] if call == "all_to_all_v" else result, *[None] * 10
+    return result[0] if isinstance(result, tuple) else result, *[None] * 10
 
 
 def _set_up_refusal(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
@@ -198,24 +198,9 @@ for _name, _parameters in _FACTORIES.items():
         _fake_allocation,
     )
 
-for _name, _parameters in _COLLECTIVES.items():
-    _kernel = functools.partial(_collective, _name)
-    _schemas = {_name: f"{_parameters}, {_WHERE}"}
-    if _name in gradients.TAKE_GRAD:
-        _schemas[f"{_name}.grad"] = f'{_parameters}, {_WHERE}, str grad="sum"'
-    for _overload, _schema in _schemas.items():
-        _differentiate(_name, _define_in_order(_overload, _schema, _kernel, _fake_collective))
-
-_differentiate(
-    "all_to_all_v",
-    _define_in_order(
-        "all_to_all_v",
-        f"Tensor out, Tensor tensor, Tensor splits, bool in_place=False, {_WHERE}",
-        _all_to_all_v,
-        lambda out, splits, **_: (_like(out), splits.new_empty(splits.numel())),
-        "(Tensor, Tensor)",
-    ),
-)
+for _name, _spec in _C.collectives.TABLE.items():
+    if _spec.in_ops:
+        _define_collective(_name, _spec)
 
 torch.library.register_autograd(
     _define_in_order(

@@ -58,8 +58,7 @@ class Kernel(triton.KernelInterface):
             compiled = _launch(self.fn, args, kwargs, grid, tensors, warmup=warmup)
         elif not warmup:
             interpreter.launch(self.fn, args, kwargs, grid)
-        if context.observers:
-            context.note_use(*tensors)
+        context.note_use(*tensors)
         return compiled
 
 

@@ -84,10 +84,15 @@ def test_movements_with_either_side_symmetric(world):
     run_ranks(body, world)
 
 
+def on_any_tensors(call, *arguments):
+    rules = _C.collectives.Rules.ANY_CPU_TENSOR
+    _C.collectives.run(call, context.groups.resolve(None), arguments, rules, 30.0)
+
+
 @pytest.mark.parametrize("world", [2, 3])
 def test_ordinary_tensors_three_and_a_half_times_the_workspace(world):
     def body(rank):
-        group, native = context.groups.resolve(None), _C.collectives
+        context.groups.resolve(None)  # That makes the workspace.
         assert WORKSPACE <= symmem.memory_stats().internal_bytes < 1.01 * WORKSPACE
         count = WORKSPACE * 7 // 2 // 4 + 1
         everyone = [data_of(peer, count * world, torch.float32) for peer in range(world)]
@@ -99,15 +104,15 @@ def test_ordinary_tensors_three_and_a_half_times_the_workspace(world):
             everyone[rank].clone(),
             everyone[rank].repeat_interleave(2)[::2],
         ]:
-            native.all_reduce(group, tensor, "sum", 30.0)
+            on_any_tensors("all_reduce", tensor, "sum")
             assert torch.equal(tensor, total)
         tensor = everyone[rank].clone()
-        native.reduce(group, tensor, "sum", 1, 30.0)
+        on_any_tensors("reduce", tensor, 1, "sum")
         assert torch.equal(tensor, total if rank == 1 else everyone[rank])
-        native.broadcast(group, tensor, 1, 30.0)
+        on_any_tensors("broadcast", tensor, 1)
         assert torch.equal(tensor, total)
         out = torch.empty(count)
-        native.reduce_scatter(group, out, everyone[rank], "sum", 30.0)
+        on_any_tensors("reduce_scatter", out, everyone[rank], "sum")
         assert torch.equal(out, total.view(world, count)[rank])
         assert symmem.memory_stats().internal_bytes < 1.01 * WORKSPACE
 
@@ -125,7 +130,7 @@ def test_tensors_that_are_not_what_their_memory_says():
             (torch.ones(4, requires_grad=True)[::2], [2, 2]),
         ]:
             operand = tensor if rank == 0 else tensor.detach().clone()
-            _C.collectives.all_reduce(context.groups.resolve(None), operand, "sum", 30.0)
+            on_any_tensors("all_reduce", operand, "sum")
             assert operand.tolist() == total
 
     run_ranks(body, 2)

@@ -253,7 +253,7 @@ def test_with_cuda_tensors_it_says_once_that_it_has_not_checked_them():
 def test_nothing_is_left_when_it_is_off():
     def state():
         return (
-            *(torch._C._len_torch_dispatch_stack(), _C.is_plain(), context.checker),
+            *(torch._C._len_torch_dispatch_stack(), context.observers),
             *(dict(vars(each)) for each in (torch.Tensor, dist.Work, torch._C.Future)),
             torch._C._dispatch_has_kernel_for_dispatch_key("c10d::allreduce_", "BackendSelect"),
             *(threading.active_count(), len(kernel.descriptors())),

@@ -6,10 +6,11 @@ import sys
 
 import symmem
 from symmem._runtime.context import Service, context
+from symmem._runtime.observers import Observer
 from symmem.testing import run_ranks
 
 
-class Log(Service):
+class Log(Service, Observer):
     def __init__(self):
         self.events = []
 

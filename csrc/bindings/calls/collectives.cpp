@@ -1,225 +1,228 @@
-// The engine's collectives on a Group, for symmem.ops and for the kernels of install().
-//
-// Each takes the rules that apply to its operands: None for those of symmem.ops, TRACED for the
-// same but that no operand need be symmetric, and a timeout in seconds for any CPU tensor.
+// The collectives of the table on a Group, for symmem.ops and for the kernels of install().
 #include <pybind11/stl.h>
 
 #include "bindings/gpu/gpu.hpp"
-#include "bindings/python/caller.hpp"
+#include "bindings/movers/mover.hpp"
 #include "bindings/python/eager.hpp"
-#include "bindings/python/operands.hpp"
-#include "engine/arguments.hpp"
 
 namespace symmem::bindings {
 namespace {
 
-using Timeout = std::optional<double>;
-constexpr double kTraced = -1;
+using capi::CollectiveSpec;
+using capi::Form;
 
-/// Each is null if the collective has no such argument. Without `out`, it works in place.
-struct Arguments {
-  py::handle out{};
-  py::handle tensor{};
-  py::handle op{};
-  py::handle root{};
-  py::handle splits{};
+/// What a caller demands of the operands.
+enum class Rules : std::uint8_t {
+  ops,             ///< They are contiguous, and at least one is symmetric.
+  traced,          ///< They are contiguous.
+  any_cpu_tensor,  ///< They have any layout. The reduction may be bitwise, and autograd is not
+                   ///< told.
 };
 
-/// Applies the rules of symmem.ops to the operands, and says whether they are on a GPU.
-bool read_ops_operands(const Arguments& given, bool traced, engine::Tensor& out,
-                       engine::Tensor& tensor) {
-  PlainTensor to = given.out ? read_plain_tensor(given.out, "out") : PlainTensor{};
-  PlainTensor from = read_plain_tensor(given.tensor, "tensor");
-  out = std::move(to.tensor);
-  tensor = std::move(from.tensor);
-  const bool out_symmetric = out.operand().lease != nullptr;
-  const bool symmetric = tensor.operand().lease != nullptr;
-  // An empty tensor has no address by which to tell.
-  const bool empty = tensor.nbytes() == 0 || (given.splits && out.nbytes() == 0);
-  if (!traced && !symmetric && !out_symmetric && !empty) {
-    throw Error(ErrorKind::invalid_argument,
-                given.out ? "neither out nor tensor is" : "tensor is not",
-                " in this rank's symmetric memory; allocate with symmem.empty()");
-  }
-  const bool on_gpu = to.on_gpu || from.on_gpu;
-  if (on_gpu && ((out_symmetric && !to.on_gpu) || (symmetric && !from.on_gpu))) {
-    throw Error(ErrorKind::invalid_argument, "out and tensor are on different devices");
-  }
-  return on_gpu;
+/// Each is null if the collective has no such parameter.
+struct Arguments {
+  py::handle out, tensor, splits, root, op;
+};
+
+/// Calls `visit` with the name and the member of each of a collective's parameters, in their order.
+template <class Visit>
+void for_each_parameter(const CollectiveSpec& spec, const Visit& visit) {
+  if (spec.inputs != Form::none) visit("out", &Arguments::out);
+  if (spec.outputs != Form::none) visit("tensor", &Arguments::tensor);
+  if (spec.inputs == Form::counted) visit("splits", &Arguments::splits);
+  if (spec.rooted()) visit("root", &Arguments::root);
+  if (spec.reduces()) visit("op", &Arguments::op);
 }
 
-/// For operands that could not be read. Without early checks, a refusal must take the way on which
-/// the peers are waiting.
-bool seem_on_gpu(const Arguments& given, const engine::Tensor& out, const engine::Tensor& tensor) {
-  const std::shared_ptr<const Gpu> gpu = DeviceHeap::running_gpu();
-  if (!gpu) return false;
-  for (const engine::Tensor* read : {&out, &tensor}) {
-    if (read->lease()) return &read->lease().heap() == gpu->heap;
-  }
-  return std::ranges::any_of(std::array{given.out, given.tensor}, [&](py::handle each) {
-    return each && is_tensor(each) && gpu->has(each);
+const CollectiveSpec& spec_named(py::handle key) {
+  const char* text = PyUnicode_AsUTF8(key.ptr());
+  if (!text) throw py::error_already_set();
+  const auto* found =
+      std::ranges::find(capi::kCollectives, std::string_view(text), &CollectiveSpec::key);
+  if (found != capi::kCollectives.end()) return *found;
+  throw Error(ErrorKind::invalid_argument, "there is no collective called ", text);
+}
+
+Arguments arguments_of(const CollectiveSpec& spec, Objects values) {
+  Arguments given;
+  for_each_parameter(spec, [&](const char* name, py::handle Arguments::* member) {
+    if (values.empty()) throw Error(ErrorKind::wrong_type, name, " is missing");
+    given.*member = values.front();
+    values = values.subspan(1);
   });
+  return given;
 }
 
-void run_on_gpu(engine::Operation& operation, const GroupOwner& owner, const Arguments& given,
-                Seconds timeout) {
-  const std::shared_ptr<const Gpu> gpu = DeviceHeap::running_gpu();
-  PythonCaller caller(timeout);
-  if (!gpu) {
-    if (!operation.problem && (given.splits || operation.outputs.front().nbytes() != 0))
-      operation.problem.emplace(ErrorKind::usage,
-                                "symmem is not running on CUDA; call symmem.init(\"cuda\")");
-    const engine::CheckedArguments arguments(operation, *owner.group, caller);
-    Collective(*owner.group, arguments.signature(), caller).round();
-    return;
-  }
-  if (!operation.problem) {
-    operation.problem = problem_in([&] {
-      gpu->check_device(given.out ? given.out : given.tensor, operation.outputs.front(),
-                        given.out ? "out" : "tensor");
-      if (given.out) gpu->check_device(given.tensor, operation.inputs.front(), "tensor");
-      if (given.splits) gpu->check_device(given.splits, *operation.splits, "splits");
-    });
-  }
-  engine::gpu::run(operation, gpu->setting(owner, caller));
-}
-
-/// Reads all_to_all_v's splits, and makes its result. Splits on a GPU put the call there, since its
-/// other tensors may be empty.
-py::object read_splits(py::handle given, const Group& group, bool& on_gpu, engine::Tensor& splits,
-                       engine::Operation& operation) {
-  static const Dtype& int64 = *find_dtype("int64");
-  PlainTensor read = read_plain_tensor(given, "splits");
-  splits = std::move(read.tensor);
-  if (read.on_gpu && !on_gpu &&
-      operation.outputs.front().nbytes() + operation.inputs.front().nbytes() != 0) {
-    throw Error(ErrorKind::invalid_argument,
-                "splits is on a GPU, but out and tensor are on the CPU");
-  }
-  on_gpu = on_gpu || read.on_gpu;
-  Result received(int64, group.size(), on_gpu ? given : nullptr);
-  operation.received = reinterpret_cast<std::int64_t*>(received.data);
-  return std::move(received.tensor);
-}
-
-/// Returns None, or all_to_all_v's result.
-py::object run_collective(engine::Operation::Kind kind, const GroupOwner& owner,
-                          const Arguments& given, Timeout timeout) {
-  const bool traced = timeout == kTraced;
-  const bool of_ops = traced || !timeout;
-  engine::Tensor out;
-  engine::Tensor tensor;
-  engine::Tensor splits;
-  py::object result = py::none();
-  engine::Operation operation{.kind = kind, .splits = given.splits ? &splits : nullptr};
-  if (given.tensor) operation.outputs = {given.out ? &out : &tensor, 1};
-  if (given.out) operation.inputs = {&tensor, 1};
-  bool on_gpu = false;
-  operation.problem = problem_in([&] {
-    if (of_ops) {
-      on_gpu = read_ops_operands(given, traced, out, tensor);
-    } else if (given.tensor) {
-      if (given.out) out = read_cpu_tensor(given.out, "out");
-      tensor = read_cpu_tensor(given.tensor, "tensor");
+/// The tensors of one call, and the mover of the device that they are on.
+struct Operands {
+  /// Reads them by the rules of symmem.ops.
+  void read(const Arguments& given, bool must_be_symmetric) {
+    if (given.out) out = read_plain_tensor(given.out, "out");
+    tensor = read_plain_tensor(given.tensor, "tensor");
+    const auto symmetric = [](const PlainTensor& each) {
+      return each.tensor.operand().lease != nullptr;
+    };
+    // An empty tensor has no address by which to tell.
+    const bool empty = tensor.tensor.nbytes() == 0 || (given.splits && out.tensor.nbytes() == 0);
+    if (must_be_symmetric && !symmetric(tensor) && !symmetric(out) && !empty) {
+      throw Error(ErrorKind::invalid_argument,
+                  given.out ? "neither out nor tensor is" : "tensor is not",
+                  " in this rank's symmetric memory; allocate with symmem.empty()");
     }
-    if (given.op) operation.reduction = read_reduction(given.op, /*bitwise=*/!of_ops);
+    const MoverRef& chosen = given.out && tensor.mover == host_mover() ? out.mover : tensor.mover;
+    if ((symmetric(out) && out.mover != chosen) || (symmetric(tensor) && tensor.mover != chosen))
+      throw Error(ErrorKind::invalid_argument, "out and tensor are on different devices");
+    mover = chosen;
+    if (given.splits) read_splits(given.splits);
+    if (given.out) mover->check_operand(given.out, out, "out");
+    mover->check_operand(given.tensor, tensor, "tensor");
+    if (given.splits) mover->check_operand(given.splits, splits, "splits");
+  }
+
+  /// Splits on a device put the call there, since its other tensors may be empty.
+  void read_splits(py::handle given) {
+    splits = read_plain_tensor(given, "splits");
+    if (mover != host_mover() || splits.mover == mover) return;
+    if (out.tensor.nbytes() + tensor.tensor.nbytes() != 0) {
+      throw Error(ErrorKind::invalid_argument,
+                  "splits is on a GPU, but out and tensor are on the CPU");
+    }
+    mover = splits.mover;
+  }
+
+  /// For operands that are at fault. A refusal must take the way on which the peers are waiting.
+  void guess_mover(const Arguments& given) {
+    const std::shared_ptr<const Gpu> gpu = DeviceHeap::running_gpu();
+    if (mover != host_mover() || !gpu) return;
+    const auto has = [&](py::handle each) { return each && is_tensor(each) && gpu->has(each); };
+    if (const Lease& lease = out.tensor.lease() ? out.tensor.lease() : tensor.tensor.lease()) {
+      mover = DeviceHeap::of(lease).mover;
+    } else if (has(given.out) || has(given.tensor)) {
+      mover = gpu;
+    }
+  }
+
+  [[nodiscard]] Seconds configured_timeout() const {
+    const Lease& lease = tensor.tensor.lease() ? tensor.tensor.lease() : out.tensor.lease();
+    return lease ? timeout_of(lease.heap()) : default_timeout();
+  }
+
+  PlainTensor out, tensor, splits;
+  MoverRef mover = host_mover();
+};
+
+/// Returns the rows that were received if the collective has splits, and otherwise None.
+py::object run_collective(const CollectiveSpec& spec, const GroupOwner& owner, Objects values,
+                          Rules rules, std::optional<double> timeout) {
+  static const Dtype& int64 = *find_dtype("int64");
+  const Arguments given = arguments_of(spec, values);
+  const bool as_in_ops = given.tensor && rules != Rules::any_cpu_tensor;
+  Operands operands;
+  py::object result = py::none();
+  engine::Operation operation{.kind = spec.kind,
+                              .splits = given.splits ? &operands.splits.tensor : nullptr};
+  if (given.tensor) operation.outputs = {&(given.out ? operands.out : operands.tensor).tensor, 1};
+  if (given.out) operation.inputs = {&operands.tensor.tensor, 1};
+  operation.problem = problem_in([&] {
+    if (as_in_ops) {
+      operands.read(given, rules == Rules::ops);
+    } else {
+      if (given.out) operands.out.tensor = read_cpu_tensor(given.out, "out");
+      if (given.tensor) operands.tensor.tensor = read_cpu_tensor(given.tensor, "tensor");
+      if (given.splits) operands.read_splits(given.splits);
+    }
+    if (given.op) operation.reduction = read_reduction(given.op, /*bitwise=*/!as_in_ops);
     if (given.root) operation.root = to_integer(given.root, "root");
-    if (given.splits) result = read_splits(given.splits, *owner.group, on_gpu, splits, operation);
+    if (!given.splits) return;
+    ResultTensor received = operands.mover->make_result(int64, owner.group->size(), given.splits);
+    operation.received = reinterpret_cast<std::int64_t*>(received.data);
+    result = std::move(received.tensor);
   });
 
-  // Before the call, since one that fails may have written too.
-  const bool only_read =
-      kind == engine::Operation::Kind::broadcast && operation.root == owner.group->rank();
-  if (of_ops && !operation.problem && !only_read)
+  if (as_in_ops && operation.problem) operands.guess_mover(given);
+  // This comes before the call, since one that fails may have written too.
+  if (as_in_ops && !operation.problem && spec.writes(owner.group->rank(), operation.root))
     bump_version(given.out ? given.out : given.tensor);
-
-  const auto ops_timeout = [&] {
-    const Lease& lease = tensor.lease() ? tensor.lease() : out.lease();
-    return lease ? timeout_of(lease.heap()) : default_timeout();
-  };
-  if (on_gpu || (operation.problem && of_ops && seem_on_gpu(given, out, tensor))) {
-    run_on_gpu(operation, owner, given, ops_timeout());
-  } else {
-    PythonCaller caller(of_ops ? ops_timeout() : Seconds(timeout.value_or(0)));
-    engine::OneHost transport;
-    engine::run({&operation, 1}, *owner.group, transport, caller);
-  }
+  operands.mover->collective(operation, owner,
+                             timeout ? Seconds(*timeout) : operands.configured_timeout());
   return result;
 }
 
-/// `given` is the operands, any op or root, and a `group` argument. False, having done nothing,
-/// unless the call is plain.
-template <engine::Operation::Kind kKind>
-bool run_if_plain(Objects given) {
-  using enum capi::Kind;
-  constexpr std::size_t kOperands = kKind == all_reduce || kKind == broadcast ? 1 : 2;
-  constexpr bool kReduces = kKind == all_reduce || kKind == reduce_scatter;
-  constexpr std::size_t kOptions = kReduces || kKind == broadcast ? 1 : 0;
-  if (given.size() != kOperands + kOptions + 1 || !is_plain(given.first(kOperands))) return false;
-  const py::object group = resolve_group(given.back());
-  run_collective(kKind, group.cast<const GroupOwner&>(),
-                 {.out = kOperands == 2 ? given[0] : nullptr,
-                  .tensor = given[kOperands - 1],
-                  .op = kReduces ? given[kOperands] : nullptr,
-                  .root = kKind == broadcast ? given[kOperands] : nullptr},
-                 std::nullopt);
-  return true;
+/// The values of `grad`. The reference is never dropped.
+py::handle known_grads;
+
+// These two are given a collective's key, a `group` argument, `grad` and then its own arguments.
+
+bool is_plain_collective(Objects given) {
+  if (given.size() <= 3) return false;
+  const Arguments own = arguments_of(spec_named(given[0]), given.subspan(3));
+  return (given[2] == Py_None || known_grads.contains(py::handle(given[2]))) &&
+         is_plain(given.subspan(3, own.out ? 2 : 1)) &&
+         (!own.splits || is_exactly_tensor(own.splits));
 }
 
-/// The same for all_to_all_v, but it returns None or the result.
-py::object all_to_all_v_if_plain(Objects given) {
-  if (given.size() != 4 || !is_plain(given.first(2)) || !is_exactly_tensor(given[2]))
-    return py::none();
-  const py::object group = resolve_group(given[3]);
-  return run_collective(engine::Operation::Kind::all_to_all_v, group.cast<const GroupOwner&>(),
-                        {.out = given[0], .tensor = given[1], .splits = given[2]}, std::nullopt);
+py::object run_in_ops(Objects given) {
+  if (given.size() < 3) throw Error(ErrorKind::wrong_type, "expected at least 3 arguments");
+  const py::object group = resolve_group(given[1]);
+  return run_collective(spec_named(given[0]), group.cast<const GroupOwner&>(), given.subspan(3),
+                        Rules::ops, std::nullopt);
+}
+
+void bind_table(const py::module_& module) {
+  py::enum_<Form>(module, "Form")
+      .value("NONE", Form::none)
+      .value("ONE", Form::one)
+      .value("PIECES", Form::pieces)
+      .value("ROWS", Form::rows)
+      .value("COUNTED", Form::counted)
+      .value("LIST", Form::list);
+  py::class_<CollectiveSpec>(module, "CollectiveSpec")
+      .def_readonly("name", &CollectiveSpec::name)
+      .def_readonly("outputs", &CollectiveSpec::outputs)
+      .def_readonly("inputs", &CollectiveSpec::inputs)
+      .def_property_readonly("in_ops", &CollectiveSpec::in_ops)
+      .def_property_readonly("in_place", &CollectiveSpec::in_place)
+      .def_property_readonly("replicates", &CollectiveSpec::replicates)
+      .def_property_readonly(
+          "only_the_root_gives",
+          [](const CollectiveSpec& of) { return of.flow == capi::Flow::from_root; })
+      .def_property_readonly(
+          "c10d", [](const CollectiveSpec& of) { return to_str(of.c10d).attr("split")(); })
+      .def_property_readonly(
+          "parameters",
+          [](const CollectiveSpec& of) {
+            py::list names;
+            for_each_parameter(of, [&](const char* name, auto /*member*/) { names.append(name); });
+            return names;
+          })
+      .def("sources", &CollectiveSpec::sources);
+  const py::dict table;
+  for (const CollectiveSpec& spec : capi::kCollectives) table[to_str(spec.key)] = spec;
+  module.attr("TABLE") = table;
 }
 
 }  // namespace
 
-void bind_collectives(py::module_& module) {
-  using enum capi::Kind;
-  using py::handle;
-  py::module_ submodule = module.def_submodule("collectives");
-  submodule.attr("TRACED") = kTraced;
-  define_fast<run_if_plain<all_reduce>>(submodule, "all_reduce_if_plain");
-  define_fast<run_if_plain<broadcast>>(submodule, "broadcast_if_plain");
-  define_fast<run_if_plain<all_gather>>(submodule, "all_gather_if_plain");
-  define_fast<run_if_plain<reduce_scatter>>(submodule, "reduce_scatter_if_plain");
-  define_fast<run_if_plain<all_to_all>>(submodule, "all_to_all_if_plain");
-  define_fast<all_to_all_v_if_plain>(submodule, "all_to_all_v_if_plain");
-  submodule
-      .def("all_to_all_v",
-           [](const GroupOwner& group, handle out, handle tensor, handle splits, Timeout timeout) {
-             return run_collective(all_to_all_v, group,
-                                   {.out = out, .tensor = tensor, .splits = splits}, timeout);
-           })
-      .def("barrier", [](const GroupOwner& group,
-                         double timeout) { run_collective(barrier, group, {}, timeout); })
-      .def("all_reduce",
-           [](const GroupOwner& group, handle tensor, handle op, Timeout timeout) {
-             run_collective(all_reduce, group, {.tensor = tensor, .op = op}, timeout);
-           })
-      .def("reduce",
-           [](const GroupOwner& group, handle tensor, handle op, handle root, Timeout timeout) {
-             run_collective(reduce, group, {.tensor = tensor, .op = op, .root = root}, timeout);
-           })
-      .def("broadcast",
-           [](const GroupOwner& group, handle tensor, handle root, Timeout timeout) {
-             run_collective(broadcast, group, {.tensor = tensor, .root = root}, timeout);
-           })
-      .def("all_gather",
-           [](const GroupOwner& group, handle out, handle tensor, Timeout timeout) {
-             run_collective(all_gather, group, {.out = out, .tensor = tensor}, timeout);
-           })
-      .def("reduce_scatter",
-           [](const GroupOwner& group, handle out, handle tensor, handle op, Timeout timeout) {
-             run_collective(reduce_scatter, group, {.out = out, .tensor = tensor, .op = op},
-                            timeout);
-           })
-      .def("all_to_all", [](const GroupOwner& group, handle out, handle tensor, Timeout timeout) {
-        run_collective(all_to_all, group, {.out = out, .tensor = tensor}, timeout);
-      });
+void bind_collectives(py::module_& parent) {
+  py::module_ module = parent.def_submodule("collectives");
+  bind_table(module);
+  known_grads = py::make_tuple(py::none(), "sum", "replicated").release();
+  module.attr("GRADS") = known_grads;
+  py::enum_<Rules>(module, "Rules")
+      .value("OPS", Rules::ops)
+      .value("TRACED", Rules::traced)
+      .value("ANY_CPU_TENSOR", Rules::any_cpu_tensor);
+  define_fast<run_in_ops, is_plain_collective>(module, "run_in_ops");
+  module.def(
+      "run",
+      [](py::handle key, const GroupOwner& group, const py::tuple& arguments, Rules rules,
+         std::optional<double> timeout) {
+        return run_collective(spec_named(key), group,
+                              {PySequence_Fast_ITEMS(arguments.ptr()), arguments.size()}, rules,
+                              timeout);
+      },
+      py::arg("key"), py::arg("group"), py::arg("arguments"), py::arg("rules"),
+      py::arg("timeout") = py::none());
 }
 
 }  // namespace symmem::bindings

@@ -1,13 +1,11 @@
-// The one-sided calls of symmem.ops. Each takes the arguments of its namesake there, all by
-// position.
+// The one-sided calls of symmem.ops, and the signals of a Handle. Each takes the arguments of its
+// namesake there, all by position.
 #include <pybind11/stl.h>
 
 #include "bindings/calls/transfers.hpp"
 #include "bindings/calls/words.hpp"
-#include "bindings/python/caller.hpp"
+#include "bindings/movers/mover.hpp"
 #include "bindings/python/eager.hpp"
-#include "bindings/python/site.hpp"
-#include "signals/device_words.hpp"
 #include "signals/host_words.hpp"
 
 namespace symmem::bindings {
@@ -19,14 +17,27 @@ void expect_arguments(Objects given, std::size_t count) {
   if (given.size() != count) throw Error(ErrorKind::wrong_type, "expected ", count, " arguments");
 }
 
-/// Calls `action` with the word, without the GIL.
-template <class Action>
-void on_device(const Word& word, Seconds timeout, const Action& action) {
-  const std::shared_ptr<const Gpu> gpu = Gpu::running();
-  nvshmem::Stream stream = gpu->current_stream();
-  const char* site = site_or_unknown();
-  PythonCaller caller(timeout);
-  action(signals::DeviceWord(word.place, stream, site, caller));
+/// Python stages a tensor that is not on the CPU, if the handle is.
+bool is_plain_transfer(Objects given) {
+  static PyObject* const is_cpu = PyUnicode_InternFromString("is_cpu");
+  return !given.empty() && is_plain(given.first(1)) &&
+         py::getattr(given[0], is_cpu).ptr() == Py_True;
+}
+
+/// `given` is a native Handle, the peer unless it is a barrier, the channel and `timeout_ms`.
+template <capi::Signal kKind>
+py::object signal_on_pad(Objects given) {
+  constexpr bool kHasPeer = kKind != capi::Signal::barrier;
+  expect_arguments(given, kHasPeer ? 4 : 3);
+  const auto& handle = py::handle(given[0]).cast<const Handle&>();
+  const std::size_t peer =
+      kHasPeer ? handle.to_rank(given[1], kKind == capi::Signal::put ? "dst_rank" : "src_rank") : 0;
+  const std::int64_t channel = to_integer(given.last(2)[0], "channel");
+  const Seconds timeout = handle.to_timeout(given.back());
+  const Lease lease = handle.lease();
+  DeviceHeap::of(lease).mover->signal({kKind, lease, handle.rendezvous(lease), channel, peer},
+                                      timeout);
+  return py::none();
 }
 
 Update read_signal(const Word& flag, py::handle value, py::handle op) {
@@ -36,13 +47,7 @@ Update read_signal(const Word& flag, py::handle value, py::handle op) {
 }
 
 void send_signal(const Word& flag, std::size_t peer, const Update& update) {
-  if (!flag.on_gpu()) {
-    signals::update_on_host(flag.place, flag.dtype->itemsize, peer, update);
-    return;
-  }
-  on_device(flag, flag.place.timeout, [&](const signals::DeviceWord& word) {
-    word.update(flag.dtype->itemsize, peer, update, nullptr);
-  });
+  flag.mover().update(flag.place, flag.dtype->itemsize, peer, update, nullptr);
 }
 
 template <bool kSending>
@@ -66,12 +71,9 @@ py::object put_with_signal(Objects given) {
   const Transfer transfer(given[0], given[1], given[2], given[5], /*sending=*/true);
   const Word flag(given[3], Word::Role::flag, &transfer.group());
   const Update update = read_signal(flag, given[4], given[6]);
-  if (flag.on_gpu() != transfer.on_gpu())
+  if (&flag.mover() != &transfer.mover())
     throw Error(ErrorKind::invalid_argument, "flag and hdl are on different devices");
-  if (flag.on_gpu()) {
-    on_device(flag, flag.place.timeout,
-              [&](const signals::DeviceWord& word) { word.check(transfer.peer(), update.kind); });
-  }
+  flag.mover().check_update(flag.place, transfer.peer(), update.kind);
   transfer.run();
   send_signal(flag, transfer.peer(), update);
   return py::none();
@@ -89,12 +91,7 @@ py::object wait_until(Objects given) {
                                      flag.is_signed(), flag.to_bits(given[2], "value")};
   const Seconds timeout =
       given[3] == Py_None ? flag.place.timeout : Seconds(py::handle(given[3]).cast<double>());
-  if (flag.on_gpu()) {
-    on_device(flag, timeout, [&](const signals::DeviceWord& word) { word.wait(condition); });
-  } else {
-    PythonCaller caller(timeout);
-    signals::wait_on_host(flag.place, condition, caller);
-  }
+  flag.mover().wait(flag.place, condition, timeout);
   return py::none();
 }
 
@@ -108,17 +105,8 @@ py::object update_word(Objects given) {
   const Update update{kKind, word.to_bits(last[0], "value", kKind == Update::Kind::fetch_add),
                       expected};
   const std::size_t peer = word.to_rank(last[1]);
-  const std::size_t size = word.dtype->itemsize;
-  Result old(*word.dtype, std::nullopt, word.on_gpu() ? given[0] : nullptr);
-  if (word.on_gpu()) {
-    on_device(word, word.place.timeout, [&](const signals::DeviceWord& on_gpu) {
-      on_gpu.update(size, peer, update, old.data);
-    });
-  } else {
-    static_assert(std::endian::native == std::endian::little);
-    const std::uint64_t bits = signals::update_on_host(word.place, size, peer, update);
-    std::memcpy(old.data, &bits, size);
-  }
+  ResultTensor old = word.mover().make_result(*word.dtype, std::nullopt, given[0]);
+  word.mover().update(word.place, word.dtype->itemsize, peer, update, old.data);
   return std::move(old.tensor);
 }
 
@@ -148,10 +136,13 @@ std::optional<Found> find_in_world(std::uintptr_t address) {
 void bind_one_sided(py::module_& module) {
   using enum Update::Kind;
   py::module_ submodule = module.def_submodule("one_sided");
-  define_fast<put_or_get<true>>(submodule, "put");
-  define_fast<put_or_get<false>>(submodule, "get");
+  define_fast<signal_on_pad<capi::Signal::barrier>>(submodule, "barrier");
+  define_fast<signal_on_pad<capi::Signal::put>>(submodule, "put_signal");
+  define_fast<signal_on_pad<capi::Signal::wait>>(submodule, "wait_signal");
+  define_fast<put_or_get<true>, is_plain_transfer>(submodule, "put");
+  define_fast<put_or_get<false>, is_plain_transfer>(submodule, "get");
   define_fast<signal_flag>(submodule, "signal");
-  define_fast<put_with_signal>(submodule, "put_with_signal");
+  define_fast<put_with_signal, is_plain_transfer>(submodule, "put_with_signal");
   define_fast<wait_until>(submodule, "wait_until");
   define_fast<update_word<fetch_add>>(submodule, "atomic_fetch_add");
   define_fast<update_word<swap>>(submodule, "atomic_swap");

@@ -1,9 +1,6 @@
 #include "bindings/calls/transfers.hpp"
 
-#include "bindings/python/caller.hpp"
-#include "bindings/python/site.hpp"
-#include "collectives/copy.hpp"
-#include "collectives/cuda/transfers.hpp"
+#include "bindings/movers/mover.hpp"
 
 namespace symmem::bindings {
 namespace {
@@ -43,35 +40,12 @@ Transfer::Transfer(py::handle tensor, py::handle hdl, py::handle peer, py::handl
                 ", but the buffer has ", handle_.buffer_size);
   }
   lease_ = handle_.lease();
-  if (handle_.on_gpu) {
-    Gpu::running()->check_device(tensor, local_.tensor, name);
-  } else if (local_.on_gpu && !tensor.attr("is_cpu").cast<bool>()) {
-    throw Error(ErrorKind::invalid_argument, name, " is on ",
-                to_string(py::str(tensor.attr("device"))), ", but hdl is on the CPU");
-  }
+  mover().check_operand(tensor, local_, name);
 }
 
 void Transfer::run() const {
-  const collectives::Operand local = local_.tensor.operand();
-  if (!handle_.on_gpu) {
-    PythonCaller caller(Seconds::zero());
-    if (local.nbytes > collectives::kBriefBytes) caller.will_block();
-    // They may overlap: the peer may be this rank, and the tensor a view of the peer's.
-    std::byte* const remote = handle_.rendezvous(lease_).mapping->buffers[peer_] + start_;
-    collectives::copy_part(sending_ ? remote : local.data, sending_ ? local.data : remote,
-                           local.nbytes, local.nbytes);
-    return;
-  }
-  const std::shared_ptr<const Gpu> gpu = Gpu::running();
-  const collectives::cuda::Transfer what{sending_,
-                                         local,
-                                         {lease_.data() + start_, local.nbytes, &lease_},
-                                         group().world_rank(static_cast<int>(peer_)),
-                                         gpu->current_stream(),
-                                         site_or_unknown()};
-  PythonCaller caller(Seconds::zero());
-  caller.will_block();
-  collectives::cuda::queue_transfer(*gpu->session, what);
+  mover().copy(
+      {sending_, local_.tensor.operand(), lease_, handle_.rendezvous(lease_), peer_, start_});
 }
 
 }  // namespace symmem::bindings

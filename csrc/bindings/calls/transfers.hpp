@@ -1,7 +1,6 @@
 // put and get. All of it needs the GIL.
 #pragma once
 
-#include "bindings/gpu/gpu.hpp"
 #include "bindings/memory/handles.hpp"
 #include "bindings/python/operands.hpp"
 
@@ -14,7 +13,7 @@ class Transfer {
   Transfer(py::handle tensor, py::handle hdl, py::handle peer, py::handle offset, bool sending);
 
   [[nodiscard]] const Group& group() const noexcept { return *handle_.rendezvous(lease_).group; }
-  [[nodiscard]] bool on_gpu() const noexcept { return handle_.on_gpu; }
+  [[nodiscard]] const Mover& mover() const noexcept { return *DeviceHeap::of(lease_).mover; }
   [[nodiscard]] std::size_t peer() const noexcept { return peer_; }
 
   void run() const;

@@ -21,7 +21,7 @@ struct Word {
   [[nodiscard]] bool is_signed() const noexcept {
     return dtype->kind == engine::ElementType::Kind::signed_integer;
   }
-  [[nodiscard]] bool on_gpu() const noexcept { return DeviceHeap::of(place.lease).on_gpu; }
+  [[nodiscard]] const Mover& mover() const noexcept { return *DeviceHeap::of(place.lease).mover; }
   [[nodiscard]] std::size_t to_rank(py::handle peer) const;
 
   /// The bits of an argument that must fit the dtype. What is added to an unsigned word may also be

@@ -71,7 +71,7 @@ std::uintptr_t word_address(py::handle tensor, py::handle peer, py::handle where
   const Word word(tensor, Word::Role::word,
                   py::isinstance<Handle>(where) ? group_of(where.cast<const Handle&>())
                                                 : group_if_known(where));
-  if (word.on_gpu()) return 0;
+  if (DeviceHeap::of(word.place.lease).on_gpu) return 0;
   return number_of(word.place.rendezvous->mapping->buffers[word.to_rank(peer)] + word.place.offset);
 }
 

@@ -4,8 +4,19 @@
 
 #include "bindings/python/caller.hpp"
 #include "bindings/python/site.hpp"
+#include "collectives/cuda/transfers.hpp"
+#include "signals/device_signals.hpp"
+#include "signals/device_words.hpp"
 
 namespace symmem::bindings {
+
+Gpu::Gpu(std::shared_ptr<nvshmem::Session> of, const DeviceHeap& its_heap,
+         std::function<void()> check, py::object its_backend)
+    : session(std::move(of)),
+      heap(&its_heap),
+      early_checks(its_backend.attr("early_checks").cast<bool>()),
+      check_world(std::move(check)),
+      backend(std::move(its_backend)) {}
 
 std::shared_ptr<const Gpu> Gpu::running() {
   if (std::shared_ptr<const Gpu> gpu = DeviceHeap::running_gpu()) return gpu;
@@ -18,8 +29,9 @@ nvshmem::Stream Gpu::current_stream() const {
 
 bool Gpu::has(py::handle tensor) const { return backend.attr("has")(tensor).cast<bool>(); }
 
-void Gpu::check_device(py::handle tensor, const engine::Tensor& read, const char* name) const {
-  if (read.nbytes() == 0 || (read.lease() ? &read.lease().heap() == heap : has(tensor))) return;
+void Gpu::check_operand(py::handle tensor, const PlainTensor& read, const char* name) const {
+  if (read.tensor.nbytes() == 0 || (read.tensor.lease() ? read.mover.get() == this : has(tensor)))
+    return;
   throw Error(ErrorKind::invalid_argument, name, " is on ",
               to_string(py::str(tensor.attr("device"))), ", but symmem runs on ", heap->device());
 }
@@ -27,6 +39,55 @@ void Gpu::check_device(py::handle tensor, const engine::Tensor& read, const char
 engine::gpu::Setting Gpu::setting(const GroupOwner& owner, Caller& caller) const {
   return {*session,    owner.group, current_stream(), site_or_unknown(), early_checks,
           check_world, caller};
+}
+
+// In each of these, the stream and the site are found before the callee gives up the GIL.
+
+void Gpu::collective(const engine::Operation& operation, const GroupOwner& owner,
+                     Seconds timeout) const {
+  PythonCaller caller(timeout);
+  engine::gpu::run(operation, setting(owner, caller));
+}
+
+void Gpu::copy(const PeerCopy& copy) const {
+  const collectives::cuda::Transfer transfer{
+      copy.sending,
+      copy.local,
+      {copy.lease.data() + copy.start, copy.local.nbytes, &copy.lease},
+      copy.joined.group->world_rank(static_cast<int>(copy.peer)),
+      current_stream(),
+      site_or_unknown()};
+  PythonCaller caller(Seconds::zero());
+  caller.will_block();
+  collectives::cuda::queue_transfer(*session, transfer);
+}
+
+void Gpu::signal(const PadSignal& signal, Seconds timeout) const {
+  PythonCaller caller(timeout);
+  signal.make_on(signals::DeviceSignals(signal.lease, signal.joined, signal.channel,
+                                        current_stream(), site_or_unknown(), caller));
+}
+
+void Gpu::update(const Place& word, std::size_t size, std::size_t peer,
+                 const signals::Update& update, std::byte* old) const {
+  PythonCaller caller(word.timeout);
+  signals::DeviceWord(word, current_stream(), site_or_unknown(), caller)
+      .update(size, peer, update, old);
+}
+
+void Gpu::check_update(const Place& word, std::size_t peer, signals::Update::Kind kind) const {
+  PythonCaller caller(word.timeout);
+  signals::DeviceWord(word, current_stream(), site_or_unknown(), caller).check(peer, kind);
+}
+
+void Gpu::wait(const Place& flag, const signals::Condition& condition, Seconds timeout) const {
+  PythonCaller caller(timeout);
+  signals::DeviceWord(flag, current_stream(), site_or_unknown(), caller).wait(condition);
+}
+
+void* Gpu::multicast(const Rendezvous& joined, Seconds timeout) const {
+  PythonCaller caller(timeout);
+  return nvshmem::multicast_address(joined, current_stream(), caller);
 }
 
 namespace {

@@ -1,7 +1,8 @@
-// The running NVSHMEM back end, with what it must ask torch. All of it needs the GIL.
+// The running NVSHMEM back end, which is the CUDA heap's Mover. All of it needs the GIL.
 #pragma once
 
 #include "bindings/memory/heaps.hpp"
+#include "bindings/movers/mover.hpp"
 #include "engine/gpu/operation.hpp"
 
 namespace symmem::bindings {
@@ -10,7 +11,11 @@ inline nvshmem::Stream to_stream(std::uintptr_t handle) {
   return reinterpret_cast<nvshmem::Stream>(nvshmem::pointer_to(handle));
 }
 
-struct Gpu {
+/// Its calls queue their work on the current stream.
+struct Gpu final : Mover {
+  Gpu(std::shared_ptr<nvshmem::Session> of, const DeviceHeap& its_heap, std::function<void()> check,
+      py::object its_backend);
+
   /// Throws unless NVSHMEM is running.
   static std::shared_ptr<const Gpu> running();
 
@@ -20,10 +25,22 @@ struct Gpu {
   /// Whether torch has this tensor on the heap's device.
   [[nodiscard]] bool has(py::handle tensor) const;
 
-  /// Throws unless an operand is there. `read` is `tensor` as the engine sees it.
-  void check_device(py::handle tensor, const engine::Tensor& read, const char* name) const;
-
   [[nodiscard]] engine::gpu::Setting setting(const GroupOwner& owner, Caller& caller) const;
+
+  void check_operand(py::handle tensor, const PlainTensor& read, const char* name) const override;
+  [[nodiscard]] ResultTensor make_result(const Dtype& dtype, std::optional<std::int64_t> count,
+                                         py::handle like) const override {
+    return {dtype, count, like};
+  }
+  void collective(const engine::Operation& operation, const GroupOwner& owner,
+                  Seconds timeout) const override;
+  void copy(const PeerCopy& copy) const override;
+  void signal(const PadSignal& signal, Seconds timeout) const override;
+  void update(const Place& word, std::size_t size, std::size_t peer, const signals::Update& update,
+              std::byte* old) const override;
+  void check_update(const Place& word, std::size_t peer, signals::Update::Kind kind) const override;
+  void wait(const Place& flag, const signals::Condition& condition, Seconds timeout) const override;
+  [[nodiscard]] void* multicast(const Rendezvous& joined, Seconds timeout) const override;
 
   std::shared_ptr<nvshmem::Session> session;
   const DeviceHeap* heap;

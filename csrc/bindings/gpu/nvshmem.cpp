@@ -82,8 +82,7 @@ void open_heap(const std::shared_ptr<Session>& session, DeviceHeap& heap,
     });
     return image;
   });
-  heap.gpu = std::make_shared<Gpu>(
-      Gpu{session, &heap, backend.attr("early_checks").cast<bool>(), check_world, backend});
+  heap.mover = heap.gpu = std::make_shared<Gpu>(session, heap, check_world, backend);
 }
 
 bool has_joined(Address storage, const GroupOwner& owner) {

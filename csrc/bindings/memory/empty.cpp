@@ -99,14 +99,11 @@ py::object try_empty(PyObject* const* arguments, std::size_t positional, PyObjec
 PyObject* empty(PyObject* /*self*/, PyObject* const* arguments, Py_ssize_t count,
                 PyObject* keywords) {
   const auto positional = static_cast<std::size_t>(count);
-  try {
-    if (py::object tensor = try_empty(arguments, positional, keywords))
-      return tensor.release().ptr();
-  } catch (const std::exception&) {
-    py::detail::try_translate_exceptions();
-    return nullptr;
-  }
-  return PyObject_Vectorcall(fast_path.general.ptr(), arguments, positional, keywords);
+  return translating_errors([&] {
+    py::object tensor = try_empty(arguments, positional, keywords);
+    return tensor ? tensor.release().ptr()
+                  : PyObject_Vectorcall(fast_path.general.ptr(), arguments, positional, keywords);
+  });
 }
 
 /// The last three are functions of torch's. `legacy_default_device` is None where only a function

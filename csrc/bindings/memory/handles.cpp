@@ -2,16 +2,12 @@
 
 #include <pybind11/stl.h>
 
-#include "bindings/gpu/gpu.hpp"
 #include "bindings/memory/groups.hpp"
 #include "bindings/memory/heaps.hpp"
+#include "bindings/movers/mover.hpp"
 #include "bindings/python/caller.hpp"
-#include "bindings/python/eager.hpp"
 #include "bindings/python/errors.hpp"
-#include "bindings/python/site.hpp"
 #include "bindings/python/tensors.hpp"
-#include "signals/device_signals.hpp"
-#include "signals/host_signals.hpp"
 
 namespace symmem::bindings {
 
@@ -26,7 +22,6 @@ Handle::Handle(const Lease& lease, const Rendezvous& joined, const Group& group,
       pad_size(lease->pad_size),
       offset(view_offset),
       timeout(timeout_of(*heap)),
-      on_gpu(DeviceHeap::of(lease).on_gpu),
       rendezvous_(&joined) {}
 
 Lease Handle::lease() const {
@@ -49,10 +44,7 @@ Seconds Handle::to_timeout(py::handle milliseconds) const {
 
 void* Handle::multicast() const {
   const Lease active = lease();
-  if (!on_gpu) return nullptr;
-  nvshmem::Stream stream = Gpu::running()->current_stream();
-  PythonCaller caller(timeout);
-  return nvshmem::multicast_address(rendezvous(active), stream, caller);
+  return DeviceHeap::of(active).mover->multicast(rendezvous(active), timeout);
 }
 
 namespace {
@@ -109,40 +101,6 @@ auto pointer(Pointer Mapping::* member) {
   };
 }
 
-template <class Action>
-void signal(const Handle& handle, py::handle channel, py::handle timeout_ms, const Action& action) {
-  const std::int64_t number = to_integer(channel, "channel");
-  PythonCaller caller(handle.to_timeout(timeout_ms));
-  const Lease lease = handle.lease();
-  const Rendezvous& joined = handle.rendezvous(lease);
-  if (!handle.on_gpu) return action(signals::HostSignals(lease, joined, number, caller));
-  action(signals::DeviceSignals(lease, joined, number, Gpu::running()->current_stream(),
-                                site_or_unknown(), caller));
-}
-
-void barrier(const Handle& handle, py::handle channel, py::handle timeout_ms) {
-  signal(handle, channel, timeout_ms, [](auto&& pad) { pad.barrier(); });
-}
-
-void put_signal(const Handle& handle, py::handle rank, py::handle channel, py::handle timeout_ms) {
-  const std::size_t peer = handle.to_rank(rank, "dst_rank");
-  signal(handle, channel, timeout_ms, [peer](auto&& pad) { pad.put(peer); });
-}
-
-void wait_signal(const Handle& handle, py::handle rank, py::handle channel, py::handle timeout_ms) {
-  const std::size_t peer = handle.to_rank(rank, "src_rank");
-  signal(handle, channel, timeout_ms, [peer](auto&& pad) { pad.wait(peer); });
-}
-
-/// `given` is a Handle and the call's arguments. False, having done nothing, unless the call is
-/// plain.
-template <auto kCall, std::size_t... kArguments>
-bool signal_if_plain(Objects given) {
-  if (given.size() != 1 + sizeof...(kArguments) || !is_plain({})) return false;
-  kCall(py::handle(given[0]).cast<const Handle&>(), given[kArguments]...);
-  return true;
-}
-
 }  // namespace
 
 void bind_handles(py::module_& module) {
@@ -164,14 +122,7 @@ void bind_handles(py::module_& module) {
       .def_property_readonly("multicast",
                              [](const Handle& of) { return number_of(of.multicast()); })
       .def("to_rank", &Handle::to_rank)
-      .def("view", view)
-      .def("barrier", barrier)
-      .def("put_signal", put_signal)
-      .def("wait_signal", wait_signal);
-
-  define_fast<signal_if_plain<barrier, 1, 2>>(module, "barrier_if_plain");
-  define_fast<signal_if_plain<put_signal, 1, 2, 3>>(module, "put_signal_if_plain");
-  define_fast<signal_if_plain<wait_signal, 1, 2, 3>>(module, "wait_signal_if_plain");
+      .def("view", view);
   module.def("rendezvous", make_handle);
 }
 

@@ -24,7 +24,7 @@ struct Handle {
   /// A `timeout_ms` argument; 0 is the configured timeout.
   [[nodiscard]] Seconds to_timeout(py::handle milliseconds) const;
 
-  /// As nvshmem::multicast_address, and null on the CPU. Needs the GIL.
+  /// As Mover::multicast. Needs the GIL.
   [[nodiscard]] void* multicast() const;
 
   Heap* heap;
@@ -36,7 +36,6 @@ struct Handle {
   std::size_t pad_size;
   std::size_t offset;
   Seconds timeout;
-  bool on_gpu;
 
  private:
   const Rendezvous* rendezvous_;

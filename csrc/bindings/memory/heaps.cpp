@@ -2,6 +2,7 @@
 
 #include <pybind11/stl.h>
 
+#include "bindings/gpu/gpu.hpp"
 #include "bindings/memory/groups.hpp"
 #include "bindings/python/caller.hpp"
 #include "bindings/python/errors.hpp"
@@ -139,7 +140,7 @@ void bind_heaps(py::module_& module) {
                caller.will_block();
                heap.close(together);
              }
-             heap.gpu.reset();
+             heap.mover = heap.gpu = nullptr;
            })
       .def("bound_elsewhere",
            [](const DeviceHeap& heap, const GroupOwner& world) {

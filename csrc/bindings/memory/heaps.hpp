@@ -9,6 +9,8 @@
 namespace symmem::bindings {
 
 struct Gpu;
+class Mover;
+using MoverRef = std::shared_ptr<const Mover>;
 
 /// A Heap whose tensors appear on a DLPack device. Never destroyed, so that a tensor's deleter can
 /// run at any time, even after static destructors.
@@ -44,8 +46,9 @@ class DeviceHeap final : public Heap {
 
   const dlpack::Device dlpack_device;
   const bool on_gpu = device_type() != "cpu";
-  /// Set while it is an open CUDA heap. The GIL guards it.
-  std::shared_ptr<const Gpu> gpu;
+  // The GIL guards these two.
+  MoverRef mover;                  ///< Set while the heap is open.
+  std::shared_ptr<const Gpu> gpu;  ///< The same object, if it is a CUDA heap.
 
  private:
   DeviceHeap(std::string name, dlpack::Device device, DeviceHeap* older)

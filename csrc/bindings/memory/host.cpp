@@ -4,6 +4,7 @@
 #include "bindings/bindings.hpp"
 #include "bindings/memory/groups.hpp"
 #include "bindings/memory/heaps.hpp"
+#include "bindings/movers/mover.hpp"
 #include "host/backend.hpp"
 #include "host/exchange.hpp"
 #include "host/exit.hpp"
@@ -45,6 +46,7 @@ void bind_host(py::module_& module) {
            [](const std::shared_ptr<Endpoint>& endpoint, DeviceHeap& heap,
               const HeapOptions& options, std::size_t machine_bytes) {
              heap.open(std::make_shared<host::HostBackend>(endpoint, machine_bytes), options);
+             heap.mover = host_mover();
            })
       .def("join",
            [](const std::shared_ptr<Endpoint>& endpoint, int rank, std::vector<int> world_ranks,

@@ -3,6 +3,7 @@
 #include <pybind11/stl.h>
 
 #include "bindings/memory/groups.hpp"
+#include "bindings/python/site.hpp"
 #include "bindings/python/tensors.hpp"
 
 namespace symmem::bindings {
@@ -35,8 +36,8 @@ struct {
   py::handle find_known;
 } torch_state;
 
-/// While races are checked, every call takes the path on which Python sees it.
-bool checking = false;
+/// Whether the context has an observer, which must see every call.
+bool observed = false;
 
 /// The default process group as it was last resolved, and its Group, which is a reference.
 struct {
@@ -81,7 +82,37 @@ void load_torch_state(py::object dispatch_modes, py::object a_mode_traces,
                  {}};
 }
 
+/// A function that calls `native` if nothing is watching, and otherwise `watched`.
+py::object unless_watched(py::function native, py::function watched) {
+  struct Choice {
+    PlainTest is_plain;
+    py::handle native;
+    py::handle watched;
+  };
+  const auto choose = [](PyObject* self, PyObject* const* given, Py_ssize_t count) {
+    const auto& choice = *static_cast<const Choice*>(PyCapsule_GetPointer(self, nullptr));
+    const Objects arguments{given, static_cast<std::size_t>(count)};
+    return translating_errors([&] {
+      const bool plain = !observed && (choice.is_plain ? choice.is_plain(arguments) : is_plain({}));
+      return PyObject_Vectorcall((plain ? choice.native : choice.watched).ptr(), given,
+                                 arguments.size(), nullptr);
+    });
+  };
+  const PlainTest test = *py::capsule(native.attr("__self__")).get_pointer<PlainTest>();
+  const char* name = intern(native.attr("__name__").cast<std::string>());
+  return make_fast(name, choose, new Choice{test, native.release(), watched.release()});
+}
+
 }  // namespace
+
+// Such functions are made at import and last for good, so their definitions are never freed.
+py::object make_fast(const char* name, FastFunction function, const void* state) {
+  auto* definition =
+      new PyMethodDef{name, reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(function)),
+                      METH_FASTCALL, nullptr};
+  return py::reinterpret_steal<py::object>(
+      PyCFunction_NewEx(definition, py::capsule(state).ptr(), py::str("symmem").ptr()));
+}
 
 bool is_plain(Objects operands) {
   const auto is_set = [](const Variable& flag) { return flag.value() != Py_False; };
@@ -91,7 +122,7 @@ bool is_plain(Objects operands) {
            !is_true(PyObject_GetAttr(each, torch_state.requires_grad.ptr()));
   };
   const bool in_a_mode = is_set(torch_state.in_a_mode) || shows(torch_state.dispatch_modes);
-  return !checking && !is_set(torch_state.profiling) && !shows(torch_state.is_jit_tracing) &&
+  return !is_set(torch_state.profiling) && !shows(torch_state.is_jit_tracing) &&
          !(in_a_mode && shows(torch_state.a_mode_traces)) &&
          (operands.empty() || PyLong_AsLong(torch_state.dual_level.value()) < 0) &&
          std::ranges::all_of(operands, needs_nothing);
@@ -121,7 +152,8 @@ void bind_eager(py::module_& module) {
     last_world.native = native_of(group);
     Py_XDECREF(std::exchange(last_world.group, group.is_none() ? nullptr : group.release().ptr()));
   });
-  module.def("set_checking", [](bool on) { checking = on; });
+  module.def("set_observed", [](bool on) { observed = on; });
+  module.def("unless_watched", unless_watched);
   module.def("resolve_group", resolve_group);
   module.def("bump_version", bump_version);
   define_fast<is_plain>(module, "is_plain");

@@ -10,7 +10,7 @@ namespace symmem::bindings {
 
 using Objects = std::span<PyObject* const>;
 
-/// Whether a call on these concerns no tracer, no race check, not the profiler, and not autograd.
+/// Whether a call on these concerns none of torch's watchers: a tracer, the profiler or autograd.
 bool is_plain(Objects operands);
 
 /// Tells autograd that a tensor has been overwritten.
@@ -23,28 +23,42 @@ py::object resolve_group(py::handle group);
 /// for comparing.
 const Group* group_if_known(py::handle group);
 
-/// Defines a function with positional arguments only, in CPython's own convention. That saves as
-/// much as the checks above cost. It returns a bool or an object.
-template <auto kFunction>
+/// Runs the body of a function that CPython calls directly, and sets Python's error if it throws.
+template <class Body>
+PyObject* translating_errors(const Body& body) {
+  try {
+    return body();
+  } catch (const std::exception&) {
+    py::detail::try_translate_exceptions();
+    return nullptr;
+  }
+}
+
+using FastFunction = PyObject* (*)(PyObject*, PyObject* const*, Py_ssize_t);
+
+/// Says from a call's arguments whether it is plain. Null is for `is_plain` of no operands.
+using PlainTest = bool (*)(Objects);
+
+/// A function with positional arguments only, in CPython's own convention. That saves as much as
+/// the checks above cost. `function` is given a capsule of `state`.
+py::object make_fast(const char* name, FastFunction function, const void* state);
+
+/// Defines such a function, which returns a bool or an object. It carries its test of plainness
+/// for `_C.unless_watched`.
+template <auto kFunction, PlainTest kIsPlain = nullptr>
 void define_fast(const py::module_& module, const char* name) {
-  static constexpr auto kEntry =
-      +[](PyObject* /*self*/, PyObject* const* given, Py_ssize_t count) -> PyObject* {
-    try {
+  static constexpr PlainTest kTest = kIsPlain;
+  const auto entry = [](PyObject* /*self*/, PyObject* const* given, Py_ssize_t count) {
+    return translating_errors([&] {
       auto result = kFunction(Objects{given, static_cast<std::size_t>(count)});
       if constexpr (std::is_same_v<decltype(result), bool>) {
         return PyBool_FromLong(result ? 1 : 0);
       } else {
         return result.release().ptr();
       }
-    } catch (const std::exception&) {
-      py::detail::try_translate_exceptions();
-      return nullptr;
-    }
+    });
   };
-  static PyMethodDef definition{name,
-                                reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(kEntry)),
-                                METH_FASTCALL, nullptr};
-  module.attr(name) = py::reinterpret_steal<py::object>(PyCFunction_New(&definition, nullptr));
+  module.attr(name) = make_fast(name, entry, &kTest);
 }
 
 }  // namespace symmem::bindings

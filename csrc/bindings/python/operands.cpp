@@ -1,6 +1,7 @@
 #include "bindings/python/operands.hpp"
 
 #include "bindings/memory/heaps.hpp"
+#include "bindings/movers/mover.hpp"
 
 namespace symmem::bindings {
 namespace {
@@ -83,8 +84,10 @@ engine::Tensor read_cpu_tensor(py::handle tensor, const char* name) {
 PlainTensor read_plain_tensor(py::handle tensor, const char* name) {
   const Described described(tensor, name);
   Lease lease = described.empty ? Lease() : DeviceHeap::find(described.description.data);
-  const bool on_gpu = lease ? DeviceHeap::of(lease).on_gpu : described.on_gpu();
-  PlainTensor read{{described.description, std::move(lease)}, on_gpu};
+  MoverRef mover = lease                ? DeviceHeap::of(lease).mover
+                   : described.on_gpu() ? cuda_mover()
+                                        : host_mover();
+  PlainTensor read{{described.description, std::move(lease)}, std::move(mover)};
   if (!read.tensor.operand().plain()) {
     throw Error(ErrorKind::invalid_argument, name,
                 " must be contiguous, and not a negated or conjugated view");

@@ -1,6 +1,7 @@
 // Python's arguments, as the engine takes them. All of it needs the GIL.
 #pragma once
 
+#include "bindings/memory/heaps.hpp"
 #include "bindings/python/errors.hpp"
 #include "bindings/python/tensors.hpp"
 #include "engine/reduction.hpp"
@@ -10,10 +11,10 @@ namespace symmem::bindings {
 /// A CPU tensor of any layout. Errors call it `name`.
 engine::Tensor read_cpu_tensor(py::handle tensor, const char* name);
 
-/// An operand of symmem.ops: it is contiguous, and may be on a GPU.
+/// An operand of symmem.ops: it is contiguous, and may be on any device.
 struct PlainTensor {
   engine::Tensor tensor;
-  bool on_gpu = false;  ///< In a CUDA tensor, or in a CUDA heap.
+  MoverRef mover;  ///< That of its heap, or if it is not symmetric that of its device.
 };
 PlainTensor read_plain_tensor(py::handle tensor, const char* name);
 

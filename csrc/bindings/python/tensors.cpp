@@ -181,7 +181,7 @@ py::object make_tensor(Lease lease, std::byte* data, std::span<const std::int64_
   return import_tensor(tensor, std::move(lease));
 }
 
-Result::Result(const Dtype& dtype, std::optional<std::int64_t> count, py::handle like) {
+ResultTensor::ResultTensor(const Dtype& dtype, std::optional<std::int64_t> count, py::handle like) {
   if (like) {
     tensor = like.attr("new_empty")(count ? py::make_tuple(*count) : py::tuple(),
                                     py::arg("dtype") = dtype.torch_dtype);

@@ -42,8 +42,8 @@ py::object make_tensor(Lease lease, std::byte* data, std::span<const std::int64_
 
 /// A new integer tensor for a call's result, in ordinary memory: a scalar without `count`.
 /// It is on the device of `like`, unless that is null, which means the CPU.
-struct Result {
-  Result(const Dtype& dtype, std::optional<std::int64_t> count, py::handle like);
+struct ResultTensor {
+  ResultTensor(const Dtype& dtype, std::optional<std::int64_t> count, py::handle like);
 
   py::object tensor;
   std::byte* data = nullptr;

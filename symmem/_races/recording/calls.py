@@ -3,16 +3,19 @@
 import itertools
 from collections.abc import Hashable, Iterable, Sequence
 from types import TracebackType
+from typing import TypeVar
 
 from ..events import AT_ONCE, READ, UNTIL_WAITED, WRITE, Program, Touch
-from .flows import Arrival, Operation
+from .flows import Operation
 from .recorder import Recorder
 
 #: Calls are numbered in the order in which they begin.
 next_number = itertools.count().__next__
 
+_Self = TypeVar("_Self")
 
-class Call:
+
+class LoggedCall:
     """``ranks`` are its members, and calls on one ``channel`` meet in order. ``reads`` happen at
     its start, unless it is ``lasting``: then all its accesses last until its end.
 
@@ -42,45 +45,13 @@ class Call:
         self.parts = [(each, [()]) for each in found if lasting]
         self.meet(channel, ranks, [] if lasting else found)
 
-    @staticmethod
-    def of(
-        recorder: Recorder,
-        name: str,
-        channel: Hashable,
-        ranks: Sequence[int],
-        operations: Sequence[Operation],
-        *,
-        lasting: bool = False,
-        program: Program = None,
-    ) -> "Call":
-        rank = ranks.index(recorder.rank) if recorder.rank in ranks else 0
-        reads = [recorder.touch_of(READ, t) for each in operations for t in each.given(rank)]
-        return Call(recorder, name, channel, ranks, reads, lasting=lasting, program=program)
-
     def meet(self, channel: Hashable, ranks: Sequence[int], reads: Sequence[Touch] = ()) -> None:
         """Again, for a receive that has learned its source."""
-        self._ranks = ranks
         self._recorder.is_outgrown |= max(ranks) >= self._recorder.size
         self._recorder.log(
             *("begin", self._program, self.number, channel, len(set(ranks))),
             *(self._group, self._label, list(reads)),
         )
-
-    def receives(self, operations: Sequence[Operation], *, piecemeal: bool = False) -> None:
-        """If it is ``piecemeal``, a rank's data may land before the others have begun."""
-        ranks = self._ranks
-        rank = ranks.index(self._recorder.rank) if self._recorder.rank in ranks else 0
-        for operation in operations:
-            for arrival in operation.arrivals(rank, len(ranks)):
-                self._add(arrival, rank, piecemeal=piecemeal)
-
-    def _add(self, arrival: Arrival, rank: int, *, piecemeal: bool) -> None:
-        tensor, elements, sources = arrival
-        peers = [self._ranks[each] for each in sources if each != rank]
-        self._sources.update(self._ranks[each] for each in sources)
-        if tensor is not None and (touch := self._recorder.touch_of(WRITE, tensor, elements)):
-            occasions: list[tuple[int, ...]] = [(peer,) for peer in peers]
-            self.parts.append((touch, (occasions or [()]) if piecemeal else None))
 
     def follows(self, ranks: Iterable[int], *touches: Touch | None) -> None:
         """It comes after these ranks of the world, and then makes these accesses."""
@@ -105,7 +76,7 @@ class Call:
         self.forget()
         self.end()
 
-    def __enter__(self) -> "Call":
+    def __enter__(self: _Self) -> _Self:
         return self
 
     def __exit__(
@@ -118,3 +89,35 @@ class Call:
             self.end()
         else:
             self.abandon()
+
+
+class LoggedCollective(LoggedCall):
+    """A call whose accesses follow from its operations. It also makes the ``reads``."""
+
+    def __init__(
+        self,
+        recorder: Recorder,
+        name: str,
+        channel: Hashable,
+        ranks: Sequence[int],
+        operations: Sequence[Operation],
+        *reads: Touch | None,
+        lasting: bool = False,
+        program: Program = None,
+    ) -> None:
+        self._operations, self._ranks = operations, ranks
+        self._rank = rank = ranks.index(recorder.rank) if recorder.rank in ranks else 0
+        reads += tuple(recorder.touch_of(READ, t) for each in operations for t in each.given(rank))
+        super().__init__(recorder, name, channel, ranks, reads, lasting=lasting, program=program)
+
+    def receives(self, *, piecemeal: bool = False) -> None:
+        """If it is ``piecemeal``, a rank's data may land before the others have begun."""
+        rank, ranks = self._rank, self._ranks
+        for operation in self._operations:
+            for tensor, elements, sources in operation.arrivals(rank, len(ranks)):
+                self._sources.update(ranks[each] for each in sources)
+                if tensor is not None and (
+                    touch := self._recorder.touch_of(WRITE, tensor, elements)
+                ):
+                    peers: list[tuple[int, ...]] = [(ranks[at],) for at in sources if at != rank]
+                    self.parts.append((touch, (peers or [()]) if piecemeal else None))

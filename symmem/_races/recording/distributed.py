@@ -15,11 +15,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ..._base import compat
+from ..._base import _C, compat
 from ..._torch.process_group.adapter import methods
 from ..events import READ, WRITE
-from .calls import Call
-from .flows import Kind, Operation
+from .calls import LoggedCall, LoggedCollective
+from .flows import Operation
 from .recorder import Recorder
 from .works import Pending, Works
 
@@ -28,26 +28,19 @@ _Given = dict[str, Any]
 _Run = Callable[[], tuple[Any, dist.Work | None]]
 
 
-def _each(kind: Kind) -> Callable[[Any, Any, _Given], list[Operation]]:
-    return lambda tensors, _, given: [Operation(kind, tensors, root=given.get("root_rank", 0))]
-
-
-def _pairs(kind: Kind) -> Callable[[Any, Any, _Given], list[Operation]]:
-    """For one output and one input, or for lists of both."""
-
-    def operations(outputs: Any, inputs: Any, given: _Given) -> list[Operation]:
-        root, rows = given.get("root_rank", 0), given.get("output_split_sizes", ())
-        pairs = zip(_listed(outputs), _listed(inputs), strict=False)
-        return [Operation(kind, [out], [tensor], root, rows) for out, tensor in pairs]
-
-    return operations
-
-
-def _lists(kind: Kind) -> Callable[[Any, Any, _Given], list[Operation]]:
-    """For a list with a tensor for each rank, on either side."""
-    return lambda outputs, inputs, given: [
-        Operation(kind, _flat(outputs), _flat(inputs), given.get("root_rank", 0))
-    ]
+def _operations_of(name: str, outputs: Any, inputs: Any, given: _Given) -> list[Operation]:
+    """``outputs`` and ``inputs`` are the first two arguments of the operator called ``name``."""
+    spec, root = _COLLECTIVES[name], given.get("root_rank", 0)
+    if spec.inputs == _Form.NONE:
+        return [Operation(spec, outputs if spec.in_place else (), root=root)]
+    if name == "allgather_coalesced_":  # It has a list for each rank, not one for each input.
+        columns = zip(*outputs, inputs, strict=False)
+        return [Operation(spec, by_rank, [tensor]) for *by_rank, tensor in columns]
+    if _Form.LIST in (spec.outputs, spec.inputs):
+        return [Operation(spec, _flat(outputs), _flat(inputs), root)]
+    rows = given.get("output_split_sizes", ())
+    pairs = zip(_listed(outputs), _listed(inputs), strict=False)
+    return [Operation(spec, [out], [tensor], root, rows) for out, tensor in pairs]
 
 
 def _listed(value: Any) -> list[Any]:
@@ -58,33 +51,8 @@ def _flat(lists: list[Any]) -> list[Tensor]:
     return [tensor for each in lists for tensor in _listed(each)]
 
 
-#: For each operator: its name for users, and its operations, from its first two arguments and all.
-_COLLECTIVES: dict[str, tuple[str, Callable[[Any, Any, _Given], list[Operation]]]] = {
-    "barrier": ("barrier", lambda *_: [Operation(Kind.BARRIER)]),
-    "monitored_barrier_": ("monitored_barrier", lambda *_: [Operation(Kind.BARRIER)]),
-    "allreduce_": ("all_reduce", _each(Kind.ALL_REDUCE)),
-    "allreduce_coalesced_": ("all_reduce", _each(Kind.ALL_REDUCE)),
-    "reduce_": ("reduce", _each(Kind.REDUCE)),
-    "broadcast_": ("broadcast", _each(Kind.BROADCAST)),
-    "allgather_": ("all_gather", _lists(Kind.ALL_GATHER_LIST)),
-    "_allgather_base_": ("all_gather", _pairs(Kind.ALL_GATHER)),
-    "allgather_into_tensor_coalesced_": ("all_gather", _pairs(Kind.ALL_GATHER)),
-    "allgather_coalesced_": (
-        "all_gather",
-        lambda outputs, inputs, _: [
-            Operation(Kind.ALL_GATHER_LIST, by_rank, [tensor])
-            for *by_rank, tensor in zip(*outputs, inputs, strict=False)
-        ],
-    ),
-    "gather_": ("gather", _lists(Kind.GATHER_LIST)),
-    "gather_into_tensor_": ("gather", _pairs(Kind.GATHER)),
-    "scatter_": ("scatter", _lists(Kind.SCATTER_LIST)),
-    "reduce_scatter_": ("reduce_scatter", _lists(Kind.REDUCE_SCATTER_LIST)),
-    "_reduce_scatter_base_": ("reduce_scatter", _pairs(Kind.REDUCE_SCATTER)),
-    "reduce_scatter_tensor_coalesced_": ("reduce_scatter", _pairs(Kind.REDUCE_SCATTER)),
-    "alltoall_": ("all_to_all", _lists(Kind.ALL_TO_ALL_LIST)),
-    "alltoall_base_": ("all_to_all", _pairs(Kind.ALL_TO_ALL_ROWS)),
-}
+_Form = _C.collectives.Form
+_COLLECTIVES = {name: spec for spec in _C.collectives.TABLE.values() for name in spec.c10d}
 _MESSAGES = ("send", "recv_", "recv_any_source_")
 #: The prefix of the operators that make such calls, and leave the wait to ``wait_tensor``.
 FUNCTIONAL = "_c10d_functional."
@@ -110,7 +78,9 @@ class Distributed:
         for name in (*_COLLECTIVES, *_MESSAGES):
             if hasattr(torch.ops.c10d, name):
                 operator = getattr(torch.ops.c10d, name).default
-                kernel = functools.partial(self.kernel, name, operator)
+                kernel = functools.partial(
+                    self.kernel, name, operator, compat.parameters_of(operator)
+                )
                 self._library.impl(name, kernel, "BackendSelect", with_keyset=True)
         #: As in ``own_calls``.
         self.models = [(methods.start, self._adapters_start), (methods.post, self._adapters_post)]
@@ -118,23 +88,22 @@ class Distributed:
     def close(self) -> None:
         self._library = None  # That withdraws its kernels.
 
-    def kernel(self, name: str, operator: Any, keys: Any, *arguments: Any) -> Any:
+    def kernel(self, name: str, operator: Any, defaults: _Given, keys: Any, *arguments: Any) -> Any:
         def run() -> tuple[Any, dist.Work | None]:
             result = operator.redispatch(keys.remove(compat.DispatchKey.BackendSelect), *arguments)
             boxed = result[-1] if isinstance(result, tuple) else result
             return result, None if boxed is None else dist.Work.unbox(boxed)
 
-        given = compat.parameters_of(operator)
-        given.update(zip(given, arguments, strict=False))
-        members = dist.ProcessGroup.unbox(given["process_group"])  # type: ignore[arg-type]
+        given = defaults | dict(zip(defaults, arguments, strict=False))
+        members = dist.ProcessGroup.unbox(given["process_group"])
         group = _Group.of(members)
         if group is None or keys.has(compat.DispatchKey.Meta) or not self._recorder.is_open:
             return run()[0]
         if name in _MESSAGES:
             peer: Any = given.get("dst", given.get("src"))
             return self._message(run, group, name == "send", arguments[0], peer, given["tag"])
-        shown, describe = _COLLECTIVES[name]
-        operations = describe(arguments[0], arguments[1], given)
+        shown = "monitored_barrier" if name == "monitored_barrier_" else _COLLECTIVES[name].name
+        operations = _operations_of(name, arguments[0], arguments[1], given)
         if name == "reduce_" and "gloo" in dist.get_backend(members):
             operations = [dataclasses.replace(each, spoils=True) for each in operations]
         return self._collective(run, group, shown, operations, bool(given.get("async_op")))
@@ -148,8 +117,8 @@ class Distributed:
         kind, outputs, inputs, options, _, terms = arguments
         root, rows = getattr(options, "rootRank", 0), terms.get("output_splits", ())
         pairs = zip(outputs, inputs, strict=False)
-        operations = [Operation(kind, *pair, root, rows) for pair in pairs]
-        name = kind.name.lower().removesuffix("_list").removesuffix("_rows")
+        spec = _C.collectives.TABLE[kind.name.lower()]
+        operations, name = [Operation(spec, *pair, root, rows) for pair in pairs], spec.name
         return self._collective(lambda: (run(),) * 2, group, name, operations, options.asyncOp)
 
     def _adapters_post(
@@ -163,9 +132,11 @@ class Distributed:
     def _collective(
         self, run: _Run, group: _Group, name: str, operations: list[Operation], lasting: bool
     ) -> Any:
-        call = Call.of(self._recorder, name, tuple(group), group.ranks, operations, lasting=lasting)
+        call = LoggedCollective(
+            self._recorder, name, tuple(group), group.ranks, operations, lasting=lasting
+        )
         result, work = _attempt(run, call)
-        call.receives(operations, piecemeal=True)
+        call.receives(piecemeal=True)
         self._follow(Pending(call), work, [out for each in operations for out in each.outputs])
         return result
 
@@ -195,7 +166,7 @@ class Distributed:
         touches = [recorder.touch_of(READ if sending else WRITE, each) for each in tensors]
         name = "send" if sending else "recv"
         lasting = name not in _callers_in_torch_distributed()
-        call = Call(
+        call = LoggedCall(
             *(recorder, f"i{name}" if lasting else name, *route(peer), touches if sending else ()),
             lasting=lasting,
             is_message=True,
@@ -211,7 +182,7 @@ class Distributed:
             pending.call.end()
         elif (self._recorder.thread.operator or "").startswith(FUNCTIONAL):
             self._works.until_wait_tensor(pending)
-        elif _callers_in_torch_distributed() or pending.call.is_message:
+        elif pending.call.is_message or _callers_in_torch_distributed():
             self._works.until_waited(pending, work)
             if compat.works_are_registered():
                 self._works.tie(pending.call.number, outputs)
@@ -219,7 +190,7 @@ class Distributed:
             self._works.until_finished(pending, work)
 
 
-def _attempt(run: _Run, call: Call) -> tuple[Any, dist.Work | None]:
+def _attempt(run: _Run, call: LoggedCall) -> tuple[Any, dist.Work | None]:
     try:
         return run()
     except BaseException:

@@ -1,4 +1,4 @@
-"""Each collective's flow of data: what a rank gives, and what it receives from whom."""
+"""What a rank gives to a collective and receives from whom, by the table of collectives."""
 
 import dataclasses
 import itertools
@@ -9,12 +9,7 @@ from torch import Tensor
 
 from ..._base import _C
 
-Kind = _C.engine.Kind
-
-_REDUCTIONS = (Kind.ALL_REDUCE, Kind.REDUCE, Kind.REDUCE_SCATTER, Kind.REDUCE_SCATTER_LIST)
-_TO_THE_ROOT = (Kind.REDUCE, Kind.GATHER, Kind.GATHER_LIST)
-_FROM_THE_ROOT = (Kind.BROADCAST, Kind.SCATTER_LIST)
-_LISTS = (Kind.ALL_GATHER_LIST, Kind.GATHER_LIST, Kind.ALL_TO_ALL_LIST)
+_Form = _C.collectives.Form
 
 
 class Arrival(NamedTuple):
@@ -29,7 +24,7 @@ class Arrival(NamedTuple):
 class Operation:
     """Ranks are in the group. A collective that works in place has only outputs."""
 
-    kind: Kind
+    spec: _C.collectives.CollectiveSpec
     outputs: Sequence[Tensor] = ()
     inputs: Sequence[Tensor] = ()
     root: int = 0
@@ -39,27 +34,24 @@ class Operation:
     spoils: bool = False
 
     def given(self, rank: int) -> Sequence[Tensor]:
-        if self.kind in _FROM_THE_ROOT and rank != self.root:
+        if self.spec.only_the_root_gives and rank != self.root:
             return ()
-        in_place = self.kind in (Kind.ALL_REDUCE, Kind.REDUCE, Kind.BROADCAST)
-        return self.outputs if in_place else self.inputs
+        return self.outputs if self.spec.in_place else self.inputs
 
     def arrivals(self, rank: int, size: int) -> Iterator[Arrival]:
         """An empty piece is left out, since nobody need wait for it."""
-        kind = self.kind
-        if kind is Kind.BARRIER:
-            yield Arrival(None, None, range(size))
-        if kind in _TO_THE_ROOT if rank != self.root else kind is Kind.BROADCAST:
+        form, sources = self.spec.outputs, range(*self.spec.sources(rank, self.root, size))
+        if form == _Form.NONE:
+            yield Arrival(None, None, sources)
+        if not sources:
             yield from (Arrival(out, None, ()) for out in self.outputs if self.spoils)
             return
         for at, out in enumerate(self.outputs):
             if not out.numel():
                 continue
-            if kind in _REDUCTIONS:
-                yield Arrival(out, None, range(size))
-            elif kind in _FROM_THE_ROOT:
-                yield Arrival(out, None, [self.root])
-            elif kind in _LISTS:
+            if form == _Form.ONE:
+                yield Arrival(out, None, sources)
+            elif form == _Form.LIST:
                 if at != rank or not self._is_an_input(out, 0):
                     yield Arrival(out, None, [at])
             else:

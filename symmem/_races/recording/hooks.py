@@ -7,9 +7,9 @@ from typing import Any
 
 from torch import Tensor
 
-from ..._base import _C, compat, imports
-from ..._runtime.checker import KernelChecker
+from ..._base import compat, imports
 from ..._runtime.context import context
+from ..._runtime.observers import KernelChecker, Observer
 from ..events import READ
 from . import own_calls
 from .distributed import Distributed
@@ -25,8 +25,8 @@ _READERS = {"tolist": "tolist", "__repr__": "print", "__reduce_ex__": "pickle"}
 _awaited: set[str] = set()
 
 
-class Hooks:
-    """It is the context's ``checker`` until it is closed."""
+class Hooks(Observer):
+    """It is an observer of the context until it is closed."""
 
     def __init__(self, recorder: Recorder) -> None:
         self.recorder = recorder
@@ -41,8 +41,7 @@ class Hooks:
             self._patches.wrap(Tensor, method, functools.partial(self._reading, name))
         # These may be called in the middle of a compiled function.
         compat.hide_from_compiler(Hooks.call, Hooks.kernel, Distributed.kernel)
-        context.checker = self
-        _C.set_checking(True)
+        context.add_observer(self)
         for module in (_DYNAMO, _INTERPRETER):
             if module in sys.modules:
                 self.hook_into(module)
@@ -51,15 +50,14 @@ class Hooks:
                 imports.after_import(module, lambda module=module: _imported(module))  # type: ignore[misc]
 
     def close(self) -> None:
-        _C.set_checking(False)
-        context.checker = None
+        context.remove_observer(self)
         self._distributed.close()
         self._patches.undo()
 
-    def call(self, function: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
+    def call(self, run: Callable[[], Any], function: object, arguments: tuple[Any, ...]) -> Any:
         __tracebackhide__ = True
         self.has_seen_cuda |= context.nvshmem.running is not None
-        return self._models[id(function)](self.recorder, lambda: function(*arguments), *arguments)
+        return self._models[id(function)](self.recorder, run, *arguments)
 
     def kernel(self, program: Callable[[], Hashable]) -> KernelChecker:
         return Kernel(self.recorder, program)
@@ -79,8 +77,9 @@ class Hooks:
 
 
 def _imported(module: str) -> None:
-    if isinstance(context.checker, Hooks):
-        context.checker.hook_into(module)
+    for each in context.observers:
+        if isinstance(each, Hooks):
+            each.hook_into(module)
 
 
 def _without_inductor(usual: Callable[[object], object], callback: object) -> object:

@@ -6,20 +6,17 @@ from contextlib import AbstractContextManager
 
 from torch import Tensor
 
-from ..._runtime.checker import KernelChecker
+from ..._base import _C
+from ..._runtime.observers import KernelChecker
 from .. import regions
 from ..events import ACQUIRES, LOADS, READ, RELEASES, STORES, UNTIL_QUIET, WRITE, Condition, Touch
 from . import atomics
-from .calls import Call
-from .flows import Kind, Operation
+from .calls import LoggedCollective
+from .flows import Operation
 from .recorder import Recorder, run_of
 
 #: The collectives whose data flows in the same way as each of these.
-_FLOWS = {
-    "alltoall": Kind.ALL_TO_ALL_ROWS,
-    "broadcast": Kind.SCATTER_LIST,
-    "reduce": Kind.REDUCE_SCATTER,
-}
+_FLOWS = {"alltoall": "all_to_all", "broadcast": "scatter_list", "reduce": "reduce_scatter"}
 
 
 class Kernel(KernelChecker):
@@ -81,13 +78,15 @@ class Kernel(KernelChecker):
     def collective(
         self, name: str, dest: Tensor | None, source: Tensor | None, root: int
     ) -> Iterator[None]:
-        operation = Operation(Kind.BARRIER)
+        operation = Operation(_C.collectives.TABLE["barrier"])
         if dest is not None and source is not None:
-            operation = Operation(_FLOWS[name], [dest], [source], root)
+            operation = Operation(_C.collectives.TABLE[_FLOWS[name]], [dest], [source], root)
         world, program = range(self._recorder.size), self._program()
-        with Call.of(self._recorder, name, "kernels", world, [operation], program=program) as call:
+        with LoggedCollective(
+            self._recorder, name, "kernels", world, [operation], program=program
+        ) as call:
             yield
-            call.receives([operation])
+            call.receives()
 
     def end(self) -> None:
         self._recorder.log("land", None)

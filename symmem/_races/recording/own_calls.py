@@ -18,8 +18,8 @@ from ..._base.errors import SymmemError
 from ..._torch.bridge.kernels.one_sided import store_word
 from ..events import ATOMIC, READ, WRITE
 from . import atomics
-from .calls import Call
-from .flows import Kind, Operation
+from .calls import LoggedCall, LoggedCollective
+from .flows import Operation
 from .recorder import Recorder, run_of
 
 #: Makes the call, with the arguments that its model is also given.
@@ -45,40 +45,35 @@ def _complete_puts(recorder: Recorder) -> None:
 # Collectives.
 
 
-def _collective(name: str, describe: Callable[..., Operation]) -> Callable[..., Any]:
-    def model(recorder: Recorder, run: _Run, group: _C.Group, *arguments: Any) -> Any:
-        operation, channel = describe(*arguments), _round_of(group)
-        if not _on_the_cpu(*operation.outputs, *operation.inputs):
-            return run()
-        with Call.of(recorder, name, channel, channel[0], [operation]) as call:
-            run()
-            call.receives([operation])
-
-    return model
-
-
-def _in_place(kind: Kind) -> Callable[..., Operation]:
-    """If there is a root, it comes just before the timeout."""
-    rooted = kind is not Kind.ALL_REDUCE
-    return lambda tensor, *rest: Operation(kind, [tensor], root=rest[-2] if rooted else 0)
-
-
-def _into(kind: Kind) -> Callable[..., Operation]:
-    return lambda out, tensor, *_: Operation(kind, [out], [tensor])
-
-
-def _all_to_all_v(
-    recorder: Recorder, run: _Run, group: _C.Group, out: Any, tensor: Any, splits: Any, _: object
+def _collective(
+    recorder: Recorder, run: _Run, call: str, group: _C.Group, arguments: Any, *_: object
 ) -> Any:
-    if not _on_the_cpu(out, tensor, splits) or splits.dtype != torch.int64 or not tensor.dim():
+    spec, channel = _C.collectives.TABLE[call], _round_of(group)
+    given = dict(zip(spec.parameters, arguments, strict=True))
+    tensors = [given[name] for name in ("out", "tensor", "splits") if name in given]
+    if not _on_the_cpu(*tensors):
+        return run()
+    if "splits" in given:
+        return _with_splits(recorder, run, spec, channel, *tensors)
+    operation = Operation(spec, tensors[:1], tensors[1:], given.get("root", 0))
+    with LoggedCollective(recorder, call, channel, channel[0], [operation]) as logged:
+        run()
+        logged.receives()
+
+
+def _with_splits(recorder: Recorder, run: _Run, spec: Any, channel: Any, *tensors: Tensor) -> Any:
+    """Only the rows that are sent are read, and only the call can say which rows arrive."""
+    out, tensor, splits = tensors
+    if splits.dtype != torch.int64 or not tensor.dim():
         return run()
     rows = min(sum(compat.TensorBase.tolist(splits.flatten())), len(tensor))
     sent = range(rows * (tensor.numel() // max(len(tensor), 1)))
     reads = [recorder.touch_of(READ, tensor, sent), recorder.touch_of(READ, splits)]
-    channel = _round_of(group)
-    with Call(recorder, "all_to_all_v", channel, channel[0], reads) as call:
+    operation = Operation(spec, [out])
+    with LoggedCollective(recorder, spec.name, channel, channel[0], [operation], *reads) as logged:
         received = run()
-        call.receives([Operation(Kind.ALL_TO_ALL_ROWS, [out], rows=received.tolist())])
+        operation.rows = received.tolist()
+        logged.receives()
     return received
 
 
@@ -91,7 +86,7 @@ def _unless_local(name: str, at: int) -> Callable[..., Any]:
         heap = arguments[0] if isinstance(arguments[0], _C.Heap) else result
         on_the_cpu = heap is not None and heap.device == "cpu"
         if on_the_cpu and not recorder.is_strict and channel != _round_of(arguments[at]):
-            with Call(recorder, name, channel, channel[0]) as call:
+            with LoggedCall(recorder, name, channel, channel[0]) as call:
                 call.follows(channel[0])
         return result
 
@@ -114,7 +109,7 @@ def _barrier(
     sent = [run_of(kind, each, mine, _PAD_WORD) for each in buffers if pad and each is not own]
     taken = [(first, mine - first), (mine + _PAD_WORD, end - mine - _PAD_WORD)] if pad else []
     _complete_puts(recorder)
-    with Call(recorder, "barrier", (ranks, buffers[0][1], number), ranks, sent) as call:
+    with LoggedCall(recorder, "barrier", (ranks, buffers[0][1], number), ranks, sent) as call:
         run()
         call.follows(ranks, *(run_of(kind, own, *each) for each in taken))
 
@@ -233,23 +228,16 @@ def _store_word(recorder: Recorder, run: _Run, word: Tensor, _: int) -> None:
         run()
 
 
-_collectives, _one_sided = _C.collectives, _C.one_sided
+_one_sided = _C.one_sided
 
 #: Each function's model takes the recorder, what makes the call, and the call's arguments.
 MODELS: list[tuple[object, Callable[..., Any]]] = [
-    (_collectives.barrier, _collective("barrier", lambda _: Operation(Kind.BARRIER))),
-    (_collectives.all_reduce, _collective("all_reduce", _in_place(Kind.ALL_REDUCE))),
-    (_collectives.reduce, _collective("reduce", _in_place(Kind.REDUCE))),
-    (_collectives.broadcast, _collective("broadcast", _in_place(Kind.BROADCAST))),
-    (_collectives.all_gather, _collective("all_gather", _into(Kind.ALL_GATHER))),
-    (_collectives.reduce_scatter, _collective("reduce_scatter", _into(Kind.REDUCE_SCATTER))),
-    (_collectives.all_to_all, _collective("all_to_all", _into(Kind.ALL_TO_ALL_ROWS))),
-    (_collectives.all_to_all_v, _all_to_all_v),
+    (_C.collectives.run, _collective),
     (_C.rendezvous, _unless_local("rendezvous", 2)),
     (_C.Heap.collect, _unless_local("collect", 1)),
-    (_C.Handle.barrier, _barrier),
-    (_C.Handle.put_signal, functools.partial(_pad_signal, sending=True)),
-    (_C.Handle.wait_signal, functools.partial(_pad_signal, sending=False)),
+    (_one_sided.barrier, _barrier),
+    (_one_sided.put_signal, functools.partial(_pad_signal, sending=True)),
+    (_one_sided.wait_signal, functools.partial(_pad_signal, sending=False)),
     (_one_sided.put, _copy("put")),
     (_one_sided.get, _copy("get")),
     (_one_sided.signal, _signal),

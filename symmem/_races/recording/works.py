@@ -18,13 +18,13 @@ from torch import Tensor
 
 from ..._api.tensors import storage_address
 from ..._base import compat
-from .calls import Call
+from .calls import LoggedCall
 from .patches import Patches
 
 
 @dataclasses.dataclass(eq=False)
 class Pending:
-    call: Call
+    call: LoggedCall
     #: For a receive from any source: is given the Work, just before the end.
     learn: Callable[[dist.Work], None] | None = None
     has_finished: Callable[[], bool] | None = None

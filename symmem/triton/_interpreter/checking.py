@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager
 
 import numpy as np
 
-from ..._runtime.checker import KernelChecker
+from ..._runtime.observers import KernelChecker
 from .compat import Addresses, Operation
 from .memory import Memory, tags_of
 

@@ -12,8 +12,8 @@ import triton.language as tl
 
 from ..._base import _C
 from ..._base.errors import AsymmetryError, InvalidArgumentError
-from ..._runtime.checker import Copy
 from ..._runtime.context import context
+from ..._runtime.observers import Copy
 from .. import _rules
 from . import compat
 from .launch import Get, Launch, current, warn_at
@@ -29,6 +29,7 @@ _COMPARISONS = [
 _TEAMS = (0, 1, 2)
 #: What torch's docstrings call set and add.
 _TORCHS_SIGNAL_OPS = (0, 5)
+_ANY_TENSOR = _C.collectives.Rules.ANY_CPU_TENSOR
 _FLOATS = {
     "half": torch.float16,
     "bfloat16": torch.bfloat16,
@@ -323,9 +324,8 @@ def alltoall(
         raise invalid(call.name, f"has a dest and a source that overlap, in {to.region.name}")
 
     def run(world: _C.Group, timeout: float) -> None:
-        _C.collectives.all_to_all(
-            world, to.as_tensor(torch.uint8), sent.as_tensor(torch.uint8), timeout
-        )
+        operands = to.as_tensor(torch.uint8), sent.as_tensor(torch.uint8)
+        _C.collectives.run("all_to_all", world, operands, _ANY_TENSOR, timeout)
 
     call.collective(run, to, sent, f"{piece} bytes")
     return _int32(0)
@@ -343,7 +343,9 @@ def broadcast(
     def run(world: _C.Group, timeout: float) -> None:
         if world.rank == root:
             _copy(to, sent)
-        _C.collectives.broadcast(world, to.as_tensor(torch.uint8), root, timeout)
+        _C.collectives.run(
+            "broadcast", world, (to.as_tensor(torch.uint8), root), _ANY_TENSOR, timeout
+        )
 
     call.collective(run, to, sent, f"{nbytes} bytes, root {root}", root)
     return _int32(0)
@@ -366,7 +368,7 @@ def reduce(
 
     def run(world: _C.Group, timeout: float) -> None:
         _copy(to, sent)
-        _C.collectives.all_reduce(world, to.as_tensor(dtype), op, timeout)
+        _C.collectives.run("all_reduce", world, (to.as_tensor(dtype), op), _ANY_TENSOR, timeout)
 
     call.collective(run, to, sent, f"{nbytes} bytes, {element}, {op}")
     return _int32(0)

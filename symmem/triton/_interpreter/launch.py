@@ -22,8 +22,8 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from ..._base import arguments
 from ..._base.errors import InvalidArgumentError, PeerTimeoutError, SymmemError
-from ..._runtime.checker import KernelChecker
 from ..._runtime.context import Service, context
+from ..._runtime.observers import KernelChecker
 from . import compat
 from .checking import checked
 from .compat import Addresses
@@ -76,8 +76,9 @@ class Launch:
         self.timeout = timeout
         self.gets = gets
         self._history = threading.local()
-        programs, checker = self.programs, context.checker
-        self.checker = checker.kernel(lambda: programs.program) if checker else KernelChecker()
+        programs = self.programs
+        checkers = (each.kernel(lambda: programs.program) for each in context.observers)
+        self.checker = next(filter(None, checkers), KernelChecker())
 
     def run_program(self, function: Callable[..., object], values: dict[str, Any]) -> None:
         self._history.own = History(Launch.run_program.__code__)

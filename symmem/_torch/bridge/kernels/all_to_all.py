@@ -13,7 +13,6 @@ from torch import Tensor
 
 from .... import ops
 from ...._api.handle import Handle
-from ...._base import _C
 from .op_call import OpCall
 
 
@@ -57,7 +56,7 @@ class _Exchange:
         )[0]
         runs = torch.stack([splits, self._source.offset + offsets * _row_bytes(input)], dim=-1)
         theirs = torch.empty_like(runs)
-        call.run(_C.collectives.all_to_all, theirs, runs)
+        call.run("all_to_all", theirs, runs)
         return [
             [_Run(sender, *run) for run in by_expert]
             for sender, by_expert in enumerate(theirs.tolist())
@@ -86,7 +85,7 @@ class _Exchange:
             if nbytes := run.rows * row:
                 source = inputs[run.sender][run.start : run.start + nbytes]
                 out[at : at + run.rows].view(-1).view(torch.uint8).copy_(source)
-        call.run(_C.collectives.barrier)  # Now the inputs may change.
+        call.run("barrier")  # Now the inputs may change.
         table = [[run.rows for run, _ in placed], [at for _, at in placed]]
         self._told.copy_(self._told.new_tensor(table).view(self._told.shape))
 

@@ -5,7 +5,6 @@ from torch import Tensor
 
 from .... import ops
 from ...._api.tensors import is_symm_mem_tensor
-from ...._base import _C
 from .op_call import OpCall
 
 
@@ -18,7 +17,7 @@ def _gathered_shape(call: OpCall, tensor: Tensor) -> tuple[int, ...]:
 def gather_rows(call: OpCall, tensor: Tensor) -> Tensor:
     """Along the first dimension, of a tensor that need not be symmetric."""
     out = tensor.new_empty(_gathered_shape(call, tensor))
-    call.run(_C.collectives.all_gather, out, tensor)
+    call.run("all_gather", out, tensor)
     return out
 
 

@@ -1,6 +1,5 @@
 """What the collective kernels share: their group, and the checks of their arguments."""
 
-from collections.abc import Callable
 from typing import NoReturn
 
 import torch
@@ -8,6 +7,7 @@ from torch import Tensor
 
 from ...._api.handle import Handle, rendezvous
 from ...._api.tensors import is_symm_mem_tensor
+from ...._base import _C
 from ...._base.errors import InvalidArgumentError
 from ...._bootstrap import consensus
 from ...._runtime.context import context
@@ -31,9 +31,10 @@ class OpCall:
         error = InvalidArgumentError(f"{self.name}: {problem}")
         consensus.refuse(self.group, self.name, error, self.timeout)
 
-    def run(self, collective: Callable[..., None], *arguments: object) -> None:
-        """One of ``_C.collectives``, in this group."""
-        context.call(collective, self.group, *arguments, self.timeout)
+    def run(self, collective: str, *arguments: object) -> None:
+        """Runs a collective of ``_C.collectives.TABLE`` in this group."""
+        rules = _C.collectives.Rules.ANY_CPU_TENSOR
+        context.call(_C.collectives.run, collective, self.group, arguments, rules, self.timeout)
 
     def agree(self) -> None:
         """For checks that come after the op's last collective."""

@@ -4,7 +4,6 @@ import torch
 from torch import Tensor
 
 from ...._api.tensors import is_symm_mem_tensor
-from ...._base import _C
 from .op_call import OpCall, dense_copy
 
 _SUMMED = (torch.float32, torch.bfloat16)
@@ -27,7 +26,7 @@ def _check_sum(
 def _sum_of(call: OpCall, input: Tensor) -> Tensor:
     """In a new tensor, so that the input stays as it is."""
     total = dense_copy(input)
-    call.run(_C.collectives.all_reduce, total, "sum")
+    call.run("all_reduce", total, "sum")
     return total
 
 
@@ -42,7 +41,7 @@ def _all_reduce(call: OpCall, input: Tensor, reduce_op: str, out: Tensor | None 
 def _all_reduce_in_place(call: OpCall, input: Tensor, reduce_op: str) -> Tensor:
     _check_sum(call, input, reduce_op)
     call.join(input=input)
-    call.run(_C.collectives.all_reduce, input, "sum")
+    call.run("all_reduce", input, "sum")
     return input
 
 
@@ -114,7 +113,7 @@ def multimem_one_shot_all_reduce_out(
 def _reduce_to(call: OpCall, root: int, input: Tensor) -> Tensor:
     """The sum on the root, and nothing of use elsewhere."""
     total = dense_copy(input)
-    call.run(_C.collectives.reduce, total, "sum", root)
+    call.run("reduce", total, root, "sum")
     return total
 
 
@@ -179,7 +178,7 @@ def reduce_scatter_out(input: Tensor, group_name: str, split_last_dim: bool, out
     call.shaped((*input.shape[:-1], input.shape[-1] // call.size), output=out)
     call.join(input=input)
     pieces = input.unflatten(-1, (call.size, out.shape[-1])).movedim(-2, 0).contiguous()
-    call.run(_C.collectives.reduce_scatter, out, pieces, "sum")
+    call.run("reduce_scatter", out, pieces, "sum")
     return out
 
 
@@ -189,7 +188,7 @@ def _reduce_scatter(call: OpCall, tensor: Tensor, reduce_op: str) -> Tensor:
         call.one_of("reduce_op, for integers,", reduce_op, "sum")
         tensor = tensor.long()
     out = tensor.new_empty(tensor.shape[0] // call.size, *tensor.shape[1:])
-    call.run(_C.collectives.reduce_scatter, out, tensor, reduce_op)
+    call.run("reduce_scatter", out, tensor, reduce_op)
     return out
 
 

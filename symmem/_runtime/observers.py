@@ -1,21 +1,29 @@
-"""What the layers below the race checker ask of it, while one is open."""
+"""What watches symmem's calls: the race check, and the journals that follow the uses of tensors."""
 
 import contextlib
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, Literal, Protocol, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 from torch import Tensor
 
 Copy: TypeAlias = Literal["put", "signalled put", "get", "deferred get"]
 
 
-class Checker(Protocol):
-    def call(self, function: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
-        """Calls the function, and notes what it touches and orders."""
+class Observer:
+    """Hears of what torch's dispatcher does not see. By default it ignores all of it."""
 
-    def kernel(self, program: Callable[[], Hashable]) -> "KernelChecker":
-        """At a launch. ``program`` says which of the kernel's programs is running."""
+    def call(self, run: Callable[[], Any], function: object, arguments: tuple[Any, ...]) -> Any:
+        """Makes a native call by calling ``run``. Its arguments have not been checked."""
+        __tracebackhide__ = True
+        return run()
+
+    def note_use(self, *used: Tensor | int) -> None:
+        """Called once after each operation, with its operands. An integer is an allocation's id."""
+
+    def kernel(self, program: Callable[[], Hashable]) -> "KernelChecker | None":
+        """Called at a launch. ``program`` says which of the kernel's programs is running."""
+        return None
 
 
 class KernelChecker:
@@ -34,13 +42,14 @@ class KernelChecker:
     def atomic(
         self, name: str, words: Sequence[Sequence[int]], size: int, stores: bool, order: str
     ) -> AbstractContextManager[None]:
-        """Around it. ``words`` has the ascending addresses in each allocation. ``order`` is
-        ``"relaxed"``, ``"acquire"``, ``"release"`` or ``"acquire_release"``.
+        """The kernel makes the operation inside this context. ``words`` has the ascending addresses
+        in each allocation. ``order`` is ``"relaxed"``, ``"acquire"``, ``"release"`` or
+        ``"acquire_release"``.
         """
         return contextlib.nullcontext()
 
     def signal(self, name: str, flag: int, *, adds: bool) -> AbstractContextManager[None]:
-        """Around it."""
+        """The kernel sends the signal inside this context."""
         return contextlib.nullcontext()
 
     def waited(self, name: str, word: int, size: int, condition: tuple[str, int, bool]) -> None:
@@ -55,7 +64,7 @@ class KernelChecker:
     def collective(
         self, name: str, dest: Tensor | None, source: Tensor | None, root: int
     ) -> AbstractContextManager[None]:
-        """Around it. A barrier has no operands."""
+        """The kernel makes the call inside this context. A barrier has no operands."""
         return contextlib.nullcontext()
 
     def end(self) -> None: ...

@@ -1,0 +1,95 @@
+// The CPU's Mover. Its calls are complete when they return.
+#include "bindings/gpu/gpu.hpp"
+#include "bindings/movers/mover.hpp"
+#include "bindings/python/caller.hpp"
+#include "collectives/copy.hpp"
+#include "engine/arguments.hpp"
+#include "signals/host_signals.hpp"
+#include "signals/host_words.hpp"
+
+namespace symmem::bindings {
+namespace {
+
+class HostMover : public Mover {
+ public:
+  void check_operand(py::handle tensor, const PlainTensor& read, const char* name) const override {
+    if (read.mover.get() == this || tensor.attr("is_cpu").cast<bool>()) return;
+    throw Error(ErrorKind::invalid_argument, name, " is on ",
+                to_string(py::str(tensor.attr("device"))), ", but hdl is on the CPU");
+  }
+
+  [[nodiscard]] ResultTensor make_result(const Dtype& dtype, std::optional<std::int64_t> count,
+                                         py::handle /*like*/) const override {
+    return {dtype, count, nullptr};
+  }
+
+  void collective(const engine::Operation& operation, const GroupOwner& owner,
+                  Seconds timeout) const override {
+    PythonCaller caller(timeout);
+    engine::OneHost transport;
+    engine::run({&operation, 1}, *owner.group, transport, caller);
+  }
+
+  void copy(const PeerCopy& copy) const override {
+    const collectives::Operand& local = copy.local;
+    PythonCaller caller(Seconds::zero());
+    if (local.nbytes > collectives::kBriefBytes) caller.will_block();
+    // They may overlap: the peer may be this rank, and the tensor a view of the peer's.
+    std::byte* const remote = copy.joined.mapping->buffers[copy.peer] + copy.start;
+    collectives::copy_part(copy.sending ? remote : local.data, copy.sending ? local.data : remote,
+                           local.nbytes, local.nbytes);
+  }
+
+  void signal(const PadSignal& signal, Seconds timeout) const override {
+    PythonCaller caller(timeout);
+    signal.make_on(signals::HostSignals(signal.lease, signal.joined, signal.channel, caller));
+  }
+
+  void update(const Place& word, std::size_t size, std::size_t peer, const signals::Update& update,
+              std::byte* old) const override {
+    static_assert(std::endian::native == std::endian::little);
+    const std::uint64_t bits = signals::update_on_host(word, size, peer, update);
+    if (old) std::memcpy(old, &bits, size);
+  }
+
+  void wait(const Place& flag, const signals::Condition& condition,
+            Seconds timeout) const override {
+    PythonCaller caller(timeout);
+    signals::wait_on_host(flag, condition, caller);
+  }
+};
+
+/// Stands in for a GPU on which symmem is not running. The ranks only compare their calls.
+class AbsentGpu final : public HostMover {
+ public:
+  void check_operand(py::handle /*tensor*/, const PlainTensor& read,
+                     const char* /*name*/) const override {
+    if (read.tensor.nbytes() == 0) return;
+    throw Error(ErrorKind::usage, "symmem is not running on CUDA; call symmem.init(\"cuda\")");
+  }
+
+  void collective(const engine::Operation& operation, const GroupOwner& owner,
+                  Seconds timeout) const override {
+    PythonCaller caller(timeout);
+    const engine::CheckedArguments arguments(operation, *owner.group, caller);
+    Collective(*owner.group, arguments.signature(), caller).round();
+  }
+};
+
+/// It is never destroyed, so the reference owns nothing, and copying it counts nothing.
+template <class Lasting>
+const MoverRef& lasting_mover() {
+  static const auto* const mover = new MoverRef(MoverRef(), new Lasting);
+  return *mover;
+}
+
+}  // namespace
+
+const MoverRef& host_mover() { return lasting_mover<HostMover>(); }
+
+MoverRef cuda_mover() {
+  const MoverRef gpu = DeviceHeap::running_gpu();
+  return gpu ? gpu : lasting_mover<AbsentGpu>();
+}
+
+}  // namespace symmem::bindings

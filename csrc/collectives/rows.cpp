@@ -28,7 +28,6 @@ std::int64_t sum_of(std::span<const std::int64_t> splits) {
 /// All ranks' Counts, which last until the next round.
 class Matrix {
  public:
-  // NOLINTNEXTLINE(*-member-init): only the first `ranks` are used.
   explicit Matrix(std::size_t ranks) : ranks_(ranks) {}
 
   const Counts*& operator[](std::size_t rank) { return counts_[rank]; }
@@ -66,7 +65,7 @@ class Matrix {
 
  private:
   std::size_t ranks_;
-  Addresses<const Counts> counts_;
+  Addresses<const Counts> counts_{};
 };
 
 }  // namespace

@@ -2,8 +2,8 @@
 // namesake there, all by position.
 #include <pybind11/stl.h>
 
-#include "bindings/calls/transfers.hpp"
 #include "bindings/calls/words.hpp"
+#include "bindings/memory/handles.hpp"
 #include "bindings/movers/mover.hpp"
 #include "bindings/python/eager.hpp"
 #include "signals/host_words.hpp"
@@ -16,6 +16,58 @@ using signals::Update;
 void expect_arguments(Objects given, std::size_t count) {
   if (given.size() != count) throw Error(ErrorKind::wrong_type, "expected ", count, " arguments");
 }
+
+/// It lasts as long as `hdl`.
+const Handle& native_handle(py::handle hdl) {
+  static PyObject* const attribute = PyUnicode_InternFromString("_native");
+  static const py::detail::type_info* const type = py::detail::get_type_info(typeid(Handle));
+  const py::object native = py::getattr(hdl, attribute, py::none());
+  // Reading the instance directly saves a tenth of a small put.
+  if (Py_TYPE(native.ptr()) == type->type) {
+    return *reinterpret_cast<py::detail::instance*>(native.ptr())
+                ->get_value_and_holder(type)
+                .value_ptr<Handle>();
+  }
+  throw Error(ErrorKind::wrong_type, "hdl must be a symmem.Handle, not ",
+              to_string(py::type::handle_of(hdl).attr("__name__")));
+}
+
+/// A copy between a local tensor and a peer's counterpart, whose arguments have been checked.
+struct Transfer {
+  /// `hdl` is a symmem.Handle. `offset` is in elements, from the handle's own.
+  Transfer(py::handle tensor, py::handle hdl, py::handle rank, py::handle offset, bool is_put)
+      : sending(is_put),
+        local(read_plain_tensor(tensor, sending ? "src" : "dst")),
+        handle(native_handle(hdl)),
+        peer(handle.to_rank(rank, "peer")) {
+    const char* name = sending ? "src" : "dst";
+    const std::int64_t elements = to_integer(offset, "offset");
+    const std::size_t itemsize = local.tensor.type()->itemsize;
+    if (elements < 0) throw Error(ErrorKind::invalid_argument, "offset is negative: ", elements);
+    if (static_cast<std::size_t>(elements) > AllocationRequest::kMaxBytes / itemsize)
+      throw Error(ErrorKind::invalid_argument, "offset is too large: it overflows a size in bytes");
+    start = handle.offset + (static_cast<std::size_t>(elements) * itemsize);
+    if (const std::size_t end = start + local.tensor.nbytes(); end > handle.buffer_size) {
+      throw Error(ErrorKind::invalid_argument, name, " and offset reach bytes ", start, " to ", end,
+                  ", but the buffer has ", handle.buffer_size);
+    }
+    lease = handle.lease();
+    mover().check_operand(tensor, local, name);
+  }
+
+  [[nodiscard]] const Mover& mover() const noexcept { return *DeviceHeap::of(lease).mover; }
+
+  void run() const {
+    mover().copy({sending, local.tensor.operand(), lease, handle.rendezvous(lease), peer, start});
+  }
+
+  const bool sending;
+  const PlainTensor local;
+  const Handle& handle;
+  const std::size_t peer;
+  std::size_t start;  ///< In bytes, from the allocation's start.
+  Lease lease;
+};
 
 /// Python stages a tensor that is not on the CPU, if the handle is.
 bool is_plain_transfer(Objects given) {
@@ -69,13 +121,14 @@ py::object signal_flag(Objects given) {
 py::object put_with_signal(Objects given) {
   expect_arguments(given, 7);
   const Transfer transfer(given[0], given[1], given[2], given[5], /*sending=*/true);
-  const Word flag(given[3], Word::Role::flag, &transfer.group());
+  const Word flag(given[3], Word::Role::flag,
+                  transfer.handle.rendezvous(transfer.lease).group.get());
   const Update update = read_signal(flag, given[4], given[6]);
   if (&flag.mover() != &transfer.mover())
     throw Error(ErrorKind::invalid_argument, "flag and hdl are on different devices");
-  flag.mover().check_update(flag.place, transfer.peer(), update.kind);
+  flag.mover().check_update(flag.place, transfer.peer, update.kind);
   transfer.run();
-  send_signal(flag, transfer.peer(), update);
+  send_signal(flag, transfer.peer, update);
   return py::none();
 }
 

@@ -34,6 +34,10 @@ def read_marker(marker: pytest.Mark, reader: Callable[..., T]) -> T:
         raise pytest.fail.Exception(f"{marker.name}: {error}", pytrace=False) from None
 
 
+def _closest(item: pytest.Item, *names: str) -> pytest.Mark | None:
+    return next((marker for marker in item.iter_markers() if marker.name in names), None)
+
+
 def _no_leaks(track: Track) -> Track:
     return "all" if tracks_all(track) else "symmetric"
 
@@ -55,18 +59,13 @@ class Rules:
     def of(item: pytest.Item) -> "Rules":
         usual: Track = item.config.option.symmem_track
         leaks = usual if item.config.option.symmem_check_leaks else None
-        for marker in item.iter_markers():  # Closest first.
-            if marker.name in ("symmem_no_leaks", "symmem_allow_leaks"):
-                allowed = marker.name == "symmem_allow_leaks"
-                leaks = (
-                    None if allowed else read_marker(marker, lambda track=usual: _no_leaks(track))
-                )
-                break
+        if marker := _closest(item, "symmem_no_leaks", "symmem_allow_leaks"):
+            allowed = marker.name == "symmem_allow_leaks"
+            leaks = None if allowed else read_marker(marker, lambda track=usual: _no_leaks(track))
         races = item.config.option.symmem_check_races
-        for marker in item.iter_markers():
-            if marker.name in ("symmem_no_races", "symmem_allow_races"):
-                races = read_marker(marker, lambda: True) and marker.name == "symmem_no_races"
-                break
+        if marker := _closest(item, "symmem_no_races", "symmem_allow_races"):
+            read_marker(marker, lambda: None)  # Neither takes an argument.
+            races = marker.name == "symmem_no_races"
         limit = item.get_closest_marker("symmem_limit")
         stacks = item.config.option.symmem_stacks
         return Rules(leaks, read_marker(limit, _limit) if limit else None, races, stacks)

@@ -6,6 +6,7 @@ import threading
 import time
 import traceback
 
+from ..._leaks.reports import name_ranks
 from ..events import Reply
 from ..link import Link
 from .judge import Judge
@@ -57,8 +58,8 @@ class Server(threading.Thread):
                 deadline = time.monotonic() + self._timeout
             elif time.monotonic() > deadline:
                 return "PeerTimeoutError", (
-                    f"{'ranks' if awaited[1:] else 'rank'} {', '.join(map(str, awaited))} did not "
-                    f"reach the same point of the race check within {self._timeout:g} s"
+                    f"{name_ranks(awaited)} did not reach the same point of the race check "
+                    f"within {self._timeout:g} s"
                 )
         return None
 

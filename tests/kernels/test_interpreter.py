@@ -1,5 +1,6 @@
 import contextlib
 import functools
+import importlib
 import os
 import re
 import signal
@@ -295,6 +296,35 @@ def test_only_loops_that_spin_have_a_deadline():
         probes.long_loops[(1,)](words, 0.5)
         with raises(symmem.PeerTimeoutError, "signal_wait_until at", "same value"):
             probes.spin_past_a_wait[(1,)](words)
+
+    interpret(body, 1)
+
+
+def test_a_kernel_without_its_source_has_a_deadline_too():
+    def body(rank):
+        import triton
+        import triton.language as tl
+
+        import symmem.triton as nvshmem
+
+        symmem.init(timeout=0.1)
+        names = {"tl": tl}
+        exec("def spin(flag):\n  while tl.load(flag, volatile=True) == 0: pass", names)
+        with raises(symmem.PeerTimeoutError, "same value"):
+            nvshmem.requires_nvshmem(triton.jit(names["spin"]))[(1,)](shared(1)[0].zero_())
+
+    interpret(body, 1)
+
+
+@pytest.mark.parametrize("name", ["_tuple_create", "ScanOps"])
+def test_a_part_that_triton_has_dropped_is_named_with_its_version(name):
+    def body(rank):
+        import triton
+        from triton.runtime import interpreter
+
+        delattr(interpreter, name)
+        with raises(symmem.BackendUnavailableError, name, triton.__version__):
+            importlib.import_module("symmem.triton")
 
     interpret(body, 1)
 

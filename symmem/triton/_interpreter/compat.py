@@ -16,16 +16,30 @@ import numpy as np
 import triton
 import triton.language as tl
 from numpy.typing import NDArray
-from triton.backends.nvidia.compiler import CUDAOptions
 from triton.runtime import interpreter
-from triton.runtime.jit import _normalize_ty
 
 from ..._base.errors import BackendUnavailableError
 
 Addresses = NDArray[np.uint64]
 Method = Callable[..., Any]
 
-try:
+
+@contextlib.contextmanager
+def naming_the_version() -> Iterator[None]:
+    """Around code that takes or replaces parts of Triton, any of which a release may drop."""
+    try:
+        yield
+    except (AttributeError, ImportError) as error:
+        raise BackendUnavailableError(
+            f"symmem.triton is written for Triton 3.6 to 3.8, but this is {triton.__version__}: "
+            f"{error}"
+        ) from error
+
+
+with naming_the_version():
+    from triton.backends.nvidia.compiler import CUDAOptions
+    from triton.runtime.jit import _normalize_ty
+
     InterpreterError: type[Exception] = interpreter.InterpreterError
     _builder = interpreter.interpreter_builder
     #: A block or a scalar as the builder has it: an array in ``data``, and Triton's ``dtype``.
@@ -35,10 +49,6 @@ try:
     _patch_language = interpreter._patch_lang
     #: A tuple, or a named one, with other contents.
     tuple_like: Callable[[tuple[Any, ...], list[Any]], Any] = interpreter._tuple_create
-except AttributeError as error:
-    raise BackendUnavailableError(
-        f"symmem.triton is written for Triton 3.6 to 3.8, but this is {triton.__version__}: {error}"
-    ) from error
 
 
 def array_of(value: tl.tensor) -> NDArray[Any]:
@@ -246,6 +256,7 @@ def override_arguments(prepare: Method, convert: Method) -> None:
     interpreter._implicit_cvt = _overridden(interpreter._implicit_cvt, convert)
 
 
+@naming_the_version()
 def override_source(rewrite: Callable[[ast.AST], object], names: Mapping[str, object]) -> None:
     """``rewrite`` changes each function's tree before Triton does, and may use those names."""
 

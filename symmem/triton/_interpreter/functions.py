@@ -16,7 +16,7 @@ from ..._runtime.checker import Copy
 from ..._runtime.context import context
 from .. import _rules
 from . import compat
-from .launch import Get, Launch, current, warn_at
+from .launch import Get, RunningKernel, current, warn_at
 from .memory import Range, here, invalid
 from .programs import Wait
 
@@ -50,7 +50,7 @@ class _Call:
 
     def __init__(self, name: str) -> None:
         self.name = name
-        self.launch: Launch = current(name)
+        self.launch: RunningKernel = current(name)
 
     def integer(self, value: Any, parameter: str) -> int:
         """A pointer gives its tagged address."""

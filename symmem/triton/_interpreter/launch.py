@@ -24,13 +24,13 @@ from ..._base import arguments
 from ..._base.errors import InvalidArgumentError, PeerTimeoutError, SymmemError
 from ..._runtime.checker import KernelChecker
 from ..._runtime.context import Service, context
-from . import compat
+from . import compat, spinning
 from .checking import checked
 from .compat import Addresses
 from .memory import Memory, Range, Region, here
 from .numbers import scalars
 from .programs import Programs
-from .spinning import Access, History
+from .spinning import Access
 
 
 @dataclass(frozen=True)
@@ -52,12 +52,12 @@ class Interpreter(Service):
     """The interpreter's state is the process's, so one kernel runs at a time."""
 
     lock: threading.Lock = field(default_factory=threading.Lock)
-    running: "Launch | None" = None
+    running: "RunningKernel | None" = None
     #: As in NVSHMEM, a later kernel's ``quiet`` completes them too.
     gets: list[Get] = field(default_factory=list)
 
 
-def current(call: str) -> "Launch":
+def current(call: str) -> "RunningKernel":
     if running := context.service(Interpreter).running:
         running.programs.check_not_abandoned()
         return running
@@ -67,21 +67,19 @@ def current(call: str) -> "Launch":
     )
 
 
-class Launch:
-    """It also sees every load, store and atomic: see ``compat.Accesses``."""
+class RunningKernel:
+    """The memory and the programs of one launch.
+
+    It also sees every load, store and atomic: see ``compat.Accesses``.
+    """
 
     def __init__(self, grid: tuple[int, ...], timeout: float, gets: list[Get]) -> None:
         self.memory = Memory()
         self.programs = Programs(grid, timeout)
         self.timeout = timeout
         self.gets = gets
-        self._history = threading.local()
         programs, checker = self.programs, context.checker
         self.checker = checker.kernel(lambda: programs.program) if checker else KernelChecker()
-
-    def run_program(self, function: Callable[..., object], values: dict[str, Any]) -> None:
-        self._history.own = History(Launch.run_program.__code__)
-        function(**values)
 
     def to_real(self, pointers: Addresses) -> Addresses:
         return self.memory.to_real(pointers)
@@ -114,7 +112,7 @@ class Launch:
     def _note(
         self, verb: str, region: Region | None, addresses: bytes, read: bytes | None, *, polls: bool
     ) -> None:
-        access = self._history.own.note(addresses, read, polls=polls)
+        access = spinning.history().note(addresses, read, polls=polls)
         if access is Access.NEW:
             self.programs.progress += 1
         elif access is not Access.REPEATED:
@@ -184,7 +182,10 @@ def launch(
             f"another thread's kernel did not end within {timeout:g} s (timeout); under "
             "TRITON_INTERPRET a process runs one kernel at a time"
         )
-    running, earlier = Launch(sizes, timeout, state.gets), {id(each): each for each in state.gets}
+    running, earlier = (
+        RunningKernel(sizes, timeout, state.gets),
+        {id(each): each for each in state.gets},
+    )
     try:
         state.running = running
         pointer_to = running.memory.pointer_to if bounded else lambda tensor, _: tensor.data_ptr()
@@ -192,7 +193,7 @@ def launch(
             name: each if name in constexprs else _with_pointers(pointer_to, name, each)
             for name, each in bound.arguments.items()
         }
-        _run(running, sizes, lambda: running.run_program(function, values))
+        _run(running, sizes, lambda: spinning.run(function, values, function is not kernel.fn))
         late = [each for each in state.gets if id(each) not in earlier]
     except BaseException:
         state.gets.clear()
@@ -209,7 +210,7 @@ def launch(
         )
 
 
-def _run(running: Launch, grid: tuple[int, ...], program: Callable[[], None]) -> None:
+def _run(running: RunningKernel, grid: tuple[int, ...], program: Callable[[], None]) -> None:
     failures: list[BaseException] = []
     with compat.interpreting(grid, running):
         try:

@@ -7,10 +7,12 @@ then it is taken to be spinning whatever else it does, such as counting its atte
 
 import ast
 import enum
-import functools
-import inspect
-import linecache
-from types import CodeType
+import threading
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+from . import compat
 
 #: A program lets the others run each time that it has repeated a read this often.
 _REPEATS_IN_A_TURN = 16
@@ -27,10 +29,10 @@ class Access(enum.Enum):
 
 
 class History:
-    """What one program has accessed lately. ``outermost`` is the code that calls the kernel."""
+    """What one program has accessed lately. The program enters it around each ``while`` loop."""
 
-    def __init__(self, outermost: CodeType) -> None:
-        self._outermost = outermost
+    def __init__(self, open_loops: int) -> None:
+        self._open_loops = open_loops
         #: By a hash of the addresses: one of the values that were read, and how often since.
         self._places: dict[int, tuple[int, int]] = {}
 
@@ -43,27 +45,41 @@ class History:
             self._places[place] = value, 0
             return Access.NEW
         self._places[place] = value, (repeats := repeats + 1)
-        if read is None or repeats % _REPEATS_IN_A_TURN or not self._is_in_a_while_loop():
+        if read is None or repeats % _REPEATS_IN_A_TURN or not self._open_loops:
             return Access.REPEATED
         return Access.STILL_SPINS if polls and repeats > _REPEATS_IN_A_TURN else Access.SPINS
 
-    def _is_in_a_while_loop(self) -> bool:
-        frame = inspect.currentframe()
-        frame = frame and frame.f_back
-        while frame and frame.f_code is not self._outermost:
-            loops = _while_loops(frame.f_code)
-            if loops is None or any(frame.f_lineno in each for each in loops):
-                return True
-            frame = frame.f_back
-        return False
+    def __enter__(self) -> None:
+        self._open_loops += 1
+
+    def __exit__(self, *_: object) -> None:
+        self._open_loops -= 1
 
 
-@functools.lru_cache(256)
-def _while_loops(code: CodeType) -> list[range] | None:
-    """The lines of each in the code's file, or ``None`` if that cannot be read."""
-    try:
-        tree = ast.parse("".join(linecache.getlines(code.co_filename)) or "?")
-    except (SyntaxError, ValueError):
-        return None
-    loops = [node for node in ast.walk(tree) if isinstance(node, ast.While)]
-    return [range(each.lineno, (each.end_lineno or each.lineno) + 1) for each in loops]
+_thread = threading.local()
+
+
+def history() -> History:
+    """That of the program which this thread is running."""
+    return _thread.history  # type: ignore[no-any-return]
+
+
+def run(function: Callable[..., object], values: dict[str, Any], is_rewritten: bool) -> None:
+    """Runs one program. Triton cannot rewrite a kernel without its source, so that may loop."""
+    _thread.history = History(open_loops=0 if is_rewritten else 1)
+    function(**values)
+
+
+class _MarkLoops(ast.NodeTransformer):
+    def visit_While(self, node: ast.While) -> ast.AST:
+        self.generic_visit(node)
+        marker = ast.withitem(ast.Call(ast.Name("symmem_while", ast.Load()), [], []))
+        return ast.copy_location(ast.With([marker], [node]), node)
+
+
+def _around_a_loop() -> AbstractContextManager[None]:
+    """Triton's own launch runs the rewritten kernels too, and has no history."""
+    return getattr(_thread, "history", None) or nullcontext()
+
+
+compat.override_source(_MarkLoops().visit, {"symmem_while": _around_a_loop})

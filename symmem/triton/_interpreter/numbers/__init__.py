@@ -13,6 +13,7 @@ from . import elementwise, folds, logic, products, scalars
 
 
 @functools.cache
+@compat.naming_the_version()
 def install() -> None:
     """From now on it holds for every interpreted kernel of the process."""
     compat.override_builder({**elementwise.OVERRIDES, **products.OVERRIDES})

@@ -26,11 +26,15 @@ _SELECTING = ("setitem", "index", "scatter", "put_", "masked_", "fill_diagonal_"
 miscompiled: set[str] = set()
 
 
-def _operators(module: torch.nn.Module, graph: fx.Graph) -> set[str]:
-    """Each as ``namespace::name``, also where a higher-order operator or a subgraph has it."""
+def targets_in(module: torch.nn.Module, graph: fx.Graph) -> Iterator[object]:
+    """What a graph may call, also through a higher-order operator or in a subgraph."""
     graphs = [graph, *(part.graph for part in whole_graphs.parts_of(module))]
-    targets = (each for g in graphs for node in g.nodes for each in (node.target, *node.args[:2]))
-    return set(filter(None, map(compat.operator_name, targets)))
+    return (each for g in graphs for node in g.nodes for each in (node.target, *node.args[:2]))
+
+
+def _operators(module: torch.nn.Module, graph: fx.Graph) -> set[str]:
+    """Each as ``namespace::name``."""
+    return set(filter(None, map(compat.operator_name, targets_in(module, graph))))
 
 
 def _is_our_collective(name: str) -> bool:

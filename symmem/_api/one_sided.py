@@ -5,7 +5,7 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
-from .._base import _C, units
+from .._base import _C, compat, units
 from .._runtime.context import context
 from . import gradients, tracing
 from .handle import Handle
@@ -54,8 +54,7 @@ def _must_stage(tensor: object, hdl: object) -> bool:
     """Only torch can copy between the CPU's symmetric memory and an accelerator, or a wrapper."""
     if not (isinstance(tensor, Tensor) and isinstance(hdl, Handle)) or hdl.device.type != "cpu":
         return False
-    wraps = type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
-    return wraps or not (tensor.is_cpu or tensor.is_meta)
+    return compat.dispatches_itself(type(tensor)) or not (tensor.is_cpu or tensor.is_meta)
 
 
 def _staging_for(tensor: Tensor) -> Tensor:

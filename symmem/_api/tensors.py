@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.compiler import is_dynamo_compiling
 
-from .._base import _C, arguments, compat, devices, dtypes, imports
+from .._base import _C, arguments, compat, devices, dtypes
 from .._base.devices import DeviceLike
 from .._base.errors import InUseError, InvalidArgumentError, SymmemError
 from .._bootstrap import consensus
@@ -109,9 +109,9 @@ empty = _C.accelerate_empty(
     _empty,
     devices.CPU,
     torch.get_default_dtype,
-    compat.count_function_modes,
+    compat.or_else("count_function_modes", lambda: 1),
     # set_default_tensor_type can also choose the device, but only where torch has CUDA.
-    compat.default_device_type if torch.version.cuda else None,
+    compat.or_else("default_device_type", str) if torch.version.cuda else None,
 )
 
 
@@ -163,7 +163,7 @@ def _teach_dynamo() -> None:
     torch.compiler.substitute_in_graph(empty, skip_signature_check=True)(_empty)
 
 
-imports.after_import("torch._dynamo", _teach_dynamo)
+compat.once_loaded("dynamo", "dynamo", _teach_dynamo)
 # After a graph break, Dynamo would otherwise trace them anew as functions of their own.
 compat.hide_from_compiler(_empty, zeros, full, empty_like)
 compat.keep_out_of_graphs("symmem's tensors stay where they are allocated", _allocate_profiled)

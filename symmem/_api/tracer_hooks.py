@@ -12,8 +12,10 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from torch import Tensor, fx
+from torch.nn import Module
 
-from .._base import compat, imports
+from .._base import compat
+from .._base.errors import BackendUnavailableError
 from . import graph_order, whole_graphs
 
 
@@ -45,12 +47,22 @@ def note_made(tensor: Tensor, site: str) -> None:
         _current.trace.made.append(whole_graphs.Made(tensor, site))
 
 
+@contextlib.contextmanager
+def _sparing_other_programs(module: Module, graph: fx.Graph) -> Iterator[None]:
+    """If torch has lost a name that the body needs, only a program that uses symmem is refused."""
+    try:
+        yield
+    except BackendUnavailableError as error:
+        compat.note_unseen_graph(str(error), graph_order.targets_in(module, graph))
+
+
 def _compile(usual: Callable[..., Any], output: object, module: fx.GraphModule, *rest: Any) -> Any:
-    whole_graphs.finish(module)
-    if compat.is_saved_for_later(output):
-        return usual(output, module, *rest)
-    with _tracing():
-        return graph_order.in_order(module, lambda: usual(output, module, *rest))
+    with _sparing_other_programs(module, module.graph):
+        whole_graphs.finish(module)
+        if not compat.is_saved_for_later(output):
+            with _tracing():
+                return graph_order.in_order(module, lambda: usual(output, module, *rest))
+    return usual(output, module, *rest)
 
 
 def _make_graph(
@@ -63,8 +75,9 @@ def _make_graph(
     def finished(*arguments: Any) -> Any:
         with _tracing() as trace:
             results = whole_graphs.kept_symmetric(function(*arguments), trace.made)
-        if trace.functionalized or compat.is_functionalizing():
-            graph_order.check_inputs(tracer.root, tracer.graph)
+        with _sparing_other_programs(tracer.root, tracer.graph):
+            if trace.functionalized or compat.is_functionalizing():
+                graph_order.check_inputs(tracer.root, tracer.graph)
         return results
 
     return usual(finished, tensors, tracer, *rest, **named)
@@ -78,9 +91,15 @@ def _end_functionalize(usual: Callable[..., Any], results: Any, *rest: Any, **na
     return usual(results, *rest, **named)
 
 
-for _place, _wrapper in (
-    (compat.COMPILE_GRAPH, _compile),
-    (compat.PREPARE_TO_TRACE, _make_graph),
-    (compat.END_FUNCTIONALIZE, _end_functionalize),
-):
-    imports.after_import(_place[0], functools.partial(compat.wrap, _place, _wrapper))
+def _hook_into_dynamo() -> None:
+    compat.check_marks()
+    compat.wrap("compile_graph", _compile)
+
+
+def _hook_into_make_fx() -> None:
+    compat.wrap("prepare_to_trace", _make_graph)
+    compat.wrap("end_functionalize", _end_functionalize)
+
+
+compat.once_loaded("dynamo", "dynamo", _hook_into_dynamo)
+compat.once_loaded("make_fx", "make_fx", _hook_into_make_fx)

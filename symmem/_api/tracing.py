@@ -31,7 +31,7 @@ def traced_site() -> str | None:
 
 
 def _is_traced() -> bool:
-    return compat.is_jit_tracing() or compat.a_mode_traces()
+    return torch.jit.is_tracing() or compat.a_mode_traces()
 
 
 @compat.run_while_compiling

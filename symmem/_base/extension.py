@@ -29,15 +29,16 @@ if getattr(_C, "__file__", None) is None:
 
 _C.load_error_types(errors)
 _C.load_torch_api(compat.dlpack_exchange_api, torch.Tensor)
+# Each stand-in says that torch may be watching, which sends a call down the path through Python.
 _C.load_torch_state(
-    compat.count_dispatch_modes,
+    compat.or_else("count_dispatch_modes", lambda: 1),
     compat.a_mode_traces,
-    compat.is_jit_tracing,
-    compat.variable("any_dispatch_mode_is_on"),
-    compat.variable("profiler_is_on"),
-    compat.variable("dual_level"),
-    compat.increment_version,
-    compat.variable("process_groups"),
+    compat.or_else("is_jit_tracing", lambda: True),
+    compat.variable("any_dispatch_mode_is_on", True),
+    compat.variable("profiler_is_on", True),
+    compat.variable("dual_level", 0),
+    compat.or_else("increment_version", lambda tensors: compat.increment_version(tensors)),
+    compat.variable("process_groups", None),
     compat.DEFAULT_GROUP,
 )
 _libraries = [PACKAGE, os.path.dirname(torch.__file__) + os.sep, contextlib.__file__]

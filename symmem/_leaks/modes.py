@@ -1,9 +1,14 @@
 """The base of the dispatch modes through which the diagnostics see torch's operations."""
 
+from typing import Any
+
 from .._base import compat
 
+#: If torch has lost it, symmem can still be imported, and `push` raises.
+_Base: Any = compat.or_else("TorchDispatchMode", object)
 
-class Observing(compat.TorchDispatchMode):
+
+class Observing(_Base):  # type: ignore[misc]
     """torch keeps a stack of modes for each thread, and carries it into backward."""
 
     supports_higher_order_operators = True
@@ -16,11 +21,29 @@ class Observing(compat.TorchDispatchMode):
     def _should_skip_dynamo(cls) -> bool:
         return False  # True would import Dynamo. `push` calls hide_from_compiler instead.
 
-    def push(self, *, lowest: bool = False) -> None:  # type: ignore[override]
-        compat.hide_from_compiler(type(self).__torch_dispatch__)
+    def __torch_dispatch__(
+        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        __tracebackhide__ = True
+        if types and self.defers_to(types):
+            return NotImplemented  # A DTensor or the like comes back as the tensors inside it.
+        compat.resolve_lazy_values()
+        return self.observe(func, args, kwargs or {})
+
+    def defers_to(self, subclasses: tuple[type, ...]) -> bool:
+        """Whether operands of these classes should handle an operator before this mode does."""
+        return any(hasattr(kind, "__tensor_flatten__") for kind in subclasses)
+
+    def observe(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Runs the operator, and returns its result."""
+        raise NotImplementedError
+
+    def push(self, *, lowest: bool = False) -> None:
+        enter = compat.TorchDispatchMode.__enter__
+        compat.hide_from_compiler(Observing.__torch_dispatch__)
         others = range(compat.count_dispatch_modes() if lowest else 0)
         above = [compat.pop_dispatch_mode(None) for _ in others]
-        self.__enter__()  # type: ignore[no-untyped-call]
+        enter(self)
         for mode in reversed(above):
             compat.push_dispatch_mode(mode)
 
@@ -33,6 +56,6 @@ class Observing(compat.TorchDispatchMode):
             while (top := compat.pop_dispatch_mode(None)) is not self:
                 above.append(top)
         compat.push_dispatch_mode(self)
-        self.__exit__(None, None, None)  # type: ignore[no-untyped-call]
+        self.__exit__(None, None, None)
         for mode in reversed(above):
             compat.push_dispatch_mode(mode)

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 
 from .._base import compat
+from .._base.errors import BackendUnavailableError
 from . import storages
 
 HOOKS = "its hooks"
@@ -40,7 +41,7 @@ def kind_of(cls: type) -> Kind:
         return Kind.TENSOR
     if issubclass(cls, torch.UntypedStorage):
         return Kind.STORAGE
-    if cls is compat.SymmetricMemory:
+    if compat.is_torchs_handle(cls):
         return Kind.HANDLE
     if issubclass(cls, compat.FunctionBase) or (
         "next_functions" in vars(cls) and cls.__module__ == "builtins"
@@ -54,13 +55,17 @@ def kind_of(cls: type) -> Kind:
 def hidden(holder: Any, kind: Kind, *, with_hooks: bool) -> list[tuple[str, object]]:
     """What ``holder`` keeps alive through native code, each with a name for the reference."""
     found: list[tuple[str, object]] = []
-    with contextlib.suppress(RuntimeError):  # A node or a tensor may be past use.
+    try:
         if kind is Kind.TENSOR:
             found.extend(_of_tensor(holder))
         elif kind is Kind.NODE:
             found.extend(_of_node(holder, with_hooks))
         elif kind is Kind.ARRAY:
             found.append(("the memory of that NumPy array", holder.base))
+    except BackendUnavailableError:
+        raise
+    except RuntimeError:  # A node or a tensor may be past use.
+        pass
     return [(name, held) for name, held in found if held is not None]
 
 
@@ -92,9 +97,9 @@ def _of_node(node: Any, with_hooks: bool) -> Iterator[tuple[str, object]]:
 
 def add_graph(tensor: torch.Tensor, nodes: dict[int, object]) -> int:
     """Adds a tensor's autograd nodes by their ids, and says how many were not there yet."""
-    before = len(nodes)
+    before, base = len(nodes), compat.TensorBase
     with contextlib.suppress(RuntimeError):
-        queue = [compat.TensorBase.grad_fn.__get__(tensor)]
+        queue = [base.grad_fn.__get__(tensor)]
         for node in queue:
             if node is not None and id(node) not in nodes:
                 nodes[id(node)] = node

@@ -63,7 +63,7 @@ class Place:
 
 def storage_of(tensor: torch.Tensor) -> torch.UntypedStorage | None:
     """``None`` for a sparse, fake or wrapper tensor, which has no memory of its own."""
-    if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+    if type(tensor) is not torch.Tensor and compat.dispatches_itself(type(tensor)):
         return None
     read = compat.TensorBase.untyped_storage
     try:
@@ -78,11 +78,12 @@ def parts_of(tensor: torch.Tensor) -> list[Part]:
     if (storage := storage_of(tensor)) is not None:
         return [(tensor, storage)]
     inner: list[torch.Tensor] = []
-    if type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__:
+    if not compat.dispatches_itself(type(tensor)):
+        indices, values = compat.sparse_indices, compat.sparse_values
         with contextlib.suppress(RuntimeError), torch.no_grad():
             layout = compat.TensorBase.layout.__get__(tensor)
             if layout is torch.sparse_coo:
-                inner = [compat.sparse_indices(tensor), compat.sparse_values(tensor)]
+                inner = [indices(tensor), values(tensor)]
             elif layout in _COMPRESSED:
                 inner = [getattr(compat.TensorBase, name)(tensor) for name in _COMPRESSED[layout]]
     return [part for each in inner for part in parts_of(each)]

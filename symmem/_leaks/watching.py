@@ -108,7 +108,7 @@ def note_phase(span: Span) -> None:
 
 class _Mode(Observing):
     def __init__(self) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self.watchers: tuple[Watcher, ...] = ()
         self._uses_of_a_bare_storage = list(map(_count_uses_of_a_bare_storage, (False, True)))
         self._modules = len(sys.modules)
@@ -136,12 +136,7 @@ class _Mode(Observing):
             for known in tracked.copy().values():
                 _note_wait(known)  # From here on, a wait would go unseen.
 
-    def __torch_dispatch__(
-        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
-        if types and any(hasattr(kind, "__tensor_flatten__") for kind in types):
-            return NotImplemented  # A DTensor or the like comes back as the tensors inside it.
-        compat.resolve_lazy_values()
+    def observe(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         name = func.name()
         is_fresh = name == _FRESH or (name == _ONTO_STORAGE and self._is_new(args[1]))
         result = func(*args, **kwargs) if kwargs else func(*args)
@@ -220,9 +215,7 @@ def _count_uses_of_a_bare_storage(in_inference_mode: bool) -> int:
     counts = []
 
     class Probe(Observing):
-        def __torch_dispatch__(
-            self, func: Any, types: Any, args: Any = (), kwargs: Any = None
-        ) -> Any:
+        def observe(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
             if func.name() == _ONTO_STORAGE:
                 counts.append(compat.storage_use_count(args[1].untyped()))
             return args[0]
@@ -230,7 +223,7 @@ def _count_uses_of_a_bare_storage(in_inference_mode: bool) -> int:
     with compat.without_torch_function(), torch.inference_mode(in_inference_mode):
         with compat.without_torch_dispatch():
             tensor, storage = torch.empty(0, device="cpu"), torch.UntypedStorage(8, device="cpu")
-        probe = Probe()  # type: ignore[no-untyped-call]
+        probe = Probe()
         probe.push()
         try:
             tensor.set_(storage, 0, (0,), (1,))
@@ -240,6 +233,7 @@ def _count_uses_of_a_bare_storage(in_inference_mode: bool) -> int:
 
 
 def _count_importing_frames() -> int:
+    """Only the stack shows them: Python announces the start of an import, but not its end."""
     count, frame = 0, inspect.currentframe()
     while frame := frame and frame.f_back:
         count += frame.f_code.co_filename.startswith("<frozen importlib")
@@ -247,9 +241,13 @@ def _count_importing_frames() -> int:
 
 
 def _called_by_symmem() -> bool:
-    """Whether the function that asks was itself called from symmem's own code."""
+    """Whether the operator that the mode is observing was called from symmem's own code.
+
+    It looks at the caller's frame, since a mark around each such call would slow symmem down even
+    when nothing watches.
+    """
     frame = inspect.currentframe()
-    for _ in range(2):
+    for _ in range(3):  # Past this function, `observe` and `__torch_dispatch__`.
         frame = frame and frame.f_back
     return frame is not None and frame.f_code.co_filename.startswith(PACKAGE)
 

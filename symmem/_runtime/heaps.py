@@ -5,7 +5,7 @@ import threading
 import torch
 
 from .._backends import host
-from .._base import _C, cuda, devices
+from .._base import _C, compat, cuda, devices
 from .._base.settings import DEFAULT_TIMEOUT, Settings
 from .._bootstrap.topology import Neighbourhood
 
@@ -22,6 +22,7 @@ class Heaps:
         """The device's heap, which may be closed."""
         with self._lock:
             if device not in self._by_device:
+                compat.note_heap()
                 kind = _DLPACK_CPU if device.type == "cpu" else cuda.DLPACK_DEVICE_TYPE
                 self._by_device[device] = _C.Heap(str(device), kind, device.index or 0)
             return self._by_device[device]

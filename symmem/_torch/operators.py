@@ -35,6 +35,8 @@ _COLLECTIVES = {
 }
 
 library = torch.library.Library("symmem", "DEF")
+#: It needs a private name, so it waits for an operator's first call.
+_parameters_of = functools.cache(compat.parameters_of)
 
 
 def define(
@@ -48,10 +50,10 @@ def define(
     library.define(f"{name}({parameters}) -> {results}", tags=[torch.Tag.pt2_compliant_tag])
     packet, _, overload = name.partition(".")
     operator = getattr(getattr(torch.ops.symmem, packet), overload or "default")
-    schema = compat.parameters_of(operator)
 
     def by_name(function: Callable[..., object]) -> Callable[..., object]:
         def call(*given: object) -> object:
+            schema = _parameters_of(operator)
             return function(**schema | dict(zip(schema, given, strict=False)))
 
         compat.hide_from_compiler(call)
@@ -130,10 +132,8 @@ def _all_to_all_v(
 
 
 def _differentiate(call: str, operator: Any) -> None:
-    names = list(compat.parameters_of(operator))
-
     def set_up(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-        given = dict(zip(names, inputs, strict=True))
+        given = dict(zip(_parameters_of(operator), inputs, strict=True))
         tensor = given["tensor"]
         options = {name: given[name] for name in ("op", "root", "grad") if name in given}
         ctx.call = gradients.Forward(
@@ -144,7 +144,7 @@ def _differentiate(call: str, operator: Any) -> None:
 
     def backward(ctx: Any, gradient: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
         results = ctx.call.backward(gradient, *ctx.saved_tensors)
-        return *results, *[None] * (len(names) - len(results))
+        return *results, *[None] * (len(_parameters_of(operator)) - len(results))
 
     torch.library.register_autograd(operator, backward, setup_context=set_up, lib=library)
 

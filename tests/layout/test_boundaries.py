@@ -51,7 +51,8 @@ def test_only_compat_uses_private_interfaces():
         for path in SOURCES
         if (names := list(foreign_private_names(path.read_text())))
     }
-    assert list(found) == ["symmem/_base/compat.py", "symmem/triton/_interpreter/compat.py"], found
+    elsewhere = [path for path in found if not path.startswith("symmem/_base/compat/")]
+    assert elsewhere == ["symmem/triton/_interpreter/compat.py"], found
 
 
 @pytest.mark.parametrize(

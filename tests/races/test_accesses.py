@@ -330,6 +330,9 @@ def test_what_inductor_has_compiled_is_seen_and_stays_compiled():
         assert len(runs) == 1
         fill(w.t)
         assert len(runs) == 2
+        with torch.compiler.set_stance("eager_then_compile"):
+            assert report_of(lambda: (fill(w.t), fill(w.t), w.on(w.next).sum()))
+        assert len(runs) == 2
 
         def branching():
             x = torch.ones(8, 8, requires_grad=True)

@@ -228,7 +228,11 @@ def _attempt(run: _Run, call: Call) -> tuple[Any, dist.Work | None]:
 
 
 def _callers_in_torch_distributed() -> list[str]:
-    """The names of its functions on this thread's stack."""
+    """The names of its functions on this thread's stack.
+
+    An operator is told neither whether Python or C++ will wait for its Work, nor whether it serves
+    ``send`` or ``isend``. Wrappers would miss those functions where they were imported by name.
+    """
     names, frame = [], inspect.currentframe()
     while frame := frame and frame.f_back:
         if frame.f_globals is vars(dist.distributed_c10d):

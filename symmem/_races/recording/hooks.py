@@ -18,7 +18,7 @@ from .patches import Patches
 from .recorder import Recorder
 from .works import Works
 
-_DYNAMO, _INTERPRETER = "torch._dynamo", "triton.runtime.interpreter"
+_DYNAMO = compat.PATHS["dynamo"]
 #: These methods read a tensor without an operator.
 _READERS = {"tolist": "tolist", "__repr__": "print", "__reduce_ex__": "pickle"}
 #: The modules whose import some check has waited for. That watch stays.
@@ -43,12 +43,16 @@ class Hooks:
         compat.hide_from_compiler(Hooks.call, Hooks.kernel, Distributed.kernel)
         context.checker = self
         _C.set_checking(True)
-        for module in (_DYNAMO, _INTERPRETER):
-            if module in sys.modules:
-                self.hook_into(module)
-            elif module not in _awaited:
-                _awaited.add(module)
-                imports.after_import(module, lambda module=module: _imported(module))  # type: ignore[misc]
+        try:
+            for module in (_DYNAMO, imports.TRITON_INTERPRETER):
+                if module in sys.modules:
+                    self.hook_into(module)
+                elif module not in _awaited:
+                    _awaited.add(module)
+                    imports.after_import(module, functools.partial(_imported, module))
+        except BaseException:
+            self.close()
+            raise
 
     def close(self) -> None:
         _C.set_checking(False)
@@ -84,8 +88,11 @@ def _imported(module: str) -> None:
 
 
 def _without_inductor(usual: Callable[[object], object], callback: object) -> object:
-    """Inductor's code reaches memory by pointers. This runs the same graph, but as operators."""
-    return compat.in_place_of_inductor(usual(callback), "aot_eager")
+    """Inductor's code reaches memory by pointers. This runs the same graph, but as operators.
+
+    The callback is replaced first, since a stance may hide it inside a function of its own.
+    """
+    return usual(compat.in_place_of_inductor(callback, "aot_eager"))
 
 
 def _launch(

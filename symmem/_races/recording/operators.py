@@ -25,18 +25,15 @@ class Mode(Observing):
     """It goes beneath the other modes, where it sees what really runs."""
 
     def __init__(self, recorder: Recorder, works: Works) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self.recorder, self._works = recorder, works
 
-    def __torch_dispatch__(
-        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
+    def defers_to(self, subclasses: tuple[type, ...]) -> bool:
+        return not compat.count_dispatch_modes() and any(map(compat.dispatches_itself, subclasses))
+
+    def observe(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         __tracebackhide__ = True
-        kwargs = kwargs or {}
         traced = compat.count_dispatch_modes()  # Only torch's tracers can be lower still.
-        if types and not traced and any(map(_dispatches_itself, types)):
-            return NotImplemented  # A DTensor or the like comes back as the tensors inside it.
-        compat.resolve_lazy_values()
         if not self.recorder.is_open:
             return func(*args, **kwargs)
         if not isinstance(func, compat.OpOverload):
@@ -129,10 +126,6 @@ class Mode(Observing):
         if (select := selections.SELECTORS.get(schema.name)) and args[0].dim():
             regions = selections.regions_of(*select(*args), regions[0][0])
         return [(kind, buffer, regions)] if regions else []
-
-
-def _dispatches_itself(kind: Any) -> bool:
-    return kind.__torch_dispatch__ is not Tensor.__torch_dispatch__
 
 
 def _tensors_in(values: Iterable[object]) -> Iterator[Tensor]:

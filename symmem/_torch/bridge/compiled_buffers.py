@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from ..._api import tensors
-from ..._base import _C, compat, imports
+from ..._base import _C, compat
 from ..._runtime.context import Service, context
 from .. import operators
 
@@ -85,7 +85,7 @@ def serve(device_type: str) -> None:
             lambda line, **layout: torch.empty_strided(**layout),
         )
         replace = functools.partial(compat.replace_comm_buffer_line, _write_line)
-        imports.after_import(compat.INDUCTOR_WRAPPER, replace)
+        compat.once_loaded("inductor_codegen", "make_fx", replace)
     _installed.add(device_type)
     # Code that was compiled with and without symmem must not share an entry in torch's caches.
     # The number changes when the same graph must compile to other code.

@@ -171,7 +171,11 @@ def _is_rival(name: str, queue: int) -> bool:
 
 
 def _is_idle_worker(innermost: FrameType | None) -> bool:
-    """Whether a stack is that of a pool's worker, and has nothing but the standard library."""
+    """Whether a stack is that of a pool's worker, and has nothing but the standard library.
+
+    No pool says which threads are its own or when they are idle, and its workers may be older than
+    the first group, so they cannot register.
+    """
     stack = traceback.walk_stack(innermost) if innermost else ()
     packages = {str(frame.f_globals.get("__name__")).partition(".")[0] for frame, _ in stack}
     return bool(packages & _POOLS) and packages <= sys.stdlib_module_names

@@ -1,0 +1,169 @@
+"""Hooks into Dynamo, ``make_fx`` and Inductor. One that no longer fits leads to an error."""
+
+import functools
+import importlib.machinery
+import inspect
+import os
+import sys
+from collections.abc import Callable
+from typing import Any, NoReturn, TypeVar
+
+import torch
+
+from .. import imports
+from ..errors import BackendUnavailableError
+from . import eager, losses, names
+
+F = TypeVar("F", bound=Callable[..., object])
+
+
+def once_loaded(module: str, tracer: losses.Tracer, set_hooks: Callable[[], None]) -> None:
+    """``module`` is a declared name. If torch has moved it, waiting would never set the hooks."""
+    path = names.PATHS[module]
+    folder = os.path.join(torch.__path__[0], *path.split(".")[1:-1])
+    with losses.needed_to_follow(tracer):
+        if importlib.machinery.PathFinder.find_spec(path, [folder]) is None:
+            raise names.unsupported(path)
+        imports.after_import(path, losses.needed_to_follow(tracer)(set_hooks))
+
+
+def wrap(name: str, wrapper: Callable[..., object]) -> None:
+    """Replaces a declared function. ``wrapper`` is given torch's own, and then its arguments."""
+    owner, attribute = names.place_of(name)
+    usual = getattr(owner, attribute)
+    setattr(owner, attribute, functools.wraps(usual)(lambda *a, **k: wrapper(usual, *a, **k)))
+
+
+def hide_from_compiler(*functions: Callable[..., object]) -> None:
+    """Has ``torch.compile`` run these, and what they call, as they are. It imports no compiler."""
+    with losses.needed_to_follow("dynamo"):
+        for function in functions:
+            names._set_strategy(function.__code__, names._Strategy(names._skip, names._skip))
+
+
+def keep_out_of_graphs(why: str, *functions: Callable[..., object]) -> None:
+    """As ``torch.compiler.disable``, but in place: it costs a call nothing, and imports nothing."""
+    hide_from_compiler(*functions)
+    mark = names.attribute_of("_disabled_mark")
+    for function in functions:
+        vars(function).update({mark: True, f"{mark}_msg": why})
+
+
+def run_while_compiling(function: F) -> F:
+    """As ``torch.compiler.assume_constant_result``, which would import the compiler."""
+    vars(function)[names.attribute_of("_constant_mark")] = True
+    return function
+
+
+def check_marks() -> None:
+    """Raises unless torch's own decorators still leave the marks that the two above leave."""
+    names._disabled_mark(torch.compiler.disable(lambda: None))
+    names._constant_mark(torch.compiler.assume_constant_result(lambda: None))
+
+
+def keep_in_order(library: torch.library.Library, name: str) -> None:
+    """Has compilers neither drop, merge nor reorder the calls of an operator."""
+    with losses.needed_to_follow("make_fx"):
+        names._register_effect(library, f"{library.ns}::{name}", names._ordered)
+
+
+def _dynamos_translator() -> object:
+    try:
+        return names._translator() if "torch._dynamo" in sys.modules else None
+    except AttributeError:  # It has never traced on this thread.
+        return None
+
+
+def graph_may_break() -> bool:
+    """Whether Dynamo is tracing on this thread, and a graph break would be no error."""
+    if (translator := _dynamos_translator()) is None:
+        return False
+    innermost = names._innermost_translator(names._output(translator))
+    return not (names._one_graph(translator) or names._refuses_breaks(innermost))
+
+
+def is_saved_for_later(output: object) -> bool:
+    """Whether Dynamo's graph is exported or precompiled, so that what it returns will not run."""
+    return bool(names._is_exported(output)) or names._package(output) is not None
+
+
+def symmetric_inputs_of(target: Any) -> list[tuple[int, str]]:
+    """The place and name of each argument that an operator reads from a buffer of Inductor's."""
+    name, wanted = eager.operator_name(target), None
+    if name == "symm_mem::one_shot_all_reduce":
+        wanted = ["input"]
+    elif name:
+        try:
+            wanted = names._symmetric_arguments(names._library_entries.find(name)).get()
+        except BackendUnavailableError:
+            if torch.__version__ >= "2.13":  # In an older torch, no other operator has any.
+                raise
+    if not wanted:
+        return []
+    operator = getattr(target, "default", target)
+    read = set(wanted) - eager.written_by(operator)
+    return [(at, each) for at, each in enumerate(eager.parameters_of(operator)) if each in read]
+
+
+def is_compilers(variables: dict[str, Any], keys: list[str]) -> bool:
+    """Whether these globals of a module are where ``torch.compile`` keeps its graphs or code."""
+    module = variables.get("__name__")
+    is_own = type(module) is str and module.startswith(("torch._dynamo", "torch._inductor"))
+    return is_own or any(name.startswith("__compiled_fn") for name in keys)
+
+
+def in_place_of_inductor(callback: object, backend: str) -> object:
+    """One of Dynamo's callbacks with another backend, if it has Inductor, and otherwise the same.
+
+    A stance's ``force_backend`` would also replace the others, and would forget ``fullgraph``.
+    """
+    if not callback or not isinstance(callback, names._Callback):
+        return callback
+    converter = names._inner_backend(callback)
+    innermost = names._inner_backend(converter)
+    while inner := getattr(innermost, names.attribute_of("_inner_backend"), None):
+        innermost = inner
+    if not isinstance(innermost, names._Inductor):
+        return callback
+    converter = names._with_backend(converter)(names._backend_named(backend))
+    return names._Callback(converter, names._hooks(callback))
+
+
+#: Where torch looks for the policy of a checkpoint, in the ``meta`` of its graph.
+_POLICY_KEY = "_checkpoint_context_fn"
+
+
+def never_recompute(module: torch.fx.GraphModule, saved: Callable[[object], bool]) -> None:
+    """Has a checkpointed part of Dynamo's graph save the results of the operators named."""
+    from torch.utils.checkpoint import CheckpointPolicy, create_selective_checkpoint_contexts
+
+    if _POLICY_KEY not in inspect.getsource(names._checkpoints):  # Any key can be set.
+        raise names.unsupported(f"GraphModule.meta[{_POLICY_KEY!r}]")
+    usual = module.meta.get(_POLICY_KEY) or functools.partial(
+        create_selective_checkpoint_contexts, lambda *_, **__: CheckpointPolicy.PREFER_RECOMPUTE
+    )
+
+    def contexts() -> tuple[object, object]:
+        forward, again = usual()
+        policy = names._checkpoint_policy(forward)
+        forward.policy_fn = lambda context, op, *given, **keywords: (
+            CheckpointPolicy.MUST_SAVE if saved(op) else policy(context, op, *given, **keywords)
+        )
+        return forward, again
+
+    module.meta[_POLICY_KEY] = contexts
+
+
+def replace_comm_buffer_line(write: Callable[..., None]) -> None:
+    """``write`` is given Inductor's own method, and that method's arguments.
+
+    If torch has lost the method, only a graph that needs such a buffer is refused.
+    """
+
+    def refuse(*_: object, **__: object) -> NoReturn:
+        raise names.unsupported(names.PATHS["_write_comm_buffer"])
+
+    if names.exists("_write_comm_buffer"):
+        wrap("_write_comm_buffer", write)
+    else:
+        wrap("_lay_out_comm_buffer", refuse)

@@ -1,0 +1,193 @@
+"""What symmem asks of tensors, modes, operators, groups and threads through private names."""
+
+import ctypes
+import functools
+import inspect
+import threading
+from collections.abc import Callable
+from datetime import timedelta
+from types import FrameType
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from . import names
+
+
+def storage_use_count(storage: torch.UntypedStorage) -> int:
+    """How many tensors and storage objects refer to the storage."""
+    return int(names._storage_use_count(names._storage_pointer(storage)))
+
+
+def dispatches_itself(kind: Any) -> bool:
+    """Whether a subclass of ``Tensor`` handles its own operators, as a DTensor or a fake does."""
+    return kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+
+
+def is_torchs_handle(kind: type) -> bool:
+    """If torch has lost that class, ``install`` fails, and no such handle holds our memory."""
+    return names.exists("SymmetricMemory") and kind is names.SymmetricMemory
+
+
+def view_base(tensor: torch.Tensor) -> object:
+    """``tensor._base``, without running a subclass's code."""
+    return names._view_base.__get__(tensor)
+
+
+def function_of_context(kind: type) -> type:
+    """The ``autograd.Function`` whose ``ctx`` has this class."""
+    return getattr(kind, "_forward_cls", kind)
+
+
+def saved_tensor_attributes(node: object) -> list[str]:
+    """The attributes that show an autograd node's saved tensors without unpacking them."""
+    classes = type(node).__mro__[:-1]
+    return [name for cls in classes for name in vars(cls) if name.startswith("_raw_saved_")]
+
+
+def base_of(tensor: torch.Tensor) -> torch.Tensor:
+    """The tensor that this one is a view of, or else itself. Dynamo can trace it."""
+    return tensor if tensor._base is None else tensor._base
+
+
+def is_custom_view(view: torch.Tensor) -> bool:
+    """Whether an ``autograd.Function`` returned it, or a view that it was taken from."""
+    return bool(names._creation_of(view) == names._in_function)
+
+
+@functools.cache
+def _keys_of_lazy_values() -> tuple[object, ...]:
+    return names.DispatchKey.Conjugate, names.DispatchKey.Negative, names.DispatchKey.ZeroTensor
+
+
+def resolve_lazy_values() -> None:
+    """In a dispatch mode, before it runs an operator. torch has turned off its handling of
+    conjugated and negated views there, so a kernel that makes one, as ``pinv`` does, goes wrong.
+    """
+    for key in _keys_of_lazy_values():
+        names._exclude_key(key, False)
+
+
+def is_making_graph() -> bool:
+    """Whether ``make_fx`` is tracing on this thread. torch's own test would import the compiler."""
+    key = names._mode_key.PROXY
+    return names._mode_of(key) is not None or names._early_mode_of(key) is not None
+
+
+def a_mode_traces() -> bool:
+    """Whether a dispatch mode keeps this thread's calls from really running."""
+    return is_making_graph() or names._mode_of(names._mode_key.FAKE) is not None
+
+
+def is_functionalizing() -> bool:
+    key = names._mode_key.FUNCTIONAL
+    return names._mode_of(key) is not None or names._early_mode_of(key) is not None
+
+
+def operator_name(target: object) -> str | None:
+    """``namespace::name`` without any overload, if this is an operator of any kind."""
+    if isinstance(target, names.OpOverload):
+        target = target.overloadpacket
+    if isinstance(target, names._OpOverloadPacket):
+        return str(names._packet_name(target))
+    return f"higher_order::{target.name()}" if isinstance(target, names._HigherOrder) else None
+
+
+def parameters_of(operator: object) -> dict[str, object]:
+    """An operator's, in order, with their defaults."""
+    return {each.name: each.default_value for each in names._schema(operator).arguments}
+
+
+def written_by(operator: object) -> set[str]:
+    """The parameters that its schema marks as written."""
+    parameters = names._schema(operator).arguments
+    return {each.name for each in parameters if each.alias_info and each.alias_info.is_write}
+
+
+def has_meta_kernel(name: str) -> bool:
+    entry = names._library_entries.find(name)
+    return bool(entry.fake_impl.kernel or names._has_kernel(name, "Meta"))
+
+
+def runs_on_the_cpu(operator: Any) -> bool:
+    return bool(names._has_computed_kernel(operator.name(), "CPU"))
+
+
+def is_composite(operator: Any) -> bool:
+    """Whether its kernel for the CPU only calls other operators."""
+    keys = ("CompositeImplicitAutograd", "CompositeExplicitAutograd", "CPU")
+    return [names._has_kernel(operator.name(), key) for key in keys] == [True, False, False]
+
+
+def run_on_the_cpu(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Calls that kernel itself, past every mode."""
+    return operator.redispatch(names._key_set(names.DispatchKey.CPU), *args, **kwargs)
+
+
+def live_process_groups() -> dict[dist.ProcessGroup, object]:
+    """The process groups of this rank that have not been destroyed, as the keys of a dict."""
+    return getattr(*names.place_of("process_groups")).pg_map  # type: ignore[no-any-return]
+
+
+def backends_being_created() -> dict[str, str]:
+    """Inside ``init_process_group`` or ``new_group``: the backend asked for on each device.
+
+    No interface tells a backend about the others in its group: torch has them only in a
+    ``BackendConfig`` on the stack, and calls a registered backend once for all its devices. If
+    none is found there, the result is empty, and the backend serves only the CPU.
+    """
+    frame = inspect.currentframe()
+    while frame := frame and frame.f_back:
+        if frame.f_globals.get("__name__") == dist.BackendConfig.__module__:
+            for value in frame.f_locals.values():
+                if isinstance(value, dist.BackendConfig):
+                    return dict(value.get_device_backend_map())
+    return {}
+
+
+def source_rank(work: dist.Work) -> int:
+    """In its group, of a receive that has ended. The public method warns that it is deprecated."""
+    return int(names._source_rank(work)())
+
+
+def set_backend_timeout(options: Any, timeout: timedelta) -> None:
+    """``options`` is a ``Backend.Options``."""
+    names._backend_timeout(options)
+    options._timeout = timeout
+
+
+def symmetric_workspaces() -> list[torch.Tensor]:
+    """The tensors that ``get_symm_mem_workspace`` keeps, one for each group."""
+    return [tensor for tensor in names._workspaces.values() if tensor is not None]
+
+
+def drop_symmetric_workspaces() -> None:
+    """torch makes each again when it is next needed."""
+    names._workspaces.clear()
+
+
+def wrap_symmetric_get(wrapper: Callable[..., None]) -> None:
+    """``wrapper`` is given torch's own ``symm_mem.get`` first. Before torch 2.14 there is none."""
+    if usual := getattr(names._symmetric_memory, "get", None):
+        names._symmetric_memory.get = functools.wraps(usual)(functools.partial(wrapper, usual))
+
+
+@functools.cache
+def frame_function(name: str) -> Callable[[FrameType, Any], Any]:
+    """``PyFrame_GetVar`` or ``PyFrame_LocalsToFast``. A call keeps the GIL."""
+    signatures: dict[str, tuple[Any, Any]] = {
+        "PyFrame_GetVar": (ctypes.py_object, ctypes.py_object),
+        "PyFrame_LocalsToFast": (None, ctypes.c_int),
+    }
+    result, argument = signatures[name]
+    return ctypes.PYFUNCTYPE(result, ctypes.py_object, argument)((name, ctypes.pythonapi))
+
+
+def thread_drops_pickling_errors() -> bool:
+    """Whether this thread feeds a ``multiprocessing.Queue``. An executor's queue reports them.
+
+    A queue starts its thread by itself and has no hook, so we look at the thread's arguments.
+    """
+    arguments = names._thread_arguments(threading.current_thread())
+    return any(each is names._print_pickling_error for each in arguments)

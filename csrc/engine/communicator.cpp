@@ -238,14 +238,4 @@ void Communicator::drain(const Error& why, Caller& caller) {
   flush(watch);
 }
 
-void Communicator::stop_sending(const Error& why) {
-  if (const std::shared_ptr<const Connection> open = current_connection())
-    open->messages->stop_sending(why);
-}
-
-bool Communicator::await_last_messages(Caller& caller) {
-  const std::shared_ptr<const Connection> open = current_connection();
-  return !open || open->messages->await_last_messages(caller);
-}
-
 }  // namespace symmem::engine

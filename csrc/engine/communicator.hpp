@@ -85,10 +85,6 @@ class Communicator {
   /// seconds, that one and the rest fail with `why`.
   void drain(const Error& why, Caller& caller);
 
-  /// Before a pause, as their namesakes in p2p::Engine.
-  void stop_sending(const Error& why);
-  [[nodiscard]] bool await_last_messages(Caller& caller);
-
  private:
   std::shared_ptr<const Connection> connection();
   /// Null if there is none, and in a forked child.

@@ -4,6 +4,13 @@
 #include <bit>
 
 namespace symmem::host {
+namespace {
+
+std::size_t bytes_of_exchange(std::size_t ranks) noexcept {
+  return round_up(ranks * SharedMemoryExchange::kBytesPerRank, page_size());
+}
+
+}  // namespace
 
 /// Why no further round can complete. All zeros means that nothing is wrong.
 struct SharedMemoryExchange::Abort {
@@ -38,22 +45,23 @@ struct SharedMemoryExchange::Cell {
   }
 };
 
-SharedFile SharedMemoryExchange::create_file(std::size_t ranks) {
+SharedFile SharedMemoryExchange::create_file(std::size_t ranks, std::size_t exchanges) {
   static_assert(2 * sizeof(Cell) == kBytesPerRank &&
                 (offsetof(Cell, record) + kAlignedAt) % 64 == 0);
-  SharedFile file = SharedFile::create("symmem-exchange", ranks * kBytesPerRank);
-  if (overcommit_is_off()) file.commit(0, ranks * kBytesPerRank);
+  const std::size_t bytes = exchanges * bytes_of_exchange(ranks);
+  SharedFile file = SharedFile::create("symmem-exchange", bytes);
+  if (overcommit_is_off()) file.commit(0, bytes);
   return file;
 }
 
 SharedMemoryExchange::SharedMemoryExchange(std::shared_ptr<Endpoint> endpoint,
                                            std::vector<std::shared_ptr<Peer>> peers,
-                                           const SharedFile& file)
+                                           const SharedFile& file, std::size_t index)
     : endpoint_(std::move(endpoint)),
       local_ranks_(std::make_shared<const LocalRanks>(LocalRanks{endpoint_, std::move(peers)})),
       peers_(local_ranks_->peers),
       rank_(static_cast<std::size_t>(std::ranges::find(peers_, nullptr) - peers_.begin())),
-      mapped_(file, 0, peers_.size() * kBytesPerRank),
+      mapped_(file, index * bytes_of_exchange(peers_.size()), peers_.size() * kBytesPerRank),
       last_mapped_{std::vector<std::uint64_t>(peers_.size()), std::nullopt},
       records_(peers_.size()) {}
 

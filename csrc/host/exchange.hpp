@@ -23,14 +23,16 @@ class SharedMemoryExchange final : public Exchange {
   static constexpr std::size_t kRecordBytes = (std::size_t{256} << 10U) + 48;
   /// The first 48 bytes of a record share the stamp's cache line, and the rest is aligned.
   static constexpr std::size_t kAlignedAt = 48;
-  /// Each rank's share of the file.
+  /// Each rank's share of the file, for one exchange.
   static constexpr std::size_t kBytesPerRank = 2 * (kRecordBytes + 16);
 
-  static SharedFile create_file(std::size_t ranks);
+  /// A group's workspace, with room for this many independent exchanges.
+  static SharedFile create_file(std::size_t ranks, std::size_t exchanges = 1);
 
-  /// `peers` is in rank order, with null in this rank's own place.
+  /// `peers` is in rank order, with null in this rank's own place. `index` chooses one of the
+  /// file's exchanges.
   SharedMemoryExchange(std::shared_ptr<Endpoint> endpoint, std::vector<std::shared_ptr<Peer>> peers,
-                       const SharedFile& file);
+                       const SharedFile& file, std::size_t index = 0);
   ~SharedMemoryExchange() override;
 
   /// A part that already lies where it belongs in `next_record()` is not copied.

@@ -77,6 +77,7 @@ PYBIND11_MODULE(symmem_backend, module) {
   py::cast(Work::done()).release();  // Its Python object stays too.
 
   py::class_<Backend, c10d::Backend, c10::intrusive_ptr<Backend>>(module, "Backend")
+      .def_property_readonly("membership", &Backend::membership)
       .def_property_readonly("options", &Backend::getBackendOptions);
 
   module.def("attach", attach);

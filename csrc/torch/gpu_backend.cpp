@@ -11,6 +11,7 @@ namespace symmem::backend {
 
 PYBIND11_MODULE(symmem_gpu_backend, module) {
   py::class_<GpuBackend, c10d::Backend, c10::intrusive_ptr<GpuBackend>>(module, "Backend")
+      .def_property_readonly("membership", &GpuBackend::membership)
       .def_property_readonly("options", &GpuBackend::getBackendOptions)
       // torch takes any CUDA backend that can split for NCCL, whose non-members must do this.
       .def("perform_nocolor_split",

@@ -1,163 +1,196 @@
-"""Bootstraps a group: finds out who shares a host, and attaches those to each other."""
+"""Bootstraps a group: finds out who shares a host, and connects its ranks to each other."""
 
 import collections
 import functools
 import json
 import secrets
+from dataclasses import dataclass
 
 import torch.distributed as dist
 
 from .._base import _C, machine
 from .._base.errors import PeerLostError
-from . import consensus
+from . import consensus, tcp
 from .descriptor_channel import DescriptorChannel
 from .store_exchange import StoreExchange
 from .topology import Neighbourhood, Topology
 
-_SET_UP = "symmem's group set-up"
+SET_UP = "symmem's group set-up"
 
 # The kernel limits a user's descriptors in flight to `ulimit -n`, often 1,024.
 _SENDS_PER_ROUND = 3
 
 
+def _runs(leaders: list[int]) -> list[range]:
+    """The runs of consecutive ranks that can share a workspace."""
+    starts = [0]
+    for rank, host in enumerate(leaders):
+        if rank - starts[-1] == _C.MAX_PROCESSES_PER_HOST or host != leaders[starts[-1]]:
+            starts.append(rank)
+    return list(map(range, starts, [*starts[1:], len(leaders)]))
+
+
+@dataclass(eq=False)
 class Bootstrap:
     """One attempt to connect the ranks that share ``store``, which no other may be using.
 
     1. Each rank tells the others its host and the address of its descriptor channel.
-    2. Ranks on one host send each other their heap files and lifelines, a few in each round.
-    3. If all ranks are on one host, the group moves from the store to a shared-memory exchange,
-       whose memory shows as internal in ``accountant``.
+    2. Ranks on one host send each other their heap files and lifelines, a few in each round. The
+       first rank of each run adds the workspace, which shows as internal in ``accountant``.
+    3. On one host, the group moves from the store to shared memory. Across hosts, a group
+       ``for_backend`` opens sockets for torch.distributed's calls. symmem's own stay on the store,
+       where a round completes for all ranks or for none, as a collective allocation needs.
     """
 
-    def __init__(
-        self,
-        neighbourhood: Neighbourhood,
-        accountant: _C.Heap,
-        store: dist.Store,
-        rank: int,
-        world_ranks: list[int],
-        timeout: float,
-    ) -> None:
-        self._neighbourhood = neighbourhood
-        self._accountant = accountant
-        self._rank = rank
-        self._world_ranks = world_ranks
-        self._timeout = timeout
-        self._channel = DescriptorChannel(rank)
-        self._exchange = StoreExchange(store, rank, len(world_ranks), neighbourhood.job())
-        self._exchange.find_dead = self._find_dead
-        #: Runs over the store. A timeout or a lost peer in ``connect`` poisons its group.
-        self.topology = neighbourhood.add(
-            Topology(_C.Group.over(rank, world_ranks, self._exchange.all_gather), world_ranks)
-        )
-        self._hellos: list[dict[str, str]] = []
-        self._exchange_fd: int | None = None
+    neighbourhood: Neighbourhood
+    accountant: _C.Heap
+    store: dist.Store
+    rank: int
+    world_ranks: list[int]
+    timeout: float
+    for_backend: bool = False
 
-    def connect(self) -> Topology:
+    def __post_init__(self) -> None:
+        rank, world_ranks = self.rank, self.world_ranks
+        self._channel = DescriptorChannel(rank)
+        self._exchange = StoreExchange(self.store, rank, len(world_ranks), self.neighbourhood.job())
+        self._exchange.find_dead = self._find_dead
+        self._first_group = (
+            _C.Group.over(rank, world_ranks, self._exchange.all_gather)
+            if len(world_ranks) > 1
+            else _C.Group.solo(world_ranks[0])
+        )
+        #: What ``connect`` fills in. A timeout or a lost peer there leaves its group poisoned.
+        self.topology = self.neighbourhood.add(Topology(self._first_group, world_ranks))
+        #: The run's workspace and then its rings, where it has them, and their descriptors.
+        self._files: list[_C.SharedFile] = []
+        self._descriptors: list[int] = []
+        #: A native group for each sequence of calls, until all ranks have theirs.
+        self._groups: list[_C.Group] = []
+
+    def connect(self) -> None:
         """Collective."""
         try:
-            if len(self._world_ranks) > 1:
-                return self._connect()
-            self.topology.close()
-            return Topology.solo(self._world_ranks[0])
+            if len(self.world_ranks) > 1 or self.for_backend:
+                self._connect()
+            else:
+                self.topology.leaders, self.topology.on_one_host = [0], True
         except BaseException:
             # The native group refers back to this object, in a cycle that gc cannot see.
             self.topology.close()
             raise
         finally:
             self._channel.close()
+            self._files.clear()
+            self._groups.clear()
             self._exchange.find_dead = self.topology.dead_ranks
 
     def _find_dead(self) -> list[int]:
-        dead = self._neighbourhood.dead_in_world()
-        known = [rank for rank, world_rank in enumerate(self._world_ranks) if world_rank in dead]
+        dead = self.neighbourhood.dead_in_world()
+        known = [rank for rank, world_rank in enumerate(self.world_ranks) if world_rank in dead]
         return known or self._channel.hung_up()
 
     def _round(self, step: consensus.Step) -> list[bytes]:
-        return consensus.gather(self.topology.group, _SET_UP, step, self._timeout)
+        return consensus.gather(self._first_group, SET_UP, step, self.timeout)
 
-    def _connect(self) -> Topology:
+    def _connect(self) -> None:
         self._hellos = [json.loads(each) for each in self._round(self._hello)]
+        self._secret = self._hellos[0]["secret"].encode()
         hosts: dict[str, list[int]] = collections.defaultdict(list)
         for rank, hello in enumerate(self._hellos):
             hosts[hello["host"]].append(rank)
         leaders = [hosts[hello["host"]][0] for hello in self._hellos]
+        self._runs = _runs(leaders)
+        self._run = next(run for run in self._runs if self.rank in run)
+        topology = self.topology
+        topology.on_one_host = len(self._runs) == 1
+        #: How many sequences of calls use the workspace: symmem's own, and the backend's.
+        self._sequences = topology.on_one_host + self.for_backend
 
-        here = hosts[self._hellos[self._rank]["host"]]
-        at = here.index(self._rank)
+        parts = list(hosts.values())
+        if max(map(len, parts)) > _C.MAX_PROCESSES_PER_HOST:
+            parts = list(map(list, self._runs)) if self.for_backend else [[self.rank]]
+        here = next(part for part in parts if self.rank in part)
+        at = here.index(self.rank)
         others = here[at + 1 :] + here[:at]
-        most_on_a_host = max(map(len, hosts.values()))
-        if most_on_a_host > _C.MAX_PROCESSES_PER_HOST:
-            others, most_on_a_host = [], 1
-        one_host = most_on_a_host == len(leaders)
-        exchange_files: list[_C.ExchangeFile] = []  # Rank 0's must stay open until it is mapped.
+        for first in range(0, max(map(len, parts)) - 1, _SENDS_PER_ROUND):
+            self._round(functools.partial(self._swap, others, first))
+        self._round(functools.partial(self._attach, others))
 
-        def swap(first: int) -> None:
-            if first == 0:
-                if one_host and self._rank == 0:
-                    exchange_files.append(_C.ExchangeFile(len(leaders)))
-                    self._exchange_fd = exchange_files[0].fd
-                for rank in others:
-                    self._channel.connect(rank, self._hellos[rank]["address"])
-            self._receive()
-            descriptors = self._neighbourhood.endpoint().descriptors + [
-                file.fd for file in exchange_files
-            ]
-            for rank in others[first : first + _SENDS_PER_ROUND]:
-                self._channel.send(rank, self._secret(), descriptors)
-
-        for first in range(0, most_on_a_host - 1, _SENDS_PER_ROUND):
-            self._round(functools.partial(swap, first))
-
-        result = self.topology
-
-        def attach() -> None:
-            nonlocal result
-            self._receive()
-            if silent := set(others) - self.topology.neighbours.keys():
-                raise PeerLostError(f"rank {min(silent)} did not send its descriptors")
-            if one_host:
-                result = Topology(
-                    self._join(),
-                    self._world_ranks,
-                    neighbours=self.topology.neighbours,
-                    on_one_host=True,
-                )
-                self._neighbourhood.add(result)
-
-        self._round(attach)
-        if result is self.topology:
-            result.namespace = self._exchange.namespace
+        if topology.on_one_host:
+            self._first_group.close()
+            topology.group = self._groups[0]
         else:
-            self.topology.close()
-        result.leaders = leaders
-        return result
+            topology.namespace = self._exchange.namespace
+            if self.for_backend:
+                with tcp.connected(self._first_group, SET_UP, 2, self.timeout) as meshes:
+                    self._round(functools.partial(self._join_hosts, *meshes))
+        if self.for_backend:
+            topology.backend = self._groups[-1]
+        topology.leaders = leaders
 
     def _hello(self) -> bytes:
         self._channel.listen()
         hello = {
             "address": self._channel.address,
-            "secret": secrets.token_hex(16) if self._rank == 0 else "",
+            "secret": secrets.token_hex(16) if self.rank == 0 else "",
             "host": machine.host_identity(),
-            "endpoint": str(self._neighbourhood.endpoint().id),
+            "endpoint": str(self.neighbourhood.endpoint().id),
         }
         return json.dumps(hello).encode()
 
-    def _secret(self) -> bytes:
-        return self._hellos[0]["secret"].encode()
+    def _swap(self, others: list[int], first: int) -> None:
+        if first == 0:
+            for rank in others:
+                self._channel.connect(rank, self._hellos[rank]["address"])
+        self._receive()
+        own, files = self.neighbourhood.endpoint().descriptors, self._make_files()
+        for rank in others[first : first + _SENDS_PER_ROUND]:
+            self._channel.send(rank, self._secret, own + files if rank in self._run else own)
+
+    def _make_files(self) -> list[int]:
+        """Their descriptors, on a run's first rank."""
+        size, one_host = len(self._run), self.topology.on_one_host
+        if self.rank == self._run[0] and not self._files:
+            if size > 1 and self._sequences:
+                self._files.append(_C.SharedFile.workspace(size, self._sequences))
+            if one_host and self.for_backend:
+                self._files.append(_C.engine.Messages.ring_file(size))
+        return [file.fd for file in self._files]
 
     def _receive(self) -> None:
-        for rank, (heap, lifeline, *exchange_fd) in self._channel.receive(self._secret()):
+        for rank, (heap, lifeline, *files) in self._channel.receive(self._secret):
             endpoint = int(self._hellos[rank]["endpoint"])
-            self.topology.neighbours[rank] = self._neighbourhood.endpoint().attach(
+            self.topology.neighbours[rank] = self.neighbourhood.endpoint().attach(
                 endpoint, heap, lifeline
             )
-            if exchange_fd:
-                (self._exchange_fd,) = exchange_fd
+            self._descriptors += files
 
-    def _join(self) -> _C.Group:
-        assert self._exchange_fd is not None
-        peers = [self.topology.neighbours.get(rank) for rank in range(len(self._world_ranks))]
-        return self._neighbourhood.endpoint().join(
-            self._rank, self._world_ranks, peers, self._exchange_fd, self._accountant
+    def _attach(self, others: list[int]) -> None:
+        self._receive()
+        topology, run = self.topology, self._run
+        if silent := set(others) - topology.neighbours.keys():
+            raise PeerLostError(f"rank {min(silent)} did not send its descriptors")
+        endpoint, files = self.neighbourhood.endpoint(), self._descriptors or self._make_files()
+        peers = [topology.neighbours.get(rank) for rank in run]
+        members = self.world_ranks[run.start : run.stop]
+        for index in range(self._sequences):
+            self._groups.append(
+                endpoint.join(
+                    run.index(self.rank), members, peers, files[0], index, self.accountant
+                )
+                if len(run) > 1
+                else _C.Group.solo(members[0])
+            )
+        if topology.on_one_host and self.for_backend:
+            topology.messages = _C.engine.Messages.over_rings(
+                endpoint, peers, files[-1], self.accountant
+            )
+
+    def _join_hosts(self, for_collectives: tcp.Mesh, for_messages: tcp.Mesh) -> None:
+        starts = [run.start for run in self._runs]
+        here = self.topology.within_host = self._groups.pop()
+        self._groups.append(
+            _C.engine.group_over_sockets(self.rank, self.world_ranks, starts, here, for_collectives)
         )
+        self.topology.messages = _C.engine.Messages.over_sockets(for_messages)

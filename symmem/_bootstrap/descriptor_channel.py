@@ -19,7 +19,7 @@ from .._base.errors import BackendUnavailableError, PeerLostError
 _KIND = socket.SOCK_SEQPACKET | socket.SOCK_NONBLOCK
 _CREDENTIALS = struct.Struct("iII")  # pid, uid, gid
 _RANK = struct.Struct("<I")
-_MOST_DESCRIPTORS = 3
+_MOST_DESCRIPTORS = 4
 
 
 class DescriptorChannel:

@@ -14,8 +14,9 @@ from .._base import _C, compat
 
 @dataclass(eq=False)
 class Topology:
-    """A native group, with the hosts of its ranks."""
+    """How a process group's ranks reach each other, and the hosts that they are on."""
 
+    #: For symmem's own calls.
     group: _C.Group
     world_ranks: list[int]
     #: For each rank, the lowest rank on its host. Empty if the bootstrap was cut short.
@@ -26,22 +27,27 @@ class Topology:
     on_one_host: bool = False
     #: For a group across hosts: the random name under which it uses the store.
     namespace: str | None = None
-    #: Connections to all the other ranks, if it has them. They show a death on any host.
+    #: For the collectives of symmem's backend, which are not ordered with the calls in ``group``.
+    backend: _C.Group | None = None
+    #: For the backend's sends and receives. Across hosts, they show a death on any.
     messages: _C.engine.Messages | None = None
+    #: Across hosts: the part of ``backend`` that runs over shared memory.
+    within_host: _C.Group | None = None
 
     @staticmethod
-    def solo(world_rank: int = 0) -> "Topology":
-        return Topology(_C.Group.solo(world_rank), [world_rank], [0], on_one_host=True)
+    def solo() -> "Topology":
+        return Topology(_C.Group.solo(0), [0], [0], on_one_host=True)
 
     def dead_ranks(self) -> list[int]:
         near = [rank for rank, peer in self.neighbours.items() if peer.dead]
-        messages = self.messages
+        messages = None if self.on_one_host else self.messages
         return near or (messages.dead_ranks() if messages else [])
 
     def close(self) -> None:
+        for group in filter(None, [self.group, self.backend, self.within_host]):
+            group.close()
         self.neighbours = {}
-        self.namespace = self.messages = None
-        self.group.close()
+        self.namespace = self.backend = self.messages = None
 
 
 def _report_and_exit(exit_now: Callable[[int], NoReturn], status: int) -> NoReturn:

@@ -22,6 +22,7 @@ from . import accounting
 from .checker import Checker
 from .groups import Groups
 from .heaps import Heaps
+from .membership import pause_engines
 from .settling import settle
 
 
@@ -48,7 +49,7 @@ class Service:
         """``symmem.finalize()`` is about to look for active tensors: drop what can be remade."""
 
     def finalize(self) -> None:
-        """``symmem.finalize()`` is about to close the heaps: give up groups and workspaces."""
+        """``symmem.finalize()`` is about to close the heaps: give up what needs them."""
 
     def at_exit(self) -> None:
         """The interpreter is exiting, and still whole."""
@@ -191,6 +192,7 @@ class Context:
             listing = "".join(f"\n{who}:\n{report}" for who, report in reports.items() if report)
             raise InUseError(f"cannot finalize while symmetric tensors are active:{listing}")
 
+        pause_engines(self.groups.living_backends(), together=world is not None)
         for service in list(self._services.values()):
             service.finalize()
         for heap in self.heaps.matching():
@@ -207,13 +209,13 @@ class Context:
             self.heaps.close(heap, together=together)
             if on_gpu:
                 self.nvshmem.heap_closed(together=together)
-        self.groups.close_all()
+        self.groups.finalize()
         self.neighbourhood.drop_endpoint()
 
     def _reports_of_all(self, own: str, timeout: float) -> tuple[_C.Group, dict[str, str]] | None:
         """The world and each rank's report, unless the world can no longer act together."""
         try:
-            if self.groups.any_rank_is_dead() or (world := self.groups.resolve(None)).poisoned:
+            if (world := self.groups.whole_world()) is None:
                 return None
             if (gpu := self.nvshmem.running) and not gpu.heap.bound_elsewhere(world):
                 gpu.admit(world, "finalize")
@@ -237,6 +239,7 @@ class Context:
         self.neighbourhood.note_exit()
         with contextlib.ExitStack() as calls:
             calls.callback(self.nvshmem.finish_queued_calls)
+            calls.callback(self.groups.at_exit)
             for service in reversed(list(self._services.values())):
                 calls.callback(service.at_exit)
 

@@ -1,13 +1,15 @@
-"""Finds the native group behind a ``group`` argument, and bootstraps it at its first use.
+"""Finds the native group behind a ``group`` argument, and keeps this rank's memberships.
 
 State is keyed by the ``ProcessGroup`` object and goes with it, since torch reuses names.
 """
 
+import multiprocessing
 import threading
 import weakref
-from dataclasses import dataclass, field
+from functools import partial
 from typing import TypeAlias
 
+import torch
 import torch.distributed as dist
 
 from .._base import _C, compat, devices
@@ -15,6 +17,10 @@ from .._base.errors import InvalidArgumentError
 from .._bootstrap.bootstrap import Bootstrap
 from .._bootstrap.topology import Neighbourhood, Topology
 from .heaps import Heaps
+from .membership import BackendMembership, Membership, end_at_exit
+
+#: The name of symmem's backend in torch.distributed.
+BACKEND = "symmem"
 
 GroupLike: TypeAlias = dist.ProcessGroup | str | None
 
@@ -42,30 +48,36 @@ def process_group_of(group: GroupLike) -> dist.ProcessGroup | None:
     return group
 
 
-@dataclass
-class _GroupState:
-    process_group: "weakref.ref[dist.ProcessGroup]"
-    #: Held during the bootstrap, so that only one thread runs it.
-    lock: threading.Lock = field(default_factory=threading.Lock)
-    topology: Topology | None = None
+def _backend_membership(process_group: dist.ProcessGroup) -> Membership | None:
+    """The one that symmem's backend made for this group, if it serves any of its devices."""
+    for entry in dist.get_backend(process_group).split(","):
+        device, _, name = entry.strip().rpartition(":")
+        if name == BACKEND:
+            backend = compat.backend_of(process_group, torch.device(device or "cpu"))
+            # TORCH_DISTRIBUTED_DEBUG=DETAIL wraps it.
+            return getattr(getattr(backend, "wrapped_pg", backend), "membership", None)
+    return None
 
 
 class Groups:
     def __init__(self, neighbourhood: Neighbourhood, heaps: Heaps, *, forked: bool) -> None:
         self._neighbourhood = neighbourhood
         self._heaps = heaps
-        #: By the ``id`` of the process group.
-        self._states: dict[int, _GroupState] = {}
+        #: These two go by the ``id`` of the process group, from symmem's first call in it.
+        self._by_id: dict[int, Membership] = {}
+        self._process_groups: dict[int, weakref.ref[dist.ProcessGroup]] = {}
+        #: Each belongs to its backend, which torch makes before the process group.
+        self._of_backends: weakref.WeakSet[BackendMembership] = weakref.WeakSet()
+        self._had_a_backend = False
         self._alone = Topology.solo()
-        self._disowned = False
-        #: The process groups of this process's parent. They are kept, so that they never close.
-        self._inherited = list(compat.live_process_groups()) if forked else []
+        #: What belongs to this process's parent. It is kept, so that it never closes.
+        self._inherited: list[object] = list(compat.live_process_groups()) if forked else []
 
     def resolve(self, group: GroupLike, timeout: float | None = None) -> _C.Group:
         """Collective at a group's first use."""
         # The usual case makes no further call.
-        if group is None and (state := self._states.get(id(dist.group.WORLD))) and state.topology:
-            return state.topology.group
+        if group is None and (ours := self._by_id.get(id(dist.group.WORLD))) and ours.topology:
+            return ours.topology.group
         return self.topology_of(group, timeout).group
 
     def resolve_for_native(self, group: GroupLike) -> _C.Group:
@@ -78,8 +90,8 @@ class Groups:
     def known(self, group: GroupLike) -> _C.Group | None:
         """The same, but ``None`` before the group's first use, so that it never communicates."""
         if (process_group := process_group_of(group)) is not None:
-            state = self._states.get(id(process_group))
-            if not (state and state.topology):
+            ours = self._by_id.get(id(process_group))
+            if not (ours and ours.topology):
                 return None
         return self.resolve_for_native(group)
 
@@ -88,74 +100,85 @@ class Groups:
         process_group = process_group_of(group)
         if process_group is None:
             return self._alone
-        if (state := self._states.get(id(process_group))) and state.topology:
-            return state.topology
-        return self._connect(process_group, timeout or self._heaps.timeout())
+        ours = self._membership_in(process_group)
+        return ours.topology or ours.connect(timeout or self._heaps.timeout())
 
-    def bootstrap(
-        self, store: dist.Store, rank: int, world_ranks: list[int], timeout: float
-    ) -> Bootstrap:
-        """For ranks that are to be connected over ``store``. Its caller owns the result."""
-        self.forget_destroyed()  # Such groups number their ranks for a world that may be gone.
-        accountant = self._heaps.of(devices.CPU)
-        return Bootstrap(self._neighbourhood, accountant, store, rank, world_ranks, timeout)
-
-    def _connect(self, process_group: dist.ProcessGroup, timeout: float) -> Topology:
+    def _membership_in(self, process_group: dist.ProcessGroup) -> Membership:
+        if ours := self._by_id.get(key := id(process_group)):
+            return ours
         if any(process_group is parents for parents in self._inherited):
             raise InvalidArgumentError("group belongs to the parent of this forked process")
-        key = id(process_group)
-        reference = weakref.ref(process_group, lambda _: self._forget(key))
-        state = self._states.setdefault(key, _GroupState(reference))
-        with state.lock:
-            if state.topology is None:
-                bootstrap = self.bootstrap(
-                    compat.store_of(process_group),
-                    process_group.rank(),
-                    dist.get_process_group_ranks(process_group),
-                    timeout,
-                )
-                try:
-                    state.topology = bootstrap.connect()
-                finally:
-                    # After a timeout or a death, later calls must fail at once, not try again.
-                    if bootstrap.topology.group.poisoned:
-                        state.topology = bootstrap.topology
-            return state.topology
+        store, ranks = compat.store_of(process_group), dist.get_process_group_ranks(process_group)
+        bootstraps = self._bootstraps(store, process_group.rank(), ranks)
+        ours = _backend_membership(process_group) or Membership(bootstraps)
+        self._process_groups[key] = weakref.ref(process_group, lambda _: self._forget(key))
+        return self._by_id.setdefault(key, ours)
+
+    def join_for_backend(
+        self, store: dist.Store, rank: int, world_ranks: list[int], timeout: float
+    ) -> BackendMembership:
+        """Collective. Its caller owns the result, and must show it as ``backend.membership``."""
+        bootstraps = partial(self._bootstraps(store, rank, world_ranks), for_backend=True)
+        ours = BackendMembership(bootstraps, timeout)
+        ours.connect(timeout)
+        self._of_backends.add(ours)
+        in_worker = multiprocessing.parent_process() is not None
+        if in_worker and not self._had_a_backend and multiprocessing.get_start_method() != "spawn":
+            compat.WorkerFinalizer(None, self._at_workers_end, exitpriority=0)
+        self._had_a_backend = True
+        return ours
+
+    def _bootstraps(self, store: dist.Store, rank: int, ranks: list[int]) -> partial[Bootstrap]:
+        self.forget_destroyed()  # Such groups number their ranks for a world that may be gone.
+        cpu = self._heaps.of(devices.CPU)
+        return partial(Bootstrap, self._neighbourhood, cpu, store, rank, ranks)
 
     def any_rank_is_dead(self) -> bool:
         """As far as the groups that this process has bootstrapped can tell."""
         self.forget_destroyed()
         return bool(self._neighbourhood.dead_in_world())
 
-    def world_is_whole(self) -> bool:
-        """Whether all ranks can still make a collective call together. It never communicates."""
-        world = self.known(None)
-        return world is not None and not world.poisoned and not self.any_rank_is_dead()
+    def whole_world(self) -> _C.Group | None:
+        """As ``resolve``, but ``None`` if all ranks can no longer make a call together."""
+        world = dist.group.WORLD
+        if self.any_rank_is_dead() or (world is not None and self._membership_in(world).has_ended):
+            return None
+        group = self.resolve(None)
+        return None if group.poisoned else group
 
     def _forget(self, key: int) -> None:
-        if self._disowned:
-            return
-        _C.remember_world(0, None)
-        state = self._states.pop(key, None)
-        if state and state.topology:
-            state.topology.close()
+        self._process_groups.pop(key, None)
+        if ours := self._by_id.pop(key, None):
+            ours.end()
 
     def forget_destroyed(self) -> None:
         """Closes the groups that were destroyed while somebody kept the ``ProcessGroup`` object."""
-        for key, state in self._states.copy().items():
-            if state.process_group() not in compat.live_process_groups():
+        for key, process_group in self._process_groups.copy().items():
+            if process_group() not in compat.live_process_groups():
                 self._forget(key)
 
-    def close_all(self) -> None:
-        """Each group is bootstrapped again at its next use, unless it has lost a peer."""
-        for key, state in self._states.copy().items():
-            if state.topology and state.topology.group.lost_a_peer:
-                state.topology.close()  # Remembered: a new bootstrap would wait for the dead rank.
-            else:
-                self._forget(key)
+    def living_backends(self) -> list[BackendMembership]:
+        return [each for each in list(self._of_backends) if not each.has_ended]
+
+    def _all(self) -> set[Membership]:
+        return {*self._by_id.copy().values(), *self._of_backends}
+
+    def finalize(self) -> None:
+        for each in self._all():
+            each.finalize()
         self._alone = Topology.solo()
+
+    def at_exit(self) -> None:
+        if self._had_a_backend:
+            end_at_exit(self.living_backends())
+
+    def _at_workers_end(self) -> None:
+        """A worker that multiprocessing forked ends without running Python's exit handlers."""
+        others = set(threading.enumerate()) - {threading.current_thread()}
+        if all(thread.daemon for thread in others):  # Any other may still be using a group.
+            self.at_exit()
 
     def disown(self) -> None:
         """In a forked child: keeps the parent's groups as they are, whatever is dropped here."""
-        self._disowned = True
+        self._inherited += [(each, each.disown()) for each in self._all()]
         _C.remember_world(0, None)

@@ -4,6 +4,8 @@
 #include "bindings/bindings.hpp"
 #include "bindings/memory/groups.hpp"
 #include "bindings/memory/heaps.hpp"
+#include "bindings/python/caller.hpp"
+#include "bindings/python/errors.hpp"
 #include "engine/messages.hpp"
 #include "net/exchange.hpp"
 #include "p2p/shared_fabric.hpp"
@@ -11,12 +13,6 @@
 
 namespace symmem::bindings {
 namespace {
-
-/// A SharedFile under a type of its own, since a C++ type has one Python class.
-struct RingFile {
-  explicit RingFile(std::size_t ranks) : file(p2p::SharedFabric::create_file(ranks)) {}
-  host::SharedFile file;
-};
 
 /// Takes the descriptors out of Python's sockets. This rank's own place has None.
 net::Sockets adopt(const std::vector<py::object>& given) {
@@ -34,12 +30,21 @@ net::Sockets adopt(const std::vector<py::object>& given) {
 void bind_connections(py::module_& module) {
   py::module_ submodule = module.attr("engine");
 
-  py::class_<RingFile>(submodule, "RingFile")
-      .def(py::init<std::size_t>())
-      .def_property_readonly("fd", [](const RingFile& of) { return of.file.fd(); });
-
   py::class_<engine::Messages, std::shared_ptr<engine::Messages>>(submodule, "Messages")
       .def("dead_ranks", &engine::Messages::dead_ranks, py::call_guard<py::gil_scoped_release>())
+      .def("stop_sending",
+           [](engine::Messages& messages, py::handle why) {
+             const Error error = as_error(why);
+             const py::gil_scoped_release unlocked;
+             messages.stop_sending(error);
+           })
+      .def("await_last_messages",
+           [](engine::Messages& messages, double timeout) {
+             PythonCaller caller{Seconds(timeout)};
+             caller.will_block();
+             return messages.await_last_messages(caller);
+           })
+      .def_static("ring_file", &p2p::SharedFabric::create_file)
       .def_static(
           "over_rings",
           [](std::shared_ptr<host::Endpoint> endpoint,

@@ -20,7 +20,7 @@ using TensorLists = std::vector<std::vector<py::object>>;
 
 /// For a call that is certain to wait for another thread, which may need the GIL.
 struct Blocking {
-  explicit Blocking(Seconds timeout = {}) : caller(timeout) { caller.will_block(); }
+  Blocking() : caller(Seconds()) { caller.will_block(); }
   PythonCaller caller;
 };
 
@@ -246,17 +246,6 @@ void bind_engine(py::module_& module) {
              const Error error = as_error(why);
              PythonCaller caller(communicator.timeout());
              communicator.drain(error, caller);
-           })
-      .def("stop_sending",
-           [](Communicator& communicator, py::handle why) {
-             const Error error = as_error(why);
-             const Blocking unlocked;
-             communicator.stop_sending(error);
-           })
-      .def("await_last_messages",
-           [](Communicator& communicator, double timeout) {
-             Blocking unlocked{Seconds(timeout)};
-             return communicator.await_last_messages(unlocked.caller);
            })
       .def("flush", [](Communicator& communicator) {
         PythonCaller caller(communicator.timeout());

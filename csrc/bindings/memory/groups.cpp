@@ -109,10 +109,12 @@ void bind_groups(py::module_& module) {
                              })
       .def_property_readonly("lost_a_peer",
                              [](const GroupOwner& of) { return of.group->lost_a_peer(); })
+      .def("check_not_poisoned", [](const GroupOwner& of) { of.group->check_not_poisoned(); })
       .def("poison",
            [](const GroupOwner& of, py::handle cause) { of.group->poison(as_error(cause)); })
       .def("gather", gather)
       .def("refuse", refuse)
+      .def("leave", [](const GroupOwner& of, py::handle why) { of.group->close(as_error(why)); })
       .def("close", &GroupOwner::close);
 }
 

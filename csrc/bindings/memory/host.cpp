@@ -46,20 +46,21 @@ void bind_host(py::module_& module) {
               const HeapOptions& options, std::size_t machine_bytes) {
              heap.open(std::make_shared<host::HostBackend>(endpoint, machine_bytes), options);
            })
-      .def("join",
-           [](const std::shared_ptr<Endpoint>& endpoint, int rank, std::vector<int> world_ranks,
-              std::vector<std::shared_ptr<Peer>> peers, int exchange_fd, DeviceHeap& accountant) {
-             const host::SharedFile file(host::Descriptor::duplicate(exchange_fd));
-             auto shared = std::make_shared<SharedMemoryExchange>(endpoint, std::move(peers), file);
-             return std::make_unique<GroupOwner>(
-                 std::make_shared<Group>(rank, std::move(world_ranks), std::move(shared)),
-                 &accountant, SharedMemoryExchange::kBytesPerRank);
-           });
+      .def("join", [](const std::shared_ptr<Endpoint>& endpoint, int rank,
+                      std::vector<int> world_ranks, std::vector<std::shared_ptr<Peer>> peers,
+                      int exchange_fd, std::size_t index, DeviceHeap& accountant) {
+        const host::SharedFile file(host::Descriptor::duplicate(exchange_fd));
+        auto shared =
+            std::make_shared<SharedMemoryExchange>(endpoint, std::move(peers), file, index);
+        return std::make_unique<GroupOwner>(
+            std::make_shared<Group>(rank, std::move(world_ranks), std::move(shared)), &accountant,
+            SharedMemoryExchange::kBytesPerRank);
+      });
 
   module.def("report_exit", host::report_exit);
 
-  py::class_<host::SharedFile>(module, "ExchangeFile")
-      .def(py::init(&SharedMemoryExchange::create_file))
+  py::class_<host::SharedFile>(module, "SharedFile")
+      .def_static("workspace", &SharedMemoryExchange::create_file)
       .def_property_readonly("fd", &host::SharedFile::fd);
 }
 

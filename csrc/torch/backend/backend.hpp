@@ -235,6 +235,9 @@ class Backend final : public c10d::Backend {
     return c10::make_intrusive<Backend>(part);
   }
 
+  /// How symmem's own calls find the set-up of this backend's group. Needs the GIL.
+  [[nodiscard]] py::object membership() const { return python().attr("membership"); }
+
  private:
   static constexpr const char* kName = "symmem";
 

@@ -217,6 +217,9 @@ class GpuBackend final : public c10d::Backend {
     cpu_.abort();
   }
 
+  /// How symmem's own calls find the set-up of this backend's group. Needs the GIL.
+  [[nodiscard]] py::object membership() const { return python().attr("membership"); }
+
  private:
   struct Batch {
     std::vector<Started> works;

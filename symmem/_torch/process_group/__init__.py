@@ -1,8 +1,8 @@
 """The ``"symmem"`` backend of torch.distributed. Importing this registers it.
 
 Calls run in the native engine. torch reaches it through the c10d backend in csrc/torch, which
-``native`` loads, or else through the ``adapter``. The rest is what the engine needs from Python: a
-``communicator`` makes its group's ``connection``, and ends it. ``gpu`` adds CUDA tensors.
+``native`` loads, or else through the ``adapter``. The ``communicator`` is what those need from
+Python, and ``gpu`` adds CUDA tensors.
 """
 
 from typing import Any

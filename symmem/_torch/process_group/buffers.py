@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import weakref
 
 import torch
 import torch.distributed as dist
@@ -10,7 +11,7 @@ from ..._api import tensors
 from ..._api.pool import MemPool, using
 from ..._base import devices
 from ..._base.settings import Settings
-from ..._runtime.context import context
+from ..._runtime.context import Service, context
 
 # DDP asks for a size once or twice, and FSDP2 in every step. Only the second should be cached.
 _REQUESTS_BEFORE_CACHING = 2
@@ -23,6 +24,7 @@ class Buffers:
         self._ranks = ranks
         self._pools: dict[torch.device, MemPool] = {}
         self._requests: collections.Counter[tuple[int, torch.dtype]] = collections.Counter()
+        context.service(_AllBuffers).living.add(self)
 
     def are_possible(self, device: torch.device) -> bool:
         """Where allocation is collective, only a group of the whole world can allocate."""
@@ -45,3 +47,12 @@ class Buffers:
     def empty_cache(self) -> None:
         for pool in list(self._pools.values()):
             pool.empty_cache()
+
+
+class _AllBuffers(Service):
+    def __init__(self) -> None:
+        self.living: weakref.WeakSet[Buffers] = weakref.WeakSet()
+
+    def empty_caches(self) -> None:
+        for buffers in list(self.living):
+            buffers.empty_cache()

@@ -46,6 +46,7 @@ class GpuGroup:
     ) -> None:
         #: The backend for CPU tensors.
         self.cpu = recipe.cpu_backend_over(communicator)
+        self.membership = communicator.membership
         self.serves_cpu = recipe.serves_cpu
         self.device_type = cuda.TORCH_DEVICE_TYPE
         self._communicator = communicator

@@ -8,10 +8,10 @@ from typing import Any
 
 from ..._base import _C
 from ..._base.errors import BackendUnavailableError
+from ..._bootstrap.bootstrap import SET_UP
 from .. import build
 from . import lazy_views
 from .communicator import NAME, Communicator
-from .connection import SET_UP
 from .gpu import GpuGroup, Recipe
 
 _loaded: dict[build.Library, ModuleType | str] = {}

@@ -43,16 +43,47 @@ def test_a_warm_call_is_one_launch_and_nothing_else():
     def body(rank):
         group, tensor = nccl.new_group(BOTH), torch.ones(8)
         dist.all_reduce(tensor, group=group)
-        topologies = context.neighbourhood._living()
-        rounds = [each.group.rounds for each in topologies]
+        topology = context.groups.topology_of(group)
+        groups = [topology.group, topology.backend, context.groups.resolve(None)]
+        rounds = [each.rounds for each in groups]
         for call in (
             lambda: dist.all_reduce(tensor, group=group),
             lambda: dist.barrier(group, device_ids=[rank]),
         ):
             assert list(rig.costs(call).values()) == [1, 0, 0, 0]
-        assert rounds == [each.group.rounds for each in topologies]
+        assert rounds == [each.rounds for each in groups]
 
     rig.run_audited(body, 2)
+
+
+def test_symmems_own_calls_share_the_set_up_but_not_the_order():
+    def body(rank):
+        group, plain = nccl.new_group(BOTH), torch.ones(4)
+        workspace = symmem.memory_stats("cpu").internal_bytes
+        symmem.rendezvous(symmem.empty(1), group)
+        assert symmem.memory_stats("cpu").internal_bytes == workspace
+        ours = symmem.full((4,), 1.0, device="cuda")
+        for _ in range(3):
+            work = dist.all_reduce(plain, group=group, async_op=True)
+            symmem.ops.all_reduce(ours, group=group)
+            work.wait()
+        rig.synchronize()
+        assert plain.tolist() == ours.tolist() == [8] * 4
+
+    rig.run_audited(body, 2)
+
+
+@pytest.mark.parametrize("ranks_per_host", [1, 2])
+def test_early_checks_work_across_hosts_in_a_group_of_the_backend(ranks_per_host):
+    def body(rank):
+        group, tensor = nccl.new_group("symmem"), symmem.full((4,), 1.0, device="cuda")
+        symmem.ops.all_reduce(tensor, group=group)
+        with pytest.raises(symmem.AsymmetryError):
+            symmem.ops.all_reduce(tensor[rank:], group=group)
+        rig.synchronize()
+        assert tensor.tolist() == [4] * 4
+
+    rig.run_audited(body, 4, DOUBLE_RANKS_PER_HOST=ranks_per_host)
 
 
 def test_whatever_else_is_asked_goes_to_the_backend_underneath():

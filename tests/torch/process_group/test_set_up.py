@@ -35,9 +35,7 @@ def die_at(step):
     if step == "before it":
         die()
     elif step == "connecting its host":
-        connect = Bootstrap.connect
-        first = iter([connect])
-        Bootstrap.connect = lambda self: next(first, lambda _: die())(self)
+        Bootstrap._attach = lambda *_: die()
     else:
         tcp._Connector._answer_and_call = lambda *_: die()
 

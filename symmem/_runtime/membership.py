@@ -1,0 +1,176 @@
+"""This rank's part in one process group, from the bootstrap to its end.
+
+A group is bootstrapped at its first use, which for one of symmem's backend is its creation.
+``symmem.finalize()`` disconnects it until its next use. Destroying or aborting it ends it.
+"""
+
+import contextlib
+import threading
+import weakref
+from collections.abc import Callable
+from functools import partial
+
+from .._base import _C, errors
+from .._base.errors import InvalidArgumentError, PeerTimeoutError, SymmemError
+from .._bootstrap.bootstrap import Bootstrap
+from .._bootstrap.topology import Topology
+
+Parting = _C.engine.Parting
+
+DESTROYED = "the group has been destroyed"
+_FINALIZED = "symmem.finalize() was called"
+
+#: How long the interpreter's exit waits for futures' callbacks.
+_CALLBACK_SECONDS = 5.0
+#: How long a rank that finalizes alone waits for messages that are on their way.
+_CROSSING_SECONDS = 0.5
+
+
+class Membership:
+    """``new_bootstrap`` takes a timeout."""
+
+    def __init__(self, new_bootstrap: Callable[[float], Bootstrap]) -> None:
+        self.topology: Topology | None = None
+        self._new_bootstrap: Callable[[float], Bootstrap] | None = new_bootstrap
+        #: Held during the bootstrap, so that only one thread runs it.
+        self._lock = threading.Lock()
+
+    @property
+    def has_ended(self) -> bool:
+        return self._new_bootstrap is None
+
+    def connect(self, timeout: float) -> Topology:
+        """Collective, unless it is connected."""
+        with self._lock:
+            return self.topology or self._bootstrap(timeout)
+
+    def _bootstrap(self, timeout: float) -> Topology:
+        if (new_bootstrap := self._new_bootstrap) is None:
+            raise InvalidArgumentError(DESTROYED)
+        bootstrap = new_bootstrap(timeout)
+        try:
+            bootstrap.connect()
+        except BaseException:
+            # After a timeout or a death, later calls must fail at once. If they tried again, they
+            # would meet the calls that a late rank has yet to make.
+            if bootstrap.topology.group.poisoned:
+                self.topology = bootstrap.topology
+            raise
+        self._adopt(bootstrap.topology)
+        if self.has_ended:  # Another thread has ended it meanwhile.
+            self.end()
+        return bootstrap.topology
+
+    def _adopt(self, topology: Topology) -> None:
+        self.topology = topology
+
+    def _disconnect(self, why: str) -> Topology | None:
+        _C.remember_world(0, None)
+        topology, self.topology = self.topology, None
+        if topology:
+            topology.group.leave(InvalidArgumentError(why))
+            topology.close()
+        return topology
+
+    def finalize(self) -> None:
+        """The next use connects again, unless a peer was lost: that would wait for the dead."""
+        topology = self._disconnect(_FINALIZED)
+        if topology and topology.group.lost_a_peer:
+            self.topology = topology
+
+    def end(self, why: str = DESTROYED) -> None:
+        """Leaves for good, without waiting for anybody. What is in progress fails."""
+        self._new_bootstrap = None
+        self._disconnect(why)
+
+    def disown(self) -> Topology | None:
+        """In a forked child: ends it here alone, and returns what must never be destroyed."""
+        topology, self.topology, self._new_bootstrap = self.topology, None, None
+        self._lock = threading.Lock()
+        return topology
+
+
+class BackendMembership(Membership):
+    """In a group of symmem's backend, whose ``engine`` shares the connection."""
+
+    def __init__(self, new_bootstrap: Callable[[float], Bootstrap], timeout: float) -> None:
+        super().__init__(new_bootstrap)
+        self.engine = _C.engine.Communicator(timeout, partial(_reconnect, weakref.ref(self)))
+
+    def backend_group(self) -> _C.Group:
+        """The native group of torch.distributed's calls. Collective, unless it is connected."""
+        with self._lock:
+            while not ((topology := self.topology) and (group := topology.backend)):
+                if topology and not topology.leaders:  # Its bootstrap was cut short.
+                    topology.group.check_not_poisoned()
+                self._disconnect(_FINALIZED)  # What finalize() left for symmem's own calls.
+                self._bootstrap(self.engine.timeout)
+            return group
+
+    def _adopt(self, topology: Topology) -> None:
+        assert topology.backend
+        assert topology.messages
+        self.engine.connect(topology.backend, topology.messages)
+        self.topology = topology
+
+    def pause_engine(self) -> None:
+        """Messages that have arrived are kept, for receives that come later."""
+        self.engine.disconnect(InvalidArgumentError(_FINALIZED), Parting.PAUSE)
+        if (topology := self.topology) and (group := topology.backend):
+            topology.backend = None
+            group.close()
+
+    def finalize(self) -> None:
+        self.pause_engine()
+        super().finalize()
+
+    def end(self, why: str = DESTROYED, parting: Parting = Parting.SHUTDOWN) -> None:
+        self._new_bootstrap = None
+        self.engine.disconnect(InvalidArgumentError(why), parting)
+        self._disconnect(why)
+
+
+def _reconnect(reference: "weakref.ref[BackendMembership]") -> None:
+    if (membership := reference()) is None:
+        raise InvalidArgumentError(DESTROYED)
+    membership.backend_group()
+
+
+def pause_engines(memberships: list[BackendMembership], *, together: bool) -> None:
+    """Before the heaps close: finishes queued collectives, and collects the last messages."""
+    for each in memberships:
+        each.engine.flush()
+    connected = [
+        (topology.messages, topology.world_ranks, each.engine.timeout)
+        for each in memberships
+        if (topology := each.topology) and topology.messages
+    ]
+    try:
+        # All groups stop before any waits, since ranks list their groups in different orders.
+        for messages, _, _ in connected:
+            messages.stop_sending(InvalidArgumentError(_FINALIZED))
+        for messages, ranks, timeout in connected:
+            seconds = timeout if together else _CROSSING_SECONDS
+            if not messages.await_last_messages(seconds) and together:
+                raise PeerTimeoutError(
+                    f"finalize() did not hear from all of ranks {ranks} within {seconds:g} s, "
+                    "so messages from them may be lost"
+                )
+    finally:
+        for each in memberships:
+            each.pause_engine()
+
+
+def end_at_exit(memberships: list[BackendMembership]) -> None:
+    try:
+        if not errors.is_ending_in_an_error():
+            for each in memberships:
+                each.engine.flush()
+            _C.engine.wait_for_tasks(_CALLBACK_SECONDS)  # Callbacks may start further collectives.
+    finally:
+        for each in memberships:
+            each.end(DESTROYED, Parting.EXIT)
+            # What is still queued now fails at once. No thread may be left in Python.
+            with contextlib.suppress(SymmemError):
+                each.engine.flush()
+        _C.engine.wait_for_tasks(_CALLBACK_SECONDS)

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from .._base import _C, compat, imports
+from .._base import _C, compat
 from .._bootstrap import consensus
 from .._runtime.context import context
 from .._runtime.groups import GroupLike
@@ -78,5 +78,5 @@ def _teach_dynamo() -> None:
     torch.compiler.substitute_in_graph(run, skip_signature_check=True)(_run_watched)
 
 
-imports.after_import("torch._dynamo", _teach_dynamo)
+compat.once_loaded("dynamo", "dynamo", _teach_dynamo)
 compat.keep_out_of_graphs("symmem's collectives run in place", _run_eagerly)

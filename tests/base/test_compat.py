@@ -131,7 +131,7 @@ def test_a_race_check_that_cannot_replace_inductor_raises():
         compat.place_of.cache_clear()
         with refused_for("_callback_from_stance"), assert_no_races():
             pass
-        assert symmem._runtime.context.context.checker is None
+        assert not symmem._runtime.context.context.observers
 
     run_ranks(body, 1, backend=None)
 

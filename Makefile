@@ -93,7 +93,7 @@ lint: .venv/installed
 	cmake -S . -B build/tidy -G Ninja --log-level=WARNING -DPython_EXECUTABLE=$(BIN)/python
 	sed -n 's/.*"file": "\(.*\)".*/\1/p' build/tidy/compile_commands.json | \
 	  xargs -P $(JOBS) -n 1 clang-tidy --quiet -p build/tidy
-	ls csrc/torch/*.cpp | xargs -P $(JOBS) -I {} clang-tidy --quiet {} -- -std=c++20 -iquote csrc -Icsrc/torch/lean \
+	ls csrc/torch/*.cpp | xargs -P $(JOBS) -I {} clang-tidy --quiet {} -- -std=c++20 -iquote csrc \
 	  $$(python -c "import sysconfig as s; print('-isystem', s.get_path('include'), \
 	                '-isystem', s.get_path('platlib') + '/torch/include')")
 

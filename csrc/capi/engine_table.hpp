@@ -11,7 +11,7 @@ namespace symmem::capi {
 struct Communicator;
 struct ElementType;
 struct Request;
-struct Thrown;  ///< What a call ended in. The caller owns it. Null means success.
+struct Exception;  ///< The error that a call ended in. The caller owns it. Null means success.
 
 /// As in engine/operation.hpp, which says what tensors each takes.
 enum class Kind : std::uint8_t {
@@ -57,7 +57,7 @@ struct Counts {
 };
 
 /// One operation, or several of one kind.
-struct Call {
+struct CollectiveArgs {
   Kind kind = Kind::barrier;
   Array<Tensor> tensors{};  ///< The outputs of each operation in turn, and then the inputs.
   Array<Counts> operations{};
@@ -79,7 +79,7 @@ struct Callback {
 /// Any thread may call these, with or without the GIL, unless noted.
 struct EngineTable {
   /// Changes whenever this file does.
-  static constexpr std::uint32_t kVersion = 2;
+  static constexpr std::uint32_t kVersion = 3;
   std::uint32_t version;
 
   /// By a name such as "float32". Null if there is none.
@@ -90,26 +90,26 @@ struct EngineTable {
   Communicator* (*communicator_of)(void* object) noexcept;
   Request* (*request_of)(void* object) noexcept;
 
-  Thrown* (*run)(Communicator* group, const Call* call) noexcept;
+  Exception* (*run)(Communicator* group, const CollectiveArgs* call) noexcept;
 
   /// `release` is called when the memory that is not symmetric is no longer needed.
-  Thrown* (*submit)(Communicator* group, const Call* call, Callback release,
-                    Request** started) noexcept;
+  Exception* (*submit)(Communicator* group, const CollectiveArgs* call, Callback release,
+                       Request** started) noexcept;
 
   /// True if the message has been sent, and false if it must be posted instead.
   bool (*send_at_once)(Communicator* group, const Tensor* tensor, int peer,
                        std::int64_t tag) noexcept;
 
   /// `peer` is null for a receive from any rank.
-  Thrown* (*post)(Communicator* group, const Tensor* tensor, bool sending, const int* peer,
-                  std::int64_t tag, Callback release, Request** started) noexcept;
+  Exception* (*post)(Communicator* group, const Tensor* tensor, bool sending, const int* peer,
+                     std::int64_t tag, Callback release, Request** started) noexcept;
 
   // As their namesakes in engine/work.hpp. A `timeout` of 0 means none but the request's own.
   bool (*ended)(Request* request) noexcept;
-  Thrown* (*error)(Request* request) noexcept;
+  Exception* (*error)(Request* request) noexcept;
   int (*source)(Request* request) noexcept;
-  Thrown* (*wait)(Request* request, double timeout) noexcept;
-  Thrown* (*finish_if_quick)(Request* request) noexcept;
+  Exception* (*wait)(Request* request, double timeout) noexcept;
+  Exception* (*finish_if_quick)(Request* request) noexcept;
   bool (*on_end)(Request* request, Callback callback) noexcept;
   bool (*copy_pinned)(Request* request, void* to, const void* from, std::size_t nbytes) noexcept;
   void (*release)(Request* request) noexcept;
@@ -117,14 +117,14 @@ struct EngineTable {
   Request* (*share)(Request* request) noexcept;
   void (*drop)(Request* request) noexcept;
 
-  Thrown* (*invalid_argument)(const char* message) noexcept;
-  Thrown* (*usage_error)(const char* message) noexcept;
-  Thrown* (*timeout_error)(const char* message) noexcept;
-  Thrown* (*check_interrupt)() noexcept;
-  const char* (*message)(const Thrown* thrown) noexcept;
+  Exception* (*invalid_argument)(const char* message) noexcept;
+  Exception* (*usage_error)(const char* message) noexcept;
+  Exception* (*timeout_error)(const char* message) noexcept;
+  Exception* (*check_interrupt)() noexcept;
+  const char* (*message)(const Exception* exception) noexcept;
   /// Sets Python's error indicator, and so needs the GIL. It can be called more than once.
-  void (*raise)(const Thrown* thrown) noexcept;
-  void (*forget)(Thrown* thrown) noexcept;
+  void (*raise)(const Exception* exception) noexcept;
+  void (*drop_exception)(Exception* exception) noexcept;
 
   bool (*has_gil)() noexcept;
   /// Drops a reference to a Python object.

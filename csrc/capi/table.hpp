@@ -8,10 +8,10 @@
 namespace symmem::capi {
 
 /// An owned reference to the Python exception that a call ended in; null if it succeeded.
-using Failure = void*;
+using OwnedException = void*;
 
 /// An error that has not been made a Python exception, since that takes the GIL.
-struct Refusal {
+struct DeferredError {
   void* type;           ///< The exception's class, which lives for good. Null if there is no error.
   const char* message;  ///< It lasts until this thread's next call.
 };
@@ -42,14 +42,15 @@ struct Table {
   std::uint32_t version;
 
   /// `group`, which may be null, is the one that a rendezvous without a name means.
-  Failure (*allocate)(const char* device_type, int device_index, std::size_t nbytes,
-                      std::size_t pad_size, const char* group, void** data);
+  OwnedException (*allocate)(const char* device_type, int device_index, std::size_t nbytes,
+                             std::size_t pad_size, const char* group, void** data);
 
   /// For `use_mem_pool(capture=True)`. torch may hold a lock of its own, for which a thread that
   /// has the GIL is waiting, so this neither takes the GIL nor gives it up. The allocation gets the
   /// line that `note_site`, which does take it, last found on this thread. In a forked child, which
   /// has none of its parent's pools, `data` is left alone.
-  Refusal (*allocate_captured)(bool on_gpu, std::size_t nbytes, void* stream, void** data) noexcept;
+  DeferredError (*allocate_captured)(bool on_gpu, std::size_t nbytes, void* stream,
+                                     void** data) noexcept;
   void (*note_site)() noexcept;
 
   void (*release)(void* data) noexcept;
@@ -59,17 +60,17 @@ struct Table {
   std::int64_t (*size_at)(const void* address) noexcept;
 
   /// Leaves `joined` alone, and does not communicate, if `address` is not symmetric.
-  Failure (*rendezvous)(const void* address, const char* group, const Membership** joined);
+  OwnedException (*rendezvous)(const void* address, const char* group, const Membership** joined);
   void (*drop)(const Membership* joined) noexcept;
 
   /// Fails unless the pointers may be used, and the pads have `pad_size` bytes.
-  Failure (*check)(const Membership* joined, std::size_t pad_size);
+  OwnedException (*check)(const Membership* joined, std::size_t pad_size);
 
-  Failure (*signal)(const Membership* joined, Signal signal, int peer, int channel,
-                    std::size_t timeout_ms);
+  OwnedException (*signal)(const Membership* joined, Signal signal, int peer, int channel,
+                           std::size_t timeout_ms);
 
   /// Collective the first time for a subgroup's ranks, on a machine that has multicast.
-  Failure (*multicast)(const Membership* joined, void** address);
+  OwnedException (*multicast)(const Membership* joined, void** address);
 };
 
 }  // namespace symmem::capi

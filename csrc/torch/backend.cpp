@@ -1,10 +1,7 @@
 // symmem as a backend of torch.distributed: the Python module that holds it.
 //
 // Like allocator.cpp, this is compiled on the user's machine, for the installed torch.
-#include <c10/util/intrusive_ptr.h>
-#include <pybind11/pybind11.h>
-
-PYBIND11_DECLARE_HOLDER_TYPE(T, c10::intrusive_ptr<T>, true)
+#include <torch/csrc/Exceptions.h>
 
 #include "torch/backend/backend.hpp"
 
@@ -13,18 +10,14 @@ namespace {
 
 py::object exception_of(const Work& work) {
   try {
-    if (const std::exception_ptr failure = work.exception()) std::rethrow_exception(failure);
+    if (const std::exception_ptr error = work.exception()) std::rethrow_exception(error);
     return py::none();
-  } catch (const Failure& failure) {
-    failure.set_error();
+  } catch (const EngineError& of_symmem) {
+    of_symmem.set_error();
     return py::error_already_set().value();
+  } catch (const std::exception& of_nccl) {
+    return py::handle(PyExc_RuntimeError)(of_nccl.what());
   }
-}
-
-py::list result_of(Work& work) {
-  py::list tensors;
-  for (const at::Tensor& tensor : work.result()) tensors.append(to_python(tensor));
-  return tensors;
 }
 
 /// `wait(timeout=None)`, in CPython's own convention: pybind11's takes as long as the wait itself.
@@ -41,12 +34,10 @@ PyObject* wait(PyObject* self, PyObject* const* given, Py_ssize_t count, PyObjec
     py::handle(self).cast<Work&>().wait_for(
         timeout.is_none() ? 0 : timeout.attr("total_seconds")().cast<double>());
     Py_RETURN_TRUE;
-  } catch (py::error_already_set& raised) {
-    raised.restore();
-  } catch (const py::builtin_exception& failure) {
-    failure.set_error();
-  } catch (const std::exception& other) {
-    PyErr_SetString(PyExc_RuntimeError, other.what());
+  } catch (const py::builtin_exception& error) {
+    error.set_error();
+  } catch (const std::exception&) {
+    torch::translate_exception_to_python(std::current_exception());
   }
   return nullptr;
 }
@@ -56,7 +47,7 @@ void bind_work(const py::module_& module) {
   py::class_<Work, c10d::Work, c10::intrusive_ptr<Work>> type(module, "Work");
   type.def("is_success", &Work::isSuccess)
       .def("source_rank", &Work::sourceRank)
-      .def("result", result_of)
+      .def("result", &Work::result)
       .def("exception", exception_of);
   static PyMethodDef method{"wait", reinterpret_cast<PyCFunction>(wait),
                             METH_FASTCALL | METH_KEYWORDS, nullptr};
@@ -64,10 +55,12 @@ void bind_work(const py::module_& module) {
       PyDescr_NewMethod(reinterpret_cast<PyTypeObject*>(type.ptr()), &method));
 }
 
-/// False if the table is not the one that this was compiled for.
-bool attach(std::uintptr_t address) {
-  table = reinterpret_cast<const capi::EngineTable*>(address);
-  return table->version == capi::EngineTable::kVersion;
+/// False if a table is not the one that this was compiled for.
+bool attach(std::uintptr_t engine, std::uintptr_t gpu) {
+  table = reinterpret_cast<const capi::EngineTable*>(engine);
+  gpu_table = reinterpret_cast<const capi::GpuTable*>(gpu);
+  return table->version == capi::EngineTable::kVersion &&
+         gpu_table->version == capi::GpuTable::kVersion;
 }
 
 }  // namespace
@@ -78,11 +71,13 @@ PYBIND11_MODULE(symmem_backend, module) {
 
   py::class_<Backend, c10d::Backend, c10::intrusive_ptr<Backend>>(module, "Backend")
       .def_property_readonly("membership", &Backend::membership)
-      .def_property_readonly("options", &Backend::getBackendOptions);
+      .def_property_readonly("options", &Backend::getBackendOptions)
+      // torch takes any CUDA backend that can split for NCCL, whose non-members must do this.
+      .def("perform_nocolor_split", [](const Backend& /*self*/, const py::object& /*device*/) {});
 
   module.def("attach", attach);
-  module.def("create", [](const py::object& communicator) {
-    return c10::make_intrusive<Backend>(communicator);
+  module.def("create", [](const py::object& communicator, const py::object& gpu_group) {
+    return c10::make_intrusive<Backend>(communicator, gpu_group);
   });
 }
 

@@ -1,15 +1,11 @@
-"""Compile the bridge that symmem.install() needs, and the native "symmem" backend.
+"""Compile the bridge that symmem.install() needs, and the "symmem" backend.
 
 Run it while building a container image, so that jobs need no compiler and start at once. It
 prints the bridge's path.
 """
 
 import argparse
-import sys
 from pathlib import Path
-
-from .._base import cuda
-from .._base.errors import BackendUnavailableError
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -26,11 +22,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     from .._torch import build
 
-    print(build.library(build.BRIDGE, arguments.cache_dir, force=arguments.force))
-    try:
-        build.library(build.BACKEND, arguments.cache_dir, force=arguments.force)
-        if cuda.cuda_major():
-            build.library(build.GPU_BACKEND, arguments.cache_dir, force=arguments.force)
-    except BackendUnavailableError as error:  # Jobs still run, as they do without a compiler.
-        print(f"symmem: jobs will use the backend's Python adapter: {error}", file=sys.stderr)
+    bridge = build.library(build.BRIDGE, arguments.cache_dir, force=arguments.force)
+    build.library(build.BACKEND, arguments.cache_dir, force=arguments.force)
+    print(bridge)
     return 0

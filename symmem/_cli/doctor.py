@@ -4,6 +4,7 @@ It starts neither back end and talks to no other process.
 """
 
 import argparse
+import functools
 import math
 import os
 import sys
@@ -17,6 +18,7 @@ from .._base import _C, cuda, machine
 from .._base.settings import Settings
 from .._base.units import count_of, format_bytes
 from .._runtime.context import context
+from .._torch import build
 
 _VARIABLES = ("SYMMEM_", "NVSHMEM_", "CUDA_VISIBLE_DEVICES")
 
@@ -48,12 +50,19 @@ def run(arguments: argparse.Namespace) -> int:
         findings = [(label, *_attempt(check)) for label, check in checks]
         usable[device] = all(passed for _, passed, _ in findings)
         print(f'\n{backend} (device="{device}"): {"can" if usable[device] else "cannot"} run')
-        for label, passed, text in findings:
-            print(f"  {'ok' if passed else 'NO':<4}{label:<10}{text}")
+        for finding in findings:
+            _show_finding(*finding)
+    print('\nCompiled for this torch: the bridge, for install(), and the "symmem" backend')
+    for library in (build.BRIDGE, build.BACKEND):
+        _show_finding(library.name, *_attempt(functools.partial(build.status, library)))
     return 0 if usable[arguments.require] else 1
 
 
 _Checks = Iterator[tuple[str, Callable[[], str]]]
+
+
+def _show_finding(label: str, passed: bool, text: str) -> None:
+    print(f"  {'ok' if passed else 'NO':<4}{label:<10}{text}")
 
 
 def _attempt(check: Callable[[], str]) -> tuple[bool, str]:

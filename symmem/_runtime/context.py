@@ -5,6 +5,7 @@ import contextlib
 import dataclasses
 import os
 import threading
+import time
 import weakref
 from collections.abc import Callable
 from typing import Protocol, TypeVar, cast
@@ -77,6 +78,8 @@ class Context:
 
     def _start(self, *, forked: bool) -> None:
         self.forked = forked
+        #: When this process imported symmem, or was forked.
+        self.started_at = time.time()
         self.neighbourhood = Neighbourhood()
         self.heaps = Heaps(self.neighbourhood)
         self.groups = Groups(self.neighbourhood, self.heaps, forked=forked)

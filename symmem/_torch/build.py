@@ -2,11 +2,15 @@
 
 A library appears in the cache by an atomic rename and ends in its own checksum, so it is whole or
 it is not used. The lock only saves work: builds that overlap in spite of it do no harm.
+
+A build that fails leaves its error in the lock file. Processes that were running by then are taken
+for the same job, and raise that error instead of compiling again, unless their compiler is another.
 """
 
 import contextlib
 import fcntl
 import hashlib
+import json
 import os
 import re
 import shlex
@@ -20,6 +24,7 @@ import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import BinaryIO
 
 import torch
 
@@ -32,6 +37,8 @@ _C10D = _TORCH / "include/torch/csrc/distributed/c10d"
 _FLAGS = ["-std=c++20", "-O1", "-DNDEBUG", "-fPIC", "-fvisibility=hidden", "-shared", "-s", "-w"]
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
 _LINES_OF_COMPILER_OUTPUT = 30
+_COLUMNS_OF_COMPILER_OUTPUT = 400
+_BYTES_FOR_A_FAILURE = 16 << 10
 
 #: The folders of csrc/ that the libraries are made from.
 SOURCE_FOLDERS = ("capi", "torch")
@@ -55,7 +62,6 @@ class Library:
 
 BRIDGE = Library("bridge", "allocator.cpp", _C10D / "symm_mem/SymmetricMemory.hpp", ())
 BACKEND = Library("backend", "backend.cpp", _C10D / "Backend.hpp", ("-ltorch_python",))
-GPU_BACKEND = Library("gpu_backend", "gpu_backend.cpp", BACKEND.header, BACKEND.links)
 
 
 class Clocks(Service):
@@ -78,6 +84,21 @@ def is_cached(wanted: Library) -> bool:
     return _is_whole(cache_folder() / _file_name(wanted))
 
 
+def status(wanted: Library) -> str:
+    """Says where the library will come from, or raises what is missing. It compiles nothing."""
+    if is_cached(wanted):
+        return f"cached in {cache_folder()}"
+    include_folders()
+    return f"{shlex.join(_compiler(wanted))} will compile it at its first use"
+
+
+def cannot_load(wanted: Library, error: Exception) -> BackendUnavailableError:
+    return BackendUnavailableError(
+        f"cannot load the {wanted.name}: {error}. If it was built for another system, run `symmem "
+        "build-bridge --force`; if its folder is mounted noexec, set SYMMEM_CACHE_DIR"
+    )
+
+
 def library(wanted: Library, cache: Path | None = None, *, force: bool = False) -> Path:
     """The library for this torch, which is compiled unless the cache has it."""
     path = (cache or cache_folder()).absolute() / _file_name(wanted)
@@ -85,9 +106,11 @@ def library(wanted: Library, cache: Path | None = None, *, force: bool = False) 
         return path
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        with context.service(Clocks).stopped(), _build_lock(path):
-            if force or not _is_whole(path):
+        with context.service(Clocks).stopped(), _build_lock(path) as lock:
+            if force:
                 _build(wanted, path)
+            elif not _is_whole(path):
+                _build_once(wanted, path, lock)
     except OSError as error:
         raise BackendUnavailableError(
             f"cannot write the {wanted.name} to its cache, {path.parent}: "
@@ -145,13 +168,14 @@ def _scratch_prefix(path: Path) -> str:
 
 
 @contextlib.contextmanager
-def _build_lock(path: Path) -> Iterator[None]:
+def _build_lock(path: Path) -> Iterator[BinaryIO]:
     """The kernel drops the lock of a process that is killed, and its successor clears up."""
-    with path.with_suffix(".lock").open("ab") as lock:
+    descriptor = os.open(path.with_suffix(".lock"), os.O_RDWR | os.O_CREAT, 0o666)
+    with open(descriptor, "r+b", buffering=0) as lock:
         if _acquire(lock.fileno()):
             for abandoned in path.parent.glob(f"{_scratch_prefix(path)}*"):
                 shutil.rmtree(abandoned, ignore_errors=True)
-        yield
+        yield lock
 
 
 def _acquire(lock: int) -> bool:
@@ -202,6 +226,31 @@ def include_folders() -> list[Path]:
     return [_TORCH / "include", python, Path(sysconfig.get_path("platinclude"))]
 
 
+def _build_once(wanted: Library, path: Path, lock: BinaryIO) -> None:
+    """Builds, unless this job has already failed to with the same compiler."""
+    compiler = [_with_version(word) for word in _compiler(wanted)]
+    with contextlib.suppress(ValueError):  # The file is blank unless the last build failed.
+        failed_at, failed_compiler, message = json.loads(lock.read())
+        if failed_at > context.started_at and failed_compiler == compiler:
+            raise BackendUnavailableError(message)
+    # The room for an error is taken now, since the build may fail by filling the disk.
+    os.pwrite(lock.fileno(), b" " * max(_BYTES_FOR_A_FAILURE, lock.tell()), 0)
+    try:
+        _build(wanted, path)
+    except BackendUnavailableError as error:
+        with contextlib.suppress(OSError):
+            os.pwrite(lock.fileno(), json.dumps([time.time(), compiler, str(error)]).encode(), 0)
+        raise
+
+
+def _with_version(word: str) -> str:
+    """A word of a command, with the size and time of the program or file that it names, if any."""
+    with contextlib.suppress(OSError):
+        file = os.stat(shutil.which(word) or word)
+        return f"{word} {file.st_size} {file.st_ctime_ns}"
+    return word
+
+
 def _build(wanted: Library, path: Path) -> None:
     command = [
         *_compiler(wanted),
@@ -217,13 +266,12 @@ def _build(wanted: Library, path: Path) -> None:
         _say(f"compiling the {wanted.name} for torch {torch.__version__}, once, into {path.parent}")
         output = scratch / path.name
         command += ["-o", str(output)]
-        # A later torch may come to need more of its own headers than the lean ones give it.
-        if _failure_of([*command, f"-I{sources() / 'torch/lean'}"], scratch) and (
-            failure := _failure_of(command, scratch)
-        ):
+        if failure := _failure_of(command, scratch):
             raise BackendUnavailableError(
-                f"the {wanted.name} did not compile against torch {torch.__version__}; it needs a "
-                f"C++20 compiler, which CXX can name:\n$ {shlex.join(command)}\n{failure}"
+                f"the {wanted.name} did not compile against torch {torch.__version__}:\n"
+                f"$ {shlex.join(command)}\n{failure}\n"
+                "It needs a C++20 compiler, which CXX can name, and room in SYMMEM_CACHE_DIR. "
+                "Once that is mended, run `symmem build-bridge` or start the job again"
             )
         if not output.is_file():
             raise BackendUnavailableError(f"{shlex.join(command)} succeeded, but wrote no library")
@@ -251,5 +299,6 @@ def _failure_of(command: list[str], scratch: Path) -> str:
         raise BackendUnavailableError(f"cannot run the compiler {command[0]}: {error}") from None
     if done.returncode == 0:
         return ""
-    lines = done.stdout.splitlines()[:_LINES_OF_COMPILER_OUTPUT]
+    first = done.stdout.splitlines()[:_LINES_OF_COMPILER_OUTPUT]
+    lines = [line[:_COLUMNS_OF_COMPILER_OUTPUT] for line in first]
     return "\n".join([*lines, f"(exit status {done.returncode})"])

@@ -72,12 +72,9 @@ FLOWS = {
 }  # fmt: skip
 
 
-@pytest.fixture(params=["gloo", "symmem", "adapter"])
-def backend(request, monkeypatch, tmp_path):
-    if request.param == "adapter":
-        monkeypatch.setenv("CXX", "no-such-compiler")
-        monkeypatch.setenv("SYMMEM_CACHE_DIR", str(tmp_path))
-    return "gloo" if request.param == "gloo" else "symmem"
+@pytest.fixture(params=["gloo", "symmem"])
+def backend(request):
+    return request.param
 
 
 @pytest.mark.every_torch

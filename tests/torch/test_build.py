@@ -3,6 +3,7 @@
 import errno
 import fcntl
 import os
+import re
 import shlex
 import shutil
 import signal
@@ -70,7 +71,7 @@ def test_another_torch_or_other_sources_get_their_own(compiler, monkeypatch, tmp
     moved = shutil.copytree(build.sources(), tmp_path / "sources")
     monkeypatch.setattr(build, "sources", lambda: moved)
     assert build.library(build.BRIDGE) in paths
-    for file in ("capi/table.hpp", "torch/allocator.cpp", "torch/lean/ATen/ATen.h"):
+    for file in ("capi/table.hpp", "torch/allocator.cpp", "torch/allocator/capture.hpp"):
         (moved / file).write_text("// Changed.")
         paths.add(build.library(build.BRIDGE))
     monkeypatch.setattr(torch.version, "git_version", "another")
@@ -153,10 +154,48 @@ def test_a_truncated_library_is_built_again(compiler, length):
     assert build.library(build.BRIDGE).read_bytes() == whole
 
 
-def test_torchs_full_headers_are_the_second_try(compiler):
-    compiler.refuse(str(build.sources() / "torch/lean"))
+def test_a_job_tries_a_failing_build_once_and_the_next_job_tries_again(compiler):
+    def start(rank):
+        for _ in range(2):
+            with raises(BackendUnavailableError, "(?s)out of luck.*symmem build-bridge"):
+                symmem.install()
+            with raises(BackendUnavailableError, "(?s)out of luck.*symmem build-bridge"):
+                dist.new_group(backend="symmem")
+
+    compiler.refuse(".cpp")
+    run_ranks(start, 3)
+    assert compiler.runs() == 2  # The bridge and the backend.
+    compiler.refuse("nothing that it is given")
+    (built,) = run_ranks(lambda rank: build.library(build.BRIDGE), 1, backend=None)
+    assert built.read_bytes().startswith(WHOLE)
+
+
+def test_a_mended_compiler_is_tried_again(compiler, monkeypatch, tmp_path):
+    script = tmp_path / "compiler.sh"
+    script.write_text("exit 1")
+    working = os.environ["CXX"]
+    monkeypatch.setenv("CXX", f"sh {script}")
+    with pytest.raises(BackendUnavailableError, match="exit status 1"):
+        build.library(build.BRIDGE)
+    script.write_text(f'{working} "$@"')
     assert build.library(build.BRIDGE).read_bytes().startswith(WHOLE)
-    assert compiler.runs() == 2
+
+
+@pytest.mark.parametrize("source", ["allocator.cpp", "backend.cpp"])
+def test_the_command_fails_if_either_library_does(compiler, capsys, source):
+    compiler.refuse(source)
+    assert _cli.main(["build-bridge"]) == 1
+    printed = capsys.readouterr()
+    assert (printed.out, "out of luck" in printed.err) == ("", True)
+
+
+def test_the_doctor_says_where_each_library_will_come_from(compiler, monkeypatch, capsys):
+    build.library(build.BRIDGE)
+    _cli.main(["doctor"])
+    assert re.search(r"ok +bridge +cached.*\n +ok +backend +sh .* will", capsys.readouterr().out)
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    _cli.main(["doctor"])
+    assert re.search(r"NO +backend .*CXX is 'no-such-compiler'", capsys.readouterr().out)
 
 
 def test_a_failure_shows_the_command_and_its_output(compiler):

@@ -18,8 +18,8 @@ namespace symmem::bindings {
 namespace {
 namespace entries {
 
+using capi::Exception;
 using capi::Request;
-using capi::Thrown;
 
 // NOLINTBEGIN(bugprone-unhandled-exception-at-new): only if a few bytes
 // cannot be allocated.
@@ -27,19 +27,19 @@ engine::Communicator& native(capi::Communicator* group) noexcept {
   return *reinterpret_cast<engine::Communicator*>(group);
 }
 
-Seconds timeout_for(capi::Communicator* group, const capi::Call& call) noexcept {
+Seconds timeout_for(capi::Communicator* group, const capi::CollectiveArgs& call) noexcept {
   return call.timeout > 0 ? Seconds(call.timeout) : native(group).timeout();
 }
 
-Thrown* run(capi::Communicator* group, const capi::Call* call) noexcept {
+Exception* run(capi::Communicator* group, const capi::CollectiveArgs* call) noexcept {
   return caught([&] {
     PythonCaller caller(timeout_for(group, *call));
     native(group).run(batch_of(*call), caller);
   });
 }
 
-Thrown* submit(capi::Communicator* group, const capi::Call* call, capi::Callback release,
-               Request** started) noexcept {
+Exception* submit(capi::Communicator* group, const capi::CollectiveArgs* call,
+                  capi::Callback release, Request** started) noexcept {
   return caught([&] {
     engine::Submission submission{
         {release.argument, release.function}, site_of_this_thread(), timeout_for(group, *call)};
@@ -48,8 +48,9 @@ Thrown* submit(capi::Communicator* group, const capi::Call* call, capi::Callback
   });
 }
 
-Thrown* post(capi::Communicator* group, const capi::Tensor* tensor, bool sending, const int* peer,
-             std::int64_t tag, capi::Callback release, Request** started) noexcept {
+Exception* post(capi::Communicator* group, const capi::Tensor* tensor, bool sending,
+                const int* peer, std::int64_t tag, capi::Callback release,
+                Request** started) noexcept {
   return caught([&] {
     // Only the pin on a symmetric output needs the site, and finding it takes the GIL.
     const char* site = tensor->symmetric && !sending ? site_of_this_thread() : "";
@@ -62,17 +63,17 @@ Thrown* post(capi::Communicator* group, const capi::Tensor* tensor, bool sending
   });
 }
 
-Thrown* wait(Request* request, double timeout) noexcept {
+Exception* wait(Request* request, double timeout) noexcept {
   return caught([&] {
     PythonCaller caller{Seconds(timeout)};
     request->work->wait(caller, timeout > 0);
   });
 }
 
-void raise(const Thrown* thrown) noexcept {
-  if (!thrown->interruption) return set_python_error(thrown->error);
-  const py::handle exception = thrown->interruption->get();
-  PyErr_SetObject(py::type::handle_of(exception).ptr(), exception.ptr());
+void raise(const Exception* exception) noexcept {
+  if (!exception->interruption) return set_python_error(exception->error);
+  const py::handle original = exception->interruption->get();
+  PyErr_SetObject(py::type::handle_of(original).ptr(), original.ptr());
 }
 
 constexpr capi::EngineTable kEngineTable{
@@ -113,7 +114,7 @@ constexpr capi::EngineTable kEngineTable{
     .error =
         [](Request* request) noexcept {
           const std::optional<Error> error = request->work->error();
-          return error ? new Thrown{*error} : nullptr;
+          return error ? new Exception{*error} : nullptr;
         },
     .source = [](Request* request) noexcept { return request->work->source(); },
     .wait = wait,
@@ -138,19 +139,21 @@ constexpr capi::EngineTable kEngineTable{
     .drop = [](Request* request) noexcept { delete request; },
     .invalid_argument =
         [](const char* message) noexcept {
-          return new Thrown{Error(ErrorKind::invalid_argument, message)};
+          return new Exception{Error(ErrorKind::invalid_argument, message)};
         },
     .usage_error =
-        [](const char* message) noexcept { return new Thrown{Error(ErrorKind::usage, message)}; },
+        [](const char* message) noexcept {
+          return new Exception{Error(ErrorKind::usage, message)};
+        },
     .timeout_error =
         [](const char* message) noexcept {
-          return new Thrown{Error(ErrorKind::peer_timeout, message)};
+          return new Exception{Error(ErrorKind::peer_timeout, message)};
         },
     .check_interrupt =
         []() noexcept { return caught([] { PythonCaller(Seconds()).check_interrupt(); }); },
-    .message = [](const Thrown* thrown) noexcept { return thrown->error.what(); },
+    .message = [](const Exception* exception) noexcept { return exception->error.what(); },
     .raise = raise,
-    .forget = [](Thrown* thrown) noexcept { delete thrown; },
+    .drop_exception = [](Exception* exception) noexcept { delete exception; },
     .has_gil = has_gil,
     .decref = [](void* object) noexcept { drop_reference(static_cast<PyObject*>(object)); },
 };

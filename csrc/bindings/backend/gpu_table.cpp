@@ -12,8 +12,8 @@ struct symmem::capi::Completion : engine::gpu::Completion {
 namespace symmem::bindings {
 namespace {
 
-void launch_on_gpu(py::handle group, const capi::Call& call, int device, std::uintptr_t side_stream,
-                   capi::Completion** made) {
+void launch_on_gpu(py::handle group, const capi::CollectiveArgs& call, int device,
+                   std::uintptr_t side_stream, capi::Completion** made) {
   const std::shared_ptr<const Gpu> gpu = Gpu::running();
   engine::Batch batch = batch_of(call);
   if (device >= 0 && device != gpu->heap->dlpack_device.index) {
@@ -29,7 +29,7 @@ void launch_on_gpu(py::handle group, const capi::Call& call, int device, std::ui
   if (completion && side_stream != 0) {
     completion->record(setting.stream);
     setting.stream = to_stream(side_stream);
-    completion->hold_up(setting.stream);
+    completion->block(setting.stream);
   }
   try {
     for (const engine::Operation& operation : batch.operations)
@@ -38,7 +38,7 @@ void launch_on_gpu(py::handle group, const capi::Call& call, int device, std::ui
     // There will be no Work to keep the tensors of the operations that were queued.
     if (completion && batch.operations.size() > 1) {
       completion->record(setting.stream);
-      completion->hold_up(callers);
+      completion->block(callers);
     }
     throw;
   }
@@ -54,7 +54,7 @@ void take_empty_turn(py::handle group, std::uintptr_t side_stream, capi::Complet
   auto completion = std::make_unique<capi::Completion>(gpu->session);
   completion->record(setting.stream);
   setting.stream = to_stream(side_stream);
-  completion->hold_up(setting.stream);
+  completion->block(setting.stream);
   engine::gpu::take_empty_turn(setting);
   if (!made) return;
   completion->record(setting.stream);
@@ -69,7 +69,7 @@ constexpr capi::GpuTable kGpuTable{
           return lease && lease.heap().device_type() != "cpu";
         },
     .launch =
-        [](void* group, const capi::Call* call, int device, std::uintptr_t side_stream,
+        [](void* group, const capi::CollectiveArgs* call, int device, std::uintptr_t side_stream,
            capi::Completion** made) noexcept {
           return caught([&] {
             launch_on_gpu(static_cast<PyObject*>(group), *call, device, side_stream, made);
@@ -79,23 +79,23 @@ constexpr capi::GpuTable kGpuTable{
         [](void* group, std::uintptr_t side_stream, capi::Completion** made) noexcept {
           return caught([&] { take_empty_turn(static_cast<PyObject*>(group), side_stream, made); });
         },
-    .hold_up =
+    .block_current_stream =
         [](capi::Completion* completion) noexcept {
           return caught([&] {
             const Gil gil;
             if (const auto gpu = DeviceHeap::running_gpu())
-              completion->hold_up(gpu->current_stream());
+              completion->block(gpu->current_stream());
           });
         },
-    .await =
+    .synchronize =
         [](capi::Completion* completion, double timeout) noexcept {
           return caught([&] {
             PythonCaller caller{Seconds(timeout)};
             completion->await(caller);
           });
         },
-    .done = [](capi::Completion* completion,
-               bool* answer) noexcept { return caught([&] { *answer = completion->done(); }); },
+    .query = [](capi::Completion* completion,
+                bool* answer) noexcept { return caught([&] { *answer = completion->done(); }); },
     .drop = [](capi::Completion* completion) noexcept { delete completion; },
 };
 

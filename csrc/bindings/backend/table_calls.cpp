@@ -35,7 +35,7 @@ engine::Tensor tensor_of(const capi::Tensor& tensor) {
   return {description_of(tensor), tensor.symmetric ? DeviceHeap::find(tensor.data) : Lease()};
 }
 
-engine::Batch batch_of(const capi::Call& call) {
+engine::Batch batch_of(const capi::CollectiveArgs& call) {
   const auto listed = [](capi::Array<std::int64_t> splits) {
     return std::vector(splits.data, splits.data + splits.size);
   };

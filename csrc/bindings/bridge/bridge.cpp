@@ -15,7 +15,7 @@
 namespace symmem::bindings {
 namespace {
 
-using capi::Failure;
+using capi::OwnedException;
 using capi::Signal;
 
 /// The object that Python gave to `table`. The reference is never dropped.
@@ -78,7 +78,7 @@ const TorchHandle& handle_of(const capi::Membership* membership) {
 
 /// Runs `step` under the GIL, and turns what it throws into a Python exception.
 template <class Step>
-Failure attempt(const Step& step) {
+OwnedException attempt(const Step& step) {
   const Gil gil;
   try {
     step();
@@ -91,8 +91,8 @@ Failure attempt(const Step& step) {
   return raised.value().inc_ref().ptr();
 }
 
-Failure allocate(const char* device_type, int device_index, std::size_t nbytes,
-                 std::size_t pad_size, const char* group, void** data) {
+OwnedException allocate(const char* device_type, int device_index, std::size_t nbytes,
+                        std::size_t pad_size, const char* group, void** data) {
   return attempt([&] {
     *data = PyLong_AsVoidPtr(
         hooks.attr("allocate")(device_type, device_index, nbytes, pad_size, group).ptr());
@@ -139,7 +139,7 @@ std::int64_t size_at(const void* address) noexcept {
   return lease ? static_cast<std::int64_t>(lease->nbytes) : -1;
 }
 
-Failure rendezvous(const void* address, const char* group, const capi::Membership** joined) {
+OwnedException rendezvous(const void* address, const char* group, const capi::Membership** joined) {
   const Lease lease = DeviceHeap::find(address);
   if (!lease) return nullptr;
   return attempt([&] {
@@ -154,7 +154,7 @@ Failure rendezvous(const void* address, const char* group, const capi::Membershi
 
 void drop(const capi::Membership* membership) noexcept { delete &handle_of(membership); }
 
-Failure check(const capi::Membership* membership, std::size_t pad_size) {
+OwnedException check(const capi::Membership* membership, std::size_t pad_size) {
   const Handle& handle = handle_of(membership).handle;
   if (!handle.heap->inherited() && pad_size <= handle.pad_size) return nullptr;
   return attempt([&] {
@@ -181,8 +181,8 @@ void barrier_without_pad(const Handle& handle, int channel, py::handle timeout_m
   collective.round();
 }
 
-Failure signal(const capi::Membership* membership, Signal kind, int peer, int channel,
-               std::size_t timeout_ms) {
+OwnedException signal(const capi::Membership* membership, Signal kind, int peer, int channel,
+                      std::size_t timeout_ms) {
   const TorchHandle& joined = handle_of(membership);
   return attempt([&] {
     if (kind == Signal::barrier && joined.padless_barrier) {
@@ -198,7 +198,7 @@ Failure signal(const capi::Membership* membership, Signal kind, int peer, int ch
   });
 }
 
-Failure multicast(const capi::Membership* membership, void** address) {
+OwnedException multicast(const capi::Membership* membership, void** address) {
   return attempt([&] { *address = handle_of(membership).handle.multicast(); });
 }
 

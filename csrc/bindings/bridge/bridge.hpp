@@ -15,8 +15,8 @@ std::shared_ptr<Labels> own_labels(AllocationRequest& request);
 void* hand_to_torch(Lease lease, std::shared_ptr<Labels> labels, std::optional<std::string> group);
 
 // bridge_capture.cpp has these two functions of the table.
-capi::Refusal allocate_captured(bool on_gpu, std::size_t nbytes, void* stream,
-                                void** data) noexcept;
+capi::DeferredError allocate_captured(bool on_gpu, std::size_t nbytes, void* stream,
+                                      void** data) noexcept;
 void note_site() noexcept;
 
 void bind_bridge_capture(py::module_& module);

@@ -22,7 +22,7 @@ struct CapturingThread {
   CaptureTarget cpu;
   CaptureTarget gpu;
   UsersPlace place;
-  std::string refusal;
+  std::string error_message;
 };
 thread_local CapturingThread capturing_thread;
 
@@ -57,15 +57,15 @@ Lease allocate_from(const CaptureTarget& target, AllocationRequest request, void
   return target.heap->allocate(std::move(request), world, caller);
 }
 
-capi::Refusal refusal_of(ErrorKind kind, const char* message) {
-  capturing_thread.refusal = message;
-  return {exception_type(kind).ptr(), capturing_thread.refusal.c_str()};
+capi::DeferredError deferred_error(ErrorKind kind, const char* message) {
+  capturing_thread.error_message = message;
+  return {exception_type(kind).ptr(), capturing_thread.error_message.c_str()};
 }
 
 }  // namespace
 
-capi::Refusal allocate_captured(bool on_gpu, std::size_t nbytes, void* stream,
-                                void** data) noexcept {
+capi::DeferredError allocate_captured(bool on_gpu, std::size_t nbytes, void* stream,
+                                      void** data) noexcept {
   try {
     const CaptureTarget& target = on_gpu ? capturing_thread.gpu : capturing_thread.cpu;
     if (!target.heap) throw Error(ErrorKind::usage, "this thread is not inside use_mem_pool");
@@ -79,9 +79,9 @@ capi::Refusal allocate_captured(bool on_gpu, std::size_t nbytes, void* stream,
     *data = hand_to_torch(allocate_from(target, std::move(request), stream), std::move(labels), {});
     return {};
   } catch (const Error& error) {
-    return refusal_of(error.kind(), error.what());
+    return deferred_error(error.kind(), error.what());
   } catch (const std::exception& error) {
-    return refusal_of(ErrorKind::usage, error.what());
+    return deferred_error(ErrorKind::usage, error.what());
   }
 }
 

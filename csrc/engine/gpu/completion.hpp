@@ -27,7 +27,7 @@ class Completion {
   }
 
   /// Makes `stream` wait for it. The host goes on.
-  void hold_up(nvshmem::Stream stream) const {
+  void block(nvshmem::Stream stream) const {
     if (const auto device = running()) device->follow(event_, stream);
   }
 

@@ -10,10 +10,10 @@
 namespace symmem::bridge {
 
 /// torch turns it into a Python exception once it has dropped its own locks.
-class Refused final : public torch::PyTorchError {
+class AllocationError final : public torch::PyTorchError {
  public:
-  explicit Refused(capi::Refusal refusal)
-      : PyTorchError(refusal.message), type_(static_cast<PyObject*>(refusal.type)) {}
+  explicit AllocationError(capi::DeferredError error)
+      : PyTorchError(error.message), type_(static_cast<PyObject*>(error.type)) {}
   PyObject* python_type() override { return type_; }
 
  private:
@@ -23,9 +23,9 @@ class Refused final : public torch::PyTorchError {
 /// Null in a forked child.
 inline void* allocate_captured(bool on_gpu, std::size_t size, void* stream) {
   void* data = nullptr;
-  if (const capi::Refusal refusal = table->allocate_captured(on_gpu, size, stream, &data);
-      refusal.type) {
-    throw Refused(refusal);
+  if (const capi::DeferredError error = table->allocate_captured(on_gpu, size, stream, &data);
+      error.type) {
+    throw AllocationError(error);
   }
   return data;
 }

@@ -12,7 +12,7 @@ namespace py = pybind11;  // torch's own copy, so that torch knows what `check` 
 inline const capi::Table* table = nullptr;
 
 /// Raises a failure through torch as the Python exception that it is.
-inline void check(capi::Failure failure) {
+inline void check(capi::OwnedException failure) {
   if (!failure) return;
   const py::gil_scoped_acquire gil;
   const auto exception = py::reinterpret_steal<py::object>(static_cast<PyObject*>(failure));

@@ -1,4 +1,4 @@
-// Turns torch's tensors and options into a capi::Call.
+// Turns torch's tensors and options into a capi::CollectiveArgs.
 #pragma once
 
 #include <c10/util/SmallVector.h>
@@ -7,10 +7,21 @@
 #include <atomic>
 #include <cstring>
 #include <torch/csrc/distributed/c10d/Types.hpp>
+#include <torch/csrc/distributed/c10d/Work.hpp>
 
 #include "torch/backend/table.hpp"
 
 namespace symmem::backend {
+
+using Tensors = std::vector<at::Tensor>;
+using TensorRefs = c10::ArrayRef<const at::Tensor*>;
+using TensorRefList = c10::SmallVector<const at::Tensor*, 8>;
+
+inline TensorRefList refs_to(const Tensors& tensors) {
+  TensorRefList refs;
+  for (const at::Tensor& tensor : tensors) refs.push_back(&tensor);
+  return refs;
+}
 
 inline const capi::ElementType* element_type(c10::ScalarType scalar) {
   // Relaxed: each entry has one possible value, and what it points to is older than this library.
@@ -32,7 +43,12 @@ inline std::size_t extent_of(const at::Tensor& tensor) {
   return static_cast<std::size_t>(last + 1) * tensor.itemsize();
 }
 
-/// Of a strided tensor.
+inline bool is_plain(const at::Tensor& tensor) {
+  return tensor.defined() && tensor.layout() == at::kStrided && !tensor.is_quantized() &&
+         !tensor.is_nested() && element_type(tensor.scalar_type());
+}
+
+/// Whether a strided tensor's storage has all of its elements.
 inline bool has_memory(const at::Tensor& tensor) {
   if (tensor.numel() == 0) return true;
   const std::size_t end =
@@ -41,19 +57,15 @@ inline bool has_memory(const at::Tensor& tensor) {
          tensor.storage().unsafeGetStorageImpl()->_mutable_data_ptr_no_checks();
 }
 
-/// Why the engine cannot take the tensor, or nothing.
+/// Why the CPU's engine cannot take the tensor, or nothing.
 inline std::string problem_with(const at::Tensor& tensor) {
   if (!tensor.defined()) return "a tensor is undefined";
   if (!tensor.is_cpu())
     return "the symmem backend takes CPU tensors, but this one is on " + tensor.device().str();
-  if (tensor.layout() != at::kStrided || tensor.is_quantized() || tensor.is_nested() ||
-      !element_type(tensor.scalar_type())) {
+  if (!is_plain(tensor))
     return "the tensor is sparse, quantized or nested, but this call takes plain ones";
-  }
   return has_memory(tensor) ? "" : "the tensor must be a dense CPU tensor with memory of its own";
 }
-
-using TensorRefs = c10::ArrayRef<const at::Tensor*>;
 
 /// It refers to `tensor`, which must have no problem.
 inline capi::Tensor describe(const at::Tensor& tensor, bool written) {
@@ -71,11 +83,11 @@ inline capi::Tensor describe(const at::Tensor& tensor, bool written) {
           table->is_symmetric(data ? data : tensor.storage().data())};
 }
 
-/// The arguments of one call, which it refers to. A fault in them is noted rather than thrown,
+/// The arguments of one call, which it refers to. A fault in them is noted rather than exception,
 /// since all ranks must raise.
 class Arguments {
  public:
-  explicit Arguments(capi::Kind kind) noexcept { call_.kind = kind; }
+  Arguments(c10d::OpType type, capi::Kind kind) noexcept : type_(type) { call_.kind = kind; }
 
   /// Adds an operation.
   Arguments& on(at::TensorList outputs, at::TensorList inputs = {}) {
@@ -87,13 +99,17 @@ class Arguments {
 
   /// Adds an operation for each output, with the input in the same place, if there are inputs.
   Arguments& on_each(at::TensorList outputs, std::optional<at::TensorList> inputs = {}) {
-    if (inputs && inputs->size() != outputs.size()) {
-      return refuse(
-          c10::str("there are ", outputs.size(), " outputs for ", inputs->size(), " inputs"));
-    }
+    if (inputs && !pair_up(outputs, *inputs)) return on(outputs, *inputs);
     for (std::size_t at = 0; at < outputs.size(); ++at)
       on(outputs.slice(at, 1), inputs ? inputs->slice(at, 1) : at::TensorList());
     return *this;
+  }
+
+  /// Refuses the call, and returns false, unless there is an output for each input.
+  bool pair_up(at::TensorList outputs, at::TensorList inputs) {
+    if (outputs.size() == inputs.size()) return true;
+    refuse(c10::str("there are ", outputs.size(), " outputs for ", inputs.size(), " inputs"));
+    return false;
   }
 
   /// torch wraps a list of one tensor for each rank in another list, which only a root need fill.
@@ -102,17 +118,8 @@ class Arguments {
     return lists.empty() ? at::TensorList() : lists.front();
   }
 
-  /// Call it after `on`.
-  Arguments& reducing(const c10d::ReduceOp& op) {
-    static_assert(static_cast<int>(c10d::ReduceOp::BXOR) ==
-                  static_cast<int>(capi::Reduction::bxor));
-    if (op.op_ <= c10d::ReduceOp::BXOR) {
-      call_.reduction = static_cast<capi::Reduction>(op.op_);
-    } else if (op.op_ == c10d::ReduceOp::PREMUL_SUM && op.supplement_) {
-      multiply_by(static_cast<const c10d::NCCLPreMulSumSupplement&>(*op.supplement_));
-    } else {
-      refuse("the reduction is not one that symmem has; for PREMUL_SUM, give it a factor");
-    }
+  Arguments& reducing(const c10d::ReduceOp& op) noexcept {
+    op_ = &op;
     return *this;
   }
 
@@ -128,36 +135,89 @@ class Arguments {
     return *this;
   }
 
-  Arguments& refuse(std::string problem) {
-    if (problem_.empty()) problem_ = std::move(problem);
+  /// Gives the order in which a future lists the outputs, where that is not the operations'.
+  Arguments& returning(TensorRefs results) noexcept {
+    results_ = results;
     return *this;
   }
 
-  /// Call it once, last. A timeout that is not positive means the group's.
-  const capi::Call& finish(std::chrono::milliseconds timeout) {
+  /// Completes the description for the CPU's engine. Call it once. A timeout that is not positive
+  /// means the group's.
+  const capi::CollectiveArgs& for_cpu(std::chrono::milliseconds timeout) {
+    read_reduce_op();
     for (const at::Tensor* tensor : outputs_) take(*tensor, /*written=*/true);
     ordinary_outputs_ = ordinary_.size();
     for (const at::Tensor* tensor : inputs_) take(*tensor, /*written=*/false);
-    if (!problem_.empty()) {
+    if (is_refused()) {
       call_.problem = problem_.c_str();
       outputs_.clear();
+      results_ = {};
       ordinary_.clear();
       ordinary_outputs_ = 0;
     }
-    call_.tensors = {described_.data(), described_.size()};
-    call_.operations = {counts_.data(), counts_.size()};
-    call_.timeout = std::max(std::chrono::duration<double>(timeout).count(), 0.0);
-    return call_;
+    return complete(std::max(seconds_in(timeout), 0.0));
   }
 
-  using Tensors = c10::SmallVector<const at::Tensor*, 8>;
-  [[nodiscard]] const Tensors& outputs() const noexcept { return outputs_; }
+  /// Completes the description for the kernel that `kernel_for` has chosen. Call it once.
+  const capi::CollectiveArgs& for_kernel(capi::Kind kernel, double timeout) {
+    call_.kind = kernel;
+    read_reduce_op();
+    for (const at::Tensor* out : outputs_) described_.push_back(describe(*out, /*written=*/true));
+    for (const at::Tensor* in : inputs_) described_.push_back(describe(*in, /*written=*/false));
+    for (capi::Tensor& tensor : described_) {
+      tensor.strides = nullptr;
+      tensor.symmetric = gpu_table->is_in_gpu_heap(tensor.data);
+    }
+    return complete(timeout);
+  }
 
-  /// After `finish`: those that are not symmetric, the outputs first.
-  [[nodiscard]] const Tensors& ordinary() const noexcept { return ordinary_; }
+  [[nodiscard]] c10d::OpType type() const noexcept { return type_; }
+  [[nodiscard]] const capi::CollectiveArgs& collective() const noexcept { return call_; }
+  [[nodiscard]] const c10d::ReduceOp* reduce_op() const noexcept { return op_; }
+  [[nodiscard]] bool is_refused() const noexcept { return !problem_.empty(); }
+  [[nodiscard]] std::size_t operations() const noexcept { return counts_.size(); }
+  [[nodiscard]] TensorRefs outputs() const noexcept { return outputs_; }
+  [[nodiscard]] TensorRefs inputs() const noexcept { return inputs_; }
+  [[nodiscard]] TensorRefs results() const noexcept {
+    return results_.empty() ? outputs() : results_;
+  }
+
+  [[nodiscard]] TensorRefList tensors() const {
+    TensorRefList all = outputs_;
+    all.append(inputs_);
+    return all;
+  }
+
+  /// After `for_cpu`: the tensors that are not symmetric, the outputs first.
+  [[nodiscard]] TensorRefs ordinary() const noexcept { return ordinary_; }
   [[nodiscard]] std::size_t ordinary_outputs() const noexcept { return ordinary_outputs_; }
 
  private:
+  void refuse(std::string problem) {
+    if (problem_.empty()) problem_ = std::move(problem);
+  }
+
+  const capi::CollectiveArgs& complete(double timeout) noexcept {
+    call_.tensors = {described_.data(), described_.size()};
+    call_.operations = {counts_.data(), counts_.size()};
+    call_.timeout = timeout;
+    return call_;
+  }
+
+  /// This waits until the route is known, since reading a factor from a GPU would block the host.
+  void read_reduce_op() {
+    static_assert(static_cast<int>(c10d::ReduceOp::BXOR) ==
+                  static_cast<int>(capi::Reduction::bxor));
+    if (!op_) return;
+    if (op_->op_ <= c10d::ReduceOp::BXOR) {
+      call_.reduction = static_cast<capi::Reduction>(op_->op_);
+    } else if (op_->op_ == c10d::ReduceOp::PREMUL_SUM && op_->supplement_) {
+      multiply_by(static_cast<const c10d::NCCLPreMulSumSupplement&>(*op_->supplement_));
+    } else {
+      refuse("the reduction is not one that symmem has; for PREMUL_SUM, give it a factor");
+    }
+  }
+
   void take(const at::Tensor& tensor, bool written) {
     if (problem_.empty()) problem_ = problem_with(tensor);
     if (!problem_.empty()) return;
@@ -184,10 +244,13 @@ class Arguments {
     if (type == at::kBFloat16) store(at::BFloat16(static_cast<float>(factor)));
   }
 
-  capi::Call call_;
-  Tensors outputs_;
-  Tensors inputs_;
-  Tensors ordinary_;
+  const c10d::OpType type_;
+  capi::CollectiveArgs call_;
+  const c10d::ReduceOp* op_ = nullptr;
+  TensorRefList outputs_;
+  TensorRefList inputs_;
+  TensorRefs results_;
+  TensorRefList ordinary_;
   std::size_t ordinary_outputs_ = 0;
   c10::SmallVector<capi::Counts, 1> counts_;
   c10::SmallVector<capi::Tensor, 2> described_;

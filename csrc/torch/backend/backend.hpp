@@ -1,198 +1,208 @@
-// The "symmem" backend as torch's dispatcher calls it. It only adapts: the engine decides.
+// The "symmem" backend as torch's dispatcher calls it. Each method describes its call once, and the
+// description goes to the CPU's engine or to the group's CUDA side.
 #pragma once
 
-#include <ATen/core/ivalue.h>
+#include <torch/csrc/utils/pybind.h>
 
-#include <torch/csrc/distributed/c10d/Backend.hpp>
-
-#include "torch/backend/work.hpp"
-
-// From torch/csrc/autograd/python_variable.h, which would double the time to compile.
-PyObject* THPVariable_Wrap(const at::TensorBase& var);
+#include "torch/backend/gpu_group.hpp"
+#include "torch/backend/method_names.hpp"
 
 namespace symmem::backend {
 
-inline py::object to_python(const at::Tensor& tensor) {
-  PyObject* wrapped = THPVariable_Wrap(tensor);
-  if (!wrapped) throw py::error_already_set();
-  return py::reinterpret_steal<py::object>(wrapped);
-}
-
-/// As THPVariable_Unpack, which is inline in that header. `tensor` must be one.
-inline at::Tensor from_python(const py::object& tensor) {
-  auto* const impl =
-      reinterpret_cast<c10::TensorImpl*>(tensor.attr("_cdata").cast<std::uintptr_t>());
-  return at::Tensor(
-      c10::intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>::reclaim_copy(impl));
-}
-
-/// Where torch has renamed a method, this has the old name, to which the new one forwards.
+/// torch keeps one custom backend for a group, so this one class serves both devices.
 class Backend final : public c10d::Backend {
  public:
-  using Started = c10::intrusive_ptr<c10d::Work>;
-  using Tensors = std::vector<at::Tensor>;
   using Lists = std::vector<Tensors>;
+  using Splits = std::vector<std::int64_t>;
   using Kind = capi::Kind;
   using Type = c10d::OpType;
 
-  /// `communicator` is a Communicator of symmem/_torch/process_group. Needs the GIL.
-  explicit Backend(const py::object& communicator)
+  /// The arguments are a Communicator of symmem/_torch/process_group, and a GpuGroup or None.
+  /// Needs the GIL.
+  Backend(const py::object& communicator, const py::object& gpu_group)
       : c10d::Backend(communicator.attr("rank").cast<int>(), communicator.attr("size").cast<int>()),
-        python_(communicator.inc_ref().ptr(), table->decref),
-        group_(table->communicator_of(communicator.attr("native").ptr())),
+        communicator_(communicator),
+        engine_(table->communicator_of(communicator.attr("native").ptr())),
+        gpu_(gpu_group.is_none() ? nullptr : std::make_unique<GpuGroup>(gpu_group, *this)),
         options_(c10::make_intrusive<Options>(kName)) {
-    const std::chrono::duration<double> timeout(
-        communicator.attr("native").attr("timeout").cast<double>());
+    const Seconds timeout(communicator.attr("native").attr("timeout").cast<double>());
     options_->timeout = std::chrono::round<std::chrono::milliseconds>(timeout);
-    for (const py::handle rank : communicator.attr("world_ranks")) {
-      options_->global_ranks_in_group.push_back(rank.cast<std::uint64_t>());
-    }
+    options_->global_ranks_in_group =
+        communicator.attr("world_ranks").cast<std::vector<std::uint64_t>>();
   }
 
-  Started allreduce(Tensors& tensors, const c10d::AllreduceOptions& opts) override {
-    if (tensors.size() == 1 && tensors[0].is_sparse()) return allreduce_sparse(tensors, opts);
-    return start(Type::ALLREDUCE, Arguments(Kind::all_reduce).on(tensors).reducing(opts.reduceOp),
-                 opts);
+  WorkPtr allreduce(Tensors& tensors, const c10d::AllreduceOptions& opts) override {
+    if (is_one_sparse(tensors)) return allreduce_sparse(tensors, opts);
+    return start(Arguments(Type::ALLREDUCE, Kind::all_reduce).on(tensors).reducing(opts.reduceOp),
+                 opts, [&](auto& nccl) { return nccl.allreduce(tensors, opts); });
   }
 
-  Started allreduce_sparse(Tensors& tensors, const c10d::AllreduceOptions& opts) override {
-    if (tensors.size() != 1 || !tensors[0].is_sparse()) return allreduce(tensors, opts);
+  WorkPtr allreduce_sparse(Tensors& tensors, const c10d::AllreduceOptions& opts) override {
+    if (!is_one_sparse(tensors)) return allreduce(tensors, opts);
     ++sequence_;
+    const TensorRefList only = refs_to(tensors);
+    if (is_on_gpu(only)) {
+      return gpu_->forward(Type::_ALLREDUCE_SPARSE, only, only, opts.asyncOp,
+                           [&](auto& nccl) { return nccl.allreduce_sparse(tensors, opts); });
+    }
     const py::gil_scoped_acquire gil;
-    const py::object work = python().attr("all_reduce_sparse")(
-        to_python(tensors[0]), opts.reduceOp == c10d::ReduceOp::SUM,
-        std::chrono::duration<double>(opts.timeout).count());
-    const at::Tensor* const only = tensors.data();
-    auto started = c10::make_intrusive<Work>(rank_, Type::_ALLREDUCE_SPARSE,
-                                             table->request_of(work.ptr()), only, only);
-    if (!opts.asyncOp) started->wait_for(0);
-    return started;
+    const py::object task = communicator_.get().attr("all_reduce_sparse")(
+        tensors[0], opts.reduceOp == c10d::ReduceOp::SUM, seconds_in(opts.timeout));
+    auto work = c10::make_intrusive<Work>(rank_, Type::_ALLREDUCE_SPARSE, only, only,
+                                          table->request_of(task.ptr()));
+    if (!opts.asyncOp) work->wait_for(0);
+    return batched(std::move(work));
   }
 
-  Started allreduce_coalesced(Tensors& tensors,
+  WorkPtr allreduce_coalesced(Tensors& tensors,
                               const c10d::AllreduceCoalescedOptions& opts) override {
-    return start(Type::ALLREDUCE_COALESCED,
-                 Arguments(Kind::all_reduce).on_each(tensors).reducing(opts.reduceOp), opts);
+    Arguments arguments(Type::ALLREDUCE_COALESCED, Kind::all_reduce);
+    return start(arguments.on_each(tensors).reducing(opts.reduceOp), opts,
+                 [&](auto& nccl) { return nccl.allreduce_coalesced(tensors, opts); });
   }
 
-  Started reduce(Tensors& tensors, const c10d::ReduceOptions& opts) override {
-    return start(Type::REDUCE,
-                 Arguments(Kind::reduce).on(tensors).reducing(opts.reduceOp).rooted(opts.rootRank),
-                 opts);
+  WorkPtr reduce(Tensors& tensors, const c10d::ReduceOptions& opts) override {
+    Arguments arguments(Type::REDUCE, Kind::reduce);
+    return start(arguments.on(tensors).reducing(opts.reduceOp).rooted(opts.rootRank), opts,
+                 [&](auto& nccl) { return nccl.reduce(tensors, opts); });
   }
 
-  Started broadcast(Tensors& tensors, const c10d::BroadcastOptions& opts) override {
-    return start(Type::BROADCAST, Arguments(Kind::broadcast).on(tensors).rooted(opts.rootRank),
-                 opts);
+  WorkPtr broadcast(Tensors& tensors, const c10d::BroadcastOptions& opts) override {
+    Arguments arguments(Type::BROADCAST, Kind::broadcast);
+    return start(arguments.on(tensors).rooted(opts.rootRank), opts,
+                 [&](auto& nccl) { return nccl.broadcast(tensors, opts); });
   }
 
-  Started allgather(Lists& outputs, Tensors& inputs, const c10d::AllgatherOptions& opts) override {
-    Arguments arguments(Kind::all_gather_list);
-    return start(Type::ALLGATHER, arguments.on(arguments.unwrap(outputs), inputs), opts);
+  WorkPtr allgather(Lists& outputs, Tensors& inputs, const c10d::AllgatherOptions& opts) override {
+    Arguments arguments(Type::ALLGATHER, Kind::all_gather_list);
+    return start(arguments.on(arguments.unwrap(outputs), inputs), opts,
+                 [&](auto& nccl) { return nccl.allgather(outputs, inputs, opts); });
   }
 
-  Started _allgather_base(at::Tensor& output, at::Tensor& input,
-                          const c10d::AllgatherOptions& opts) override {
-    return start(Type::_ALLGATHER_BASE, Arguments(Kind::all_gather).on(output, input), opts);
+  WorkPtr all_gather_single(at::Tensor& output, at::Tensor& input,
+                            const c10d::AllgatherOptions& opts) override {
+    Arguments arguments(Type::_ALLGATHER_BASE, Kind::all_gather);
+    return start(arguments.on(output, input), opts,
+                 [&](auto& nccl) { return nccl.all_gather_single(output, input, opts); });
   }
 
   /// `outputs` has a list for each rank, with a tensor for each input.
-  Started allgather_coalesced(Lists& outputs, Tensors& inputs,
+  WorkPtr allgather_coalesced(Lists& outputs, Tensors& inputs,
                               const c10d::AllgatherOptions& opts) override {
-    Arguments arguments(Kind::all_gather_list);
+    Arguments arguments(Type::ALLGATHER_COALESCED, Kind::all_gather_list);
     Lists by_input(inputs.size());
-    Arguments::Tensors results;
+    TensorRefList by_rank;
     for (const Tensors& of_rank : outputs) {
-      if (of_rank.size() != inputs.size()) {
-        arguments.refuse(
-            c10::str("there are ", of_rank.size(), " outputs for ", inputs.size(), " inputs"));
-        break;
-      }
+      if (!arguments.pair_up(of_rank, inputs)) break;
       for (std::size_t at = 0; at < inputs.size(); ++at) {
         by_input[at].push_back(of_rank[at]);
-        results.push_back(&of_rank[at]);
+        by_rank.push_back(&of_rank[at]);
       }
     }
     for (std::size_t at = 0; at < inputs.size(); ++at) arguments.on(by_input[at], inputs[at]);
-    return start(Type::ALLGATHER_COALESCED, arguments, opts, &results);
+    return start(arguments.returning(by_rank), opts,
+                 [&](auto& nccl) { return nccl.allgather_coalesced(outputs, inputs, opts); });
   }
 
-  Started allgather_into_tensor_coalesced(Tensors& outputs, Tensors& inputs,
-                                          const c10d::AllgatherOptions& opts) override {
-    return start(Type::COALESCED, Arguments(Kind::all_gather).on_each(outputs, inputs), opts);
+  WorkPtr all_gather_single_coalesced(Tensors& outputs, Tensors& inputs,
+                                      const c10d::AllgatherOptions& opts) override {
+    Arguments arguments(Type::COALESCED, Kind::all_gather);
+    return start(arguments.on_each(outputs, inputs), opts, [&](auto& nccl) {
+      return nccl.all_gather_single_coalesced(outputs, inputs, opts);
+    });
   }
 
-  Started gather(Lists& outputs, Tensors& inputs, const c10d::GatherOptions& opts) override {
-    Arguments arguments(Kind::gather_list);
-    return start(Type::GATHER,
-                 arguments.on(arguments.unwrap(outputs), inputs).rooted(opts.rootRank), opts);
+  WorkPtr gather(Lists& outputs, Tensors& inputs, const c10d::GatherOptions& opts) override {
+    Arguments arguments(Type::GATHER, Kind::gather_list);
+    return start(arguments.on(arguments.unwrap(outputs), inputs).rooted(opts.rootRank), opts,
+                 [&](auto& nccl) { return nccl.gather(outputs, inputs, opts); });
   }
 
-  // NOLINTNEXTLINE(*-use-override): it overrides from torch 2.14.
-  Started gather_single(at::Tensor& output, at::Tensor& input, const c10d::GatherOptions& opts) {
-    const at::TensorList outputs =
-        opts.rootRank == rank_ ? at::TensorList(output) : at::TensorList();
-    return start(Type::GATHER, Arguments(Kind::gather).on(outputs, input).rooted(opts.rootRank),
-                 opts);
+#ifdef SYMMEM_HAS_GATHER_SINGLE
+  WorkPtr gather_single(at::Tensor& output, at::Tensor& input,
+                        const c10d::GatherOptions& opts) override {
+    Arguments arguments(Type::GATHER, Kind::gather);
+    const auto outputs = opts.rootRank == rank_ ? at::TensorList(output) : at::TensorList();
+    return start(arguments.on(outputs, input).rooted(opts.rootRank), opts,
+                 [&](auto& nccl) { return nccl.gather_single(output, input, opts); });
+  }
+#endif
+
+  WorkPtr scatter(Tensors& outputs, Lists& inputs, const c10d::ScatterOptions& opts) override {
+    Arguments arguments(Type::SCATTER, Kind::scatter_list);
+    return start(arguments.on(outputs, arguments.unwrap(inputs)).rooted(opts.rootRank), opts,
+                 [&](auto& nccl) { return nccl.scatter(outputs, inputs, opts); });
   }
 
-  Started scatter(Tensors& outputs, Lists& inputs, const c10d::ScatterOptions& opts) override {
-    Arguments arguments(Kind::scatter_list);
-    return start(Type::SCATTER,
-                 arguments.on(outputs, arguments.unwrap(inputs)).rooted(opts.rootRank), opts);
-  }
-
-  Started reduce_scatter(Tensors& outputs, Lists& inputs,
+  WorkPtr reduce_scatter(Tensors& outputs, Lists& inputs,
                          const c10d::ReduceScatterOptions& opts) override {
-    Arguments arguments(Kind::reduce_scatter_list);
-    return start(Type::REDUCE_SCATTER,
-                 arguments.on(outputs, arguments.unwrap(inputs)).reducing(opts.reduceOp), opts);
+    Arguments arguments(Type::REDUCE_SCATTER, Kind::reduce_scatter_list);
+    return start(arguments.on(outputs, arguments.unwrap(inputs)).reducing(opts.reduceOp), opts,
+                 [&](auto& nccl) { return nccl.reduce_scatter(outputs, inputs, opts); });
   }
 
-  Started _reduce_scatter_base(at::Tensor& output, at::Tensor& input,
-                               const c10d::ReduceScatterOptions& opts) override {
-    return start(Type::_REDUCE_SCATTER_BASE,
-                 Arguments(Kind::reduce_scatter).on(output, input).reducing(opts.reduceOp), opts);
+  WorkPtr reduce_scatter_single(at::Tensor& output, at::Tensor& input,
+                                const c10d::ReduceScatterOptions& opts) override {
+    Arguments arguments(Type::_REDUCE_SCATTER_BASE, Kind::reduce_scatter);
+    return start(arguments.on(output, input).reducing(opts.reduceOp), opts,
+                 [&](auto& nccl) { return nccl.reduce_scatter_single(output, input, opts); });
   }
 
-  Started reduce_scatter_tensor_coalesced(Tensors& outputs, Tensors& inputs,
+  WorkPtr reduce_scatter_single_coalesced(Tensors& outputs, Tensors& inputs,
                                           const c10d::ReduceScatterOptions& opts) override {
-    return start(Type::COALESCED,
-                 Arguments(Kind::reduce_scatter).on_each(outputs, inputs).reducing(opts.reduceOp),
-                 opts);
+    Arguments arguments(Type::COALESCED, Kind::reduce_scatter);
+    return start(arguments.on_each(outputs, inputs).reducing(opts.reduceOp), opts, [&](auto& nccl) {
+      return nccl.reduce_scatter_single_coalesced(outputs, inputs, opts);
+    });
   }
 
-  Started alltoall_base(at::Tensor& output, at::Tensor& input,
-                        std::vector<std::int64_t>& output_splits,
-                        std::vector<std::int64_t>& input_splits,
-                        const c10d::AllToAllOptions& opts) override {
-    return start(
-        Type::ALLTOALL_BASE,
-        Arguments(Kind::all_to_all_rows).on(output, input).split(output_splits, input_splits),
-        opts);
+  WorkPtr all_to_all_single(at::Tensor& output, at::Tensor& input, Splits& output_splits,
+                            Splits& input_splits, const c10d::AllToAllOptions& opts) override {
+    Arguments arguments(Type::ALLTOALL_BASE, Kind::all_to_all_rows);
+    return start(arguments.on(output, input).split(output_splits, input_splits), opts,
+                 [&](auto& nccl) {
+                   return nccl.all_to_all_single(output, input, output_splits, input_splits, opts);
+                 });
   }
 
-  Started alltoall(Tensors& outputs, Tensors& inputs, const c10d::AllToAllOptions& opts) override {
-    return start(Type::ALLTOALL, Arguments(Kind::all_to_all_list).on(outputs, inputs), opts);
+  WorkPtr alltoall(Tensors& outputs, Tensors& inputs, const c10d::AllToAllOptions& opts) override {
+    Arguments arguments(Type::ALLTOALL, Kind::all_to_all_list);
+    return start(arguments.on(outputs, inputs), opts,
+                 [&](auto& nccl) { return nccl.alltoall(outputs, inputs, opts); });
   }
 
-  Started barrier(const c10d::BarrierOptions& opts) override {
-    return start(Type::BARRIER, Arguments(Kind::barrier).on({}), opts);
+  WorkPtr barrier(const c10d::BarrierOptions& opts) override {
+    Arguments arguments(Type::BARRIER, Kind::barrier);
+    arguments.on({});
+    ++sequence_;
+    if (WorkPtr work = gpu_ ? gpu_->barrier(arguments, opts, or_groups(opts.timeout)) : nullptr)
+      return work;
+    return batched(start_on_cpu(arguments, opts.asyncOp, opts.timeout));
   }
 
   /// Every barrier names all the ranks that it misses.
   void monitoredBarrier(const c10d::BarrierOptions& opts, bool /*wait_all_ranks*/) override {
-    check(table->run(group_, &Arguments(Kind::barrier).on({}).finish(opts.timeout)));
+    start_on_cpu(Arguments(Type::BARRIER, Kind::barrier).on({}), /*async=*/false, opts.timeout);
   }
 
-  Started send(Tensors& tensors, int peer, int tag) override {
-    return post(Type::SEND, tensors, &peer, tag);
+  WorkPtr send(Tensors& tensors, int peer, int tag) override {
+    return post(Type::SEND, tensors, &peer, tag,
+                [&](auto& nccl) { return nccl.send(tensors, peer, tag); });
   }
-  Started recv(Tensors& tensors, int peer, int tag) override {
-    return post(Type::RECV, tensors, &peer, tag);
+  WorkPtr recv(Tensors& tensors, int peer, int tag) override {
+    return post(Type::RECV, tensors, &peer, tag,
+                [&](auto& nccl) { return nccl.recv(tensors, peer, tag); });
   }
-  Started recvAnysource(Tensors& tensors, int tag) override {
-    return post(Type::RECVANYSOURCE, tensors, nullptr, tag);
+  WorkPtr recvAnysource(Tensors& tensors, int tag) override {
+    return post(Type::RECVANYSOURCE, tensors, nullptr, tag,
+                [&](auto& nccl) { return nccl.recvAnysource(tensors, tag); });
+  }
+
+  // NCCL's sends and receives deadlock unless a batch of them reaches it as one.
+  [[nodiscard]] bool supportsCoalescing() const override { return gpu_ != nullptr; }
+  void startCoalescing() override { gpu_ ? gpu_->start_batch() : c10d::Backend::startCoalescing(); }
+  WorkPtr endCoalescing() override {
+    return gpu_ ? gpu_->end_batch() : c10d::Backend::endCoalescing();
   }
 
   // NOLINTNEXTLINE(readability-const-return-type)
@@ -200,53 +210,59 @@ class Backend final : public c10d::Backend {
   c10::intrusive_ptr<Options> getBackendOptions() override { return options_; }
   void setSequenceNumberForGroup() override {}
   std::uint64_t getSequenceNumberForGroup() override { return sequence_; }
-  void waitForPendingWorks() override { call("flush"); }
-  void shutdown() override { call("shutdown"); }
-  void abort() override { call("abort"); }
+  void waitForPendingWorks() override { whole_group().call("flush"); }
+
+  void shutdown() override {
+    if (c10d::Backend* nccl = nccl_if_made()) nccl->shutdown();
+    whole_group().call("shutdown");
+  }
+
+  void abort() override {
+    if (c10d::Backend* nccl = nccl_if_made()) nccl->abort();
+    communicator_.call("abort");
+  }
 
   void setTimeout(std::chrono::milliseconds timeout) override {
-    call("set_timeout", std::chrono::duration<double>(timeout).count());
+    communicator_.call("set_timeout", seconds_in(timeout));
     options_->timeout = timeout;
+    if (c10d::Backend* nccl = nccl_if_made()) nccl->setTimeout(timeout);
   }
 
   bool supportsTensorAlloc(c10::DeviceIndex index) override {
-    const py::gil_scoped_acquire gil;
-    return python().attr("can_allocate")(static_cast<int>(index)).cast<bool>();
+    return communicator_.call<bool>("can_allocate", static_cast<int>(index));
   }
 
   at::Tensor allocateTensor(long size, at::TensorOptions options) override {
-    const py::gil_scoped_acquire gil;
     const std::string dtype(c10::getDtypeNames(options.dtype().toScalarType()).first);
     const int index = options.device().is_cpu() ? -1 : std::max<int>(options.device().index(), 0);
-    return from_python(python().attr("allocate")(size, dtype, index));
+    return communicator_.call<at::Tensor>("allocate", size, dtype, index);
   }
 
+  // DeviceMesh splits whenever the group has a device_id.
   [[nodiscard]] bool supportsSplitting() const override { return true; }
 
   c10::intrusive_ptr<c10d::Backend> split(const c10::intrusive_ptr<c10d::Store>& store,
                                           const std::vector<int>& ranks,
                                           const c10::intrusive_ptr<Options>& opts) override {
     const py::gil_scoped_acquire gil;
-    py::list members;
-    for (const int rank : ranks) members.append(rank);
-    const py::object part = python().attr("split")(
-        store, members, std::chrono::duration<double>(opts->timeout).count());
+    const py::object part =
+        communicator_.get().attr("split")(store, ranks, seconds_in(opts->timeout));
     if (part.is_none()) return nullptr;
-    return c10::make_intrusive<Backend>(part);
+    py::object gpu_part = py::none();
+    if (gpu_) gpu_part = gpu_->python().get().attr("split")(part, store, opts->group_name);
+    auto made = c10::make_intrusive<Backend>(part, gpu_part);
+    made->setBoundDeviceId(bound_device_id_);
+    return made;
   }
 
   /// How symmem's own calls find the set-up of this backend's group. Needs the GIL.
-  [[nodiscard]] py::object membership() const { return python().attr("membership"); }
+  [[nodiscard]] py::object membership() const { return communicator_.get().attr("membership"); }
 
  private:
   static constexpr const char* kName = "symmem";
 
-  [[nodiscard]] py::handle python() const noexcept { return python_.get(); }
-
-  template <class... Given>
-  void call(const char* method, const Given&... given) const {
-    const py::gil_scoped_acquire gil;
-    python().attr(method)(given...);
+  static bool is_one_sparse(const Tensors& tensors) {
+    return tensors.size() == 1 && tensors[0].is_sparse();
   }
 
   /// A request must keep its ordinary tensors' memory. The engine keeps the symmetric ones' itself.
@@ -262,41 +278,73 @@ class Backend final : public c10d::Backend {
     return deleter_of(std::move(storages));
   }
 
-  /// `results` are the outputs in the order in which a future gives them, if that is another.
+  /// Python's GpuGroup flushes and shuts down its Communicator too.
+  [[nodiscard]] const PythonObject& whole_group() const {
+    return gpu_ ? gpu_->python() : communicator_;
+  }
+
+  [[nodiscard]] c10d::Backend* nccl_if_made() const {
+    return gpu_ ? gpu_->nccl_if_made() : nullptr;
+  }
+
+  [[nodiscard]] bool is_on_gpu(TensorRefs tensors) const {
+    return gpu_ && gpu_->has_any_of(tensors);
+  }
+
+  /// A call's timeout in seconds, or the group's if the call has none.
+  [[nodiscard]] double or_groups(std::chrono::milliseconds timeout) const {
+    return seconds_in(timeout.count() > 0 ? timeout : options_->timeout);
+  }
+
+  /// A batch waits for its calls on CPU tensors too.
+  WorkPtr batched(WorkPtr work) {
+    if (gpu_) return gpu_->add_to_batch(std::move(work));
+    return work;
+  }
+
   template <class CallOptions>
-  Started start(Type type, Arguments& arguments, const CallOptions& opts,
-                const Arguments::Tensors* results = nullptr) {
-    const capi::Call& call = arguments.finish(opts.timeout);
+  WorkPtr start(Arguments& arguments, const CallOptions& opts, NcclCall on_nccl) {
     ++sequence_;
+    if (is_on_gpu(arguments.outputs()) || is_on_gpu(arguments.inputs()))
+      return gpu_->collective(arguments, opts.asyncOp, or_groups(opts.timeout), on_nccl);
+    return batched(start_on_cpu(arguments, opts.asyncOp, opts.timeout));
+  }
+
+  WorkPtr start_on_cpu(Arguments& arguments, bool async, std::chrono::milliseconds timeout) {
+    const capi::CollectiveArgs& call = arguments.for_cpu(timeout);
     const TensorRefs ordinary = arguments.ordinary();
     capi::Request* request = nullptr;
-    check(opts.asyncOp ? table->submit(group_, &call, keep(ordinary), &request)
-                       : table->run(group_, &call));
+    check(async ? table->submit(engine_, &call, keep(ordinary), &request)
+                : table->run(engine_, &call));
     if (!request && arguments.outputs().empty()) return Work::done();
-    return c10::make_intrusive<Work>(rank_, type, request,
-                                     results && !call.problem ? *results : arguments.outputs(),
-                                     ordinary.slice(0, arguments.ordinary_outputs()));
+    return c10::make_intrusive<Work>(rank_, arguments.type(), arguments.results(),
+                                     ordinary.slice(0, arguments.ordinary_outputs()), request);
   }
 
-  Started post(Type type, const Tensors& tensors, const int* peer, int tag) {
+  WorkPtr post(Type type, const Tensors& tensors, const int* peer, int tag, NcclCall on_nccl) {
+    const TensorRefList all = refs_to(tensors);
+    if (is_on_gpu(all)) return gpu_->forward(type, {}, all, /*async=*/true, on_nccl);
+    return batched(post_on_cpu(type, all, peer, tag));
+  }
+
+  WorkPtr post_on_cpu(Type type, TensorRefs tensors, const int* peer, int tag) {
     const std::string problem = tensors.size() == 1
-                                    ? problem_with(tensors[0])
+                                    ? problem_with(*tensors[0])
                                     : c10::str("a message is one tensor, not ", tensors.size());
-    if (!problem.empty()) throw Failure(table->invalid_argument(problem.c_str()));
+    if (!problem.empty()) throw EngineError(table->invalid_argument(problem.c_str()));
     const bool sending = type == Type::SEND;
-    const capi::Tensor tensor = describe(tensors[0], /*written=*/!sending);
-    if (sending && table->send_at_once(group_, &tensor, *peer, tag))
-      return c10::make_intrusive<Work>(rank_, type, nullptr, TensorRefs(), TensorRefs());
-    const at::Tensor* const only = tensors.data();
-    const TensorRefs ordinary(&only, tensor.symmetric ? 0 : 1);
+    const capi::Tensor tensor = describe(*tensors[0], /*written=*/!sending);
+    const TensorRefs ordinary = tensor.symmetric ? TensorRefs() : tensors;
     capi::Request* request = nullptr;
-    check(table->post(group_, &tensor, sending, peer, tag, keep(ordinary), &request));
-    return c10::make_intrusive<Work>(rank_, type, request, sending ? TensorRefs() : only,
-                                     sending ? TensorRefs() : ordinary);
+    if (!sending || !table->send_at_once(engine_, &tensor, *peer, tag))
+      check(table->post(engine_, &tensor, sending, peer, tag, keep(ordinary), &request));
+    if (sending) return c10::make_intrusive<Work>(rank_, type, TensorRefs(), TensorRefs(), request);
+    return c10::make_intrusive<Work>(rank_, type, tensors, ordinary, request);
   }
 
-  const std::unique_ptr<PyObject, void (*)(void*) noexcept> python_;
-  capi::Communicator* const group_;
+  const PythonObject communicator_;
+  capi::Communicator* const engine_;
+  const std::unique_ptr<GpuGroup> gpu_;  // Null unless the group was made with "cuda:symmem".
   const c10::intrusive_ptr<Options> options_;
   std::atomic<std::uint64_t> sequence_{0};  // Collectives so far.
 };

@@ -1,8 +1,7 @@
 """The calls of torch.distributed, under any backend and on any thread.
 
 They are all operators of torch's ``c10d`` library. A kernel for the ``BackendSelect`` key, which
-they do not otherwise use, sees each on its way to the backend. Only symmem's own Python adapter
-does not go that way, so it comes through ``Context.call``.
+they do not otherwise use, sees each on its way to the backend.
 """
 
 import dataclasses
@@ -16,7 +15,6 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ..._base import compat
-from ..._torch.process_group.adapter import methods
 from ..events import READ, WRITE
 from .calls import Call
 from .flows import Kind, Operation
@@ -112,8 +110,6 @@ class Distributed:
                 operator = getattr(torch.ops.c10d, name).default
                 kernel = functools.partial(self.kernel, name, operator)
                 self._library.impl(name, kernel, "BackendSelect", with_keyset=True)
-        #: As in ``own_calls``.
-        self.models = [(methods.start, self._adapters_start), (methods.post, self._adapters_post)]
 
     def close(self) -> None:
         self._library = None  # That withdraws its kernels.
@@ -138,27 +134,6 @@ class Distributed:
         if name == "reduce_" and "gloo" in dist.get_backend(members):
             operations = [dataclasses.replace(each, spoils=True) for each in operations]
         return self._collective(run, group, shown, operations, bool(given.get("async_op")))
-
-    def _adapters_start(
-        self, recorder: Recorder, run: Callable[[], dist.Work], backend: object, *arguments: Any
-    ) -> Any:
-        # A Backend, unlike a ProcessGroup, is behind the dispatcher.
-        if not (isinstance(backend, dist.ProcessGroup) and (group := _Group.of(backend))):
-            return run()
-        kind, outputs, inputs, options, _, terms = arguments
-        root, rows = getattr(options, "rootRank", 0), terms.get("output_splits", ())
-        pairs = zip(outputs, inputs, strict=False)
-        operations = [Operation(kind, *pair, root, rows) for pair in pairs]
-        name = kind.name.lower().removesuffix("_list").removesuffix("_rows")
-        return self._collective(lambda: (run(),) * 2, group, name, operations, options.asyncOp)
-
-    def _adapters_post(
-        self, recorder: Recorder, run: Callable[[], dist.Work], backend: object, *arguments: Any
-    ) -> Any:
-        if not (isinstance(backend, dist.ProcessGroup) and (group := _Group.of(backend))):
-            return run()
-        sending, tensor, peer, tag = arguments
-        return self._message(lambda: (run(),) * 2, group, sending, [tensor], peer, tag)
 
     def _collective(
         self, run: _Run, group: _Group, name: str, operations: list[Operation], lasting: bool

@@ -34,9 +34,9 @@ class Hooks:
         self._patches = Patches()
         self.works = Works(self._patches)
         recorder.catch_up = self.works.catch_up
-        self._distributed = distributed = Distributed(recorder, self.works)
+        self._distributed = Distributed(recorder, self.works)
         # A native method cannot be hashed.
-        self._models = {id(each): model for each, model in (*own_calls.MODELS, *distributed.models)}
+        self._models = {id(each): model for each, model in own_calls.MODELS}
         for method, name in _READERS.items():
             self._patches.wrap(Tensor, method, functools.partial(self._reading, name))
         # These may be called in the middle of a compiled function.

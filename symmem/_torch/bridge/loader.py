@@ -69,10 +69,7 @@ def load() -> ctypes.PyDLL:
     try:
         bridge = ctypes.PyDLL(path())
     except OSError as error:
-        raise BackendUnavailableError(
-            f"cannot load the bridge: {error}. If it was built for another system, run `symmem "
-            "build-bridge --force`; if its folder is mounted noexec, set SYMMEM_CACHE_DIR"
-        ) from None
+        raise build.cannot_load(build.BRIDGE, error) from None
     bridge.symmem_bridge_attach.restype = ctypes.c_bool
     if not bridge.symmem_bridge_attach(ctypes.c_void_p(_C.bridge.table(hooks))):
         raise BackendUnavailableError("symmem._C is older or newer than its sources; reinstall")

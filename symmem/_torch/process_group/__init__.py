@@ -1,8 +1,7 @@
 """The ``"symmem"`` backend of torch.distributed. Importing this registers it.
 
 Calls run in the native engine. torch reaches it through the c10d backend in csrc/torch, which
-``native`` loads, or else through the ``adapter``. The ``communicator`` is what those need from
-Python, and ``gpu`` adds CUDA tensors.
+``native`` loads. The ``communicator`` is what it needs from Python, and ``gpu`` adds CUDA tensors.
 """
 
 from typing import Any
@@ -11,13 +10,13 @@ import torch.distributed as dist
 
 from ..._base import compat, cuda
 from ..._base.errors import BackendUnavailableError
+from . import lazy_views, native
 from .communicator import NAME, Communicator
+from .gpu import GpuGroup
 
 
 def create(options: Any, backend_options: object) -> Any:
     """What ``init_process_group`` and ``new_group`` call. Collective."""
-    from . import adapter, native
-
     backends = compat.backends_being_created()
     devices = {device for device, name in backends.items() if name == NAME}
     if devices - {"cpu", "cuda"}:
@@ -33,11 +32,13 @@ def create(options: Any, backend_options: object) -> Any:
         options.timeout.total_seconds(),
     )
     try:
+        module, gpu = native.load_on_all_ranks(communicator), None
+        lazy_views.register()
         if "cuda" in devices:
-            return native.gpu_backend_over(
-                communicator, options, backend_options, serves_cpu="cpu" in devices
+            gpu = GpuGroup(
+                communicator, options.store, options.group_id, "cpu" in devices, backend_options
             )
-        return native.backend_over(communicator) or adapter.create(communicator, options, backends)
+        return module.create(communicator, gpu)
     except BaseException:
         communicator.abort()
         raise

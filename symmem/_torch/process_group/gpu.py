@@ -3,8 +3,6 @@
 import functools
 import threading
 import warnings
-from collections.abc import Callable
-from dataclasses import dataclass
 from datetime import timedelta
 
 import torch
@@ -18,16 +16,6 @@ from ..._runtime.context import context
 from .communicator import Communicator
 
 
-@dataclass(frozen=True)
-class Recipe:
-    """What a group has in common with those that are split from it."""
-
-    cpu_backend_over: Callable[[Communicator], object]
-    #: Whether torch sends it CPU tensors too.
-    serves_cpu: bool
-    nccl_options: object
-
-
 def _nvshmem_runs() -> bool:
     """An earlier world's back end does not count: some ranks may have left it, and others not."""
     gpu = context.nvshmem.running
@@ -35,24 +23,23 @@ def _nvshmem_runs() -> bool:
 
 
 class GpuGroup:
-    """csrc/torch/gpu_backend/backend.hpp uses its public members."""
+    """csrc/torch/backend/gpu_group.hpp uses its public members."""
 
     def __init__(
         self,
         communicator: Communicator,
         store: dist.Store,
         name: str,
-        recipe: Recipe,
+        serves_cpu: bool,
+        nccl_options: object,
     ) -> None:
-        #: The backend for CPU tensors.
-        self.cpu = recipe.cpu_backend_over(communicator)
-        self.membership = communicator.membership
-        self.serves_cpu = recipe.serves_cpu
+        #: Whether torch sends the backend CPU tensors too.
+        self.serves_cpu = serves_cpu
         self.device_type = cuda.TORCH_DEVICE_TYPE
         self._communicator = communicator
         self._store = dist.PrefixStore("nccl", store)
         self._name = name
-        self._recipe = recipe
+        self._nccl_options = nccl_options
         self._lock = threading.Lock()
         self._nccl: object | None = None
         #: The native group whose route is known, and whether that is mapped.
@@ -61,13 +48,10 @@ class GpuGroup:
         #: Whether NCCL has been given a call that took no turn, because the route was not known.
         self._nccl_is_ahead = False
 
-    def split(
-        self, store: dist.Store, ranks: list[int], timeout: float, name: str
-    ) -> "GpuGroup | None":
-        part = self._communicator.split(store, ranks, timeout)
-        return None if part is None else GpuGroup(part, store, name, self._recipe)
+    def split(self, part: Communicator, store: dist.Store, name: str) -> "GpuGroup":
+        """The CUDA side of a group that has been split from this one."""
+        return GpuGroup(part, store, name, self.serves_cpu, self._nccl_options)
 
-    @property
     def has_a_device(self) -> bool:
         """All ranks get the same answer, so a message between two of them does not count."""
         return _nvshmem_runs() or self._had_a_collective
@@ -145,7 +129,7 @@ class GpuGroup:
                     communicator.world_ranks,
                     self._name,
                     timedelta(seconds=communicator.native.timeout),
-                    self._recipe.nccl_options,
+                    self._nccl_options,
                 )
             return self._nccl
 

@@ -18,8 +18,7 @@ def all_reduce(
     )
 
     def all_gather(outs: Sequence[Tensor], own: Tensor, problem: str = "") -> None:
-        kind = _C.engine.Kind.ALL_GATHER_LIST
-        engine.start(kind, [outs], [[own]], False, timeout, problem=problem, label=label)
+        engine.all_gather(outs, own, timeout, label, problem)
 
     if not (summing and tensor.is_cpu):
         all_gather([], tensor, "sparse tensors can only be summed, on the CPU")

@@ -13,7 +13,7 @@ from tests.torch.process_group import programs
 @pytest.mark.parametrize(
     "groups", [[[0, 1], [1]], [[0, 1, 2]], [[0, 1, 2, 3], [1, 3]]], ids=["2", "3", "4"]
 )
-def test_seeded_calls_agree(groups, form):
+def test_seeded_calls_agree(groups):
     def body(rank):
         agreed = sum(programs.compare_with_gloo(members, rounds=8) for members in groups)
         symmem.testing.assert_all_freed()

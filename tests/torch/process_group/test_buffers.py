@@ -52,7 +52,7 @@ def test_ddps_buckets_are_symmetric_only_when_asked():
 
 
 @pytest.mark.slow
-def test_fsdps_buffers_are_symmetric_only_when_asked_and_are_reused(form):
+def test_fsdps_buffers_are_symmetric_only_when_asked_and_are_reused():
     def body(rank):
         from torch.distributed.fsdp import fully_shard
 

@@ -14,19 +14,13 @@ from torch.distributed.distributed_c10d import _coalescing_manager
 import symmem
 from symmem._base import cuda
 from symmem._runtime.context import context
-from symmem._torch import build
 from symmem.testing import RankError
 from tests.backends.nvshmem import nccl, rig
 from tests.backends.nvshmem.faults import provoking
 from tests.backends.nvshmem.group_suite import BOTH, GroupContract, Op, five_collectives
-from tests.support.ranks import launcher_store
+from tests.support.ranks import eventually, launcher_store
 
 pytestmark = [pytest.mark.slow, pytest.mark.every_torch]
-
-
-@pytest.fixture(autouse=True)
-def _compiled():
-    build.library(build.GPU_BACKEND)
 
 
 class TestOverTheDouble(GroupContract):
@@ -283,15 +277,24 @@ def test_a_group_starts_nvshmem_again_after_finalize():
     rig.run_audited(body, 2)
 
 
-def test_without_a_compiler_it_says_what_to_use_instead(monkeypatch, tmp_path):
+@pytest.mark.parametrize("op", [Op.SUM, Op.BXOR], ids=["kernel", "nccl"])
+def test_a_work_gives_its_result_by_the_same_rules_as_on_the_cpu(op):
     def body(rank):
-        with pytest.raises(symmem.BackendUnavailableError, match=r"cuda:nccl.*no-such-compiler"):
-            nccl.new_group(BOTH)
+        group, whole = nccl.new_group(BOTH), torch.full((4,), 1 + rank)
+        dist.all_reduce(first := torch.ones(1), group=group)
+        assert first.item() == 2
+        work = dist.all_reduce(whole[2:], op, group, async_op=True)
+        work.wait()
+        rig.synchronize()
+        assert (work.is_success(), work.exception()) == (True, None)
+        assert work.result()[0].tolist() == work.get_future().value()[0].tolist() == [3, 3]
+        storage = weakref.ref(whole.untyped_storage())
+        del whole
+        eventually(lambda: storage() is None)  # Gloo lets go on a thread of its own.
+        with pytest.raises(symmem.SymmemError, match="the result has been freed"):
+            work.result()
 
-    rig.build()
-    monkeypatch.setenv("CXX", "no-such-compiler")
-    monkeypatch.setenv("SYMMEM_CACHE_DIR", str(tmp_path))
-    rig.run(body, 2)
+    rig.run_audited(body, 2)
 
 
 def remake_world(rank, name):

@@ -26,7 +26,7 @@ def ones(count, size=1):
 
 
 @pytest.mark.parametrize("hosts", ["aaa", "aabb"])
-def test_ranks_that_disagree_all_hear_each_call_and_go_on(hosts, form):
+def test_ranks_that_disagree_all_hear_each_call_and_go_on(hosts):
     def body(rank):
         join(hosts, rank)
         size, last = len(hosts), len(hosts) - 1

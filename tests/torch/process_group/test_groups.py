@@ -118,7 +118,7 @@ def test_finalize_returns_everything_and_the_group_goes_on(hosts):
     run_ranks(body, len(hosts), backend=None)
 
 
-def test_a_forked_child_cannot_use_or_harm_the_group(form):
+def test_a_forked_child_cannot_use_or_harm_the_group():
     def body(rank):
         use()
         if (child := os.fork()) == 0:

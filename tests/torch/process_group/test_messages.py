@@ -111,7 +111,7 @@ def test_a_flood_of_early_messages_stays_with_its_sender(hosts):
 
 
 @pytest.mark.parametrize("hosts", ["aa", "ab"])
-def test_bad_messages_are_errors_and_the_group_goes_on(hosts, form):
+def test_bad_messages_are_errors_and_the_group_goes_on(hosts):
     def body(rank):
         world, other = dist.group.WORLD, 1 - rank
         for peer, tag, message in [(2, 0, "peer is 2"), (-1, 0, "peer is -1"), (0, -1, "tag is")]:
@@ -147,7 +147,7 @@ def test_bad_messages_are_errors_and_the_group_goes_on(hosts, form):
 
 
 @pytest.mark.parametrize("hosts", ["aa", "ab"])
-def test_deadlines(hosts, form):
+def test_deadlines(hosts):
     def body(rank):
         group, out = dist.new_group(), torch.zeros(1)
         if rank == 0:
@@ -231,7 +231,7 @@ def test_threads_share_a_group(hosts):
 
 
 @pytest.mark.parametrize("hosts", ["aa", "ab"])
-def test_a_send_whose_work_is_held_outlasts_its_group(hosts, form):
+def test_a_send_whose_work_is_held_outlasts_its_group(hosts):
     def body(rank):
         store, tensor = launcher_store(), torch.full((1 << 20,), 1.0 * rank)
         if rank == 1:

@@ -1,10 +1,9 @@
-"""What torch can do with the native backend, and how ranks come to have it or the adapter."""
+"""What torch can do with the backend, and how ranks come to have it."""
 
 import functools
 import json
 import os
 import time
-import warnings
 from datetime import timedelta
 
 import pytest
@@ -14,6 +13,7 @@ import torch.distributed as dist
 import symmem
 from symmem._torch import build
 from symmem.testing import run_ranks
+from tests.support.ranks import pretend_host
 
 pytestmark = pytest.mark.every_torch
 
@@ -24,16 +24,12 @@ def reduced(tensor):
     return total
 
 
-def test_tracing_keeps_a_collective_or_refuses(form):
+def test_tracing_keeps_a_collective():
     def body(rank):
         from torch.fx.experimental.proxy_tensor import make_fx
 
-        if form == "adapter":
-            with pytest.raises(symmem.BackendUnavailableError, match="traced graph would lack"):
-                make_fx(reduced)(torch.ones(2))
-        else:
-            graph = make_fx(reduced)(torch.ones(2))
-            assert torch.ops.c10d.allreduce_.default in [node.target for node in graph.graph.nodes]
+        graph = make_fx(reduced)(torch.ones(2))
+        assert torch.ops.c10d.allreduce_.default in [node.target for node in graph.graph.nodes]
 
     run_ranks(body, 2, backend="symmem")
 
@@ -117,7 +113,7 @@ def test_torch_may_be_told_to_rendezvous_through_the_group():
     assert run_ranks(body, 2, backend="symmem") == [1, 0]
 
 
-def test_the_work_of_a_synchronous_call_or_a_small_send_is_done(form):
+def test_the_work_of_a_synchronous_call_or_a_small_send_is_done():
     def body(rank):
         options = dist.AllreduceOptions()
         options.asyncOp = False
@@ -159,7 +155,7 @@ def test_ddps_built_in_hooks(hook):
 
 @pytest.mark.slow
 @pytest.mark.with_dynamo
-def test_compiling_around_ddp_inside_it_and_around_a_graph_break(form):
+def test_compiling_around_ddp_inside_it_and_around_a_graph_break():
     def body(rank):
         compile_ = functools.partial(torch.compile, backend="aot_eager")
         ddp = torch.nn.parallel.DistributedDataParallel
@@ -182,22 +178,27 @@ def test_compiling_around_ddp_inside_it_and_around_a_graph_break(form):
     assert run_ranks(body, 2, backend="symmem", timeout=300) == [8, 8]
 
 
-def test_if_one_rank_cannot_compile_all_use_the_adapter_and_warn_once(tmp_path):
-    def body(rank):
-        if rank == 1:
-            os.environ.update(CXX="no-such-compiler", SYMMEM_CACHE_DIR=str(tmp_path))
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
-            dist.init_process_group("symmem")
-            group = dist.new_group()
-        assert reduced(torch.ones(1)).item() == 2
-        assert type(group).__module__.startswith("symmem.")
-        return [str(each.message) for each in caught if each.category is RuntimeWarning]
+@pytest.mark.parametrize("hosts", ["aaa", "aab"])
+def test_if_one_rank_cannot_compile_all_raise_the_compilers_words(tmp_path, hosts):
+    compiler = tmp_path / "compiler.sh"
+    compiler.write_text("seq 1000 1020; echo out of luck; exit 1")
 
-    (theirs,), (own,) = run_ranks(body, 2, backend=None)
-    assert "Python adapter" in own
-    assert "CXX is 'no-such-compiler'" in own
-    assert "on rank 1, the backend needs a C++20 compiler" in theirs
+    def body(rank):
+        pretend_host(hosts[rank])
+        dist.init_process_group("gloo")
+        if rank == 1:
+            os.environ.update(CXX=f"sh {compiler}", SYMMEM_CACHE_DIR=str(tmp_path))
+        words = r"(?s)the backend did not compile.*1020\nout of luck.*symmem build-bridge"
+        with pytest.raises(symmem.BackendUnavailableError, match=words) as raised:
+            dist.new_group(backend="symmem")
+        assert str(raised.value).startswith("on rank 1, ") == (rank != 1)
+
+        os.environ["SYMMEM_CACHE_DIR"] = filled
+        dist.all_reduce(total := torch.ones(1), group=dist.new_group(backend="symmem"))
+        return total.item()
+
+    filled = str(build.cache_folder())
+    assert run_ranks(body, 3, backend=None) == [3] * 3
 
 
 def test_a_build_counts_against_no_timeout(tmp_path):
@@ -212,7 +213,6 @@ def test_a_build_counts_against_no_timeout(tmp_path):
         if rank == 1:
             build.cache_folder, build._build = lambda: tmp_path, slowly
         dist.init_process_group("symmem", timeout=timedelta(seconds=3))
-        assert type(dist.group.WORLD) is dist.ProcessGroup
         return reduced(torch.ones(1)).item()
 
     assert run_ranks(body, 2, backend=None, timeout=5) == [2, 2]

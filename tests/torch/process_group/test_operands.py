@@ -9,8 +9,6 @@ from tests.support import kernel
 from tests.support.ranks import run_on
 from tests.torch.process_group.programs import all_gather_single, reduce_scatter_single
 
-pytestmark = pytest.mark.usefixtures("form")
-
 
 @pytest.mark.parametrize("hosts", ["aa", "ab"])
 def test_inputs_are_read_as_they_were_however_the_output_overlaps_them(hosts):

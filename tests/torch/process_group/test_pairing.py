@@ -86,7 +86,7 @@ def test_random_programs_of_callbacks_pair_whatever_their_timing(hosts):
 
 
 @pytest.mark.parametrize("hosts", ["aa", "ab"])
-def test_callbacks_pair_with_late_and_reversed_attachments_and_hold_up_nothing(hosts, form):
+def test_callbacks_pair_with_late_and_reversed_attachments_and_block_nothing(hosts):
     def body(rank):
         futures = [start(value) for value in range(4)]
         if rank == 0:

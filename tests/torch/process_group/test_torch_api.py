@@ -14,7 +14,7 @@ import symmem
 from symmem.testing import run_ranks
 from tests.support.ranks import pretend_host
 
-pytestmark = [pytest.mark.every_torch, pytest.mark.usefixtures("form")]
+pytestmark = pytest.mark.every_torch
 
 HAS_BACKENDS = torch.__version__ >= (2, 14)
 
@@ -54,7 +54,7 @@ def test_uneven_lists_sparse_tensors_and_more_dtypes(hosts):
     run_ranks(body, 3, backend=None)
 
 
-def test_the_group_answers_as_torch_expects(form):
+def test_the_group_answers_as_torch_expects():
     def body(rank):
         world, tensor = dist.group.WORLD, torch.ones(2)
         assert (dist.get_backend(), world.group_name) == ("symmem", "0")
@@ -82,9 +82,8 @@ def test_the_group_answers_as_torch_expects(form):
         if HAS_BACKENDS:
             dist.gather_single(tensor + rank, out if rank else None, 1)
             assert rank == 0 or out.tolist() == [10, 10, 11, 11]
-        if HAS_BACKENDS or form == "native":
-            torch.ops._c10d_functional.all_gather_into_tensor_out(tensor, 2, "0", out=out)
-            assert functional.wait_tensor(out).tolist() == [10] * 4
+        torch.ops._c10d_functional.all_gather_into_tensor_out(tensor, 2, "0", out=out)
+        assert functional.wait_tensor(out).tolist() == [10] * 4
         if HAS_BACKENDS:
             dist.monitored_barrier()
             if rank == 0:
@@ -94,17 +93,13 @@ def test_the_group_answers_as_torch_expects(form):
     run_ranks(body, 2, backend="symmem")
 
 
-def test_a_group_with_a_second_backend(form):
+def test_a_group_with_a_second_backend():
     def body(rank):
         with pytest.raises(symmem.BackendUnavailableError, match="CUDA tensors, not xpu"):
             dist.new_group(backend="xpu:symmem")
         if not torch.cuda.is_available():
             with pytest.raises(symmem.BackendUnavailableError, match="cannot be used"):
                 dist.new_group(backend="cuda:symmem")
-        if form == "adapter" and not HAS_BACKENDS:
-            with pytest.raises(symmem.BackendUnavailableError, match=r"from torch 2\.14"):
-                dist.new_group(backend="cpu:symmem,cuda:gloo")
-            return
         before = symmem.memory_stats().internal_bytes
         group, tensor = dist.new_group(backend="cpu:symmem,cuda:gloo"), torch.ones(2)
         assert isinstance(group._get_backend(torch.device("cuda")), dist.ProcessGroupGloo)

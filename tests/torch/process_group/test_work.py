@@ -26,7 +26,7 @@ from tests.support import kernel
 from tests.support.ranks import eventually, launcher_store, pretend_host
 from tests.torch.process_group.programs import all_gather_single
 
-pytestmark = [pytest.mark.every_torch, pytest.mark.usefixtures("form")]
+pytestmark = pytest.mark.every_torch
 
 
 def test_an_async_call_runs_while_its_caller_does_something_else():
@@ -169,7 +169,7 @@ def test_a_pending_call_keeps_its_tensors_from_being_freed():
     assert run_ranks(body, 2, backend="symmem") == [[2, 2, 1]] * 2
 
 
-def test_a_recording_sees_the_backend_use_a_tensor(form):
+def test_a_recording_sees_the_backend_use_a_tensor():
     def body(rank):
         with symmem.record() as trace:
             reduced, gathered, sent = (symmem.zeros(size) for size in (1, 2, 3))
@@ -179,9 +179,7 @@ def test_a_recording_sees_the_backend_use_a_tensor(form):
             torch.ones(1)
         return {record.nbytes: record.last_operation for record in trace.held_after_last_use()}
 
-    expected = dict.fromkeys((4, 8, 12), "a symmem operation")
-    if form == "native":
-        expected = {4: "allreduce_", 8: "allgather_", 12: "send"}
+    expected = {4: "allreduce_", 8: "allgather_", 12: "send"}
     assert run_ranks(body, 2, backend="symmem")[0] == expected
 
 

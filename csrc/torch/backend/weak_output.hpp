@@ -1,4 +1,4 @@
-// An output of an asynchronous call, as its Work remembers it.
+// An output of a call, as its Work remembers it.
 #pragma once
 
 #include <c10/core/CPUAllocator.h>
@@ -9,9 +9,9 @@ namespace symmem::backend {
 
 /// It keeps nothing alive, but can give the result for as long as anything keeps the memory: a
 /// tensor, or the request's pin.
-class Result {
+class WeakOutput {
  public:
-  explicit Result(const at::Tensor& tensor)
+  explicit WeakOutput(const at::Tensor& tensor)
       : tensor_(tensor.getIntrusivePtr()), dtype_(tensor.dtype()) {
     if (tensor.layout() != at::kStrided) return;
     storage_.emplace(tensor.storage().getWeakStorageImpl());
@@ -25,7 +25,7 @@ class Result {
   }
 
   /// The tensor, or another view of its storage. Undefined if both have gone.
-  [[nodiscard]] at::Tensor find() const {
+  [[nodiscard]] at::Tensor lock() const {
     if (auto tensor = tensor_.lock()) return at::Tensor(std::move(tensor));
     auto storage = storage_ ? storage_->lock() : nullptr;
     // FSDP frees a storage by resizing it.
@@ -48,8 +48,9 @@ class Result {
 
  private:
   [[nodiscard]] at::Tensor view_of(c10::Storage storage, std::int64_t offset) const {
-    at::Tensor view = at::detail::make_tensor<c10::TensorImpl>(
-        std::move(storage), c10::DispatchKeySet(c10::DispatchKey::CPU), dtype_);
+    const c10::DispatchKeySet keys(
+        c10::computeDispatchKey(dtype_.toScalarType(), at::kStrided, storage.device()));
+    at::Tensor view = at::detail::make_tensor<c10::TensorImpl>(std::move(storage), keys, dtype_);
     view.unsafeGetTensorImpl()->set_sizes_and_strides(sizes_, strides_, offset);
     view._set_neg(negated_);
     view._set_conj(conjugated_);

@@ -1,5 +1,0 @@
-"""Puts the engine under torch without a compiler. torch's dispatcher does not see its calls."""
-
-from .classes import create
-
-__all__ = ["create"]

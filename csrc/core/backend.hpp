@@ -38,7 +38,7 @@ class Mapping {
   /// The ranks of the group that are known still to hold this rank's block.
   [[nodiscard]] virtual std::vector<int> holders() const { return {}; }
 
-  /// Whether a process in no group has been given a peer's counterpart. See Heirs::Holders.
+  /// Whether a process in no group has been given a peer's counterpart. See ForkSupport::Holders.
   [[nodiscard]] virtual bool passed_on() const noexcept { return false; }
 
   std::vector<std::byte*> buffers;  ///< By rank; null for a peer that only the network reaches.
@@ -74,7 +74,7 @@ class DeviceQueues {
 
 /// The forked children that can reach a back end's blocks. Each is a sharer of those that it
 /// inherited, until it drops them, execs or dies. All of these run under the heap's mutex.
-class Heirs {
+class ForkSupport {
  public:
   /// What stands between a block and its reclaim.
   struct Holders {
@@ -84,13 +84,13 @@ class Heirs {
     bool ranks_or_borrowers = false;  ///< A rank has it, or a process to which its owner sent it.
   };
 
-  Heirs() = default;
-  Heirs(const Heirs&) = delete;
-  Heirs& operator=(const Heirs&) = delete;
-  virtual ~Heirs() = default;
+  ForkSupport() = default;
+  ForkSupport(const ForkSupport&) = delete;
+  ForkSupport& operator=(const ForkSupport&) = delete;
+  virtual ~ForkSupport() = default;
 
   /// Makes the child that is about to be forked a holder of a shared block.
-  virtual void bequeath(const Block& block) = 0;
+  virtual void hold_for_child(const Block& block) = 0;
   virtual void after_fork(bool in_child) noexcept = 0;
 
   /// In a child, which will not touch the block again.
@@ -163,7 +163,7 @@ class Backend {
   [[nodiscard]] virtual DeviceQueues* queues() noexcept { return nullptr; }
 
   /// Null unless a forked child can reach the blocks.
-  [[nodiscard]] virtual Heirs* heirs() noexcept { return nullptr; }
+  [[nodiscard]] virtual ForkSupport* fork_support() noexcept { return nullptr; }
 
   /// The orderly end, with every block freed. Skipped after a lost peer.
   virtual void shut_down() noexcept {}

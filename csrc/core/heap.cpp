@@ -53,7 +53,7 @@ bool Pin::covers(const void* address) const {
 }
 
 void Heap::open(std::shared_ptr<Backend> backend, const HeapOptions& options) {
-  if (backend->heirs() && !fork_hooks_) watch_forks();
+  if (backend->fork_support() && !fork_hooks_) watch_forks();
   const Lock lock(mutex_);
   if (backend_) throw Error(ErrorKind::usage, "symmem is already initialised on ", device());
   backend_ = std::move(backend);
@@ -68,9 +68,9 @@ void Heap::close(bool together) {
   if (std::ranges::count(remaining, State::active, &Allocation::state) != 0) {
     throw Error(ErrorKind::in_use, "symmetric memory is still active on ", device());
   }
-  if (Heirs* heirs = backend_->heirs()) {
-    heirs->abandon_blocks();
-    heirs->notice_exits();
+  if (ForkSupport* fork_support = backend_->fork_support()) {
+    fork_support->abandon_blocks();
+    fork_support->notice_exits();
   }
   std::vector<Block> blocks;
   for (Allocation* allocation : remaining) {
@@ -270,7 +270,7 @@ bool Heap::reclaim_if_unreachable(Allocation& allocation) noexcept {
 void Heap::sweep() noexcept {
   if (!backend_) return;
   backend_->notice_deaths();
-  if (Heirs* heirs = backend_->heirs()) heirs->notice_exits();
+  if (ForkSupport* fork_support = backend_->fork_support()) fork_support->notice_exits();
   if (!options_.collective) reclaim_unreachable();
 }
 
@@ -283,7 +283,7 @@ void Heap::poll_liveness() noexcept {
   backend_->notice_deaths();
   if (now - last_children_poll_ < kChildrenPollInterval) return;
   last_children_poll_ = now;
-  if (Heirs* heirs = backend_->heirs()) heirs->notice_exits();
+  if (ForkSupport* fork_support = backend_->fork_support()) fork_support->notice_exits();
 }
 
 void Heap::reclaim_unreachable() noexcept {

@@ -192,7 +192,7 @@ class Heap {
   // heap_forks.cpp. The last two need the mutex.
   void watch_forks();
   void end_inherited_lease(Allocation& allocation) noexcept;
-  Heirs::Holders outside_holders(const Allocation& allocation) const;
+  ForkSupport::Holders outside_holders(const Allocation& allocation) const;
   bool held_outside_the_world(const Allocation& allocation) const;
 
   // heap_reports.cpp. These need the mutex.
@@ -225,7 +225,7 @@ class Heap {
   std::vector<Serials> released_by_rank_;  // At the last vote.
   std::size_t pools_frozen_ = 0;
 
-  // Set for good once a back end has heirs. It is last, so that no hook runs on a dying heap.
+  // Set for good once a back end has ForkSupport. It is last, so that no hook runs on a dying heap.
   std::optional<ForkHooks> fork_hooks_;
 };
 

@@ -187,7 +187,8 @@ Heap::Vote Heap::own_vote(const AllocationRequest* request) {
     }
   }
   if (!options_.collective) return vote;
-  if (Heirs* heirs = backend_ ? backend_->heirs() : nullptr) heirs->notice_exits();
+  if (ForkSupport* fork_support = backend_ ? backend_->fork_support() : nullptr)
+    fork_support->notice_exits();
   std::vector<std::uint64_t> released;
   std::vector<std::uint64_t> uncached;
   for (const Allocation* pending : pending_) {

@@ -15,11 +15,11 @@ void Heap::watch_forks() {
     for (Allocation* allocation : registry_.all()) {
       if (allocation->leases == 0) continue;
       share(*allocation);
-      backend_->heirs()->bequeath(allocation->block);
+      backend_->fork_support()->hold_for_child(allocation->block);
     }
   };
   const auto after = [this](bool in_child) {
-    if (backend_) backend_->heirs()->after_fork(in_child);
+    if (backend_) backend_->fork_support()->after_fork(in_child);
     mutex_.unlock();
   };
   fork_hooks_.emplace(ForkHooks::Stage::heap, before, after);
@@ -32,18 +32,18 @@ void Heap::end_inherited_lease(Allocation& allocation) noexcept {
   // The peers' blocks go first. In a collective heap, the hold on our own is what keeps this rank
   // from voting to free them all.
   for (const auto& rendezvous : allocation.rendezvous) rendezvous->mapping->let_go();
-  backend_->heirs()->drop_inherited(allocation.block);
+  backend_->fork_support()->drop_inherited(allocation.block);
 }
 
-Heirs::Holders Heap::outside_holders(const Allocation& allocation) const {
-  const Heirs* heirs = backend_->heirs();
-  return heirs ? heirs->holders(allocation.block) : Heirs::Holders{};
+ForkSupport::Holders Heap::outside_holders(const Allocation& allocation) const {
+  const ForkSupport* fork_support = backend_->fork_support();
+  return fork_support ? fork_support->holders(allocation.block) : ForkSupport::Holders{};
 }
 
 /// A peer may have voted before this rank's child passed that peer's block on. So this rank answers
 /// for the counterparts too.
 bool Heap::held_outside_the_world(const Allocation& allocation) const {
-  const Heirs::Holders holders = outside_holders(allocation);
+  const ForkSupport::Holders holders = outside_holders(allocation);
   return !holders.children.empty() || holders.passed_on ||
          std::ranges::any_of(allocation.rendezvous,
                              [](const auto& joined) { return joined->mapping->passed_on(); });

@@ -109,8 +109,8 @@ Snapshot Heap::snapshot_of(const Lease& lease) const {
 }
 
 Snapshot Heap::describe(const Allocation& allocation) const {
-  const Heirs::Holders outside =
-      allocation.state == State::pending ? outside_holders(allocation) : Heirs::Holders{};
+  const ForkSupport::Holders outside =
+      allocation.state == State::pending ? outside_holders(allocation) : ForkSupport::Holders{};
   return {.id = allocation.id,
           .state = allocation.state,
           .nbytes = allocation.nbytes,

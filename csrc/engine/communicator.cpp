@@ -119,7 +119,8 @@ Communicator::Communicator(Seconds timeout, std::function<void()> reconnect)
 }
 
 Communicator::~Communicator() {
-  disconnect(Error(ErrorKind::invalid_argument, "the group has been destroyed"), Parting::abort);
+  disconnect(Error(ErrorKind::invalid_argument, "the group has been destroyed"),
+             CloseReason::abort);
 }
 
 void Communicator::set_timeout(Seconds timeout) {
@@ -140,20 +141,20 @@ void Communicator::connect(Connection connection) {
   connection_.swap(made);
 }
 
-void Communicator::disconnect(const Error& why, Parting parting) {
+void Communicator::disconnect(const Error& why, CloseReason reason) {
   if (fork_guard_.inherited()) return;
   std::unique_lock lock(mutex_);
-  if (parting != Parting::pause && !ended_) ended_ = why;
+  if (reason != CloseReason::pause && !ended_) ended_ = why;
   const std::shared_ptr<const Connection> connection = std::move(connection_);
   lock.unlock();
   if (!connection) return;
-  if (parting == Parting::pause) {
+  if (reason == CloseReason::pause) {
     std::vector<p2p::Engine::Unexpected> unreceived = connection->messages->take_unreceived();
     const std::scoped_lock again(mutex_);
     unreceived_ = std::move(unreceived);
   }
-  parting == Parting::shutdown ? connection->messages->close_after_sends(why)
-                               : connection->messages->close(why, parting == Parting::exit);
+  reason == CloseReason::shutdown ? connection->messages->close_after_sends(why)
+                                  : connection->messages->close(why, reason == CloseReason::exit);
   connection->group->close(why);
 }
 

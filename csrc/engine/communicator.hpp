@@ -53,7 +53,7 @@ class Communicator {
 
   void connect(Connection connection);
 
-  enum class Parting : std::uint8_t {
+  enum class CloseReason : std::uint8_t {
     pause,     ///< The next call connects again. Messages that have arrived are kept for it.
     abort,     ///< Later calls fail.
     shutdown,  ///< The same, but sends may still be delivered.
@@ -61,7 +61,7 @@ class Communicator {
   };
 
   /// Leaves the group. What is in progress fails with `why`.
-  void disconnect(const Error& why, Parting parting);
+  void disconnect(const Error& why, CloseReason reason);
 
   /// Runs the batch here, after the collectives that were submitted before.
   void run(const Batch& batch, Caller& caller);

@@ -148,17 +148,19 @@ bool HostBackend::unreachable(const Block& block) const noexcept {
   return !row || holder_table_.unheld(*row);
 }
 
-void HostBackend::bequeath(const Block& block) { inheritance_.bequeath(location_of(block).row); }
+void HostBackend::hold_for_child(const Block& block) {
+  inheritance_.hold_for_child(location_of(block).row);
+}
 
 void HostBackend::drop_inherited(const Block& block) noexcept {
   if (const auto row = row_of(block)) inheritance_.drop(*row);
 }
 
-Heirs::Holders HostBackend::holders(const Block& block) const {
+ForkSupport::Holders HostBackend::holders(const Block& block) const {
   const auto row = row_of(block);
   if (!row) return {};
   const bool in_a_slot = holder_table_.holders(*row) != 0;
-  return {holder_table_.heirs(*row), holder_table_.passed_on(*row), in_a_slot};
+  return {holder_table_.children(*row), holder_table_.passed_on(*row), in_a_slot};
 }
 
 void HostBackend::recycle(Block& block) noexcept {

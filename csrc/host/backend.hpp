@@ -50,7 +50,7 @@ class HostMapping final : public Mapping {
   std::vector<Hold> holds_;
 };
 
-class HostBackend final : public Backend, private Heirs {
+class HostBackend final : public Backend, private ForkSupport {
  public:
   /// `machine_bytes` is all the memory that this process may use.
   HostBackend(std::shared_ptr<Endpoint> endpoint, std::size_t machine_bytes);
@@ -68,14 +68,14 @@ class HostBackend final : public Backend, private Heirs {
   void notice_deaths() noexcept override { endpoint_->notice_deaths(); }
   [[nodiscard]] bool unreachable(const Block& block) const noexcept override;
   void recycle(Block& block) noexcept override;
-  [[nodiscard]] Heirs* heirs() noexcept override { return this; }
+  [[nodiscard]] ForkSupport* fork_support() noexcept override { return this; }
 
  private:
-  void bequeath(const Block& block) override;
+  void hold_for_child(const Block& block) override;
   void after_fork(bool in_child) noexcept override { inheritance_.after_fork(in_child); }
   void drop_inherited(const Block& block) noexcept override;
   void abandon_blocks() noexcept override { holder_table_.set_closed(); }
-  void notice_exits() noexcept override { endpoint_->notice_exits_of_heirs(); }
+  void notice_exits() noexcept override { endpoint_->notice_exits_of_children(); }
   [[nodiscard]] Holders holders(const Block& block) const override;
 
   std::uint32_t take_row();

@@ -10,7 +10,7 @@ Endpoint::Endpoint()
   holder_table_.set_occupant(HolderTable::kOwner, id_);
 }
 
-std::shared_ptr<Peer> Endpoint::attach(EndpointId id, int heap_fd, int lifeline_fd) {
+std::shared_ptr<Peer> Endpoint::attach(EndpointId id, int heap_fd, int liveness_pipe_fd) {
   const std::scoped_lock lock(mutex_);
   for (const auto& peer : peers_) {
     if (peer->id() == id) return peer;
@@ -20,7 +20,7 @@ std::shared_ptr<Peer> Endpoint::attach(EndpointId id, int heap_fd, int lifeline_
     const Slot slot = (last_slot_ + step) % HolderTable::kSlots;
     if (holder_table_.occupant(slot) != 0) continue;
     peers_.push_back(std::make_shared<Peer>(id, slot, SharedFile(Descriptor::duplicate(heap_fd)),
-                                            Descriptor::duplicate(lifeline_fd)));
+                                            Descriptor::duplicate(liveness_pipe_fd)));
     holder_table_.set_occupant(slot, id);
     last_slot_ = slot;
     return peers_.back();
@@ -32,13 +32,13 @@ std::shared_ptr<Peer> Endpoint::attach(EndpointId id, int heap_fd, int lifeline_
 void Endpoint::notice_deaths() noexcept {
   if (inherited()) return;
   const std::scoped_lock lock(mutex_);
-  std::array<int, HolderTable::kSlots> lifelines{};
+  std::array<int, HolderTable::kSlots> liveness_pipes{};
   std::size_t living = 0;
   for (const auto& peer : peers_) {
-    if ((known_dead_ & bit(peer->slot())) == 0) lifelines[living++] = peer->lifeline();
+    if ((known_dead_ & bit(peer->slot())) == 0) liveness_pipes[living++] = peer->liveness_pipe();
   }
   try {
-    if (Lifeline::any_broken({lifelines.data(), living})) release_for_dead_peers();
+    if (LivenessPipe::any_broken({liveness_pipes.data(), living})) release_for_dead_peers();
   } catch (const std::bad_alloc&) {
     return;  // known_dead_ has not changed, so the next call tries again.
   }
@@ -75,12 +75,12 @@ void Endpoint::detach_unused_peers() noexcept {
   });
 }
 
-void Endpoint::notice_exits_of_heirs() noexcept {
-  holder_table_.vacate_seats();
+void Endpoint::notice_exits_of_children() noexcept {
+  holder_table_.vacate_child_slots();
   const std::scoped_lock lock(mutex_);
   try {
     for (const auto& peer : peers_) {
-      if ((known_dead_ & bit(peer->slot())) != 0 && peer->holder_table().vacate_seats())
+      if ((known_dead_ & bit(peer->slot())) != 0 && peer->holder_table().vacate_child_slots())
         peer->holder_table().return_pages_of_dead_owner(0);
     }
   } catch (const std::bad_alloc&) {
@@ -91,7 +91,7 @@ void Endpoint::notice_exits_of_heirs() noexcept {
 void Endpoint::before_fork() {
   mutex_.lock();
   for (const auto& peer : peers_) peer->lock_for_fork();
-  for (const auto& peer : peers_) peer->bequeath();
+  for (const auto& peer : peers_) peer->hold_for_child();
 }
 
 void Endpoint::after_fork(bool in_child) noexcept {

@@ -9,8 +9,8 @@
 
 namespace symmem::host {
 
-/// The heap file and lifeline that this process shows to others, and the peers that it has attached
-/// to. The host back end and every group on this host share one. Thread-safe.
+/// The heap file and liveness pipe that this process shows to others, and the peers that it has
+/// attached to. The host back end and every group on this host share one. Thread-safe.
 class Endpoint {
  public:
   Endpoint();
@@ -18,18 +18,18 @@ class Endpoint {
   /// It is random, and so serves as the token of this process's ForeignMemory.
   [[nodiscard]] const EndpointId& id() const noexcept { return id_; }
   [[nodiscard]] const HolderTable& holder_table() const noexcept { return holder_table_; }
-  [[nodiscard]] int lifeline() const noexcept { return lifeline_.far_end(); }
+  [[nodiscard]] int liveness_pipe() const noexcept { return liveness_pipe_.far_end(); }
   [[nodiscard]] bool inherited() const noexcept { return fork_guard_.inherited(); }
 
   /// Returns the peer with this id, attaching to it if it is new. The descriptors are borrowed.
-  std::shared_ptr<Peer> attach(EndpointId id, int heap_fd, int lifeline_fd);
+  std::shared_ptr<Peer> attach(EndpointId id, int heap_fd, int liveness_pipe_fd);
 
   /// Counts dead peers as having released, returns the pages that only they held, and forgets the
   /// peers that nothing refers to any more.
   void notice_deaths() noexcept;
 
   /// Drops the holds of forked children that have ended, in this heap file and in dead peers'.
-  void notice_exits_of_heirs() noexcept;
+  void notice_exits_of_children() noexcept;
 
   /// Runs `step`. If address space runs out, unmaps the peers' idle segments and runs it again.
   template <class Step>
@@ -53,7 +53,7 @@ class Endpoint {
   ForkGuard fork_guard_;
   const EndpointId id_;
   const HolderTable holder_table_;
-  const Lifeline lifeline_;
+  const LivenessPipe liveness_pipe_;
 
   std::mutex mutex_;  // Guards the rest.
   std::vector<std::shared_ptr<Peer>> peers_;

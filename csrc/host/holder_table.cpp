@@ -104,22 +104,22 @@ void HolderTable::return_pages_of_dead_owner(SlotMask dead) const {
 }
 
 bool HolderTable::held_without_a_slot(std::uint32_t row) const noexcept {
-  for (std::uint64_t drops = shared_->drops_by_heirs; !shared_->rows[row].heirs.any();) {
-    const std::uint64_t earlier = std::exchange(drops, shared_->drops_by_heirs.load());
+  for (std::uint64_t drops = shared_->drops_by_children; !shared_->rows[row].children.any();) {
+    const std::uint64_t earlier = std::exchange(drops, shared_->drops_by_children.load());
     if (earlier == drops) return passed_on(row);
   }
   return true;
 }
 
-std::vector<int> HolderTable::heirs(std::uint32_t row) const {
-  const Seats& seats = shared_->rows[row].heirs;
+std::vector<int> HolderTable::children(std::uint32_t row) const {
+  const ChildSlots& child_slots = shared_->rows[row].children;
   std::vector<int> ids;
-  for (std::uint64_t drops = shared_->drops_by_heirs;;) {
-    const bool any = seats.any();
-    for (Seat seat = 0; any && seat < kSeats; ++seat) {
-      if (seats.has(seat)) ids.push_back(shared_->process_ids[seat]);
+  for (std::uint64_t drops = shared_->drops_by_children;;) {
+    const bool any = child_slots.any();
+    for (ChildSlot child_slot = 0; any && child_slot < kChildSlots; ++child_slot) {
+      if (child_slots.has(child_slot)) ids.push_back(shared_->process_ids[child_slot]);
     }
-    const std::uint64_t earlier = std::exchange(drops, shared_->drops_by_heirs.load());
+    const std::uint64_t earlier = std::exchange(drops, shared_->drops_by_children.load());
     if (!ids.empty() || earlier == drops) return ids;
   }
 }
@@ -129,53 +129,55 @@ bool HolderTable::passed_on(std::uint32_t row) const noexcept {
          file_.locked(shared_->rows[row].offset, shared_->rows[row].size);
 }
 
-Seat HolderTable::take_seat(const SharedFile& description) const {
+ChildSlot HolderTable::take_child_slot(const SharedFile& description) const {
   using enum SharedFile::Lock;
-  Seat seat = 0;
-  while (seat < kSeats && !description.try_lock(exclusive, seat, 1)) ++seat;
-  if (seat < kSeats) vacate(seat);
-  seat = std::min(seat, kSharedSeat);
-  // Only the shared seat can be in the way here, while another process is vacating it.
-  for (int tries = 1; !description.try_lock(shared, seat, 1); ++tries) {
+  ChildSlot child_slot = 0;
+  while (child_slot < kChildSlots && !description.try_lock(exclusive, child_slot, 1)) ++child_slot;
+  if (child_slot < kChildSlots) vacate(child_slot);
+  child_slot = std::min(child_slot, kSharedChildSlot);
+  // Only the shared child slot can be in the way here, while another process is vacating it.
+  for (int tries = 1; !description.try_lock(shared, child_slot, 1); ++tries) {
     if (tries == 1000) throw Error(ErrorKind::backend_unavailable, "too many children hold them");
     std::this_thread::sleep_for(std::chrono::milliseconds(1));
   }
-  shared_->taken.add(seat);
-  return seat;
+  shared_->taken.add(child_slot);
+  return child_slot;
 }
 
-void HolderTable::bequeath(std::uint32_t row, Seat seat) const noexcept {
-  shared_->rows[row].heirs.add(seat);
+void HolderTable::hold_for_child(std::uint32_t row, ChildSlot child_slot) const noexcept {
+  shared_->rows[row].children.add(child_slot);
 }
 
-void HolderTable::drop_inherited(std::uint32_t row, Seat seat) const noexcept {
-  if (seat == kSharedSeat) return;
-  ++shared_->drops_by_heirs;
+void HolderTable::drop_inherited(std::uint32_t row, ChildSlot child_slot) const noexcept {
+  if (child_slot == kSharedChildSlot) return;
+  ++shared_->drops_by_children;
   Row& dropped = shared_->rows[row];
-  dropped.heirs.remove(seat);
+  dropped.children.remove(child_slot);
   if (shared_->closed && unheld(row)) file_.discard(dropped.offset, dropped.size);
 }
 
-bool HolderTable::vacate_seats() const noexcept {
+bool HolderTable::vacate_child_slots() const noexcept {
   if (!shared_->taken.any()) return false;
   try {
     std::optional<SharedFile> own;  // Peers share `file_`, so its locks would not exclude them.
-    for (Seat seat = 0; seat < kSeats; ++seat) {
-      if (!shared_->taken.has(seat) || file_.locked(seat, 1)) continue;
+    for (ChildSlot child_slot = 0; child_slot < kChildSlots; ++child_slot) {
+      if (!shared_->taken.has(child_slot) || file_.locked(child_slot, 1)) continue;
       if (!own) own.emplace(file_.reopen());
-      if (own->try_lock(SharedFile::Lock::exclusive, seat, 1)) vacate(seat);
+      if (own->try_lock(SharedFile::Lock::exclusive, child_slot, 1)) vacate(child_slot);
     }
   } catch (const std::exception&) {
-    return true;  // Descriptors have run out. The seats stay taken, so the next call tries again.
+    return true;  // Descriptors have run out. The child slots stay taken, so the next call tries
+                  // again.
   }
   return true;
 }
 
-void HolderTable::vacate(Seat locked) const noexcept {
+void HolderTable::vacate(ChildSlot locked) const noexcept {
   if (!shared_->taken.has(locked)) return;
-  ++shared_->drops_by_heirs;
+  ++shared_->drops_by_children;
   for (std::uint32_t row = 0; row < shared_->rows_used; ++row) {
-    if (Seats& seats = shared_->rows[row].heirs; seats.has(locked)) seats.remove(locked);
+    if (ChildSlots& child_slots = shared_->rows[row].children; child_slots.has(locked))
+      child_slots.remove(locked);
   }
   sign(locked, 0);
   shared_->taken.remove(locked);

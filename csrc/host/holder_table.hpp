@@ -11,17 +11,19 @@
 //    might return the pages, and the slower would wipe the range after the owner had reused it.
 //
 // Two more kinds of process can hold a block. The owner has never met them, so they have no slot
-// and no lifeline. Each has a lock on the heap file instead, which the kernel drops when it ends.
+// and no liveness pipe. Each has a lock on the heap file instead, which the kernel drops when it
+// ends.
 //
-//  * An heir is a forked child. Its parent takes a seat for it, and sets the seat's bit in each row
-//    that the parent holds. The lock is on the byte of the file whose offset is the seat's number.
+//  * A forked child. Its parent takes a child slot for it, and sets that slot's bit in each row
+//    that the parent holds. The lock is on the byte of the file whose offset is the child slot's
+//    number.
 //  * A process to which a block was passed on, by a holder other than the owner, has a lock on the
 //    block's own bytes.
 //
-// A hold is only ever made by somebody who has one, and only in the order slot, seat, passed on. So
-// whoever looks in that order and finds none knows that there will be none. Only the owner returns
-// the pages after these holders, or a survivor if the owner has died. Once the owner has closed its
-// heap nothing is used again, so an heir that lets go last may too.
+// A hold is only ever made by somebody who has one, and only in the order slot, child slot, passed
+// on. So whoever looks in that order and finds none knows that there will be none. Only the owner
+// returns the pages after these holders, or a survivor if the owner has died. Once the owner has
+// closed its heap nothing is used again, so a child that lets go last may too.
 #pragma once
 
 #include <algorithm>
@@ -30,7 +32,7 @@
 #include <vector>
 
 #include "host/doorbell.hpp"
-#include "host/turnstile.hpp"
+#include "host/ticket_lock.hpp"
 
 namespace symmem::host {
 
@@ -38,7 +40,7 @@ namespace symmem::host {
 using EndpointId = std::uint64_t;
 using Slot = unsigned;
 using SlotMask = std::uint64_t;
-using Seat = unsigned;
+using ChildSlot = unsigned;
 
 constexpr SlotMask bit(Slot slot) noexcept { return SlotMask{1} << slot; }
 
@@ -48,9 +50,10 @@ class HolderTable {
   static constexpr Slot kOwner = 0;
   static constexpr Slot kSlots = 64;
   static constexpr std::uint32_t kRows = 1U << 20U;
-  static constexpr Seat kSeats = 256;
-  /// Heirs that find no other seat share this one. They hold their blocks until all have ended.
-  static constexpr Seat kSharedSeat = kSeats - 1;
+  static constexpr ChildSlot kChildSlots = 256;
+  /// Children that find no other child slot share this one. They hold their blocks until all have
+  /// ended.
+  static constexpr ChildSlot kSharedChildSlot = kChildSlots - 1;
   /// Where blocks may begin. A multiple of every page size.
   static constexpr std::size_t kBytes = (std::size_t{64} * kRows) + (std::size_t{1} << 16U);
 
@@ -58,7 +61,7 @@ class HolderTable {
 
   [[nodiscard]] const SharedFile& file() const noexcept { return file_; }
   [[nodiscard]] Doorbell& doorbell() const noexcept { return shared_->doorbell; }
-  [[nodiscard]] Turnstile& turnstile() const noexcept { return shared_->turnstile; }
+  [[nodiscard]] TicketLock& ticket_lock() const noexcept { return shared_->ticket_lock; }
   [[nodiscard]] EndpointId occupant(Slot slot) const noexcept {
     return shared_->slots[slot].load();
   }
@@ -71,8 +74,8 @@ class HolderTable {
   [[nodiscard]] bool unheld(std::uint32_t row) const noexcept {
     return holders(row) == 0 && !held_without_a_slot(row);
   }
-  /// The process ids of the heirs that hold it.
-  [[nodiscard]] std::vector<int> heirs(std::uint32_t row) const;
+  /// The process ids of the children that hold it.
+  [[nodiscard]] std::vector<int> children(std::uint32_t row) const;
   [[nodiscard]] bool passed_on(std::uint32_t row) const noexcept;
 
   /// It changes whenever the owner gives up a segment, which peers should then unmap too.
@@ -109,33 +112,36 @@ class HolderTable {
   /// The owner has died: forgets the `dead` slots, and returns every page that nobody else holds.
   void return_pages_of_dead_owner(SlotMask dead) const;
 
-  // For heirs, and whoever passes a block on.
-  /// Locks a seat through `description`, which is from `file().reopen()`.
-  [[nodiscard]] Seat take_seat(const SharedFile& description) const;
-  void sign(Seat seat, int process_id) const noexcept { shared_->process_ids[seat] = process_id; }
-  void bequeath(std::uint32_t row, Seat seat) const noexcept;
-  void drop_inherited(std::uint32_t row, Seat seat) const noexcept;
+  // For children, and whoever passes a block on.
+  /// Locks a child slot through `description`, which is from `file().reopen()`.
+  [[nodiscard]] ChildSlot take_child_slot(const SharedFile& description) const;
+  void sign(ChildSlot child_slot, int process_id) const noexcept {
+    shared_->process_ids[child_slot] = process_id;
+  }
+  void hold_for_child(std::uint32_t row, ChildSlot child_slot) const noexcept;
+  void drop_inherited(std::uint32_t row, ChildSlot child_slot) const noexcept;
   void note_passing_on() const noexcept { shared_->ever_passed_on = true; }
-  /// Drops the holds of the heirs that have ended. Returns whether any seat was taken before that.
-  bool vacate_seats() const noexcept;  // NOLINT(*-nodiscard)
+  /// Drops the holds of the children that have ended. Returns whether any child slot was taken
+  /// before that.
+  bool vacate_child_slots() const noexcept;  // NOLINT(*-nodiscard)
 
  private:
-  /// A bit for each seat.
-  struct Seats {
-    std::array<std::atomic<std::uint64_t>, kSeats / 64> words;
+  /// A bit for each child slot.
+  struct ChildSlots {
+    std::array<std::atomic<std::uint64_t>, kChildSlots / 64> words;
 
-    [[nodiscard]] bool has(Seat seat) const noexcept {
-      return (words[seat / 64] & bit(seat % 64)) != 0;
+    [[nodiscard]] bool has(ChildSlot child_slot) const noexcept {
+      return (words[child_slot / 64] & bit(child_slot % 64)) != 0;
     }
     [[nodiscard]] bool any() const noexcept {
       return std::ranges::any_of(words, [](const auto& word) { return word != 0; });
     }
-    void add(Seat seat) noexcept { words[seat / 64] |= bit(seat % 64); }
-    void remove(Seat seat) noexcept { words[seat / 64] &= ~bit(seat % 64); }
+    void add(ChildSlot child_slot) noexcept { words[child_slot / 64] |= bit(child_slot % 64); }
+    void remove(ChildSlot child_slot) noexcept { words[child_slot / 64] &= ~bit(child_slot % 64); }
   };
 
   [[nodiscard]] bool held_without_a_slot(std::uint32_t row) const noexcept;
-  void vacate(Seat locked) const noexcept;
+  void vacate(ChildSlot locked) const noexcept;
 
   // Sequentially consistent unless noted. Two orders matter. A holder's last access to a block
   // comes before it clears its bit, so the next tenant is safe. A row's other fields are written
@@ -147,22 +153,23 @@ class HolderTable {
     std::atomic<std::uint32_t> generation;
     std::atomic<bool> keep;
     std::atomic<bool> returned;
-    Seats heirs;
+    ChildSlots children;
   };
   struct Shared {
     Doorbell doorbell;
-    Turnstile turnstile;
+    TicketLock ticket_lock;
     std::array<std::atomic<EndpointId>, kSlots> slots;
     std::atomic<std::uint32_t> rows_used;
     std::atomic<std::uint32_t> segments_retired;
     std::atomic<Exit> exit;
     std::atomic<bool> closed;
     std::atomic<bool> ever_passed_on;  // It saves a system call for each block, until then.
-    // It rises before any bit of a row's `heirs` is cleared. Those cannot be read at one instant,
-    // so a reader could miss both a child that lets go and the grandchild that it has just forked.
-    alignas(64) std::atomic<std::uint64_t> drops_by_heirs;
-    Seats taken;
-    std::array<std::atomic<int>, kSeats> process_ids;
+    // It rises before any bit of a row's `children` is cleared. Those cannot be read at one
+    // instant, so a reader could miss both a child that lets go and the grandchild that it has just
+    // forked.
+    alignas(64) std::atomic<std::uint64_t> drops_by_children;
+    ChildSlots taken;
+    std::array<std::atomic<int>, kChildSlots> process_ids;
     alignas(64) std::array<Row, kRows> rows;
   };
   static_assert(sizeof(Shared) <= kBytes && std::atomic<SlotMask>::is_always_lock_free);

@@ -138,7 +138,7 @@ MappedRange::MappedRange(const SharedFile& file, std::size_t offset, std::size_t
 
 MappedRange::~MappedRange() { ::munmap(base_, size_); }
 
-Lifeline::Lifeline() {
+LivenessPipe::LivenessPipe() {
   const std::scoped_lock lock(fork_mutex());
   std::array<int, 2> ends{};
   if (::pipe2(ends.data(), O_CLOEXEC) != 0) fail("create a pipe");
@@ -147,13 +147,13 @@ Lifeline::Lifeline() {
   close_on_fork(&near_end_);
 }
 
-Lifeline::~Lifeline() {
+LivenessPipe::~LivenessPipe() {
   const std::scoped_lock lock(fork_mutex());
   keep_on_fork(&near_end_);
   if (near_end_ >= 0) ::close(near_end_);
 }
 
-bool Lifeline::any_broken(std::span<const int> far_ends) noexcept {
+bool LivenessPipe::any_broken(std::span<const int> far_ends) noexcept {
   std::array<pollfd, 16> batch{};
   while (!far_ends.empty()) {
     const std::size_t count = std::min(far_ends.size(), batch.size());

@@ -82,12 +82,12 @@ class MappedRange {
 /// A pipe whose writing end only this process holds, so that it breaks when the process ends,
 /// however that happens. Unlike a pid, it cannot be reused and means the same in every namespace.
 /// A forked child closes its copy at once, so it never hides the parent's death.
-class Lifeline {
+class LivenessPipe {
  public:
-  Lifeline();
-  Lifeline(const Lifeline&) = delete;
-  Lifeline& operator=(const Lifeline&) = delete;
-  ~Lifeline();
+  LivenessPipe();
+  LivenessPipe(const LivenessPipe&) = delete;
+  LivenessPipe& operator=(const LivenessPipe&) = delete;
+  ~LivenessPipe();
 
   /// The end for peers to watch.
   [[nodiscard]] int far_end() const noexcept { return far_end_.get(); }

@@ -14,9 +14,9 @@ void Peer::trim() noexcept {
   unmap_idle_segments();
 }
 
-void Peer::bequeath() {
+void Peer::hold_for_child() {
   for (std::uint32_t row = 0; row < holds_.size(); ++row) {
-    if (holds_[row] != 0) inheritance_.bequeath(row);
+    if (holds_[row] != 0) inheritance_.hold_for_child(row);
   }
 }
 

@@ -23,17 +23,20 @@ struct Location {
 
 class Peer {
  public:
-  Peer(EndpointId id, Slot slot, SharedFile heap, Descriptor lifeline)
-      : id_(id), slot_(slot), holder_table_(std::move(heap)), lifeline_(std::move(lifeline)) {}
+  Peer(EndpointId id, Slot slot, SharedFile heap, Descriptor liveness_pipe)
+      : id_(id),
+        slot_(slot),
+        holder_table_(std::move(heap)),
+        liveness_pipe_(std::move(liveness_pipe)) {}
 
   [[nodiscard]] EndpointId id() const noexcept { return id_; }
   /// Its slot in this process's holder table.
   [[nodiscard]] Slot slot() const noexcept { return slot_; }
   [[nodiscard]] const HolderTable& holder_table() const noexcept { return holder_table_; }
-  [[nodiscard]] int lifeline() const noexcept { return lifeline_.get(); }
+  [[nodiscard]] int liveness_pipe() const noexcept { return liveness_pipe_.get(); }
 
   /// Whether it has exited or finalized. What it wrote before then is visible afterwards.
-  [[nodiscard]] bool dead() const noexcept { return Lifeline::broken(lifeline()); }
+  [[nodiscard]] bool dead() const noexcept { return LivenessPipe::broken(liveness_pipe()); }
 
   /// Whether it was found dead with a hold on one of this process's blocks.
   [[nodiscard]] bool died_holding() const noexcept { return died_holding_.load(); }
@@ -49,7 +52,7 @@ class Peer {
 
   /// The three steps of a fork, which give the child a hold wherever this process has one.
   void lock_for_fork() noexcept { mutex_.lock(); }
-  void bequeath();
+  void hold_for_child();
   void after_fork(bool in_child) noexcept;
 
  private:
@@ -61,7 +64,7 @@ class Peer {
   const EndpointId id_;
   const Slot slot_;
   const HolderTable holder_table_;
-  const Descriptor lifeline_;
+  const Descriptor liveness_pipe_;
 
   // Set before its holds are dropped for it, so that they never look released by the peer itself.
   mutable std::atomic<bool> died_holding_{false};

@@ -22,12 +22,14 @@ std::uint64_t hash_of_mapped_peers(const Session& session) {
 
 }  // namespace
 
-Tables::Tables(Device& device, std::size_t ranks, Heap& accountant)
-    : device_(device), accountant_(accountant), table_bytes_(2 * ranks * sizeof(void*)) {
+Tables::Tables(Device& device, std::size_t ranks, Heap& charged_heap)
+    : device_(device), charged_heap_(charged_heap), table_bytes_(2 * ranks * sizeof(void*)) {
   grow();
 }
 
-Tables::~Tables() { accountant_.add_overhead(-static_cast<std::ptrdiff_t>(count_ * table_bytes_)); }
+Tables::~Tables() {
+  charged_heap_.add_overhead(-static_cast<std::ptrdiff_t>(count_ * table_bytes_));
+}
 
 void Tables::GiveBack::operator()(std::byte* table) const noexcept {
   const std::scoped_lock lock(tables->mutex_);
@@ -51,7 +53,7 @@ void Tables::grow() {
   count_ += kTablesInSlab;
   for (std::size_t i = 0; i < kTablesInSlab; ++i) spare_.push_back(slab + (i * table_bytes_));
   lock.unlock();
-  accountant_.add_overhead(static_cast<std::ptrdiff_t>(kTablesInSlab * table_bytes_));
+  charged_heap_.add_overhead(static_cast<std::ptrdiff_t>(kTablesInSlab * table_bytes_));
 }
 
 void* multicast_address(const Rendezvous& rendezvous, Stream stream, Caller& caller) {
@@ -77,20 +79,20 @@ void* multicast_address(const Rendezvous& rendezvous, Stream stream, Caller& cal
 }
 
 CudaBackend::CudaBackend(std::shared_ptr<Session> session, bool networked,
-                         WorldBarrier world_barrier, Heap& accountant)
+                         WorldBarrier world_barrier, Heap& charged_heap)
     : session_(std::move(session)),
       world_barrier_(std::move(world_barrier)),
-      accountant_(accountant),
+      charged_heap_(charged_heap),
       network_bytes_(networked ? network_bytes(session_->workspaces().size()) : 0),
       mapped_peers_(hash_of_mapped_peers(*session_)),
-      tables_(session_->device(), session_->workspaces().size(), accountant),
+      tables_(session_->device(), session_->workspaces().size(), charged_heap),
       fence_end_(session_->device().take_event()) {
-  accountant_.add_overhead(kWorkspace);
+  charged_heap_.add_overhead(kWorkspace);
 }
 
 CudaBackend::~CudaBackend() {
   session_->abandon();
-  accountant_.add_overhead(-kWorkspace);
+  charged_heap_.add_overhead(-kWorkspace);
 }
 
 std::size_t CudaBackend::heap_bytes() const noexcept {

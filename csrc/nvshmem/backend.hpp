@@ -10,8 +10,8 @@ namespace symmem::nvshmem {
 /// which happens under the heap's mutex, is no CUDA call.
 class Tables {
  public:
-  /// Each has room for two pointers a rank. Slabs show as internal in `accountant`.
-  Tables(Device& device, std::size_t ranks, Heap& accountant);
+  /// Each has room for two pointers a rank. Slabs show as internal in `charged_heap`.
+  Tables(Device& device, std::size_t ranks, Heap& charged_heap);
   Tables(const Tables&) = delete;
   Tables& operator=(const Tables&) = delete;
   ~Tables();
@@ -28,7 +28,7 @@ class Tables {
   void grow();
 
   Device& device_;
-  Heap& accountant_;
+  Heap& charged_heap_;
   const std::size_t table_bytes_;
   std::mutex mutex_;  // Guards the rest.
   std::size_t count_ = 0;
@@ -59,7 +59,7 @@ class CudaBackend final : public Backend, private DeviceQueues {
 
   /// `networked` says whether any rank of the world lacks addresses for another.
   CudaBackend(std::shared_ptr<Session> session, bool networked, WorldBarrier world_barrier,
-              Heap& accountant);
+              Heap& charged_heap);
   CudaBackend(const CudaBackend&) = delete;
   CudaBackend& operator=(const CudaBackend&) = delete;
   ~CudaBackend() override;
@@ -85,7 +85,7 @@ class CudaBackend final : public Backend, private DeviceQueues {
 
   const std::shared_ptr<Session> session_;
   const WorldBarrier world_barrier_;
-  Heap& accountant_;
+  Heap& charged_heap_;
   const std::size_t network_bytes_;
   const std::uint64_t mapped_peers_;
   Tables tables_;

@@ -30,11 +30,11 @@ host::SharedFile SharedFabric::create_file(std::size_t ranks) {
   return file;
 }
 
-SharedFabric::SharedFabric(host::LocalRanks ranks, const host::SharedFile& file, Heap& accountant)
+SharedFabric::SharedFabric(host::LocalRanks ranks, const host::SharedFile& file, Heap& charged_heap)
     : Fabric(static_cast<int>(std::ranges::find(ranks.peers, nullptr) - ranks.peers.begin()),
              static_cast<int>(ranks.peers.size()), ring_bytes(ranks.peers.size())),
       ranks_(std::move(ranks)),
-      accountant_(accountant),
+      charged_heap_(charged_heap),
       mapped_(file, 0, ranks_.peers.size() * share_bytes(ranks_.peers.size())) {
   const std::size_t count = ranks_.peers.size();
   const auto share = [&](std::size_t of) { return mapped_.base() + (of * share_bytes(count)); };
@@ -47,12 +47,12 @@ SharedFabric::SharedFabric(host::LocalRanks ranks, const host::SharedFile& file,
     };
     pairs_.push_back({status, ring(self, other), ring(other, self)});
   }
-  accountant_.add_overhead(static_cast<std::ptrdiff_t>(share_bytes(count)));
+  charged_heap_.add_overhead(static_cast<std::ptrdiff_t>(share_bytes(count)));
 }
 
 SharedFabric::~SharedFabric() {
   if (fork_guard_.inherited()) return;
-  accountant_.add_overhead(-static_cast<std::ptrdiff_t>(share_bytes(pairs_.size())));
+  charged_heap_.add_overhead(-static_cast<std::ptrdiff_t>(share_bytes(pairs_.size())));
   ranks_.peers.clear();  // So that the endpoint can forget the peers that only this group needed.
   ranks_.endpoint->notice_deaths();
 }

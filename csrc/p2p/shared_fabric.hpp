@@ -12,8 +12,8 @@ class SharedFabric final : public Fabric {
  public:
   static host::SharedFile create_file(std::size_t ranks);
 
-  /// For as long as it lives, this rank's share of `file` shows as internal in `accountant`.
-  SharedFabric(host::LocalRanks ranks, const host::SharedFile& file, Heap& accountant);
+  /// For as long as it lives, this rank's share of `file` shows as internal in `charged_heap`.
+  SharedFabric(host::LocalRanks ranks, const host::SharedFile& file, Heap& charged_heap);
   SharedFabric(const SharedFabric&) = delete;
   SharedFabric& operator=(const SharedFabric&) = delete;
   ~SharedFabric() override;
@@ -47,7 +47,7 @@ class SharedFabric final : public Fabric {
 
   ForkGuard fork_guard_;
   host::LocalRanks ranks_;
-  Heap& accountant_;
+  Heap& charged_heap_;
   host::MappedRange mapped_;
   std::vector<Pair> pairs_;
 };

@@ -13,7 +13,7 @@ from .._base.errors import PeerLostError
 from . import consensus, tcp
 from .descriptor_channel import DescriptorChannel
 from .store_exchange import StoreExchange
-from .topology import Neighbourhood, Topology
+from .topology import PeerMonitor, Topology
 
 SET_UP = "symmem's group set-up"
 
@@ -35,15 +35,15 @@ class Bootstrap:
     """One attempt to connect the ranks that share ``store``, which no other may be using.
 
     1. Each rank tells the others its host and the address of its descriptor channel.
-    2. Ranks on one host send each other their heap files and lifelines, a few in each round. The
-       first rank of each run adds the workspace, which shows as internal in ``accountant``.
+    2. Ranks on one host send each other their heap files and liveness pipes, a few in each round.
+       The first rank of each run adds the workspace, which shows as internal in ``charged_heap``.
     3. On one host, the group moves from the store to shared memory. Across hosts, a group
        ``for_backend`` opens sockets for torch.distributed's calls. symmem's own stay on the store,
        where a round completes for all ranks or for none, as a collective allocation needs.
     """
 
-    neighbourhood: Neighbourhood
-    accountant: _C.Heap
+    peer_monitor: PeerMonitor
+    charged_heap: _C.Heap
     store: dist.Store
     rank: int
     world_ranks: list[int]
@@ -53,7 +53,7 @@ class Bootstrap:
     def __post_init__(self) -> None:
         rank, world_ranks = self.rank, self.world_ranks
         self._channel = DescriptorChannel(rank)
-        self._exchange = StoreExchange(self.store, rank, len(world_ranks), self.neighbourhood.job())
+        self._exchange = StoreExchange(self.store, rank, len(world_ranks), self.peer_monitor.job())
         self._exchange.find_dead = self._find_dead
         self._first_group = (
             _C.Group.over(rank, world_ranks, self._exchange.all_gather)
@@ -61,7 +61,7 @@ class Bootstrap:
             else _C.Group.solo(world_ranks[0])
         )
         #: What ``connect`` fills in. A timeout or a lost peer there leaves its group poisoned.
-        self.topology = self.neighbourhood.add(Topology(self._first_group, world_ranks))
+        self.topology = self.peer_monitor.add(Topology(self._first_group, world_ranks))
         #: The run's workspace and then its rings, where it has them, and their descriptors.
         self._files: list[_C.SharedFile] = []
         self._descriptors: list[int] = []
@@ -86,7 +86,7 @@ class Bootstrap:
             self._exchange.find_dead = self.topology.dead_ranks
 
     def _find_dead(self) -> list[int]:
-        dead = self.neighbourhood.dead_in_world()
+        dead = self.peer_monitor.dead_in_world()
         known = [rank for rank, world_rank in enumerate(self.world_ranks) if world_rank in dead]
         return known or self._channel.hung_up()
 
@@ -135,7 +135,7 @@ class Bootstrap:
             "address": self._channel.address,
             "secret": secrets.token_hex(16) if self.rank == 0 else "",
             "host": machine.host_identity(),
-            "endpoint": str(self.neighbourhood.endpoint().id),
+            "endpoint": str(self.peer_monitor.endpoint().id),
         }
         return json.dumps(hello).encode()
 
@@ -144,7 +144,7 @@ class Bootstrap:
             for rank in others:
                 self._channel.connect(rank, self._hellos[rank]["address"])
         self._receive()
-        own, files = self.neighbourhood.endpoint().descriptors, self._make_files()
+        own, files = self.peer_monitor.endpoint().descriptors, self._make_files()
         for rank in others[first : first + _SENDS_PER_ROUND]:
             self._channel.send(rank, self._secret, own + files if rank in self._run else own)
 
@@ -159,10 +159,10 @@ class Bootstrap:
         return [file.fd for file in self._files]
 
     def _receive(self) -> None:
-        for rank, (heap, lifeline, *files) in self._channel.receive(self._secret):
+        for rank, (heap, liveness_pipe, *files) in self._channel.receive(self._secret):
             endpoint = int(self._hellos[rank]["endpoint"])
-            self.topology.neighbours[rank] = self.neighbourhood.endpoint().attach(
-                endpoint, heap, lifeline
+            self.topology.neighbours[rank] = self.peer_monitor.endpoint().attach(
+                endpoint, heap, liveness_pipe
             )
             self._descriptors += files
 
@@ -171,20 +171,20 @@ class Bootstrap:
         topology, run = self.topology, self._run
         if silent := set(others) - topology.neighbours.keys():
             raise PeerLostError(f"rank {min(silent)} did not send its descriptors")
-        endpoint, files = self.neighbourhood.endpoint(), self._descriptors or self._make_files()
+        endpoint, files = self.peer_monitor.endpoint(), self._descriptors or self._make_files()
         peers = [topology.neighbours.get(rank) for rank in run]
         members = self.world_ranks[run.start : run.stop]
         for index in range(self._sequences):
             self._groups.append(
                 endpoint.join(
-                    run.index(self.rank), members, peers, files[0], index, self.accountant
+                    run.index(self.rank), members, peers, files[0], index, self.charged_heap
                 )
                 if len(run) > 1
                 else _C.Group.solo(members[0])
             )
         if topology.on_one_host and self.for_backend:
             topology.messages = _C.engine.Messages.over_rings(
-                endpoint, peers, files[-1], self.accountant
+                endpoint, peers, files[-1], self.charged_heap
             )
 
     def _join_hosts(self, for_collectives: tcp.Mesh, for_messages: tcp.Mesh) -> None:

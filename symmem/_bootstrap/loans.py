@@ -1,8 +1,8 @@
 """Makes any process of this user on this host a sharer of one CPU allocation.
 
 The owner makes an offer, whose ticket travels however the user likes. The borrower calls the
-owner's socket with the ticket's secret, and the two swap heap files and lifelines, as ranks do. The
-borrower then takes a hold on the block and says so, which ends the offer.
+owner's socket with the ticket's secret, and the two swap heap files and liveness pipes, as ranks
+do. The borrower then takes a hold on the block and says so, which ends the offer.
 
 Any other holder passes a block on with a hold that is made already, and lies in a descriptor. The
 borrower calls it in the same way, and is given that descriptor.

@@ -55,7 +55,7 @@ def _report_and_exit(exit_now: Callable[[int], NoReturn], status: int) -> NoRetu
     exit_now(status)
 
 
-class Neighbourhood:
+class PeerMonitor:
     """This process on its host: its endpoint, and the topologies through which it watches peers."""
 
     def __init__(self) -> None:

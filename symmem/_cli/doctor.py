@@ -74,7 +74,7 @@ def _attempt(check: Callable[[], str]) -> tuple[bool, str]:
 
 def _host() -> _Checks:
     def memory() -> str:
-        context.neighbourhood.endpoint()
+        context.peer_monitor.endpoint()
         return f"{format_bytes(machine.usable_memory())} usable, shared through memfd"
 
     def settings() -> str:

@@ -34,7 +34,7 @@ LOADS, STORES, ACQUIRES, RELEASES, REPLACES = 1, 2, 4, 8, 16
 Change: TypeAlias = tuple[int, int, int]
 #: What a wait asked for: a comparison such as ">=", a number, and whether the word is signed.
 Condition: TypeAlias = tuple[str, int, bool]
-#: Which process's turnstile an atomic operation went through, and its place in that one's order.
+#: Which process's ticket lock an atomic operation went through, and its place in that one's order.
 Ticket: TypeAlias = tuple[int, int]
 
 #: The event at the start of a nested check, and at the end of any. The judge itself handles it. Its

@@ -28,7 +28,7 @@ class Session:
     def __init__(self) -> None:
         world, timeout = context.groups.resolve(None), context.heaps.timeout()
         world.gather(_NAME, b"", timeout)  # Now no rank is left in an earlier check.
-        context.neighbourhood.endpoint().reset_turnstile()
+        context.peer_monitor.endpoint().reset_ticket_lock()
         sockets: list[socket.socket] = []
         if world.size > 1:
             with tcp.connected(world, _NAME, 1, timeout, hub=0) as (mesh,):

@@ -19,7 +19,7 @@ from .._base import _C, devices
 from .._base.errors import InUseError, PeerLostError, SymmemError
 from .._base.settings import Settings
 from .._bootstrap import consensus
-from .._bootstrap.topology import Neighbourhood
+from .._bootstrap.topology import PeerMonitor
 from . import accounting
 from .groups import Groups
 from .heaps import Heaps
@@ -73,9 +73,9 @@ class Context:
         self.forked = forked
         #: When this process imported symmem, or was forked.
         self.started_at = time.time()
-        self.neighbourhood = Neighbourhood()
-        self.heaps = Heaps(self.neighbourhood)
-        self.groups = Groups(self.neighbourhood, self.heaps, forked=forked)
+        self.peer_monitor = PeerMonitor()
+        self.heaps = Heaps(self.peer_monitor)
+        self.groups = Groups(self.peer_monitor, self.heaps, forked=forked)
         self.nvshmem = Launcher()
         #: The live ``symmem.MemPool`` objects by id, for reports.
         self.pools: weakref.WeakValueDictionary[int, object] = weakref.WeakValueDictionary()
@@ -206,7 +206,7 @@ class Context:
             if on_gpu:
                 self.nvshmem.heap_closed(together=together)
         self.groups.finalize()
-        self.neighbourhood.drop_endpoint()
+        self.peer_monitor.drop_endpoint()
 
     def _reports_of_all(self, own: str, timeout: float) -> tuple[_C.Group, dict[str, str]] | None:
         """The world and each rank's report, unless the world can no longer act together."""
@@ -228,12 +228,12 @@ class Context:
         for service in self._services.values():
             service.disown()
         self._inherited += [self.groups, self.nvshmem, self._services]
-        self.neighbourhood.drop_endpoint()
+        self.peer_monitor.drop_endpoint()
         self._start(forked=True)
 
     def at_exit(self) -> None:
         """Every service gets its call, oldest first, even if an earlier one raises."""
-        self.neighbourhood.note_exit()
+        self.peer_monitor.note_exit()
         with contextlib.ExitStack() as calls:
             calls.callback(self.nvshmem.finish_queued_calls)
             calls.callback(self.groups.at_exit)

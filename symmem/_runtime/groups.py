@@ -15,7 +15,7 @@ import torch.distributed as dist
 from .._base import _C, compat, devices
 from .._base.errors import InvalidArgumentError
 from .._bootstrap.bootstrap import Bootstrap
-from .._bootstrap.topology import Neighbourhood, Topology
+from .._bootstrap.topology import PeerMonitor, Topology
 from .heaps import Heaps
 from .membership import BackendMembership, Membership, end_at_exit
 
@@ -60,8 +60,8 @@ def _backend_membership(process_group: dist.ProcessGroup) -> Membership | None:
 
 
 class Groups:
-    def __init__(self, neighbourhood: Neighbourhood, heaps: Heaps, *, forked: bool) -> None:
-        self._neighbourhood = neighbourhood
+    def __init__(self, peer_monitor: PeerMonitor, heaps: Heaps, *, forked: bool) -> None:
+        self._peer_monitor = peer_monitor
         self._heaps = heaps
         #: These two go by the ``id`` of the process group, from symmem's first call in it.
         self._by_id: dict[int, Membership] = {}
@@ -131,12 +131,12 @@ class Groups:
     def _bootstraps(self, store: dist.Store, rank: int, ranks: list[int]) -> partial[Bootstrap]:
         self.forget_destroyed()  # Such groups number their ranks for a world that may be gone.
         cpu = self._heaps.of(devices.CPU)
-        return partial(Bootstrap, self._neighbourhood, cpu, store, rank, ranks)
+        return partial(Bootstrap, self._peer_monitor, cpu, store, rank, ranks)
 
     def any_rank_is_dead(self) -> bool:
         """As far as the groups that this process has bootstrapped can tell."""
         self.forget_destroyed()
-        return bool(self._neighbourhood.dead_in_world())
+        return bool(self._peer_monitor.dead_in_world())
 
     def whole_world(self) -> _C.Group | None:
         """As ``resolve``, but ``None`` if all ranks can no longer make a call together."""

@@ -7,14 +7,14 @@ import torch
 from .._backends import host
 from .._base import _C, compat, cuda, devices
 from .._base.settings import DEFAULT_TIMEOUT, Settings
-from .._bootstrap.topology import Neighbourhood
+from .._bootstrap.topology import PeerMonitor
 
 _DLPACK_CPU = 1
 
 
 class Heaps:
-    def __init__(self, neighbourhood: Neighbourhood) -> None:
-        self._neighbourhood = neighbourhood
+    def __init__(self, peer_monitor: PeerMonitor) -> None:
+        self._peer_monitor = peer_monitor
         self._lock = threading.RLock()
         self._by_device: dict[torch.device, _C.Heap] = {}
 
@@ -45,7 +45,7 @@ class Heaps:
         with self._lock:
             if heap.options is None:
                 settings = settings.or_environment()
-                host.open_heap(heap, self._neighbourhood.endpoint(), settings)
+                host.open_heap(heap, self._peer_monitor.endpoint(), settings)
             else:
                 settings.check_unchanged(heap)
         return heap

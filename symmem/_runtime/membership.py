@@ -15,7 +15,7 @@ from .._base.errors import InvalidArgumentError, PeerTimeoutError, SymmemError
 from .._bootstrap.bootstrap import Bootstrap
 from .._bootstrap.topology import Topology
 
-Parting = _C.engine.Parting
+CloseReason = _C.engine.CloseReason
 
 DESTROYED = "the group has been destroyed"
 _FINALIZED = "symmem.finalize() was called"
@@ -115,7 +115,7 @@ class BackendMembership(Membership):
 
     def pause_engine(self) -> None:
         """Messages that have arrived are kept, for receives that come later."""
-        self.engine.disconnect(InvalidArgumentError(_FINALIZED), Parting.PAUSE)
+        self.engine.disconnect(InvalidArgumentError(_FINALIZED), CloseReason.PAUSE)
         if (topology := self.topology) and (group := topology.backend):
             topology.backend = None
             group.close()
@@ -124,9 +124,9 @@ class BackendMembership(Membership):
         self.pause_engine()
         super().finalize()
 
-    def end(self, why: str = DESTROYED, parting: Parting = Parting.SHUTDOWN) -> None:
+    def end(self, why: str = DESTROYED, reason: CloseReason = CloseReason.SHUTDOWN) -> None:
         self._new_bootstrap = None
-        self.engine.disconnect(InvalidArgumentError(why), parting)
+        self.engine.disconnect(InvalidArgumentError(why), reason)
         self._disconnect(why)
 
 
@@ -169,7 +169,7 @@ def end_at_exit(memberships: list[BackendMembership]) -> None:
             _C.engine.wait_for_tasks(_CALLBACK_SECONDS)  # Callbacks may start further collectives.
     finally:
         for each in memberships:
-            each.end(DESTROYED, Parting.EXIT)
+            each.end(DESTROYED, CloseReason.EXIT)
             # What is still queued now fails at once. No thread may be left in Python.
             with contextlib.suppress(SymmemError):
                 each.engine.flush()

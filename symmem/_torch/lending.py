@@ -31,7 +31,7 @@ class _Loans(Service):
         with self._lock:
             if self._lender is None:
                 self._lender = loans.Lender(
-                    context.neighbourhood.endpoint(), context.heaps.timeout()
+                    context.peer_monitor.endpoint(), context.heaps.timeout()
                 )
             return self._lender
 

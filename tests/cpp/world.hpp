@@ -49,7 +49,7 @@ class World {
         peers.push_back(&other == &rank ? nullptr
                                         : rank.endpoint->attach(endpoint.id(),
                                                                 endpoint.holder_table().file().fd(),
-                                                                endpoint.lifeline()));
+                                                                endpoint.liveness_pipe()));
       }
       rank.number = number++;
       rank.group = std::make_shared<Group>(

@@ -48,10 +48,10 @@ void bind_connections(py::module_& module) {
       .def_static(
           "over_rings",
           [](std::shared_ptr<host::Endpoint> endpoint,
-             std::vector<std::shared_ptr<host::Peer>> peers, int fd, DeviceHeap& accountant) {
+             std::vector<std::shared_ptr<host::Peer>> peers, int fd, DeviceHeap& charged_heap) {
             return std::make_shared<engine::Messages>(std::make_unique<p2p::SharedFabric>(
                 host::LocalRanks{std::move(endpoint), std::move(peers)},
-                host::SharedFile(host::Descriptor::duplicate(fd)), accountant));
+                host::SharedFile(host::Descriptor::duplicate(fd)), charged_heap));
           })
       .def_static("over_sockets", [](const std::vector<py::object>& sockets) {
         return std::make_shared<engine::Messages>(

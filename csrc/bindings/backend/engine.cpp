@@ -108,11 +108,11 @@ void bind_engine(py::module_& module) {
   // Python only hands it on to the c10d backend.
   const py::class_<Work, std::shared_ptr<Work>> work(submodule, "Work");
 
-  py::enum_<Communicator::Parting>(submodule, "Parting")
-      .value("PAUSE", Communicator::Parting::pause)
-      .value("ABORT", Communicator::Parting::abort)
-      .value("SHUTDOWN", Communicator::Parting::shutdown)
-      .value("EXIT", Communicator::Parting::exit);
+  py::enum_<Communicator::CloseReason>(submodule, "CloseReason")
+      .value("PAUSE", Communicator::CloseReason::pause)
+      .value("ABORT", Communicator::CloseReason::abort)
+      .value("SHUTDOWN", Communicator::CloseReason::shutdown)
+      .value("EXIT", Communicator::CloseReason::exit);
 
   py::class_<Communicator, std::shared_ptr<Communicator>>(submodule, "Communicator")
       .def(py::init([](double timeout, py::function reconnect) {
@@ -126,10 +126,10 @@ void bind_engine(py::module_& module) {
           [](Communicator& of, double seconds) { of.set_timeout(Seconds(seconds)); })
       .def("connect", connect_group)
       .def("disconnect",
-           [](Communicator& communicator, py::handle why, Communicator::Parting parting) {
+           [](Communicator& communicator, py::handle why, Communicator::CloseReason reason) {
              const Error error = as_error(why);
              const Blocking unlocked;
-             communicator.disconnect(error, parting);
+             communicator.disconnect(error, reason);
            })
       .def("all_gather", gather_tensors)
       .def("submit", submit_task)

@@ -94,7 +94,7 @@ class Turn {
     std::optional<Counterpart> found = find_shared(heap, pointer_to(address));
     if (!found) return;
     const auto& mapping = static_cast<const host::HostMapping&>(*found->rendezvous->mapping);
-    host::Turnstile& turnstile = mapping.holder_table(found->rank).turnstile();
+    host::TicketLock& ticket_lock = mapping.holder_table(found->rank).ticket_lock();
     PythonCaller caller(timeout_of(heap));
     const auto failure = [&](ErrorKind kind, const auto&... why) {
       return Error(kind, "the race checker could not order the atomic operation", caller.at(), ": ",
@@ -104,11 +104,11 @@ class Turn {
       if (const std::string lost = signals::lost_sharers(found->lease); !lost.empty())
         throw failure(ErrorKind::peer_lost, lost);
     };
-    if (!turnstile.enter(caller, inspect)) {
+    if (!ticket_lock.enter(caller, inspect)) {
       throw failure(ErrorKind::peer_timeout, "another rank's did not end within ",
                     caller.timeout().count(), " s");
     }
-    turnstile_ = &turnstile;
+    ticket_lock_ = &ticket_lock;
     endpoint_ = mapping.endpoint_id(found->rank);
     lease_ = std::move(found->lease);
   }
@@ -116,14 +116,14 @@ class Turn {
   Turn& operator=(const Turn&) = delete;
   ~Turn() { end(); }
 
-  /// Which turnstile it is, and this operation's place in its order.
+  /// Which ticket lock it is, and this operation's place in its order.
   std::optional<std::pair<host::EndpointId, std::uint64_t>> take_ticket() {
-    if (!turnstile_) return std::nullopt;
-    return std::pair(endpoint_, turnstile_->take_ticket());
+    if (!ticket_lock_) return std::nullopt;
+    return std::pair(endpoint_, ticket_lock_->take_ticket());
   }
 
   void end() noexcept {
-    host::Turnstile* const held = std::exchange(turnstile_, nullptr);
+    host::TicketLock* const held = std::exchange(ticket_lock_, nullptr);
     if (held && !lease_.heap().inherited()) held->leave();
     lease_ = Lease();
   }
@@ -137,8 +137,8 @@ class Turn {
     return Counterpart{std::move(own.lease), own.rendezvous, rank, own.offset};
   }
 
-  Lease lease_;  // It keeps the turnstile mapped.
-  host::Turnstile* turnstile_ = nullptr;
+  Lease lease_;  // It keeps the ticket lock mapped.
+  host::TicketLock* ticket_lock_ = nullptr;
   host::EndpointId endpoint_ = 0;
 };
 

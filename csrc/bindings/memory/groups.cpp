@@ -7,17 +7,18 @@
 
 namespace symmem::bindings {
 
-GroupOwner::GroupOwner(std::shared_ptr<Group> owned, Heap* accountant,
+GroupOwner::GroupOwner(std::shared_ptr<Group> owned, Heap* charged_heap,
                        std::size_t workspace) noexcept
     : group(std::move(owned)),
-      accountant_(accountant),
+      charged_heap_(charged_heap),
       workspace_(static_cast<std::ptrdiff_t>(workspace)) {
-  if (accountant_) accountant_->add_overhead(workspace_);
+  if (charged_heap_) charged_heap_->add_overhead(workspace_);
 }
 
 void GroupOwner::close() noexcept {
   group->close();
-  if (Heap* accountant = std::exchange(accountant_, nullptr)) accountant->add_overhead(-workspace_);
+  if (Heap* charged_heap = std::exchange(charged_heap_, nullptr))
+    charged_heap->add_overhead(-workspace_);
 }
 
 namespace {

@@ -27,15 +27,15 @@ void bind_host(py::module_& module) {
       .def_property_readonly("descriptors",
                              [](const Endpoint& endpoint) {
                                return std::vector{endpoint.holder_table().file().fd(),
-                                                  endpoint.lifeline()};
+                                                  endpoint.liveness_pipe()};
                              })
       .def("attach", &Endpoint::attach)
       .def("notice_deaths", &Endpoint::notice_deaths)
-      .def("reset_turnstile",
-           [](const Endpoint& endpoint) { endpoint.holder_table().turnstile().reset(); })
+      .def("reset_ticket_lock",
+           [](const Endpoint& endpoint) { endpoint.holder_table().ticket_lock().reset(); })
       .def("note_exit",
            [](std::shared_ptr<Endpoint> endpoint) {
-             // The action keeps the lifeline whole until the status is known.
+             // The action keeps the liveness pipe whole until the status is known.
              using enum host::HolderTable::Exit;
              endpoint->holder_table().set_exit(raised);
              host::at_exit([kept = std::move(endpoint)](bool succeeded) {
@@ -50,12 +50,12 @@ void bind_host(py::module_& module) {
            })
       .def("join", [](const std::shared_ptr<Endpoint>& endpoint, int rank,
                       std::vector<int> world_ranks, std::vector<std::shared_ptr<Peer>> peers,
-                      int exchange_fd, std::size_t index, DeviceHeap& accountant) {
+                      int exchange_fd, std::size_t index, DeviceHeap& charged_heap) {
         const host::SharedFile file(host::Descriptor::duplicate(exchange_fd));
         auto shared =
             std::make_shared<SharedMemoryExchange>(endpoint, std::move(peers), file, index);
         return std::make_unique<GroupOwner>(
-            std::make_shared<Group>(rank, std::move(world_ranks), std::move(shared)), &accountant,
+            std::make_shared<Group>(rank, std::move(world_ranks), std::move(shared)), &charged_heap,
             SharedMemoryExchange::kBytesPerRank);
       });
 

@@ -1,7 +1,7 @@
 """Logs atomic operations and waits, with their place in the order of all on the same memory.
 
 Values alone would not tell that order: a lock's word goes from 0 to 1 for every rank. So each
-operation takes a turn at the turnstile of the process that owns the memory, and a ticket.
+operation takes the ticket lock of the process that owns the memory, and notes its ticket.
 """
 
 import contextlib

@@ -10,7 +10,7 @@ from ..._base import _C, compat
 from ..._base.errors import InvalidArgumentError
 from ..._runtime.context import context
 from ..._runtime.groups import BACKEND
-from ..._runtime.membership import DESTROYED, Parting
+from ..._runtime.membership import DESTROYED, CloseReason
 from . import origins, sparse
 from .buffers import Buffers
 
@@ -84,7 +84,7 @@ class Communicator:
 
     def abort(self) -> None:
         """Leaves at once. What was in progress fails."""
-        self.membership.end("the group has been aborted", Parting.ABORT)
+        self.membership.end("the group has been aborted", CloseReason.ABORT)
         self.buffers.empty_cache()
 
 

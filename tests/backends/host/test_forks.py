@@ -210,7 +210,7 @@ def test_an_orphan_keeps_its_own_and_the_rest_of_the_dead_ranks_pages_go():
 
 
 @pytest.mark.slow
-def test_more_children_than_seats_all_keep_their_tensor():
+def test_more_children_than_child_slots_all_keep_their_tensor():
     def body(rank):
         reading, writing = os.pipe()
         children = []

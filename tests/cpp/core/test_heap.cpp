@@ -50,7 +50,7 @@ TEST(a_sharer_that_vanishes_counts_as_released) {
     rank.rendezvous(rank.number == 0 ? lease : static_cast<const Lease&>(rank.allocate(100)));
   });
   const auto peer = owner.endpoint->attach(stranger->id(), stranger->holder_table().file().fd(),
-                                           stranger->lifeline());
+                                           stranger->liveness_pipe());
   const host::HolderTable& table = owner.endpoint->holder_table();
   const auto location = std::bit_cast<host::Location>(owner.heap.remote_key(lease));
   CHECK(!table.hold(location.row, location.generation + 1, peer->slot()));

@@ -8,7 +8,7 @@ namespace symmem::host {
 /// A lock and a counter in shared memory. Nothing uses it unless races are being checked.
 ///
 /// It is not a ticket lock, so that a waiter can give up without leaving a gap.
-class Turnstile {
+class TicketLock {
  public:
   /// As Doorbell::wait.
   template <class Inspect>

@@ -18,8 +18,8 @@ using PoolId = std::uint64_t;
 
 enum class State : std::uint8_t {
   active,   ///< A tensor on this rank refers to it.
-  pending,  ///< Released here, and perhaps not by every sharer.
-  cached,   ///< Released everywhere, and kept by a MemPool.
+  pending,  ///< This rank has released it, but a sharer may not have.
+  cached,   ///< Every sharer has released it, and a MemPool keeps its block.
   freed,
 };
 
@@ -28,7 +28,7 @@ enum class State : std::uint8_t {
 struct Labels {
   std::string phase;
   std::string stack;
-  bool persistent = false;  ///< A deliberate cache, which leak checks pass over.
+  bool persistent = false;  ///< Whether it is a deliberate cache, which leak checks skip.
 };
 
 /// Where an allocation came from, for reports. `site` and `dtype` point to text that is never
@@ -47,26 +47,26 @@ struct Rendezvous {
   std::shared_ptr<Group> group;
 
   std::unique_ptr<Mapping> mapping;
-  std::vector<AllocationId> counterparts;       ///< By rank, as each owner knows its own.
+  std::vector<AllocationId> counterparts;       ///< Each rank's id for its own counterpart.
   mutable std::vector<std::size_t> channels{};  ///< The signal channels that the group has used.
 };
 
-/// What reports say of a Pin.
+/// What leak reports say about a Pin: what holds it, and which line of code made it.
 struct PinRecord {
   /// A `message` is on its way to another process, which must still be able to become a sharer.
   enum class Holder : std::uint8_t { work, graph, message };
   Holder holder;
-  const char* site;  ///< It lives as long as the process.
+  const char* site;  ///< This text lives as long as the process.
 
   bool operator==(const PinRecord&) const = default;
 };
 
-/// Owned by one unique_ptr in the heap's Registry. The heap's mutex guards what is not const.
+/// One unique_ptr in the heap's Registry owns this. The heap's mutex guards what is not const.
 struct Allocation {
   const AllocationId id;
-  const std::size_t nbytes;    ///< As requested.
+  const std::size_t nbytes;    ///< The size that the user asked for.
   const std::size_t pad_size;  ///< The pad follows the data, at `pad_offset()`.
-  const bool internal;         ///< The library's own workspace.
+  const bool internal;         ///< Whether it is the library's own workspace.
   const Origin origin;
 
   Block block{};
@@ -74,9 +74,9 @@ struct Allocation {
   State state = State::active;
   std::size_t leases = 0;
   std::uint64_t serial = 0;  ///< In a collective heap, the number that all ranks know it by.
-  bool was_cached = false;   ///< Set once it is cached, which shows that all ranks released it.
-  bool was_shared = false;   ///< Set once peers may have its remote key.
-  bool was_lent = false;     ///< Set once it has been sent to a process outside any group.
+  bool was_cached = false;   ///< Whether it was ever cached, so all ranks have released it.
+  bool was_shared = false;   ///< Whether peers may have its remote key.
+  bool was_lent = false;     ///< Whether it has been sent to a process outside any group.
   std::vector<std::unique_ptr<Rendezvous>> rendezvous{};
   std::vector<PinRecord> pins{};
 

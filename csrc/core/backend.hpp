@@ -15,8 +15,8 @@ namespace symmem {
 struct Block {
   std::byte* base = nullptr;
   std::size_t size = 0;
-  bool zeroed = false;                    ///< Known to read as zeros.
-  std::array<std::uint64_t, 4> cookie{};  ///< For the back end's own use.
+  bool zeroed = false;                    ///< Whether the block is known to read as zeros.
+  std::array<std::uint64_t, 4> cookie{};  ///< The back end keeps what it likes here.
 };
 
 /// What a peer needs in order to reach a block. Only the back end reads it.
@@ -42,15 +42,15 @@ class Mapping {
   [[nodiscard]] virtual bool passed_on() const noexcept { return false; }
 
   std::vector<std::byte*> buffers;  ///< By rank; null for a peer that only the network reaches.
-  std::vector<std::byte*> pads;     ///< Likewise.
-  const void* buffers_on_device = nullptr;  ///< `buffers`, where the device can read it.
+  std::vector<std::byte*> pads;     ///< The signal pads, by rank and null in the same places.
+  const void* buffers_on_device = nullptr;  ///< These two are copies that the device can read.
   const void* pads_on_device = nullptr;
 };
 
 /// A device's unfinished work, on all its streams: nobody knows which of them have used a block.
 class DeviceQueues {
  public:
-  /// Whose earlier work a fence puts before this rank's later work. Each includes the one before.
+  /// Says whose earlier work a fence puts before this rank's later work. Each includes the last.
   enum class Reach : std::uint8_t { none, own_rank, world };
 
   DeviceQueues() = default;
@@ -58,11 +58,10 @@ class DeviceQueues {
   DeviceQueues& operator=(const DeviceQueues&) = delete;
   virtual ~DeviceQueues() = default;
 
-  /// The most that `fence` can do.
+  /// The widest reach that `fence` supports.
   [[nodiscard]] virtual Reach reach() const noexcept = 0;
 
-  /// Orders the work on the device itself, and so waits for nothing. With `world`, all ranks call
-  /// it.
+  /// Orders work on the device, so the host does not wait. With `world`, all ranks must call it.
   virtual void fence(Reach reach, Caller& caller) = 0;
 
   /// Whether the back end's `reserve` and `free` must follow a `drain`.
@@ -72,13 +71,13 @@ class DeviceQueues {
   virtual void drain(Caller& caller) = 0;
 };
 
-/// The forked children that can reach a back end's blocks. Each is a sharer of those that it
-/// inherited, until it drops them, execs or dies. All of these run under the heap's mutex.
+/// How a back end makes a forked child a sharer of the blocks that it inherits, until the child
+/// drops them, calls exec or dies. Every method runs under the heap's mutex.
 class ForkSupport {
  public:
-  /// What stands between a block and its reclaim.
+  /// The processes that keep a block from being reclaimed.
   struct Holders {
-    /// The process ids of forked children, of any rank. It is 0 for one that has not run yet.
+    /// The process ids of any rank's forked children. A child that has not run yet shows as 0.
     std::vector<int> children;
     bool passed_on = false;           ///< A process has it from somebody other than its owner.
     bool ranks_or_borrowers = false;  ///< A rank has it, or a process to which its owner sent it.
@@ -93,7 +92,7 @@ class ForkSupport {
   virtual void hold_for_child(const Block& block) = 0;
   virtual void after_fork(bool in_child) noexcept = 0;
 
-  /// In a child, which will not touch the block again.
+  /// A forked child calls this when it will not touch the block again.
   virtual void drop_inherited(const Block& block) noexcept = 0;
 
   /// The heap is closing, and leaves the blocks that children hold to them.
@@ -116,24 +115,25 @@ class Backend {
   Backend() = default;
   Backend(const Backend&) = delete;
   Backend& operator=(const Backend&) = delete;
-  /// Local: it must not enter a collective.
+  /// The destructor may run on one rank alone, so it must not enter a collective.
   virtual ~Backend() = default;
 
   /// Block sizes are multiples of this, which is a multiple of 256.
   [[nodiscard]] virtual std::size_t granule() const noexcept = 0;
 
-  /// What the back end holds in order to serve its blocks. Locked.
+  /// The bytes that the back end holds in order to serve its blocks. Locked.
   [[nodiscard]] virtual std::size_t heap_bytes() const noexcept = 0;
 
   /// Local. Throws an Error unless `reserve(size)` can be expected to succeed next.
   virtual void make_room(std::size_t size) = 0;
 
+  /// Returns a new block of `size` bytes, which is a multiple of the granule.
   virtual Block reserve(std::size_t size) = 0;
 
-  /// The heap gives back a block that no rank can reach any more.
+  /// Takes back a block that no rank can reach any more.
   virtual void free(const Block& block) noexcept = 0;
 
-  /// Zeroes a range, completely, before any peer can reach it.
+  /// Zeroes a range that no peer can reach yet. The zeros are in place on return.
   virtual void zero(std::byte* begin, std::size_t size, Caller& caller) = 0;
 
   /// Returns the key with which peers can reach a block. It may be called again for the same block.
@@ -159,13 +159,13 @@ class Backend {
   /// Undoes `share` for a block that no peer holds any more, before a pool caches it. Locked.
   virtual void recycle(Block& /*block*/) noexcept {}
 
-  /// Null unless work is queued on a device, which may touch a block after its release.
+  /// Returns null unless the back end has a device, whose queued work may outlast a release.
   [[nodiscard]] virtual DeviceQueues* queues() noexcept { return nullptr; }
 
-  /// Null unless a forked child can reach the blocks.
+  /// Returns null unless a forked child can reach the blocks.
   [[nodiscard]] virtual ForkSupport* fork_support() noexcept { return nullptr; }
 
-  /// The orderly end, with every block freed. Skipped after a lost peer.
+  /// Ends the back end once every block has been freed. The heap skips this after a lost peer.
   virtual void shut_down() noexcept {}
 };
 

@@ -49,7 +49,7 @@ class BucketMap {
     return nullptr;
   }
 
-  /// In the order of the keys.
+  /// Visits every value, in the order of the keys.
   template <class Visit>
   void for_each(const Visit& visit) const {
     for (const auto& [prefix, items] : buckets_) {
@@ -64,7 +64,7 @@ class BucketMap {
     return std::ranges::upper_bound(items, key, {}, &Item::key);
   }
 
-  std::map<std::uint64_t, Bucket> buckets_;  // None is empty.
+  std::map<std::uint64_t, Bucket> buckets_;  // No bucket is empty, which `floor` relies on.
   std::size_t size_ = 0;
 };
 

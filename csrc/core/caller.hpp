@@ -29,16 +29,16 @@ class Caller {
     return allowed_ - (now - start_);
   }
 
-  /// The rest of the call may take a while: let the caller's other threads run.
+  /// Announces that the call may take a while, so that the program's other threads can run.
   virtual void will_block() noexcept {}
 
   /// Throws if the caller has been interrupted.
   virtual void check_interrupt() {}
 
-  /// "file:line" of the user's call, or nothing.
+  /// Returns the "file:line" of the user's call, or an empty string if that is unknown.
   [[nodiscard]] virtual std::string site() { return {}; }
 
-  /// " at file:line", or nothing.
+  /// Returns " at file:line" for an error message, or an empty string.
   [[nodiscard]] std::string at() {
     const std::string where = site();
     return where.empty() ? where : " at " + where;
@@ -54,7 +54,7 @@ class Caller {
   Clock::time_point start_{};
 };
 
-/// Waits on behalf of `caller`, but for another length of time.
+/// Delegates to `caller`, but gives the waits of one step their own time limit, `allowed`.
 class Deputy : public Caller {
  public:
   Deputy(Caller& caller, Seconds allowed) noexcept : Caller(caller.timeout()), caller_(caller) {

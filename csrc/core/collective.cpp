@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <array>
-#include <map>
 #include <utility>
 
 namespace symmem {
@@ -59,7 +58,7 @@ Collective::Collective(Group& group, const Signature& signature, Caller& caller)
       signature_(signature),
       caller_(caller),
       exchange_(group.exchange()),
-      // Each round adds 1. With the top bit set and the next clear, it never wraps to those above.
+      // Each round adds 1. The top bits are 10, so the sum never wraps to kRefusal or kProposal.
       fingerprint_((signature.fingerprint() >> 2U) | (1ULL << 63U)) {
   if (!group.inherited()) group.check_not_poisoned();
   if (!exchange_) {
@@ -67,19 +66,19 @@ Collective::Collective(Group& group, const Signature& signature, Caller& caller)
                 group.inherited() ? "belongs to the parent process" : "has been destroyed");
   }
   lock_group();
-  if (group.poisoned()) {  // By the collective that this one queued behind.
+  if (group.poisoned()) {  // The collective that held the lock before us has failed.
     group.lock_owner_.store({}, std::memory_order_release);
     group.check_not_poisoned();
   }
 }
 
 Collective::~Collective() {
-  if (joined_) count_stage();
+  if (joined_) count_progress();
   group_.lock_owner_.store({}, std::memory_order_release);
 }
 
-void Collective::count_stage() noexcept {
-  group_.stage_.store(group_.stage() + 1, std::memory_order_relaxed);
+void Collective::count_progress() noexcept {
+  group_.progress_.store(group_.stage() + 1, std::memory_order_relaxed);
 }
 
 void Collective::lock_group() {
@@ -137,7 +136,7 @@ Records Collective::round(Bytes head, Bytes tail) {
     }
     group_.payloads_[rank] = record;
   }
-  if (!std::exchange(joined_, true)) count_stage();
+  if (!std::exchange(joined_, true)) count_progress();
   return group_.payloads_;
 }
 
@@ -169,26 +168,19 @@ void Collective::explain(std::string_view problem, std::string_view detail, cons
 
   ErrorKind kind = ErrorKind::asymmetry;
   std::vector<int> failed;
-  std::map<std::string_view, std::vector<int>> ranks_by_account;
+  std::map<std::string, std::vector<int>> ranks_by_account;
   for (int rank = 0; Bytes record : records) {
     if (const auto theirs = take<std::uint8_t>(record); theirs != kNoError) {
       if (failed.empty()) kind = as_seen_by_peers(static_cast<ErrorKind>(theirs));
       failed.push_back(rank);
     }
-    ranks_by_account[text_of(record)].push_back(rank++);
+    ranks_by_account[std::string(text_of(record))].push_back(rank++);
   }
   if (own && ranks_by_account.size() == 1) throw Error(*own);
-
-  // Ranks with the same account share a line, so that a thousand ranks give a short message.
-  std::map<int, std::string> lines;
-  for (const auto& [text, ranks] : ranks_by_account) {
-    lines[ranks.front()] = cat("\n  ", ranks_text(ranks), ": ", text);
-  }
-  std::string message = failed.empty()
-                            ? cat(problem, ":")
-                            : cat(signature_.name, " failed on ", ranks_text(failed), ":");
-  for (const auto& [rank, line] : lines) message += line;
-  throw Error(own ? own->kind() : kind, message);
+  const std::string headline = failed.empty()
+                                   ? std::string(problem)
+                                   : cat(signature_.name, " failed on ", ranks_text(failed));
+  throw Error(own ? own->kind() : kind, headline, ":", lines_by_rank(ranks_by_account));
 }
 
 }  // namespace symmem

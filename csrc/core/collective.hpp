@@ -18,10 +18,10 @@ struct Signature {
   std::string_view name;
   std::optional<std::uint64_t> nbytes{};
   std::string_view dtype{};
-  std::string_view mode{};  ///< Such as a reduction's name.
+  std::string_view mode{};  ///< Any further argument, such as a reduction's name.
   std::optional<int> root{};
 
-  /// Such as "all_reduce(400 bytes, float32, sum)".
+  /// Describes the call for an error message, as in "all_reduce(400 bytes, float32, sum)".
   [[nodiscard]] std::string text() const;
   [[nodiscard]] std::uint64_t fingerprint() const noexcept;
 };
@@ -57,8 +57,8 @@ class Collective {
   /// Runs a round and returns every rank's payload, which is `head` followed by `tail`.
   Records round(Bytes head = {}, Bytes tail = {});
 
-  /// Runs a round that belongs to no one call, for ranks that must first agree on which to run. Any
-  /// rank that has started a call instead gets Contested, and the round is repeated for it.
+  /// Runs a round in which ranks agree on which call to run next. A rank that has started a call
+  /// instead gets Contested, and the round is repeated until that rank proposes too.
   Records propose(Bytes payload);
 
   /// Takes this rank's place in the next round, to make all ranks throw because of `error`.
@@ -92,7 +92,7 @@ class Collective {
  private:
   void lock_group();
   Records all_gather(Parts record);
-  void count_stage() noexcept;
+  void count_progress() noexcept;
   [[noreturn]] void poison_and_rethrow();
   [[noreturn]] void explain(std::string_view problem, std::string_view detail, const Error* own);
 

@@ -10,10 +10,10 @@
 
 namespace symmem {
 
-/// One record for each rank, in rank order. Valid until the next round on the same exchange.
+/// A round's result: each rank's record, in rank order. It is valid until the next round.
 using Records = std::span<const Bytes>;
 
-/// A record, as the pieces to be joined.
+/// One rank's record, given as byte ranges that are sent one after another.
 using Parts = std::span<const Bytes>;
 
 /// Drops the first `count` bytes of the parts.
@@ -33,8 +33,8 @@ class Exchange {
   Exchange& operator=(const Exchange&) = delete;
   virtual ~Exchange() = default;
 
-  /// One round. Records may differ in length. If a rank is late or lost, the round fails with
-  /// `peer_timeout` or `peer_lost` on every rank: it never completes for some and not for others.
+  /// Runs one round, whose records may differ in length. If a rank is late or lost, every rank gets
+  /// `peer_timeout` or `peer_lost`: a round never completes for some and not for others.
   virtual Records all_gather(Parts record, Caller& caller) = 0;
 
   /// Tells the peers, without waiting, that this rank will join no further round, and ends a round

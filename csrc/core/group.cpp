@@ -47,7 +47,7 @@ void Group::close(const Error& why) noexcept {
 
 void Group::close() noexcept {
   if (inherited()) return;
-  std::shared_ptr<Exchange> exchange;  // Destroyed after the lock: that may run Python code.
+  std::shared_ptr<Exchange> exchange;  // It outlives the lock: its destructor may run Python.
   const std::scoped_lock lock(mutex_);
   exchange.swap(exchange_);
   if (exchange) exchange->abandon(ErrorKind::usage);

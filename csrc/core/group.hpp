@@ -25,13 +25,13 @@ class Group {
     return world_ranks_.at(static_cast<std::size_t>(rank));
   }
   [[nodiscard]] const std::vector<int>& world_ranks() const noexcept { return world_ranks_; }
-  /// How many this rank has begun: between calls, the same on all. Ask only while no collective is
-  /// in progress.
+  /// The number of rounds that this rank has begun. Between calls it is equal on all ranks. Read it
+  /// only while no collective is in progress.
   [[nodiscard]] std::uint64_t rounds() const noexcept { return rounds_; }
-  /// Rises when all ranks have joined a collective, and again when that ends. So it is odd while
-  /// one is under way. Any thread may ask.
+  /// A counter that rises when all ranks have joined a collective, and again when that ends. So it
+  /// is odd while a collective is under way. Any thread may read it.
   [[nodiscard]] std::uint64_t stage() const noexcept {
-    return stage_.load(std::memory_order_relaxed);
+    return progress_.load(std::memory_order_relaxed);
   }
   [[nodiscard]] bool inherited() const noexcept { return fork_guard_.inherited(); }
   [[nodiscard]] bool closed() const { return exchange() == nullptr; }
@@ -41,7 +41,7 @@ class Group {
     return poisoned() && cause_ && cause_->kind() == ErrorKind::peer_lost;
   }
 
-  /// Null once the group is closed.
+  /// Returns null once the group is closed, and in a forked child.
   [[nodiscard]] std::shared_ptr<Exchange> exchange() const;
 
   /// Throws if an earlier collective timed out, was interrupted or lost a peer.
@@ -55,7 +55,7 @@ class Group {
 
   /// Leaves the group without waiting for anybody. Allocations shared in it stay valid.
   void close() noexcept;
-  /// The same, and a collective that this ends fails with `why`.
+  /// Leaves the group as above, and makes a collective that is in progress fail with `why`.
   void close(const Error& why) noexcept;
 
  private:
@@ -71,13 +71,12 @@ class Group {
   std::optional<Error> cause_;
   std::atomic<bool> poisoned_{false};  // Release and acquire publish cause_, which is written once.
 
-  // The group's lock: the thread whose collective is in progress. It is no mutex, because a wait
-  // for it needs a deadline. Acquire and release hand over the exchange's state and the members
-  // below.
+  // The group's lock: the thread whose collective is in progress. It is not a mutex, because a wait
+  // for it needs a deadline. Acquire and release hand over the exchange and the members below.
   std::atomic<std::thread::id> lock_owner_;
   std::vector<Bytes> payloads_;
   std::uint64_t rounds_ = 0;
-  std::atomic<std::uint64_t> stage_{0};  // Relaxed: it guards nothing.
+  std::atomic<std::uint64_t> progress_{0};  // Relaxed: it guards nothing.
 };
 
 }  // namespace symmem

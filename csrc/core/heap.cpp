@@ -76,8 +76,8 @@ void Heap::close(bool together) {
   for (Allocation* allocation : remaining) {
     backend_->release(allocation->block, /*keep=*/false);
     // A block that a peer still holds is not freed here. The last holder returns its pages.
-    const bool ours =
-        (together || !options_.collective) && backend_->unreachable(allocation->block);
+    const bool may_free = together || !options_.collective;
+    const bool ours = may_free && backend_->unreachable(allocation->block);
     const Block block = registry_.remove(*allocation);
     if (ours) blocks.push_back(block);
   }
@@ -142,7 +142,7 @@ Lease Heap::allocate(AllocationRequest request, Caller& caller) {
       backend.make_room(size);
       block = backend.reserve(size);
     } catch (const Error& cause) {
-      sweep();  // So that the report is up to date.
+      sweep();  // The report must not count blocks that peers have released by now.
       throw out_of_memory(request, cause);
     }
   }
@@ -237,10 +237,11 @@ void Heap::end_lease(Allocation& allocation) noexcept {
   if (options_.collective || !reclaim_if_unreachable(allocation)) pending_.push_back(&allocation);
 }
 
-/// Once the back end hears of it, no process can become a sharer.
+/// Tells the back end of a release, unless a process that was sent the block has yet to hold it.
 void Heap::release(Allocation& pending) noexcept {
-  if (std::ranges::count(pending.pins, PinRecord::Holder::message, &PinRecord::holder) != 0) return;
-  backend_->release(pending.block, keeps(pending));
+  const auto sent =
+      std::ranges::count(pending.pins, PinRecord::Holder::message, &PinRecord::holder);
+  if (sent == 0) backend_->release(pending.block, keeps(pending));
 }
 
 bool Heap::keeps(const Allocation& allocation) const noexcept {

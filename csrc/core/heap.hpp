@@ -23,7 +23,7 @@
 namespace symmem {
 
 struct HeapOptions {
-  std::size_t limit = std::numeric_limits<std::size_t>::max();  ///< Of all blocks together.
+  std::size_t limit = std::numeric_limits<std::size_t>::max();  ///< For the sum of all blocks.
   Seconds timeout{600};
   bool collective = false;  ///< Whether blocks are reserved and freed by agreement of the world.
 };
@@ -48,27 +48,27 @@ struct Snapshot {
   std::size_t leases;
   PoolId pool;
   Origin origin;
-  std::vector<int> holders;  ///< If pending, the ranks of the world known to hold it.
+  std::vector<int> holders;  ///< The world's ranks known to hold it, if it is pending.
   std::vector<PinRecord> pins;
   bool was_lent;              ///< It was sent to a process in no group, by its owner or by another.
   std::vector<int> children;  ///< If pending, the forked children that hold it, by process id.
-  bool only_children;         ///< Whether nothing else does.
+  bool only_children;         ///< Whether those children are all that holds it.
 };
 
 /// An address in this rank's symmetric memory, with all that a one-sided call needs to know of it.
 struct Place {
   Lease lease;             ///< Empty if the address is in no active allocation.
-  std::size_t offset = 0;  ///< From the allocation's start. It may be in the signal pad.
+  std::size_t offset = 0;  ///< Bytes from the allocation's start, perhaps into the pad.
   const Rendezvous* rendezvous = nullptr;
   Seconds timeout{};
 };
 
 /// An address in any rank's counterpart of an active allocation, as this rank has it mapped.
 struct Counterpart {
-  Lease lease;  ///< On this rank's allocation.
+  Lease lease;  ///< The lease is on this rank's own allocation.
   const Rendezvous* rendezvous;
-  std::size_t rank;    ///< In the group of the rendezvous.
-  std::size_t offset;  ///< As in Place.
+  std::size_t rank;    ///< The counterpart's owner, as a rank of the rendezvous's group.
+  std::size_t offset;  ///< Bytes from the counterpart's start, perhaps into the pad.
 };
 
 /// One device's symmetric memory on this rank. It must outlive its leases and pools, and may be
@@ -86,11 +86,11 @@ class Heap {
 
   void open(std::shared_ptr<Backend> backend, const HeapOptions& options);
 
-  /// Frees everything; `in_use` if an allocation is active. Pass `together` only when all ranks
-  /// do, after `collect`. Without it, no call that may be collective is made.
+  /// Frees everything, or throws `in_use` if an allocation is active. Pass `together` only when all
+  /// ranks do, after `collect`. Without it, the heap makes no call that may be collective.
   void close(bool together);
 
-  /// Empty while the heap is closed.
+  /// Both results are empty while the heap is closed.
   [[nodiscard]] std::optional<HeapOptions> options() const;
   [[nodiscard]] std::shared_ptr<Backend> backend() const;
 
@@ -109,18 +109,18 @@ class Heap {
   /// Collective. Reclaims, on every rank, what all sharers had released.
   void collect(const std::shared_ptr<Group>& world, Caller& caller);
 
-  /// Another lease, or an empty one if there is no such active allocation.
+  /// These return a new lease, or an empty one if there is no such active allocation.
   Lease lease(AllocationId id);
   Lease lease_at(const void* address);
 
-  /// With the rendezvous in `group` if there is one, or without a group the first. It is one call
-  /// because taking the mutex is much of what a signal costs.
+  /// Finds the allocation at `address` and its rendezvous in `group`, or its first if `group` is
+  /// null. One call does both, because taking the mutex is much of what a signal costs.
   Place place_of(const void* address, const Group* group);
 
-  /// For diagnostics: it goes through every rendezvous. The end of the data counts as inside.
+  /// Searches every rendezvous, so only diagnostics use it. The end of the data counts as inside.
   std::optional<Counterpart> counterpart_at(const void* address);
 
-  /// As Registry::released_at.
+  /// Returns the site of a released allocation that was at `address`, if that is remembered.
   [[nodiscard]] const char* released_at(const void* address) const;
 
   /// The allocation's rendezvous in `group`, or null. Valid while the allocation is active.
@@ -129,7 +129,7 @@ class Heap {
   /// The allocation's rendezvous in every group. Valid while it is active.
   std::vector<const Rendezvous*> all_rendezvous(const Lease& lease) const;
 
-  /// Collective the first time for an allocation and a group, local afterwards.
+  /// Joins an allocation with its counterparts. Only the first call for a group is collective.
   const Rendezvous& rendezvous(const Lease& lease, const std::shared_ptr<Group>& group,
                                Caller& caller);
 
@@ -209,7 +209,7 @@ class Heap {
 
   ForkGuard fork_guard_;
   mutable std::mutex mutex_;
-  std::shared_ptr<Backend> backend_;  // Shared only with calls in progress outside the mutex.
+  std::shared_ptr<Backend> backend_;  // Only calls that work outside the mutex share it.
   HeapOptions options_;
   Registry registry_;
   std::vector<Allocation*> pending_;
@@ -218,14 +218,14 @@ class Heap {
   Clock::time_point last_children_poll_;
   std::unordered_map<PoolId, Cache> caches_;
 
-  // Only in a collective heap.
+  // Only a collective heap uses these.
   std::shared_ptr<Group> world_;
   std::uint64_t last_serial_ = 0;
   std::unordered_map<std::uint64_t, Allocation*> by_serial_;
-  std::vector<Serials> released_by_rank_;  // At the last vote.
+  std::vector<Serials> released_by_rank_;  // What each rank had released at the last vote.
   std::size_t pools_frozen_ = 0;
 
-  // Set for good once a back end has ForkSupport. It is last, so that no hook runs on a dying heap.
+  // The first back end with ForkSupport sets this. It is last, so no hook runs on a dying heap.
   std::optional<ForkHooks> fork_hooks_;
 };
 

@@ -22,6 +22,7 @@ constexpr std::uint64_t kUnusedPool = ~std::uint64_t{0};
 
 }  // namespace
 
+/// What one rank sends before an allocation, or in `collect`.
 struct Heap::Vote {
   /// What a vote says about the allocation that follows it.
   struct Ballot {
@@ -30,8 +31,8 @@ struct Heap::Vote {
     bool has_room = false;
     bool busy = false;
     Reach fence_offered = Reach::none;
-    Reach fence_needed = Reach::own_rank;  ///< By the allocations that this rank has released.
-    /// How many it has released but leaves out, since a process outside the world holds them.
+    Reach fence_needed = Reach::own_rank;  ///< What this rank's released blocks need.
+    /// How many released allocations the vote omits because a process outside the world holds them.
     std::uint32_t withheld = 0;
 
     [[nodiscard]] std::string text() const {
@@ -44,10 +45,10 @@ struct Heap::Vote {
 
   Ballot ballot;
   Serials released;
-  Serials uncached;  ///< Those of `released` not to be cached. One rank's vote decides for all.
+  Serials uncached;  ///< The part of `released` not to cache. One rank's vote decides for all.
 };
 
-/// All ranks' votes together. Each rank finds the same.
+/// The combination of all ranks' votes, which is the same on every rank.
 struct Heap::Tally {
   bool all_have_room = true;
   bool any_busy = false;
@@ -113,7 +114,7 @@ Lease Heap::allocate(AllocationRequest request, const std::shared_ptr<Group>& wo
     make_room(size);
     vote.ballot.has_room = true;
   } catch (const Error&) {
-    vote.ballot.has_room = false;  // Not final: the vote may free enough, or the pool have a block.
+    vote.ballot.has_room = false;  // The vote may yet free enough, or the pool have a block.
   }
   const Tally tally = agree(collective, vote, /*may_fence=*/request.pool != 0);
 
@@ -161,10 +162,11 @@ void Heap::collect(const std::shared_ptr<Group>& world, Caller& caller) {
   {
     // Where allocation is local the vote is empty, and its round just says that all are here.
     const FrozenPools frozen(*this);
-    // A rank that came early may have seen a child that let go before its own parent came.
+    // A rank that voted early may have withheld a block for a child that let go before the child's
+    // own parent came to vote. All ranks are here now, so a second vote is up to date.
     if (agree(collective, own_vote(nullptr), /*may_fence=*/false).any_withheld)
       agree(collective, own_vote(nullptr), /*may_fence=*/false);
-  }  // The end of `frozen` also reclaims what the peers have let go of.
+  }  // The destructor of `frozen` also reclaims what the peers have released.
   collective.round();
 }
 
@@ -228,7 +230,7 @@ Heap::Tally Heap::agree(Collective& collective, const Vote& own, bool may_fence)
   Tally tally = count(own, std::move(votes));
 
   if (queues && !tally.ending.empty()) {
-    tally.any_busy = tally.a_fence_will_do();
+    tally.any_busy = tally.a_fence_will_do();  // A fence leaves devices busy; a drain does not.
     if (tally.any_busy) {
       collective.or_poison([&] { queues->fence(tally.fence_needed, collective.caller()); });
     } else {
@@ -242,6 +244,7 @@ Heap::Tally Heap::agree(Collective& collective, const Vote& own, bool may_fence)
   return tally;
 }
 
+/// Combines the votes, and finds the allocations that end because all ranks have released them.
 Heap::Tally Heap::count(const Vote& own, std::vector<Vote> votes) {
   Tally tally;
   std::vector<std::uint64_t> released_by_all = own.released.list();

@@ -48,7 +48,7 @@ void check_no_clash(const Allocation& allocation, const Rendezvous& own, std::si
               ". On this rank, channels from ", round_up(end_of_used, width) / width, " are free.");
 }
 
-/// Any group will do for a null one.
+/// Returns the allocation's rendezvous in `group`, or its first if `group` is null.
 const Rendezvous* rendezvous_in(const Allocation& allocation, const Group* group) {
   for (const auto& rendezvous : allocation.rendezvous) {
     if (!group || rendezvous->group.get() == group) return rendezvous.get();
@@ -84,7 +84,8 @@ std::optional<Counterpart> Heap::counterpart_at(const void* address) {
         // The differences wrap around for an address below the range.
         const std::size_t offset = reinterpret_cast<std::uintptr_t>(address) -
                                    reinterpret_cast<std::uintptr_t>(bases[rank]);
-        if (bases[rank] && (offset <= each->nbytes || offset - each->pad_offset() < each->pad_size))
+        const bool in_pad = offset - each->pad_offset() < each->pad_size;
+        if (bases[rank] && (offset <= each->nbytes || in_pad))
           return Counterpart{Lease(*this, *each), joined.get(), rank, offset};
       }
     }

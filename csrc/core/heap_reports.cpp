@@ -8,22 +8,22 @@ namespace symmem {
 Error Heap::out_of_memory(const AllocationRequest& request, const Error& cause) const {
   if (cause.kind() != ErrorKind::out_of_memory) return cause;
   constexpr std::size_t kSitesInOutOfMemory = 5;
-  struct Holder {
+  struct SiteUsage {
     std::string_view site;
     std::size_t bytes = 0;
     std::size_t count = 0;
   };
-  std::unordered_map<std::string_view, Holder> by_site;
+  std::unordered_map<std::string_view, SiteUsage> by_site;
   for (const Allocation* allocation : registry_.all()) {
     if (allocation->internal || allocation->state == State::cached) continue;
-    Holder& holder = by_site[allocation->origin.site];
-    holder = {allocation->origin.site, holder.bytes + allocation->nbytes, holder.count + 1};
+    SiteUsage& usage = by_site[allocation->origin.site];
+    usage = {allocation->origin.site, usage.bytes + allocation->nbytes, usage.count + 1};
   }
-  std::vector<Holder> holders;
-  holders.reserve(by_site.size());
-  for (const auto& [site, holder] : by_site) holders.push_back(holder);
-  std::ranges::sort(holders, std::greater{}, &Holder::bytes);
-  holders.resize(std::min(holders.size(), kSitesInOutOfMemory));
+  std::vector<SiteUsage> largest;
+  largest.reserve(by_site.size());
+  for (const auto& [site, usage] : by_site) largest.push_back(usage);
+  std::ranges::sort(largest, std::greater{}, &SiteUsage::bytes);
+  largest.resize(std::min(largest.size(), kSitesInOutOfMemory));
 
   const Stats& stats = registry_.stats();
   std::string text = cat(
@@ -31,10 +31,9 @@ Error Heap::out_of_memory(const AllocationRequest& request, const Error& cause) 
       ": ", cause.what(), ". This rank has ", bytes_text(stats.active_bytes), " active, ",
       bytes_text(stats.pending_bytes), " pending on peers or forked children and ",
       bytes_text(stats.cached_bytes), " cached in MemPools.");
-  if (!holders.empty()) text += " Largest holders:";
-  for (const Holder& holder : holders) {
-    text += cat("\n    ", bytes_text(holder.bytes), " in ", holder.count, " from ", holder.site);
-  }
+  if (!largest.empty()) text += " Largest holders:";
+  for (const auto& [site, bytes, count] : largest)
+    text += cat("\n    ", bytes_text(bytes), " in ", count, " from ", site);
   return Error(ErrorKind::out_of_memory, text);
 }
 

@@ -14,11 +14,11 @@ namespace symmem {
 using BufferId = std::int64_t;
 
 struct Moment {
-  std::int64_t nanoseconds = 0;  ///< Of the steady clock.
-  std::uint64_t step = 0;        ///< Operations and symmetric allocations so far.
+  std::int64_t nanoseconds = 0;  ///< The time on the steady clock.
+  std::uint64_t step = 0;        ///< The number of operations and symmetric allocations so far.
 };
 
-/// The two texts live as long as the process. Both are null if there has been no use.
+/// An operation's use of a buffer. Both texts are never freed, and are null if there was no use.
 struct Use {
   const char* site = nullptr;
   const char* operation = nullptr;
@@ -31,7 +31,7 @@ struct Lifetime {
   std::string device{};
   Origin origin{};
   Moment born{};
-  Moment used{};  ///< `born`, until the first use.
+  Moment used{};  ///< The latest use, or `born` if there has been none.
   Use last_use{};
   std::optional<Moment> released{};
 };
@@ -46,12 +46,13 @@ struct Level {
   [[nodiscard]] std::size_t active() const noexcept { return symmetric + ordinary; }
 };
 
+/// A copy of a Journal's contents, with the lifetimes in the order in which they began.
 struct Summary {
   Moment now{};
   Moment peak{};
   std::size_t peak_active = 0;
   std::size_t peak_reserved = 0;
-  std::size_t dropped = 0;  ///< Lifetimes that are no longer in `lives`.
+  std::size_t dropped = 0;  ///< How many lifetimes were left out of `lives` to save space.
   std::vector<Lifetime> lives{};
   std::vector<Level> levels{};
 };
@@ -66,7 +67,7 @@ class Journal {
   /// Counts a step, in which these buffers were used. Ids that it does not know are passed over.
   void step(std::span<const BufferId> used, Use use) noexcept;
 
-  /// These change only the ordinary level; `set_symmetric` gives the other two.
+  /// These track one buffer. A symmetric buffer's bytes reach the level through `set_symmetric`.
   void begin(Lifetime life);
   void resize(BufferId id, std::size_t nbytes);
   void end(BufferId id);
@@ -84,7 +85,7 @@ class Journal {
   const std::size_t capacity_;
   std::uint64_t steps_ = 0;
   Level level_;
-  Summary figures_;  // Only its peaks and `dropped`.
+  Summary figures_;  // Only the peaks and `dropped` are kept up to date here.
   std::unordered_map<BufferId, Lifetime> active_;
   std::deque<Lifetime> released_;
   std::vector<Lifetime> idlers_;  // A min-heap by waste, so the least wasteful is dropped first.

@@ -1,4 +1,4 @@
-// The only thing that keeps an allocation active, and the only local thing that keeps one pending.
+// References to an allocation: a Lease keeps it active, and a Pin keeps it pending.
 #pragma once
 
 #include <utility>
@@ -9,8 +9,8 @@ namespace symmem {
 
 class Heap;
 
-/// Each tensor storage that refers to an allocation holds one, and so does a call that is using
-/// it. The end of the last one is the release: local, on any thread, and never waiting.
+/// Each tensor storage that refers to an allocation holds a Lease, and so does a call that uses it.
+/// The end of the last Lease is the release, which is local, runs on any thread and never waits.
 class Lease {
  public:
   Lease() noexcept = default;

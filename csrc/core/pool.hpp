@@ -1,4 +1,4 @@
-// MemPool: the only thing that caches.
+// MemPool and its cache. Nothing else in symmem keeps a block after all sharers have released it.
 #pragma once
 
 #include <map>
@@ -13,7 +13,7 @@ class Heap;
 /// A pool's cached allocations, which the Registry still owns. The heap's mutex guards it.
 class Cache {
  public:
-  /// False if the process is out of memory for the cache's own index.
+  /// Caches an allocation. Returns false if there is no memory for the cache's own index.
   bool put(Allocation& allocation) noexcept;
 
   /// Removes and returns the smallest block that holds `size` and wastes at most a quarter of
@@ -34,17 +34,14 @@ class Cache {
   std::uint64_t serial = 0;
 
   /// A request to empty or drop the pool, which waits while a collective allocation is under way.
-  enum class PendingAction : std::uint8_t {
-    none,
-    empty,
-    drop
-  } pending_action = PendingAction::none;
+  enum class PendingAction : std::uint8_t { none, empty, drop };
+  PendingAction pending_action = PendingAction::none;
 
  private:
   std::map<std::size_t, std::vector<Allocation*>> by_size_;
 };
 
-/// The user's end of a pool. Dropping it empties the cache; live allocations stay valid.
+/// The user's handle on a pool. Dropping it empties the cache; live allocations stay valid.
 class MemPool {
  public:
   explicit MemPool(Heap& heap);

@@ -15,16 +15,16 @@ constinit std::atomic<unsigned> ForkGuard::forks{0};
 
 struct ForkHandler {
   static constinit inline std::mutex mutex;
-  // Made at first use, under the mutex. Never destroyed: a thread may fork during exit.
+  // This set is made at first use, under the mutex, and never freed: a thread may fork during exit.
   static constinit inline std::set<int*>* descriptors = nullptr;
 
-  // It guards the rest, and comes before every lock that a hook takes.
+  // This mutex guards the members below, and comes before every lock that a hook takes.
   static constinit inline std::mutex hooks_mutex;
   static constinit inline std::array<char, 256> failure{};  // What a hook threw, in this fork.
 
   static auto& hooks() {
     static constinit std::set<std::pair<ForkHooks::Stage, const ForkHooks*>>* all = nullptr;
-    if (!all) all = new std::remove_pointer_t<decltype(all)>;  // Likewise never destroyed.
+    if (!all) all = new std::remove_pointer_t<decltype(all)>;  // Never freed, for the same reason.
     return *all;
   }
 
@@ -67,8 +67,8 @@ struct ForkHandler {
 
 namespace {
 
-// Registered as the library loads. A lazy static would do it behind a guard variable, which a fork
-// at the wrong moment would leave locked in the child.
+// The handler is registered as the library loads. A lazy static would do that behind a guard
+// variable, which a fork at the wrong moment would leave locked in the child.
 [[maybe_unused]] const int fork_handler_registered =
     ::pthread_atfork(ForkHandler::prepare, ForkHandler::in_parent, ForkHandler::in_child);
 

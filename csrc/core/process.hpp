@@ -25,8 +25,8 @@ class ForkGuard {
   unsigned forks_at_birth_ = forks.load(std::memory_order_relaxed);
 };
 
-/// For an object that a forked child goes on using: has two functions run around every fork(), for
-/// as long as it exists. Make and destroy it with no lock held that they take.
+/// Runs two functions around every fork(), for an object that a forked child goes on using. Make
+/// and destroy it while holding no lock that those functions take.
 class ForkHooks {
  public:
   /// The order in which `before` runs, which is the lock order.

@@ -111,7 +111,7 @@ void Registry::count(const Allocation& allocation, bool entering) noexcept {
 }
 
 void Registry::announce(const Allocation& allocation) const noexcept {
-  if (Observer* observer = Observer::installed.load(std::memory_order_acquire)) {
+  if (HeapObserver* observer = HeapObserver::installed.load(std::memory_order_acquire)) {
     observer->changed(device_, allocation, stats_);
   }
 }

@@ -28,7 +28,7 @@ class Registry {
   /// The allocation whose data includes `address`, or ends at it.
   [[nodiscard]] Allocation* find_at(const std::byte* address) const noexcept;
 
-  /// The same, but for an address in the data or in the signal pad.
+  /// The allocation whose block includes `address`, which may thus be in the signal pad.
   [[nodiscard]] Allocation* find_with_pad(const std::byte* address) const noexcept;
 
   /// The site of a released allocation that was at `address`, or null. Of those that have been
@@ -65,7 +65,7 @@ class Registry {
   BucketMap<Allocation*, 20> by_address_;            // 1 MiB to a bucket.
   Stats stats_;
   std::size_t overhead_ = 0;
-  std::array<Freed, 64> freed_{};  // A ring.
+  std::array<Freed, 64> freed_{};  // A ring buffer of the latest freed blocks.
   std::size_t freed_count_ = 0;
 };
 

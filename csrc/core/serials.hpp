@@ -1,4 +1,4 @@
-// A set of allocation serials, small on the wire: neighbours tend to be released together.
+// A set of allocation serials. It is sent as runs, since neighbours tend to be released together.
 #pragma once
 
 #include <cstdint>
@@ -13,10 +13,9 @@ class Serials {
   Serials() = default;
   explicit Serials(std::vector<std::uint64_t> serials);
 
-  [[nodiscard]] bool empty() const noexcept { return runs_.empty(); }
   [[nodiscard]] bool contains(std::uint64_t serial) const noexcept;
 
-  /// In ascending order.
+  /// Returns the serials in ascending order.
   [[nodiscard]] std::vector<std::uint64_t> list() const;
 
   void append_to(std::vector<std::byte>& record) const;

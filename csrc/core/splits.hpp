@@ -17,7 +17,7 @@ struct SplitsFault {
     unreachable,  ///< The network can reach neither `rank`'s output nor rank `other`'s input.
   };
 
-  // Without initializers, which a kernel's shared memory cannot have.
+  // The members have no initializers, because a kernel's shared memory cannot have any.
   Kind kind;
   std::uint32_t rank;
   std::int64_t rows;
@@ -26,7 +26,7 @@ struct SplitsFault {
   explicit operator bool() const { return kind != Kind::none; }
 };
 
-/// For the splits of one sender.
+/// Checks one sender's splits against the rows of its input.
 inline SplitsFault check_splits(std::uint32_t rank, const std::int64_t* splits, std::uint32_t ranks,
                                 std::int64_t input_rows) {
   std::int64_t total = 0;
@@ -46,7 +46,7 @@ inline SplitsFault check_room(std::uint32_t rank, std::int64_t rows, std::int64_
 }
 
 #ifndef __CUDACC_RTC__
-/// `at` is as Caller::at.
+/// Describes a fault to the user. `at` is " at file:line" or empty, and `more` ends the message.
 inline Error error_for(const SplitsFault& fault, std::string_view at, std::string_view more = {}) {
   const auto error = [&](const auto&... what) {
     return Error(ErrorKind::invalid_argument, "all_to_all_v", at, " wrote nothing: rank ",

@@ -12,7 +12,7 @@ namespace symmem {
 struct Stats {
   std::size_t active_allocations = 0;
   std::size_t pending_allocations = 0;
-  std::size_t active_bytes = 0;  ///< As requested. The others are whole blocks.
+  std::size_t active_bytes = 0;  ///< This and its peak are sizes as requested, not whole blocks.
   std::size_t peak_active_bytes = 0;
   std::size_t pending_bytes = 0;
   std::size_t cached_bytes = 0;
@@ -23,12 +23,12 @@ struct Stats {
 };
 
 /// Sees every allocation of every heap enter each state.
-class Observer {
+class HeapObserver {
  public:
-  Observer() = default;
-  Observer(const Observer&) = delete;
-  Observer& operator=(const Observer&) = delete;
-  virtual ~Observer() = default;
+  HeapObserver() = default;
+  HeapObserver(const HeapObserver&) = delete;
+  HeapObserver& operator=(const HeapObserver&) = delete;
+  virtual ~HeapObserver() = default;
 
   /// Runs under the heap's mutex, on any thread, with or without the GIL. `stats` already
   /// includes the change. A cached block that is handed out again ends as `freed` under its old id.
@@ -36,7 +36,7 @@ class Observer {
                        const Stats& stats) noexcept = 0;
 
   /// The process's observer, if any, which is never destroyed. Release and acquire publish it.
-  static inline std::atomic<Observer*> installed{nullptr};
+  static inline std::atomic<HeapObserver*> installed{nullptr};
 };
 
 }  // namespace symmem

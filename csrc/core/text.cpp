@@ -27,4 +27,13 @@ std::string ranks_text(std::span<const int> ranks) {
   return text;
 }
 
+std::string lines_by_rank(const std::map<std::string, std::vector<int>>& ranks_by_text) {
+  std::map<int, std::string> by_first_rank;
+  for (const auto& [text, ranks] : ranks_by_text)
+    by_first_rank[ranks.front()] = cat("\n  ", ranks_text(ranks), ": ", text);
+  std::string lines;
+  for (const auto& [rank, line] : by_first_rank) lines += line;
+  return lines;
+}
+
 }  // namespace symmem

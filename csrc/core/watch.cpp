@@ -6,7 +6,7 @@
 namespace symmem {
 
 /// The process's observer, which passes each change to the open Watches. Never destroyed.
-class Watch::Hub final : public Observer {
+class Watch::Hub final : public HeapObserver {
  public:
   static Hub& of_this_process() {
     // Release and acquire publish a hub. An inherited one is abandoned: its mutex may be locked.

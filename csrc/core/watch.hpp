@@ -11,8 +11,8 @@
 
 namespace symmem {
 
-/// Thread-safe. While none is open, no observer is installed and allocation pays nothing. A forked
-/// child finds the inherited ones closed and empty.
+/// While no Watch is open, no observer is installed and allocation pays nothing. A forked child
+/// finds the Watches that it inherited closed and empty. Thread-safe.
 class Watch {
  public:
   explicit Watch(std::size_t capacity);
@@ -24,7 +24,7 @@ class Watch {
   /// nothing if the heap has reported a change since, because that is newer.
   void seed(const std::string& device, const Stats& stats);
 
-  /// Calls `edit` with the journal, unless the Watch is closed. It must not touch a heap.
+  /// Calls `edit` with the journal, unless the Watch is closed. `edit` must not touch a heap.
   template <class Edit>
   void edit(const Edit& edit) {
     if (fork_guard_.inherited()) return;
@@ -34,7 +34,7 @@ class Watch {
 
   void close() noexcept;
 
-  /// Up to now, or to `close`.
+  /// Returns what has happened up to now, or up to `close` if that has been called.
   [[nodiscard]] Summary summary() const;
 
  private:
@@ -49,7 +49,7 @@ class Watch {
 
   ForkGuard fork_guard_;
   Hub& hub_;
-  mutable std::mutex mutex_;  // Taken after a heap's and the hub's, never before.
+  mutable std::mutex mutex_;  // It is taken after a heap's mutex and the hub's, never before.
   Journal journal_;
   std::map<std::string, Figures> devices_;
   std::optional<Clock::time_point> closed_at_;

@@ -78,9 +78,9 @@ void Arena::reshape_free(Free::iterator range, std::size_t offset, std::size_t s
 }
 
 void Arena::retire_idle_segments() noexcept {
-  std::erase_if(segments_, [this](const auto& row) {
-    const auto range = free_.find(row.first);
-    if (range == free_.end() || range->second != row.second.size()) return false;
+  std::erase_if(segments_, [this](const auto& entry) {
+    const auto range = free_.find(entry.first);
+    if (range == free_.end() || range->second != entry.second.size()) return false;
     remove_free(range);
     ++retired_;
     return true;

@@ -21,7 +21,7 @@ class Arena {
     [[nodiscard]] std::size_t size() const noexcept { return mapped->size(); }
   };
 
-  /// Uses the table's file from `begin` on.
+  /// The arena uses the table's file from the offset `begin` on.
   Arena(const HolderTable& table, std::size_t begin) noexcept : table_(table), end_(begin) {}
 
   /// Ensures a free range of `size` bytes.
@@ -50,7 +50,7 @@ class Arena {
   std::uint32_t retired_ = 0;
   std::map<std::size_t, Segment> segments_;
   Free free_;                                              // Offset to size.
-  std::set<std::pair<std::size_t, std::size_t>> by_size_;  // The same, as size and offset.
+  std::set<std::pair<std::size_t, std::size_t>> by_size_;  // The same ranges, as (size, offset).
 };
 
 }  // namespace symmem::host

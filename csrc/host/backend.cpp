@@ -149,11 +149,11 @@ bool HostBackend::unreachable(const Block& block) const noexcept {
 }
 
 void HostBackend::hold_for_child(const Block& block) {
-  inheritance_.hold_for_child(location_of(block).row);
+  child_holds_.hold_for_child(location_of(block).row);
 }
 
 void HostBackend::drop_inherited(const Block& block) noexcept {
-  if (const auto row = row_of(block)) inheritance_.drop(*row);
+  if (const auto row = row_of(block)) child_holds_.drop(*row);
 }
 
 ForkSupport::Holders HostBackend::holders(const Block& block) const {
@@ -184,7 +184,7 @@ std::uint32_t HostBackend::take_row() {
     throw Error(ErrorKind::out_of_memory, "a rank can share at most ", HolderTable::kRows,
                 " allocations at a time");
   }
-  // Room for every row, so that giving one back never allocates.
+  // Reserve room for every row, so that giving one back never allocates.
   if (spare_rows_.capacity() <= rows_used_) spare_rows_.reserve(2 * (rows_used_ + std::size_t{1}));
   return rows_used_++;
 }

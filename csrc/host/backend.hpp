@@ -9,6 +9,7 @@
 
 namespace symmem::host {
 
+/// Keeps a Hold on each peer's counterpart, from the rendezvous until this rank's release.
 class HostMapping final : public Mapping {
  public:
   HostMapping(std::shared_ptr<const LocalRanks> local_ranks, std::uint32_t own_row) noexcept
@@ -22,7 +23,7 @@ class HostMapping final : public Mapping {
   }
   [[nodiscard]] std::vector<int> holders() const override;
 
-  /// Null for this rank itself.
+  /// Returns the process behind a rank of the group, or null for this rank itself.
   [[nodiscard]] const Peer* peer(std::size_t rank) const noexcept {
     return local_ranks_->peers[rank].get();
   }
@@ -72,7 +73,7 @@ class HostBackend final : public Backend, private ForkSupport {
 
  private:
   void hold_for_child(const Block& block) override;
-  void after_fork(bool in_child) noexcept override { inheritance_.after_fork(in_child); }
+  void after_fork(bool in_child) noexcept override { child_holds_.after_fork(in_child); }
   void drop_inherited(const Block& block) noexcept override;
   void abandon_blocks() noexcept override { holder_table_.set_closed(); }
   void notice_exits() noexcept override { endpoint_->notice_exits_of_children(); }
@@ -86,7 +87,7 @@ class HostBackend final : public Backend, private ForkSupport {
   const std::size_t machine_bytes_;
   const std::size_t page_size_ = page_size();
   const bool commit_eagerly_ = overcommit_is_off();
-  Inheritance inheritance_{holder_table_};  // The heap's mutex guards it.
+  ChildHolds child_holds_{holder_table_};  // The heap's mutex guards it.
 
   mutable std::mutex mutex_;  // Guards the rest.
   Arena arena_;

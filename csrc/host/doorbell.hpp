@@ -16,8 +16,8 @@ inline void cpu_relax() noexcept {
 #endif
 }
 
-/// Each process has one, in shared memory, for all its waits. Whoever changes something that the
-/// process may be waiting for rings it, which costs one read unless a thread is asleep.
+/// A process sleeps on its Doorbell, which is in shared memory. Whoever changes something that the
+/// process may be waiting for rings the bell, which costs one read unless a thread is asleep.
 ///
 /// A waiter counts itself in `sleepers_` before its last poll, and a ringer reads `sleepers_` after
 /// its change. If the change and the poll are sequentially consistent too, no wake-up is lost:
@@ -52,7 +52,7 @@ class alignas(64) Doorbell {
       inspect();
       const Seconds left = caller.time_left();
       if (left <= Seconds::zero()) return ready();
-      const Sleeper sleeper(sleepers_);
+      const CountedSleeper sleeper(sleepers_);
       const std::uint32_t rings = rings_.load();
       if (ready()) return true;
       futex_wait(rings_, rings, std::min(nap, left));
@@ -67,11 +67,13 @@ class alignas(64) Doorbell {
   static constexpr Seconds kFirstNap{1e-3};
   static constexpr Seconds kLongestNap{50e-3};
 
-  struct Sleeper {
-    explicit Sleeper(std::atomic<std::uint32_t>& sleepers) noexcept : count(sleepers) { ++count; }
-    Sleeper(const Sleeper&) = delete;
-    Sleeper& operator=(const Sleeper&) = delete;
-    ~Sleeper() { --count; }
+  struct CountedSleeper {
+    explicit CountedSleeper(std::atomic<std::uint32_t>& sleepers) noexcept : count(sleepers) {
+      ++count;
+    }
+    CountedSleeper(const CountedSleeper&) = delete;
+    CountedSleeper& operator=(const CountedSleeper&) = delete;
+    ~CountedSleeper() { --count; }
     std::atomic<std::uint32_t>& count;
   };
 

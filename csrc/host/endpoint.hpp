@@ -15,10 +15,10 @@ class Endpoint {
  public:
   Endpoint();
 
-  /// It is random, and so serves as the token of this process's ForeignMemory.
+  /// The id is random, so it also serves as the token of this process's ForeignMemory.
   [[nodiscard]] const EndpointId& id() const noexcept { return id_; }
   [[nodiscard]] const HolderTable& holder_table() const noexcept { return holder_table_; }
-  [[nodiscard]] int liveness_pipe() const noexcept { return liveness_pipe_.far_end(); }
+  [[nodiscard]] int liveness_pipe() const noexcept { return liveness_pipe_.read_end(); }
   [[nodiscard]] bool inherited() const noexcept { return fork_guard_.inherited(); }
 
   /// Returns the peer with this id, attaching to it if it is new. The descriptors are borrowed.
@@ -60,7 +60,7 @@ class Endpoint {
   SlotMask known_dead_ = 0;
   Slot last_slot_ = HolderTable::kOwner;
 
-  // It is last, so that no hook runs on a dying endpoint.
+  // This member is last, so that no hook runs on a dying endpoint.
   const ForkHooks fork_hooks_{ForkHooks::Stage::endpoint, [this] { before_fork(); },
                               [this](bool in_child) { after_fork(in_child); }};
 };

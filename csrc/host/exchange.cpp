@@ -26,16 +26,16 @@ struct SharedMemoryExchange::Cell {
     Abort abort;
   };
 
-  // A Stamp. Sequentially consistent: setting it publishes the record, and the Doorbell needs that
-  // order to lose no wake-up.
+  // This word holds a Stamp. It is sequentially consistent: setting it publishes the record, and
+  // the Doorbell needs that order to lose no wake-up.
   alignas(64) std::atomic<std::uint64_t> stamp;
-  // Of the whole record, which may go on in later steps. Before the stamp, it can say that the rank
-  // is at hand. Relaxed: the stamp publishes the one, and the other is a hint.
-  std::atomic<std::uint64_t> word;
+  // The length of the whole record, which may go on in later steps. Before the stamp is set, it may
+  // hold a hint that the rank is ready. Relaxed: the stamp publishes the length.
+  std::atomic<std::uint64_t> length_word;
   std::array<std::byte, kRecordBytes> record;
 
   [[nodiscard]] std::uint64_t length() const noexcept {
-    return word.load(std::memory_order_relaxed);
+    return length_word.load(std::memory_order_relaxed);
   }
   [[nodiscard]] Stamp read() const noexcept { return std::bit_cast<Stamp>(stamp.load()); }
 
@@ -123,9 +123,10 @@ Records SharedMemoryExchange::gather_long(Parts record, Caller& caller) {
   return records_;
 }
 
+/// Stamps this rank's cell, whose record is in place, and waits for every peer's stamp.
 void SharedMemoryExchange::step(std::size_t length, Caller& caller) {
   Cell& own = cell(rank_, round_ + 1);
-  own.word.store(length, std::memory_order_relaxed);
+  own.length_word.store(length, std::memory_order_relaxed);
   const std::uint32_t last = std::exchange(own_stamps_[(round_ + 1) % 2], round_ + 1);
   ++round_;
   if (!own.replace({last, {}}, {round_, {}})) fail(own.read().abort, nullptr);
@@ -137,7 +138,7 @@ void SharedMemoryExchange::step(std::size_t length, Caller& caller) {
   } catch (const Error&) {
     throw;
   } catch (...) {
-    // Interrupted. A latecomer must not complete the round, and go on to write this rank's memory.
+    // After Ctrl-C, a late rank must not complete the round and go on to write this rank's memory.
     for (std::size_t rank = 0; rank < peers_.size(); ++rank) {
       exclude(rank, {Abort::Reason::gave_up, static_cast<std::uint16_t>(rank_)});
     }
@@ -214,16 +215,16 @@ void SharedMemoryExchange::check_peers() const {
 }
 
 bool SharedMemoryExchange::peers_are_at_hand() {
-  // About what it costs to hand the round to another thread, and its result back.
-  constexpr Seconds kMoment{100e-6};
+  // This is about what it costs to hand the round to another thread, and its result back.
+  constexpr Seconds kLongestWait{100e-6};
   const std::uint32_t next = round_ + 1;
-  const std::uint64_t at_hand = (std::uint64_t{1} << 63U) | next;
-  cell(rank_, next).word.store(at_hand, std::memory_order_relaxed);
-  Caller patience(kMoment);
+  const std::uint64_t ready_mark = (std::uint64_t{1} << 63U) | next;
+  cell(rank_, next).length_word.store(ready_mark, std::memory_order_relaxed);
+  Caller deadline(kLongestWait);
   for (std::size_t rank = 0; rank < peers_.size(); ++rank) {
     const Cell& theirs = cell(rank, next);
-    for (int spins = 0; theirs.length() != at_hand && theirs.read().round != next; ++spins) {
-      if (patience.time_left() < Seconds::zero()) return false;
+    for (int spins = 0; theirs.length() != ready_mark && theirs.read().round != next; ++spins) {
+      if (deadline.time_left() < Seconds::zero()) return false;
       spins < Doorbell::kSpins ? cpu_relax() : std::this_thread::yield();
     }
   }
@@ -236,7 +237,7 @@ void SharedMemoryExchange::ring_all() const noexcept {
   }
 }
 
-/// `timed_out` is the caller whose own deadline has passed, if that is the cause.
+/// Throws the error for `abort`. `timed_out` is the caller, if its own deadline was the cause.
 void SharedMemoryExchange::fail(Abort abort, const Caller* timed_out) const {
   using Reason = Abort::Reason;
   std::vector<int> dead;

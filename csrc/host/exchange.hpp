@@ -26,7 +26,7 @@ class SharedMemoryExchange final : public Exchange {
   /// Each rank's share of the file, for one exchange.
   static constexpr std::size_t kBytesPerRank = 2 * (kRecordBytes + 16);
 
-  /// A group's workspace, with room for this many independent exchanges.
+  /// Creates a group's workspace, with room for this many independent exchanges.
   static SharedFile create_file(std::size_t ranks, std::size_t exchanges = 1);
 
   /// `peers` is in rank order, with null in this rank's own place. `index` chooses one of the
@@ -41,7 +41,7 @@ class SharedMemoryExchange final : public Exchange {
   void check_peers() const override;
   [[nodiscard]] bool peers_are_at_hand() override;
 
-  /// For one host of a larger group: errors call its ranks by their numbers there.
+  /// Makes errors name ranks by their numbers in a larger group, of which this is one host.
   void number_ranks_from(int first) noexcept { first_rank_ = first; }
 
   /// Where this rank's next record goes, for a caller that would compute it in place.
@@ -53,15 +53,14 @@ class SharedMemoryExchange final : public Exchange {
 
   /// What a collective last mapped of its operands. The group's lock guards it.
   struct LastMapped {
-    /// For each rank, the heap segment in which its operand lay. It is equal on all ranks.
+    /// The heap segment in which each rank's operand lay. All ranks have the same list.
     std::vector<std::uint64_t> segments;
     /// The sum of `Peer::unmapped()` at that time. Empty unless this rank did map them all.
     std::optional<std::size_t> unmapped;
   };
   [[nodiscard]] LastMapped& last_mapped() noexcept { return last_mapped_; }
 
-  /// False once the kernel has refused any rank another's ForeignMemory. The group's lock guards
-  /// it.
+  /// False once the kernel has refused a rank's read of ForeignMemory. The group's lock guards it.
   [[nodiscard]] bool& may_pull() noexcept { return may_pull_; }
 
  private:
@@ -78,13 +77,13 @@ class SharedMemoryExchange final : public Exchange {
 
   std::shared_ptr<Endpoint> endpoint_;
   std::shared_ptr<const LocalRanks> local_ranks_;
-  std::span<const std::shared_ptr<Peer>> peers_;  // Those of local_ranks_.
+  std::span<const std::shared_ptr<Peer>> peers_;  // This is a view of local_ranks_->peers.
   std::size_t rank_;
   int first_rank_ = 0;
   MappedRange mapped_;
   std::uint32_t round_ = 0;  // It may wrap: only equality is tested.
   std::array<std::uint32_t, 2> own_stamps_{};
-  std::atomic<bool> abandoned_{false};  // Set by any thread, to end a wait in progress.
+  std::atomic<bool> abandoned_{false};  // Sequentially consistent, to pair with the Doorbell.
   LastMapped last_mapped_;
   bool may_pull_ = true;
   std::vector<Bytes> records_;

@@ -13,7 +13,7 @@ struct ExitAction {
   ForkGuard fork_guard{};
 };
 
-// `fork_mutex()` guards it. It is made at its first use.
+// The actions, oldest first. The list is made at its first use, and `fork_mutex()` guards it.
 constinit std::list<ExitAction>* exit_actions = nullptr;
 
 }  // namespace

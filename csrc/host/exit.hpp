@@ -9,7 +9,7 @@ namespace symmem::host {
 /// interpreter has gone. It is not called if a signal ends the process, nor in a forked child.
 void at_exit(std::function<void(bool succeeded)> action);
 
-/// Calls those actions now. It is for a process that is about to end by `_exit`, which would not.
+/// Calls the registered actions now, for a process that will end by `_exit`, which skips them.
 void report_exit(int status) noexcept;
 
 }  // namespace symmem::host

@@ -10,7 +10,7 @@ namespace symmem::host {
 HolderTable::HolderTable(SharedFile file)
     : file_(std::move(file)),
       mapped_(file_, 0, kBytes),
-      shared_(reinterpret_cast<Shared*>(mapped_.base())) {}
+      shared_(reinterpret_cast<Layout*>(mapped_.base())) {}
 
 std::optional<Slot> HolderTable::slot_of(EndpointId endpoint) const noexcept {
   for (Slot slot = 0; slot < kSlots; ++slot) {
@@ -23,7 +23,7 @@ std::uint32_t HolderTable::open(std::uint32_t row, std::size_t offset, std::size
                                 bool keep) const noexcept {
   if (row >= shared_->rows_used) shared_->rows_used = row + 1;
   Row& opened = shared_->rows[row];
-  // Relaxed: the store to `holders` publishes them.
+  // Relaxed: the store to `holders` below publishes these fields.
   opened.offset.store(offset, std::memory_order_relaxed);
   opened.size.store(size, std::memory_order_relaxed);
   opened.returned.store(false, std::memory_order_relaxed);
@@ -166,8 +166,7 @@ bool HolderTable::vacate_child_slots() const noexcept {
       if (own->try_lock(SharedFile::Lock::exclusive, child_slot, 1)) vacate(child_slot);
     }
   } catch (const std::exception&) {
-    return true;  // Descriptors have run out. The child slots stay taken, so the next call tries
-                  // again.
+    return true;  // No descriptor was free. The slots stay taken, so the next call tries again.
   }
   return true;
 }
@@ -179,7 +178,7 @@ void HolderTable::vacate(ChildSlot locked) const noexcept {
     if (ChildSlots& child_slots = shared_->rows[row].children; child_slots.has(locked))
       child_slots.remove(locked);
   }
-  sign(locked, 0);
+  set_process_id(locked, 0);
   shared_->taken.remove(locked);
 }
 

@@ -10,9 +10,8 @@
 //  * While the owner lives, only the owner clears a dead peer's bit. If two survivors did, both
 //    might return the pages, and the slower would wipe the range after the owner had reused it.
 //
-// Two more kinds of process can hold a block. The owner has never met them, so they have no slot
-// and no liveness pipe. Each has a lock on the heap file instead, which the kernel drops when it
-// ends.
+// Two more kinds of process can hold a block. The owner has never met them, so they have no slot or
+// liveness pipe. Each has a lock on the heap file instead, which the kernel drops when it ends.
 //
 //  * A forked child. Its parent takes a child slot for it, and sets that slot's bit in each row
 //    that the parent holds. The lock is on the byte of the file whose offset is the child slot's
@@ -51,10 +50,9 @@ class HolderTable {
   static constexpr Slot kSlots = 64;
   static constexpr std::uint32_t kRows = 1U << 20U;
   static constexpr ChildSlot kChildSlots = 256;
-  /// Children that find no other child slot share this one. They hold their blocks until all have
-  /// ended.
+  /// Children that find no free slot share this one, and hold their blocks until all have ended.
   static constexpr ChildSlot kSharedChildSlot = kChildSlots - 1;
-  /// Where blocks may begin. A multiple of every page size.
+  /// The room for the table, after which blocks begin. It is a multiple of every page size.
   static constexpr std::size_t kBytes = (std::size_t{64} * kRows) + (std::size_t{1} << 16U);
 
   explicit HolderTable(SharedFile file);
@@ -74,11 +72,11 @@ class HolderTable {
   [[nodiscard]] bool unheld(std::uint32_t row) const noexcept {
     return holders(row) == 0 && !held_without_a_slot(row);
   }
-  /// The process ids of the children that hold it.
+  /// The process ids of the forked children that hold the row's block.
   [[nodiscard]] std::vector<int> children(std::uint32_t row) const;
   [[nodiscard]] bool passed_on(std::uint32_t row) const noexcept;
 
-  /// It changes whenever the owner gives up a segment, which peers should then unmap too.
+  /// This count rises whenever the owner gives up a segment, which peers should then unmap too.
   [[nodiscard]] std::uint32_t segments_retired() const noexcept {
     return shared_->segments_retired;
   }
@@ -87,7 +85,7 @@ class HolderTable {
   enum class Exit : std::uint8_t { unknown, finished, raised };
   [[nodiscard]] Exit exit() const noexcept { return shared_->exit.load(); }
 
-  // For the owner.
+  // Only the owner calls these.
   void set_exit(Exit exit) const noexcept { shared_->exit.store(exit); }
   void set_closed() const noexcept { shared_->closed = true; }
   void set_segments_retired(std::uint32_t count) const noexcept {
@@ -105,24 +103,24 @@ class HolderTable {
   [[nodiscard]] bool holds_anything(Slot slot) const noexcept;
   void drop_all(Slot dead) const noexcept;
 
-  // For peers.
-  /// False if the owner has released that generation of the row.
+  // Peers call these.
+  /// Sets `slot`'s bit. Returns false if the owner has released that generation of the row.
   [[nodiscard]] bool hold(std::uint32_t row, std::uint32_t generation, Slot slot) const noexcept;
+  /// Clears `slot`'s bit. The last holder first returns the pages, unless they are to be kept.
   void drop(std::uint32_t row, Slot slot) const noexcept;
   /// The owner has died: forgets the `dead` slots, and returns every page that nobody else holds.
   void return_pages_of_dead_owner(SlotMask dead) const;
 
-  // For children, and whoever passes a block on.
+  // These serve forked children, and processes that pass a block on.
   /// Locks a child slot through `description`, which is from `file().reopen()`.
   [[nodiscard]] ChildSlot take_child_slot(const SharedFile& description) const;
-  void sign(ChildSlot child_slot, int process_id) const noexcept {
+  void set_process_id(ChildSlot child_slot, int process_id) const noexcept {
     shared_->process_ids[child_slot] = process_id;
   }
   void hold_for_child(std::uint32_t row, ChildSlot child_slot) const noexcept;
   void drop_inherited(std::uint32_t row, ChildSlot child_slot) const noexcept;
   void note_passing_on() const noexcept { shared_->ever_passed_on = true; }
-  /// Drops the holds of the children that have ended. Returns whether any child slot was taken
-  /// before that.
+  /// Drops the holds of children that have ended. Returns whether any child slot had been taken.
   bool vacate_child_slots() const noexcept;  // NOLINT(*-nodiscard)
 
  private:
@@ -155,7 +153,7 @@ class HolderTable {
     std::atomic<bool> returned;
     ChildSlots children;
   };
-  struct Shared {
+  struct Layout {
     Doorbell doorbell;
     TicketLock ticket_lock;
     std::array<std::atomic<EndpointId>, kSlots> slots;
@@ -163,20 +161,20 @@ class HolderTable {
     std::atomic<std::uint32_t> segments_retired;
     std::atomic<Exit> exit;
     std::atomic<bool> closed;
-    std::atomic<bool> ever_passed_on;  // It saves a system call for each block, until then.
-    // It rises before any bit of a row's `children` is cleared. Those cannot be read at one
-    // instant, so a reader could miss both a child that lets go and the grandchild that it has just
-    // forked.
+    std::atomic<bool> ever_passed_on;  // While false, `passed_on` needs no system call.
+    // This count rises before any bit of a row's `children` is cleared. Those bits cannot be read
+    // at one instant, so without it a reader could miss both a child that lets go and the
+    // grandchild that it has just forked.
     alignas(64) std::atomic<std::uint64_t> drops_by_children;
     ChildSlots taken;
     std::array<std::atomic<int>, kChildSlots> process_ids;
     alignas(64) std::array<Row, kRows> rows;
   };
-  static_assert(sizeof(Shared) <= kBytes && std::atomic<SlotMask>::is_always_lock_free);
+  static_assert(sizeof(Layout) <= kBytes && std::atomic<SlotMask>::is_always_lock_free);
 
   SharedFile file_;
   MappedRange mapped_;
-  Shared* shared_;
+  Layout* shared_;
 };
 
 }  // namespace symmem::host

@@ -8,8 +8,8 @@
 namespace symmem::host {
 namespace {
 
-/// By the address at which each ends. `fork_mutex()` guards it, since a forked child goes on using
-/// it. Made at first use, and never destroyed: tensors can outlive static destructors.
+/// Every mapping, by the address at which it ends. `fork_mutex()` guards the map, since a forked
+/// child goes on using it. It is never destroyed, because tensors can outlive static destructors.
 constinit std::map<const void*, const MappedBlocks*>* all_mapped_blocks = nullptr;
 
 }  // namespace

@@ -31,7 +31,7 @@ class MappedBlocks {
   /// Whether `address` is in symmetric CPU memory: this process's, a peer's, received or inherited.
   static bool contains(const void* address) noexcept { return find(address) != nullptr; }
 
-  /// For bytes of a shared block, which the caller must hold until this returns.
+  /// Makes a hold for another process on bytes of a shared block, which the caller must be holding.
   static PassedOn pass_on(const void* address, std::size_t nbytes);
 
  private:

@@ -100,7 +100,8 @@ void SharedFile::discard(std::size_t offset, std::size_t size) const noexcept {
   // committed but not written, so it is not used where there may be some.
   if (!may_be_committed_) {
     const off_t data = ::lseek(fd(), static_cast<off_t>(offset), SEEK_DATA);
-    if (data < 0 ? errno == ENXIO : static_cast<std::size_t>(data) >= offset + size) return;
+    const bool unwritten = data < 0 ? errno == ENXIO : std::cmp_greater_equal(data, offset + size);
+    if (unwritten) return;
   }
   while (::fallocate(fd(), FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, static_cast<off_t>(offset),
                      static_cast<off_t>(size)) != 0 &&
@@ -142,25 +143,25 @@ LivenessPipe::LivenessPipe() {
   const std::scoped_lock lock(fork_mutex());
   std::array<int, 2> ends{};
   if (::pipe2(ends.data(), O_CLOEXEC) != 0) fail("create a pipe");
-  far_end_ = Descriptor(ends[0]);
-  near_end_ = ends[1];
-  close_on_fork(&near_end_);
+  read_end_ = Descriptor(ends[0]);
+  write_end_ = ends[1];
+  close_on_fork(&write_end_);
 }
 
 LivenessPipe::~LivenessPipe() {
   const std::scoped_lock lock(fork_mutex());
-  keep_on_fork(&near_end_);
-  if (near_end_ >= 0) ::close(near_end_);
+  keep_on_fork(&write_end_);
+  if (write_end_ >= 0) ::close(write_end_);
 }
 
-bool LivenessPipe::any_broken(std::span<const int> far_ends) noexcept {
+bool LivenessPipe::any_broken(std::span<const int> read_ends) noexcept {
   std::array<pollfd, 16> batch{};
-  while (!far_ends.empty()) {
-    const std::size_t count = std::min(far_ends.size(), batch.size());
-    for (std::size_t i = 0; i < count; ++i) batch[i] = {far_ends[i], 0, 0};
+  while (!read_ends.empty()) {
+    const std::size_t count = std::min(read_ends.size(), batch.size());
+    for (std::size_t i = 0; i < count; ++i) batch[i] = {read_ends[i], 0, 0};
     const auto hung_up = [](const pollfd& polled) { return (polled.revents & POLLHUP) != 0; };
     if (::poll(batch.data(), count, 0) > 0 && std::ranges::any_of(batch, hung_up)) return true;
-    far_ends = far_ends.subspan(count);
+    read_ends = read_ends.subspan(count);
   }
   return false;
 }

@@ -45,8 +45,8 @@ class SharedFile {
   /// Returns a range's pages to the kernel. It reads as zeros afterwards, in every process.
   void discard(std::size_t offset, std::size_t size) const noexcept;
 
-  /// The same file through a new open file description. Its locks conflict with every other's, and
-  /// the kernel drops them when the last descriptor or mapping that was made from it has gone.
+  /// Opens the file again, as a new open file description. Its locks conflict with every other's,
+  /// and the kernel drops them when the last descriptor or mapping made from it has gone.
   [[nodiscard]] SharedFile reopen() const;
 
   /// Locks a range for this description. False if another's lock is in the way.
@@ -59,7 +59,7 @@ class SharedFile {
  private:
   Descriptor descriptor_;
   std::uint64_t inode_;
-  // Not a lazy static: a fork during its first use would leave the child waiting on its guard.
+  // A lazy static is unsafe here: a fork during its first use would leave the child deadlocked.
   bool may_be_committed_;
 };
 
@@ -89,27 +89,27 @@ class LivenessPipe {
   LivenessPipe& operator=(const LivenessPipe&) = delete;
   ~LivenessPipe();
 
-  /// The end for peers to watch.
-  [[nodiscard]] int far_end() const noexcept { return far_end_.get(); }
-  static bool broken(int far_end) noexcept { return any_broken({&far_end, 1}); }
-  static bool any_broken(std::span<const int> far_ends) noexcept;
+  /// Peers poll this end, which hangs up when the process ends.
+  [[nodiscard]] int read_end() const noexcept { return read_end_.get(); }
+  static bool broken(int read_end) noexcept { return any_broken({&read_end, 1}); }
+  static bool any_broken(std::span<const int> read_ends) noexcept;
 
  private:
-  Descriptor far_end_;
-  int near_end_ = -1;
+  Descriptor read_end_;
+  int write_end_ = -1;
 };
 
 /// Memory of another process, which need not be shared.
 struct ForeignMemory {
-  /// As the process itself knows it. In another pid namespace it means some other process,
+  /// The pid that the process sees. In another pid namespace it names some other process.
   std::uint64_t pid;
-  /// so this is the address of a random word of its own, to tell.
+  /// The address of a random word in that process, by which a reader tells that the pid is right.
   std::uint64_t token_address;
   std::uint64_t address;
 
   static ForeignMemory of(const std::byte* data, const std::uint64_t& token) noexcept;
 
-  /// Has the kernel copy it. False if that is not allowed, or if `token` is not the word there.
+  /// Has the kernel copy the memory. False if that is not allowed, or if the token differs.
   [[nodiscard]] bool read(std::span<std::byte> to, std::uint64_t token) const noexcept;
 };
 
@@ -121,7 +121,7 @@ int process_id() noexcept;
 std::size_t page_size() noexcept;
 std::uint64_t random_word();
 
-/// Memory and swap that the kernel could provide now.
+/// The bytes of memory and swap that the kernel could provide now.
 std::size_t available_memory();
 
 /// Whether `ulimit -v` is set.

@@ -16,12 +16,12 @@ void Peer::trim() noexcept {
 
 void Peer::hold_for_child() {
   for (std::uint32_t row = 0; row < holds_.size(); ++row) {
-    if (holds_[row] != 0) inheritance_.hold_for_child(row);
+    if (holds_[row] != 0) child_holds_.hold_for_child(row);
   }
 }
 
 void Peer::after_fork(bool in_child) noexcept {
-  inheritance_.after_fork(in_child);
+  child_holds_.after_fork(in_child);
   mutex_.unlock();
 }
 
@@ -60,7 +60,7 @@ void Hold::drop() noexcept {
   const std::scoped_lock lock(peer_.mutex_);
   segment_.reset();
   if (--peer_.holds_[row_] != 0) return;
-  if (peer_.fork_guard_.inherited()) return peer_.inheritance_.drop(row_);
+  if (peer_.fork_guard_.inherited()) return peer_.child_holds_.drop(row_);
   peer_.holder_table_.drop(row_, slot_);
   // The owner may be waiting for a signal from us, and must find out that none will come.
   peer_.holder_table_.doorbell().ring();

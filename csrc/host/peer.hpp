@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "core/process.hpp"
-#include "host/inheritance.hpp"
+#include "host/child_holds.hpp"
 #include "host/mapped_blocks.hpp"
 
 namespace symmem::host {
@@ -21,6 +21,7 @@ struct Location {
   std::uint32_t generation;
 };
 
+/// An attached process: its holder table, its liveness pipe, and the segments mapped from it.
 class Peer {
  public:
   Peer(EndpointId id, Slot slot, SharedFile heap, Descriptor liveness_pipe)
@@ -30,15 +31,15 @@ class Peer {
         liveness_pipe_(std::move(liveness_pipe)) {}
 
   [[nodiscard]] EndpointId id() const noexcept { return id_; }
-  /// Its slot in this process's holder table.
+  /// The peer's slot in this process's holder table.
   [[nodiscard]] Slot slot() const noexcept { return slot_; }
   [[nodiscard]] const HolderTable& holder_table() const noexcept { return holder_table_; }
   [[nodiscard]] int liveness_pipe() const noexcept { return liveness_pipe_.get(); }
 
-  /// Whether it has exited or finalized. What it wrote before then is visible afterwards.
+  /// Whether the peer has exited or finalized. What it wrote before then is visible afterwards.
   [[nodiscard]] bool dead() const noexcept { return LivenessPipe::broken(liveness_pipe()); }
 
-  /// Whether it was found dead with a hold on one of this process's blocks.
+  /// Whether the peer was found dead with a hold on one of this process's blocks.
   [[nodiscard]] bool died_holding() const noexcept { return died_holding_.load(); }
   void note_died_holding() const noexcept { died_holding_.store(true); }
 
@@ -66,17 +67,17 @@ class Peer {
   const HolderTable holder_table_;
   const Descriptor liveness_pipe_;
 
-  // Set before its holds are dropped for it, so that they never look released by the peer itself.
+  // This is set before a dead peer's holds are dropped, so they never look like its own release.
   mutable std::atomic<bool> died_holding_{false};
   std::atomic<std::size_t> unmapped_{0};  // Relaxed: it is a hint, and guards nothing.
 
   std::mutex mutex_;           // Guards the rest.
   std::uint32_t retired_ = 0;  // The owner's `segments_retired()` when we last followed it.
   std::map<std::uint64_t, std::shared_ptr<MappedBlocks>> segments_;
-  // How many Holds this process has on each row of the peer's holder table, where it has only one
-  // bit. There can be several: rendezvous in different groups, and collectives in progress.
+  // How many Holds this process has on each row of the peer's table, where it has only one bit.
+  // There can be several: rendezvous in different groups, and collectives in progress.
   std::vector<std::uint32_t> holds_;
-  Inheritance inheritance_{holder_table_};
+  ChildHolds child_holds_{holder_table_};
 };
 
 /// Keeps one of a peer's blocks mapped here, and unreclaimed there.

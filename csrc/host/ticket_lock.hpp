@@ -7,16 +7,17 @@ namespace symmem::host {
 
 /// A lock and a counter in shared memory. Nothing uses it unless races are being checked.
 ///
-/// It is not a ticket lock, so that a waiter can give up without leaving a gap.
+/// Unlike a classic ticket lock, it issues a ticket only after entry and serves waiters in no fixed
+/// order. A waiter can thus give up without leaving a gap in the numbers.
 class TicketLock {
  public:
-  /// As Doorbell::wait.
+  /// Takes the lock, or returns false at the caller's timeout. `inspect` may throw to give up.
   template <class Inspect>
   [[nodiscard]] bool enter(Caller& caller, const Inspect& inspect) {
     return doorbell_.wait(caller, [this] { return !taken_ && !taken_.exchange(true); }, inspect);
   }
 
-  /// For the one who has entered. Tickets count up from 0, without gaps.
+  /// Only the lock's holder may call this. Tickets count up from 0, without gaps.
   std::uint64_t take_ticket() noexcept { return tickets_++; }
 
   void leave() noexcept {
@@ -24,7 +25,7 @@ class TicketLock {
     doorbell_.ring();
   }
 
-  /// For the owner, while nobody is using it. An earlier user may have died inside.
+  /// The owner calls this while nobody uses the lock, since an earlier user may have died with it.
   void reset() noexcept {
     tickets_ = 0;
     leave();
@@ -32,8 +33,8 @@ class TicketLock {
 
  private:
   Doorbell doorbell_;
-  std::atomic<bool>
-      taken_;  // Sequentially consistent: it guards `tickets_`, and pairs with the bell.
+  // Sequentially consistent: this flag guards `tickets_`, and pairs with the Doorbell.
+  std::atomic<bool> taken_;
   std::uint64_t tickets_;
 };
 

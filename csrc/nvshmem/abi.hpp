@@ -110,7 +110,7 @@ constexpr int kSignalSet = 9;
 constexpr int kSignalAdd = 10;
 
 /// What nvshmemx_init_status returns. Two ranks on one card without MPS are `limited`.
-enum class Status : std::uint8_t { none, bootstrapped, ready, limited, shared_card };
+enum class InitStatus : std::uint8_t { none, bootstrapped, ready, limited, shared_card };
 
 /// Each structure opens with its version and size. Later releases still take these versions.
 constexpr int version_field(int version, int size) { return (version * 0x10000) + size; }

@@ -22,21 +22,21 @@ std::uint64_t hash_of_mapped_peers(const Session& session) {
 
 }  // namespace
 
-Tables::Tables(Device& device, std::size_t ranks, Heap& charged_heap)
+PointerTables::PointerTables(Device& device, std::size_t ranks, Heap& charged_heap)
     : device_(device), charged_heap_(charged_heap), table_bytes_(2 * ranks * sizeof(void*)) {
   grow();
 }
 
-Tables::~Tables() {
+PointerTables::~PointerTables() {
   charged_heap_.add_overhead(-static_cast<std::ptrdiff_t>(count_ * table_bytes_));
 }
 
-void Tables::GiveBack::operator()(std::byte* table) const noexcept {
+void PointerTables::GiveBack::operator()(std::byte* table) const noexcept {
   const std::scoped_lock lock(tables->mutex_);
   tables->spare_.push_back(table);
 }
 
-Tables::Table Tables::take() {
+PointerTables::Table PointerTables::take() {
   for (;; grow()) {
     const std::scoped_lock lock(mutex_);
     if (spare_.empty()) continue;
@@ -46,10 +46,10 @@ Tables::Table Tables::take() {
   }
 }
 
-void Tables::grow() {
+void PointerTables::grow() {
   std::byte* slab = device_.allocate(kTablesInSlab * table_bytes_);
   std::unique_lock lock(mutex_);
-  spare_.reserve(count_ + kTablesInSlab);  // Room for all, so that giving back never allocates.
+  spare_.reserve(count_ + kTablesInSlab);  // With room for all, giving back never allocates.
   count_ += kTablesInSlab;
   for (std::size_t i = 0; i < kTablesInSlab; ++i) spare_.push_back(slab + (i * table_bytes_));
   lock.unlock();

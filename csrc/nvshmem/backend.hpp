@@ -8,16 +8,16 @@ namespace symmem::nvshmem {
 
 /// The arrays of peer pointers that kernels read. They are cut from slabs, so that giving one back,
 /// which happens under the heap's mutex, is no CUDA call.
-class Tables {
+class PointerTables {
  public:
-  /// Each has room for two pointers a rank. Slabs show as internal in `charged_heap`.
-  Tables(Device& device, std::size_t ranks, Heap& charged_heap);
-  Tables(const Tables&) = delete;
-  Tables& operator=(const Tables&) = delete;
-  ~Tables();
+  /// Each table has room for two pointers a rank. Slabs count as internal bytes of `charged_heap`.
+  PointerTables(Device& device, std::size_t ranks, Heap& charged_heap);
+  PointerTables(const PointerTables&) = delete;
+  PointerTables& operator=(const PointerTables&) = delete;
+  ~PointerTables();
 
   struct GiveBack {
-    Tables* tables;
+    PointerTables* tables;
     void operator()(std::byte* table) const noexcept;
   };
   using Table = std::unique_ptr<std::byte, GiveBack>;
@@ -44,7 +44,7 @@ class CudaMapping final : public Mapping {
   /// The state of signals to peers that only the network reaches. It lies behind the block, and is
   /// empty if the world has no such peers.
   std::span<std::byte> network_channels;
-  Tables::Table table{nullptr, {}};
+  PointerTables::Table table{nullptr, {}};
 };
 
 /// The multicast address of an allocation in a group, or null if it can have none. Where it can,
@@ -53,8 +53,7 @@ void* multicast_address(const Rendezvous& rendezvous, Stream stream, Caller& cal
 
 class CudaBackend final : public Backend, private DeviceQueues {
  public:
-  /// Queues a barrier of the world on a stream. Empty if symmem's own kernel cannot reach all
-  /// ranks.
+  /// Queues a barrier of the world on a stream. It is empty unless our kernel reaches all ranks.
   using WorldBarrier = std::function<void(Stream, Seconds timeout)>;
 
   /// `networked` says whether any rank of the world lacks addresses for another.
@@ -64,7 +63,7 @@ class CudaBackend final : public Backend, private DeviceQueues {
   CudaBackend& operator=(const CudaBackend&) = delete;
   ~CudaBackend() override;
 
-  /// NVSHMEM's own unit.
+  /// NVSHMEM rounds every allocation up to this.
   [[nodiscard]] std::size_t granule() const noexcept override { return 512; }
   [[nodiscard]] std::size_t heap_bytes() const noexcept override;
   void make_room(std::size_t size) override { session_->check_room(size + network_bytes_); }
@@ -88,7 +87,7 @@ class CudaBackend final : public Backend, private DeviceQueues {
   Heap& charged_heap_;
   const std::size_t network_bytes_;
   const std::uint64_t mapped_peers_;
-  Tables tables_;
+  PointerTables tables_;
   // All later work waits for the last fence, symmem's own and NVSHMEM's too. So whatever waits for
   // such work first waits for this event, which it can do with a deadline.
   Event fence_end_;

@@ -27,7 +27,7 @@ inline CallInfo call_info_of(const Signature& signature) {
   return std::bit_cast<CallInfo>(packed);
 }
 
-/// As Signature::text.
+/// Describes a packed call for an error message, as Signature::text does.
 inline std::string text_of_call(const CallInfo& call) {
   const auto packed = std::bit_cast<PackedSignature>(call);
   const auto text = [](const auto& field) {

@@ -6,7 +6,7 @@
 
 namespace symmem::device {
 
-/// For one thread's waits at one barrier or signal. The clock starts when one turns out to be slow.
+/// Limits one thread's waits at one barrier or signal. The clock starts once a wait proves slow.
 class Deadline {
  public:
   /// The time is also up once the word at `given_up`, if there is one, is not 0.
@@ -54,7 +54,7 @@ template <class Fill>
   trap();
 }
 
-/// For a wait on a signal or a flag that has run out.
+/// Stops the device because a wait on a signal or a flag has timed out.
 [[noreturn]] inline void stop_waiting(nvshmem::StatusPage& status_page,
                                       const nvshmem::WaitInfo& wait, std::uint32_t late_rank) {
   stop(status_page, [&](nvshmem::Report& report) {

@@ -13,7 +13,7 @@ constexpr const char* kLoading = "loading symmem's kernels";
 /// With eight loads in flight for each thread, this many blocks have 1.5 MiB on the links at once.
 constexpr int kMostBlocks = 24;
 
-/// By Kernel.
+/// The kernels' symbols, in the order of the enum Kernel.
 constexpr std::array kKernelNames{"symmem_signal",     "symmem_update",     "symmem_wait_until",
                                   "symmem_collective", "symmem_local_step", "symmem_rows",
                                   "symmem_rows_step"};
@@ -74,7 +74,7 @@ Device::Device(int ordinal, const std::string& image, int ranks_on_card) {
   check(cuda_.create_stream(&stream, kStreamNonBlocking), "creating a stream");
   stream_ = own(stream);
 
-  // Loaded now: loading may wait for the device, where a kernel may later be waiting for a peer.
+  // Load the kernels now: loading may wait for the device, which may later be waiting for a peer.
   Module module = nullptr;
   check(cuda_.load_module(&module, image.c_str()), kLoading);
   module_ = own(module);
@@ -117,8 +117,7 @@ std::optional<Capture> Device::capture_on(Stream stream) const {
   Capture capture;
   const int result =
       cuda_.capture_info(stream, &status, &capture.id, &capture.graph, nullptr, nullptr);
-  // The legacy default stream gives this result while a stream that it synchronizes with is being
-  // captured.
+  // The legacy default stream gives this result while a blocking stream is being captured.
   if (result == kCaptureImplicit) return Capture{};
   check(result, "examining the current stream");
   return status == kNotCapturing ? std::nullopt : std::optional(capture);
@@ -247,7 +246,7 @@ Event Device::new_event() {
   Event event = nullptr;
   check(cuda_.create_event(&event, kEventWithoutTiming), "creating an event");
   events_.push_back(own(event));
-  spare_events_.reserve(events_.capacity());  // Room for all, so that giving back never allocates.
+  spare_events_.reserve(events_.capacity());  // With room for all, give_back never allocates.
   return event;
 }
 
@@ -266,7 +265,7 @@ void Device::follow(Event event, Stream stream) const {
   check(cuda_.wait_for_event(stream, event, 0), "ordering two streams");
 }
 
-void Device::follow_at_replay(Event event, Stream stream) const {
+void Device::wait_for_event_at_replay(Event event, Stream stream) const {
   const Scope scope(*this);
   check(cuda_.wait_for_event(stream, event, kWaitIsExternal), "ordering a graph's replays");
 }

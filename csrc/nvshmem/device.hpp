@@ -22,7 +22,7 @@ inline std::byte* pointer_to(Address address) noexcept {
   return reinterpret_cast<std::byte*>(address);  // NOLINT(performance-no-int-to-ptr)
 }
 
-/// A kernel's deadline.
+/// Converts a timeout for a kernel, and caps it so that an infinite one does not overflow.
 inline std::uint64_t in_nanoseconds(Seconds timeout) noexcept {
   return static_cast<std::uint64_t>(std::min(timeout.count() * 1e9, 1e18));
 }
@@ -47,8 +47,8 @@ struct Capture {
 class Device {
  public:
   /// Makes the device's primary context, which is torch's, current on this thread. Meanwhile the
-  /// thread's calls do not count against a graph that another thread is capturing. Inside another,
-  /// it is free.
+  /// thread's calls do not count against a graph that another thread is capturing. A Scope inside
+  /// another makes no driver call.
   class Scope {
    public:
     explicit Scope(const Device& device) noexcept : Scope(device.context_.get()) {}
@@ -89,11 +89,11 @@ class Device {
   /// Waits for every stream.
   void synchronize() const;
 
-  /// These two are complete on return, and wait for none of the user's streams.
+  /// `zero` and `upload` are complete on return, and wait for none of the user's streams.
   void zero(std::byte* begin, std::size_t size) const;
   void upload(std::byte* destination, Bytes source) const;
 
-  /// Memory that lasts as long as this object.
+  /// Allocates memory that lasts as long as this object.
   std::byte* allocate(std::size_t size);
 
   /// These three are ordered on the stream.
@@ -106,36 +106,37 @@ class Device {
     unsigned threads;
   };
 
-  /// For a collective's kernel that moves this much.
+  /// Chooses the grid for a collective's kernel that moves `nbytes`.
   [[nodiscard]] Grid grid_for(std::size_t nbytes) const noexcept;
 
   /// `argument` is the kernel's only parameter.
   void launch(Kernel kernel, Grid grid, void* argument, Stream stream) const;
   void launch(Function function, Grid grid, void** arguments, Stream stream) const;
 
-  /// A further module with one kernel, which lasts as long as this object. Loading it may wait for
-  /// the device.
+  /// Loads a module with one kernel, which lasts as long as this object. It may wait for the
+  /// device.
   std::pair<Module, Function> load(const std::string& image, const char* name);
 
-  /// An event that lasts as long as this object. Giving it back is no CUDA call. Record it before
-  /// waiting for it: it may still stand for work in a capture.
+  /// Lends an event, which lasts as long as this object; giving it back makes no CUDA call. Record
+  /// it before waiting for it, because it may still stand for work in a capture.
   [[nodiscard]] Event take_event();
-  /// The same, but one that has never been recorded, so that waiting for it does nothing.
+  /// Returns an event that has never been recorded, so that waiting for it does nothing.
   [[nodiscard]] Event new_event();
   void give_back(Event event) noexcept;
 
   void record(Event event, Stream stream) const;
+  /// Makes the stream's later work wait for the event.
   void follow(Event event, Stream stream) const;
   [[nodiscard]] bool has_passed(Event event) const;
 
   /// These two are for a stream that is being captured, and an event that is used outside its
   /// graph. The record also follows the node `earlier`, unless that is null. It is a branch of its
   /// own, so that the stream's next kernel does not wait for it.
-  void follow_at_replay(Event event, Stream stream) const;
+  void wait_for_event_at_replay(Event event, Stream stream) const;
   [[nodiscard]] GraphNode record_at_replay(Event event, Stream stream, GraphNode earlier) const;
 
-  /// Puts all streams' later work behind all their earlier work and behind what `between` queues.
-  /// `event` passes when that is done.
+  /// `fence` puts all streams' later work behind all their earlier work and behind what `between`
+  /// queues, and `event` completes when that is done. It needs the driver of CUDA 12.5.
   [[nodiscard]] bool can_fence() const noexcept;
   void fence(Event event, const std::function<void(Stream)>& between) const;
 

@@ -11,17 +11,17 @@
 
 namespace symmem::nvshmem {
 
-/// Not thread-safe.
+/// Tracks symmem's blocks in that heap, to tell whether a request would grow it. Not thread-safe.
 class Extents {
  public:
   /// Notes a block, and that the heap is backed at least as far as `backed_to`.
   void add(std::span<std::byte> block, const std::byte* backed_to);
   void remove(std::byte* base) noexcept { blocks_.erase(base); }
 
-  /// The block that includes `address`, which one must.
+  /// Returns the block that includes `address`. There must be one.
   [[nodiscard]] std::span<std::byte> block_at(std::byte* address) const noexcept;
 
-  /// In address order, which is the same on every rank.
+  /// Returns the blocks' addresses in ascending order, which is the same order on every rank.
   [[nodiscard]] std::vector<std::byte*> bases() const;
 
   /// Whether `size` bytes fit without growth, provided that nobody else allocates from the heap.

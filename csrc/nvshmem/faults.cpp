@@ -2,7 +2,6 @@
 
 #include <cstdio>
 #include <cstdlib>
-#include <map>
 #include <thread>
 
 #include "nvshmem/call_info.hpp"
@@ -10,7 +9,7 @@
 namespace symmem::nvshmem {
 namespace {
 
-constexpr std::chrono::milliseconds kLookEvery{100};
+constexpr std::chrono::milliseconds kPollInterval{100};
 constexpr std::string_view kStopped =
     "\nsymmem has stopped this GPU, so that nothing is computed from a wrong result. This process "
     "can no longer use CUDA: restart the job.";
@@ -19,14 +18,8 @@ std::string text_of_difference(const Report& report) {
   std::map<std::string, std::vector<int>> ranks_by_call;
   for (const Report::Account& account : std::span(std::data(report.accounts), report.account_count))
     ranks_by_call[text_of_call(account.call)].push_back(static_cast<int>(account.rank));
-  std::map<int, std::string> lines;
-  for (const auto& [call, ranks] : ranks_by_call)
-    lines[ranks.front()] = cat("\n  ", ranks_text(ranks), ": ", call);
-
-  std::string text = cat("ranks made different calls on CUDA, rank ", report.collective.rank,
-                         " at ", report.collective.site, ":");
-  for (const auto& [rank, line] : lines) text += line;
-  return text;
+  return cat("ranks made different calls on CUDA, rank ", report.collective.rank, " at ",
+             report.collective.site, ":", lines_by_rank(ranks_by_call));
 }
 
 /// `cancelled` says that the host cut the wait short.
@@ -67,13 +60,13 @@ Error error_of(const Report& report, bool cancelled, std::optional<int> dead) {
 
 std::shared_ptr<Faults> Faults::watch(StatusPage& page) {
   auto faults = std::make_shared<Faults>(page);
-  // Handlers run last first, so this one comes before CUDA's own, which may unmap the page.
+  // Exit handlers run in reverse order, so ours runs before CUDA's, which may unmap the page.
   ::on_exit(at_exit, new std::shared_ptr(faults));
   std::thread([faults] {
     std::unique_lock lock(faults->mutex_);
     while (faults->page_ && !faults->fault_) {
-      faults->stopped_.wait_for(lock, kLookEvery);
-      faults->look();
+      faults->stopped_.wait_for(lock, kPollInterval);
+      faults->poll();
     }
   }).detach();
   return faults;
@@ -92,7 +85,7 @@ void Faults::at_exit(int status, void* faults) {
 void Faults::stop_watching() noexcept {
   if (fork_guard_.inherited()) return;
   const std::scoped_lock lock(mutex_);
-  look();
+  poll();
   page_ = nullptr;
   stopped_.notify_all();
 }
@@ -100,7 +93,7 @@ void Faults::stop_watching() noexcept {
 void Faults::check() {
   if (fork_guard_.inherited()) return;
   const std::scoped_lock lock(mutex_);
-  look();
+  poll();
   if (fault_) throw Error(*fault_);
 }
 
@@ -119,7 +112,7 @@ std::optional<int> Faults::look_for_dead() {
   return dead_;
 }
 
-void Faults::look() {
+void Faults::poll() {
   if (!page_ || fault_) return;
   // Acquire pairs with the kernel's release of the report.
   if (std::atomic_ref(page_->state).load(std::memory_order_acquire) != StatusPage::kFull) return;

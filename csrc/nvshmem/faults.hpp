@@ -17,13 +17,13 @@
 
 namespace symmem::nvshmem {
 
-/// It lasts until the process exits. Thread-safe.
+/// Watches one device's status page. The object lasts until the process exits. Thread-safe.
 class Faults {
  public:
   /// Names a rank of the world that is known to have died.
   using FindDead = std::function<std::optional<int>()>;
 
-  /// Reads `page` until `stop_watching`.
+  /// Starts a thread that polls `page` until `stop_watching`.
   static std::shared_ptr<Faults> watch(StatusPage& page);
 
   explicit Faults(StatusPage& page) noexcept : page_(&page) {}
@@ -34,6 +34,7 @@ class Faults {
   /// Throws the fault, if there has been one.
   void check();
 
+  /// `dead_rank` calls `find_dead` until that names a rank, and then remembers the answer.
   void set_find_dead(FindDead find_dead);
   [[nodiscard]] std::optional<int> dead_rank();
 
@@ -41,7 +42,7 @@ class Faults {
   static void at_exit(int status, void* faults);
 
   // These two need the mutex.
-  void look();
+  void poll();
   std::optional<int> look_for_dead();
 
   ForkGuard fork_guard_;

@@ -23,8 +23,8 @@ enum class byte : unsigned char {};
 
 namespace symmem::device {
 
-/// As std::memory_order. Unless a primitive says otherwise, its scope is the system, since it
-/// orders other GPUs' accesses.
+/// The kernels' std::memory_order. Unless a primitive says otherwise, it has system scope, since it
+/// must order other GPUs' accesses.
 enum class Order : std::uint8_t { relaxed, acquire, release, acq_rel };
 
 }  // namespace symmem::device

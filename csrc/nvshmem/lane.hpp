@@ -1,5 +1,4 @@
-// The layout of a rank's workspace in NVSHMEM's heap. Both the host compiler and NVRTC read this
-// file.
+// The layout of a rank's workspace in NVSHMEM's heap, for both the host compiler and NVRTC.
 #pragma once
 
 #include "nvshmem/kernel_types.hpp"
@@ -26,8 +25,8 @@ struct CallInfo {
 struct alignas(64) Post {
   // Only a call's first barrier sets these three.
   CallInfo call;
-  std::uint64_t offset;  ///< Of the rank's input, from its workspace.
-  std::uint32_t serial;  ///< Of the input's allocation; 0 if peers may not touch the input.
+  std::uint64_t offset;  ///< Where the rank's input is, counted from its workspace.
+  std::uint32_t serial;  ///< The input allocation's serial, or 0 if peers may not touch it.
 
   std::uint32_t barrier;  ///< The barrier's number. Release and acquire publish all else.
 };
@@ -37,28 +36,27 @@ struct alignas(64) Post {
 struct Lane {
   static constexpr std::size_t kOutboxBytes = 32 * 1024UL;
 
-  /// By the parity of the barrier's number, and by sender. No rank can get two barriers ahead.
+  /// Posts are indexed by the barrier's parity and the sender. No rank gets two barriers ahead.
   Post posts[2][kMostMappedRanks];
-  /// Once any member has timed out: 1 more than the rank that it was waiting for. The others then
-  /// stop without a timeout of their own.
+  /// A member that times out sets this to 1 more than the rank that it was waiting for. The others
+  /// then stop without a timeout of their own.
   std::uint32_t given_up;
-  std::uint32_t barriers;  ///< How many this rank has arrived at.
-  std::uint32_t arrivals;  ///< The blocks of its kernel that have arrived at the next.
+  std::uint32_t barriers;  ///< How many barriers this rank has arrived at.
+  std::uint32_t arrivals;  ///< How many of its kernel's blocks have arrived at the next barrier.
   /// A small call's input, by the parity of its one barrier.
   alignas(kLineBytes) std::byte outbox[2][kOutboxBytes + kRowSlackBytes];
 };
 
-/// It is allocated at the start, since a subgroup could not allocate by itself.
+/// The workspace is allocated when NVSHMEM starts, since a subgroup cannot allocate by itself.
 struct Workspace {
   static constexpr std::size_t kStagingBytes = 8UL << 20U;
   static constexpr std::size_t kSignalLocks = 251;
 
-  /// For what peers cannot reach where it is. All groups share it, so the calls that may
-  /// need it take turns.
+  /// Operands that peers cannot reach are copied here. All groups share this area, so the calls
+  /// that may need it take turns.
   std::byte staging[2][kStagingBytes + kRowSlackBytes];
   Lane lanes[kLanes];
-  /// One of these keeps apart this rank's kernels that send the same signal. Peers never touch
-  /// them.
+  /// These locks keep apart this rank's kernels that send the same signal. Peers never use them.
   std::uint32_t signal_locks[kSignalLocks];
 };
 

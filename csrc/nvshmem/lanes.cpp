@@ -17,8 +17,8 @@ bool has_ended(const std::weak_ptr<Group>& known) {
 
 }  // namespace
 
-struct Lanes::Proposal {
-  // Lanes that have the group's members, by their numbers on its rank 0.
+struct Lanes::LaneCandidates {
+  // The set of lanes that serve the group's members, by their numbers on the group's rank 0.
   std::uint64_t alike = 0;
   std::uint64_t idle = 0;  ///< Those of `alike` whose groups have all ended.
   std::uint8_t fresh = kNoLane;
@@ -28,7 +28,7 @@ struct Lanes::Proposal {
 
 const Route& Lanes::open_for_fences(const std::shared_ptr<Group>& world) {
   const std::scoped_lock lock(mutex_);
-  State& state = states_[kFenceLane];
+  LaneState& state = states_[kFenceLane];
   state.groups = {world};
   return state.route.emplace(Route{
       world->world_ranks(), std::vector<std::uint8_t>(world->world_ranks().size(), kFenceLane),
@@ -37,22 +37,22 @@ const Route& Lanes::open_for_fences(const std::shared_ptr<Group>& world) {
 
 const Route* Lanes::route_of(const Group& group) const {
   const std::scoped_lock lock(mutex_);
-  for (const State& state : std::span(states_).subspan(kFenceLane + 1)) {
-    const auto is_it = [&](const std::weak_ptr<Group>& known) {
+  for (const LaneState& state : std::span(states_).subspan(kFenceLane + 1)) {
+    const auto is_this_group = [&](const std::weak_ptr<Group>& known) {
       return known.lock().get() == &group;
     };
     if (const std::optional<Route>& route = state.route;
-        route && std::ranges::any_of(state.groups, is_it))
+        route && std::ranges::any_of(state.groups, is_this_group))
       return &*route;
   }
   return nullptr;
 }
 
-Lanes::Proposal Lanes::propose(const Group& group, bool maps_all) {
+Lanes::LaneCandidates Lanes::candidates_for(const Group& group, bool maps_all) {
   const std::scoped_lock lock(mutex_);
-  Proposal own{.maps_all = maps_all};
+  LaneCandidates own{.maps_all = maps_all};
   for (std::uint8_t lane = kFenceLane + 1; lane < kLanes; ++lane) {
-    State& state = states_.at(lane);
+    LaneState& state = states_.at(lane);
     if (!state.taken && own.fresh == kNoLane) {
       state.taken = true;
       own.fresh = lane;
@@ -68,7 +68,7 @@ Lanes::Proposal Lanes::propose(const Group& group, bool maps_all) {
 
 const Route& Lanes::connect(Collective& collective, const std::shared_ptr<Group>& group,
                             bool maps_all) {
-  const Proposal own = propose(*group, maps_all);
+  const LaneCandidates own = candidates_for(*group, maps_all);
   const auto give_back = [&] {
     if (own.fresh != kNoLane) states_.at(own.fresh).taken = false;
   };
@@ -76,10 +76,10 @@ const Route& Lanes::connect(Collective& collective, const std::shared_ptr<Group>
               {},
               static_cast<std::uint32_t>(group->rank()),
               group->world_ranks().size() <= kMostMappedRanks};
-  Proposal all = own;
+  LaneCandidates all = own;
   try {
     for (const Bytes record : collective.round(bytes_of(own))) {
-      const auto theirs = peek<Proposal>(record);
+      const auto theirs = peek<LaneCandidates>(record);
       all.alike &= theirs.alike;
       all.idle &= theirs.idle;
       all.fresh = std::max(all.fresh, theirs.fresh);
@@ -92,15 +92,16 @@ const Route& Lanes::connect(Collective& collective, const std::shared_ptr<Group>
     throw;
   }
 
-  // Groups that share a lane wait for each other, so they share only once half of them are taken.
-  const std::uint64_t reusable = all.idle != 0 || all.fresh < kLanes / 2 ? all.idle : all.alike;
+  // Groups that share a lane wait for each other, so they share only once half the lanes are taken.
+  const bool must_share = all.idle == 0 && all.fresh >= kLanes / 2;
+  const std::uint64_t reusable = must_share ? all.alike : all.idle;
   const std::scoped_lock lock(mutex_);
   if (reusable == 0 && all.fresh != kNoLane) {
     states_.at(own.fresh).groups = {group};
     return states_.at(own.fresh).route.emplace(std::move(route));
   }
   give_back();
-  for (State& state : states_) {
+  for (LaneState& state : states_) {
     if (state.route && state.route->pes == route.pes &&
         state.route->lanes.front() == std::countr_zero(reusable)) {
       state.groups.emplace_back(group);

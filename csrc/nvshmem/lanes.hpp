@@ -11,9 +11,9 @@ namespace symmem::nvshmem {
 /// How a group's collectives reach its members.
 struct Route {
   std::vector<int> pes;             ///< NVSHMEM's number for each rank.
-  std::vector<std::uint8_t> lanes;  ///< By rank: its lane, in its own workspace.
+  std::vector<std::uint8_t> lanes;  ///< Each rank's lane, in that rank's own workspace.
   std::uint32_t rank = 0;
-  /// Whether symmem's own kernel serves. If not, NVSHMEM's collectives do.
+  /// Whether symmem's own kernel runs the collectives. If not, NVSHMEM does.
   bool mapped = false;
 
   [[nodiscard]] std::uint8_t own_lane() const { return lanes[rank]; }
@@ -26,24 +26,24 @@ class Lanes {
   /// Sets a lane aside for the barriers of the heap's fences, and returns their route.
   const Route& open_for_fences(const std::shared_ptr<Group>& world);
 
-  /// Null before `connect`. A route lasts as long as this object.
+  /// Returns null before the group's `connect`. A route lasts as long as this object.
   [[nodiscard]] const Route* route_of(const Group& group) const;
 
-  /// Takes one round. `maps_all` says whether this rank has addresses for every member.
+  /// Agrees on a route in one round. `maps_all` says whether this rank has mapped every member.
   const Route& connect(Collective& collective, const std::shared_ptr<Group>& group, bool maps_all);
 
  private:
-  struct State {
+  struct LaneState {
     bool taken = false;
     std::optional<Route> route;
     std::vector<std::weak_ptr<Group>> groups;
   };
-  struct Proposal;
+  struct LaneCandidates;
 
-  Proposal propose(const Group& group, bool maps_all);
+  LaneCandidates candidates_for(const Group& group, bool maps_all);
 
   mutable std::mutex mutex_;  // Guards the next. Never held while waiting.
-  std::array<State, kLanes> states_;
+  std::array<LaneState, kLanes> states_;
 };
 
 }  // namespace symmem::nvshmem

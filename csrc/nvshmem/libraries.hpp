@@ -16,8 +16,8 @@ void check(int result, const char* doing);
 
 struct DeviceFacts {
   std::string name;
-  std::string bus;  ///< Equal for processes on one host that use the same card.
-  int capability;   ///< Such as 90.
+  std::string bus;  ///< The PCI bus id, which tells whether two processes use one card.
+  int capability;   ///< The compute capability, such as 90.
   std::size_t memory;
   int multiprocessors;
   bool heap_can_grow;  ///< If not, NVSHMEM chooses a fixed heap by itself.

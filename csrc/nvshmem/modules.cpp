@@ -4,7 +4,7 @@
 
 namespace symmem::nvshmem {
 
-/// Loading and initializing wait for it too, but with no deadline.
+/// Loading or initializing a module waits for the device with no deadline, so we wait first.
 void Modules::wait_for_device(Stream stream, Caller& caller) const {
   if (session_.device().capture_on(stream)) {
     throw Error(ErrorKind::usage,

@@ -10,8 +10,8 @@ namespace symmem::nvshmem {
 
 class Session;
 
-/// What only the device library can do across the network. Their source and their parameters are in
-/// symmem/_backends/nvshmem/linked_kernels.py.
+/// The kernels for what only NVSHMEM's device library can do across the network. Their source and
+/// parameters are in symmem/_backends/nvshmem/linked_kernels.py.
 enum class LinkedKernel : std::uint8_t { atomic, transfer };
 
 /// Each module has a copy of NVSHMEM's state, which NVSHMEM must fill in before the first launch,
@@ -20,16 +20,16 @@ class Modules {
  public:
   struct Image {
     std::string code;
-    unsigned threads = 0;  ///< In a block.
+    unsigned threads = 0;  ///< The threads in one block.
   };
   using Compile = std::function<Image(const char* name)>;
 
   explicit Modules(Session& session) noexcept : session_(session) {}
 
-  /// Before any other thread can use this.
+  /// Call this before any other thread can use the object.
   void set_compiler(Compile compile) { compile_ = std::move(compile); }
 
-  /// Comes before every launch of a module on `stream`. The first time, it waits for the device.
+  /// Call this before every launch of a module on `stream`. The first call waits for the device.
   /// The module must stay loaded until `finalize_all`.
   void initialize(Module module, Stream stream, Caller& caller);
 

@@ -69,8 +69,8 @@ SYMMEM_ATOMICS(std::uint64_t, "64", "l")
 #undef SYMMEM_ATOMICS
 // clang-format on
 
-/// Returns the old value. It orders only this GPU's threads, which takes no system fence. A later
-/// release at the system's scope still publishes all that it has acquired.
+/// Adds 1 and returns the old value. It orders only this GPU's threads, which takes no system
+/// fence. A later release at system scope still publishes all that it has acquired.
 template <Order kOrder>
 std::uint32_t increment(std::uint32_t* word) {
   static_assert(kOrder == Order::acq_rel);

@@ -10,14 +10,14 @@
 namespace symmem::nvshmem {
 namespace {
 
-struct Probe {
+struct TeamProbe {
   int (*team_size)(Team) = nullptr;
   bool answered = false;
 };
 
 /// Runs in the child, whose signal handlers are its own.
 int ask(void* argument) {
-  auto& probe = *static_cast<Probe*>(argument);
+  auto& probe = *static_cast<TeamProbe*>(argument);
   struct sigaction quietly{};
   quietly.sa_handler = [](int /*signal*/) { ::_exit(0); };
   ::sigaction(SIGSEGV, &quietly, nullptr);
@@ -33,13 +33,12 @@ int ask(void* argument) {
 }  // namespace
 
 bool has_its_teams(const NvshmemCalls& calls) {
-  Probe probe{calls.team_size};
+  TeamProbe probe{calls.team_size};
   std::vector<std::byte> stack(std::size_t{256} << 10U);
   sigset_t all;
   sigset_t before;
   ::sigfillset(&all);
-  ::pthread_sigmask(SIG_SETMASK, &all,
-                    &before);  // The program's handlers must not run in the child.
+  ::pthread_sigmask(SIG_SETMASK, &all, &before);  // No handler may run in the child.
   // This thread sleeps until the child ends, and the program gets no SIGCHLD.
   const pid_t child = ::clone(ask, stack.data() + stack.size(), CLONE_VM | CLONE_VFORK, &probe);
   if (child > 0) ::waitpid(child, nullptr, static_cast<int>(__WCLONE));

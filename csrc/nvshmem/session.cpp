@@ -13,14 +13,14 @@ namespace {
 /// Growth also takes page tables and the transports' registrations.
 constexpr std::size_t kGrowthMargin = std::size_t{32} << 20U;
 
-/// Set if a bootstrap has outlasted its caller: its thread may hold NVSHMEM's lock for ever.
-/// Relaxed, since it guards no data.
+/// This stays set if a bootstrap outlasts its caller, since its thread may hold NVSHMEM's lock for
+/// ever. Relaxed: it guards no data.
 std::atomic<bool> bootstrap_stuck{false};
 
 /// Runs `work`, which cannot be interrupted, on a thread of its own, and says whether it finished
 /// within the caller's timeout. `inspect` may throw to give up. The thread is then left to itself.
 template <class Work, class Inspect>
-bool finishes(Work work, Caller& caller, const Inspect& inspect) {
+bool run_with_timeout(Work work, Caller& caller, const Inspect& inspect) {
   caller.will_block();
   std::packaged_task<void()> task(std::move(work));
   std::future<void> done = task.get_future();
@@ -44,13 +44,13 @@ bool finishes(Work work, Caller& caller, const Inspect& inspect) {
   return true;
 }
 
-Error device_is_late(const Caller& caller) {
+Error device_timeout(const Caller& caller) {
   return Error(ErrorKind::peer_timeout, "the work queued on the GPU did not finish within ",
                caller.timeout().count(),
                " s; is it waiting for something that a peer does only after this call?");
 }
 
-/// The staging area may keep whatever it holds.
+/// Zeroes the lanes and the locks. The staging area needs no initial value.
 void clear(Workspace& workspace, const Device& device) {
   device.zero(reinterpret_cast<std::byte*>(&workspace.lanes),
               sizeof workspace - offsetof(Workspace, lanes));
@@ -93,21 +93,21 @@ void Session::join(const UniqueId& id, int rank, int ranks, Caller& caller) {
     if (result == 0) result = calls.init(kInitWithUniqueId, &attributes);
     // Some releases return 0 though they could not set the device up.
     const int status = calls.status();
-    if (result == 0 && status >= static_cast<int>(Status::ready)) {
+    if (result == 0 && status >= static_cast<int>(InitStatus::ready)) {
       if (has_its_teams(calls)) return;
       throw Error(ErrorKind::backend_unavailable,
                   "NVSHMEM says that it has started, but could not set up its proxy or its teams; "
                   "NVSHMEM_DEBUG=INFO makes it say why. Only a new process can try again");
     }
     throw Error(ErrorKind::backend_unavailable, "NVSHMEM ",
-                status == static_cast<int>(Status::bootstrapped)
+                status == static_cast<int>(InitStatus::bootstrapped)
                     ? "found its peers but could not set up the GPU"
                     : "could not reach its peers",
                 " (result ", result, "); NVSHMEM_DEBUG=INFO makes it say why");
   };
   bootstrap_stuck.store(true, std::memory_order_relaxed);
   try {
-    joined_ = finishes(bootstrap, caller, [] {});
+    joined_ = run_with_timeout(bootstrap, caller, [] {});
   } catch (const Error&) {
     bootstrap_stuck.store(false, std::memory_order_relaxed);
     throw;
@@ -119,7 +119,7 @@ void Session::join(const UniqueId& id, int rank, int ranks, Caller& caller) {
         " s; NVSHMEM_BOOTSTRAP_UID_SOCK_IFNAME must name an interface that all ranks reach");
   }
   bootstrap_stuck.store(false, std::memory_order_relaxed);
-  limited_ = calls_.status() == static_cast<int>(Status::limited);
+  limited_ = calls_.status() == static_cast<int>(InitStatus::limited);
 }
 
 void Session::start(std::shared_ptr<Group> world, std::function<std::optional<int>()> find_dead,
@@ -152,8 +152,8 @@ void Session::end() noexcept {
   abandon();
   {
     const Device::Scope scope(*device_);
-    driver()
-        .synchronize_context();  // The peers are committed, so a failure must not stop this rank.
+    // The result is ignored: the peers are committed, so a failure must not stop this rank.
+    driver().synchronize_context();
   }
   // Teams and blocks are returned one by one, in an order that all ranks share. NVSHMEM's
   // finalize would not do it if another library still holds a reference.
@@ -172,7 +172,7 @@ void Session::abandon() noexcept {
   if (!device_ || fork_guard_.inherited()) return;
   if (faults_->dead_rank()) cancel_waits();
   faults_->set_find_dead(nullptr);
-  std::shared_ptr<Group> world;  // Destroyed after the lock: that may run Python code.
+  std::shared_ptr<Group> world;  // It outlives the lock: its destructor may run Python.
   const std::scoped_lock lock(mutex_);
   world.swap(world_);
 }
@@ -208,8 +208,8 @@ void Session::see_network_writes(void* word, Stream stream) const {
 
 void Session::drain(Caller& caller) {
   const auto inspect = [this] { check_neighbours(); };
-  if (!finishes([device = device_] { device->synchronize(); }, caller, inspect))
-    throw device_is_late(caller);
+  if (!run_with_timeout([device = device_] { device->synchronize(); }, caller, inspect))
+    throw device_timeout(caller);
   collective_queued_.store(false, std::memory_order_relaxed);
 }
 
@@ -217,7 +217,7 @@ void Session::await(Event event, Caller& caller) {
   constexpr Seconds kYieldFor{1e-3};
   for (const Clock::time_point start = Clock::now(); !device_->has_passed(event);) {
     caller.will_block();
-    if (caller.time_left() < Seconds::zero()) throw device_is_late(caller);
+    if (caller.time_left() < Seconds::zero()) throw device_timeout(caller);
     if (Clock::now() - start < kYieldFor) {
       std::this_thread::yield();
       continue;
@@ -280,10 +280,10 @@ std::byte* Session::allocate(std::size_t size) {
   const std::byte* backed_to = device_->end_of_mapping(end - 1);
   // NVSHMEM's heap grows by less than two granules beyond the block. If the driver reports more, or
   // nothing, assume only that the block itself is backed.
-  if (!backed_to || backed_to < end ||
-      (growth_.fixed.empty() && static_cast<std::size_t>(backed_to - end) >= 2 * growth_.granule)) {
-    backed_to = end;
-  }
+  const bool covers_block = backed_to && backed_to >= end;
+  const bool too_far = covers_block && growth_.fixed.empty() &&
+                       static_cast<std::size_t>(backed_to - end) >= 2 * growth_.granule;
+  if (!covers_block || too_far) backed_to = end;
   const std::scoped_lock lock(mutex_);
   extents_.add({base, size}, backed_to);
   return base;

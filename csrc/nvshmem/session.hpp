@@ -19,10 +19,10 @@ namespace symmem::nvshmem {
 struct Growth {
   std::size_t granule;
   std::size_t ceiling;
-  std::size_t ranks_on_card;  ///< They all grow at once.
-  /// If not empty: why the heap never grows. It then refuses harmlessly when it is full.
+  std::size_t ranks_on_card;  ///< The heaps of all these ranks grow at once.
+  /// Why the heap never grows, or empty if it does. A fixed heap refuses harmlessly when full.
   std::string fixed;
-  bool shared;  ///< Another library allocates from it too.
+  bool shared;  ///< Whether another library allocates from the heap too.
 };
 
 /// Nothing here checks that the ranks agree: each "collective" method must follow a round that has
@@ -35,8 +35,8 @@ class Session {
  public:
   static constexpr std::size_t kWorkspaceBytes = (sizeof(Workspace) + 511) / 512 * 512;
 
-  /// Access to NVSHMEM's functions, for as long as it lives. It holds a process-wide lock, since
-  /// NVSHMEM serves one thread at a time, and makes the device's context current.
+  /// Gives access to NVSHMEM's functions. While it lives it holds a process-wide lock, since
+  /// NVSHMEM serves one thread at a time, and keeps the device's context current.
   class LockedApi {
    public:
     explicit LockedApi(const Session& session)
@@ -65,7 +65,7 @@ class Session {
   void start(std::shared_ptr<Group> world, std::function<std::optional<int>()> find_dead,
              std::set<int> without_atomics);
 
-  /// In place of `join` and `start`: gives several ranks a workspace each on this one device. Only
+  /// Replaces `join` and `start` by giving several ranks a workspace each on this one device. Only
   /// symmem's own collective kernel can then be used.
   void simulate(std::size_t ranks);
 
@@ -88,7 +88,7 @@ class Session {
   [[nodiscard]] Teams& teams() noexcept { return teams_; }
   [[nodiscard]] Turns& turns() noexcept { return turns_; }
 
-  /// By rank of the world. Null for a peer that only the network reaches.
+  /// Every rank's workspace, or null for a peer that only the network reaches.
   [[nodiscard]] const std::vector<Workspace*>& workspaces() const noexcept { return workspaces_; }
 
   /// Throws the fault for which a kernel has stopped the device, if there is one.
@@ -107,27 +107,26 @@ class Session {
   /// Waits for an event, within the caller's timeout.
   void await(Event event, Caller& caller);
 
-  /// If a stream is being captured, the graph keeps these allocations pending for as long as it
-  /// lives.
+  /// During a capture, makes the graph keep these allocations pending for as long as it lives.
   void pin(const std::optional<Capture>& capture, std::span<const Lease* const> leases,
            const char* site) const;
 
   /// Throws `out_of_memory` unless `allocate(size)` is safe.
   void check_room(std::size_t size) const;
 
-  /// Collective. Throws `out_of_memory`, on every rank, if the heap is full and NVSHMEM survives
-  /// that. If `has_collectives`, both must follow a `drain`.
+  /// Both are collective, and must follow a `drain` if `has_collectives`. `allocate` throws
+  /// `out_of_memory` on every rank if the heap is full and NVSHMEM survives that.
   std::byte* allocate(std::size_t size);
   void free(std::byte* base) noexcept;
 
   [[nodiscard]] std::span<std::byte> block_at(std::byte* address) const;
   [[nodiscard]] std::size_t backed_bytes() const noexcept;
 
-  /// One of NVSHMEM's collectives is being queued. If it is captured, it may run at any later time.
+  /// Notes that one of NVSHMEM's collectives is being queued. If captured, it may run at any time.
   void note_collective(const std::optional<Capture>& capture);
 
-  /// Whether any of them may be unfinished. The barrier inside `allocate` and `free` shares their
-  /// counter.
+  /// Whether one of NVSHMEM's collectives may be unfinished. That matters because the barrier
+  /// inside `allocate` and `free` shares their counter.
   [[nodiscard]] bool has_collectives() const noexcept;
   [[nodiscard]] bool has_captured_collectives() const noexcept {
     return in_graphs_.use_count() > 1;
@@ -144,7 +143,7 @@ class Session {
   const Growth growth_;
   ForkGuard fork_guard_;
 
-  // Set by `join` and `start`, before any other thread can use the session.
+  // `join` and `start` set these, before any other thread can use the session.
   bool joined_ = false;
   bool limited_ = false;
   bool has_multicast_ = false;
@@ -159,8 +158,8 @@ class Session {
 
   // Relaxed: callers order a collective and the next allocation themselves.
   std::atomic<bool> collective_queued_{false};
-  const std::shared_ptr<void> in_graphs_ =
-      std::make_shared<char>();  // Each such graph has a share.
+  // Each graph that has captured one of NVSHMEM's collectives holds a share of this.
+  const std::shared_ptr<void> in_graphs_ = std::make_shared<char>();
 
   mutable std::mutex mutex_;  // Guards the rest. Never held while waiting.
   std::shared_ptr<Group> world_;

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "nvshmem/lane.hpp"
-// After the standard types.
+// This comes second, because under NVRTC it needs the standard types that lane.hpp brings.
 #include "core/splits.hpp"
 
 namespace symmem::nvshmem {
@@ -16,14 +16,14 @@ struct WaitInfo {
   std::uint32_t channel;
   std::uint32_t rank;
 
-  // Only for a wait on a flag, which has no channel and no late rank. The kernel sets `seen`.
+  // The rest is only for a wait on a flag, which has no channel. The kernel sets `seen`.
   const char* comparison;
   std::uint64_t value;
   std::uint64_t seen;
   bool is_signed;
 };
 
-/// The same for a collective.
+/// What the host needs in order to describe a collective.
 struct CollectiveInfo {
   const char* site;
   std::uint64_t timeout_ns;
@@ -34,11 +34,11 @@ struct CollectiveInfo {
 /// Why a kernel stopped the device.
 struct Report {
   enum class Fault : std::uint8_t {
-    wait_timed_out,  ///< It alone has a `wait`. The others have a `collective`.
+    wait_timed_out,  ///< Only this fault sets `wait`. The others set `collective`.
     timed_out,
     peer_timed_out,  ///< Another member of the group gave up waiting for `late_rank`.
     calls_differ,
-    splits,  ///< Those of all_to_all_v.
+    splits,  ///< The splits of all_to_all_v are invalid.
   };
   struct Account {
     std::uint32_t rank;
@@ -50,7 +50,7 @@ struct Report {
   WaitInfo wait;
   CollectiveInfo collective;
   SplitsFault splits;
-  /// If the calls differ: those of all ranks, or in a group across the network of two that differ.
+  /// If calls differ, these list every rank's; or across the network, two that differ.
   std::uint32_t account_count;
   Account accounts[kMostMappedRanks];  // NOLINT(*-avoid-c-arrays)
 };

@@ -38,7 +38,7 @@ std::optional<Teams::Outcome> Teams::find(const Group& group, bool mapped) const
   return Outcome{{}, std::move(obstacle)};
 }
 
-/// NVSHMEM would make these teams, and then hang.
+/// Says why NVSHMEM cannot serve this group, where it would make the team and then hang.
 std::string Teams::known_obstacle(const Group& group, bool mapped) const {
   const std::size_t size = group.world_ranks().size();
   if (size == 1) return "it has one rank";
@@ -53,8 +53,8 @@ std::string Teams::known_obstacle(const Group& group, bool mapped) const {
 }
 
 std::size_t Teams::cost_of(const Group& group) const {
-  // Otherwise only NVSHMEM's collectives among mapped peers make copies, and symmem's own kernel
-  // serves those of all smaller groups.
+  // Unless copies are made at once, only NVSHMEM's collectives among mapped peers make them, and
+  // those run only in groups that are too large for symmem's own kernel.
   const bool copied = rules_.copies_at_once || group.world_ranks().size() > kMostMappedRanks;
   return kTeamAndParts + (session_.has_multicast() && copied ? kMulticastCopies : 0);
 }
@@ -71,7 +71,7 @@ bool Teams::has_room(const Group& group) const {
 Teams::Outcome Teams::create(Collective& collective) {
   const Group& group = collective.group();
   collective.caller().will_block();
-  // 0 says that this rank has no room.
+  // An id of 0 says that this rank has no room for another team.
   const std::uint64_t proposed = collective.attempt([&] {
     std::uint64_t id = 0;
     if (!has_room(group)) return id;

@@ -17,8 +17,8 @@ struct TeamRules {
   bool start_is_unset;
   /// From release 3.5, a team with multicast gets its copies when it is made, and not at first use.
   bool copies_at_once;
-  bool shares_multicast;      ///< Between teams that it takes to be the same.
-  std::size_t network_radix;  ///< Of the barrier of a team whose members are not all mapped.
+  bool shares_multicast;      ///< Whether teams that look alike share their multicast.
+  std::size_t network_radix;  ///< The barrier's radix where not all members are mapped.
 };
 
 /// Groups of the same ranks share a team, which lasts as long as the session. Thread-safe.
@@ -34,14 +34,14 @@ class Teams {
     std::string obstacle;
   };
 
-  /// Local. Empty if only `create` can tell. `mapped` says whether all members have each other
-  /// mapped.
+  /// Looks the group's team up without communicating. The result is empty if only `create` can
+  /// tell. `mapped` says whether all members have each other mapped.
   [[nodiscard]] std::optional<Outcome> find(const Group& group, bool mapped) const;
 
-  /// Takes two rounds, and waits for the device. All members get the same outcome.
+  /// Makes the group's team, in two rounds and after a drain. All members get the same result.
   Outcome create(Collective& collective);
 
-  /// Collective over the world.
+  /// Destroys the subgroups' teams. It is collective over the world.
   void destroy_all() noexcept;
 
   /// NVSHMEM sets a large collective up at its first use, and ends the process if that is captured.

@@ -15,7 +15,7 @@ void Turns::begin(Sequence& sequence, Stream stream, const std::optional<Capture
   sequence.was_captured = true;
   const Latest& captured = part_in_graph(sequence, *capture).latest;
   if (!captured.stream) {
-    device_.follow_at_replay(eager.end, stream);
+    device_.wait_for_event_at_replay(eager.end, stream);
   } else if (captured.stream != stream) {
     device_.follow(captured.end, stream);
   }

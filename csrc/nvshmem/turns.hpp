@@ -8,7 +8,7 @@
 
 namespace symmem::nvshmem {
 
-/// Thread-safe.
+/// A turn is one call's use of a part of the workspace; events order the turns. Thread-safe.
 class Turns {
  public:
   /// The parts of the workspace that a call may use.
@@ -19,7 +19,7 @@ class Turns {
 
   explicit Turns(Device& device) noexcept : device_(device) {}
 
-  /// `queue` puts work on `stream`, which `capture` describes.
+  /// Runs `queue`, which puts work on `stream`, after all earlier turns at the same resources.
   template <class Queue>
   void take(Parts parts, Stream stream, const std::optional<Capture>& capture, const Queue& queue) {
     const std::scoped_lock lock(mutex_);
@@ -31,7 +31,7 @@ class Turns {
   }
 
  private:
-  /// The end of the latest of some turns.
+  /// The event at the end of the latest turn, and the stream on which that turn ran.
   struct Latest {
     Event end = nullptr;
     std::optional<Stream> stream{};  ///< Empty before the first turn.
@@ -47,7 +47,7 @@ class Turns {
   /// All turns at one part of the workspace.
   struct Sequence {
     Latest latest;              ///< Replays record its event too, unseen by the host.
-    bool was_captured = false;  ///< So any replay may have come after `latest`.
+    bool was_captured = false;  ///< If so, a replay may have come after `latest`.
     std::map<std::uint64_t, InGraph> graphs;
   };
 

@@ -51,7 +51,7 @@ class Engine::ForegroundCall {
 };
 
 Engine::Engine(std::unique_ptr<Fabric> fabric)
-    : fabric_(std::move(fabric)), rank_(fabric_->rank), pairs_(static_cast<std::size_t>(size())) {}
+    : fabric_(std::move(fabric)), rank_(fabric_->rank), peers_(static_cast<std::size_t>(size())) {}
 
 void Engine::check_postable(int peer) const {
   if (stopped_) throw Error(*stopped_);
@@ -66,16 +66,16 @@ void Engine::send(RequestId request, int peer, std::int64_t tag, Bytes data) {
   const std::scoped_lock lock(mutex_);
   check_postable(peer);
   sends_.emplace(request, Send{peer, tag, data});
-  pair(peer).unannounced.push_back(request);
+  state_of(peer).unannounced.push_back(request);
   fabric_->poll();
   if (fabric_->presence(peer, /*thorough=*/false) != Presence::present) notice_departures();
-  if (pair(peer).unmatched > fabric_->window / 2) read_from(peer);  // It may have sent credit.
+  if (state_of(peer).unmatched > fabric_->window / 2) read_from(peer);  // It may have sent credit.
   write_to(peer);
 }
 
 bool Engine::send_at_once(int peer, std::int64_t tag, Bytes data) {
   const std::scoped_lock lock(mutex_);
-  Pair& to = pair(peer);
+  PeerState& to = state_of(peer);
   if (stopped_ || to.out || !to.unannounced.empty() || !may_go_eagerly(peer, data.size()) ||
       !fabric_->has_room(peer, footprint(data.size())) ||
       fabric_->presence(peer, /*thorough=*/false) != Presence::present) {
@@ -92,7 +92,7 @@ bool Engine::send_at_once(int peer, std::int64_t tag, Bytes data) {
 
 bool Engine::may_go_eagerly(int rank, std::size_t nbytes) {
   return nbytes <= fabric_->window / 4 &&
-         pair(rank).unmatched + footprint(nbytes) <= fabric_->window;
+         state_of(rank).unmatched + footprint(nbytes) <= fabric_->window;
 }
 
 void Engine::receive(RequestId request, int peer, std::int64_t tag, std::span<std::byte> room) {
@@ -108,11 +108,10 @@ void Engine::receive(RequestId request, int peer, std::int64_t tag, std::span<st
   advance();
 }
 
-/// Pairs a receive with a message, and cuts its room to size. If that is too short, fails it
-/// instead.
+/// Pairs a receive with a message and cuts its room to size, or fails it if it is too short.
 bool Engine::match(RequestId request, int rank, const Packet& packet, bool adopted) {
   Receive& receive = receives_.at(request);
-  Pair& sender = pair(rank);
+  PeerState& sender = state_of(rank);
   receive.peer = rank;
   const std::size_t room = receive.room.size();
   const bool fits = packet.nbytes <= room;
@@ -155,7 +154,7 @@ bool Engine::advance() {
 }
 
 bool Engine::read_from(int rank) {
-  Incoming& in = pair(rank).in;
+  Incoming& in = state_of(rank).in;
   std::size_t moved = 0;
   // Reads the part of the packet that starts at `offset`, and says whether that is whole.
   const auto read = [&](std::span<std::byte> part, std::size_t offset) {
@@ -184,9 +183,9 @@ bool Engine::read_from(int rank) {
   return moved != 0;
 }
 
-/// Once a packet's header has come: chooses the place for its payload.
+/// Chooses the place for a packet's payload, once its header has arrived.
 void Engine::begin_arrival(int rank) {
-  Incoming& in = pair(rank).in;
+  Incoming& in = state_of(rank).in;
   const Packet& packet = in.packet;
   if (packet.kind == Kind::data) in.receive = packet.receive;
   if (packet.kind == Kind::eager) in.receive = posted_.pop(packet.tag, rank);
@@ -199,7 +198,7 @@ void Engine::begin_arrival(int rank) {
 }
 
 void Engine::end_arrival(int rank) {
-  Pair& from = pair(rank);
+  PeerState& from = state_of(rank);
   const Packet& packet = from.in.packet;
   if (from.in.receive) {
     const auto receive = receives_.find(*from.in.receive);
@@ -246,7 +245,7 @@ std::array<Bytes, 3> Engine::Outgoing::rest() const noexcept {
 
 bool Engine::write_to(int rank) {
   if (stopped_) return false;
-  Pair& to = pair(rank);
+  PeerState& to = state_of(rank);
   std::size_t moved = 0;
   while (moved < kLongestPayload && (to.out || (to.out = next_packet(rank)))) {
     Outgoing& out = *to.out;
@@ -264,7 +263,7 @@ bool Engine::write_to(int rank) {
 }
 
 std::optional<Engine::Outgoing> Engine::next_packet(int rank) {
-  Pair& to = pair(rank);
+  PeerState& to = state_of(rank);
   const auto take_first = [](auto& queue) {
     const auto first = queue.front();
     queue.pop_front();
@@ -334,9 +333,9 @@ bool Engine::wait(RequestId request, Caller& caller) {
 bool Engine::serve(Caller& caller) {
   caller.will_block();
   const auto unneeded = [&] {
-    const auto replied = [](const Pair& other) { return !other.out && other.replies.empty(); };
+    const auto replied = [](const PeerState& other) { return !other.out && other.replies.empty(); };
     return foreground_calls_ != 0 || !completions_.empty() ||
-           (sends_.empty() && receives_.empty() && std::ranges::all_of(pairs_, replied));
+           (sends_.empty() && receives_.empty() && std::ranges::all_of(peers_, replied));
   };
   while (caller.time_left() > Seconds::zero()) {
     const std::uint32_t calls_ended = calls_ended_;
@@ -369,8 +368,8 @@ void Engine::notice_departures() {
     if (presence == Presence::present) continue;
     while (read_from(rank)) {  // What it sent before it went is still good.
     }
-    if (!pair(rank).departure) pair(rank).departure = presence;
-    presence = pair(rank).departure.value_or(presence);
+    if (!state_of(rank).departure) state_of(rank).departure = presence;
+    presence = state_of(rank).departure.value_or(presence);
     Error why(ErrorKind::peer_lost, "rank ", rank, " exited or was killed");
     if (presence == Presence::left) {
       why = Error(ErrorKind::peer_lost, "rank ", rank, " has left the group");
@@ -399,11 +398,11 @@ void Engine::fail_all_with(int rank, const Error& why) {
   }
   for (const RequestId request : requests) finish(request, why);
   if (rank == kAnyRank) return;
-  pair(rank).in = {};
-  pair(rank).out.reset();
-  pair(rank).replies.clear();
-  pair(rank).unannounced.clear();
-  pair(rank).cleared.clear();
+  state_of(rank).in = {};
+  state_of(rank).out.reset();
+  state_of(rank).replies.clear();
+  state_of(rank).unannounced.clear();
+  state_of(rank).cleared.clear();
 }
 
 void Engine::withdraw(RequestId request, const Error& why) {
@@ -436,7 +435,7 @@ std::vector<int> Engine::dead_ranks() {
   notice_departures();
   std::vector<int> dead;
   for (int rank = 0; rank < size(); ++rank) {
-    if (pair(rank).departure == Presence::dead) dead.push_back(rank);
+    if (state_of(rank).departure == Presence::dead) dead.push_back(rank);
   }
   return dead;
 }
@@ -472,7 +471,7 @@ bool Engine::await_last_messages(Caller& caller) {
     if (left_) return true;
     notice_departures();
     for (int rank = 0; rank < size(); ++rank) {
-      if (rank != rank_ && !pair(rank).departure) return false;
+      if (rank != rank_ && !state_of(rank).departure) return false;
     }
     return true;
   });
@@ -503,7 +502,7 @@ void Engine::stop_writing(const Error& why) {
   if (stopped_) return;
   stopped_ = why;
   std::vector<std::vector<std::byte>>& unfinished = unfinished_.emplace();
-  for (const Pair& to : pairs_) {
+  for (const PeerState& to : peers_) {
     std::vector<std::byte>& rest = unfinished.emplace_back();
     if (!to.out || to.out->written == 0) continue;
     for (const Bytes part : to.out->rest()) append(rest, part);

@@ -48,7 +48,6 @@ class Engine {
   explicit Engine(std::unique_ptr<Fabric> fabric);
   Engine(const Engine&) = delete;
   Engine& operator=(const Engine&) = delete;
-  ~Engine() = default;
 
   [[nodiscard]] bool inherited() const noexcept { return fork_guard_.inherited(); }
 
@@ -80,7 +79,7 @@ class Engine {
 
   /// Fails every request, present and future, with `why`, and tells the peers.
   void leave(const Error& why);
-  /// The two halves of that. Without the second, the peers take this rank's end for a death.
+  /// These are the two halves of `leave`. Without the second, peers take this rank for dead.
   void leave_silently(const Error& why);
   void say_farewell();
 
@@ -124,25 +123,26 @@ class Engine {
   struct Incoming {
     Packet packet{};
     std::size_t read = 0;
-    std::span<std::byte> payload{};      // Where that goes:
-    std::optional<RequestId> receive{};  // into this receive's room,
-    std::vector<std::byte> buffer{};     // or else here.
+    std::span<std::byte> payload{};      // The payload's destination.
+    std::optional<RequestId> receive{};  // The receive whose room that is, if any.
+    std::vector<std::byte> buffer{};     // The destination if no receive takes it.
   };
 
-  struct Pair {
+  /// The packets and flow control between this rank and one peer.
+  struct PeerState {
     std::optional<Outgoing> out{};
     Incoming in{};
     std::deque<Packet> replies{};
     std::deque<RequestId> unannounced{};
     std::deque<RequestId> cleared{};
-    // Bytes of eager packets: those that the peer may still be holding unmatched, and those of its
-    // own that it has yet to be given credit for.
+    // Flow control counts bytes of eager packets. The peer may still hold `unmatched` of ours, and
+    // we have yet to give it credit for `owed` of its own.
     std::size_t unmatched = 0;
     std::size_t owed = 0;
-    std::optional<Presence> departure{};  // As its farewell says, or else as the fabric saw it.
+    std::optional<Presence> departure{};  // From its farewell, or else from the fabric.
   };
 
-  [[nodiscard]] Pair& pair(int rank) { return pairs_[static_cast<std::size_t>(rank)]; }
+  [[nodiscard]] PeerState& state_of(int rank) { return peers_[static_cast<std::size_t>(rank)]; }
   [[nodiscard]] int size() const noexcept { return fabric_->size; }
   void check_postable(int peer) const;
 
@@ -172,7 +172,7 @@ class Engine {
   const int rank_;
 
   std::mutex mutex_;  // Guards what follows, down to the atomics. Never held while waiting.
-  std::vector<Pair> pairs_;
+  std::vector<PeerState> peers_;
   std::unordered_map<RequestId, Send> sends_;
   std::unordered_map<RequestId, Receive> receives_;
   MatchQueue<RequestId> posted_;
@@ -180,13 +180,12 @@ class Engine {
   std::deque<Completion> completions_;
   std::optional<Error> stopped_;  // Why this rank writes no more.
   bool left_ = false;             // Whether it reads no more either.
-  // From `stop_writing` until the farewell: by rank, the rest of a packet that was partly written.
+  // Between `stop_writing` and the farewell, this has the rest of each peer's half-sent packet.
   std::optional<std::vector<std::vector<std::byte>>> unfinished_;
 
   // These tell `serve` when to work. It sets `parked_`, and then sleeps unless `calls_ended_` has
   // changed; a ForegroundCall adds to `calls_ended_`, and then reads `parked_`. All are
-  // sequentially consistent, so either `serve` sees the new count or the call sees the flag and
-  // wakes it.
+  // sequentially consistent, so `serve` sees the new count or else the call sees the flag.
   std::atomic<int> foreground_calls_{0};
   std::atomic<std::uint32_t> calls_ended_{0};
   std::atomic<bool> parked_{false};

@@ -28,15 +28,14 @@ class Fabric {
   /// Whether `write` is certain to take this many bytes.
   [[nodiscard]] virtual bool has_room(int /*to*/, std::size_t /*nbytes*/) noexcept { return false; }
 
-  /// Once a rank is not present, all that it wrote can be read. A death may show only if
-  /// `thorough`.
+  /// All that an absent rank wrote can be read. A death may show only if `thorough` is set.
   [[nodiscard]] virtual Presence presence(int of, bool thorough) const noexcept = 0;
 
   /// Tells the peers that this rank will write no more, and wakes its threads in `wait`.
   /// `unfinished` has, by rank, what is left of a packet that `write` has taken in part.
   virtual void leave(Presence how, std::span<const std::vector<std::byte>> unfinished) noexcept = 0;
 
-  /// As host::Doorbell::wait. It wakes whenever a stream can move, or another thread has moved one.
+  /// Waits as host::Doorbell::wait does. It wakes when a stream can move, or a thread moves one.
   [[nodiscard]] virtual bool wait(Caller& caller, const std::function<bool()>& ready,
                                   const std::function<void()>& inspect) = 0;
 

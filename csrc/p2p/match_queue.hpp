@@ -9,11 +9,11 @@
 
 namespace symmem::p2p {
 
-/// As the peer of a receive: whichever rank sends first.
+/// A receive with this peer takes a message from whichever rank sends first.
 constexpr int kAnyRank = -1;
 
-/// Each operation takes logarithmic time in the number of items, whatever the order of the tags.
-/// One for any rank does that for each peer that has an item with the tag. Not thread-safe.
+/// Each operation takes logarithmic time in the number of items, whatever the order of the tags. A
+/// pop for any rank takes that for each peer that has an item with the tag. Not thread-safe.
 template <class Item>
 class MatchQueue {
  public:
@@ -53,7 +53,7 @@ class MatchQueue {
     return std::move(items_.extract(oldest).mapped());
   }
 
-  /// False if the item has been popped or erased already.
+  /// Removes an item. Returns false if it has been popped or erased already.
   bool erase(const Position& position) noexcept { return items_.erase(position) != 0; }
   void clear() noexcept { items_.clear(); }
 

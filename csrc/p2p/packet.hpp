@@ -23,9 +23,9 @@ struct Packet {
   Kind kind{};
   Presence presence{};
   std::uint16_t unused = 0;
-  std::uint32_t length = 0;  ///< Of the payload.
+  std::uint32_t length = 0;  ///< The bytes of this packet's payload.
   std::int64_t tag = 0;
-  std::uint64_t nbytes = 0;   ///< Of the whole message.
+  std::uint64_t nbytes = 0;   ///< The bytes of the whole message.
   std::uint64_t send = 0;     ///< The sender's request.
   std::uint64_t receive = 0;  ///< The receiver's request.
   std::array<std::uint64_t, 3> padding{};

@@ -10,7 +10,7 @@ std::size_t ring_bytes(std::size_t ranks) noexcept {
   return std::clamp(std::bit_floor(2048 * kKiB / ranks), 32 * kKiB, 256 * kKiB);
 }
 
-/// The part of a rank's share that precedes its rings: its Status, then their Cursors.
+/// The part of a rank's share that precedes its rings: its RankStatus, then their Cursors.
 std::size_t front_bytes(std::size_t ranks) noexcept {
   return round_up((ranks + 1) * sizeof(Ring::Cursors), 4096);
 }
@@ -23,7 +23,7 @@ std::size_t share_bytes(std::size_t ranks) noexcept {
 }  // namespace
 
 host::SharedFile SharedFabric::create_file(std::size_t ranks) {
-  static_assert(sizeof(Status) <= sizeof(Ring::Cursors));
+  static_assert(sizeof(RankStatus) <= sizeof(Ring::Cursors));
   const std::size_t size = ranks * share_bytes(ranks);
   host::SharedFile file = host::SharedFile::create("symmem-messages", size);
   if (host::overcommit_is_off()) file.commit(0, size);
@@ -40,7 +40,7 @@ SharedFabric::SharedFabric(host::LocalRanks ranks, const host::SharedFile& file,
   const auto share = [&](std::size_t of) { return mapped_.base() + (of * share_bytes(count)); };
   const auto self = static_cast<std::size_t>(rank);
   for (std::size_t other = 0; other < count; ++other) {
-    auto* status = reinterpret_cast<Status*>(share(other));
+    auto* status = reinterpret_cast<RankStatus*>(share(other));
     const auto ring = [&](std::size_t from, std::size_t to) {
       return Ring(reinterpret_cast<Ring::Cursors*>(share(to))[1 + from],
                   {share(to) + front_bytes(count) + (from * window), window}, status->doorbell);
@@ -67,7 +67,7 @@ Presence SharedFabric::presence(int of, bool thorough) const noexcept {
 void SharedFabric::leave(Presence how,
                          std::span<const std::vector<std::byte>> /*unfinished*/) noexcept {
   pair(rank).status->presence = how;
-  for (const Pair& other : pairs_) other.status->doorbell.ring();
+  for (const RingPair& other : pairs_) other.status->doorbell.ring();
 }
 
 bool SharedFabric::wait(Caller& caller, const std::function<bool()>& ready,

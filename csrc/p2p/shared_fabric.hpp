@@ -31,25 +31,25 @@ class SharedFabric final : public Fabric {
                           const std::function<void()>& inspect) override;
 
  private:
-  struct Status {
+  struct RankStatus {
     host::Doorbell doorbell;
     // Sequentially consistent: whoever sees that the rank has gone also sees its last packets.
     std::atomic<Presence> presence;
   };
 
-  struct Pair {
-    Status* status = nullptr;
+  struct RingPair {
+    RankStatus* status = nullptr;
     Ring out;
     Ring in;
   };
 
-  [[nodiscard]] Pair& pair(int with) noexcept { return pairs_[static_cast<std::size_t>(with)]; }
+  [[nodiscard]] RingPair& pair(int with) noexcept { return pairs_[static_cast<std::size_t>(with)]; }
 
   ForkGuard fork_guard_;
   host::LocalRanks ranks_;
   Heap& charged_heap_;
   host::MappedRange mapped_;
-  std::vector<Pair> pairs_;
+  std::vector<RingPair> pairs_;
 };
 
 }  // namespace symmem::p2p

@@ -15,7 +15,7 @@ constexpr std::size_t kReadAhead = 2048;
 
 }  // namespace
 
-/// Another thread may take the event that this one is waiting for. It then wakes this one.
+/// Registers a sleeping thread, so that another thread that takes its epoll event can wake it.
 class SocketFabric::Sleeper {
  public:
   explicit Sleeper(SocketFabric& fabric) : fabric_(fabric), alarm_(::eventfd(0, EFD_CLOEXEC)) {
@@ -44,12 +44,12 @@ SocketFabric::SocketFabric(net::Sockets sockets)
     : Fabric(net::own_rank(sockets), static_cast<int>(sockets.size()), kSocketWindow),
       epoll_(::epoll_create1(EPOLL_CLOEXEC)) {
   for (std::unique_ptr<net::Socket>& socket : sockets) {
-    epoll_event wanted{EPOLLIN | EPOLLOUT | EPOLLRDHUP | EPOLLET, {.u64 = links_.size()}};
+    epoll_event wanted{EPOLLIN | EPOLLOUT | EPOLLRDHUP | EPOLLET, {.u64 = connections_.size()}};
     if (socket && ::epoll_ctl(epoll_.get(), EPOLL_CTL_ADD, socket->fd(), &wanted) != 0) {
       throw Error(ErrorKind::backend_unavailable,
                   "cannot watch the connections to other hosts (see ulimit -n)");
     }
-    links_.push_back({std::move(socket)});
+    connections_.push_back({std::move(socket)});
   }
 }
 
@@ -59,7 +59,8 @@ SocketFabric::~SocketFabric() {
   std::size_t least = SIZE_MAX;
   for (Clock::time_point fell = Clock::now(); Clock::now() - fell < kLongestStall;) {
     std::size_t left = 0;
-    for (const Link& link : links_) left += link.used ? link.socket->undelivered() : 0;
+    for (const Connection& connection : connections_)
+      left += connection.used ? connection.socket->undelivered() : 0;
     if (left == 0) return;
     if (left < std::exchange(least, std::min(least, left))) fell = Clock::now();
     std::this_thread::sleep_for(std::chrono::milliseconds(1));
@@ -72,15 +73,16 @@ void SocketFabric::poll() noexcept {
     count = ::epoll_wait(epoll_.get(), events.data(), events.size(), 0);
     for (const epoll_event& event :
          std::span(events).first(static_cast<std::size_t>(std::max(count, 0)))) {
-      Link& link = links_[event.data.u64];
-      link.ended |= (event.events & (EPOLLRDHUP | EPOLLHUP | EPOLLERR)) != 0;
-      link.readable |= link.ended || (event.events & EPOLLIN) != 0;
-      link.writable |= (event.events & EPOLLOUT) != 0;
+      Connection& connection = connections_[event.data.u64];
+      connection.ended |= (event.events & (EPOLLRDHUP | EPOLLHUP | EPOLLERR)) != 0;
+      connection.readable |= connection.ended || (event.events & EPOLLIN) != 0;
+      connection.writable |= (event.events & EPOLLOUT) != 0;
     }
     moved(count > 0 ? 1 : 0);
   }
 }
 
+/// Wakes the sleeping threads if any bytes have moved, and returns `count`.
 std::size_t SocketFabric::moved(std::size_t count) noexcept {
   if (count == 0) return 0;
   const std::scoped_lock lock(mutex_);
@@ -89,57 +91,57 @@ std::size_t SocketFabric::moved(std::size_t count) noexcept {
 }
 
 std::size_t SocketFabric::write(int to, Parts packet) noexcept {
-  Link& link = links_[static_cast<std::size_t>(to)];
+  Connection& connection = connections_[static_cast<std::size_t>(to)];
   std::size_t length = 0;
   for (const Bytes part : packet) length += part.size();
-  if (!link.socket) {
-    if (link.inbox.size() > window) return 0;
-    for (const Bytes part : packet) append(link.inbox, part);
+  if (!connection.socket) {
+    if (connection.inbox.size() > window) return 0;
+    for (const Bytes part : packet) append(connection.inbox, part);
     return moved(length);
   }
-  if (!link.writable || link.ended) return 0;
-  const std::size_t count = link.socket->write(packet).value_or(0);
-  link.writable = count != 0;
-  link.used = true;
+  if (!connection.writable || connection.ended) return 0;
+  const std::size_t count = connection.socket->write(packet).value_or(0);
+  connection.writable = count != 0;
+  connection.used = true;
   return moved(count);
 }
 
-std::size_t SocketFabric::receive(Link& link, std::span<std::byte> room) noexcept {
-  const std::size_t count = link.socket->read(room).value_or(0);
-  link.readable = count != 0;
+std::size_t SocketFabric::receive(Connection& connection, std::span<std::byte> room) noexcept {
+  const std::size_t count = connection.socket->read(room).value_or(0);
+  connection.readable = count != 0;
   return count;
 }
 
 std::size_t SocketFabric::read(int from, std::span<std::byte> room) noexcept {
-  Link& link = links_[static_cast<std::size_t>(from)];
-  if (link.inbox.empty()) {
-    if (!link.readable) return 0;
-    if (room.size() >= kReadAhead) return moved(receive(link, room));
-    link.inbox.resize(kReadAhead);
-    link.inbox.resize(receive(link, link.inbox));
+  Connection& connection = connections_[static_cast<std::size_t>(from)];
+  if (connection.inbox.empty()) {
+    if (!connection.readable) return 0;
+    if (room.size() >= kReadAhead) return moved(receive(connection, room));
+    connection.inbox.resize(kReadAhead);
+    connection.inbox.resize(receive(connection, connection.inbox));
   }
-  const std::size_t count = std::min(room.size(), link.inbox.size() - link.taken);
-  std::copy_n(link.inbox.data() + link.taken, count, room.data());
-  link.taken += count;
-  if (link.taken == link.inbox.size()) {
-    link.inbox.clear();
-    link.taken = 0;
+  const std::size_t count = std::min(room.size(), connection.inbox.size() - connection.taken);
+  std::copy_n(connection.inbox.data() + connection.taken, count, room.data());
+  connection.taken += count;
+  if (connection.taken == connection.inbox.size()) {
+    connection.inbox.clear();
+    connection.taken = 0;
   }
   return moved(count);
 }
 
 Presence SocketFabric::presence(int of, bool /*thorough*/) const noexcept {
-  return links_[static_cast<std::size_t>(of)].ended ? Presence::dead : Presence::present;
+  return connections_[static_cast<std::size_t>(of)].ended ? Presence::dead : Presence::present;
 }
 
 void SocketFabric::leave(Presence how,
                          std::span<const std::vector<std::byte>> unfinished) noexcept {
   const Packet farewell{.kind = Packet::Kind::farewell, .presence = how};
   std::vector<net::Parting> partings;
-  for (std::size_t peer = 0; peer < links_.size(); ++peer) {
-    if (!links_[peer].socket) continue;
-    net::Parting& parting = partings.emplace_back(net::Parting{links_[peer].socket.get()});
-    if (links_[peer].ended) continue;
+  for (std::size_t peer = 0; peer < connections_.size(); ++peer) {
+    if (!connections_[peer].socket) continue;
+    net::Parting& parting = partings.emplace_back(net::Parting{connections_[peer].socket.get()});
+    if (connections_[peer].ended) continue;
     parting.bytes = unfinished[peer];
     append(parting.bytes, bytes_of(farewell));
   }

@@ -29,10 +29,9 @@ class SocketFabric final : public Fabric {
  private:
   class Sleeper;
 
-  struct Link {
+  struct Connection {
     std::unique_ptr<net::Socket> socket;  // Null for this rank, which writes straight to `inbox`.
-    // What epoll last said. It reports only changes, so each flag stays until a call finds it
-    // false.
+    // These say what epoll last reported. It reports only changes, so a failed call clears a flag.
     bool readable = false;
     bool writable = true;
     bool ended = false;
@@ -42,11 +41,11 @@ class SocketFabric final : public Fabric {
     std::size_t taken = 0;
   };
 
-  static std::size_t receive(Link& link, std::span<std::byte> room) noexcept;
+  static std::size_t receive(Connection& connection, std::span<std::byte> room) noexcept;
   std::size_t moved(std::size_t count) noexcept;
 
   ForkGuard fork_guard_;
-  std::vector<Link> links_;
+  std::vector<Connection> connections_;
   host::Descriptor epoll_;
 
   std::mutex mutex_;           // Guards the next.

@@ -13,8 +13,8 @@ namespace symmem::signals {
 struct NetworkChannel {
   std::uint32_t sent;
   std::uint32_t taken;
-  std::uint32_t peer_sent;   ///< Written by the peer.
-  std::uint32_t peer_taken;  ///< Likewise.
+  std::uint32_t peer_sent;   ///< The peer writes its `sent` here.
+  std::uint32_t peer_taken;  ///< The peer writes its `taken` here.
 };
 
 struct DeviceJob {
@@ -22,8 +22,8 @@ struct DeviceJob {
   static constexpr std::uint32_t kTake = 2;
 
   std::byte* const* pads;
-  NetworkChannel* network;        ///< If the one peer has no pad here.
-  nvshmem::Workspace* workspace;  ///< This rank's.
+  NetworkChannel* network;        ///< Null unless only the network reaches the peer.
+  nvshmem::Workspace* workspace;  ///< This rank's workspace, for its signal locks.
   nvshmem::StatusPage* status_page;
   nvshmem::WaitInfo wait;
   std::uint32_t ranks;
@@ -33,7 +33,7 @@ struct DeviceJob {
 };
 
 struct UpdateJob {
-  std::byte* word = nullptr;  ///< On a mapped peer.
+  std::byte* word = nullptr;  ///< The target, which is on a mapped peer.
   std::byte* old = nullptr;   ///< Where the old value goes, unless it is a signal.
   std::uint32_t size = 0;
   Update update;

@@ -1,6 +1,6 @@
 // The signal kernel. Its text is part of the extension, and NVRTC compiles it for the GPU at hand.
 //
-// A thread serves a peer.
+// Each thread exchanges signals with its own peers.
 #include "nvshmem/deadline.cuh"
 #include "signals/device_job.hpp"
 #include "signals/protocol.hpp"

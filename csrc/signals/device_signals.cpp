@@ -74,7 +74,7 @@ void DeviceSignals::prepare(const char* call, bool uses_network) {
   }
 }
 
-/// Indexed by PE, not by rank in the group, so that the counts of a pair outlast any one group.
+/// Channels are indexed by PE, not by rank in the group, so a pair's counts outlast any group.
 NetworkChannel* DeviceSignals::channel_to(std::size_t peer) const noexcept {
   return reinterpret_cast<NetworkChannel*>(mapping_.network_channels.data()) +
          (job_.wait.channel * session_.workspaces().size()) + mapping_.pes[peer];

@@ -6,8 +6,8 @@
 
 namespace symmem::signals {
 
-/// Lives for one call, which only queues work: a timeout stops the device. Ranks are in
-/// the group, and have been checked. `site` must live as long as the process.
+/// An object serves one call, which only queues work, so a timeout stops the device. The caller has
+/// checked that ranks are in the group. `site` must live as long as the process.
 class DeviceSignals {
  public:
   DeviceSignals(const Lease& lease, const Rendezvous& rendezvous, std::int64_t channel,

@@ -6,8 +6,8 @@
 
 namespace symmem::signals {
 
-/// Lives for one call, which only queues work: a timeout stops the device. The place has a
-/// rendezvous, and is aligned. `site` must live as long as the process.
+/// An object serves one call, which only queues work, so a timeout stops the device. `place` is
+/// aligned and has a rendezvous. `site` must live as long as the process.
 class DeviceWord {
  public:
   DeviceWord(const Place& place, nvshmem::Stream stream, const char* site, Caller& caller);

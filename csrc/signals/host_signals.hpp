@@ -6,7 +6,7 @@
 
 namespace symmem::signals {
 
-/// Lives for one call. Ranks are in the group, and have been checked.
+/// An object serves one call, whose caller has checked that its ranks are in the group.
 class HostSignals {
  public:
   HostSignals(const Lease& lease, const Rendezvous& rendezvous, std::int64_t channel,
@@ -15,11 +15,11 @@ class HostSignals {
   void put(std::size_t receiver);
   void wait(std::size_t sender);
 
-  /// Waits until `put`, or `wait`, would not have to. Returns the word that it would change.
+  /// These wait until `put` or `wait` would not block, and return the word that it would change.
   const std::uint32_t* await_put(std::size_t receiver);
   const std::uint32_t* await_wait(std::size_t sender);
 
-  /// A collective: unless a sharer's release is the cause, its failure poisons the group.
+  /// A barrier is a collective, so its failure poisons the group, unless a release caused it.
   void barrier();
 
  private:

@@ -12,8 +12,7 @@ const host::HostMapping& mapping_of(const Rendezvous& rendezvous) {
   return static_cast<const host::HostMapping&>(*rendezvous.mapping);
 }
 
-// Sequentially consistent: an update carries its caller's earlier writes, and pairs with a
-// Doorbell.
+// Sequentially consistent: an update publishes earlier writes, and pairs with a Doorbell.
 template <class Bits>
 Bits update_bits(std::byte* address, const Update& update) {
   const std::atomic_ref word(*reinterpret_cast<Bits*>(address));
@@ -41,7 +40,7 @@ struct Sharers {
         const host::Peer* peer = mapping.peer(rank);
         if (!peer) continue;
         const int name = rendezvous->group->world_rank(static_cast<int>(rank));
-        // In this order: a rank that releases and then exits between the reads must not look lost.
+        // Read in this order, so that a rank that releases and then exits does not look lost.
         const bool is_dead = peer->dead();
         const bool has_released = mapping.released_by(rank) && !peer->died_holding();
         all.insert(name);
@@ -49,7 +48,8 @@ struct Sharers {
         if (has_released) released.insert(name);
         using enum host::HolderTable::Exit;
         const auto exit = peer->holder_table().exit();
-        if (is_dead && (exit == raised || (exit == unknown && !has_released))) lost.insert(name);
+        const bool killed_while_holding = exit == unknown && !has_released;
+        if (is_dead && (exit == raised || killed_while_holding)) lost.insert(name);
       }
     }
   }

@@ -11,7 +11,7 @@ namespace symmem::signals {
 std::uint64_t update_on_host(const Place& word, std::size_t size, std::size_t peer,
                              const Update& update);
 
-/// Waits on this rank's own flag. Failing poisons nothing.
+/// Waits until this rank's own flag meets the condition. A failure poisons no group.
 void wait_on_host(const Place& flag, const Condition& condition, Caller& caller);
 
 /// Why a wait on the allocation should end now, such as "rank 2 exited or was killed"; or nothing.

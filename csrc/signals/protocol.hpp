@@ -22,8 +22,6 @@ inline std::uint32_t* word(std::byte* pad, std::size_t ranks, std::size_t channe
 // Sequentially consistent: a signal carries the sender's earlier writes, and pairs with a Doorbell.
 inline std::uint32_t load(std::uint32_t* word) { return std::atomic_ref(*word).load(); }
 
-inline void store(std::uint32_t* word, std::uint32_t value) { std::atomic_ref(*word).store(value); }
-
 inline bool compare_and_swap(std::uint32_t* word, std::uint32_t from, std::uint32_t to) {
   return std::atomic_ref(*word).compare_exchange_strong(from, to);
 }

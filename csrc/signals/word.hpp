@@ -5,7 +5,7 @@
 
 namespace symmem::signals {
 
-/// It acquires and releases. The numbers are a word's bits, and a 32-bit word uses the low half.
+/// An atomic update that acquires and releases. A 32-bit word uses the low half of each number.
 struct Update {
   /// The first two are signals, which return nothing and so need not wait for the peer.
   enum class Kind : std::uint8_t { set, add, fetch_add, swap, compare_swap };
@@ -17,7 +17,7 @@ struct Update {
 
 /// What a wait asks of a flag, which is a 64-bit word.
 struct Condition {
-  /// With NVSHMEM's numbers.
+  /// The values are those of NVSHMEM_CMP_*.
   enum class Comparison : std::uint8_t { equal, unequal, greater, at_most, less, at_least };
 
   Comparison comparison;
@@ -44,7 +44,7 @@ struct Condition {
   }
 };
 
-/// By Condition::Comparison.
+/// The operators as error messages show them, in the order of Condition::Comparison.
 // NOLINTNEXTLINE(*-avoid-c-arrays): NVRTC has no std::array.
 constexpr const char* kComparisonNames[] = {"==", "!=", ">", "<=", "<", ">="};
 

@@ -67,11 +67,11 @@ static_assert(ours::kTeamConfigHasUniqueId == NVSHMEM_TEAM_CONFIG_MASK_UNIQUEID)
 static_assert(ours::kAtLeast == NVSHMEM_CMP_GE);
 static_assert(ours::kSignalSet == NVSHMEM_SIGNAL_SET);
 static_assert(ours::kSignalAdd == NVSHMEM_SIGNAL_ADD);
-static_assert(int(ours::Status::none) == NVSHMEM_STATUS_NOT_INITIALIZED);
-static_assert(int(ours::Status::bootstrapped) == NVSHMEM_STATUS_IS_BOOTSTRAPPED);
-static_assert(int(ours::Status::ready) == NVSHMEM_STATUS_IS_INITIALIZED);
-static_assert(int(ours::Status::limited) == NVSHMEM_STATUS_LIMITED_MPG);
-static_assert(int(ours::Status::shared_card) == NVSHMEM_STATUS_FULL_MPG);
+static_assert(int(ours::InitStatus::none) == NVSHMEM_STATUS_NOT_INITIALIZED);
+static_assert(int(ours::InitStatus::bootstrapped) == NVSHMEM_STATUS_IS_BOOTSTRAPPED);
+static_assert(int(ours::InitStatus::ready) == NVSHMEM_STATUS_IS_INITIALIZED);
+static_assert(int(ours::InitStatus::limited) == NVSHMEM_STATUS_LIMITED_MPG);
+static_assert(int(ours::InitStatus::shared_card) == NVSHMEM_STATUS_FULL_MPG);
 
 constexpr ours::InitAttributes kAttributes;
 static_assert(ours::UniqueId{}.version == (1 << 16) + sizeof(nvshmemx_uniqueid_t));

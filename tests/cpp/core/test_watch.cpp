@@ -24,7 +24,7 @@ TEST(watches_come_and_go_while_other_threads_allocate) {
   std::array others{std::async(std::launch::async, work), std::async(std::launch::async, work)};
   work();
   for (auto& other : others) other.get();
-  CHECK(Observer::installed.load() == nullptr);
+  CHECK(HeapObserver::installed.load() == nullptr);
 }
 
 TEST(a_full_journal_keeps_its_peak_and_its_worst_idlers) {

@@ -7,27 +7,26 @@
 
 namespace symmem::host {
 
-/// The child slot of the child that is about to be forked; and in a child, its own. Not
-/// thread-safe.
-class Inheritance {
+/// Keeps the slot of the child that is about to be forked, and a child's own. Not thread-safe.
+class ChildHolds {
  public:
-  explicit Inheritance(const HolderTable& table) noexcept : table_(table) {}
+  explicit ChildHolds(const HolderTable& table) noexcept : table_(table) {}
 
-  /// Before a fork, for each row that this process holds.
+  /// Gives the coming child a hold. Call it before a fork, for each row that this process holds.
   void hold_for_child(std::uint32_t row) {
     if (!next_) next_ = std::make_unique<Child>(table_, table_.file().reopen());
     table_.hold_for_child(row, next_->child_slot);
   }
 
-  /// Each process is left with its own lock alone, so that the kernel drops it when that one ends.
+  /// Leaves each process with only its own lock, so that the kernel drops it when that one ends.
   void after_fork(bool in_child) noexcept {
     std::unique_ptr<Child> child = std::move(next_);
     if (!in_child) return;
     own_ = std::move(child);
-    if (own_) table_.sign(own_->child_slot, process_id());
+    if (own_) table_.set_process_id(own_->child_slot, process_id());
   }
 
-  /// In a child.
+  /// Drops the hold that this process inherited on a row.
   void drop(std::uint32_t row) const noexcept {
     if (own_) table_.drop_inherited(row, own_->child_slot);
   }

@@ -127,7 +127,6 @@ class Backend {
   /// Local. Throws an Error unless `reserve(size)` can be expected to succeed next.
   virtual void make_room(std::size_t size) = 0;
 
-  /// Returns a new block of `size` bytes, which is a multiple of the granule.
   virtual Block reserve(std::size_t size) = 0;
 
   /// Takes back a block that no rank can reach any more.

@@ -58,7 +58,7 @@ class Collective {
   Records round(Bytes head = {}, Bytes tail = {});
 
   /// Runs a round in which ranks agree on which call to run next. A rank that has started a call
-  /// instead gets Contested, and the round is repeated until that rank proposes too.
+  /// instead gets an exception, and the round is repeated until that rank proposes too.
   Records propose(Bytes payload);
 
   /// Takes this rank's place in the next round, to make all ranks throw because of `error`.

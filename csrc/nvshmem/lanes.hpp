@@ -42,7 +42,7 @@ class Lanes {
 
   LaneCandidates candidates_for(const Group& group, bool maps_all);
 
-  mutable std::mutex mutex_;  // Guards the next. Never held while waiting.
+  mutable std::mutex mutex_;  // Guards `states_`. It is never held while waiting.
   std::array<LaneState, kLanes> states_;
 };
 

@@ -48,7 +48,7 @@ class SocketFabric final : public Fabric {
   std::vector<Connection> connections_;
   host::Descriptor epoll_;
 
-  std::mutex mutex_;           // Guards the next.
+  std::mutex mutex_;           // Guards `sleepers_`.
   std::vector<int> sleepers_;  // An eventfd for each thread that is about to sleep in `wait`.
 };
 

@@ -1,5 +1,4 @@
 // The signal kernel. Its text is part of the extension, and NVRTC compiles it for the GPU at hand.
-//
 // Each thread exchanges signals with its own peers.
 #include "nvshmem/deadline.cuh"
 #include "signals/device_job.hpp"

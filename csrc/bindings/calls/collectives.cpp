@@ -34,13 +34,13 @@ void for_each_parameter(const CollectiveSpec& spec, const Visit& visit) {
   if (spec.reduces()) visit("op", &Arguments::op);
 }
 
+/// `TABLE`, as Python sees it. The reference is never dropped.
+py::handle specs_by_key;
+
 const CollectiveSpec& spec_named(py::handle key) {
-  const char* text = PyUnicode_AsUTF8(key.ptr());
-  if (!text) throw py::error_already_set();
-  const auto* found =
-      std::ranges::find(capi::kCollectives, std::string_view(text), &CollectiveSpec::key);
-  if (found != capi::kCollectives.end()) return *found;
-  throw Error(ErrorKind::invalid_argument, "there is no collective called ", text);
+  PyObject* const row = PyDict_GetItem(specs_by_key.ptr(), key.ptr());
+  if (const auto* spec = row ? instance_of<CollectiveSpec>(row) : nullptr) return *spec;
+  throw Error(ErrorKind::invalid_argument, "no collective is called ", to_string(py::repr(key)));
 }
 
 Arguments arguments_of(const CollectiveSpec& spec, Objects values) {
@@ -164,8 +164,9 @@ bool is_plain_collective(Objects given) {
 py::object run_in_ops(Objects given) {
   if (given.size() < 3) throw Error(ErrorKind::wrong_type, "expected at least 3 arguments");
   const py::object group = resolve_group(given[1]);
-  return run_collective(spec_named(given[0]), group.cast<const GroupOwner&>(), given.subspan(3),
-                        Rules::ops, std::nullopt);
+  const auto* owner = instance_of<GroupOwner>(group);
+  if (!owner) throw Error(ErrorKind::wrong_type, "the group did not resolve to a _C.Group");
+  return run_collective(spec_named(given[0]), *owner, given.subspan(3), Rules::ops, std::nullopt);
 }
 
 void bind_table(const py::module_& module) {
@@ -196,9 +197,11 @@ void bind_table(const py::module_& module) {
             return names;
           })
       .def("sources", &CollectiveSpec::sources);
-  const py::dict table;
-  for (const CollectiveSpec& spec : capi::kCollectives) table[to_str(spec.key)] = spec;
-  module.attr("TABLE") = table;
+  specs_by_key = py::dict().release();
+  // The keys are interned, as Python's literals are, so that a lookup compares no text.
+  for (const CollectiveSpec& spec : capi::kCollectives)
+    specs_by_key[steal(PyUnicode_InternFromString(std::string(spec.key).c_str()))] = spec;
+  module.attr("TABLE") = specs_by_key;
 }
 
 }  // namespace

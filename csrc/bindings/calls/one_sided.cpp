@@ -20,14 +20,8 @@ void expect_arguments(Objects given, std::size_t count) {
 /// It lasts as long as `hdl`.
 const Handle& native_handle(py::handle hdl) {
   static PyObject* const attribute = PyUnicode_InternFromString("_native");
-  static const py::detail::type_info* const type = py::detail::get_type_info(typeid(Handle));
-  const py::object native = py::getattr(hdl, attribute, py::none());
-  // Reading the instance directly saves a tenth of a small put.
-  if (Py_TYPE(native.ptr()) == type->type) {
-    return *reinterpret_cast<py::detail::instance*>(native.ptr())
-                ->get_value_and_holder(type)
-                .value_ptr<Handle>();
-  }
+  if (const auto* native = instance_of<Handle>(py::getattr(hdl, attribute, py::none())))
+    return *native;
   throw Error(ErrorKind::wrong_type, "hdl must be a symmem.Handle, not ",
               to_string(py::type::handle_of(hdl).attr("__name__")));
 }

@@ -45,11 +45,7 @@ struct Shape {
   }
 };
 
-py::object call(py::handle function) {
-  PyObject* result = PyObject_CallNoArgs(function.ptr());
-  if (!result) throw py::error_already_set();
-  return py::reinterpret_steal<py::object>(result);
-}
+py::object call(py::handle function) { return steal(PyObject_CallNoArgs(function.ptr())); }
 
 bool is_text(py::handle object, const char* text) noexcept {
   return PyUnicode_Check(object.ptr()) && PyUnicode_CompareWithASCIIString(object.ptr(), text) == 0;

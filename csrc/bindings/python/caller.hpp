@@ -44,7 +44,6 @@ class SharedObject {
 
   /// Needs the GIL.
   [[nodiscard]] py::handle get() const noexcept { return object_.get(); }
-  [[nodiscard]] std::shared_ptr<void> owner() && noexcept { return std::move(object_); }
 
  private:
   std::shared_ptr<PyObject> object_;

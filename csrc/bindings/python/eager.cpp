@@ -3,6 +3,7 @@
 #include <pybind11/stl.h>
 
 #include "bindings/memory/groups.hpp"
+#include "bindings/python/errors.hpp"
 #include "bindings/python/site.hpp"
 #include "bindings/python/tensors.hpp"
 
@@ -57,10 +58,7 @@ const Group* native_of(py::handle group) {
   return group.is_none() ? nullptr : group.cast<const GroupOwner&>().group.get();
 }
 
-bool is_true(PyObject* result) {
-  if (!result) throw py::error_already_set();
-  return PyObject_IsTrue(py::reinterpret_steal<py::object>(result).ptr()) == 1;
-}
+bool is_true(PyObject* result) { return PyObject_IsTrue(steal(result).ptr()) == 1; }
 
 Variable keep(GivenVariable given) { return {given.first.release(), given.second.release()}; }
 
@@ -129,7 +127,7 @@ bool is_plain(Objects operands) {
 }
 
 void bump_version(py::handle tensor) {
-  is_true(PyObject_CallOneArg(torch_state.increment_version.ptr(), py::make_tuple(tensor).ptr()));
+  steal(PyObject_CallOneArg(torch_state.increment_version.ptr(), py::make_tuple(tensor).ptr()));
 }
 
 py::object resolve_group(py::handle group) {

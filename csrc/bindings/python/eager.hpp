@@ -34,6 +34,16 @@ PyObject* translating_errors(const Body& body) {
   }
 }
 
+/// The C++ object in an instance of exactly the class that is bound to `T`, or null. Reading the
+/// instance directly saves pybind11's search for the class, which is a tenth of a small put.
+template <class T>
+const T* instance_of(py::handle object) {
+  static const py::detail::type_info* const type = py::detail::get_type_info(typeid(T));
+  if (Py_TYPE(object.ptr()) != type->type) return nullptr;
+  auto* const instance = reinterpret_cast<py::detail::instance*>(object.ptr());
+  return instance->get_value_and_holder(type).value_ptr<T>();
+}
+
 using FastFunction = PyObject* (*)(PyObject*, PyObject* const*, Py_ssize_t);
 
 /// Says from a call's arguments whether it is plain. Null is for `is_plain` of no operands.

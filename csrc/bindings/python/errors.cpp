@@ -25,12 +25,6 @@ void load_error_types(const py::module_& errors) {
   error_types[static_cast<std::size_t>(ErrorKind::wrong_type)] = PyExc_TypeError;
 }
 
-template <class T>
-T steal(PyObject* object) {
-  if (!object) throw py::error_already_set();
-  return py::reinterpret_steal<T>(object);
-}
-
 }  // namespace
 
 std::optional<Error> to_error(py::handle exception) {
@@ -48,10 +42,6 @@ Error as_error(py::handle exception) {
 }
 
 py::handle exception_type(ErrorKind kind) { return error_types.at(static_cast<std::size_t>(kind)); }
-
-py::object as_exception(const Error& error) {
-  return exception_type(error.kind())(to_str(error.what()));
-}
 
 void set_python_error(const Error& error) {
   py::set_error(exception_type(error.kind()), to_str(error.what()));

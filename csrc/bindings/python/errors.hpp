@@ -18,8 +18,12 @@ Error as_error(py::handle exception);
 /// The class of a kind's Python exception. This one needs no GIL.
 py::handle exception_type(ErrorKind kind);
 
-/// A new instance of the Python exception that an Error stands for.
-py::object as_exception(const Error& error);
+/// Takes over the new reference that a function of CPython has returned, or throws its error.
+template <class T = py::object>
+T steal(PyObject* result) {
+  if (!result) throw py::error_already_set();
+  return py::reinterpret_steal<T>(result);
+}
 
 /// Sets the Python exception that an Error stands for.
 void set_python_error(const Error& error);

@@ -7,10 +7,7 @@ namespace symmem::bindings {
 namespace {
 
 bool has_flag(py::handle tensor, PyObject* method) {
-  const auto answer =
-      py::reinterpret_steal<py::object>(PyObject_CallMethodNoArgs(tensor.ptr(), method));
-  if (!answer) throw py::error_already_set();
-  return answer.ptr() == Py_True;
+  return steal(PyObject_CallMethodNoArgs(tensor.ptr(), method)).ptr() == Py_True;
 }
 
 /// A tensor as DLPack describes it, and the flags that DLPack leaves out.

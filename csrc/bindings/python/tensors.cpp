@@ -7,6 +7,7 @@
 #include "bindings/memory/groups.hpp"
 #include "bindings/memory/heaps.hpp"
 #include "bindings/memory/thread_state.hpp"
+#include "bindings/python/errors.hpp"
 
 namespace symmem::bindings {
 namespace {
@@ -125,9 +126,7 @@ void check_storage(py::handle tensor, const dlpack::Tensor& described, const cha
   static PyObject* const storage_offset = PyUnicode_InternFromString("storage_offset");
   static PyObject* const untyped_storage = PyUnicode_InternFromString("untyped_storage");
   const auto call = [tensor](PyObject* method) {
-    PyObject* result = PyObject_CallMethodNoArgs(tensor.ptr(), method);
-    if (!result) throw py::error_already_set();
-    return py::reinterpret_steal<py::object>(result);
+    return steal(PyObject_CallMethodNoArgs(tensor.ptr(), method));
   };
   const std::span shape(described.shape, static_cast<std::size_t>(described.ndim));
   if (std::ranges::count(shape, 0) != 0) return;

@@ -18,7 +18,6 @@ void bind_eager(py::module_& module);
 void bind_empty(py::module_& module);
 void bind_handles(py::module_& module);
 void bind_one_sided(py::module_& module);
-
 void bind_nvshmem(py::module_& module);
 void bind_gpu(py::module_& module);
 void bind_collectives(py::module_& module);
@@ -29,4 +28,5 @@ void bind_gpu_table(py::module_& module);
 void bind_diagnostics(py::module_& module);
 void bind_races(py::module_& module);
 void bind_bridge(py::module_& module);
+
 }  // namespace symmem::bindings

@@ -10,7 +10,7 @@
 
 namespace symmem::capi {
 
-/// Each is the index of its row in `kCollectives`.
+/// A collective's kind is the index of its row in `kCollectives`.
 enum class Kind : std::uint8_t {
   barrier,
   all_reduce,
@@ -29,35 +29,36 @@ enum class Kind : std::uint8_t {
   all_to_all_v,
 };
 
-/// The tensors that a collective writes, or those that it reads.
+/// The form of one side of a collective: of the tensors that it writes, or of those that it reads.
 enum class Form : std::uint8_t {
   none,
   one,      ///< One tensor, taken as a whole.
   pieces,   ///< One tensor, which has an equal piece for each rank.
   rows,     ///< One tensor, whose rows the caller has divided among the ranks.
-  counted,  ///< The same, but only senders know the counts, which are in a tensor called `splits`.
+  counted,  ///< As `rows`, but only senders know the counts, from a tensor called `splits`.
   list,     ///< A tensor for each rank.
 };
 
-/// Whose data reaches whom. Only the root has the outputs of `to_root` and the inputs of
-/// `from_root`, unless the collective works in place.
+/// A flow says whose data reaches whom. Only the root has the outputs of `to_root` and the inputs
+/// of `from_root`, unless the collective works in place.
 enum class Flow : std::uint8_t { all, to_root, from_root };
 
 // These are the bits of a row's `traits`.
-constexpr unsigned kReduces = 1;  ///< It takes a reduction, `op`.
-constexpr unsigned kInOps = 2;    ///< It is in symmem.ops, and so in torch.ops.symmem.
+constexpr unsigned kReduces = 1;  ///< The collective takes a reduction, `op`.
+constexpr unsigned kInOps = 2;    ///< The collective is in symmem.ops, and so in torch.ops.symmem.
 
 struct CollectiveSpec {
   Kind kind;
   std::string_view key;   ///< The spelling of `kind`.
-  std::string_view name;  ///< What errors and reports call it.
+  std::string_view name;  ///< The name that errors and reports use.
   Form outputs;
-  /// If there are none, the output is also the input. Where one side is `one` and the other has a
-  /// piece for each rank, the caller may pass its own piece as the one tensor, at no cost.
+  /// If a collective has no inputs, its output is also the input. Where one side is `one` and the
+  /// other has a piece for each rank, the caller may pass its own piece as the one tensor, at no
+  /// cost.
   Form inputs;
   Flow flow;
   unsigned traits;
-  /// The operators of torch's `c10d` library that ask for it, with spaces between them.
+  /// The operators of torch's `c10d` library that ask for this collective, separated by spaces.
   std::string_view c10d;
 
   [[nodiscard]] constexpr bool reduces() const { return (traits & kReduces) != 0; }

@@ -1,5 +1,5 @@
-// All that the c10d backend and symmem._C know of each other. As in table.hpp, only C types cross,
-// and no exception does.
+// The C interface through which the c10d backend calls the engine in symmem._C. As in table.hpp,
+// only C types cross, and no exception does.
 #pragma once
 
 #include <cstddef>
@@ -9,13 +9,13 @@
 
 namespace symmem::capi {
 
-// Each of these is symmem._C's own.
+// These types are opaque: only symmem._C defines them.
 struct Communicator;
 struct ElementType;
 struct Request;
 struct Exception;  ///< The error that a call ended in. The caller owns it. Null means success.
 
-/// As in collectives/reduce.hpp.
+/// This mirrors collectives::Reduction, which csrc/torch cannot include.
 enum class Reduction : std::uint8_t { sum, avg, prod, min, max, band, bor, bxor };
 
 template <class T>
@@ -40,7 +40,7 @@ struct Counts {
   std::size_t inputs;
 };
 
-/// One operation, or several of one kind.
+/// The arguments of one operation, or of several of one kind if the call is coalesced.
 struct CollectiveArgs {
   Kind kind = Kind::barrier;
   Array<Tensor> tensors{};  ///< The outputs of each operation in turn, and then the inputs.
@@ -62,11 +62,11 @@ struct Callback {
 
 /// Any thread may call these, with or without the GIL, unless noted.
 struct EngineTable {
-  /// Changes whenever this file does.
+  /// The version must rise whenever a layout or a meaning in this file changes.
   static constexpr std::uint32_t kVersion = 3;
   std::uint32_t version;
 
-  /// By a name such as "float32". Null if there is none.
+  /// Finds a dtype by a name such as "float32", or returns null.
   const ElementType* (*element_type)(const char* name) noexcept;
   bool (*is_symmetric)(const void* address) noexcept;
 
@@ -80,7 +80,7 @@ struct EngineTable {
   Exception* (*submit)(Communicator* group, const CollectiveArgs* call, Callback release,
                        Request** started) noexcept;
 
-  /// True if the message has been sent, and false if it must be posted instead.
+  /// Returns true if the message has been sent, and false if it must be posted instead.
   bool (*send_at_once)(Communicator* group, const Tensor* tensor, int peer,
                        std::int64_t tag) noexcept;
 
@@ -88,7 +88,7 @@ struct EngineTable {
   Exception* (*post)(Communicator* group, const Tensor* tensor, bool sending, const int* peer,
                      std::int64_t tag, Callback release, Request** started) noexcept;
 
-  // As their namesakes in engine/work.hpp. A `timeout` of 0 means none but the request's own.
+  // These call their namesakes in engine/work.hpp. A `timeout` of 0 leaves the request's own.
   bool (*ended)(Request* request) noexcept;
   Exception* (*error)(Request* request) noexcept;
   int (*source)(Request* request) noexcept;
@@ -97,7 +97,7 @@ struct EngineTable {
   bool (*on_end)(Request* request, Callback callback) noexcept;
   bool (*copy_pinned)(Request* request, void* to, const void* from, std::size_t nbytes) noexcept;
   void (*release)(Request* request) noexcept;
-  /// Another reference to the same request. Each must be dropped.
+  /// Returns another reference to the request. Every reference must be dropped.
   Request* (*share)(Request* request) noexcept;
   void (*drop)(Request* request) noexcept;
 

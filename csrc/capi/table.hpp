@@ -1,5 +1,5 @@
-// All that the bridge and symmem._C know of each other. They are built at different times, perhaps
-// by different compilers, so only C types cross, and no exception does.
+// The C interface through which the bridge calls symmem._C. The two are built at different times,
+// perhaps by different compilers, so only C types cross, and no exception does.
 #pragma once
 
 #include <cstddef>
@@ -13,12 +13,12 @@ using OwnedException = void*;
 /// An error that has not been made a Python exception, since that takes the GIL.
 struct DeferredError {
   void* type;           ///< The exception's class, which lives for good. Null if there is no error.
-  const char* message;  ///< It lasts until this thread's next call.
+  const char* message;  ///< The text lasts until this thread's next call.
 };
 
-/// One allocation's counterparts in one group. It keeps the allocation active until it is dropped.
-struct Membership {
-  std::uint64_t allocation;  ///< With `group`, tells memberships apart for as long as they exist.
+/// Describes an allocation's rendezvous in one group, and keeps the allocation active until `drop`.
+struct HandleInfo {
+  std::uint64_t allocation;  ///< This and `group` identify the rendezvous while it exists.
   const void* group;
   int rank;
   int world_size;
@@ -37,7 +37,7 @@ enum class Signal : std::uint8_t { barrier, put, wait };
 /// Any thread may call these, with or without the GIL. Unless they say otherwise, those that
 /// cannot fail never take it, and never wait for a peer.
 struct Table {
-  /// Changes whenever this file does.
+  /// The version must rise whenever a layout or a meaning in this file changes.
   static constexpr std::uint32_t kVersion = 4;
   std::uint32_t version;
 
@@ -45,10 +45,10 @@ struct Table {
   OwnedException (*allocate)(const char* device_type, int device_index, std::size_t nbytes,
                              std::size_t pad_size, const char* group, void** data);
 
-  /// For `use_mem_pool(capture=True)`. torch may hold a lock of its own, for which a thread that
-  /// has the GIL is waiting, so this neither takes the GIL nor gives it up. The allocation gets the
-  /// line that `note_site`, which does take it, last found on this thread. In a forked child, which
-  /// has none of its parent's pools, `data` is left alone.
+  /// Allocates under `use_mem_pool(capture=True)`. torch may hold a lock of its own, for which a
+  /// thread that has the GIL is waiting, so this neither takes the GIL nor gives it up. The
+  /// allocation gets the line that `note_site`, which does take it, last found on this thread. In a
+  /// forked child, which has none of its parent's pools, `data` is left alone.
   DeferredError (*allocate_captured)(bool on_gpu, std::size_t nbytes, void* stream,
                                      void** data) noexcept;
   void (*note_site)() noexcept;
@@ -60,17 +60,17 @@ struct Table {
   std::int64_t (*size_at)(const void* address) noexcept;
 
   /// Leaves `joined` alone, and does not communicate, if `address` is not symmetric.
-  OwnedException (*rendezvous)(const void* address, const char* group, const Membership** joined);
-  void (*drop)(const Membership* joined) noexcept;
+  OwnedException (*rendezvous)(const void* address, const char* group, const HandleInfo** joined);
+  void (*drop)(const HandleInfo* joined) noexcept;
 
   /// Fails unless the pointers may be used, and the pads have `pad_size` bytes.
-  OwnedException (*check)(const Membership* joined, std::size_t pad_size);
+  OwnedException (*check)(const HandleInfo* joined, std::size_t pad_size);
 
-  OwnedException (*signal)(const Membership* joined, Signal signal, int peer, int channel,
+  OwnedException (*signal)(const HandleInfo* joined, Signal signal, int peer, int channel,
                            std::size_t timeout_ms);
 
-  /// Collective the first time for a subgroup's ranks, on a machine that has multicast.
-  OwnedException (*multicast)(const Membership* joined, void** address);
+  /// On a machine with multicast, the first call for a subgroup's ranks is collective.
+  OwnedException (*multicast)(const HandleInfo* joined, void** address);
 };
 
 }  // namespace symmem::capi

@@ -22,7 +22,7 @@ void all_reduce(const Invocation& invocation, const Operand& tensor, Reducer red
 void reduce_scatter(const Invocation& invocation, const Operand& out, const Pieces& inputs,
                     Reducer reducer);
 
-/// `inputs` are used up.
+/// Reduces local buffers into `out`, which may be strided. The pointers in `inputs` may be moved.
 void reduce_into(const Operand& out, std::span<const std::byte*> inputs, Reducer reducer);
 
 // movements.cpp
@@ -30,13 +30,13 @@ void reduce_into(const Operand& out, std::span<const std::byte*> inputs, Reducer
 void broadcast(const Invocation& invocation, const Operand& tensor, std::size_t root);
 void all_gather(const Invocation& invocation, const Pieces& outputs, const Operand& tensor);
 
-/// With pieces of one size, each side being the parts of a whole.
+/// The pieces all have one size, and those of each side are the parts of one operand.
 void all_to_all(const Invocation& invocation, const Pieces& outputs, const Pieces& inputs);
 
-/// With pieces of any sizes, which the signature need not cover: it compares them. Never direct.
+/// The pieces have any sizes, which this compares itself. It never takes the direct way.
 void alltoallv(const Invocation& invocation, const Pieces& outputs, const Pieces& inputs);
 
-/// The same, as the next rounds of a call.
+/// This form runs as the next rounds of a call that has begun.
 void alltoallv(CollectiveContext& context, const Pieces& outputs, const Pieces& inputs);
 
 struct Mismatch {

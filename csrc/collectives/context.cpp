@@ -52,7 +52,7 @@ bool CollectiveContext::begin_direct(const Operand& operand, Exposed exposed,
 }
 
 void CollectiveContext::end_direct() {
-  // Before the round, so that a tensor which is dropped right after the call is freed at once.
+  // The holds go before the round, so that a tensor dropped right after the call is freed at once.
   holds_.clear();
   round({}, 0);
 }
@@ -84,7 +84,7 @@ bool CollectiveContext::pull(const Pieces& outputs, const Pieces& inputs) {
   return exchange_.may_pull() = std::ranges::none_of(records_, is_empty);
 }
 
-/// Nothing if peers cannot reach the operand.
+/// Returns the header that tells peers where the operand is, or nothing if they cannot reach it.
 std::optional<CollectiveContext::Header> CollectiveContext::expose(const Operand& operand,
                                                                    Exposed exposed) const {
   if (!operand.lease) return std::nullopt;

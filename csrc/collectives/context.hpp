@@ -49,7 +49,7 @@ class CollectiveContext {
   static constexpr std::size_t kChunkBytes =
       host::SharedMemoryExchange::kRecordBytes - host::SharedMemoryExchange::kAlignedAt;
 
-  /// For groups of more than one rank.
+  /// The group must have more than one rank.
   CollectiveContext(Group& group, const Signature& signature, Caller& caller);
 
   [[nodiscard]] std::size_t rank() const noexcept { return rank_; }
@@ -74,8 +74,7 @@ class CollectiveContext {
   /// Runs a round that carries the `nbytes` which `fill(chunk)` writes. `fill` may run twice.
   template <class Fill>
   void stage(std::size_t nbytes, const Fill& fill) {
-    // If a peer tried the direct way, its first round had no chunk, and all ranks repeat that
-    // round.
+    // A peer that tried the direct way sent no chunk, so all ranks then repeat the round.
     do {
       fill(next_chunk());
       round({}, nbytes);
@@ -95,7 +94,7 @@ class CollectiveContext {
     bool segments_mapped = false;
     /// The allocation's serial, which is 0 unless the heap is collective.
     std::array<std::byte, 6> serial{};
-    /// Of the operand's first byte, rather than of its block's.
+    /// This locates the operand's first byte, rather than its block's.
     host::Location location{};
   };
   static_assert(Collective::kHeaderBytes + sizeof(Header) ==

@@ -11,15 +11,14 @@
 namespace symmem::collectives {
 namespace {
 
-/// glibc stops using `rep movsb` at the size of the L2 cache on some processors, and is then
-/// slower.
+/// Copies go in blocks, since glibc may give up the faster `rep movsb` at the L2 cache's size.
 constexpr std::size_t kBlockBytes = std::size_t{256} << 10U;
 
 /// A result of this size will have left the caches before it is used, so it may as well go round
 /// them. That saves reading each line before it is written.
 constexpr std::size_t kStreamFromBytes = std::size_t{8} << 20U;
 
-/// Returns how much it has copied, from the start.
+/// Copies with non-temporal stores, and returns how many of the first bytes it has copied.
 std::size_t stream([[maybe_unused]] std::byte* to, [[maybe_unused]] const std::byte* from,
                    [[maybe_unused]] std::size_t nbytes) noexcept {
   std::size_t at = 0;

@@ -5,7 +5,7 @@
 
 namespace symmem::collectives {
 
-/// As memmove, for one part of a call that writes `total` bytes.
+/// Works as memmove does, on one part of a call that writes `total` bytes.
 void copy_part(std::byte* to, const std::byte* from, std::size_t nbytes,
                std::size_t total) noexcept;
 

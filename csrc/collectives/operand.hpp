@@ -25,7 +25,7 @@ struct Layout {
 
   std::vector<Axis> axes;  ///< Innermost first, and never empty.
   std::size_t itemsize;
-  /// For each half of a complex element. Any other element has only the first.
+  /// There is a sign for each half of a complex element. Any other element uses only the first.
   std::array<Sign, 2> signs{};
   bool complex = false;
 
@@ -60,7 +60,7 @@ struct Operand {
   /// `from` has the same size, and is either this very memory or apart from it.
   void copy_from(const Operand& from) const;
 
-  /// May also be true of two strided operands that only interleave.
+  /// This may also be true of two strided operands that only interleave.
   [[nodiscard]] bool overlaps(const Operand& other) const noexcept;
 
  private:
@@ -68,7 +68,7 @@ struct Operand {
   void unpack(const std::byte* from) const;
 };
 
-/// For going through a buffer on the stack. A multiple of every element's size.
+/// The size of a bounce buffer on the stack. It is a multiple of every element's size.
 constexpr std::size_t kBounceBytes = std::size_t{16} << 10U;
 
 /// One operand for each rank of a group.
@@ -80,7 +80,7 @@ class Pieces {
   Pieces(const Operand& whole, std::size_t ranks) noexcept
       : whole_(whole), each_(whole.nbytes / ranks) {}
 
-  /// Empty if the pieces are a list.
+  /// The whole is empty if the pieces are a list.
   [[nodiscard]] const Operand& whole() const noexcept { return whole_; }
 
   [[nodiscard]] Operand operator[](std::size_t rank) const noexcept {

@@ -15,7 +15,7 @@ template <class Format>
 // NOLINTNEXTLINE(bugprone-sizeof-expression): most formats do not widen.
 constexpr std::size_t kWidening = sizeof(typename Format::Wide) / sizeof(typename Format::Stored);
 
-/// As `reduce_vector`.
+/// Folds `nbytes`, at most one vector's worth, at offset `at`.
 template <class Format, Reduction R>
 [[gnu::always_inline]] inline void fold_vector(const Fold& fold, std::size_t at,
                                                std::size_t nbytes) {
@@ -54,9 +54,9 @@ void fold(const Fold& given) {
 }  // namespace portable
 
 // A network is slower than any instruction set, so there is only the portable form.
-Folder find_folder(Scalar scalar, Reduction reduction) {
+PartialReducer find_partial_reducer(Scalar scalar, Reduction reduction) {
   return portable::choose(scalar, reduction, []<class Format, Reduction R>() {
-    return Folder{portable::fold<Format, R>, portable::kWidening<Format>};
+    return PartialReducer{portable::fold<Format, R>, portable::kWidening<Format>};
   });
 }
 

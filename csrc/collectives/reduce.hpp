@@ -15,7 +15,7 @@ namespace symmem::collectives {
 using Reducer = void (*)(std::span<std::byte* const> outputs,
                          std::span<const std::byte* const> inputs, std::size_t nbytes);
 
-/// The fastest that this processor runs. Null for a bitwise reduction of floats.
+/// Returns the fastest reducer that this processor runs, or null for a bitwise reduction of floats.
 Reducer find_reducer(Scalar scalar, Reduction reduction);
 
 /// One stage of a reduction whose inputs are not all in one place. The stages together give the
@@ -31,13 +31,13 @@ struct Fold {
   std::byte* out;
 };
 
-struct Folder {
+struct PartialReducer {
   void (*run)(const Fold& fold);
   std::size_t widening;  ///< An accumulator's size, over an element's.
 };
 
-/// Only where there is a Reducer.
-Folder find_folder(Scalar scalar, Reduction reduction);
+/// The reduction must be one for which `find_reducer` finds a Reducer.
+PartialReducer find_partial_reducer(Scalar scalar, Reduction reduction);
 
 // `find_reducer` for each instruction set.
 namespace portable {

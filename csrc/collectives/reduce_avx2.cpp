@@ -1,3 +1,4 @@
+// The reducers, compiled for AVX2.
 #if defined(__x86_64__)
 
 // These come first, so that nothing shared with other files is compiled for this instruction set.

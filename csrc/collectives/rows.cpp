@@ -10,7 +10,7 @@ namespace symmem::collectives {
 namespace {
 
 /// What a rank sends in the first round. Only the group's splits travel.
-struct Counts {
+struct RowCounts {
   std::int64_t input_rows;
   std::int64_t output_rows;
   bool input_symmetric;
@@ -19,18 +19,18 @@ struct Counts {
   std::array<std::int64_t, host::HolderTable::kSlots> splits;
 };
 
-static_assert(sizeof(Counts) + 64 + kBriefBytes <= CollectiveContext::kChunkBytes);
+static_assert(sizeof(RowCounts) + 64 + kBriefBytes <= CollectiveContext::kChunkBytes);
 
 std::int64_t sum_of(std::span<const std::int64_t> splits) {
   return std::reduce(splits.begin(), splits.end());
 }
 
-/// All ranks' Counts, which last until the next round.
+/// All ranks' RowCounts, which last until the next round.
 class Matrix {
  public:
   explicit Matrix(std::size_t ranks) : ranks_(ranks) {}
 
-  const Counts*& operator[](std::size_t rank) { return counts_[rank]; }
+  const RowCounts*& operator[](std::size_t rank) { return counts_[rank]; }
 
   [[nodiscard]] std::int64_t rows(std::size_t sender, std::size_t receiver) const {
     return counts_[sender]->splits[receiver];
@@ -41,16 +41,16 @@ class Matrix {
     return sum_of(std::span(counts_[sender]->splits).first(receiver));
   }
 
-  /// Where it begins in its receiver's output.
+  /// Where a piece begins in its receiver's output.
   [[nodiscard]] std::int64_t start_in_output(std::size_t sender, std::size_t receiver) const {
     std::int64_t start = 0;
     for (std::size_t earlier = 0; earlier < sender; ++earlier) start += rows(earlier, receiver);
     return start;
   }
 
-  [[nodiscard]] bool all(bool Counts::* property) const {
+  [[nodiscard]] bool all(bool RowCounts::* property) const {
     return std::all_of(counts_.begin(), counts_.begin() + ranks_,
-                       [&](const Counts* each) { return each->*property; });
+                       [&](const RowCounts* each) { return each->*property; });
   }
 
   [[nodiscard]] SplitsFault fault() const {
@@ -65,7 +65,7 @@ class Matrix {
 
  private:
   std::size_t ranks_;
-  Addresses<const Counts> counts_{};
+  Addresses<const RowCounts> counts_{};
 };
 
 }  // namespace
@@ -77,7 +77,7 @@ void all_to_all_v(const Invocation& invocation, const RowsOf& out, const RowsOf&
   std::optional<CollectiveContext> context;
   if (ranks > 1) context.emplace(invocation.group, invocation.signature, invocation.caller);
 
-  Counts own;  // NOLINT(*-member-init): only the first `ranks` splits are used.
+  RowCounts own;  // NOLINT(*-member-init): only the first `ranks` splits are used.
   own.input_rows = input.rows;
   own.output_rows = out.rows;
   own.input_symmetric = input.operand.lease != nullptr;
@@ -86,7 +86,7 @@ void all_to_all_v(const Invocation& invocation, const RowsOf& out, const RowsOf&
   const auto bytes = [row = invocation.signature.nbytes.value_or(0)](std::int64_t rows) {
     return static_cast<std::size_t>(rows) * row;
   };
-  const std::size_t data_at = round_up(offsetof(Counts, splits) + (ranks * sizeof *splits), 64);
+  const std::size_t data_at = round_up(offsetof(RowCounts, splits) + (ranks * sizeof *splits), 64);
   std::array<Operand, 2> for_others{};  // What comes before this rank's own piece, and after it.
   own.has_data = false;
   if (!check_splits(0, own.splits.data(), static_cast<std::uint32_t>(ranks), input.rows)) {
@@ -101,14 +101,14 @@ void all_to_all_v(const Invocation& invocation, const RowsOf& out, const RowsOf&
   }
   if (context) {
     context->stage(data_at + for_others[0].nbytes + for_others[1].nbytes, [&](std::byte* chunk) {
-      std::memcpy(chunk, &own, offsetof(Counts, splits) + (ranks * sizeof *splits));
+      std::memcpy(chunk, &own, offsetof(RowCounts, splits) + (ranks * sizeof *splits));
       for_others[0].read(chunk + data_at);
       for_others[1].read(chunk + data_at + for_others[0].nbytes);
     });
   }
   Matrix matrix(ranks);
   for (std::size_t rank = 0; rank < ranks; ++rank)
-    matrix[rank] = context ? reinterpret_cast<const Counts*>(context->staged(rank)) : &own;
+    matrix[rank] = context ? reinterpret_cast<const RowCounts*>(context->staged(rank)) : &own;
   if (const SplitsFault fault = matrix.fault()) throw error_for(fault, invocation.caller.at());
 
   for (std::size_t peer = 0; peer < ranks; ++peer) received[peer] = matrix.rows(peer, self);
@@ -121,7 +121,7 @@ void all_to_all_v(const Invocation& invocation, const RowsOf& out, const RowsOf&
   const std::size_t most =
       bytes(std::max(matrix.start_in_output(ranks, self), matrix.start_in_input(self, ranks)));
   if (most > 2 * kBriefBytes) invocation.caller.will_block();
-  if (!context || matrix.all(&Counts::has_data)) {
+  if (!context || matrix.all(&RowCounts::has_data)) {
     output_for(self).copy_from(input_for(self));
     for (std::size_t peer = 0; context && peer < ranks; ++peer) {
       const std::int64_t left_out = peer < self ? matrix.rows(peer, peer) : 0;
@@ -132,8 +132,8 @@ void all_to_all_v(const Invocation& invocation, const RowsOf& out, const RowsOf&
   }
 
   // As in movements.cpp, pulling is better than pushing.
-  const bool pull = matrix.all(&Counts::input_symmetric);
-  const bool direct = pull || matrix.all(&Counts::output_symmetric);
+  const bool pull = matrix.all(&RowCounts::input_symmetric);
+  const bool direct = pull || matrix.all(&RowCounts::output_symmetric);
   std::vector<Operand> outputs(ranks);
   std::vector<Operand> inputs(ranks);
   std::array<std::size_t, host::HolderTable::kSlots> on_peer;  // NOLINT(*-member-init)

@@ -46,7 +46,7 @@ bool CheckedArguments::has_one_list() const noexcept {
   return !spec_.rooted() && (spec_.outputs == Form::list) != (spec_.inputs == Form::list);
 }
 
-/// It must cope with any arguments, since a refusal has a signature too.
+/// Composes the signature. It must cope with any arguments, since a refusal has a signature too.
 void CheckedArguments::describe() {
   // The side that every rank has as one tensor, where there is one.
   const bool by_output = spec_.inputs == Form::none || spec_.inputs == Form::list;
@@ -60,12 +60,14 @@ void CheckedArguments::describe() {
     signature_.mode = operation_.factor ? "premul_sum" : name_of(operation_.reduction);
   if (spec_.rooted())
     signature_.root = static_cast<int>(std::clamp<std::int64_t>(operation_.root, -1, INT32_MAX));
+  const bool sizes_vary_by_rank =
+      spec_.inputs == Form::rows || (spec_.inputs == Form::list && !spec_.rooted());
   if (has_one_list()) {
     describe_list(by_output ? operation_.inputs : operation_.outputs);
   } else if (spec_.inputs == Form::counted) {
     signature_.nbytes = own.front().row_bytes();
     signature_.mode = Signature::kRows;
-  } else if (spec_.inputs != Form::rows && (spec_.inputs != Form::list || spec_.rooted())) {
+  } else if (!sizes_vary_by_rank) {
     signature_.nbytes = own.front().nbytes();
   }
 }
@@ -118,7 +120,7 @@ void CheckedArguments::check() {
 
 void CheckedArguments::check_counts() const {
   const bool at_root = operation_.root == static_cast<std::int64_t>(rank_);
-  // With the flow `only_at_root`, the other ranks do not have this side.
+  // If the collective's flow is `only_at_root`, no rank but the root has this side.
   const auto check_side = [&](std::string_view side, Form form, Flow only_at_root,
                               std::size_t given) {
     if (spec_.flow == only_at_root && !at_root && !spec_.in_place()) form = Form::none;

@@ -11,7 +11,7 @@ class CheckedArguments {
   /// throw.
   CheckedArguments(const Operation& operation, Group& group, Caller& caller);
 
-  /// For a caller that tells the other ranks itself: see `problem`.
+  /// This form only records what is wrong, in `problem`. The caller must tell the other ranks.
   CheckedArguments(const Operation& operation, const Group& group);
 
   CheckedArguments(const CheckedArguments&) = delete;
@@ -22,7 +22,7 @@ class CheckedArguments {
 
   [[nodiscard]] const std::optional<Error>& problem() const noexcept { return problem_; }
 
-  /// Only for an operation that reduces.
+  /// The operation must be one that reduces.
   // NOLINTNEXTLINE(*-optional-access)
   [[nodiscard]] const Combiner& combiner() const noexcept { return *combiner_; }
 
@@ -43,7 +43,7 @@ class CheckedArguments {
   const std::size_t ranks_;
   const ElementType* type_ = nullptr;
   Signature signature_;
-  std::string name_;  // If the signature's name had to be composed.
+  std::string name_;  // It backs the signature's name, if that had to be composed.
   std::optional<Combiner> combiner_;
   std::optional<Error> problem_;
 };

@@ -5,30 +5,30 @@
 namespace symmem::engine {
 namespace {
 
-struct Audience {
+struct CallbackRegistry {
   std::vector<std::weak_ptr<Queue>> queues;
   CallbackId last_id = kNoCallback;
 };
 
-/// Needs `fork_mutex()`. It is never destroyed.
-Audience& audience() {
-  static constinit Audience* made = nullptr;
-  if (!made) made = new Audience;
+/// The caller must hold `fork_mutex()`. The registry is never destroyed.
+CallbackRegistry& registry() {
+  static constinit CallbackRegistry* made = nullptr;
+  if (!made) made = new CallbackRegistry;
   return *made;
 }
 
 }  // namespace
 
-void Callback::announce_to(const std::shared_ptr<Queue>& queue) {
+void FutureCallback::announce_to(const std::shared_ptr<Queue>& queue) {
   const std::scoped_lock lock(fork_mutex());
-  std::erase_if(audience().queues, [](const std::weak_ptr<Queue>& each) { return each.expired(); });
-  audience().queues.push_back(queue);
+  std::erase_if(registry().queues, [](const std::weak_ptr<Queue>& each) { return each.expired(); });
+  registry().queues.push_back(queue);
 }
 
-Callback::Callback(std::string_view name) {
+FutureCallback::FutureCallback(std::string_view name) {
   std::unique_lock lock(fork_mutex());
-  id_ = ++audience().last_id;
-  queues_ = audience().queues;
+  id_ = ++registry().last_id;
+  queues_ = registry().queues;
   lock.unlock();
   const std::uint64_t function = Signature{.name = name}.fingerprint();
   for (const std::weak_ptr<Queue>& each : queues_) {
@@ -37,7 +37,7 @@ Callback::Callback(std::string_view name) {
   }
 }
 
-void Callback::detach() noexcept {
+void FutureCallback::detach() noexcept {
   for (const std::weak_ptr<Queue>& each : std::exchange(queues_, {})) {
     if (const std::shared_ptr<Queue> queue = each.lock()) queue->detach(id_);
   }

@@ -7,16 +7,16 @@ namespace symmem::engine {
 
 /// One attachment of a callback to a future. Make it on the thread that attaches it. The
 /// collectives that the callback starts then pair with those of the same attachment on other ranks.
-class Callback {
+class FutureCallback {
  public:
   /// Has `queue` hear of every later attachment, for as long as it lives.
   static void announce_to(const std::shared_ptr<Queue>& queue);
 
   /// `name` is the function's, as all ranks know it.
-  explicit Callback(std::string_view name);
-  Callback(const Callback&) = delete;
-  Callback& operator=(const Callback&) = delete;
-  ~Callback() { detach(); }
+  explicit FutureCallback(std::string_view name);
+  FutureCallback(const FutureCallback&) = delete;
+  FutureCallback& operator=(const FutureCallback&) = delete;
+  ~FutureCallback() { detach(); }
 
   /// Runs the callback's `body`, once.
   template <class Body>
@@ -28,7 +28,7 @@ class Callback {
  private:
   class Running {
    public:
-    explicit Running(Callback& callback) noexcept
+    explicit Running(FutureCallback& callback) noexcept
         : callback_(callback), outer_(std::exchange(running_callback(), callback.id_)) {}
     Running(const Running&) = delete;
     Running& operator=(const Running&) = delete;
@@ -38,7 +38,7 @@ class Callback {
     }
 
    private:
-    Callback& callback_;
+    FutureCallback& callback_;
     CallbackId outer_;
   };
 

@@ -16,14 +16,14 @@ std::shared_ptr<QueuedCall> call_for(std::span<const Operation> operations,
   return std::make_shared<QueuedCall>(QueuedCall{.name = name_of_batch(operations),
                                                  .timeout = timeout,
                                                  .group = connection.group,
-                                                 .origin = Origin::of_this_thread(queue.id()),
+                                                 .origin = CallOrigin::of_this_thread(queue.id()),
                                                  .moves_data = !barrier});
 }
 
-/// Closes the group once it has stood before one collective for too long.
-class StuckWatch final : public Deputy {
+/// Closes the group if the ranks have failed to gather for one collective within `kStuckAfter`.
+class Watchdog final : public Deputy {
  public:
-  StuckWatch(Caller& caller, Group& group, const Error& why)
+  Watchdog(Caller& caller, Group& group, const Error& why)
       : Deputy(caller, caller.timeout()), group_(group), why_(why), stage_(group.stage()) {}
 
   void check_interrupt() override {
@@ -115,7 +115,7 @@ void Batch::refuse(Operation operation) {
 
 Communicator::Communicator(Seconds timeout, std::function<void()> reconnect)
     : reconnect_(std::move(reconnect)), timeout_(timeout.count()) {
-  Callback::announce_to(queue_);
+  FutureCallback::announce_to(queue_);
 }
 
 Communicator::~Communicator() {
@@ -235,7 +235,7 @@ void Communicator::flush(Caller& caller) {
 void Communicator::drain(const Error& why, Caller& caller) {
   const std::shared_ptr<const Connection> open = current_connection();
   if (!open) return flush(caller);
-  StuckWatch watch(caller, *open->group, why);
+  Watchdog watch(caller, *open->group, why);
   flush(watch);
 }
 

@@ -1,4 +1,4 @@
-// One process group of torch.distributed: where every front end's calls go.
+// The engine's side of one process group, which takes the c10d backend's collectives and messages.
 #pragma once
 
 #include "engine/messages.hpp"
@@ -17,7 +17,7 @@ struct Connection {
 
 /// What one call of a front end asks for: usually one operation, and several if it is coalesced.
 struct Batch {
-  /// Once `tensors` is whole: adds an operation on the next outputs and the next inputs.
+  /// Adds an operation on the next outputs and the next inputs. `tensors` must be complete.
   void add(Operation operation, std::size_t output_count, std::size_t input_count);
 
   /// Makes this a batch of one operation, which has a `problem`, and of no tensors.
@@ -36,10 +36,10 @@ struct Submission {
   Seconds timeout;
 };
 
-/// Thread-safe. In a forked child, every call throws.
+/// A Communicator is thread-safe. In a forked child, every call throws.
 class Communicator {
  public:
-  /// `reconnect` is called, by a call that finds no connection, and must `connect` or throw.
+  /// A call that finds no connection calls `reconnect`, which must `connect` or throw.
   Communicator(Seconds timeout, std::function<void()> reconnect);
   Communicator(const Communicator&) = delete;
   Communicator& operator=(const Communicator&) = delete;
@@ -56,7 +56,7 @@ class Communicator {
   enum class CloseReason : std::uint8_t {
     pause,     ///< The next call connects again. Messages that have arrived are kept for it.
     abort,     ///< Later calls fail.
-    shutdown,  ///< The same, but sends may still be delivered.
+    shutdown,  ///< Later calls fail, but sends may still be delivered.
     exit,      ///< As `abort`, but peers take it for a death unless the process exits with 0.
   };
 
@@ -71,7 +71,7 @@ class Communicator {
   std::shared_ptr<Work> submit(std::string name, std::function<void(Caller&)> task,
                                Submission submission, Caller& caller);
 
-  /// As Messages::send_at_once.
+  /// Calls Messages::send_at_once, or returns false if there is no connection.
   [[nodiscard]] bool send_at_once(const Tensor& tensor, int peer, std::int64_t tag) noexcept;
 
   /// `peer` is empty for a receive from any rank.
@@ -81,13 +81,13 @@ class Communicator {
   /// Returns once the collectives that were submitted before have ended.
   void flush(Caller& caller);
 
-  /// Before the group ends: as `flush`, but if some rank does not join a collective within a few
+  /// Flushes a group that is about to end. If some rank does not join a collective within a few
   /// seconds, that one and the rest fail with `why`.
   void drain(const Error& why, Caller& caller);
 
  private:
   std::shared_ptr<const Connection> connection();
-  /// Null if there is none, and in a forked child.
+  /// Returns null if there is no connection, and in a forked child.
   std::shared_ptr<const Connection> current_connection() noexcept;
 
   const std::function<void()> reconnect_;
@@ -98,7 +98,7 @@ class Communicator {
   std::mutex mutex_;  // Guards the rest.
   std::shared_ptr<const Connection> connection_;
   std::optional<Error> ended_;
-  std::vector<p2p::Engine::Unexpected> unreceived_;  // What the last pause found.
+  std::vector<p2p::Engine::Unexpected> unreceived_;  // Messages kept from the last pause.
 };
 
 }  // namespace symmem::engine

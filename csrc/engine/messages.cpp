@@ -117,8 +117,8 @@ void Messages::finish(Request& request, Caller& caller) {
   if (message.ended()) return;
   withdraw_late(message);
   caller.will_block();
-  Caller patience(message.timeout());  // Another thread is ending it.
-  if (!message.sleep_until_ended(patience))
+  Caller grace(message.timeout());  // Another thread is ending the message.
+  if (!message.sleep_until_ended(grace))
     throw Error(ErrorKind::peer_timeout, message.name(), " did not end");
 }
 
@@ -176,8 +176,7 @@ void Messages::close(const Error& why, bool exiting) {
     });
   }
   // Leaving has woken every thread that was in the engine, and each lets go of it at once.
-  for (Caller patience(Seconds(1));
-       engine.use_count() > 1 && patience.time_left() > Seconds::zero();) {
+  for (Caller grace(Seconds(1)); engine.use_count() > 1 && grace.time_left() > Seconds::zero();) {
     std::this_thread::sleep_for(std::chrono::microseconds(100));
   }
 }

@@ -1,4 +1,4 @@
-// Sends and receives as Requests: their deadlines, their layouts, and their ending.
+// Makes Requests of sends and receives: it packs strided tensors, keeps deadlines, and ends them.
 #pragma once
 
 #include <unordered_map>
@@ -9,8 +9,8 @@
 namespace symmem::engine {
 
 /// A send or a receive of the request's one tensor. Its deadline is set when it is first awaited
-/// with no other limit, since a receive may stand for a whole job, as one for a signal to stop
-/// does.
+/// with no other limit, since a receive may stand for a whole job, as when it waits for a signal to
+/// stop.
 class Message final : public Request {
  public:
   using Request::Request;
@@ -20,9 +20,8 @@ class Message final : public Request {
   int peer = p2p::kAnyRank;
   std::int64_t tag = 0;
 
-  // Messages sets these when it is posted.
+  // Messages sets these when the message is posted.
   p2p::Engine::RequestId id = 0;
-
   std::span<std::byte> buffer{};      ///< The memory that travels.
   std::optional<PrivateCopy> copy{};  ///< The buffer, if the tensor is not plain.
 
@@ -63,7 +62,7 @@ class Messages final : public Driver, public std::enable_shared_from_this<Messag
   /// wait for its exit, and the peers are told only if that succeeds.
   void close(const Error& why, bool exiting = false);
 
-  // As their namesakes in p2p::Engine.
+  // These call their namesakes in p2p::Engine, unless the group has been closed.
   void stop_sending(const Error& why);
   [[nodiscard]] bool await_last_messages(Caller& caller);
   [[nodiscard]] std::vector<p2p::Engine::Unexpected> take_unreceived();
@@ -78,11 +77,11 @@ class Messages final : public Driver, public std::enable_shared_from_this<Messag
  private:
   using Id = p2p::Engine::RequestId;
 
-  /// Null once it is closed.
+  /// Returns the engine, or null after `close`.
   std::shared_ptr<p2p::Engine> open();
   /// Ends the messages that the engine has completed.
   void collect(p2p::Engine& engine);
-  /// Returns when the message may have ended. False at the caller's timeout.
+  /// Returns when the message may have ended. Returns false at the caller's timeout.
   bool advance(Message& message, Caller& caller);
   /// Makes sure that the message's memory is not touched again, and ends it with `why`.
   void withdraw(Id id, const Error& why);

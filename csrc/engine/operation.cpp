@@ -144,7 +144,7 @@ class Execution {
     return list;
   }
 
-  /// Uneven pieces are kept in `list`.
+  /// Divides `whole` by `splits`. If the pieces are uneven, the result refers to `list`.
   [[nodiscard]] Pieces by_rows(const Operand& whole, const Tensor& tensor,
                                std::span<const std::int64_t> splits,
                                std::vector<Operand>& list) const {
@@ -162,7 +162,7 @@ class Execution {
   Transport& transport_;
   const std::size_t rank_;
   const std::size_t ranks_;
-  std::vector<std::optional<PrivateCopy>> copies_;  // By source. Empty if there is none.
+  std::vector<std::optional<PrivateCopy>> copies_;  // One for each source, or none at all.
 };
 
 }  // namespace

@@ -33,7 +33,7 @@ struct Operation {
 
   [[nodiscard]] const capi::CollectiveSpec& spec() const { return capi::spec_of(kind); }
 
-  /// The tensors that it reads: its inputs, or its outputs if it works in place.
+  /// The tensors that the operation reads: its inputs, or its outputs if it works in place.
   [[nodiscard]] std::span<const Tensor> sources() const {
     return spec().in_place() ? outputs : inputs;
   }
@@ -43,7 +43,6 @@ struct Operation {
   [[nodiscard]] bool overwrites(std::size_t source, const Group& group) const;
 };
 
-/// Such as "all_reduce".
 inline std::string_view name_of(Operation::Kind kind) { return capi::spec_of(kind).name; }
 
 /// Runs the operations in order. Several must be of one kind, and equal in number on all ranks.

@@ -25,8 +25,8 @@ struct QueuedCall {
   std::string name;
   Seconds timeout;
   std::shared_ptr<Group> group;
-  Origin origin;
-  bool moves_data = true;   ///< Barriers do not, so any one can stand for any other.
+  CallOrigin origin;
+  bool moves_data = true;   ///< False for a barrier, which pairs with any other.
   bool restartable = true;  ///< Whether it can start again after its first round was Contested.
   std::shared_ptr<QueuedRequest> request{};  ///< Null if it is synchronous, and while it runs.
 
@@ -36,11 +36,11 @@ struct QueuedCall {
   std::uint64_t callbacks = 0;  ///< A hash of the callbacks that lead from `after` to it.
   std::uint64_t number = 0;     ///< Once it has run: its number in the group, from 1.
   bool synchronous = false;
-  bool raced = false;  ///< It is displaced, or was made beside another thread's synchronous call.
+  bool raced = false;  ///< It is displaced, or overlapped another thread's synchronous call.
 
-  /// Whether it may run next. Only then has it a label.
+  /// Whether the call may run next. Only a ready call has a label.
   [[nodiscard]] bool ready() const noexcept { return !after || after->number != 0; }
-  /// Equal on all ranks for the same call, whichever threads made it, and whenever.
+  /// The label is equal on all ranks for the same call, whichever threads made it, and whenever.
   [[nodiscard]] std::uint64_t label() const noexcept;
 };
 
@@ -62,11 +62,11 @@ class CallOrder {
  public:
   /// `function` is a hash of the callback's name.
   void attach(CallbackId parent, CallbackId callback, std::uint64_t function);
-  /// The callback has returned, or will never run.
+  /// Forgets a callback that has returned, or will never run.
   void detach(CallbackId callback) noexcept { callbacks_.erase(callback); }
 
   void add(const std::shared_ptr<QueuedCall>& call);
-  /// The call has run, or never will.
+  /// Forgets a call that has run, or never will.
   void remove(QueuedCall& call) noexcept;
 
   [[nodiscard]] bool empty() const noexcept { return calls_.empty(); }
@@ -101,7 +101,7 @@ class CallOrder {
   std::size_t synchronous_ = 0;                    // How many of the others are synchronous.
   std::uint64_t clock_ = 0;
   std::uint64_t removed_ = 0;
-  Position furthest_;  // Of the calls that have run.
+  Position furthest_;  // The latest position of any call that has run.
 };
 
 }  // namespace symmem::engine

@@ -8,7 +8,7 @@
 namespace symmem::engine {
 namespace {
 
-// Release and acquire publish what it points to.
+// Release and acquire publish the directory's functions to the threads that call them.
 constinit std::atomic<const ThreadDirectory*> thread_directory{nullptr};
 
 struct KnownThread {
@@ -24,7 +24,7 @@ std::optional<KnownThread>& known_thread() noexcept {
 
 }  // namespace
 
-Origin Origin::of_this_thread(QueueId queue) {
+CallOrigin CallOrigin::of_this_thread(QueueId queue) {
   if (const CallbackId callback = running_callback()) return {.callback = callback};
   const ThreadDirectory* directory = thread_directory.load(std::memory_order_acquire);
   if (!directory) return {};
@@ -32,7 +32,7 @@ Origin Origin::of_this_thread(QueueId queue) {
   if (known && known->fork_guard.inherited()) known.reset();
   if (known && (known->name.empty() || known->entered.contains(queue)))
     return {.thread = known->name};
-  Origin origin = directory->enter(queue);
+  CallOrigin origin = directory->enter(queue);
   if (!known) known = KnownThread{origin.thread};
   known->entered.insert(queue);
   return origin;

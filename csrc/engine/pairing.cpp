@@ -10,20 +10,20 @@ constexpr std::string_view kCannotPair =
 
 }  // namespace
 
-struct Proposal::Header {
+struct PairingProposal::Header {
   std::uint64_t first;  // The label of the first call in program order.
-  std::uint16_t thread_length;
+  std::uint16_t thread_length = 0;
   Candidates::Gap gap;
   bool overtaken;
   bool late;
   // These and the thread's name are of the ready call from outside callbacks, if there is one.
-  bool outside;
-  bool raced;
-  bool moves_data;
+  bool outside = false;
+  bool raced = false;
+  bool moves_data = false;
 };
 
 /// What a rank sends: the header, a thread's name, and the labels of its ready calls.
-struct Proposal::Record : Header {
+struct PairingProposal::Record : Header {
   explicit Record(Bytes bytes) : Header(take<Header>(bytes)) {
     thread = text_of(bytes.first(thread_length));
     for (bytes = bytes.subspan(thread_length); !bytes.empty();)
@@ -34,19 +34,15 @@ struct Proposal::Record : Header {
   std::vector<std::uint64_t> labels;
 };
 
-Proposal::Proposal(const Candidates& candidates, bool late, ThreadTest is_active)
+PairingProposal::PairingProposal(const Candidates& candidates, bool late, ThreadTest is_active)
     : candidates_(candidates),
       is_active_(std::move(is_active)),
       name_(candidates.first->name),
       group_(candidates.first->group) {
-  Header header{candidates.first->label(),
-                0,
-                candidates.gap,
-                candidates.overtaken,
-                late,
-                false,
-                false,
-                false};
+  Header header{.first = candidates.first->label(),
+                .gap = candidates.gap,
+                .overtaken = candidates.overtaken,
+                .late = late};
   std::string_view thread;
   for (const std::shared_ptr<QueuedCall>& call : candidates.ready) {
     if (labels_.emplace_back(call->label()) != QueuedCall::kOutsideCallbacks) continue;
@@ -61,13 +57,13 @@ Proposal::Proposal(const Candidates& candidates, bool late, ThreadTest is_active
   append(record_, std::as_bytes(std::span(labels_)));
 }
 
-std::shared_ptr<QueuedCall> Proposal::agree(Caller& caller) const {
+std::shared_ptr<QueuedCall> PairingProposal::agree(Caller& caller) const {
   Collective collective(*group_, {.name = name_}, caller);
   const Records proposed = collective.propose(record_);
   const std::vector<Record> records(proposed.begin(), proposed.end());
   const auto any = [&](const auto& test) { return std::ranges::any_of(records, test); };
 
-  // A callback that calls have overtaken matters only if some rank has a call of such a one.
+  // A callback that later calls have overtaken matters only if some rank's first call is overtaken.
   const bool overtaken = any(&Record::overtaken);
   const auto least_gap =
       overtaken ? Candidates::Gap::overtaken_callback : Candidates::Gap::callback;
@@ -101,12 +97,11 @@ std::shared_ptr<QueuedCall> Proposal::agree(Caller& caller) const {
 }
 
 /// Calls from outside callbacks have only their order to go by, which is sound if threads take
-/// turns. They did not if two were in the group at once. Nor is it certain if ranks call from
-/// differently named threads, and one rank also has a thread with the name of a peer's that uses
-/// the group.
-/// The main thread is always at work, so it proves nothing.
-void Proposal::check_threads(Collective& collective, std::span<const Record> records,
-                             bool by_label) const {
+/// turns. So this throws if two threads were in the group at once. It also throws if the ranks call
+/// from threads of different names, and some rank has a second thread in the group that is named as
+/// a peer's. The main thread is always at work, so it does not count as such a second thread.
+void PairingProposal::check_threads(Collective& collective, std::span<const Record> records,
+                                    bool by_label) const {
   const auto counts = [&](const Record& of) {
     return of.outside && (by_label || of.first == QueuedCall::kOutsideCallbacks);
   };

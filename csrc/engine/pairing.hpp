@@ -6,17 +6,17 @@
 
 namespace symmem::engine {
 
-/// One rank's part in an agreement. Once it is made, the order may change without harming it.
-class Proposal {
+/// One rank's part in an agreement. It copies what it needs, so the CallOrder may change meanwhile.
+class PairingProposal {
  public:
   /// Whether the thread of this name uses the group, or has a call waiting. It may run Python.
   using ThreadTest = std::function<bool(const std::string&)>;
 
   /// `late` says that this rank has been trying to agree for longer than its timeout.
-  Proposal(const Candidates& candidates, bool late, ThreadTest is_active);
+  PairingProposal(const Candidates& candidates, bool late, ThreadTest is_active);
 
-  /// Collective. Returns the call that runs next; or null on all ranks, which must then propose
-  /// again. Throws `asymmetry` on all ranks if their calls cannot be paired for certain.
+  /// This is collective. It returns the call that runs next; or null on all ranks, which must then
+  /// propose again. Throws `asymmetry` on all ranks if their calls cannot be paired for certain.
   ///
   ///  1. If no callback can still make an earlier call, each rank's first in program order is
   ///     taken, whatever its label. So one rank may make in a callback a call that another makes

@@ -229,7 +229,8 @@ void Queue::choose(Lock& lock, Caller* helper) {
     const Lock again(mutex_);
     return order_.has_call_from(thread);
   };
-  const Proposal proposal(candidates, /*late=*/waited > candidates.first->timeout, is_active);
+  const PairingProposal proposal(candidates, /*late=*/waited > candidates.first->timeout,
+                                 is_active);
   RequestCaller caller(*candidates.first, helper);
   runner_ = std::this_thread::get_id();
   lock.unlock();
@@ -277,7 +278,8 @@ void Queue::run_request(Lock& lock, QueuedCall& call, Caller* helper) {
   waited_at_once_ = helper != nullptr;
   std::optional<Error> error = failure_;
   RequestCaller caller(call, helper);
-  // It is taken out, because dropping a request under the mutex could run Python.
+  // The request is moved out of the call, because dropping a request under the mutex could run
+  // Python.
   std::shared_ptr<QueuedRequest> request = std::move(call.request);
   lock.unlock();
 
@@ -298,7 +300,7 @@ void Queue::run_request(Lock& lock, QueuedCall& call, Caller* helper) {
     error.emplace(ErrorKind::peer_timeout, request->name(), " was interrupted");
     interruption = std::current_exception();
   }
-  // Before the next request can start, so that Works end in the order of their calls.
+  // The request ends before the next can start, so that Works end in the order of their calls.
   Request::end(std::move(request), std::move(error));
   lock.lock();
   remove(call);
@@ -318,7 +320,7 @@ void Queue::serve() {
       const auto submitted = [this, before = submitted_] { return submitted_ != before; };
       if (!work_for_thread_.wait_for(lock, kIdleBeforeEnding, submitted)) break;
     } else if (due_ == submitted_ && waiting) {
-      // All are due, and another thread is at work. It says if it leaves any.
+      // Another thread is running the queue. It wakes this one if it stops with requests left.
       polling_ = false;
       work_for_thread_.wait_for(lock, kIdleBeforeEnding);
     } else if (work_for_thread_.wait_for(lock, kTick) == std::cv_status::timeout) {

@@ -16,7 +16,7 @@ class QueuedRequest : public Request {
   /// It may throw Contested, and is then run again.
   virtual void run(Caller& caller) = 0;
 
-  /// Only for the runner: whether `run` would take only a moment. If not, it must still run soon.
+  /// Tells the runner whether `run` would take only a moment. If not, it must still run soon.
   [[nodiscard]] virtual bool is_quick() { return false; }
 };
 
@@ -39,13 +39,13 @@ class Queue final : public Driver, public std::enable_shared_from_this<Queue> {
   void run_now(const std::shared_ptr<QueuedCall>& call, Caller& caller,
                const std::function<void()>& body);
 
-  /// `call` has a request. If no thread can be started for that, it has ended when this returns.
+  /// Queues the request of `call`. If no background thread can be started, it runs here instead.
   void submit(const std::shared_ptr<QueuedCall>& call, Caller& caller);
 
   /// Returns once the calls that were made before have ended.
   void flush(Caller& caller);
 
-  // As their namesakes in CallOrder. In a forked child they do nothing.
+  // These call their namesakes in CallOrder. In a forked child they do nothing.
   void attach(CallbackId parent, CallbackId callback, std::uint64_t function);
   void detach(CallbackId callback) noexcept;
 
@@ -82,18 +82,17 @@ class Queue final : public Driver, public std::enable_shared_from_this<Queue> {
   std::condition_variable work_for_thread_;
   std::condition_variable order_changed_;
   CallOrder order_;
-  std::uint64_t changes_ = 0;  // Of the order.
+  std::uint64_t changes_ = 0;  // It counts the changes of `order_`.
 
   std::optional<Clock::time_point> agreeing_since_;  // Set while the ranks must agree on a call.
-  std::shared_ptr<QueuedCall> chosen_;               // What they have agreed on.
+  std::shared_ptr<QueuedCall> chosen_;               // The call that they have agreed on.
   // The next call fails with this instead of running. If calls could not be paired, it stays.
   std::optional<Error> failure_;
 
   std::uint64_t submitted_ = 0;
   std::uint64_t started_ = 0;
-  std::thread::id runner_;  // The thread that is running a collective, if any.
-  std::size_t helpers_ =
-      0;  // Threads in help_until. The background thread leaves the work to them.
+  std::thread::id runner_;   // The thread that is running a collective, if any.
+  std::size_t helpers_ = 0;  // The background thread leaves the work to these, in help_until.
   bool has_thread_ = false;
   bool polling_ = false;
   bool waited_at_once_ = false;  // Whether a helper ran the last request.

@@ -57,8 +57,8 @@ collectives::Reducer reducer_of(const ElementType& type, Reduction reduction) {
 Combiner::Combiner(const ElementType& of, Reduction wanted)
     : type(&of), reduction(wanted), reducer(reducer_of(of, wanted)) {}
 
-collectives::Folder Combiner::folder() const {
-  return collectives::find_folder(scalar(), arithmetic());
+collectives::PartialReducer Combiner::partial_reducer() const {
+  return collectives::find_partial_reducer(scalar(), arithmetic());
 }
 
 // NOLINTNEXTLINE(*-optional-access): the constructor has found it.

@@ -9,7 +9,7 @@
 
 namespace symmem::engine {
 
-/// By collectives::Reduction.
+/// The names of the reductions, indexed by collectives::Reduction.
 constexpr std::array<std::string_view, 8> kReductionNames{"sum", "avg",  "prod", "min",
                                                           "max", "band", "bor",  "bxor"};
 
@@ -22,9 +22,9 @@ struct Combiner {
   /// Throws `invalid_argument` if the dtype has no such reduction.
   Combiner(const ElementType& of, collectives::Reduction wanted);
 
-  [[nodiscard]] collectives::Folder folder() const;
+  [[nodiscard]] collectives::PartialReducer partial_reducer() const;
 
-  /// What the arithmetic is done on, and how. For bools that is not always `reduction`.
+  /// These give the type and the operation that the kernels use. A sum of bools becomes a maximum.
   [[nodiscard]] collectives::Scalar scalar() const;
   [[nodiscard]] collectives::Reduction arithmetic() const;
 

@@ -17,12 +17,13 @@ net::NetworkExchange& network_of(Collective& collective) {
   return dynamic_cast<net::NetworkExchange&>(collective.exchange());
 }
 
-Joined::Joined(const Pieces& pieces, std::size_t count) : pieces_(pieces), starts_(count + 1) {
+Concatenated::Concatenated(const Pieces& pieces, std::size_t count)
+    : pieces_(pieces), starts_(count + 1) {
   for (std::size_t piece = 0; piece < count; ++piece)
     starts_[piece + 1] = starts_[piece] + pieces[piece].nbytes;
 }
 
-Bytes Joined::read(std::size_t at, std::size_t length, std::byte* buffer) const {
+Bytes Concatenated::read(std::size_t at, std::size_t length, std::byte* buffer) const {
   auto piece =
       static_cast<std::size_t>(std::ranges::upper_bound(starts_, at) - starts_.begin()) - 1;
   for (std::size_t done = 0; done < length; ++piece) {
@@ -51,8 +52,8 @@ void Relay::after_strip() {
   if (++strips_ % kStripsBetweenChecks == 0) caller_.check_interrupt();
 }
 
-void Relay::reduce(const Joined& input, std::size_t at, const Operand& out,
-                   collectives::Folder folder) {
+void Relay::reduce(const Concatenated& input, std::size_t at, const Operand& out,
+                   collectives::PartialReducer reducer) {
   const bool leading = rank_ == network_.leader(host_);
   const bool last = rank_ == end_of_chain();
   std::vector<const std::byte*> inputs;
@@ -65,7 +66,7 @@ void Relay::reduce(const Joined& input, std::size_t at, const Operand& out,
     inputs.assign(1, own.data());
     for (const Bytes theirs : here.subspan(1)) inputs.push_back(theirs.data());
 
-    const std::span partial(accumulators_.data(), length * folder.widening);
+    const std::span partial(accumulators_.data(), length * reducer.widening);
     collectives::Fold fold{nullptr, inputs, length, 0, partial.data()};
     if (host_ != 0) {
       network_.transfer({}, std::array{Mesh::Receive{network_.leader(host_ - 1), partial}},
@@ -76,10 +77,10 @@ void Relay::reduce(const Joined& input, std::size_t at, const Operand& out,
       const Operand result = out.slice(done, length);
       fold.total_inputs = ranks_;
       fold.out = result.plain() ? result.data : packed_.data();
-      folder.run(fold);
+      reducer.run(fold);
       result.write(fold.out);
     } else {
-      folder.run(fold);
+      reducer.run(fold);
       network_.transfer(std::array{Mesh::Send{network_.leader(host_ + 1), partial}}, {}, caller_);
     }
   }

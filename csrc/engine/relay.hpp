@@ -6,18 +6,18 @@
 
 namespace symmem::engine {
 
-/// Operands end to end.
-class Joined {
+/// Several operands, read as if they lay end to end.
+class Concatenated {
  public:
-  Joined(const Pieces& pieces, std::size_t count);
-  explicit Joined(const Operand& only) : Joined(Pieces(only, 1), 1) {}
+  Concatenated(const Pieces& pieces, std::size_t count);
+  explicit Concatenated(const Operand& only) : Concatenated(Pieces(only, 1), 1) {}
 
   [[nodiscard]] std::size_t nbytes() const noexcept { return starts_.back(); }
 
   /// Where a piece begins. The end of the last is the start of one more.
   [[nodiscard]] std::size_t start(std::size_t piece) const noexcept { return starts_[piece]; }
 
-  /// The range where it lies, if that is plain memory, and otherwise a copy in `buffer`.
+  /// Returns the range in place if it is plain memory, and otherwise copies it to `buffer`.
   Bytes read(std::size_t at, std::size_t length, std::byte* buffer) const;
 
  private:
@@ -25,7 +25,7 @@ class Joined {
   std::vector<std::size_t> starts_;
 };
 
-/// The steps of one call that follow its round. All ranks take each, with the same sizes.
+/// The steps of one call that follow its round. All ranks take every step, with the same sizes.
 class Relay {
  public:
   /// Allocates the buffers for operands of up to `nbytes`, and throws if it cannot.
@@ -36,13 +36,14 @@ class Relay {
 
   /// Reduces `out.nbytes` of every rank's `input`, from `at`. Each host's leader adds its ranks to
   /// the accumulators of the hosts before it. Only `end_of_chain()` writes, or even has, `out`.
-  void reduce(const Joined& input, std::size_t at, const Operand& out, collectives::Folder folder);
+  void reduce(const Concatenated& input, std::size_t at, const Operand& out,
+              collectives::PartialReducer reducer);
 
   /// Sends the root's `tensor` down a tree of the hosts.
   void broadcast(const Operand& tensor, int root);
 
  private:
-  /// Finds Ctrl-C even if no step ever has to sleep.
+  /// Checks for Ctrl-C now and then, even if no step ever has to sleep.
   void after_strip();
 
   Caller& caller_;
@@ -52,7 +53,7 @@ class Relay {
   const std::size_t host_;
   const std::size_t strip_;
   const PrivateCopy packed_;        // A strip of an operand that is not plain.
-  const PrivateCopy accumulators_;  // For a strip of any dtype.
+  const PrivateCopy accumulators_;  // They are wide enough for a strip of any dtype.
   std::size_t strips_ = 0;
 };
 

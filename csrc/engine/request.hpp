@@ -14,7 +14,7 @@ using Owner = std::shared_ptr<void>;
 
 class Request;
 
-/// Who advances a request: a Queue, or Messages.
+/// The interface of what makes progress on a request, which is a Queue or a Messages.
 class Driver {
  public:
   Driver() = default;
@@ -35,7 +35,7 @@ class Driver {
   virtual void expect(Request& /*request*/) { hurry(); }
 };
 
-/// Thread-safe. It ends exactly once.
+/// A request is thread-safe, and ends exactly once.
 class Request {
  public:
   /// `site` is the user's line, and must live as long as the process.
@@ -45,17 +45,17 @@ class Request {
   Request& operator=(const Request&) = delete;
   virtual ~Request() = default;
 
-  /// For errors, such as "all_reduce".
+  /// The name by which errors call the request, such as "all_reduce".
   [[nodiscard]] virtual std::string name() const = 0;
   [[nodiscard]] const char* site() const noexcept { return site_; }
   [[nodiscard]] Seconds timeout() const noexcept { return timeout_; }
   [[nodiscard]] bool inherited() const noexcept { return fork_guard_.inherited(); }
 
-  /// Only until it ends.
+  /// The tensors are there only until the request ends.
   [[nodiscard]] std::span<const Tensor> tensors() const noexcept { return tensors_; }
 
   [[nodiscard]] bool ended() const noexcept { return state_.load() == kEnded; }
-  /// These two only once it has ended. The source is a received message's sender, or -1.
+  /// These two are valid once the request has ended. The source is a message's sender, or -1.
   [[nodiscard]] const std::optional<Error>& error() const noexcept { return error_; }
   [[nodiscard]] int source() const noexcept { return source_; }
 
@@ -63,17 +63,17 @@ class Request {
   static void end(std::shared_ptr<Request> request, std::optional<Error> error,
                   int source = -1) noexcept;
 
-  /// False at the caller's timeout. It does not help the request along.
+  /// Returns false at the caller's timeout. Sleeping does not help the request along.
   [[nodiscard]] bool sleep_until_ended(Caller& caller);
 
-  /// Has `callback` run on another thread when the request ends. False, and it never runs, if the
-  /// request has ended already.
+  /// Has `callback` run on another thread when the request ends. If the request has ended already,
+  /// this returns false and the callback never runs.
   [[nodiscard]] bool on_end(std::function<void()> callback);
 
-  /// Once it has ended: lets go of the ordinary tensors, on a thread that may take the GIL.
+  /// Drops the ordinary tensors of a request that has ended. It may take the GIL.
   void release_owner() noexcept;
 
-  /// Says that no Work refers to it any more, so that it lets go of them by itself.
+  /// Says that no Work refers to the request any more, so that it drops its tensors by itself.
   void abandon() noexcept;
   [[nodiscard]] bool abandoned();
 
@@ -87,7 +87,7 @@ class Request {
   const Seconds timeout_;
   ForkGuard fork_guard_;
 
-  // Sequentially consistent. kEnded publishes the results, and the two members below.
+  // The state is sequentially consistent. kEnded publishes the outputs and the two members below.
   std::atomic<std::uint32_t> state_{kRunning};
   std::optional<Error> error_;
   int source_ = -1;

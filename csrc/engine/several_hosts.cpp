@@ -7,8 +7,15 @@ namespace {
 
 using net::Mesh;
 
-/// A round gives every rank every record. Data travels in it while all that stays within this.
+/// A round gives every rank every record. Data travels in the round up to this total size.
 constexpr std::size_t kInlineBytes = std::size_t{64} << 10U;
+
+/// Reduces every rank's record, from `at`, into `out`.
+void reduce_records(const Operand& out, Records records, std::size_t at, const Combiner& combiner) {
+  std::vector<const std::byte*> inputs;
+  for (const Bytes record : records) inputs.push_back(record.data() + at);
+  collectives::reduce_into(out, inputs, combiner.reducer);
+}
 
 /// This rank's part in one collective among several hosts.
 struct CrossHostCall {
@@ -19,17 +26,9 @@ struct CrossHostCall {
         ranks(static_cast<std::size_t>(invocation.group.size())) {}
 
   /// A round whose record is the whole of `data`.
-  Records gather(const Joined& data) {
+  Records gather(const Concatenated& data) {
     std::vector<std::byte> buffer(data.nbytes());
     return collective.round(data.read(0, data.nbytes(), buffer.data()));
-  }
-
-  /// Reduces every rank's record, from `at`, into `out`.
-  static void reduce_records(const Operand& out, Records records, std::size_t at,
-                             const Combiner& combiner) {
-    std::vector<const std::byte*> inputs;
-    for (const Bytes record : records) inputs.push_back(record.data() + at);
-    collectives::reduce_into(out, inputs, combiner.reducer);
   }
 
   /// Allocates, and then runs the round, so that a rank without the memory makes all raise.
@@ -42,8 +41,8 @@ struct CrossHostCall {
 
   /// Reduces `input`, of which rank r gets the bytes from `start(r)` to `start(r + 1)` in `out`.
   template <class Start>
-  void reduce_and_deal(const Joined& input, const Operand& out, const Start& start,
-                       const Combiner& combiner);
+  void reduce_to_owners(const Concatenated& input, const Operand& out, const Start& start,
+                        const Combiner& combiner);
 
   Collective collective;
   net::NetworkExchange& network;
@@ -54,8 +53,8 @@ struct CrossHostCall {
 // The chain is emptied after each block, since a rank cannot take its part while it is feeding the
 // chain. A block is long enough to make up for filling the chain again.
 template <class Start>
-void CrossHostCall::reduce_and_deal(const Joined& input, const Operand& out, const Start& start,
-                                    const Combiner& combiner) {
+void CrossHostCall::reduce_to_owners(const Concatenated& input, const Operand& out,
+                                     const Start& start, const Combiner& combiner) {
   const std::size_t block =
       std::min(input.nbytes(), std::min<std::size_t>(network.hosts(), 32) << 21U);
   const PrivateCopy buffer = collective.attempt([&] { return PrivateCopy(block); });
@@ -68,7 +67,7 @@ void CrossHostCall::reduce_and_deal(const Joined& input, const Operand& out, con
         const std::size_t to = std::clamp(start(whose + 1), at, at + result.nbytes) - at;
         return std::span(result.data + from, to - from);
       };
-      relay.reduce(input, at, result, combiner.folder());
+      relay.reduce(input, at, result, combiner.partial_reducer());
       std::span own = part_of(rank);
       const Operand place = out.slice(std::max(at, start(rank)) - start(rank), own.size());
       if (collective.group().rank() == relay.end_of_chain()) {
@@ -93,20 +92,19 @@ void CrossHostCall::reduce_and_deal(const Joined& input, const Operand& out, con
 void SeveralHosts::all_reduce(const Invocation& invocation, const Operand& tensor,
                               const Combiner& combiner) {
   CrossHostCall call(invocation);
-  const Joined input(tensor);
+  const Concatenated input(tensor);
   const std::optional<int> root = invocation.signature.root;
   if (tensor.nbytes * call.ranks <= kInlineBytes) {
     const Records records = call.gather(input);
-    if (!root || root == invocation.group.rank())
-      CrossHostCall::reduce_records(tensor, records, 0, combiner);
+    if (!root || root == invocation.group.rank()) reduce_records(tensor, records, 0, combiner);
   } else if (root) {
     const auto start = [&](std::size_t rank) {
       return static_cast<int>(rank) <= *root ? 0 : tensor.nbytes;
     };
-    call.reduce_and_deal(input, tensor, start, combiner);
+    call.reduce_to_owners(input, tensor, start, combiner);
   } else {
     call.with_relay(tensor.nbytes, [&](Relay& relay) {
-      relay.reduce(input, 0, tensor, combiner.folder());
+      relay.reduce(input, 0, tensor, combiner.partial_reducer());
       relay.broadcast(tensor, relay.end_of_chain());
     });
   }
@@ -115,10 +113,10 @@ void SeveralHosts::all_reduce(const Invocation& invocation, const Operand& tenso
 void SeveralHosts::reduce_scatter(const Invocation& invocation, const Operand& out,
                                   const Pieces& inputs, const Combiner& combiner) {
   CrossHostCall call(invocation);
-  const Joined input(inputs, call.ranks);
+  const Concatenated input(inputs, call.ranks);
   if (input.nbytes() * call.ranks <= kInlineBytes)
-    return CrossHostCall::reduce_records(out, call.gather(input), input.start(call.rank), combiner);
-  call.reduce_and_deal(input, out, [&](std::size_t rank) { return input.start(rank); }, combiner);
+    return reduce_records(out, call.gather(input), input.start(call.rank), combiner);
+  call.reduce_to_owners(input, out, [&](std::size_t rank) { return input.start(rank); }, combiner);
 }
 
 void SeveralHosts::broadcast(const Invocation& invocation, const Operand& tensor,
@@ -128,11 +126,11 @@ void SeveralHosts::broadcast(const Invocation& invocation, const Operand& tensor
     return call.with_relay(tensor.nbytes,
                            [&](Relay& relay) { relay.broadcast(tensor, static_cast<int>(root)); });
   }
-  const Records records = call.gather(Joined(call.rank == root ? tensor : Operand{}));
+  const Records records = call.gather(Concatenated(call.rank == root ? tensor : Operand{}));
   if (call.rank != root) tensor.write(records[root].data());
 }
 
-// A round is an all-gather that crosses to each host once, so this is only rounds.
+// A round is an all-gather that crosses to each host once, so rounds are all that this needs.
 void SeveralHosts::all_gather(const Invocation& invocation, const Pieces& outputs,
                               const Operand& tensor) {
   CrossHostCall call(invocation);
@@ -140,7 +138,7 @@ void SeveralHosts::all_gather(const Invocation& invocation, const Pieces& output
   const std::size_t fitting = collectives::CollectiveContext::kChunkBytes / call.ranks / 64 * 64;
   const std::size_t width = std::max<std::size_t>(fitting, 4096) - 64;
   const std::size_t longest = outputs.longest();
-  const Joined input(tensor);
+  const Concatenated input(tensor);
   const PrivateCopy packed =
       call.collective.attempt([&] { return PrivateCopy(tensor.plain() ? 0 : width); });
   std::size_t at = 0;
@@ -179,9 +177,9 @@ std::uint64_t checksum_of(std::size_t sender, std::size_t receiver, std::size_t 
   }
 }
 
-/// Where each piece starts, and then the pieces. Empty if that is too much for a round.
+/// Makes a record of each piece's offset and then the pieces, or an empty one if that is too large.
 std::vector<std::byte> inlined(const Pieces& inputs, std::size_t ranks) {
-  const Joined all(inputs, ranks);
+  const Concatenated all(inputs, ranks);
   const std::size_t front = ranks * sizeof(std::uint32_t);
   std::vector<std::byte> record;
   if ((front + all.nbytes()) * ranks > kInlineBytes) return record;
@@ -194,9 +192,9 @@ std::vector<std::byte> inlined(const Pieces& inputs, std::size_t ranks) {
 }
 
 /// The memory that travels for each piece: the piece itself if it is plain, and otherwise a buffer.
-class Wire {
+class PackedPieces {
  public:
-  Wire(const Pieces& pieces, std::size_t ranks) : pieces_(pieces), buffers_(ranks) {
+  PackedPieces(const Pieces& pieces, std::size_t ranks) : pieces_(pieces), buffers_(ranks) {
     for (std::size_t rank = 0; rank < ranks; ++rank) {
       if (!pieces[rank].plain()) buffers_[rank].emplace(pieces[rank].nbytes);
     }
@@ -218,8 +216,10 @@ class Wire {
 void SeveralHosts::alltoallv(const Invocation& invocation, const Pieces& outputs,
                              const Pieces& inputs) {
   CrossHostCall call(invocation);
-  const Wire sent = call.collective.attempt([&] { return Wire(inputs, call.ranks); });
-  const Wire received = call.collective.attempt([&] { return Wire(outputs, call.ranks); });
+  const PackedPieces sent =
+      call.collective.attempt([&] { return PackedPieces(inputs, call.ranks); });
+  const PackedPieces received =
+      call.collective.attempt([&] { return PackedPieces(outputs, call.ranks); });
   std::uint64_t checksum = 0;
   for (std::size_t peer = 0; peer < call.ranks; ++peer) {
     checksum += checksum_of(call.rank, peer, inputs[peer].nbytes) -

@@ -5,9 +5,9 @@
 
 namespace symmem::engine {
 
-/// For a group whose exchange is a net::NetworkExchange. Every call opens with a round that
-/// compares the ranks' signatures, and a small call's data travels in that round. Elements are
-/// combined in rank order, so the results are those of one host, to the bit.
+/// The group's exchange must be a net::NetworkExchange. Every call opens with a round that compares
+/// the ranks' signatures, and a small call's data travels in that round. Elements are combined in
+/// rank order, so the results are those of one host, to the bit.
 class SeveralHosts final : public Transport {
  public:
   void all_reduce(const Invocation& invocation, const Operand& tensor,

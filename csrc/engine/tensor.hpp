@@ -26,24 +26,24 @@ struct ElementType {
   Kind kind;
 };
 
-/// What a front end knows about a tensor. It is read at once, and need not outlive that.
+/// What a front end knows about a tensor. A Tensor copies what it needs from this.
 struct Description {
   std::byte* data = nullptr;
   const ElementType* type = nullptr;
   std::span<const std::int64_t> shape{};
-  std::span<const std::int64_t>
-      strides{};  ///< In elements, and never negative. Empty if contiguous.
+  std::span<const std::int64_t> strides{};  ///< In elements, never negative. Empty if contiguous.
   bool negated = false;
   bool conjugated = false;
 };
 
-/// It keeps symmetric memory active. Keeping any other memory is its maker's task.
+/// A Tensor keeps symmetric memory active. Whoever makes one must keep any other memory alive.
 class Tensor {
  public:
   /// Stands for an argument that could not be read, and whose operation is refused.
   Tensor() = default;
 
-  /// No address space holds more. So no sum or product of sizes over a group's ranks can wrap.
+  /// No address space holds more. Below this, no sum or product of sizes over a group's ranks can
+  /// wrap.
   static constexpr std::size_t kMaxBytes = std::size_t{1} << 47U;
 
   /// `lease` is on the allocation at `description.data`, if there is one. Throws if the tensor is
@@ -67,7 +67,7 @@ class Tensor {
   /// False only if no two elements share an address. Those of `unfold` do.
   [[nodiscard]] bool may_overlap_itself() const;
 
-  /// Throws if it is expanded.
+  /// Throws if the tensor is expanded, so that several elements are one.
   void check_writable() const;
 
  private:

@@ -15,7 +15,7 @@ namespace {
 
 class TaskPool {
  public:
-  /// Never destroyed. An inherited one is abandoned, since its threads are gone.
+  /// The pool is never destroyed. A forked child abandons its parent's, whose threads are gone.
   static TaskPool& of_this_process() {
     static constinit TaskPool* current = nullptr;
     const std::scoped_lock lock(fork_mutex());
@@ -41,7 +41,7 @@ class TaskPool {
   static constexpr std::chrono::milliseconds kStuckAfter{50};
   static constexpr std::chrono::seconds kLinger{1};
 
-  /// Sees to it that waiting tasks will get a thread. False if none can be started.
+  /// Makes sure that waiting tasks will get a thread. Returns false if none can be started.
   bool reinforce() {
     if (threads_ < kUsualThreads) return add_thread();
     if (!watching_) watching_ = start_thread([this] { watch(); });

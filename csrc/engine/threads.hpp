@@ -7,7 +7,7 @@
 
 namespace symmem::engine {
 
-/// Runs `work` on a new thread, which takes no signals. False if no thread can be started.
+/// Runs `work` on a new thread, which takes no signals. Returns false if no thread can be started.
 [[nodiscard]] bool start_thread(std::function<void()> work) noexcept;
 
 /// Runs `task` on one of a few threads that may block, take the GIL and run users' code. Tasks may

@@ -10,8 +10,8 @@ using collectives::Invocation;
 using collectives::Operand;
 using collectives::Pieces;
 
-/// Each method is as its namesake in collectives/collectives.hpp: it compares the ranks' signatures
-/// before it writes anything, and it raises on all ranks or on none.
+/// Each method works as its namesake in collectives/collectives.hpp does: it compares the ranks'
+/// signatures before it writes anything, and it raises on all ranks or on none.
 class Transport {
  public:
   Transport() = default;
@@ -31,7 +31,7 @@ class Transport {
   }
 };
 
-/// For a group whose exchange is shared memory.
+/// The transport of a group whose exchange is shared memory.
 class OneHost final : public Transport {
  public:
   void all_reduce(const Invocation& call, const Operand& tensor,

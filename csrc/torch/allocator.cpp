@@ -13,7 +13,7 @@ namespace symmem::bridge {
 namespace {
 
 namespace torch_api = c10d::symmetric_memory;
-using capi::Membership;
+using capi::HandleInfo;
 using capi::Signal;
 using capi::Table;
 
@@ -24,14 +24,14 @@ const char* name_or_null(const std::optional<std::string>& group) {
 }
 
 struct Drop {
-  void operator()(const Membership* joined) const noexcept { table->drop(joined); }
+  void operator()(const HandleInfo* joined) const noexcept { table->drop(joined); }
 };
-using OwnedMembership = std::unique_ptr<const Membership, Drop>;
+using OwnedHandleInfo = std::unique_ptr<const HandleInfo, Drop>;
 
-/// As on torch's own backends, and unlike symmem's handle, this one keeps its allocation active.
+/// This handle keeps its allocation active, as those of torch's own backends do. symmem's does not.
 class Handle final : public torch_api::SymmetricMemory {
  public:
-  Handle(OwnedMembership joined, c10::DeviceType device_type)
+  Handle(OwnedHandleInfo joined, c10::DeviceType device_type)
       : joined_(std::move(joined)),
         device_(device_type, static_cast<c10::DeviceIndex>(joined_->device_index)),
         world_ranks_(joined_->world_ranks, joined_->world_ranks + joined_->world_size) {}
@@ -72,28 +72,28 @@ class Handle final : public torch_api::SymmetricMemory {
   void release_resources() override { joined_.reset(); }
 
  private:
-  const Membership& usable(std::size_t pad_size = 0) const {
+  const HandleInfo& usable(std::size_t pad_size = 0) const {
     check(table->check(joined_.get(), pad_size));
     return *joined_;
   }
 
   /// torch checks uses of a pad against its present setting, whatever that was at the allocation.
-  const Membership& usable_with_pads() const { return usable(torch_api::get_signal_pad_size()); }
+  const HandleInfo& usable_with_pads() const { return usable(torch_api::get_signal_pad_size()); }
 
   std::vector<void*> by_rank(void* const* pointers) const {
     return {pointers, pointers + joined_->world_size};
   }
 
-  OwnedMembership joined_;
+  OwnedHandleInfo joined_;
   c10::Device device_;
   std::vector<int> world_ranks_;
 };
 
 /// The handles that somebody holds, so that a repeated rendezvous gives the same object, as it does
-/// on torch's own backends. It keeps none of them alive. The GIL guards it.
+/// on torch's own backends. The references are weak, and the GIL guards them.
 class HeldHandles {
  public:
-  c10::intrusive_ptr<Handle> find_or_make(OwnedMembership joined, c10::DeviceType device_type) {
+  c10::intrusive_ptr<Handle> find_or_make(OwnedHandleInfo joined, c10::DeviceType device_type) {
     const py::gil_scoped_acquire gil;
     const Key key{joined->allocation, joined->group, joined->offset};
     if (const auto known = handles_.find(key); known != handles_.end()) {
@@ -136,10 +136,10 @@ class Allocator final : public torch_api::SymmetricMemoryAllocator {
 
   c10::intrusive_ptr<torch_api::SymmetricMemory> rendezvous(
       void* address, const std::optional<std::string>& group) override {
-    const Membership* joined = nullptr;
+    const HandleInfo* joined = nullptr;
     check(table->rendezvous(address, name_or_null(group), &joined));
     if (!joined) return nullptr;  // torch's ops take this to mean an ordinary tensor.
-    return handles_.find_or_make(OwnedMembership(joined), device_type_);
+    return handles_.find_or_make(OwnedHandleInfo(joined), device_type_);
   }
 
   std::size_t get_alloc_size(void* data) override {
@@ -148,12 +148,12 @@ class Allocator final : public torch_api::SymmetricMemoryAllocator {
     return static_cast<std::size_t>(size);
   }
 
-  // Not marked `override`, because older releases of torch lack it.
+  // This is not marked `override`, because older releases of torch lack it.
   virtual bool has_allocation(void* address) {  // NOLINT(*-override)
     return table->size_at(address) >= 0;
   }
 
-  /// A yes would be a promise for every later allocation. Each handle answers for its own.
+  /// Saying yes would promise multicast for every later allocation, so each handle answers instead.
   bool has_multicast_support(int /*device_index*/) override { return false; }
 
   c10::DeviceType supported_device_type() override { return device_type_; }
@@ -174,7 +174,7 @@ void register_as(c10::DeviceType device_type, const char* name) {
 
 extern "C" {
 
-/// Comes before any other call. False if the table is of another version.
+/// This must be the first call. It returns false if the table is of another version.
 C10_EXPORT bool symmem_bridge_attach(const Table* given) {
   table = given;
   return given->version == Table::kVersion;
@@ -185,10 +185,10 @@ C10_EXPORT void symmem_bridge_register(const char* device_type) {
   register_as(c10::Device(device_type).type(), kName);
 }
 
-/// Says whether what torch allocates on this thread's CPU is symmetric.
+/// Sets whether the CPU memory that torch allocates on this thread is symmetric.
 C10_EXPORT void symmem_bridge_capture(bool wanted) { CapturingAllocator::capture(wanted); }
 
-/// Called with true as this thread enters a context that captures, and with false as it leaves.
+/// Python passes true as this thread enters a context that captures, and with false as it leaves.
 C10_EXPORT void symmem_bridge_follow_sites(bool wanted) { OperatorSites::follow(wanted); }
 
 /// These two have the form of a CUDAPluggableAllocator's functions.

@@ -1,4 +1,4 @@
-// symmem as a backend of torch.distributed: the Python module that holds it.
+// The Python module that exposes symmem's backend for torch.distributed.
 //
 // Like allocator.cpp, this is compiled on the user's machine, for the installed torch.
 #include <torch/csrc/Exceptions.h>
@@ -20,7 +20,7 @@ py::object exception_of(const Work& work) {
   }
 }
 
-/// `wait(timeout=None)`, in CPython's own convention: pybind11's takes as long as the wait itself.
+/// Implements `wait(timeout=None)` without pybind11, whose dispatch takes as long as a short wait.
 PyObject* wait(PyObject* self, PyObject* const* given, Py_ssize_t count, PyObject* names) noexcept {
   try {
     const Py_ssize_t named = names ? PyTuple_GET_SIZE(names) : 0;
@@ -55,7 +55,7 @@ void bind_work(const py::module_& module) {
       PyDescr_NewMethod(reinterpret_cast<PyTypeObject*>(type.ptr()), &method));
 }
 
-/// False if a table is not the one that this was compiled for.
+/// Returns false if a table is not the one that this was compiled for.
 bool attach(std::uintptr_t engine, std::uintptr_t gpu) {
   table = reinterpret_cast<const capi::EngineTable*>(engine);
   gpu_table = reinterpret_cast<const capi::GpuTable*>(gpu);
@@ -67,12 +67,12 @@ bool attach(std::uintptr_t engine, std::uintptr_t gpu) {
 
 PYBIND11_MODULE(symmem_backend, module) {
   bind_work(module);
-  py::cast(Work::done()).release();  // Its Python object stays too.
+  py::cast(Work::done()).release();  // Its Python object lasts for good too.
 
   py::class_<Backend, c10d::Backend, c10::intrusive_ptr<Backend>>(module, "Backend")
       .def_property_readonly("membership", &Backend::membership)
       .def_property_readonly("options", &Backend::getBackendOptions)
-      // torch takes any CUDA backend that can split for NCCL, whose non-members must do this.
+      // torch assumes that a CUDA backend which can split is NCCL, and calls this on non-members.
       .def("perform_nocolor_split", [](const Backend& /*self*/, const py::object& /*device*/) {});
 
   module.def("attach", attach);

@@ -16,13 +16,13 @@ namespace {
 using engine::Communicator;
 using engine::Work;
 
-/// For a call that is certain to wait for another thread, which may need the GIL.
-struct Blocking {
-  Blocking() : caller(Seconds()) { caller.will_block(); }
+/// Gives up the GIL around a call that is certain to wait for a thread which may need it.
+struct GilRelease {
+  GilRelease() : caller(Seconds()) { caller.will_block(); }
   PythonCaller caller;
 };
 
-/// Gathers CPU tensors of any sizes. Errors call it `label`. All ranks raise one rank's `problem`.
+/// Gathers CPU tensors of any sizes. Errors name `label`. All ranks raise if one has a `problem`.
 void gather_tensors(Communicator& communicator, const std::vector<py::object>& outputs,
                     py::handle input, double timeout, const std::string& label,
                     const std::string& problem) {
@@ -68,7 +68,7 @@ struct PythonCallback {
       : function(std::move(given)), callback(name) {}
 
   py::object function;
-  engine::Callback callback;
+  engine::FutureCallback callback;
 };
 
 void bind_origins(py::module_& module) {
@@ -81,7 +81,7 @@ void bind_origins(py::module_& module) {
   module.def("set_thread_directory", [](py::function enter, py::function is_rival) {
     engine::set_thread_directory(new engine::ThreadDirectory{
         [function = SharedObject(std::move(enter))](engine::QueueId queue) {
-          engine::Origin origin;
+          engine::CallOrigin origin;
           in_python([&] {
             const py::tuple answer = function.get()(queue);
             origin.thread = to_string(answer[0]);
@@ -105,7 +105,7 @@ void bind_engine(py::module_& module) {
   py::module_ submodule = module.def_submodule("engine");
   bind_origins(submodule);
 
-  // Python only hands it on to the c10d backend.
+  // Python only hands a Work on to the c10d backend.
   const py::class_<Work, std::shared_ptr<Work>> work(submodule, "Work");
 
   py::enum_<Communicator::CloseReason>(submodule, "CloseReason")
@@ -128,7 +128,7 @@ void bind_engine(py::module_& module) {
       .def("disconnect",
            [](Communicator& communicator, py::handle why, Communicator::CloseReason reason) {
              const Error error = as_error(why);
-             const Blocking unlocked;
+             const GilRelease unlocked;
              communicator.disconnect(error, reason);
            })
       .def("all_gather", gather_tensors)
@@ -145,7 +145,7 @@ void bind_engine(py::module_& module) {
       });
 
   submodule.def("wait_for_tasks", [](double seconds) {
-    const Blocking unlocked;
+    const GilRelease unlocked;
     engine::wait_for_tasks(Seconds(seconds));
   });
 }

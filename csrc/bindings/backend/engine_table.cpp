@@ -21,8 +21,7 @@ namespace entries {
 using capi::Exception;
 using capi::Request;
 
-// NOLINTBEGIN(bugprone-unhandled-exception-at-new): only if a few bytes
-// cannot be allocated.
+// NOLINTBEGIN(bugprone-unhandled-exception-at-new): only if a few bytes cannot be allocated.
 engine::Communicator& native(capi::Communicator* group) noexcept {
   return *reinterpret_cast<engine::Communicator*>(group);
 }
@@ -52,7 +51,7 @@ Exception* post(capi::Communicator* group, const capi::Tensor* tensor, bool send
                 const int* peer, std::int64_t tag, capi::Callback release,
                 Request** started) noexcept {
   return caught([&] {
-    // Only the pin on a symmetric output needs the site, and finding it takes the GIL.
+    // Only the pin on a symmetric output needs the site, and finding the site takes the GIL.
     const char* site = tensor->symmetric && !sending ? site_of_this_thread() : "";
     engine::Submission submission{
         {release.argument, release.function}, site, native(group).timeout()};

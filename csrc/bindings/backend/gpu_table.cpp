@@ -1,4 +1,4 @@
-// The C function table through which the c10d backend for CUDA tensors reaches the kernels.
+// The C function table through which the c10d backend reaches the CUDA kernels.
 #include "capi/gpu_table.hpp"
 
 #include "bindings/backend/table_calls.hpp"
@@ -22,42 +22,42 @@ void launch_on_gpu(py::handle group, const capi::CollectiveArgs& call, int devic
                                              ", but symmem runs on ", gpu->heap->device());
   }
   PythonCaller caller{Seconds(call.timeout)};
-  engine::gpu::Setting setting = gpu->setting(group.cast<const GroupOwner&>(), caller);
-  setting.early_checks = false;
+  engine::gpu::StreamContext context = gpu->context(group.cast<const GroupOwner&>(), caller);
+  context.early_checks = false;
   auto completion = made ? std::make_unique<capi::Completion>(gpu->session) : nullptr;
-  nvshmem::Stream callers = setting.stream;
+  nvshmem::Stream callers = context.stream;
   if (completion && side_stream != 0) {
-    completion->record(setting.stream);
-    setting.stream = to_stream(side_stream);
-    completion->block(setting.stream);
+    completion->record(context.stream);
+    context.stream = to_stream(side_stream);
+    completion->block(context.stream);
   }
   try {
     for (const engine::Operation& operation : batch.operations)
-      engine::gpu::run(operation, setting);
+      engine::gpu::run(operation, context);
   } catch (const Error&) {
     // There will be no Work to keep the tensors of the operations that were queued.
     if (completion && batch.operations.size() > 1) {
-      completion->record(setting.stream);
+      completion->record(context.stream);
       completion->block(callers);
     }
     throw;
   }
   if (!completion) return;
-  completion->record(setting.stream);
+  completion->record(context.stream);
   *made = completion.release();
 }
 
 void take_empty_turn(py::handle group, std::uintptr_t side_stream, capi::Completion** made) {
   const std::shared_ptr<const Gpu> gpu = Gpu::running();
   PythonCaller caller(timeout_of(*gpu->heap));
-  engine::gpu::Setting setting = gpu->setting(group.cast<const GroupOwner&>(), caller);
+  engine::gpu::StreamContext context = gpu->context(group.cast<const GroupOwner&>(), caller);
   auto completion = std::make_unique<capi::Completion>(gpu->session);
-  completion->record(setting.stream);
-  setting.stream = to_stream(side_stream);
-  completion->block(setting.stream);
-  engine::gpu::take_empty_turn(setting);
+  completion->record(context.stream);
+  context.stream = to_stream(side_stream);
+  completion->block(context.stream);
+  engine::gpu::take_empty_turn(context);
   if (!made) return;
-  completion->record(setting.stream);
+  completion->record(context.stream);
   *made = completion.release();
 }
 

@@ -50,7 +50,6 @@ engine::Batch batch_of(const capi::CollectiveArgs& call) {
       batch.tensors.push_back(tensor_of(tensor));
   } catch (const Error& problem) {
     shared.problem = problem;
-    batch.tensors.clear();
     batch.refuse(std::move(shared));
     return batch;
   }

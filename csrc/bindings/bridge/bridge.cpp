@@ -24,12 +24,12 @@ py::handle hooks;
 /// What symmem keeps for a tensor that torch allocated, whose deleter is given only an address.
 struct TorchAllocation {
   Lease lease;
-  std::optional<std::string> group;  ///< The one that was named when it was allocated.
-  std::shared_ptr<Labels> labels;    ///< Its own, so that they can change. The GIL guards them.
+  std::optional<std::string> group;  ///< The group that was named at the allocation.
+  std::shared_ptr<Labels> labels;    ///< They are unshared, so may change. The GIL guards them.
 };
 
-/// By address. `fork_mutex()` guards it, since a forked child drops the tensors that it inherits.
-/// Made with the module, and never destroyed: tensors can outlive static destructors.
+/// torch's allocations, by address. `fork_mutex()` guards them, since a forked child drops the
+/// tensors that it inherits. The map is never destroyed, as tensors can outlive static destructors.
 std::unordered_map<const void*, TorchAllocation>* torch_allocations = nullptr;
 
 /// A copy of one member of the TorchAllocation at `data`; empty if there is none.
@@ -41,9 +41,9 @@ Member torch_allocation(const void* data, Member TorchAllocation::* member) {
 }
 
 /// What is behind one of torch's handles. It holds no Python object, so it may end without the GIL.
-struct TorchHandle : capi::Membership {
+struct TorchHandle : capi::HandleInfo {
   TorchHandle(const Handle& native, std::shared_ptr<Group> of, bool padless)
-      : Membership{},
+      : HandleInfo{},
         handle(native),
         lease(native.lease()),
         members(std::move(of)),
@@ -72,8 +72,8 @@ struct TorchHandle : capi::Membership {
   std::vector<int> ranks;
 };
 
-const TorchHandle& handle_of(const capi::Membership* membership) {
-  return *static_cast<const TorchHandle*>(membership);
+const TorchHandle& handle_of(const capi::HandleInfo* info) {
+  return *static_cast<const TorchHandle*>(info);
 }
 
 /// Runs `step` under the GIL, and turns what it throws into a Python exception.
@@ -112,14 +112,14 @@ std::uintptr_t allocate_for_torch(DeviceHeap& heap, std::size_t nbytes, std::siz
       hand_to_torch(std::move(lease), std::move(labels), std::move(group)));
 }
 
-/// symmem's own handle for one of torch's, which is known by its own buffer and its array of
-/// pointers. Nothing if it comes from another allocator.
+/// Finds symmem's handle behind one of torch's, by that handle's own buffer and its array of
+/// pointers. There is none if torch's handle comes from another allocator.
 std::optional<Handle> handle_behind(std::uintptr_t buffer, std::uintptr_t buffers_on_device,
                                     std::size_t offset) {
-  const Lease lease = DeviceHeap::find(reinterpret_cast<const void*>(buffer));
+  const Lease lease = DeviceHeap::find(pointer_to(buffer));
   if (!lease) return std::nullopt;
   for (const Rendezvous* joined : lease.heap().all_rendezvous(lease)) {
-    if (joined->mapping->buffers_on_device == reinterpret_cast<const void*>(buffers_on_device))
+    if (joined->mapping->buffers_on_device == pointer_to(buffers_on_device))
       return Handle(lease, *joined, *joined->group, offset);
   }
   return std::nullopt;
@@ -139,7 +139,7 @@ std::int64_t size_at(const void* address) noexcept {
   return lease ? static_cast<std::int64_t>(lease->nbytes) : -1;
 }
 
-OwnedException rendezvous(const void* address, const char* group, const capi::Membership** joined) {
+OwnedException rendezvous(const void* address, const char* group, const capi::HandleInfo** joined) {
   const Lease lease = DeviceHeap::find(address);
   if (!lease) return nullptr;
   return attempt([&] {
@@ -152,10 +152,10 @@ OwnedException rendezvous(const void* address, const char* group, const capi::Me
   });
 }
 
-void drop(const capi::Membership* membership) noexcept { delete &handle_of(membership); }
+void drop(const capi::HandleInfo* info) noexcept { delete &handle_of(info); }
 
-OwnedException check(const capi::Membership* membership, std::size_t pad_size) {
-  const Handle& handle = handle_of(membership).handle;
+OwnedException check(const capi::HandleInfo* info, std::size_t pad_size) {
+  const Handle& handle = handle_of(info).handle;
   if (!handle.heap->inherited() && pad_size <= handle.pad_size) return nullptr;
   return attempt([&] {
     const Lease unless_inherited = handle.lease();
@@ -181,9 +181,9 @@ void barrier_without_pad(const Handle& handle, int channel, py::handle timeout_m
   collective.round();
 }
 
-OwnedException signal(const capi::Membership* membership, Signal kind, int peer, int channel,
+OwnedException signal(const capi::HandleInfo* info, Signal kind, int peer, int channel,
                       std::size_t timeout_ms) {
-  const TorchHandle& joined = handle_of(membership);
+  const TorchHandle& joined = handle_of(info);
   return attempt([&] {
     if (kind == Signal::barrier && joined.padless_barrier) {
       hooks.attr("barrier_without_pad")(Handle(joined.handle), channel, timeout_ms);
@@ -198,8 +198,8 @@ OwnedException signal(const capi::Membership* membership, Signal kind, int peer,
   });
 }
 
-OwnedException multicast(const capi::Membership* membership, void** address) {
-  return attempt([&] { *address = handle_of(membership).handle.multicast(); });
+OwnedException multicast(const capi::HandleInfo* info, void** address) {
+  return attempt([&] { *address = handle_of(info).handle.multicast(); });
 }
 
 constexpr capi::Table kTable{capi::Table::kVersion,
@@ -227,7 +227,7 @@ void* hand_to_torch(Lease lease, std::shared_ptr<Labels> labels, std::optional<s
   void* data = lease.data();
   TorchAllocation allocation{std::move(lease), std::move(group), std::move(labels)};
   const std::scoped_lock lock(fork_mutex());
-  // A swap, so that no lease can end under the lock.
+  // This swaps, so that no lease can end under the lock.
   std::swap((*torch_allocations)[data], allocation);
   return data;
 }
@@ -242,12 +242,10 @@ void bind_bridge(py::module_& module) {
   bridge.def("allocate", allocate_for_torch);
   bridge.def("barrier_without_pad", barrier_without_pad);
   bridge.def("contains", [](std::uintptr_t address) {
-    return torch_allocation(reinterpret_cast<const void*>(address), &TorchAllocation::labels) !=
-           nullptr;
+    return torch_allocation(pointer_to(address), &TorchAllocation::labels) != nullptr;
   });
   bridge.def("mark_persistent", [](std::uintptr_t address) {
-    const auto labels =
-        torch_allocation(reinterpret_cast<const void*>(address), &TorchAllocation::labels);
+    const auto labels = torch_allocation(pointer_to(address), &TorchAllocation::labels);
     if (labels) labels->persistent = true;
   });
   bridge.def("check_bounds", [](py::handle tensor, const char* name) {

@@ -14,7 +14,7 @@ std::shared_ptr<Labels> own_labels(AllocationRequest& request);
 /// the one that a rendezvous without a name means. It needs no GIL.
 void* hand_to_torch(Lease lease, std::shared_ptr<Labels> labels, std::optional<std::string> group);
 
-// bridge_capture.cpp has these two functions of the table.
+// capture.cpp has these two functions of the table.
 capi::DeferredError allocate_captured(bool on_gpu, std::size_t nbytes, void* stream,
                                       void** data) noexcept;
 void note_site() noexcept;

@@ -14,7 +14,7 @@ namespace {
 /// Where a thread's captured allocations on one type of device come from.
 struct CaptureTarget {
   DeviceHeap* heap = nullptr;
-  std::optional<std::weak_ptr<Group>> world;  ///< If allocation is collective.
+  std::optional<std::weak_ptr<Group>> world;  ///< It is set if allocation is collective.
   std::weak_ptr<nvshmem::Session> session;
 };
 
@@ -26,7 +26,7 @@ struct CapturingThread {
 };
 thread_local CapturingThread capturing_thread;
 
-/// It knows the user's line already, and cannot notice Ctrl-C.
+/// This caller never takes the GIL: it knows the user's line already, and cannot notice Ctrl-C.
 class CallerWithoutPython final : public Caller {
  public:
   using Caller::Caller;
@@ -70,7 +70,7 @@ capi::DeferredError allocate_captured(bool on_gpu, std::size_t nbytes, void* str
     const CaptureTarget& target = on_gpu ? capturing_thread.gpu : capturing_thread.cpu;
     if (!target.heap) throw Error(ErrorKind::usage, "this thread is not inside use_mem_pool");
     if (target.heap->inherited()) return {};
-    if (has_gil()) note_site();  // It need not be in an operator, as when torch.load reads a file.
+    if (has_gil()) note_site();  // torch also allocates outside operators, as in torch.load.
     // torch tells its allocator neither the shape nor the dtype.
     const std::array shape{static_cast<std::int64_t>(nbytes)};
     AllocationRequest request =

@@ -10,7 +10,7 @@
 namespace symmem::bindings {
 namespace {
 
-/// One word of a host allocation, in its data or its pad. Lives for one call.
+/// One word of a host allocation, in its data or its pad. The object lives for one call.
 class SignalWord {
  public:
   SignalWord(const Handle& handle, std::size_t offset) : lease_(handle.lease()), offset_(offset) {
@@ -27,7 +27,8 @@ class SignalWord {
 
   [[nodiscard]] const host::HostMapping& mapping() const noexcept { return *mapping_; }
 
-  /// Sequentially consistent: it carries the sender's earlier writes, and pairs with a Doorbell.
+  /// Sequentially consistent accesses publish the sender's earlier writes, and pair with a
+  /// Doorbell.
   [[nodiscard]] std::atomic_ref<std::int64_t> on(std::size_t rank) const {
     return std::atomic_ref(*reinterpret_cast<std::int64_t*>(mapping_->buffers.at(rank) + offset_));
   }
@@ -43,7 +44,7 @@ class SignalWord {
 /// Any rendezvous of the allocation at `address` that reaches a rank of the world, and that rank's
 /// place in its group.
 std::optional<std::pair<Handle, int>> route(std::uintptr_t address, std::int64_t world_rank) {
-  const Lease lease = DeviceHeap::find(reinterpret_cast<const void*>(address));
+  const Lease lease = DeviceHeap::find(pointer_to(address));
   if (!lease) return std::nullopt;
   for (const Rendezvous* joined : lease.heap().all_rendezvous(lease)) {
     const Group& group = *joined->group;

@@ -15,23 +15,22 @@ using capi::Form;
 enum class Rules : std::uint8_t {
   ops,             ///< They are contiguous, and at least one is symmetric.
   traced,          ///< They are contiguous.
-  any_cpu_tensor,  ///< They have any layout. The reduction may be bitwise, and autograd is not
-                   ///< told.
+  any_cpu_tensor,  ///< Any layout and reduction will do, and autograd is not told.
 };
 
-/// Each is null if the collective has no such parameter.
-struct Arguments {
+/// The values of a call's parameters. A member is null if the collective has no such parameter.
+struct Parameters {
   py::handle out, tensor, splits, root, op;
 };
 
 /// Calls `visit` with the name and the member of each of a collective's parameters, in their order.
 template <class Visit>
 void for_each_parameter(const CollectiveSpec& spec, const Visit& visit) {
-  if (spec.inputs != Form::none) visit("out", &Arguments::out);
-  if (spec.outputs != Form::none) visit("tensor", &Arguments::tensor);
-  if (spec.inputs == Form::counted) visit("splits", &Arguments::splits);
-  if (spec.rooted()) visit("root", &Arguments::root);
-  if (spec.reduces()) visit("op", &Arguments::op);
+  if (spec.inputs != Form::none) visit("out", &Parameters::out);
+  if (spec.outputs != Form::none) visit("tensor", &Parameters::tensor);
+  if (spec.inputs == Form::counted) visit("splits", &Parameters::splits);
+  if (spec.rooted()) visit("root", &Parameters::root);
+  if (spec.reduces()) visit("op", &Parameters::op);
 }
 
 /// `TABLE`, as Python sees it. The reference is never dropped.
@@ -43,9 +42,9 @@ const CollectiveSpec& spec_named(py::handle key) {
   throw Error(ErrorKind::invalid_argument, "no collective is called ", to_string(py::repr(key)));
 }
 
-Arguments arguments_of(const CollectiveSpec& spec, Objects values) {
-  Arguments given;
-  for_each_parameter(spec, [&](const char* name, py::handle Arguments::* member) {
+Parameters arguments_of(const CollectiveSpec& spec, Objects values) {
+  Parameters given;
+  for_each_parameter(spec, [&](const char* name, py::handle Parameters::* member) {
     if (values.empty()) throw Error(ErrorKind::wrong_type, name, " is missing");
     given.*member = values.front();
     values = values.subspan(1);
@@ -55,8 +54,8 @@ Arguments arguments_of(const CollectiveSpec& spec, Objects values) {
 
 /// The tensors of one call, and the mover of the device that they are on.
 struct Operands {
-  /// Reads them by the rules of symmem.ops.
-  void read(const Arguments& given, bool must_be_symmetric) {
+  /// Reads the tensors by the rules of symmem.ops.
+  void read(const Parameters& given, bool must_be_symmetric) {
     if (given.out) out = read_plain_tensor(given.out, "out");
     tensor = read_plain_tensor(given.tensor, "tensor");
     const auto symmetric = [](const PlainTensor& each) {
@@ -90,8 +89,8 @@ struct Operands {
     mover = splits.mover;
   }
 
-  /// For operands that are at fault. A refusal must take the way on which the peers are waiting.
-  void guess_mover(const Arguments& given) {
+  /// Picks the device for faulty operands, since a refusal must go where the peers are waiting.
+  void guess_mover(const Parameters& given) {
     const std::shared_ptr<const Gpu> gpu = DeviceHeap::running_gpu();
     if (mover != host_mover() || !gpu) return;
     const auto has = [&](py::handle each) { return each && is_tensor(each) && gpu->has(each); };
@@ -115,7 +114,7 @@ struct Operands {
 py::object run_collective(const CollectiveSpec& spec, const GroupOwner& owner, Objects values,
                           Rules rules, std::optional<double> timeout) {
   static const Dtype& int64 = *find_dtype("int64");
-  const Arguments given = arguments_of(spec, values);
+  const Parameters given = arguments_of(spec, values);
   const bool as_in_ops = given.tensor && rules != Rules::any_cpu_tensor;
   Operands operands;
   py::object result = py::none();
@@ -151,11 +150,12 @@ py::object run_collective(const CollectiveSpec& spec, const GroupOwner& owner, O
 /// The values of `grad`. The reference is never dropped.
 py::handle known_grads;
 
-// These two are given a collective's key, a `group` argument, `grad` and then its own arguments.
+// The next two functions are given a collective's key, a `group` argument, `grad` and then its own
+// arguments.
 
 bool is_plain_collective(Objects given) {
   if (given.size() <= 3) return false;
-  const Arguments own = arguments_of(spec_named(given[0]), given.subspan(3));
+  const Parameters own = arguments_of(spec_named(given[0]), given.subspan(3));
   return (given[2] == Py_None || known_grads.contains(py::handle(given[2]))) &&
          is_plain(given.subspan(3, own.out ? 2 : 1)) &&
          (!own.splits || is_exactly_tensor(own.splits));

@@ -17,7 +17,7 @@ void expect_arguments(Objects given, std::size_t count) {
   if (given.size() != count) throw Error(ErrorKind::wrong_type, "expected ", count, " arguments");
 }
 
-/// It lasts as long as `hdl`.
+/// The native handle lasts as long as `hdl`, which owns it.
 const Handle& native_handle(py::handle hdl) {
   static PyObject* const attribute = PyUnicode_InternFromString("_native");
   if (const auto* native = instance_of<Handle>(py::getattr(hdl, attribute, py::none())))
@@ -27,9 +27,9 @@ const Handle& native_handle(py::handle hdl) {
 }
 
 /// A copy between a local tensor and a peer's counterpart, whose arguments have been checked.
-struct Transfer {
+struct CheckedCopy {
   /// `hdl` is a symmem.Handle. `offset` is in elements, from the handle's own.
-  Transfer(py::handle tensor, py::handle hdl, py::handle rank, py::handle offset, bool is_put)
+  CheckedCopy(py::handle tensor, py::handle hdl, py::handle rank, py::handle offset, bool is_put)
       : sending(is_put),
         local(read_plain_tensor(tensor, sending ? "src" : "dst")),
         handle(native_handle(hdl)),
@@ -63,7 +63,7 @@ struct Transfer {
   Lease lease;
 };
 
-/// Python stages a tensor that is not on the CPU, if the handle is.
+/// A tensor that is not on the CPU goes through Python, which stages it if the handle is there.
 bool is_plain_transfer(Objects given) {
   static PyObject* const is_cpu = PyUnicode_InternFromString("is_cpu");
   return !given.empty() && is_plain(given.first(1)) &&
@@ -99,7 +99,7 @@ void send_signal(const Word& flag, std::size_t peer, const Update& update) {
 template <bool kSending>
 py::object put_or_get(Objects given) {
   expect_arguments(given, 4);
-  Transfer(given[0], given[1], given[2], given[3], kSending).run();
+  CheckedCopy(given[0], given[1], given[2], given[3], kSending).run();
   if (!kSending) bump_version(given[0]);
   return py::none();
 }
@@ -114,7 +114,7 @@ py::object signal_flag(Objects given) {
 
 py::object put_with_signal(Objects given) {
   expect_arguments(given, 7);
-  const Transfer transfer(given[0], given[1], given[2], given[5], /*sending=*/true);
+  const CheckedCopy transfer(given[0], given[1], given[2], given[5], /*sending=*/true);
   const Word flag(given[3], Word::Role::flag,
                   transfer.handle.rendezvous(transfer.lease).group.get());
   const Update update = read_signal(flag, given[4], given[6]);
@@ -157,9 +157,9 @@ py::object update_word(Objects given) {
   return std::move(old.tensor);
 }
 
-/// For interpreted kernels, which have addresses rather than tensors. It never communicates.
+/// The allocation at an address, for interpreted kernels, which have addresses and no tensors.
 struct Found {
-  std::uintptr_t address;  ///< Of the allocation.
+  std::uintptr_t address;  ///< Where the allocation starts.
   std::size_t nbytes;
   std::size_t pad_offset;
   std::size_t pad_size;
@@ -169,7 +169,7 @@ struct Found {
 
 std::optional<Found> find_in_world(std::uintptr_t address) {
   const Group* world = group_if_known(py::none());
-  const Place place = DeviceHeap::find_place(reinterpret_cast<const void*>(address), world);
+  const Place place = DeviceHeap::find_place(pointer_to(address), world);
   if (!place.lease) return std::nullopt;
   Found found{address - place.offset,           place.lease->nbytes,
               place.lease->pad_offset(),        place.lease->pad_size,

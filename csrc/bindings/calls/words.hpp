@@ -12,10 +12,10 @@ struct Word {
   /// A flag has 64 bits, and a word 32 or 64.
   enum class Role : std::uint8_t { word, flag };
 
-  /// With its rendezvous in `group`, which is null if it has never been used.
+  /// Finds the word's rendezvous in `group`, which is null for a group that has never been used.
   Word(py::handle tensor, Role role, const Group* group) : Word(tensor, role, group, false) {}
 
-  /// With its first rendezvous.
+  /// Finds the word's first rendezvous, in whichever group.
   Word(py::handle tensor, Role role) : Word(tensor, role, nullptr, true) {}
 
   [[nodiscard]] bool is_signed() const noexcept {

@@ -1,4 +1,4 @@
-// Phases, traces and stacks.
+// Binds the journals from which Python makes phases and traces, and the labels of allocations.
 #include <pybind11/stl.h>
 
 #include "bindings/memory/heaps.hpp"
@@ -15,14 +15,11 @@ namespace {
 using View = std::tuple<AllocationId, int, bool>;
 
 std::optional<View> find_view(DeviceHeap& heap, std::uintptr_t address) {
-  const std::optional<Counterpart> found =
-      heap.counterpart_at(reinterpret_cast<const void*>(address));
+  const std::optional<Counterpart> found = heap.counterpart_at(pointer_to(address));
   if (!found) return std::nullopt;
   return View{found->lease->id, found->rendezvous->group->world_rank(static_cast<int>(found->rank)),
               found->offset >= found->lease->pad_offset()};
 }
-
-py::object text_or_none(const char* text) { return text ? py::object(to_str(text)) : py::none(); }
 
 const Labels& labels_of(const Lifetime& life) {
   static const Labels none;

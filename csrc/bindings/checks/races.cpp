@@ -1,4 +1,4 @@
-// What the race checker needs from the heaps: whose memory an address is, and turns for atomics.
+// What the race checker needs from the heaps: whose memory an address is, and an order for atomics.
 // It sees the CPU's heap alone.
 #include <pybind11/stl.h>
 
@@ -22,7 +22,7 @@ py::tuple buffer(const Lease& lease, const Rendezvous& joined, std::size_t rank)
   return buffer(lease, joined.group->world_rank(static_cast<int>(rank)), joined.counterparts[rank]);
 }
 
-/// The buffer and the offset in it, or None. `own_rank` is in the world.
+/// Returns the buffer at `address` and the offset in it, or None. `own_rank` is a world rank.
 py::object find(DeviceHeap& heap, std::uintptr_t address, int own_rank, bool may_be_a_peers) {
   if (const Place own = heap.place_of(pointer_to(address), nullptr); own.lease) {
     if (own.lease->internal) return py::none();
@@ -65,7 +65,7 @@ py::list counterparts(const Handle& handle) {
   return all;
 }
 
-/// Of a word's counterpart on `peer`, or 0 on a GPU. `where` is a `group` argument, or a Handle.
+/// The address of a word's counterpart on `peer`, or 0 on a GPU. `where` is a group or a Handle.
 std::uintptr_t word_address(py::handle tensor, py::handle peer, py::handle where) {
   const auto group_of = [](const Handle& of) { return of.rendezvous(of.lease()).group.get(); };
   const Word word(tensor, Word::Role::word,
@@ -86,8 +86,8 @@ std::uintptr_t await_signal(const Handle& handle, bool sending, py::handle rank,
   return number_of(sending ? pad.await_put(peer) : pad.await_wait(peer));
 }
 
-/// The right to use atomics on the memory of the process that owns an address, until `end`. Memory
-/// that has had no rendezvous needs none, and has no tickets.
+/// Holds, until `end`, the ticket lock of the process that owns an address, so that atomics there
+/// have one order. Memory that has had no rendezvous needs no lock, and has no tickets.
 class Turn {
  public:
   Turn(DeviceHeap& heap, std::uintptr_t address) {
@@ -116,7 +116,7 @@ class Turn {
   Turn& operator=(const Turn&) = delete;
   ~Turn() { end(); }
 
-  /// Which ticket lock it is, and this operation's place in its order.
+  /// Returns the lock's owner, and this operation's place in that lock's order.
   std::optional<std::pair<host::EndpointId, std::uint64_t>> take_ticket() {
     if (!ticket_lock_) return std::nullopt;
     return std::pair(endpoint_, ticket_lock_->take_ticket());

@@ -36,7 +36,7 @@ void Gpu::check_operand(py::handle tensor, const PlainTensor& read, const char* 
               to_string(py::str(tensor.attr("device"))), ", but symmem runs on ", heap->device());
 }
 
-engine::gpu::Setting Gpu::setting(const GroupOwner& owner, Caller& caller) const {
+engine::gpu::StreamContext Gpu::context(const GroupOwner& owner, Caller& caller) const {
   return {*session,    owner.group, current_stream(), site_or_unknown(), early_checks,
           check_world, caller};
 }
@@ -46,7 +46,7 @@ engine::gpu::Setting Gpu::setting(const GroupOwner& owner, Caller& caller) const
 void Gpu::collective(const engine::Operation& operation, const GroupOwner& owner,
                      Seconds timeout) const {
   PythonCaller caller(timeout);
-  engine::gpu::run(operation, setting(owner, caller));
+  engine::gpu::run(operation, context(owner, caller));
 }
 
 void Gpu::copy(const PeerCopy& copy) const {
@@ -92,8 +92,8 @@ void* Gpu::multicast(const Rendezvous& joined, Seconds timeout) const {
 
 namespace {
 
-/// Comes before each launch of a user's kernel that links NVSHMEM, on the current stream.
-/// `arguments` has the addresses of its tensors.
+/// Python calls this before each launch of a user's kernel that links NVSHMEM, on the current
+/// stream. `arguments` has the addresses of its tensors.
 void before_kernel(std::uintptr_t module, const std::vector<std::uintptr_t>& arguments) {
   const std::shared_ptr<const Gpu> gpu = Gpu::running();
   nvshmem::Session& session = *gpu->session;
@@ -105,18 +105,18 @@ void before_kernel(std::uintptr_t module, const std::vector<std::uintptr_t>& arg
   session.modules().initialize(reinterpret_cast<nvshmem::Module>(nvshmem::pointer_to(module)),
                                stream, caller);
   const std::optional<nvshmem::Capture> capture = session.device().capture_on(stream);
-  session.note_collective(capture);  // Nobody knows whether it has any.
+  session.note_collective(capture);  // The kernel may contain collectives.
   for (std::size_t index = 0; capture && index < arguments.size(); ++index) {
     const Place place = DeviceHeap::find_place(nvshmem::pointer_to(arguments[index]), nullptr);
     session.pin(capture, std::array{&place.lease}, site);
   }
 }
 
-/// Collective the first time. Whether symmem's own kernel serves the group.
+/// Says whether symmem's own kernel serves the group. The first call for a group is collective.
 bool is_mapped(const GroupOwner& owner, double timeout) {
   const std::shared_ptr<const Gpu> gpu = Gpu::running();
   PythonCaller caller{Seconds(timeout)};
-  return engine::gpu::connect(gpu->setting(owner, caller)).mapped;
+  return engine::gpu::connect(gpu->context(owner, caller)).mapped;
 }
 
 }  // namespace

@@ -11,7 +11,7 @@ inline nvshmem::Stream to_stream(std::uintptr_t handle) {
   return reinterpret_cast<nvshmem::Stream>(nvshmem::pointer_to(handle));
 }
 
-/// Its calls queue their work on the current stream.
+/// This mover's calls queue their work on the current stream.
 struct Gpu final : Mover {
   Gpu(std::shared_ptr<nvshmem::Session> of, const DeviceHeap& its_heap, std::function<void()> check,
       py::object its_backend);
@@ -19,13 +19,13 @@ struct Gpu final : Mover {
   /// Throws unless NVSHMEM is running.
   static std::shared_ptr<const Gpu> running();
 
-  /// This thread's, on the heap's device.
+  /// Returns this thread's current stream on the heap's device.
   [[nodiscard]] nvshmem::Stream current_stream() const;
 
   /// Whether torch has this tensor on the heap's device.
   [[nodiscard]] bool has(py::handle tensor) const;
 
-  [[nodiscard]] engine::gpu::Setting setting(const GroupOwner& owner, Caller& caller) const;
+  [[nodiscard]] engine::gpu::StreamContext context(const GroupOwner& owner, Caller& caller) const;
 
   void check_operand(py::handle tensor, const PlainTensor& read, const char* name) const override;
   [[nodiscard]] ResultTensor make_result(const Dtype& dtype, std::optional<std::int64_t> count,

@@ -11,7 +11,7 @@
 namespace symmem::bindings {
 namespace {
 
-/// The references are never dropped. The GIL guards it.
+/// What the fast path needs from Python. The GIL guards it, and its references are never dropped.
 struct {
   DeviceHeap* heap = nullptr;
   py::handle general;
@@ -25,7 +25,7 @@ struct Shape {
   std::array<std::int64_t, 8> sizes{};
   std::size_t count = 0;
 
-  /// False if `items` is not a short run of plain integers.
+  /// Returns false if `items` is not a short run of plain integers.
   bool read(std::span<PyObject* const> items) noexcept {
     if (items.size() > sizes.size()) return false;
     for (PyObject* item : items) {
@@ -62,7 +62,7 @@ bool means_cpu(py::handle device) {
           is_text(call(fast_path.legacy_default_device), "cpu"));
 }
 
-/// Null if the call is not the common case.
+/// Returns null if the call is not the common case.
 py::object try_empty(PyObject* const* arguments, std::size_t positional, PyObject* keywords) {
   Shape shape;
   if (!fast_path.heap || !shape.read_arguments({arguments, positional})) return {};

@@ -55,7 +55,7 @@ class PythonExchange final : public Exchange {
 
  private:
   py::function all_gather_;
-  // Shared with Python, where a traceback may keep it. It orders nothing else.
+  // The flag is shared with Python, where a traceback may keep it. It orders nothing else.
   std::shared_ptr<std::atomic<bool>> abandoned_ = std::make_shared<std::atomic<bool>>(false);
   std::vector<std::string> gathered_;
   std::vector<Bytes> records_;

@@ -49,10 +49,10 @@ void* Handle::multicast() const {
 
 namespace {
 
-/// Nothing if no allocation is at `storage`. `offset` is in bytes from there.
+/// Runs a rendezvous, unless no allocation is at `storage`. `offset` is in bytes from there.
 std::optional<Handle> make_handle(std::uintptr_t storage, std::size_t offset,
                                   const GroupOwner& owner) {
-  const Lease lease = DeviceHeap::find(reinterpret_cast<const void*>(storage));
+  const Lease lease = DeviceHeap::find(pointer_to(storage));
   if (!lease) return std::nullopt;
   PythonCaller caller(timeout_of(lease.heap()));
   const Rendezvous& joined = lease.heap().rendezvous(lease, owner.group, caller);
@@ -76,9 +76,8 @@ py::object view(const Handle& handle, bool of_pad, std::size_t rank,
   const Mapping& mapping = *handle.rendezvous(lease).mapping;
   std::byte* base = (of_pad ? mapping.pads : mapping.buffers).at(rank);
   if (!base) {
-    throw Error(ErrorKind::invalid_argument, "rank ", rank,
-                " is reached only over the network, so its "
-                "memory has no address here; use put and get");
+    throw Error(ErrorKind::invalid_argument, "rank ", rank, " is reached only over the network, ",
+                "so its memory has no address here; use put and get");
   }
   return make_tensor(std::move(lease), base + offset, shape, *dtype);
 }

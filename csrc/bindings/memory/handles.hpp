@@ -13,7 +13,7 @@ struct Handle {
   /// Throws `stale_handle` unless the allocation is active.
   [[nodiscard]] Lease lease() const;
 
-  /// Valid for as long as `proof`, which is from `lease()`.
+  /// The rendezvous is valid for as long as `proof`, which must come from `lease()`.
   [[nodiscard]] const Rendezvous& rendezvous(const Lease& /*proof*/) const noexcept {
     return *rendezvous_;
   }
@@ -24,7 +24,7 @@ struct Handle {
   /// A `timeout_ms` argument; 0 is the configured timeout.
   [[nodiscard]] Seconds to_timeout(py::handle milliseconds) const;
 
-  /// As Mover::multicast. Needs the GIL.
+  /// Calls the heap's Mover::multicast, and so needs the GIL.
   [[nodiscard]] void* multicast() const;
 
   Heap* heap;

@@ -56,7 +56,7 @@ namespace {
 /// Python's function for `default_timeout`. The reference is never dropped.
 py::handle default_timeout_source;
 
-/// Of a Snapshot's pins.
+/// Makes a getter for the sites of a Snapshot's pins that have this kind of holder.
 auto sites_of(PinRecord::Holder holder) {
   return [holder](const Snapshot& of) {
     py::list sites;
@@ -98,9 +98,7 @@ void bind_figures(py::module_& module) {
       .def_property_readonly(
           "state",
           [](const Snapshot& of) { return kStates.at(static_cast<std::size_t>(of.state)); })
-      .def_property_readonly(
-          "address",
-          [](const Snapshot& of) { return reinterpret_cast<std::uintptr_t>(of.address); })
+      .def_property_readonly("address", [](const Snapshot& of) { return number_of(of.address); })
       .def_property_readonly("site", [](const Snapshot& of) { return to_str(of.origin.site); })
       .def_property_readonly("dtype", [](const Snapshot& of) { return of.origin.dtype; })
       .def_property_readonly("shape", [](const Snapshot& of) { return of.origin.shape; })
@@ -156,8 +154,7 @@ void bind_heaps(py::module_& module) {
       .def("snapshot", &Heap::snapshot)
       .def("released_at",
            [](const DeviceHeap& heap, std::uintptr_t address) {
-             const char* site = heap.released_at(reinterpret_cast<const void*>(address));
-             return site ? py::object(to_str(site)) : py::none();
+             return text_or_none(heap.released_at(pointer_to(address)));
            })
       .def("reset_peaks", &Heap::reset_peaks);
 
@@ -167,10 +164,10 @@ void bind_heaps(py::module_& module) {
       .def("empty_cache", &MemPool::empty_cache);
 
   module.def("locate", [](std::uintptr_t address) -> std::optional<Snapshot> {
-    const Lease lease = DeviceHeap::find(reinterpret_cast<const void*>(address));
+    const Lease lease = DeviceHeap::find(pointer_to(address));
     if (!lease) return std::nullopt;
     Snapshot snapshot = lease.heap().snapshot_of(lease);
-    --snapshot.leases;  // Not counting this one.
+    --snapshot.leases;  // The lease that was taken just above does not count.
     return snapshot;
   });
 }

@@ -12,8 +12,8 @@ struct Gpu;
 class Mover;
 using MoverRef = std::shared_ptr<const Mover>;
 
-/// A Heap whose tensors appear on a DLPack device. Never destroyed, so that a tensor's deleter can
-/// run at any time, even after static destructors.
+/// A Heap whose tensors appear on a DLPack device. It is never destroyed, so that a tensor's
+/// deleter can run at any time, even after static destructors.
 class DeviceHeap final : public Heap {
  public:
   static DeviceHeap* create(std::string name, dlpack::Device device);
@@ -26,7 +26,7 @@ class DeviceHeap final : public Heap {
   /// A lease on the active allocation, in any heap, whose data includes `address`; or an empty one.
   static Lease find(const void* address);
 
-  /// As Heap::place_of, in any heap.
+  /// Tries Heap::place_of in every heap.
   static Place find_place(const void* address, const Group* group);
 
   /// As `find`, but only in the CPU's heap.
@@ -38,7 +38,7 @@ class DeviceHeap final : public Heap {
   /// Whether this process is a forked child of one that had a heap.
   static bool any_inherited() noexcept;
 
-  /// Null unless a CUDA heap is open. Needs the GIL.
+  /// Returns null unless a CUDA heap is open. Needs the GIL.
   static std::shared_ptr<const Gpu> running_gpu();
 
   /// Allocates for the Python thread that calls: together with `world`, if there is one.
@@ -55,7 +55,7 @@ class DeviceHeap final : public Heap {
       : Heap(std::move(name)), dlpack_device(device), older_(older) {}
 
   DeviceHeap* const older_;
-  // Written under the GIL. Release and acquire publish a heap to threads without it.
+  // The list grows under the GIL. Release and acquire publish a new heap to threads without it.
   static inline std::atomic<DeviceHeap*> newest{nullptr};
 };
 

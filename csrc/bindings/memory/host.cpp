@@ -35,7 +35,7 @@ void bind_host(py::module_& module) {
            [](const Endpoint& endpoint) { endpoint.holder_table().ticket_lock().reset(); })
       .def("note_exit",
            [](std::shared_ptr<Endpoint> endpoint) {
-             // The action keeps the liveness pipe whole until the status is known.
+             // The callback keeps the liveness pipe open until the exit status is known.
              using enum host::HolderTable::Exit;
              endpoint->holder_table().set_exit(raised);
              host::at_exit([kept = std::move(endpoint)](bool succeeded) {

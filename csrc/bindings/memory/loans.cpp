@@ -1,27 +1,27 @@
-// A CPU allocation that is lent to a process outside any group. symmem/_torch/lending does the
-// talking.
+// Lends a CPU allocation to a process outside any group. Python carries the messages.
 #include <pybind11/stl.h>
 
 #include "bindings/memory/heaps.hpp"
+#include "bindings/python/errors.hpp"
 #include "host/endpoint.hpp"
 
 namespace symmem::bindings {
 namespace {
 
-/// The owner's side, until the borrower holds the block.
+/// The owner's side of a loan, which pins the block until the borrower holds it.
 struct Offer {
   Pin pin;
   RemoteKey key;
 };
 
 std::unique_ptr<Offer> offer(std::uintptr_t address) {
-  const Lease lease = DeviceHeap::find_on_cpu(reinterpret_cast<const void*>(address));
+  const Lease lease = DeviceHeap::find_on_cpu(pointer_to(address));
   if (!lease) throw Error(ErrorKind::stale_handle, "the tensor has been released");
   return std::make_unique<Offer>(Pin(lease, {PinRecord::Holder::message, ""}),
                                  lease.heap().remote_key(lease));
 }
 
-/// The borrower's side: `nbytes` of the block, from `offset`.
+/// The borrower's side of a loan, which holds `nbytes` of the block, from `offset`.
 class Loan {
  public:
   Loan(std::shared_ptr<host::Endpoint> endpoint, std::shared_ptr<host::Peer> owner,
@@ -49,7 +49,7 @@ class Loan {
   const std::span<std::byte> bytes_;
 };
 
-/// The receiver's side of a PassedOn. It keeps the descriptor, with which it can pass it on again.
+/// The receiver's side of a PassedOn. It keeps the descriptor, so as to pass the block on again.
 class PassedLoan {
  public:
   PassedLoan(int fd, std::size_t offset, std::size_t nbytes)
@@ -86,7 +86,7 @@ void bind_loans(py::module_& module) {
 
   py::class_<host::PassedOn>(module, "PassedOn")
       .def(py::init([](std::uintptr_t address, std::size_t nbytes) {
-        return host::MappedBlocks::pass_on(reinterpret_cast<const void*>(address), nbytes);
+        return host::MappedBlocks::pass_on(pointer_to(address), nbytes);
       }))
       .def_property_readonly("fd", [](const host::PassedOn& of) { return of.file.fd(); })
       .def_readonly("offset", &host::PassedOn::offset);
@@ -96,7 +96,7 @@ void bind_loans(py::module_& module) {
       .def_buffer([](const PassedLoan& of) { return buffer_of(of); });
 
   module.def("is_in_a_cpu_heap", [](std::uintptr_t address) {
-    return host::MappedBlocks::contains(reinterpret_cast<const void*>(address));
+    return host::MappedBlocks::contains(pointer_to(address));
   });
 }
 

@@ -11,7 +11,7 @@
 namespace symmem::bindings {
 namespace {
 
-/// It names the pool by id, so it is harmless if the pool is dropped while it is in use.
+/// The pool is named by its id, so that dropping it while it is in use does no harm.
 struct PoolInUse {
   const Heap* heap;
   PoolId id;
@@ -30,7 +30,7 @@ int stacks_wanted = 0;                            // The GIL guards it.
 Labels current_labels() { return this_thread.labels ? *this_thread.labels : Labels{}; }
 
 void relabel(Labels labels) {
-  // Null when blank, so that the usual allocation copies no shared_ptr.
+  // Blank labels are stored as null, so that the usual allocation copies no shared_ptr.
   const bool blank = labels.phase.empty() && !labels.persistent;
   this_thread.labels = blank ? nullptr : std::make_shared<const Labels>(std::move(labels));
 }
@@ -82,11 +82,7 @@ void want_stacks(bool wanted) noexcept { stacks_wanted += wanted ? 1 : -1; }
 
 void bind_thread_state(py::module_& module) {
   module.def("set_library_paths", set_library_paths);
-  module.def("find_site", []() -> py::object {
-    const char* site = find_site();
-    return site ? py::object(to_str(site)) : py::none();
-  });
-
+  module.def("find_site", [] { return text_or_none(find_site()); });
   module.def("give_site",
              [](std::string site) { give_site(site.empty() ? nullptr : intern(std::move(site))); });
 

@@ -18,10 +18,10 @@ AllocationRequest make_request(const Heap& heap, std::size_t nbytes, const char*
                                std::span<const std::int64_t> shape,
                                const UsersPlace& place = find_users_place());
 
-/// The part of that which describes the allocation. `dtype` must live as long as the process.
+/// Makes only the part of a request that describes it. `dtype` must live as long as the process.
 Origin make_origin(const char* dtype, std::span<const std::int64_t> shape);
 
-/// Labels what the calling thread allocates from now on. Empty for no phase.
+/// Labels what the calling thread allocates from now on. An empty name means no phase.
 void set_phase(std::string phase);
 
 /// While more calls have passed true than false, all threads' allocations note their stacks.

@@ -34,7 +34,7 @@ class HostMover : public Mover {
     const collectives::Operand& local = copy.local;
     PythonCaller caller(Seconds::zero());
     if (local.nbytes > collectives::kBriefBytes) caller.will_block();
-    // They may overlap: the peer may be this rank, and the tensor a view of the peer's.
+    // The two ranges may overlap: the peer may be this rank, and the tensor a view of the peer's.
     std::byte* const remote = copy.joined.mapping->buffers[copy.peer] + copy.start;
     collectives::copy_part(copy.sending ? remote : local.data, copy.sending ? local.data : remote,
                            local.nbytes, local.nbytes);
@@ -76,7 +76,7 @@ class AbsentGpu final : public HostMover {
   }
 };
 
-/// It is never destroyed, so the reference owns nothing, and copying it counts nothing.
+/// The mover is never destroyed, so its reference owns nothing and is copied without atomics.
 template <class Lasting>
 const MoverRef& lasting_mover() {
   static const auto* const mover = new MoverRef(MoverRef(), new Lasting);

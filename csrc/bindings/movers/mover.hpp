@@ -14,7 +14,7 @@ namespace symmem::bindings {
 struct PeerCopy {
   bool sending;
   collectives::Operand local;
-  const Lease& lease;  ///< On this rank's counterpart.
+  const Lease& lease;  ///< The lease is on this rank's counterpart.
   const Rendezvous& joined;
   std::size_t peer;
   std::size_t start;  ///< In bytes, from the start of the allocation.

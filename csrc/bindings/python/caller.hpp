@@ -34,7 +34,7 @@ void in_python(const Step& step) {
   }
 }
 
-/// On any thread, and even after the interpreter has gone.
+/// Drops a reference on any thread. It is safe even after the interpreter has gone.
 void drop_reference(PyObject* object) noexcept;
 
 /// A reference to a Python object, which any thread may copy and drop.
@@ -52,9 +52,9 @@ class SharedObject {
 /// "file:line" of the user's call on this thread, or "". It lives as long as the process.
 const char* site_of_this_thread();
 
-/// If the thread has the GIL, it keeps it through a call that turns out to be quick, and otherwise
-/// gives it up until it is destroyed. So no Python object may be touched between passing it on and
-/// its end.
+/// A thread that has the GIL keeps it through a call that turns out to be quick. Otherwise it gives
+/// the GIL up until the caller is destroyed. So once a PythonCaller has been passed on, no Python
+/// object may be touched while it lives.
 class PythonCaller final : public Caller {
  public:
   using Caller::Caller;

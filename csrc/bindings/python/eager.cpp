@@ -26,21 +26,21 @@ struct {
   py::handle dispatch_modes;
   py::handle a_mode_traces;
   py::handle is_jit_tracing;
-  Variable in_a_mode;  // Also true for a mode that is not on the stack, as in export.
+  Variable in_a_mode;  // It is also true for a mode that is off the stack, as in export.
   Variable profiling;
   Variable dual_level;  // -1 outside forward-mode AD.
   py::handle increment_version;
   Variable groups;
-  py::handle default_group;  // Its attribute.
+  py::handle default_group;  // The attribute of `groups` that holds the default group.
   py::handle requires_grad;
-  py::handle resolve;
-  py::handle find_known;
+  py::handle resolve{};
+  py::handle find_known{};
 } torch_state;
 
 /// Whether the context has an observer, which must see every call.
 bool observed = false;
 
-/// The default process group as it was last resolved, and its Group, which is a reference.
+/// The default process group as it was last resolved, and an owned reference to its Group.
 struct {
   std::uintptr_t process_group = 0;
   PyObject* group = nullptr;
@@ -66,18 +66,11 @@ void load_torch_state(py::object dispatch_modes, py::object a_mode_traces,
                       py::object is_jit_tracing, GivenVariable in_a_mode, GivenVariable profiling,
                       GivenVariable dual_level, py::object increment_version, GivenVariable groups,
                       py::str default_group) {
-  torch_state = {dispatch_modes.release(),
-                 a_mode_traces.release(),
-                 is_jit_tracing.release(),
-                 keep(std::move(in_a_mode)),
-                 keep(std::move(profiling)),
-                 keep(std::move(dual_level)),
-                 increment_version.release(),
-                 keep(std::move(groups)),
-                 default_group.release(),
-                 PyUnicode_InternFromString("requires_grad"),
-                 {},
-                 {}};
+  torch_state = {dispatch_modes.release(),    a_mode_traces.release(),
+                 is_jit_tracing.release(),    keep(std::move(in_a_mode)),
+                 keep(std::move(profiling)),  keep(std::move(dual_level)),
+                 increment_version.release(), keep(std::move(groups)),
+                 default_group.release(),     PyUnicode_InternFromString("requires_grad")};
 }
 
 /// A function that calls `native` if nothing is watching, and otherwise `watched`.

@@ -1,4 +1,4 @@
-// What an eager call owes torch, at the cost of a few C calls. All of it needs the GIL.
+// What a plain call needs in order to stay in native code. All of it needs the GIL.
 #pragma once
 
 #include <span>
@@ -10,17 +10,17 @@ namespace symmem::bindings {
 
 using Objects = std::span<PyObject* const>;
 
-/// Whether a call on these concerns none of torch's watchers: a tracer, the profiler or autograd.
+/// Whether no tracer, profiler or autograd needs to see a call on these operands.
 bool is_plain(Objects operands);
 
 /// Tells autograd that a tensor has been overwritten.
 void bump_version(py::handle tensor);
 
-/// The Group for a `group` argument. Collective at its first use.
+/// Returns the Group for a `group` argument. A group's first use is collective.
 py::object resolve_group(py::handle group);
 
-/// The same, but it never communicates: null if the group has not been used yet. The result is only
-/// for comparing.
+/// Returns that Group's address, for comparing only, or null if it is unused. It never
+/// communicates.
 const Group* group_if_known(py::handle group);
 
 /// Runs the body of a function that CPython calls directly, and sets Python's error if it throws.
@@ -46,11 +46,11 @@ const T* instance_of(py::handle object) {
 
 using FastFunction = PyObject* (*)(PyObject*, PyObject* const*, Py_ssize_t);
 
-/// Says from a call's arguments whether it is plain. Null is for `is_plain` of no operands.
+/// Says from a call's arguments whether it is plain. A null test checks no operands.
 using PlainTest = bool (*)(Objects);
 
-/// A function with positional arguments only, in CPython's own convention. That saves as much as
-/// the checks above cost. `function` is given a capsule of `state`.
+/// Makes a function in CPython's own convention, with positional arguments only. Avoiding pybind11
+/// saves as much as `is_plain` costs. `function` is given a capsule of `state`.
 py::object make_fast(const char* name, FastFunction function, const void* state);
 
 /// Defines such a function, which returns a bool or an object. It carries its test of plainness

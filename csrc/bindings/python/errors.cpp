@@ -5,7 +5,7 @@
 namespace symmem::bindings {
 namespace {
 
-/// By ErrorKind. The references are never dropped.
+/// The exceptions' classes, by ErrorKind. The references are never dropped.
 std::array<py::handle, static_cast<std::size_t>(ErrorKind::backend_unavailable) + 1> error_types;
 
 /// `errors` is the module that defines the exceptions.
@@ -28,7 +28,7 @@ void load_error_types(const py::module_& errors) {
 }  // namespace
 
 std::optional<Error> to_error(py::handle exception) {
-  // Backwards, so that the base class comes last.
+  // The search goes backwards, so that the base class comes last.
   for (std::size_t kind = error_types.size(); kind-- != 0;) {
     if (py::isinstance(exception, error_types.at(kind))) {
       return Error(static_cast<ErrorKind>(kind), to_string(py::str(exception)));
@@ -51,6 +51,8 @@ py::str to_str(std::string_view text) {
   return steal<py::str>(
       PyUnicode_DecodeUTF8(text.data(), static_cast<Py_ssize_t>(text.size()), "replace"));
 }
+
+py::object text_or_none(const char* text) { return text ? py::object(to_str(text)) : py::none(); }
 
 std::string to_string(py::handle text) {
   return steal<py::bytes>(PyUnicode_AsEncodedString(text.ptr(), "utf-8", "backslashreplace"));

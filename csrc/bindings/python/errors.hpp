@@ -12,7 +12,7 @@ namespace symmem::bindings {
 /// The Error that a Python exception stands for, if it is one of ours or a TypeError.
 std::optional<Error> to_error(py::handle exception);
 
-/// The same, but any other exception becomes a `usage` error.
+/// This does the same, but any other exception becomes a `usage` error.
 Error as_error(py::handle exception);
 
 /// The class of a kind's Python exception. This one needs no GIL.
@@ -28,8 +28,9 @@ T steal(PyObject* result) {
 /// Sets the Python exception that an Error stands for.
 void set_python_error(const Error& error);
 
-/// Text that may hold a file name which is not UTF-8.
+/// These convert text without failing, though it may hold a file name that is not UTF-8.
 py::str to_str(std::string_view text);
+py::object text_or_none(const char* text);
 std::string to_string(py::handle text);
 
 /// Python sees an address as an integer.
@@ -38,10 +39,10 @@ inline std::uintptr_t number_of(const void* pointer) {
   return reinterpret_cast<std::uintptr_t>(pointer);
 }
 
-/// An integer argument; errors name it.
+/// Converts an integer argument, which errors call `name`.
 std::int64_t to_integer(py::handle value, const char* name);
 
-/// The same, for one that must be a rank of a group.
+/// Converts an integer argument that must be a rank of a group.
 std::size_t to_rank(py::handle value, const char* name, std::size_t ranks);
 
 /// The index of a string argument among `choices`, whatever its case and outer spaces. `expected`

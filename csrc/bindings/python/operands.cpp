@@ -64,7 +64,7 @@ class Described {
   }
 
   dlpack::Tensor dlpack_{};
-  py::object view_;  // The shape and strides may be its.
+  py::object view_;  // The description may borrow this view's shape and strides.
 };
 
 }  // namespace

@@ -8,17 +8,17 @@
 
 namespace symmem::bindings {
 
-/// A CPU tensor of any layout. Errors call it `name`.
+/// Reads a CPU tensor of any layout. Errors call it `name`.
 engine::Tensor read_cpu_tensor(py::handle tensor, const char* name);
 
 /// An operand of symmem.ops: it is contiguous, and may be on any device.
 struct PlainTensor {
   engine::Tensor tensor;
-  MoverRef mover;  ///< That of its heap, or if it is not symmetric that of its device.
+  MoverRef mover;  ///< The mover of its heap, or of its device if it is not symmetric.
 };
 PlainTensor read_plain_tensor(py::handle tensor, const char* name);
 
-/// With `bitwise` false, only those that symmem.ops has.
+/// Reads a reduction's name. Without `bitwise`, it accepts only those that symmem.ops has.
 collectives::Reduction read_reduction(py::handle op, bool bitwise);
 
 /// Runs `read`, and returns what it found wrong, for the engine to raise on all ranks.

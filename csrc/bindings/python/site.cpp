@@ -31,7 +31,7 @@ struct LibraryPaths {
   }
 };
 
-// Never destroyed: tensors can outlive static destructors.
+// The paths are never destroyed, since tensors can outlive static destructors.
 LibraryPaths& library_paths() {
   static auto* const paths = new LibraryPaths;
   return *paths;

@@ -15,7 +15,7 @@ inline const char* site_or_unknown() {
   return site ? site : "<unknown>";
 }
 
-/// The same for each of the innermost such frames, one a line, innermost first. Needs the GIL.
+/// The sites of the user's innermost frames, one a line, innermost first. Needs the GIL.
 std::string find_stack();
 
 /// Until it is called again with null, `site` counts as this thread's innermost frame. It is for

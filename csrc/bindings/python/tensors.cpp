@@ -56,7 +56,7 @@ template <class Owned>
 struct Exported {
   dlpack::ManagedTensor managed{};
   Owned owned;
-  /// While torch is importing it: where to say that torch has called the deleter already.
+  /// During the import, the deleter sets this flag, so that a failed import does not free twice.
   bool* deleted = nullptr;
 
   static void destroy(dlpack::ManagedTensor* managed) noexcept {

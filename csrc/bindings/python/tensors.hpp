@@ -12,11 +12,11 @@ constexpr std::size_t kMaxDimensions = 64;
 struct Dtype : engine::ElementType {
   py::handle torch_dtype;
   dlpack::DataType dlpack{};
-  /// If not, `dlpack` is an unsigned integer of the same size, which Python then reinterprets.
+  /// Whether DLPack has the dtype. If not, `dlpack` is an unsigned integer of the same size.
   bool exact = false;
 };
 
-/// Null if `torch_dtype` is not one that Python has registered. Never destroyed.
+/// These return null for a dtype that Python has not registered. A Dtype is never destroyed.
 const Dtype* find_dtype(py::handle torch_dtype) noexcept;
 const Dtype* find_dtype(dlpack::DataType type) noexcept;
 const Dtype* find_dtype(std::string_view name) noexcept;

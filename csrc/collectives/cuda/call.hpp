@@ -6,15 +6,15 @@
 
 namespace symmem::collectives::cuda {
 
-/// By default it is a refusal, which differs from any call that the other ranks may make.
+/// With its default members, a call is a refusal: it differs from any that the peers may make.
 struct StreamCall {
   nvshmem::Session& session;
   const nvshmem::Route& route;
   nvshmem::Stream stream;
-  const char* site;  ///< It lives as long as the process.
+  const char* site;  ///< The text lives as long as the process.
   Seconds timeout;
 
-  // As in a Job.
+  // These mean what their namesakes in a Job do.
   nvshmem::CallInfo info{};
   Kind kind = Kind::barrier;
   Scalar scalar{};
@@ -26,7 +26,7 @@ struct StreamCall {
 
   /// For all_gather and all_to_all, the first of a piece for each rank.
   std::byte* output = nullptr;
-  /// Where a mapped all_gather's pieces lie apart: each of them.
+  /// If a mapped all_gather's pieces lie apart, this has the address of each.
   std::span<std::byte* const> outputs{};
 
   RowOperands rows{};  ///< For all_to_all_v.
@@ -35,14 +35,14 @@ struct StreamCall {
     return static_cast<std::uint32_t>(route.pes.size());
   }
 
-  [[nodiscard]] Origin origin() const noexcept {
+  [[nodiscard]] JobOrigin origin() const noexcept {
     return {{site, nvshmem::in_nanoseconds(timeout), info, route.rank},
             ranks(),
             session.device().status_page_on_device()};
   }
 };
 
-/// One launch of symmem's own kernel.
+/// Launches symmem's own kernel, for ranks that have each other's memory mapped.
 void launch_mapped(const StreamCall& call);
 
 /// What a round on the host has shown of a call across the network.
@@ -52,13 +52,14 @@ enum class Agreement : std::uint8_t {
   places  ///< So are their operands' places in the heap, which NVSHMEM can take as they are.
 };
 
-/// NVSHMEM's collectives, with local steps between them. The call is no barrier.
+/// Queues NVSHMEM's collectives, with local steps between them. The call must not be a barrier.
 void queue_across_network(const StreamCall& call, nvshmem::Team team, Agreement agreement,
                           Caller& caller);
 
-/// One of them: a barrier, or one and then a broadcast, an all_gather or an all_to_all.
-void queue_nvshmems(const StreamCall& call, nvshmem::Team team, Kind kind, std::byte* to = nullptr,
-                    const std::byte* from = nullptr, std::size_t piece = 0);
+/// Queues NVSHMEM's barrier and then, unless `kind` is that, its collective of this kind.
+void queue_nvshmem_collective(const StreamCall& call, nvshmem::Team team, Kind kind,
+                              std::byte* to = nullptr, const std::byte* from = nullptr,
+                              std::size_t piece = 0);
 
 /// all_to_all_v's part of `queue_across_network`, once the calls have been compared.
 void queue_rows_across_network(const StreamCall& call, nvshmem::Team team, Caller& caller);

@@ -35,14 +35,14 @@ inline bool is_one_shot(Kind kind, std::size_t piece, std::uint32_t ranks) {
 }
 
 /// Who is calling: what a kernel needs in order to compare calls, and to report.
-struct Origin : nvshmem::CollectiveInfo {
+struct JobOrigin : nvshmem::CollectiveInfo {
   std::uint32_t ranks;
   nvshmem::StatusPage* status_page;
 };
 
 /// One whole collective among ranks that have each other's memory mapped.
 struct Job {
-  Origin origin;
+  JobOrigin origin;
   Kind kind;
   Scalar scalar;
   Reduction reduction;
@@ -50,13 +50,13 @@ struct Job {
 
   /// The bytes that one rank reads from another.
   std::size_t piece;
-  /// It is one piece, or for reduce_scatter and all_to_all a piece for each rank.
+  /// The input is one piece, or for reduce_scatter and all_to_all a piece for each rank.
   std::byte* input;
   std::uint32_t serial;  ///< As in a Post.
   /// How much a rank stages at a time. It is the same on all ranks, and at most kStagingBytes.
   std::uint32_t strip;
 
-  // By rank. Only all_gather and all_to_all have more than the first output.
+  // These are indexed by rank. Only all_gather and all_to_all have more than the first output.
   std::byte* outputs[nvshmem::kMostMappedRanks];
   nvshmem::Workspace* workspaces[nvshmem::kMostMappedRanks];
   std::uint8_t lanes[nvshmem::kMostMappedRanks];
@@ -77,7 +77,7 @@ struct LocalJob {
     compare,   ///< `from` has each rank's call. If any differs, it stops the device.
   };
 
-  Origin origin;
+  JobOrigin origin;
   Step step;
   Scalar scalar;
   Reduction reduction;

@@ -16,9 +16,9 @@
 
 namespace symmem::collectives::cuda {
 
-class Collective {
+class MappedCollective {
  public:
-  explicit Collective(const Job& job)
+  explicit MappedCollective(const Job& job)
       : job_(job),
         rank_(job.origin.rank),
         ranks_(job.origin.ranks),
@@ -26,22 +26,22 @@ class Collective {
         two_shot_(job.kind == Kind::all_reduce && !one_shot_),
         rows_(two_shot_ ? ranks_ : pieces_in(job.kind, ranks_)),
         width_(row_width(one_shot_ ? Lane::kOutboxBytes : job.strip, rows_)),
-        meeting_(job) {}
+        barrier_(job) {}
 
   void run() {
     // A rank that knows that it must stage does so first, since that may save a barrier.
     const bool must_stage = one_shot_ || job_.serial == 0;
     if (must_stage) stage(0);
     const bool serials_agree =
-        meeting_.compare([this](std::uint32_t rank, const Post& post) { locate(rank, post); });
+        barrier_.compare([this](std::uint32_t rank, const Post& post) { locate(rank, post); });
     if (one_shot_) return exchange(0);
     if (serials_agree && !must_stage) {
       work_directly();
-      return meeting_.pass();  // Each rank's input is its own again.
+      return barrier_.pass();  // Each rank's input is its own again.
     }
     if (!serials_agree) {
       if (!must_stage) stage(0);
-      meeting_.pass();
+      barrier_.pass();
     }
     work_in_strips();
   }
@@ -78,7 +78,7 @@ class Collective {
     sources_.staged[rank] = staged_row(rank, own_row(), sources_.inputs[rank]);
   }
 
-  Places inputs(std::size_t shift) const { return {sources_.inputs, {}, ranks_, shift}; }
+  AddressList inputs(std::size_t shift) const { return {sources_.inputs, {}, ranks_, shift}; }
 
   /// Calls `visit(peer, workers)` for each other rank.
   template <class Visit>
@@ -94,8 +94,8 @@ class Collective {
       const Range range = row_of_input(row).part(strip, width_);
       if (range.size == 0) return;
       const std::byte* const original = job_.input + range.at;
-      copy(Places::only(staged_row(rank_, row, original) + half_for(strip)), original, range.size,
-           workers);
+      copy(AddressList::only(staged_row(rank_, row, original) + half_for(strip)), original,
+           range.size, workers);
     };
     if (rows_ > 1) {
       for_each_peer(stage_row);
@@ -109,11 +109,11 @@ class Collective {
     const Range range = row_of_input(own_row()).part(strip, width_);
     if (range.size == 0) return;
     std::byte* const own = job_.input + range.at;
-    const Places pieces{sources_.staged, {}, ranks_, half_for(strip), rank_, own};
+    const AddressList pieces{sources_.staged, {}, ranks_, half_for(strip), rank_, own};
     if (!two_shot_) return write_outputs(pieces, {strip * width_, range.size});
     // The row that a rank would have staged for itself carries its result to the peers instead.
     std::byte* const for_peers = sources_.staged[rank_] + half_for(strip);
-    reduce(Places::both(own, for_peers), pieces, range.size, job_.scalar, job_.reduction);
+    reduce(AddressList::both(own, for_peers), pieces, range.size, job_.scalar, job_.reduction);
   }
 
   /// The second shot of a staged all_reduce: it fetches what each peer has reduced of a strip.
@@ -121,19 +121,19 @@ class Collective {
     for_each_peer([&](std::uint32_t peer, Workers workers) {
       const Range range = row_of_input(peer).part(strip, width_);
       if (range.size == 0) return;
-      copy(Places::only(job_.input + range.at),
+      copy(AddressList::only(job_.input + range.at),
            staged_row(peer, peer, sources_.inputs[peer]) + half_for(strip), range.size, workers);
     });
   }
 
   /// Writes `range` of this rank's outputs, from every rank's piece for it.
-  void write_outputs(const Places& pieces, Range range) const {
-    const Places out = Places::only(job_.outputs[0] + range.at);
+  void write_outputs(const AddressList& pieces, Range range) const {
+    const AddressList out = AddressList::only(job_.outputs[0] + range.at);
     if (job_.kind == Kind::all_reduce || job_.kind == Kind::reduce_scatter) {
       reduce(out, pieces, range.size, job_.scalar, job_.reduction);
     } else if (job_.kind != Kind::broadcast) {
       for_each_row(ranks_, [&](std::uint32_t rank, Workers workers) {
-        copy(Places::only(job_.outputs[rank] + range.at), pieces[rank], range.size, workers);
+        copy(AddressList::only(job_.outputs[rank] + range.at), pieces[rank], range.size, workers);
       });
     } else if (rank_ != job_.root) {
       copy(out, pieces[job_.root], range.size, Workers::of_grid());
@@ -167,7 +167,7 @@ class Collective {
       exchange(strip);
       if (two_shot_ && strip > 0) collect(strip - 1);
       if (!stages_first) stage(strip + 1);
-      meeting_.pass();
+      barrier_.pass();
     }
   }
 
@@ -178,14 +178,14 @@ class Collective {
   const bool two_shot_;  // An all_reduce in which each rank reduces one share. It is in place.
   const std::uint32_t rows_;
   const std::size_t width_;  // Of a staged row.
-  Meeting meeting_;
+  GroupBarrier barrier_;
   Sources& sources_ = device::block_shared<Sources>();
-  const std::uint32_t parity_ = meeting_.parity();
+  const std::uint32_t parity_ = barrier_.parity();
 };
 
-/// For one thread.
+/// Stops the device if any rank's call differs from this rank's. One thread runs it.
 inline void compare_calls(const LocalJob& job) {
-  const Origin& origin = job.origin;
+  const JobOrigin& origin = job.origin;
 #pragma unroll 1
   for (std::uint32_t rank = 0; rank < origin.ranks; ++rank) {
     const CallInfo& theirs =
@@ -200,17 +200,17 @@ inline void compare_calls(const LocalJob& job) {
 }
 
 inline void run(const LocalJob& job) {
-  const Places from{nullptr, job.from, job.rows, 0};
-  const Places to{nullptr, job.to, job.rows, 0};
+  const AddressList from{nullptr, job.from, job.rows, 0};
+  const AddressList to{nullptr, job.to, job.rows, 0};
   if (job.step == LocalJob::Step::announce || job.step == LocalJob::Step::compare) {
     if (Workers::of_grid().index != 0) return;
     if (job.step == LocalJob::Step::compare) return compare_calls(job);
     *reinterpret_cast<CallInfo*>(job.to.first) = job.origin.call;
   } else if (job.step == LocalJob::Step::reduce) {
-    reduce(Places::only(to[0]), from, job.nbytes, job.scalar, job.reduction);
+    reduce(AddressList::only(to[0]), from, job.nbytes, job.scalar, job.reduction);
   } else {
     for_each_row(job.rows, [&](std::uint32_t row, Workers workers) {
-      copy(Places::only(to[row]), from[row], job.nbytes, workers);
+      copy(AddressList::only(to[row]), from[row], job.nbytes, workers);
     });
   }
 }
@@ -219,7 +219,7 @@ inline void run(const LocalJob& job) {
 
 extern "C" __global__ void __launch_bounds__(512, 1)
     symmem_collective(const __grid_constant__ symmem::collectives::cuda::Job job) {
-  symmem::collectives::cuda::Collective(job).run();
+  symmem::collectives::cuda::MappedCollective(job).run();
 }
 
 extern "C" __global__ void __launch_bounds__(512, 1)

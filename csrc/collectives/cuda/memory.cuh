@@ -53,8 +53,7 @@ struct Workers {
   }
 };
 
-/// Calls `visit(row, workers)`. The rows get threads of their own, so that all links are busy at
-/// once.
+/// Calls `visit(row, workers)`. Each row gets its own threads, so that all links are busy at once.
 template <class Visit>
 void for_each_row(std::uint32_t rows, const Visit& visit) {
   const Workers all = Workers::of_grid();
@@ -69,7 +68,7 @@ void for_each_row(std::uint32_t rows, const Visit& visit) {
 }
 
 /// Several addresses: those in `table`, or else `rows`. Each is moved on by `shift`.
-struct Places {
+struct AddressList {
   std::byte* const* table;
   Rows rows;
   std::uint32_t count;
@@ -78,9 +77,9 @@ struct Places {
   std::uint32_t replaced = ~0U;
   std::byte* replacement = nullptr;
 
-  static Places only(std::byte* address) { return {nullptr, {address, 0}, 1, 0}; }
+  static AddressList only(std::byte* address) { return {nullptr, {address, 0}, 1, 0}; }
 
-  static Places both(std::byte* first, std::byte* second) {
+  static AddressList both(std::byte* first, std::byte* second) {
     return {nullptr, {first, 0}, 2, 0, 1, second};
   }
 
@@ -120,7 +119,7 @@ struct Split {
 };
 
 template <class Unit>
-void copy_body(const Places& to, const std::byte* from, const Split& split, Workers workers) {
+void copy_body(const AddressList& to, const std::byte* from, const Split& split, Workers workers) {
   const std::size_t stride = std::size_t{workers.count} * sizeof(Unit);
   const std::size_t end = split.head + split.body;
 #pragma unroll 1
@@ -146,7 +145,7 @@ void copy_body(const Places& to, const std::byte* from, const Split& split, Work
 }
 
 /// Copies to each of `to` that is not `from` itself.
-__noinline__ inline void copy(Places to, const std::byte* from, std::size_t nbytes,
+__noinline__ inline void copy(AddressList to, const std::byte* from, std::size_t nbytes,
                               Workers workers) {
   const std::uint32_t skew = to.skew_from(from);
   const Split split(from, nbytes, skew == 0 ? sizeof(Chunk) : skew % 4 == 0 ? 4 : 1);
@@ -263,7 +262,8 @@ struct Walk {
 /// Reduces the Units in `range`, each in the order of the inputs. The loads run ahead into later
 /// offsets, so that kAtOnce are in flight however few the inputs are.
 template <class Format, class Unit, std::uint32_t kAtOnce>
-void reduce_units(const Places& to, const Places& from, Reduction reduction, Range range) {
+void reduce_units(const AddressList& to, const AddressList& from, Reduction reduction,
+                  Range range) {
   const Workers workers = Workers::of_grid();
   const std::size_t stride = std::size_t{workers.count} * sizeof(Unit);
   const std::size_t end = range.at + range.size;
@@ -281,8 +281,7 @@ void reduce_units(const Places& to, const Places& from, Reduction reduction, Ran
     for (std::uint32_t step = 0; step < kAtOnce; ++step) {
       if (addresses[step]) units[step] = *addresses[step];
     }
-    // Shifting keeps the units in registers with one copy of the arithmetic, which is slow to
-    // compile.
+    // Shifting keeps the units in registers, and needs one copy of the slow-compiling arithmetic.
 #pragma unroll 1
     for (std::uint32_t used = 0; used < kAtOnce && walk.at < end; ++used) {
       walk.input == 0 ? total.start(units[0]) : total.add(reduction, units[0]);
@@ -300,7 +299,8 @@ void reduce_units(const Places& to, const Places& from, Reduction reduction, Ran
 }
 
 template <class Format>
-void reduce_as(const Places& to, const Places& from, Reduction reduction, const Split& split) {
+void reduce_as(const AddressList& to, const AddressList& from, Reduction reduction,
+               const Split& split) {
   reduce_units<Format, Chunk, kInFlight>(to, from, reduction, {split.head, split.body});
   const Range head{0, split.head};
   const Range tail{split.head + split.body, split.edges - split.head};
@@ -309,8 +309,8 @@ void reduce_as(const Places& to, const Places& from, Reduction reduction, const 
     reduce_units<Format, typename Format::Stored, 1>(to, from, reduction, edge == 0 ? head : tail);
 }
 
-/// As a Reducer of the CPU, on all of the grid's threads. There is no bitwise reduction.
-__noinline__ inline void reduce(Places to, Places from, std::size_t nbytes, Scalar scalar,
+/// Does what a CPU's Reducer does, on all of the grid's threads. There is no bitwise reduction.
+__noinline__ inline void reduce(AddressList to, AddressList from, std::size_t nbytes, Scalar scalar,
                                 Reduction reduction) {
   const bool aligned = (to.skew_from(from[0]) | from.skew_from(from[0])) == 0;
   const Split split(from[0], nbytes, aligned ? sizeof(Chunk) : 0);

@@ -22,7 +22,7 @@ class NetworkCall {
         inbox_(std::data(call.session.workspace().staging[0])),
         outbox_(std::data(call.session.workspace().staging[1])) {}
 
-  /// If they differ, no later step runs.
+  /// Compares the ranks' calls on the device. If they differ, no later step runs.
   void compare_calls() const {
     step(Step::announce, {outbox_, 0}, {}, 1, 0);
     move(Kind::all_gather, inbox_, outbox_, sizeof call_.info);
@@ -80,7 +80,7 @@ class NetworkCall {
   }
 
   void move(Kind kind, std::byte* to, const std::byte* from, std::size_t piece) const {
-    queue_nvshmems(call_, team_, kind, to, from, piece);
+    queue_nvshmem_collective(call_, team_, kind, to, from, piece);
   }
 
   const StreamCall& call_;
@@ -92,8 +92,8 @@ class NetworkCall {
 
 }  // namespace
 
-void queue_nvshmems(const StreamCall& call, nvshmem::Team team, Kind kind, std::byte* to,
-                    const std::byte* from, std::size_t piece) {
+void queue_nvshmem_collective(const StreamCall& call, nvshmem::Team team, Kind kind, std::byte* to,
+                              const std::byte* from, std::size_t piece) {
   call.session.check_faults();  // On a stopped device, NVSHMEM would end the process.
   const nvshmem::Session::LockedApi nvshmem(call.session);
   // A member writes to its peers as soon as it arrives, when they may still be using `to`.

@@ -15,8 +15,8 @@ void queue_rows_across_network(const StreamCall& call, nvshmem::Team team, Calle
   const nvshmem::Device& device = call.session.device();
   const RowOperands& operands = call.rows;
   std::byte* const staged = std::data(workspace.staging[0]);
-  const Tables tables(std::data(workspace.staging[1]), call.ranks());
-  if (Tables::bytes_for(call.ranks()) > kStrip)
+  const RowTables tables(std::data(workspace.staging[1]), call.ranks());
+  if (RowTables::bytes_for(call.ranks()) > kStrip)
     throw Error(ErrorKind::backend_unavailable, "the group is too large for all_to_all_v");
 
   const auto run = [&](RowsStep::Step what, std::byte* memory = nullptr, std::size_t at = 0,
@@ -27,14 +27,14 @@ void queue_rows_across_network(const StreamCall& call, nvshmem::Team team, Calle
                   call.stream);
   };
   const auto exchange = [&](auto* to, const auto* from) {
-    queue_nvshmems(call, team, Kind::all_to_all, reinterpret_cast<std::byte*>(to),
-                   reinterpret_cast<const std::byte*>(from), sizeof *from);
+    queue_nvshmem_collective(call, team, Kind::all_to_all, reinterpret_cast<std::byte*>(to),
+                             reinterpret_cast<const std::byte*>(from), sizeof *from);
   };
   const auto transfer = [&](RowsStep::Step plan, std::byte* memory, std::size_t at,
                             std::size_t nbytes) {
     run(plan, memory, at, nbytes);
     call.session.modules().launch(
-        nvshmem::LinkedKernel::transfer, call.ranks() * Tables::kSegmentsForPeer,
+        nvshmem::LinkedKernel::transfer, call.ranks() * RowTables::kSegmentsForPeer,
         {nvshmem::address_of(tables.segments), plan == plan_puts ? 1U : 0U}, call.stream, caller);
   };
   const auto bytes_in = [&](const RowOperands::Side& side) {
@@ -61,7 +61,7 @@ void queue_rows_across_network(const StreamCall& call, nvshmem::Team team, Calle
     transfer(plan_puts, staged, at, nbytes);
   }
   // The puts have arrived, and no peer reads this rank's input any more.
-  queue_nvshmems(call, team, Kind::barrier);
+  queue_nvshmem_collective(call, team, Kind::barrier);
 }
 
 }  // namespace symmem::collectives::cuda

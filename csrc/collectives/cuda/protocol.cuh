@@ -25,7 +25,7 @@ inline Lane& lane_of(const Job& job, std::uint32_t rank) {
 
 /// Stops the device. `fill(report)` adds the fault's details.
 template <class Fill>
-[[noreturn]] void stop(const Origin& origin, Report::Fault fault, const Fill& fill) {
+[[noreturn]] void stop(const JobOrigin& origin, Report::Fault fault, const Fill& fill) {
   device::stop(*origin.status_page, [&](Report& report) {
     report.fault = fault;
     report.collective = origin;
@@ -38,15 +38,15 @@ template <class Fill>
 /// launched equal grids, as they have not if their calls differ.
 ///
 /// All threads of a block must make the same calls. A barrier that fails stops the device.
-class Meeting {
+class GroupBarrier {
  public:
-  explicit Meeting(const Job& job) : job_(job), origin_(job.origin) {
+  explicit GroupBarrier(const Job& job) : job_(job), origin_(job.origin) {
     if (threadIdx.x == 0) shared_.barriers = lane_of(job_, origin_.rank).barriers;
     __syncthreads();
     barriers_ = shared_.barriers;
   }
 
-  /// That of the first barrier. Ask before it.
+  /// The parity of the job's first barrier. It is right only until that barrier.
   std::uint32_t parity() const { return (barriers_ + 1) % 2; }
 
   /// The first barrier, which compares the calls. `visit(rank, post)` runs in one thread of each
@@ -67,7 +67,7 @@ class Meeting {
     return __syncthreads_or(serials_differ) == 0;
   }
 
-  /// Any later barrier.
+  /// Runs any barrier after the first.
   void pass() {
     barrier(job_, ++barriers_, /*first=*/false);
     __syncthreads();
@@ -80,7 +80,7 @@ class Meeting {
 
   /// Each thread waits for the ranks from its own index on. The block must then synchronize.
   __noinline__ static void barrier(const Job& job, std::uint32_t number, bool first) {
-    const Origin& origin = job.origin;
+    const JobOrigin& origin = job.origin;
     Lane& own = lane_of(job, origin.rank);
     if (arrive(own, number)) {
 #pragma unroll 1
@@ -130,7 +130,7 @@ class Meeting {
          });
   }
 
-  [[noreturn]] static void stop_for_difference(const Origin& origin, const Post* posts) {
+  [[noreturn]] static void stop_for_difference(const JobOrigin& origin, const Post* posts) {
     stop(origin, Report::Fault::calls_differ, [&](Report& report) {
       report.account_count = origin.ranks;
 #pragma unroll 1
@@ -140,7 +140,7 @@ class Meeting {
   }
 
   const Job& job_;
-  const Origin& origin_;
+  const JobOrigin& origin_;
   Shared& shared_ = device::block_shared<Shared>();
   std::uint32_t barriers_ = 0;
 };

@@ -10,21 +10,21 @@
 namespace symmem::collectives::cuda {
 
 /// An address is an offset from its rank's workspace, since that names it to any peer.
-struct alignas(16) Offer {
+struct alignas(16) PieceOffer {
   std::uint64_t offset;
   std::int64_t rows;
   std::int32_t pe;
   bool symmetric;
 };
 
-struct alignas(16) Answer {
+struct alignas(16) PieceAnswer {
   std::uint64_t offset;
   std::size_t longest;  ///< The bytes of the longest piece that the rank receives from anyone.
   SplitsFault fault;
 };
 
 /// One copy for NVSHMEM's device library to make. symmem_transfer reads it as four words.
-struct Segment {
+struct RemoteCopy {
   std::byte* to;
   const std::byte* from;
   std::size_t nbytes;
@@ -32,36 +32,36 @@ struct Segment {
 };
 
 /// Where one rank keeps its records. Each list is by peer.
-struct Tables {
+struct RowTables {
   /// The blocks that share one peer's piece, across the network.
   static constexpr std::uint32_t kSegmentsForPeer = 4;
 
-  struct alignas(16) Outcome {
-    SplitsFault fault;  ///< Of this rank's own splits.
+  struct alignas(16) OwnTotals {
+    SplitsFault fault;  ///< The fault in this rank's own splits, if any.
     std::size_t received_bytes;
   };
 
-  Tables(std::byte* memory, std::uint32_t ranks)
-      : outcome(reinterpret_cast<Outcome*>(memory)),
-        offers_sent(reinterpret_cast<Offer*>(outcome + 1)),
+  RowTables(std::byte* memory, std::uint32_t ranks)
+      : totals(reinterpret_cast<OwnTotals*>(memory)),
+        offers_sent(reinterpret_cast<PieceOffer*>(totals + 1)),
         offers_received(offers_sent + ranks),
-        answers_sent(reinterpret_cast<Answer*>(offers_received + ranks)),
+        answers_sent(reinterpret_cast<PieceAnswer*>(offers_received + ranks)),
         answers_received(answers_sent + ranks),
-        segments(reinterpret_cast<Segment*>(answers_received + ranks)) {}
+        segments(reinterpret_cast<RemoteCopy*>(answers_received + ranks)) {}
 
   static constexpr std::size_t bytes_for(std::size_t ranks) {
-    return sizeof(Outcome) + (ranks * ((2 * (sizeof(Offer) + sizeof(Answer))) +
-                                       (kSegmentsForPeer * sizeof(Segment))));
+    return sizeof(OwnTotals) + (ranks * ((2 * (sizeof(PieceOffer) + sizeof(PieceAnswer))) +
+                                         (kSegmentsForPeer * sizeof(RemoteCopy))));
   }
 
-  Outcome* outcome;
-  Offer* offers_sent;
-  Offer* offers_received;
-  Answer* answers_sent;
-  Answer* answers_received;
-  Segment* segments;
+  OwnTotals* totals;
+  PieceOffer* offers_sent;
+  PieceOffer* offers_received;
+  PieceAnswer* answers_sent;
+  PieceAnswer* answers_received;
+  RemoteCopy* segments;
 };
-static_assert(Tables::bytes_for(nvshmem::kMostMappedRanks) <= nvshmem::Lane::kOutboxBytes);
+static_assert(RowTables::bytes_for(nvshmem::kMostMappedRanks) <= nvshmem::Lane::kOutboxBytes);
 
 /// One rank's operands.
 struct RowOperands {
@@ -89,7 +89,7 @@ struct RowsStep {
   /// The last three concern a window: the `nbytes` of the operand from `at`, which are at `memory`.
   enum class Step : std::uint8_t { offer, answer, judge, plan_gets, plan_puts, unstage };
 
-  Origin origin;
+  JobOrigin origin;
   RowOperands operands;
   nvshmem::Workspace* workspace;
   std::int32_t pe;

@@ -11,16 +11,16 @@ inline std::byte* address_from(const nvshmem::Workspace* workspace, std::uint64_
 
 /// One rank's side of the two exchanges. One thread runs each step.
 struct Negotiation {
-  const Origin& origin;
+  const JobOrigin& origin;
   const RowOperands& operands;
   const nvshmem::Workspace* workspace;
-  const Tables tables;
+  const RowTables tables;
 
   std::uint64_t offset_of(const std::byte* address) const {
     return reinterpret_cast<std::uintptr_t>(address) - reinterpret_cast<std::uintptr_t>(workspace);
   }
 
-  std::size_t bytes_of(const Offer& offer) const {
+  std::size_t bytes_of(const PieceOffer& offer) const {
     return static_cast<std::size_t>(offer.rows) * operands.row_bytes;
   }
 
@@ -30,21 +30,22 @@ struct Negotiation {
     std::uint64_t offset = offset_of(operands.input.data);
 #pragma unroll 1
     for (std::uint32_t peer = 0; peer < origin.ranks; ++peer) {
-      const Offer made{offset, fault ? 0 : operands.splits[peer], pe, operands.input.symmetric};
+      const PieceOffer made{offset, fault ? 0 : operands.splits[peer], pe,
+                            operands.input.symmetric};
       tables.offers_sent[peer] = made;
       offset += bytes_of(made);
     }
-    tables.outcome->fault = fault;
+    tables.totals->fault = fault;
   }
 
   /// With `one_sided`, a piece can move only if one of its ends is symmetric.
   void answer(bool one_sided) const {
-    SplitsFault fault = tables.outcome->fault;
+    SplitsFault fault = tables.totals->fault;
     std::int64_t rows = 0;
     std::size_t longest = 0;
 #pragma unroll 1
     for (std::uint32_t peer = 0; peer < origin.ranks; ++peer) {
-      const Offer offered = tables.offers_received[peer];
+      const PieceOffer offered = tables.offers_received[peer];
       const std::size_t nbytes = bytes_of(offered);
       tables.answers_sent[peer].offset =
           offset_of(operands.output.data) + (static_cast<std::size_t>(rows) * operands.row_bytes);
@@ -54,17 +55,17 @@ struct Negotiation {
         fault = {SplitsFault::Kind::unreachable, origin.rank, 0, peer};
     }
     const SplitsFault overflow = check_room(origin.rank, rows, operands.output.rows);
-    if (overflow && !tables.outcome->fault) fault = overflow;
+    if (overflow && !tables.totals->fault) fault = overflow;
 #pragma unroll 1
     for (std::uint32_t peer = 0; peer < origin.ranks; ++peer) {
       tables.answers_sent[peer].longest = longest;
       tables.answers_sent[peer].fault = fault;
     }
-    tables.outcome->received_bytes = static_cast<std::size_t>(rows) * operands.row_bytes;
+    tables.totals->received_bytes = static_cast<std::size_t>(rows) * operands.row_bytes;
   }
 
   /// Stops the device if any rank has found a fault. All ranks report the same one.
-  void judge(const Answer* answers) const {
+  void judge(const PieceAnswer* answers) const {
 #pragma unroll 1
     for (std::uint32_t peer = 0; peer < origin.ranks; ++peer) {
       if (!answers[peer].fault) continue;
@@ -80,8 +81,8 @@ struct Negotiation {
   }
 };
 
-/// Among mapped peers. The tables are in the lanes' outboxes, where peers read them after a
-/// barrier. The data then moves as in kernels.cu: directly, or in strips.
+/// Runs all_to_all_v among mapped peers. Its tables are in the lanes' outboxes, where peers read
+/// them after a barrier. The data then moves as in kernels.cu: directly, or in strips.
 class MappedRows {
  public:
   explicit MappedRows(const RowsJob& job)
@@ -89,46 +90,46 @@ class MappedRows {
         operands_(job.operands),
         rank_(job_.origin.rank),
         ranks_(job_.origin.ranks),
-        meeting_(job_) {}
+        barrier_(job_) {}
 
   void run() {
     const bool leader = Workers::of_grid().index == 0;
     const Negotiation own{job_.origin, operands_, job_.workspaces[rank_], tables_of(rank_)};
     if (leader) own.offer(0);
     const bool serials_agree =
-        meeting_.compare([](std::uint32_t /*rank*/, const Post& /*post*/) {});
+        barrier_.compare([](std::uint32_t /*rank*/, const Post& /*post*/) {});
     if (blockIdx.x == 0) {
-      gather(own.tables.offers_received, &Tables::offers_sent);
+      gather(own.tables.offers_received, &RowTables::offers_sent);
       if (leader) own.answer(false);
     }
-    meeting_.pass();
-    Answer* const answers = device::block_shared<Answers>().by_rank;
-    gather(answers, &Tables::answers_sent);
+    barrier_.pass();
+    PieceAnswer* const answers = device::block_shared<Answers>().by_rank;
+    gather(answers, &RowTables::answers_sent);
     own.judge(answers);
     move(own, answers, serials_agree && job_.serial != 0);
-    meeting_.pass();  // Each rank's input, outbox and workspace are its own again.
+    barrier_.pass();  // Each rank's input, outbox and workspace are its own again.
     if (leader) own.write_received();
   }
 
  private:
   struct Answers {
-    Answer by_rank[nvshmem::kMostMappedRanks];
+    PieceAnswer by_rank[nvshmem::kMostMappedRanks];
   };
 
-  Tables tables_of(std::uint32_t rank) const {
+  RowTables tables_of(std::uint32_t rank) const {
     return {lane_of(job_, rank).outbox[parity_], ranks_};
   }
 
   /// The block copies each rank's record for this one.
   template <class Record>
-  void gather(Record* to, Record* Tables::* list) const {
+  void gather(Record* to, Record* RowTables::* list) const {
 #pragma unroll 1
     for (std::uint32_t rank = threadIdx.x; rank < ranks_; rank += blockDim.x)
       to[rank] = (tables_of(rank).*list)[rank_];
     __syncthreads();
   }
 
-  void move(const Negotiation& own, const Answer* answers, bool counterparts) {
+  void move(const Negotiation& own, const PieceAnswer* answers, bool counterparts) {
     const auto source = [&](std::uint32_t sender) {
       return address_from(job_.workspaces[sender], own.tables.offers_received[sender].offset);
     };
@@ -139,7 +140,7 @@ class MappedRows {
         if (at >= nbytes) return;
         std::byte* const landing =
             address_from(own.workspace, own.tables.answers_sent[sender].offset);
-        copy(Places::only(landing + at), from(sender), smaller(width, nbytes - at), workers);
+        copy(AddressList::only(landing + at), from(sender), smaller(width, nbytes - at), workers);
       });
     };
     std::size_t longest = 0;
@@ -153,14 +154,14 @@ class MappedRows {
 #pragma unroll 1
     for (std::size_t at = 0, half = 0; at < longest; at += width, half = 1 - half) {
       for_each_row(ranks_, [&](std::uint32_t receiver, Workers workers) {
-        const Offer offered = own.tables.offers_sent[receiver];
+        const PieceOffer offered = own.tables.offers_sent[receiver];
         if (at >= own.bytes_of(offered)) return;
         const std::byte* const piece = address_from(own.workspace, offered.offset);
-        copy(Places::only(
+        copy(AddressList::only(
                  staged_row_in(job_.workspaces[rank_]->staging[half], width, receiver, piece)),
              piece + at, smaller(width, own.bytes_of(offered) - at), workers);
       });
-      meeting_.pass();
+      barrier_.pass();
       receive(at, width, [&](std::uint32_t sender) {
         return staged_row_in(job_.workspaces[sender]->staging[half], width, rank_, source(sender));
       });
@@ -171,17 +172,17 @@ class MappedRows {
   const RowOperands& operands_;
   const std::uint32_t rank_;
   const std::uint32_t ranks_;
-  Meeting meeting_;
-  const std::uint32_t parity_ = meeting_.parity();
+  GroupBarrier barrier_;
+  const std::uint32_t parity_ = barrier_.parity();
 };
 
 /// The part of one peer's piece that lies in the step's window, as a copy to or from that peer.
-inline Segment plan(const RowsStep& step, const Negotiation& own, std::uint32_t index) {
-  const std::uint32_t peer = index / Tables::kSegmentsForPeer;
+inline RemoteCopy plan(const RowsStep& step, const Negotiation& own, std::uint32_t index) {
+  const std::uint32_t peer = index / RowTables::kSegmentsForPeer;
   const bool gets = step.step == RowsStep::Step::plan_gets;
-  const Offer theirs = own.tables.offers_received[peer];
+  const PieceOffer theirs = own.tables.offers_received[peer];
   if (gets && !theirs.symmetric) return {};  // That peer puts.
-  const Offer offered = gets ? theirs : own.tables.offers_sent[peer];
+  const PieceOffer offered = gets ? theirs : own.tables.offers_sent[peer];
   const std::size_t start =
       gets ? own.tables.answers_sent[peer].offset - own.offset_of(step.operands.output.data)
            : offered.offset - own.offset_of(step.operands.input.data);
@@ -189,7 +190,7 @@ inline Segment plan(const RowsStep& step, const Negotiation& own, std::uint32_t 
   const std::size_t end = smaller(start + own.bytes_of(offered), step.at + step.nbytes);
   if (first >= end) return {};
   const Range share =
-      share_of(end - first, index % Tables::kSegmentsForPeer, Tables::kSegmentsForPeer);
+      share_of(end - first, index % RowTables::kSegmentsForPeer, RowTables::kSegmentsForPeer);
   std::byte* const here = step.memory + (first - step.at) + share.at;
   std::byte* const there =
       address_from(own.workspace,
@@ -198,22 +199,22 @@ inline Segment plan(const RowsStep& step, const Negotiation& own, std::uint32_t 
   return {gets ? here : there, gets ? there : here, share.size, theirs.pe};
 }
 
-/// Across the network. The tables are in the second half of the staging area.
+/// Runs one step of a call across the network. The tables are in the staging area's second half.
 inline void run(const RowsStep& step) {
   using Step = RowsStep::Step;
   const Negotiation own{step.origin, step.operands, step.workspace,
-                        Tables(step.workspace->staging[1], step.origin.ranks)};
+                        RowTables(step.workspace->staging[1], step.origin.ranks)};
   const Workers workers = Workers::of_grid();
   if (step.step >= Step::plan_gets) {
-    const std::size_t received = own.tables.outcome->received_bytes;
+    const std::size_t received = own.tables.totals->received_bytes;
     if (step.step != Step::unstage) {
 #pragma unroll 1
       for (std::uint32_t index = workers.index;
-           index < step.origin.ranks * Tables::kSegmentsForPeer; index += workers.count) {
+           index < step.origin.ranks * RowTables::kSegmentsForPeer; index += workers.count) {
         own.tables.segments[index] = plan(step, own, index);
       }
     } else if (step.at < received) {
-      copy(Places::only(step.operands.output.data + step.at), step.memory,
+      copy(AddressList::only(step.operands.output.data + step.at), step.memory,
            smaller(step.nbytes, received - step.at), workers);
     }
   } else if (workers.index != 0) {

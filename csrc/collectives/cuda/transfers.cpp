@@ -29,8 +29,7 @@ void queue_transfer(nvshmem::Session& session, const Transfer& transfer) {
   constexpr std::size_t kStrip = nvshmem::Workspace::kStagingBytes;
   std::byte* const staged = std::data(session.workspace().staging[0]);
   const std::size_t strips = round_up(local.nbytes, kStrip) / kStrip;
-  const bool backwards =
-      transfer.sending == (transfer.remote.data > local.data);  // As memmove goes.
+  const bool backwards = transfer.sending == (transfer.remote.data > local.data);  // As memmove.
   session.turns().take({.staging = true}, transfer.stream, capture, [&] {
     for (std::size_t strip = 0; strip < strips; ++strip) {
       const std::size_t at = (backwards ? strips - 1 - strip : strip) * kStrip;

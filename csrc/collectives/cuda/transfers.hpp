@@ -14,7 +14,7 @@ struct Transfer {
   Operand remote;
   int pe = 0;
   nvshmem::Stream stream = nullptr;
-  const char* site = nullptr;  ///< It lives as long as the process.
+  const char* site = nullptr;  ///< The text lives as long as the process.
 };
 
 /// The data has arrived when the stream goes on.

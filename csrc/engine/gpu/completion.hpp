@@ -5,7 +5,7 @@
 
 namespace symmem::engine::gpu {
 
-/// It keeps nothing on the device alive. Once its session has ended, so has the work.
+/// A CUDA event that keeps nothing on the device alive. It is complete once its session has ended.
 class Completion {
  public:
   explicit Completion(const std::shared_ptr<nvshmem::Session>& session)
@@ -18,7 +18,7 @@ class Completion {
     if (const auto device = running()) device->give_back(event_);
   }
 
-  /// From now on it stands for all that is on `stream`.
+  /// Makes the event stand for all that has been queued on `stream` so far.
   void record(nvshmem::Stream stream) {
     if (const auto device = running()) {
       captured_ = device->capture_on(stream).has_value();
@@ -26,7 +26,7 @@ class Completion {
     }
   }
 
-  /// Makes `stream` wait for it. The host goes on.
+  /// Makes `stream` wait for the event. The host goes on.
   void block(nvshmem::Stream stream) const {
     if (const auto device = running()) device->follow(event_, stream);
   }

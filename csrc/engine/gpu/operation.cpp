@@ -37,33 +37,33 @@ Kind kind_of(Operation::Kind kind) {
   }
 }
 
-bool maps_all(const Setting& setting) {
-  const std::vector<nvshmem::Workspace*>& workspaces = setting.session.workspaces();
-  return std::ranges::all_of(setting.group->world_ranks(), [&](int pe) {
+bool maps_all(const StreamContext& context) {
+  const std::vector<nvshmem::Workspace*>& workspaces = context.session.workspaces();
+  return std::ranges::all_of(context.group->world_ranks(), [&](int pe) {
     return pe < std::ssize(workspaces) && workspaces[static_cast<std::size_t>(pe)] != nullptr;
   });
 }
 
-const Route& connect_within(Collective& collective, const Setting& setting) {
-  nvshmem::Session& session = setting.session;
-  if (const Route* known = session.lanes().route_of(*setting.group)) return *known;
-  collective.attempt(setting.check_world);
-  return session.lanes().connect(collective, setting.group, maps_all(setting));
+const Route& connect_within(Collective& collective, const StreamContext& context) {
+  nvshmem::Session& session = context.session;
+  if (const Route* known = session.lanes().route_of(*context.group)) return *known;
+  collective.attempt(context.check_world);
+  return session.lanes().connect(collective, context.group, maps_all(context));
 }
 
-/// An operand's offset from the workspace, which is the same on all ranks for counterparts.
-using Places = std::array<std::uint64_t, 2>;
-constexpr Places kStaged{1, 1};
+/// The output's and the input's offsets from the workspace. Counterparts have equal offsets.
+using HeapOffsets = std::array<std::uint64_t, 2>;
+constexpr HeapOffsets kStaged{1, 1};
 
 /// Takes one operation from its checks to its place on the stream.
 class StreamExecution {
  public:
-  StreamExecution(const Operation& operation, const Setting& setting)
+  StreamExecution(const Operation& operation, const StreamContext& context)
       : operation_(operation),
         spec_(operation.spec()),
-        setting_(setting),
-        session_(setting.session),
-        group_(*setting.group),
+        context_(context),
+        session_(context.session),
+        group_(*context.group),
         ranks_(group_.world_ranks().size()),
         kind_(kind_of(operation.kind)),
         arguments_(operation, group_),
@@ -71,35 +71,36 @@ class StreamExecution {
   StreamExecution(const StreamExecution&) = delete;
   StreamExecution& operator=(const StreamExecution&) = delete;
   ~StreamExecution() {
-    if (copy_) session_.device().free(copy_, setting_.stream);
+    if (copy_) session_.device().free(copy_, context_.stream);
   }
 
-  /// All ranks raise here, or none.
+  /// Compares the calls in a round on the host first, so that all ranks raise or none does.
   void with_round() {
     const std::string mode = cat(signature_.mode, signature_.mode.empty() ? "" : " ", "on CUDA");
     Signature shown = signature_;
     shown.mode = mode;
-    Collective collective(group_, shown, setting_.caller);
-    const Places own = collective.attempt([&] {
+    Collective collective(group_, shown, context_.caller);
+    const HeapOffsets own = collective.attempt([&] {
       prepare(session_.lanes().route_of(group_));
       return places();
     });
-    const bool alike = std::ranges::all_of(
-        collective.round(bytes_of(own)), [&](Bytes theirs) { return peek<Places>(theirs) == own; });
+    const bool alike = std::ranges::all_of(collective.round(bytes_of(own)), [&](Bytes theirs) {
+      return peek<HeapOffsets>(theirs) == own;
+    });
     if (input_.nbytes == 0 && kind_ != Kind::barrier && kind_ != Kind::all_to_all_v) return;
-    const Route& route = connect_within(collective, setting_);
+    const Route& route = connect_within(collective, context_);
     if (!route.mapped) make_team(collective);
     queue(route, alike && own != kStaged ? Agreement::places : Agreement::calls);
   }
 
-  /// A rank that raises here stops the group's devices, unless all ranks raise.
+  /// Leaves the comparison to the kernel. If only some ranks raise, the group's devices stop.
   void without_round() {
     if (group_.inherited() || group_.closed())
       throw Error(ErrorKind::invalid_argument, "the group has been destroyed");
     group_.check_not_poisoned();
-    const Route& route = connect(setting_);
+    const Route& route = connect(context_);
     if (!route.mapped && !session_.teams().find(group_, false)) {
-      Collective collective(group_, {.name = kFirstCall}, setting_.caller);
+      Collective collective(group_, {.name = kFirstCall}, context_.caller);
       make_team(collective);
     }
     try {
@@ -112,33 +113,33 @@ class StreamExecution {
   }
 
  private:
-  /// All that can fail on one rank alone. `route` is null before the group's first call.
+  /// Does all that can fail on one rank alone. `route` is null before the group's first call.
   void prepare(const Route* route) {
     if (const std::optional<Error>& problem = arguments_.problem()) throw Error(*problem);
     const nvshmem::Device::Scope scope(session_.device());
     session_.check_usable();
-    capture_ = session_.device().capture_on(setting_.stream);
+    capture_ = session_.device().capture_on(context_.stream);
     if (kind_ == Kind::barrier) return;
     const Tensor& input = operation_.sources().front();
     input_ = input.operand();
     output_ = operation_.outputs.front().operand();
     if (spec_.outputs == capi::Form::list)
       signature_ = {.name = spec_.name, .nbytes = input_.nbytes, .dtype = input.type()->name};
-    const bool networked = route ? !route->mapped : !maps_all(setting_);
+    const bool networked = route ? !route->mapped : !maps_all(context_);
     if (capture_) {
       if (networked) check_warm();
       std::vector<const Lease*> leases{&input.lease()};
-      for (const Tensor& out :
-           operation_.outputs.first(operation_.inputs.empty() ? 0 : operation_.outputs.size()))
-        leases.push_back(&out.lease());
+      if (!spec_.in_place()) {
+        for (const Tensor& out : operation_.outputs) leases.push_back(&out.lease());
+      }
       if (operation_.splits) leases.push_back(&operation_.splits->lease());
-      session_.pin(capture_, leases, setting_.site);
+      session_.pin(capture_, leases, context_.site);
     }
     if (networked && kind_ == Kind::all_to_all_v)
-      session_.modules().prepare(nvshmem::LinkedKernel::transfer, setting_.stream, setting_.caller);
+      session_.modules().prepare(nvshmem::LinkedKernel::transfer, context_.stream, context_.caller);
     if (!overwrites_input()) return;
-    copy_ = session_.device().allocate(input_.nbytes, setting_.stream);
-    session_.device().copy(copy_, input_.data, input_.nbytes, setting_.stream);
+    copy_ = session_.device().allocate(input_.nbytes, context_.stream);
+    session_.device().copy(copy_, input_.data, input_.nbytes, context_.stream);
     input_ = {copy_, input_.nbytes};
   }
 
@@ -162,12 +163,11 @@ class StreamExecution {
   }
 
   /// Where the operands are, if one of NVSHMEM's collectives could take them as they are.
-  [[nodiscard]] Places places() const {
-    constexpr std::size_t kLargest = std::size_t{1}
-                                     << 30U;  // Its kernels keep some offsets in an int.
+  [[nodiscard]] HeapOffsets places() const {
+    constexpr std::size_t kLargest = std::size_t{1} << 30U;  // NVSHMEM keeps offsets in an int.
     const std::uint64_t workspace = nvshmem::address_of(&session_.workspace());
-    const Places offsets{nvshmem::address_of(output_.data) - workspace,
-                         nvshmem::address_of(input_.data) - workspace};
+    const HeapOffsets offsets{nvshmem::address_of(output_.data) - workspace,
+                              nvshmem::address_of(input_.data) - workspace};
     const bool only_moves =
         kind_ == Kind::broadcast ||
         ((kind_ == Kind::all_gather || kind_ == Kind::all_to_all) && !output_.overlaps(input_));
@@ -180,7 +180,7 @@ class StreamExecution {
     if (session_.teams().find(group_, false)) return;
     collective.attempt([&] {
       session_.check_usable();
-      if (session_.device().capture_on(setting_.stream)) check_warm();
+      if (session_.device().capture_on(context_.stream)) check_warm();
     });
     session_.teams().create(collective);
   }
@@ -204,16 +204,16 @@ class StreamExecution {
   [[nodiscard]] StreamCall call_for(const Signature& signature, const Route& route) const {
     return {.session = session_,
             .route = route,
-            .stream = setting_.stream,
-            .site = setting_.site,
-            .timeout = setting_.caller.timeout(),
+            .stream = context_.stream,
+            .site = context_.site,
+            .timeout = context_.caller.timeout(),
             .info = nvshmem::call_info_of(signature)};
   }
 
-  /// It does what it can: the error that led here is the one to raise.
+  /// Queues a call that matches no peer's. Its own errors are dropped, so as not to hide the cause.
   void refuse(const Route& route) const {
     try {
-      if (ranks_ == 1 || group_.poisoned() || session_.device().capture_on(setting_.stream)) return;
+      if (ranks_ == 1 || group_.poisoned() || session_.device().capture_on(context_.stream)) return;
       if (!route.mapped) session_.check_usable();
       static constexpr Signature kNoCall{};
       submit(call_for(kNoCall, route), Agreement::none);
@@ -222,10 +222,10 @@ class StreamExecution {
   }
 
   void queue(const Route& route, Agreement agreement) const {
-    setting_.caller.will_block();  // A launch waits while the stream's queue is full.
+    context_.caller.will_block();  // A launch waits while the stream's queue is full.
     if (ranks_ == 1 && kind_ != Kind::all_to_all_v) {
-      return session_.turns().take({.lane = route.own_lane()}, setting_.stream, capture_, [&] {
-        session_.device().copy(output_.data, input_.data, input_.nbytes, setting_.stream);
+      return session_.turns().take({.lane = route.own_lane()}, context_.stream, capture_, [&] {
+        session_.device().copy(output_.data, input_.data, input_.nbytes, context_.stream);
       });
     }
     StreamCall call = call_for(signature_, route);
@@ -253,7 +253,7 @@ class StreamExecution {
   }
 
   void submit(const StreamCall& call, Agreement agreement) const {
-    setting_.caller.will_block();
+    context_.caller.will_block();
     const nvshmem::Device::Scope scope(session_.device());
     const nvshmem::Turns::Parts parts{
         .lane = call.route.own_lane(),
@@ -263,15 +263,15 @@ class StreamExecution {
     const nvshmem::Team members = team();
     // Compiling runs Python code, which must not happen during a turn.
     if (call.kind == Kind::all_to_all_v)
-      session_.modules().prepare(nvshmem::LinkedKernel::transfer, call.stream, setting_.caller);
+      session_.modules().prepare(nvshmem::LinkedKernel::transfer, call.stream, context_.caller);
     session_.note_collective(capture_);
     session_.turns().take(parts, call.stream, capture_,
-                          [&] { queue_across_network(call, members, agreement, setting_.caller); });
+                          [&] { queue_across_network(call, members, agreement, context_.caller); });
   }
 
   const Operation& operation_;
   const capi::CollectiveSpec& spec_;
-  const Setting& setting_;
+  const StreamContext& context_;
   nvshmem::Session& session_;
   Group& group_;
   const std::size_t ranks_;
@@ -283,30 +283,30 @@ class StreamExecution {
   std::optional<nvshmem::Capture> capture_;
   Operand input_;
   Operand output_;
-  std::byte* copy_ = nullptr;  // Of an input that the output would overwrite too soon.
+  std::byte* copy_ = nullptr;  // A copy of an input that the output would overwrite too soon.
 };
 
 }  // namespace
 
-const Route& connect(const Setting& setting) {
-  if (const Route* known = setting.session.lanes().route_of(*setting.group)) return *known;
-  Collective collective(*setting.group, {.name = kFirstCall}, setting.caller);
-  return connect_within(collective, setting);
+const Route& connect(const StreamContext& context) {
+  if (const Route* known = context.session.lanes().route_of(*context.group)) return *known;
+  Collective collective(*context.group, {.name = kFirstCall}, context.caller);
+  return connect_within(collective, context);
 }
 
-void take_empty_turn(const Setting& setting) {
-  nvshmem::Session& session = setting.session;
+void take_empty_turn(const StreamContext& context) {
+  nvshmem::Session& session = context.session;
   session.check_faults();
-  const Route& route = connect(setting);
-  setting.caller.will_block();
-  session.turns().take({.lane = route.own_lane()}, setting.stream,
-                       session.device().capture_on(setting.stream), [] {});
+  const Route& route = connect(context);
+  context.caller.will_block();
+  session.turns().take({.lane = route.own_lane()}, context.stream,
+                       session.device().capture_on(context.stream), [] {});
 }
 
-void run(const Operation& operation, const Setting& setting) {
-  setting.session.check_faults();  // Before any round, for which the peers may never come.
-  StreamExecution execution(operation, setting);
-  setting.early_checks ? execution.with_round() : execution.without_round();
+void run(const Operation& operation, const StreamContext& context) {
+  context.session.check_faults();  // Before any round, for which the peers may never come.
+  StreamExecution execution(operation, context);
+  context.early_checks ? execution.with_round() : execution.without_round();
 }
 
 }  // namespace symmem::engine::gpu

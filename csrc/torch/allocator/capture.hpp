@@ -9,7 +9,7 @@
 
 namespace symmem::bridge {
 
-/// torch turns it into a Python exception once it has dropped its own locks.
+/// torch turns this error into a Python exception only once it has dropped its own locks.
 class AllocationError final : public torch::PyTorchError {
  public:
   explicit AllocationError(capi::DeferredError error)
@@ -20,7 +20,7 @@ class AllocationError final : public torch::PyTorchError {
   PyObject* type_;
 };
 
-/// Null in a forked child.
+/// Returns null in a forked child, which has none of its parent's pools.
 inline void* allocate_captured(bool on_gpu, std::size_t size, void* stream) {
   void* data = nullptr;
   if (const capi::DeferredError error = table->allocate_captured(on_gpu, size, stream, &data);
@@ -30,8 +30,9 @@ inline void* allocate_captured(bool on_gpu, std::size_t size, void* stream) {
   return data;
 }
 
-/// From the first capture on, it is torch's CPU allocator for good: storages keep their allocator,
-/// and oneDNN frees through whichever is current. Other threads pay for one more virtual call.
+/// From the first capture on, this is torch's CPU allocator for good: storages keep their
+/// allocator, and oneDNN frees through whichever is current. Other threads pay for one more virtual
+/// call.
 class CapturingAllocator final : public c10::Allocator {
  public:
   /// Needs the GIL.
@@ -65,7 +66,7 @@ class CapturingAllocator final : public c10::Allocator {
 /// Finds the user's line as each outermost operator starts, which is before it can hold a lock.
 class OperatorSites {
  public:
-  /// It is done on this thread while more calls have passed true than false.
+  /// Sites are followed on this thread while more calls have passed true than false.
   static void follow(bool wanted) {
     followers += wanted ? 1 : -1;
     if (wanted && followers == 1) {

@@ -1,4 +1,4 @@
-// The bridge's end of the Table.
+// The bridge's pointer to symmem._C's function table, and its way of raising that table's errors.
 #pragma once
 
 #include <pybind11/pybind11.h>

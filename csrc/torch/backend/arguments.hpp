@@ -57,7 +57,7 @@ inline bool has_memory(const at::Tensor& tensor) {
          tensor.storage().unsafeGetStorageImpl()->_mutable_data_ptr_no_checks();
 }
 
-/// Why the CPU's engine cannot take the tensor, or nothing.
+/// Says why the CPU's engine cannot take the tensor. The text is empty if it can.
 inline std::string problem_with(const at::Tensor& tensor) {
   if (!tensor.defined()) return "a tensor is undefined";
   if (!tensor.is_cpu())
@@ -67,7 +67,7 @@ inline std::string problem_with(const at::Tensor& tensor) {
   return has_memory(tensor) ? "" : "the tensor must be a dense CPU tensor with memory of its own";
 }
 
-/// It refers to `tensor`, which must have no problem.
+/// The description borrows from `tensor`, in which `problem_with` must have found nothing.
 inline capi::Tensor describe(const at::Tensor& tensor, bool written) {
   void* data = nullptr;
   // Asking to write gives a copy-on-write tensor memory of its own.
@@ -83,8 +83,8 @@ inline capi::Tensor describe(const at::Tensor& tensor, bool written) {
           table->is_symmetric(data ? data : tensor.storage().data())};
 }
 
-/// The arguments of one call, which it refers to. A fault in them is noted rather than exception,
-/// since all ranks must raise.
+/// Collects the arguments of one call, and borrows them. A fault in them is recorded instead of
+/// thrown, because the peers must hear of it and raise too.
 class Arguments {
  public:
   Arguments(c10d::OpType type, capi::Kind kind) noexcept : type_(type) { call_.kind = kind; }
@@ -204,7 +204,8 @@ class Arguments {
     return call_;
   }
 
-  /// This waits until the route is known, since reading a factor from a GPU would block the host.
+  /// This is put off until NCCL has been ruled out, since reading a factor from a GPU would block
+  /// the host.
   void read_reduce_op() {
     static_assert(static_cast<int>(c10d::ReduceOp::BXOR) ==
                   static_cast<int>(capi::Reduction::bxor));

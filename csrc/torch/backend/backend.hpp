@@ -180,7 +180,7 @@ class Backend final : public c10d::Backend {
     return batched(start_on_cpu(arguments, opts.asyncOp, opts.timeout));
   }
 
-  /// Every barrier names all the ranks that it misses.
+  /// `wait_all_ranks` is ignored, since any barrier that times out names all the missing ranks.
   void monitoredBarrier(const c10d::BarrierOptions& opts, bool /*wait_all_ranks*/) override {
     start_on_cpu(Arguments(Type::BARRIER, Kind::barrier).on({}), /*async=*/false, opts.timeout);
   }
@@ -255,7 +255,7 @@ class Backend final : public c10d::Backend {
     return made;
   }
 
-  /// How symmem's own calls find the set-up of this backend's group. Needs the GIL.
+  /// Through this, symmem's own calls find the set-up of this backend's group. Needs the GIL.
   [[nodiscard]] py::object membership() const { return communicator_.get().attr("membership"); }
 
  private:
@@ -346,7 +346,7 @@ class Backend final : public c10d::Backend {
   capi::Communicator* const engine_;
   const std::unique_ptr<GpuGroup> gpu_;  // Null unless the group was made with "cuda:symmem".
   const c10::intrusive_ptr<Options> options_;
-  std::atomic<std::uint64_t> sequence_{0};  // Collectives so far.
+  std::atomic<std::uint64_t> sequence_{0};  // It counts collectives, and orders nothing.
 };
 
 }  // namespace symmem::backend

@@ -22,7 +22,7 @@ class GpuGroup {
 
   [[nodiscard]] const PythonObject& python() const noexcept { return python_; }
 
-  /// Null until a call has needed it.
+  /// Returns null until a call has needed the NCCL backend.
   [[nodiscard]] c10d::Backend* nccl_if_made() const noexcept { return nccl_; }
 
   [[nodiscard]] bool has_any_of(TensorRefs tensors) const {
@@ -41,8 +41,8 @@ class GpuGroup {
   }
 
   /// torch does not say for which device a barrier is. Its own choice is the CPU, unless a GPU was
-  /// named. With none named, a barrier must not choose one for NVSHMEM: the program may not have
-  /// yet. Returns null if the barrier is the CPU's.
+  /// named. A barrier that names no GPU must not start NVSHMEM, as the program may have yet to set
+  /// its device. Returns null if the barrier is the CPU's.
   WorkPtr barrier(Arguments& arguments, const c10d::BarrierOptions& opts, double timeout) {
     const std::optional<at::Device> bound = backend_.getBoundDeviceId();
     int device = bound ? bound->index() : -1;
@@ -87,7 +87,7 @@ class GpuGroup {
   }
 
   WorkPtr end_batch() {
-    Batch batch = std::exchange(batch_, std::nullopt).value_or(Batch());
+    Coalescing batch = std::exchange(batch_, std::nullopt).value_or(Coalescing());
     const auto end_nccls = [&] { return batch.nccl_coalesces ? nccl().endCoalescing() : nullptr; };
     if (batch.group) {
       const auto queue = [&] {
@@ -105,7 +105,7 @@ class GpuGroup {
 
  private:
   /// The calls between `startCoalescing` and `endCoalescing`.
-  struct Batch {
+  struct Coalescing {
     std::vector<WorkPtr> works;
     /// If NCCL is coalescing too, the Works of its single calls mean nothing.
     bool nccl_coalesces = false;
@@ -116,7 +116,7 @@ class GpuGroup {
     Tensors tensors;
   };
 
-  /// Null if the kernels do not serve this group.
+  /// Returns null if the kernels do not serve this group.
   WorkPtr launch(capi::Kind kernel, Arguments& arguments, int device, bool async, double timeout) {
     const py::gil_scoped_acquire gil;
     const py::object group = python_.get().attr("served")(device);
@@ -163,7 +163,7 @@ class GpuGroup {
     return group.is_none() ? py::handle() : py::handle(group);
   }
 
-  /// `start` returns NCCL's Works. Waiting for one only makes the side stream wait.
+  /// `start` returns NCCL's Works. Waiting for such a Work only makes the side stream wait.
   WorkPtr in_turn(py::handle group, c10d::OpType type, TensorRefs outputs, TensorRefs tensors,
                   c10::function_ref<std::vector<WorkPtr>()> start) {
     const SideStream side = side_stream(tensors);
@@ -189,7 +189,7 @@ class GpuGroup {
   const bool serves_cpu_;
   const c10::DeviceType device_type_;
   std::atomic<c10d::Backend*> nccl_{nullptr};  // `python_` keeps it alive.
-  std::optional<Batch> batch_;  // As with NCCL, no other thread may call during a batch.
+  std::optional<Coalescing> batch_;  // As with NCCL, no other thread may call during a batch.
 };
 
 }  // namespace symmem::backend

@@ -60,7 +60,7 @@ inline bool is_in_gpu_heap(const at::Tensor* tensor) {
   return tensor->has_storage() && gpu_table->is_in_gpu_heap(tensor->storage().data());
 }
 
-/// As GpuTable::launch. `group` is a _C.Group. Needs the GIL.
+/// Calls GpuTable::launch. `group` is a _C.Group. Needs the GIL.
 inline void launch_kernel(py::handle group, capi::Kind kernel, Arguments& arguments, double timeout,
                           std::uintptr_t side_stream, capi::Completion** completion) {
   const TensorRefs outputs = arguments.outputs();

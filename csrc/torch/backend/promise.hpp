@@ -18,7 +18,7 @@ struct DropRequest {
 using Request = std::unique_ptr<capi::Request, DropRequest>;
 using WeakOutputs = c10::SmallVector<WeakOutput, 1>;
 
-/// `found` has each result that the user's tensors still gave. The others come from the pins.
+/// Completes `found`: an output whose tensor has gone is copied from the block that `request` pins.
 inline Tensors recover(Tensors found, const WeakOutputs& outputs, capi::Request* request) {
   for (std::size_t index = 0; index < found.size(); ++index) {
     if (!found[index].defined()) found[index] = outputs[index].copy_out(request);
@@ -32,11 +32,12 @@ inline Tensors recover(Tensors found, const WeakOutputs& outputs, capi::Request*
 
 class Promise {
  public:
-  /// How far it has got, for `Work::wait`. It holds nothing else.
+  /// Lets `Work::wait` follow a promise without keeping its tensors or its future alive.
   class Progress {
    public:
     /// Waits until the future's callbacks have run. Inside a callback, which one of those may be
-    /// waiting for, it waits only until the results have been taken. False after `limit`.
+    /// waiting for, it waits only until the results have been taken. Returns false if `limit`
+    /// passes first.
     [[nodiscard]] bool wait_for(Seconds limit) const {
       const std::shared_future<void>& stage = in_callback ? taken_ : fulfilled_;
       return process_ != ::getpid() || stage.wait_for(limit) == std::future_status::ready;
@@ -63,8 +64,8 @@ class Promise {
     return progress;
   }
 
-  /// Once the request has ended: completes the future, runs its callbacks, and destroys `argument`,
-  /// which is a Promise.
+  /// Completes the future, runs its callbacks, and destroys `argument`, which is a Promise. The
+  /// request must have ended.
   static void fulfil(void* argument) noexcept {
     const std::unique_ptr<Promise> self(static_cast<Promise*>(argument));
     const bool outer = std::exchange(in_callback, true);
@@ -84,7 +85,7 @@ class Promise {
     } catch (const std::exception&) {
       failure = std::current_exception();
     }
-    // Before anybody hears of the end: if the Work was dropped, its pins and its inputs go now.
+    // If the Work has been dropped, its pins and inputs must go before anybody hears of the end.
     found_.clear();
     request_.reset();
     taken_.set_value();

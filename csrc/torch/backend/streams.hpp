@@ -9,7 +9,7 @@
 
 namespace symmem::backend {
 
-/// The end of a call that has been queued on a stream. An empty one has nothing to wait for.
+/// The end of a call that has been queued on a stream. An empty event is already complete.
 class StreamEvent {
  public:
   StreamEvent() = default;

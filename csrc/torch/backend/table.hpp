@@ -1,4 +1,4 @@
-// The backend's end of the EngineTable and the GpuTable.
+// The backend's pointers to symmem._C's function tables, with wrappers for what they hand out.
 #pragma once
 
 #include <pybind11/pybind11.h>
@@ -19,8 +19,8 @@ inline const capi::GpuTable* gpu_table = nullptr;
 using Seconds = std::chrono::duration<double>;
 inline double seconds_in(Seconds time) noexcept { return time.count(); }
 
-/// Passes through torch's C++, and reaches Python as the exception that symmem chose. A Future can
-/// throw it any number of times.
+/// This error passes through torch's C++, and reaches Python as the exception that symmem chose. A
+/// Future can throw it any number of times.
 class EngineError final : public py::builtin_exception {
  public:
   explicit EngineError(capi::Exception* exception)

@@ -7,8 +7,8 @@
 
 namespace symmem::backend {
 
-/// It keeps nothing alive, but can give the result for as long as anything keeps the memory: a
-/// tensor, or the request's pin.
+/// A weak reference to an output. It can give the result for as long as anything keeps the memory,
+/// whether that is a tensor or the request's pin.
 class WeakOutput {
  public:
   explicit WeakOutput(const at::Tensor& tensor)
@@ -24,7 +24,7 @@ class WeakOutput {
     conjugated_ = tensor.is_conj();
   }
 
-  /// The tensor, or another view of its storage. Undefined if both have gone.
+  /// Returns the tensor, or else a new view of its storage, or else an undefined tensor.
   [[nodiscard]] at::Tensor lock() const {
     if (auto tensor = tensor_.lock()) return at::Tensor(std::move(tensor));
     auto storage = storage_ ? storage_->lock() : nullptr;
@@ -35,7 +35,7 @@ class WeakOutput {
     return view_of(c10::Storage(std::move(storage)), offset_);
   }
 
-  /// A copy out of the block that `request` pins, once it has ended. Undefined if it pins none.
+  /// Copies the output from the block that an ended `request` pins. With no pin, it is undefined.
   [[nodiscard]] at::Tensor copy_out(capi::Request* request) const {
     if (!storage_ || !request) return {};
     c10::Storage copy(c10::Storage::use_byte_size_t(), static_cast<std::int64_t>(extent_),

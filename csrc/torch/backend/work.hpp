@@ -13,11 +13,11 @@ namespace symmem::backend {
 
 using WorkPtr = c10::intrusive_ptr<c10d::Work>;
 
-/// It waits for a request of the CPU's engine, for an event on a CUDA stream, or for the parts of a
-/// coalesced batch. With none of those, it stands for a call that has succeeded. As with NCCL,
+/// A Work waits for a request of the CPU's engine, for an event on a CUDA stream, or for the parts
+/// of a coalesced batch. With none of those, it stands for a call that has succeeded. As with NCCL,
 /// waiting for an event orders streams instead of blocking the host.
 ///
-/// It keeps the tensors in `held` until it has been waited for, and no tensor after that.
+/// A Work keeps the tensors in `held` until it has been waited for, and no tensor after that.
 class Work final : public c10d::Work {
  public:
   Work(int rank, c10d::OpType type, TensorRefs outputs, TensorRefs held,
@@ -33,7 +33,7 @@ class Work final : public c10d::Work {
   Work(const Work&) = delete;
   Work& operator=(const Work&) = delete;
 
-  /// If nobody has waited, torch's allocator must.
+  /// If nobody has waited, torch's allocator must not reuse the tensors until the call has ended.
   ~Work() override { event_.record_stream(held_); }
 
   /// Making a Work and its Python object takes longer than a barrier. So synchronous collectives
@@ -107,7 +107,7 @@ class Work final : public c10d::Work {
     Tensors found = lock_outputs();
     if (!request_ || (isCompleted() && isSuccess())) {
       const c10::OptionalStreamGuard guard(event_.stream());
-      // A result that is gone for good is this call's fault, and not the future's.
+      // If a result has been freed, `getFuture` itself raises, rather than the future.
       future->markCompleted(recover(std::move(found), outputs_, request_.get()));
       return future;
     }
@@ -155,7 +155,7 @@ class Work final : public c10d::Work {
     }
   }
 
-  /// After `await_end`: waits for the futures, lets go of the tensors, and throws the call's error.
+  /// Waits for the futures, drops the tensors, and throws the call's error. The call has ended.
   void finish(double seconds) {
     if (registered_) c10d::unregister_work(WorkPtr::reclaim_copy(this));
     // This leaves `done()`'s mutex alone, which a forked child may find locked.
@@ -167,7 +167,7 @@ class Work final : public c10d::Work {
       await_callbacks(promise, seconds);
       lock.lock();
     }
-    // They are dropped after the lock, since that may take the GIL.
+    // The tensors are dropped after the mutex is unlocked, since dropping one may take the GIL.
     const c10::SmallVector<at::Tensor, 1> held = std::move(held_);
     lock.unlock();
     if (request_) table->release(request_.get());

@@ -1,3 +1,4 @@
+# The types of the extension, whose functions are defined in csrc/bindings.
 from collections.abc import Callable, Sequence
 from types import ModuleType
 from typing import Any, Literal, NoReturn, TypeVar, final
@@ -18,11 +19,7 @@ MAX_BYTES: int
 MAX_DIMENSIONS: int
 MAX_PROCESSES_PER_HOST: int
 
-# errors.cpp
-
 def load_error_types(errors: ModuleType, /) -> None: ...
-
-# groups.cpp
 
 @final
 class Group:
@@ -48,8 +45,6 @@ class Group:
     def refuse(self, name: str, error: Exception, timeout: float, /) -> NoReturn: ...
     def leave(self, why: Exception, /) -> None: ...
     def close(self) -> None: ...
-
-# heaps.cpp
 
 @final
 class Stats:
@@ -118,9 +113,6 @@ class MemPool:
 def report_exit(status: int, /) -> None: ...
 def set_default_timeout(source: Callable[[], float], /) -> None: ...
 def locate(address: int, /) -> Snapshot | None: ...
-
-# thread_state.cpp
-
 def set_library_paths(libraries: Sequence[bytes], exceptions: Sequence[bytes], /) -> None: ...
 def find_site() -> str | None: ...
 def signal_pad_size() -> int: ...
@@ -150,8 +142,6 @@ def set_signal_pad_size(size: int, /) -> None: ...
 def enter_pool(pool: MemPool, /) -> None: ...
 def leave_pool(pool: MemPool, /) -> None: ...
 def set_persistent(persistent: bool, /) -> bool: ...
-
-# host.cpp
 
 @final
 class Peer:
@@ -183,8 +173,6 @@ class SharedFile:
     def workspace(ranks: int, exchanges: int, /) -> SharedFile: ...
     fd: int
 
-# tensors.cpp and empty.cpp
-
 def load_torch_api(capsule: object, tensor_type: type, /) -> None: ...
 def register_dtype(
     dtype: torch.dtype, name: str, itemsize: int, code: int, lanes: int, exact: bool, /
@@ -201,8 +189,6 @@ def accelerate_empty(
     /,
 ) -> _F: ...
 def set_local_cpu_heap(heap: Heap | None, /) -> None: ...
-
-# handles.cpp
 
 @final
 class Handle:

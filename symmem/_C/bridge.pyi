@@ -1,10 +1,9 @@
+# The extension's side of the bridge to torch's symmetric memory; see csrc/bindings/bridge.
 from types import ModuleType
 
 from torch import Tensor
 
 from . import Group, Handle, Heap
-
-# bridge.cpp
 
 def table(hooks: ModuleType, /) -> int: ...
 def allocate(
@@ -15,12 +14,9 @@ def barrier_without_pad(handle: Handle, channel: int, timeout_ms: int, /) -> Non
 def contains(address: int, /) -> bool: ...
 def check_bounds(tensor: Tensor, name: str, /) -> None: ...
 def handle_behind(buffer: int, buffers_on_device: int, offset: int, /) -> Handle | None: ...
-
-# bridge_capture.cpp
-
 def capture_from(heap: Heap, world: Group | None, /) -> None: ...
 
-# bridge_words.cpp. Offsets are in bytes from the allocation's start, and ranks are in the group.
+# Below, offsets are in bytes from the allocation's start, and ranks are in the group.
 
 def route(address: int, world_rank: int, /) -> tuple[Handle, int] | None: ...
 def fence() -> None: ...

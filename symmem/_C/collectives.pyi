@@ -22,7 +22,7 @@ class CollectiveSpec:
     replicates: bool
     only_the_root_gives: bool
     c10d: list[str]
-    #: Those that it has of out, tensor, splits, root and op, in that order.
+    #: The names that the collective has among out, tensor, splits, root and op, in that order.
     parameters: list[str]
     def sources(self, rank: int, root: int, ranks: int, /) -> tuple[int, int]: ...
 

@@ -1,3 +1,4 @@
+# The journals in which the diagnostics record each buffer's life.
 from collections.abc import Sequence
 from typing import final
 

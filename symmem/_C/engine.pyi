@@ -1,3 +1,4 @@
+# The engine that runs the calls of the "symmem" backend.
 import enum
 from collections.abc import Callable, Sequence
 from socket import socket

@@ -1,3 +1,4 @@
+# The native part of the NVSHMEM back end.
 from collections.abc import Mapping
 from typing import final
 

@@ -1,3 +1,4 @@
+# What the race check asks of the heaps.
 from typing import TypeAlias, final
 
 from torch import Tensor

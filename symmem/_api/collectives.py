@@ -18,7 +18,7 @@ _PARAMETERS = {call: spec.parameters for call, spec in _C.collectives.TABLE.item
 
 
 def _run_watched(call: str, group: GroupLike, grad: Grad, *arguments: Any) -> Any:
-    """``arguments`` are as the table says. Only a call with splits has a result."""
+    """Runs or traces a collective. ``arguments`` follow its row in the table of collectives."""
     site = tracing.traced_site()
     if site is None:
         return _run_eagerly(call, group, grad, arguments)
@@ -73,10 +73,5 @@ def _run_eagerly(call: str, group: GroupLike, grad: Grad, arguments: tuple[Any, 
 run = _C.unless_watched(_C.collectives.run_in_ops, _run_watched)
 
 
-def _teach_dynamo() -> None:
-    """It cannot read a function that is written in C."""
-    torch.compiler.substitute_in_graph(run, skip_signature_check=True)(_run_watched)
-
-
-compat.once_loaded("dynamo", "dynamo", _teach_dynamo)
+compat.substitute_in_dynamo(run, _run_watched)
 compat.keep_out_of_graphs("symmem's collectives run in place", _run_eagerly)

@@ -26,7 +26,7 @@ _CHOICES = (
     "and the same loss, as in tensor parallelism"
 )
 
-#: Takes the gradient of a call's result, and gives those of its operands.
+#: A backward function takes the gradient of a call's result, and gives those of its operands.
 _Backward: TypeAlias = Callable[[Tensor], Sequence[Tensor]]
 
 
@@ -39,7 +39,7 @@ class Forward:
     """What backward must know of a collective. It holds no operand, so it keeps no block alive."""
 
     call: str
-    #: The shape of ``tensor``.
+    #: The shape of the call's argument ``tensor``.
     size: Sequence[int]
     needs_gradient: bool
     group: str | None
@@ -51,7 +51,7 @@ class Forward:
     number: int = -1
 
     def backward(self, gradient: Tensor, *counts: Tensor) -> list[Tensor]:
-        """The gradients of what ``out`` held, if there is an ``out``, and of ``tensor``.
+        """Returns the gradients of what ``out`` held, if there is an ``out``, and of ``tensor``.
 
         ``counts`` is the rows that ``all_to_all_v`` sent and received.
         """
@@ -61,7 +61,8 @@ class Forward:
         if not counts:
             return [torch.zeros_like(gradient), of_tensor]
         spare = torch.arange(gradient.shape[0], device=gradient.device) >= counts[1].sum()
-        return [gradient.where(spare.view(-1, *[1] * (gradient.dim() - 1)), 0), of_tensor]
+        is_spare_row = spare.view(-1, *[1] * (gradient.dim() - 1))
+        return [gradient.where(is_spare_row, 0), of_tensor]
 
     def _of_tensor(self, gradient: Tensor, counts: Sequence[Tensor]) -> Tensor:
         op = self.op.strip().lower()
@@ -82,13 +83,13 @@ class Forward:
 
 
 def no_gradient(gradient: Tensor, size: Sequence[int], call: str, site: str) -> Tensor:
-    """A compiler traces backward whether or not it will run, so the error is an operator too."""
+    """Refuses a gradient when backward runs. A compiler traces backward even if it never will."""
     zeros: Tensor = torch.ops.symmem.no_gradient.default(gradient, size, call, site)
     return zeros
 
 
 def refuse_unless_zero(gradient: Tensor, size: Sequence[int], call: str, site: str) -> Tensor:
-    """Zeros pass, since compiled code sends them for an output that the loss does not use."""
+    """Raises for any gradient but zeros, which compiled code sends for an output that is unused."""
     if gradient.any():
         why = (
             f"whose gradient depends on what the ranks do with its result; pass {_CHOICES}"
@@ -102,7 +103,7 @@ def refuse_unless_zero(gradient: Tensor, size: Sequence[int], call: str, site: s
 
 
 def is_parameter(tensor: Tensor) -> bool:
-    """Or a view of one. A graph is reused for leaves and others alike, but not for another type."""
+    """Whether a tensor is or views a ``Parameter``. Compilers guard on that, but not on leaves."""
     return tensor.requires_grad and isinstance(compat.base_of(tensor), torch.nn.Parameter)
 
 
@@ -111,13 +112,13 @@ def are_needed(*operands: Tensor) -> bool:
 
 
 def refuse_tangents(call: str, *operands: Tensor) -> None:
-    """A collective checks this after it has run, so that no peer is left waiting."""
+    """Raises for a forward-mode gradient. A collective runs first, so no peer is left waiting."""
     if any(forward_ad.unpack_dual(each).tangent is not None for each in operands):
         raise SymmemError(f"{call} has no forward-mode gradient; detach the tensor first")
 
 
 def refuse_to_send(call: str, src: Tensor) -> None:
-    """The peer makes no call, so no backward could bring a gradient back, or find it missing."""
+    """Raises if ``src`` needs a gradient: the peer makes no call that could send one back."""
     refuse_tangents(f"symmem.ops.{call}", src)
     if are_needed(src) and not is_parameter(src):
         raise SymmemError(
@@ -127,27 +128,27 @@ def refuse_to_send(call: str, src: Tensor) -> None:
 
 
 def record_collective(forward: Forward, operands: Sequence[Tensor], *counts: Tensor) -> None:
-    """After an eager call whose operands need gradients."""
+    """Gives autograd the history of an eager collective whose operands need gradients."""
     out, *inputs = operands
     if inputs and compat.base_of(inputs[0]) is compat.base_of(out):
         inputs = [_with_history(inputs[0])]
     elif inputs and not counts and compat.base_of(out) is out and not out.is_leaf:
-        # Nothing that it held is left. So a buffer that every step reuses does not lead backward
-        # into the graphs of earlier steps.
+        # Nothing that ``out`` held is left. Detaching it keeps a buffer that every step reuses from
+        # leading backward into the graphs of earlier steps.
         out.detach_()
     kept = [each.clone() for each in counts]
     _record(out, inputs, lambda gradient: forward.backward(gradient, *kept), forward.call)
 
 
 def refuse_through(written: Tensor, inputs: Sequence[Tensor], call: str) -> None:
-    """After a call that has no gradient has made ``written`` from ``inputs``."""
+    """Has backward raise at ``written``, which a call with no gradient has made from ``inputs``."""
     if are_needed(written, *inputs):
         _record(written, inputs, _refusing([written, *inputs], call), call)
 
 
 def refusing_result(result: Tensor, inputs: Sequence[Tensor], call: str) -> Tensor:
-    """The same for a new tensor, which the one returned stands for."""
-    refusing: Tensor = _Made.apply([result], _refusing(inputs, call), *inputs)  # type: ignore[no-untyped-call]
+    """Acts as ``refuse_through`` for a new tensor. The tensor returned replaces ``result``."""
+    refusing: Tensor = _NewResult.apply([result], _refusing(inputs, call), *inputs)  # type: ignore[no-untyped-call]
     return refusing
 
 
@@ -166,7 +167,7 @@ def as_text(site: str) -> str:
 
 
 def _record(written: Tensor, inputs: Sequence[Tensor], backward: _Backward, call: str) -> None:
-    """A leaf has no history for a call to falsify, and torch would refuse it one."""
+    """Gives ``written`` a new history, unless it is a leaf, to which torch would refuse one."""
     if not (written.requires_grad and compat.base_of(written).is_leaf):
         _Overwritten.apply(_with_history(written), backward, *inputs)  # type: ignore[no-untyped-call]
     elif compat.backward_pass() != -1 and not is_parameter(written):
@@ -178,12 +179,12 @@ def _record(written: Tensor, inputs: Sequence[Tensor], backward: _Backward, call
 
 
 def _with_history(tensor: Tensor) -> Tensor:
-    """torch gives no history to a view from chunk, unbind or no_grad, but does to an equal one."""
+    """Remakes a view from chunk, unbind or no_grad, since torch gives those no new history."""
     base = compat.base_of(tensor)
     if base is tensor or base.dtype != tensor.dtype:
         return tensor
     if compat.is_custom_view(tensor) or (tensor.requires_grad and not base.requires_grad):
-        return tensor  # It has a history that its base lacks.
+        return tensor  # The view has a history that its base lacks.
     return base.as_strided(tensor.size(), tensor.stride(), tensor.storage_offset())
 
 
@@ -200,7 +201,7 @@ class _Overwritten(torch.autograd.Function):
         return of_written, None, *of_inputs
 
 
-class _Made(torch.autograd.Function):
+class _NewResult(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, result: list[Tensor], backward: _Backward, *_inputs: Tensor) -> Tensor:
         ctx.gradients_from = backward

@@ -19,7 +19,7 @@ from . import shared_memory, uncompiled, whole_graphs
 
 _OF_TORCHS_COLLECTIVES = ("c10d", "c10d_functional", "_c10d_functional", "_dtensor")
 _NEVER_COMMUNICATE = ("aten", "prims", "profiler", "quantized", "inductor")
-#: These write only the elements that they select.
+#: Operators whose names contain one of these write only the elements that they select.
 _SELECTING = ("setitem", "index", "scatter", "put_", "masked_", "fill_diagonal_")
 
 #: The names of the operators that compilers get wrong with any inputs. ``install`` adds them.
@@ -27,13 +27,13 @@ miscompiled: set[str] = set()
 
 
 def targets_in(module: torch.nn.Module, graph: fx.Graph) -> Iterator[object]:
-    """What a graph may call, also through a higher-order operator or in a subgraph."""
+    """Yields what a graph may call, also through a higher-order operator or in a subgraph."""
     graphs = [graph, *(part.graph for part in whole_graphs.parts_of(module))]
     return (each for g in graphs for node in g.nodes for each in (node.target, *node.args[:2]))
 
 
 def _operators(module: torch.nn.Module, graph: fx.Graph) -> set[str]:
-    """Each as ``namespace::name``."""
+    """Names each operator that a graph may call, as ``namespace::name``."""
     return set(filter(None, map(compat.operator_name, targets_in(module, graph))))
 
 
@@ -47,7 +47,7 @@ def _is_collective(name: str) -> bool:
 
 
 def _is_opaque(name: str) -> bool:
-    """Whether it runs somebody's own code, which could hold a barrier."""
+    """Whether an operator runs somebody's own code, which could contain a barrier."""
     space = name.split("::")[0]
     if space == "higher_order":
         return "triton_kernel" in name or "leaf_function" in name
@@ -63,12 +63,12 @@ def _examples(nodes: Any) -> Iterator[Tensor]:
 def _storage_id(tensor: Tensor) -> int | None:
     try:
         return id(tensor.untyped_storage())
-    except RuntimeError:  # It has none, as a sparse tensor has none.
+    except RuntimeError:  # The tensor has no storage, as when it is sparse.
         return None
 
 
 def _writes(module: fx.GraphModule, inputs: dict[int, Tensor]) -> tuple[list[int], list[int]]:
-    """The places of the inputs that may be written, and of those that may be written in part."""
+    """Returns the positions of the inputs that may be written, and of those written in part."""
     sizes = {_storage_id(each): each.numel() for each in inputs.values()}
     through_data, parted = set(), set()
     for node in (node for part in whole_graphs.parts_of(module) for node in part.graph.nodes):
@@ -92,7 +92,7 @@ def _writes(module: fx.GraphModule, inputs: dict[int, Tensor]) -> tuple[list[int
 class _Hazards:
     """The inputs of one of Dynamo's graphs for which its compiled code is wrong if they are shared.
 
-    Each list has places among the graph's arguments.
+    Each list has positions among the graph's arguments.
     """
 
     def __init__(self, module: fx.GraphModule, operators: set[str]) -> None:
@@ -128,7 +128,7 @@ class _Hazards:
 def in_order(
     module: fx.GraphModule, compile_it: Callable[[], Callable[..., Any]]
 ) -> Callable[..., Any]:
-    """What is to run in place of one of Dynamo's graphs."""
+    """Returns what is to run in place of one of Dynamo's graphs, given a way to compile it."""
     operators = _operators(module, module.graph)
     if wrong := sorted(operators & miscompiled):
         return uncompiled.prepare(module, f"compilers get {wrong[0]} wrong")
@@ -157,10 +157,10 @@ def check_inputs(module: torch.nn.Module, graph: fx.Graph) -> None:
             "program that has not been decomposed"
         )
     # A program that has nothing to do with symmem must not come to need it.
-    if "symmem::refuse_shared" in operators or not (
-        any(map(_is_our_collective, operators))
-        or (any(map(_is_collective, operators)) and shared_memory.process_shares_memory())
-    ):
+    is_ours = any(map(_is_our_collective, operators))
+    communicates = any(map(_is_collective, operators))
+    at_risk = is_ours or (communicates and shared_memory.process_shares_memory())
+    if not at_risk or "symmem::refuse_shared" in operators:
         return
     inputs = [
         node
@@ -194,7 +194,7 @@ def refuse_shared(inputs: list[Any]) -> None:
 
 
 def refuse_peer_views(inputs: list[Tensor]) -> Tensor:
-    """Programs that symmem 0.1 exported with ``strict=True`` call this."""
+    """This operator is part of the programs that symmem 0.1 exported with ``strict=True``."""
     if shared_memory.any_is_peer_view(inputs):
         raise SymmemError(
             "this exported program cannot keep its collectives in order with a view of a peer's "

@@ -1,4 +1,4 @@
-"""MemPool: the only thing that caches."""
+"""``MemPool``, which is the only part of symmem that caches blocks."""
 
 import contextlib
 from collections.abc import Iterator
@@ -7,6 +7,7 @@ import torch
 
 from .._base import _C, devices
 from .._base.devices import DeviceLike
+from .._runtime.accounting import NO_SITE
 from .._runtime.context import context
 
 
@@ -21,8 +22,8 @@ class MemPool:
     def __init__(self, device: DeviceLike = None) -> None:
         self._device = devices.for_allocating(device)
         self._native = _C.MemPool(context.heaps.of(self._device))
-        self._site = _C.find_site() or "<unknown>"
-        #: Once it has captured on CUDA: torch's own pool, which has those segments.
+        self._site = _C.find_site() or NO_SITE
+        #: Once this pool has captured CUDA tensors, this holds torch's pools for their segments.
         self._of_torch: object | None = None
         context.pools[self._native.id] = self
 

@@ -27,7 +27,7 @@ def run(
     group: str | None,
     **_: object,
 ) -> Tensor:
-    """The gradient of the call's ``tensor``, whose shape is ``size``, from that of its result."""
+    """Returns the gradient of the call's ``tensor``, of shape ``size``, from that of its result."""
     members, rules = context.groups.resolve(group), _C.collectives.Rules.TRACED
     gradient, result = gradient.contiguous(), gradient.new_empty(size)
 
@@ -58,8 +58,8 @@ def run(
 
 
 def _agree(members: _C.Group, call: str, number: int) -> None:
-    """A rank whose loss does not depend on the call never gets here. Without this round, its next
-    collective could pass for this one.
+    """Checks that all ranks are in the backward of the same call. A rank whose loss does not depend
+    on the call never gets here, and without this round its next collective could pass for this one.
     """
     name = f"backward of {call} (every rank's loss must depend on the call)"
     own = b"" if number < 0 else str(number).encode()

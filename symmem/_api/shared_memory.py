@@ -11,7 +11,7 @@ from .._runtime.context import context
 
 
 def _storages(values: Iterable[object]) -> Iterator[torch.UntypedStorage]:
-    """Those of the tensors among the values, and of the tensors that lists and subclasses hold."""
+    """Yields the storages of the tensors among the values, also inside lists and subclasses."""
     for value in values:
         if isinstance(value, list):
             yield from _storages(value)
@@ -22,21 +22,21 @@ def _storages(values: Iterable[object]) -> Iterator[torch.UntypedStorage]:
         else:
             try:
                 storage = value.untyped_storage()
-                if storage.device.type == "meta":  # So is a fake tensor's.
+                if storage.device.type == "meta":  # A fake tensor's storage is "meta" too.
                     continue
                 storage.data_ptr()
-            except RuntimeError:  # It has no memory of its own, as a sparse tensor has none.
+            except RuntimeError:  # The tensor has no memory of its own, as when it is sparse.
                 continue
             yield storage
 
 
 def _is_joined(address: int) -> bool:
-    """Whether it is in an allocation that has had a rendezvous, or in a counterpart of one."""
+    """Whether an address is in an allocation that has had a rendezvous, or in its counterpart."""
     return any(_C.diagnostics.find_view(heap, address) for heap in context.heaps.matching())
 
 
 def any_is_shared(values: Iterable[object]) -> bool:
-    """Whether one is a peer view, or a symmetric tensor that has had a rendezvous."""
+    """Whether any value is a peer view, or a symmetric tensor that has had a rendezvous."""
     for storage in _storages(values):
         address = storage.data_ptr()
         # No peer view can be resized, which spares most tensors the search.
@@ -58,7 +58,7 @@ def any_overlap(values: Iterable[object]) -> bool:
 
 
 def process_has_tensors() -> bool:
-    """If not, nothing is shared, and a program that does not use symmem pays for no search."""
+    """Whether any allocation is active. A program with none is spared any further search."""
     return any(heap.active_allocations() for heap in context.heaps.matching())
 
 

@@ -49,7 +49,9 @@ def allocate(sizes: object, dtype: object, device: object, fill: object = None) 
     heap, world = context.prepare_to_allocate(device)
     try:
         checked = dtypes.checked(torch.get_default_dtype() if dtype is None else dtype)
-        shape = arguments.shape(_no_default(sizes, "size"), checked, "size")
+        if sizes is None:
+            raise TypeError("size is missing")
+        shape = arguments.shape(sizes, checked, "size")
         pattern = None if fill is None else _bytes_of(fill, checked)
     except (SymmemError, TypeError) as error:
         if world and (options := heap.options):
@@ -61,18 +63,12 @@ def allocate(sizes: object, dtype: object, device: object, fill: object = None) 
     return tensor
 
 
-def _no_default(value: object, name: str) -> object:
-    if value is None:
-        raise TypeError(f"{name} is missing")
-    return value
-
-
 def _one_shape(size: tuple[object, ...]) -> object:
     return size[0] if len(size) == 1 else size or None
 
 
 def _bytes_of(fill: object, dtype: torch.dtype) -> torch.Tensor:
-    """One element, on the CPU. Made before allocating, so that a bad value changes nothing."""
+    """Makes one element on the CPU before the allocation, so that a bad value changes nothing."""
     if isinstance(fill, int) and fill == 0:
         return torch.zeros(1, dtype=torch.uint8, device="cpu")
     value: Any = fill
@@ -85,7 +81,7 @@ def _bytes_of(fill: object, dtype: torch.dtype) -> torch.Tensor:
 
 
 def _fill(tensor: torch.Tensor, pattern: torch.Tensor) -> None:
-    # As integers, since torch cannot fill every dtype.
+    # The tensor is filled as integers, since torch cannot fill every dtype.
     word = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}.get(pattern.itemsize)
     if word is None:
         tensor.fill_(pattern.item())
@@ -158,19 +154,14 @@ def empty_like(
     )
 
 
-def _teach_dynamo() -> None:
-    """It cannot read a function that is written in C."""
-    torch.compiler.substitute_in_graph(empty, skip_signature_check=True)(_empty)
-
-
-compat.once_loaded("dynamo", "dynamo", _teach_dynamo)
+compat.substitute_in_dynamo(empty, _empty)
 # After a graph break, Dynamo would otherwise trace them anew as functions of their own.
 compat.hide_from_compiler(_empty, zeros, full, empty_like)
 compat.keep_out_of_graphs("symmem's tensors stay where they are allocated", _allocate_profiled)
 
 
 def storage_address(tensor: torch.Tensor) -> int:
-    """0 for a tensor without plain storage. ``data_ptr()`` would be 0 for an empty tensor too."""
+    """Returns 0 for a tensor without plain storage. ``data_ptr()`` is 0 for an empty view too."""
     if type(tensor) is not torch.Tensor and compat.is_fake(tensor):
         return 0
     try:
@@ -180,7 +171,7 @@ def storage_address(tensor: torch.Tensor) -> int:
 
 
 def locate(tensor: torch.Tensor) -> _C.Snapshot | None:
-    """The active allocation of this rank that ``tensor`` is a view of."""
+    """Finds the active allocation of this rank that ``tensor`` is a view of."""
     return _C.locate(storage_address(tensor))
 
 

@@ -20,22 +20,22 @@ from . import graph_order, whole_graphs
 
 
 @dataclasses.dataclass
-class _Trace:
-    made: list[whole_graphs.Made] = dataclasses.field(default_factory=list)
+class _GraphTrace:
+    made: list[whole_graphs.FactoryTensor] = dataclasses.field(default_factory=list)
     functionalized: bool = False
 
 
 class _Current(threading.local):
     #: The outermost trace on this thread. Those inside it are its subgraphs, or a compiler's own.
-    trace: _Trace | None = None
+    trace: _GraphTrace | None = None
 
 
 _current = _Current()
 
 
 @contextlib.contextmanager
-def _tracing() -> Iterator[_Trace]:
-    outer, _current.trace = _current.trace, _Trace()
+def _tracing() -> Iterator[_GraphTrace]:
+    outer, _current.trace = _current.trace, _GraphTrace()
     try:
         yield _current.trace
     finally:
@@ -44,7 +44,7 @@ def _tracing() -> Iterator[_Trace]:
 
 def note_made(tensor: Tensor, site: str) -> None:
     if _current.trace:
-        _current.trace.made.append(whole_graphs.Made(tensor, site))
+        _current.trace.made.append(whole_graphs.FactoryTensor(tensor, site))
 
 
 @contextlib.contextmanager

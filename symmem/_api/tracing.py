@@ -1,6 +1,6 @@
 """Whether torch is tracing a call, and what it must then become.
 
-``torch.compile`` runs the functions here as Dynamo's; ``torch.export``, ``make_fx`` and
+``torch.compile`` has Dynamo trace the functions here; ``torch.export``, ``make_fx`` and
 ``torch.jit.trace`` run them as they are. The operators are in ``_torch/operators.py``.
 """
 
@@ -20,9 +20,9 @@ _LIBRARIES = (PACKAGE, os.path.dirname(torch.__file__) + os.sep)
 
 
 def traced_site() -> str | None:
-    """The user's line if this call must become an operator, and ``None`` if it must really run.
+    """Returns the user's line if this call must become an operator, or ``None`` if it must run.
 
-    Where Dynamo may break its graph, it runs. That keeps it in place, and in order with the
+    Where Dynamo may break its graph, the call runs. That keeps it in place, and in order with the
     accesses to peers' memory around it.
     """
     if is_dynamo_compiling():
@@ -43,13 +43,13 @@ def _site_in_a_whole_graph() -> str | None:
 
 
 def note_made(tensor: torch.Tensor, site: str) -> None:
-    """After a factory has become an operator. Dynamo's graphs show such tensors by themselves."""
+    """Records a traced factory's tensor. Dynamo's graphs show such tensors by themselves."""
     if not is_dynamo_compiling():
         tracer_hooks.note_made(tensor, site)
 
 
 def refuse_tracing(call: str) -> None:
-    """For a call that no operator stands for. Dynamo never gets here: it breaks its graph."""
+    """Raises if a call with no operator is traced. Dynamo never gets here: it breaks its graph."""
     if _is_traced():
         raise SymmemError(
             f"{call} cannot be traced, since it orders accesses to memory that a compiler cannot "
@@ -59,7 +59,7 @@ def refuse_tracing(call: str) -> None:
 
 @contextlib.contextmanager
 def untraced(call: str) -> Iterator[None]:
-    """Around such a call: refuses a tracer, and shows the call to the profiler."""
+    """Encloses a call that has no operator: refuses a tracer, and tells the profiler."""
     refuse_tracing(call)
     with profiled(call):
         yield
@@ -69,7 +69,7 @@ def profiled(call: str) -> contextlib.AbstractContextManager[None]:
     return compat.RecordFunction(f"symmem::{call}")  # type: ignore[no-any-return]
 
 
-#: For ``compat.keep_out_of_graphs``.
+#: The reason that ``compat.keep_out_of_graphs`` gives for a call that orders accesses.
 ORDERS_ACCESSES = (
     "symmem's barriers, signals, atomics, put and get order accesses that a compiler cannot see"
 )

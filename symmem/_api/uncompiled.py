@@ -17,7 +17,7 @@ _log = logging.getLogger("symmem")
 
 
 def prepare(module: fx.GraphModule, why: str) -> Callable[..., Any]:
-    """Call this before a compiler gets the graph, which it may change. Most results never run."""
+    """Copies a graph before a compiler can change it. The copy is built only if it is ever run."""
     build = _copy_of(module)
 
     @functools.cache
@@ -33,7 +33,7 @@ def _copy_of(module: fx.GraphModule) -> Callable[[], fx.GraphModule]:
     attributes: dict[str, Any] = {}
     parts = {}
     for node in graph.nodes:
-        node.meta = {}  # It has fake tensors, which should not outlive the compilation.
+        node.meta = {}  # The metadata has fake tensors, which should not outlive compilation.
         if node.op in ("get_attr", "call_module"):
             value = functools.reduce(getattr, node.target.split("."), module)
             if isinstance(value, fx.GraphModule):
@@ -52,7 +52,7 @@ def _copy_of(module: fx.GraphModule) -> Callable[[], fx.GraphModule]:
 
 
 def _checkpoint(body: fx.GraphModule, *arguments: object) -> Any:
-    """The operator in the graph leaves it to a compiler to draw the same random numbers again."""
+    """Replaces the graph's checkpoint operator, which needs a compiler to replay random numbers."""
     return checkpoint(body, *arguments, use_reentrant=False)
 
 

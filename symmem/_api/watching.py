@@ -31,5 +31,5 @@ def run(native: Callable[..., object], *arguments: object, hdl: Any = None) -> o
 
 
 def watchable(native: F) -> F:
-    """For a call that needs nothing but ``run`` when it is watched."""
+    """Wraps a native call that needs nothing but ``run`` when it is watched."""
     return _C.unless_watched(native, functools.partial(run, native))

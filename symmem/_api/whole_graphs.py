@@ -18,7 +18,7 @@ _FACTORIES = ("symmem::empty", "symmem::zeros", "symmem::full")
 COLLECTIVES = (*(call for call, spec in _C.collectives.TABLE.items() if spec.in_ops), "reverse")
 
 
-class Made(NamedTuple):
+class FactoryTensor(NamedTuple):
     """A factory's tensor, as a tracer has it."""
 
     tensor: Tensor
@@ -26,7 +26,7 @@ class Made(NamedTuple):
 
 
 def parts_of(module: torch.nn.Module) -> list[fx.GraphModule]:
-    """Its graph, and those of its checkpoints, autograd functions and the like."""
+    """Lists a module's graph, and those of its checkpoints, autograd functions and the like."""
     return [each for each in module.modules() if isinstance(each, fx.GraphModule)]
 
 
@@ -39,7 +39,7 @@ def share_storage(one: object, other: Tensor) -> bool:
 
 
 def finish(module: fx.GraphModule) -> None:
-    """Before a compiler gets one of Dynamo's graphs."""
+    """Repairs one of Dynamo's graphs before a compiler gets it."""
     nodes = [(part, node) for part in parts_of(module) for node in part.graph.nodes]
     if not any(_is_ours(node.target) for _, node in nodes):
         return
@@ -65,7 +65,7 @@ def _value(node: object) -> Any:
 
 
 def _made_in(module: fx.GraphModule) -> Iterator[tuple[fx.Node, str]]:
-    """The nodes that give a factory's tensor, or the part of one that a subgraph returns."""
+    """Yields the nodes that give a factory's tensor, or the part of one that a subgraph returns."""
     for node in module.graph.nodes:
         if compat.operator_name(node.target) in _FACTORIES:
             yield node, node.args[-1]
@@ -114,8 +114,8 @@ def _keep_symmetric(graph: fx.Graph, source: fx.Node, site: str) -> None:
             output.replace_input_with(node, replacement)
 
 
-def kept_symmetric(results: Any, made: list[Made]) -> Any:
-    """The same for the results of a function that a tracer other than Dynamo is running."""
+def kept_symmetric(results: Any, made: list[FactoryTensor]) -> Any:
+    """Moves a factory's tensor among the results to symmetric memory, outside Dynamo."""
     for tensor, site in made:
         if any(share_storage(each, tensor) for each in compat.tree_leaves(results)):
             whole = tensor if tensor.is_contiguous() else _flat(tensor)
@@ -133,7 +133,7 @@ def kept_symmetric(results: Any, made: list[Made]) -> Any:
 
 
 def _flat(tensor: Tensor) -> Tensor:
-    """For a tensor that fills its storage, in any order."""
+    """Flattens a tensor that fills its storage, in the order of that storage."""
     return tensor.as_strided([tensor.numel()], [1])
 
 

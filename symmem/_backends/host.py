@@ -1,4 +1,4 @@
-"""Starts the host back end. It is local, and needs no process group."""
+"""Starts the host back end, which is local and needs no process group."""
 
 from .._base import _C, machine
 from .._base.settings import Settings

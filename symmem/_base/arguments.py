@@ -21,7 +21,7 @@ def integer(value: Any, name: str) -> int:
 
 
 def extent(value: object, name: str) -> int:
-    """An integer that can be a size or an offset."""
+    """Returns the value as an integer that is valid as a size or an offset."""
     number = integer(value, name)
     if number < 0:
         raise InvalidArgumentError(f"{name} is negative: {number}")
@@ -31,7 +31,7 @@ def extent(value: object, name: str) -> int:
 
 
 def shape(sizes: object, dtype: torch.dtype, name: str) -> list[int]:
-    """One integer, or a sequence of them."""
+    """Returns the shape that one integer, or a sequence of them, stands for."""
     if isinstance(sizes, str | bytes) or not isinstance(sizes, Sequence):
         sizes = [sizes]
     if len(sizes) > _C.MAX_DIMENSIONS:

@@ -18,12 +18,12 @@ TORCH_DEVICE_TYPE = "cuda"
 
 
 def cuda_major() -> int | None:
-    """The CUDA that torch was built for, if any."""
+    """Returns the major version of the CUDA that torch was built for, if any."""
     return int(torch.version.cuda.partition(".")[0]) if torch.version.cuda else None
 
 
 def problem() -> str | None:
-    """Why torch cannot use a GPU in this process."""
+    """Says why torch cannot use a GPU in this process, or ``None`` if it can."""
     if cuda_major() is None:
         return f"torch {torch.__version__} was built without CUDA"
     if compat.cuda_is_in_bad_fork():
@@ -55,7 +55,7 @@ def current_stream(index: int) -> int:
 
 
 def is_capturing() -> bool:
-    """Of the current stream, before symmem has a device of its own to ask."""
+    """Whether the current stream is being captured. This works before NVSHMEM has started."""
     return torch.cuda.is_current_stream_capturing()
 
 
@@ -64,7 +64,7 @@ def is_on(tensor: torch.Tensor, index: int) -> bool:
 
 
 def new_stream(index: int) -> object:
-    """Of high priority: the peers' kernels spin until this rank's have started."""
+    """Makes a stream of high priority, since peers' kernels spin until this rank's begin."""
     return torch.cuda.Stream(index, priority=-1)
 
 
@@ -76,7 +76,7 @@ def new_nccl_backend(
     timeout: timedelta,
     options: object,
 ) -> object:
-    """Local: NCCL connects at its first call. ``options`` is the user's ``pg_options``."""
+    """This is local, since NCCL connects at its first call. ``options`` is ``pg_options``."""
     if not dist.is_nccl_available():
         raise BackendUnavailableError(
             f"this call is for NCCL, which torch {torch.__version__} lacks"
@@ -90,12 +90,12 @@ def new_nccl_backend(
 
 
 def new_pool(library: str, allocate: str, free: str, device: torch.device) -> object:
-    """A ``torch.cuda.MemPool`` over two functions of a library. A segment has one tensor."""
+    """Makes a ``torch.cuda.MemPool`` over two functions of a library, one tensor per segment."""
     with torch.cuda.device(device):
         return torch.cuda.MemPool(_allocator(library, allocate, free).allocator(), no_split=True)
 
 
-@functools.cache  # Segments may outlive their pool, and need it to be freed.
+@functools.cache  # Segments may outlive their pool, and need the allocator in order to be freed.
 def _allocator(library: str, allocate: str, free: str) -> Any:
     return torch.cuda.memory.CUDAPluggableAllocator(library, allocate, free)
 

@@ -13,7 +13,7 @@ CPU = torch.device("cpu")
 
 
 def parse(device: object) -> torch.device:
-    """The device as written, which may lack an index."""
+    """Returns the device as it was written, so a GPU may lack an index."""
     if isinstance(device, bool) or not isinstance(device, torch.device | str | int):
         raise TypeError(f"device must be a torch.device or a string, not {type(device).__name__}")
     try:
@@ -28,12 +28,12 @@ def parse(device: object) -> torch.device:
 
 
 def or_default(device: object) -> torch.device:
-    """As ``parse``; ``None`` is torch's default."""
+    """Acts as ``parse``, but takes ``None`` for torch's default device."""
     return parse(torch.get_default_device() if device is None else device)
 
 
 def for_allocating(device: object) -> torch.device:
-    """One device that exists; ``None`` is torch's default, and ``"cuda"`` its current GPU."""
+    """Returns a device that exists. ``None`` is torch's default, and ``"cuda"`` its current GPU."""
     parsed = or_default(device)
     if parsed.type == "cpu":
         return parsed

@@ -64,6 +64,6 @@ class BackendUnavailableError(SymmemError):
 
 
 def is_ending_in_an_error() -> bool:
-    """For exit handlers. Such a program must not wait for its peers."""
+    """Tells an exit handler whether the program has failed, and so must not wait for its peers."""
     unhandled = isinstance(sys.exc_info()[1], Exception | KeyboardInterrupt)
     return unhandled or hasattr(sys, "last_value")

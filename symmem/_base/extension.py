@@ -50,5 +50,5 @@ if (_triton := importlib.machinery.PathFinder.find_spec("triton")) and _triton.o
     _libraries.append(os.path.dirname(_triton.origin) + os.sep)
 _C.set_library_paths(
     [os.fsencode(path) for path in _libraries],
-    [os.fsencode(f"{PACKAGE}_cli{os.sep}demo.py")],  # It plays the user.
+    [os.fsencode(f"{PACKAGE}_cli{os.sep}demo.py")],  # The demo's lines count as the user's.
 )

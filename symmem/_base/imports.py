@@ -12,15 +12,15 @@ TRITON_INTERPRETER = "triton.runtime.interpreter"
 
 
 def after_import(name: str, callback: Callable[[], None]) -> None:
-    """Calls it once, as soon as the module has been imported."""
+    """Calls ``callback`` once, as soon as the module has been imported."""
     if name in sys.modules:
         callback()
     else:
-        sys.meta_path.insert(0, _Watch(name, callback))
+        sys.meta_path.insert(0, _ImportHook(name, callback))
 
 
-class _Watch:
-    """A finder that has the usual ones find its module, and then wraps that one module's loader."""
+class _ImportHook:
+    """An import finder that has the usual finders locate its module, and then wraps the loader."""
 
     def __init__(self, name: str, callback: Callable[[], None]) -> None:
         self._name = name
@@ -47,6 +47,6 @@ class _Watch:
         assert module.__spec__ is not None
         module.__loader__ = module.__spec__.loader = self._loader
         self._loader.exec_module(module)
-        # It stays in sys.meta_path, which another thread may be going through.
+        # This finder stays in sys.meta_path, over which another thread may be iterating.
         self._standing_aside = True
         self._callback()

@@ -6,7 +6,7 @@ from pathlib import Path
 
 
 def host_identity() -> str:
-    """Equal for two processes exactly if they can share memory.
+    """Returns a string that is equal for two processes exactly if they can share memory.
 
     That takes one running kernel, and one network namespace for the socket that carries the
     descriptors. Host names and ``LOCAL_WORLD_SIZE`` say neither.

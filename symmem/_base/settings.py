@@ -16,7 +16,7 @@ DEFAULT_TIMEOUT = 600.0
 
 @dataclass(frozen=True)
 class Settings:
-    """``None`` is a setting that was not given."""
+    """A field is ``None`` if that setting was not given."""
 
     heap_limit: int | None = None
     timeout: float | None = None
@@ -43,7 +43,7 @@ class Settings:
         )
 
     def heap_options(self, memory: int) -> _C.HeapOptions:
-        """With defaults for what was not given. ``memory`` is all that the device has."""
+        """Fills in defaults for what was not given. ``memory`` is the device's total."""
         limit = min(self.heap_limit or memory, _C.MAX_BYTES)
         return _C.HeapOptions(limit, self.timeout or DEFAULT_TIMEOUT, bool(self.strict))
 

@@ -37,7 +37,7 @@ _SWITCHES = dict.fromkeys(["1", "true", "yes", "on"], True) | dict.fromkeys(
     ["0", "false", "no", "off"], False
 )
 
-# Longer than any job, and short enough for every clock that a timeout is handed to.
+# This is longer than any job, and short enough for every clock that a timeout is handed to.
 _LONGEST_TIMEOUT = 10.0 * 365 * 24 * 3600
 
 
@@ -63,7 +63,7 @@ def parse_bytes(value: object, name: str) -> int:
 
 
 def parse_seconds(value: object, name: str) -> float:
-    """Takes a ``timedelta`` too, as torch.distributed does."""
+    """Accepts a number, text with a unit or, as torch.distributed does, a ``timedelta``."""
     if hasattr(value, "total_seconds"):
         value = value.total_seconds()
     seconds = _positive(value, name, _TIME_UNITS, 'time, such as 30, "500 ms" or "2min"')
@@ -82,7 +82,7 @@ def parse_switch(value: object, name: str) -> bool:
 
 
 def format_bytes(nbytes: int) -> str:
-    """Such as ``"400 B"`` or ``"1.5 MiB"``."""
+    """Returns text such as ``"400 B"`` or ``"1.5 MiB"``."""
     if abs(nbytes) < 1024:
         return f"{nbytes} B"
     power = min((abs(nbytes).bit_length() - 1) // 10, 4)
@@ -90,5 +90,5 @@ def format_bytes(nbytes: int) -> str:
 
 
 def count_of(number: int, noun: str) -> str:
-    """Such as ``"1 allocation"`` or ``"3 allocations"``."""
+    """Returns text such as ``"1 allocation"`` or ``"3 allocations"``."""
     return f"{number} {noun}{'' if number == 1 else 's'}"

@@ -22,7 +22,7 @@ _SENDS_PER_ROUND = 3
 
 
 def _runs(leaders: list[int]) -> list[range]:
-    """The runs of consecutive ranks that can share a workspace."""
+    """Splits the ranks into runs of consecutive ranks on one host. Each run shares a workspace."""
     starts = [0]
     for rank, host in enumerate(leaders):
         if rank - starts[-1] == _C.MAX_PROCESSES_PER_HOST or host != leaders[starts[-1]]:
@@ -32,11 +32,11 @@ def _runs(leaders: list[int]) -> list[range]:
 
 @dataclass(eq=False)
 class Bootstrap:
-    """One attempt to connect the ranks that share ``store``, which no other may be using.
+    """One attempt to connect the ranks that share ``store``, which no other attempt may be using.
 
     1. Each rank tells the others its host and the address of its descriptor channel.
     2. Ranks on one host send each other their heap files and liveness pipes, a few in each round.
-       The first rank of each run adds the workspace, which shows as internal in ``charged_heap``.
+       The first rank of each run adds the workspace, which ``charged_heap`` counts as internal.
     3. On one host, the group moves from the store to shared memory. Across hosts, a group
        ``for_backend`` opens sockets for torch.distributed's calls. symmem's own stay on the store,
        where a round completes for all ranks or for none, as a collective allocation needs.
@@ -62,14 +62,13 @@ class Bootstrap:
         )
         #: What ``connect`` fills in. A timeout or a lost peer there leaves its group poisoned.
         self.topology = self.peer_monitor.add(Topology(self._first_group, world_ranks))
-        #: The run's workspace and then its rings, where it has them, and their descriptors.
+        #: A run's first rank has its workspace and rings as files, and the others as descriptors.
         self._files: list[_C.SharedFile] = []
         self._descriptors: list[int] = []
-        #: A native group for each sequence of calls, until all ranks have theirs.
+        #: A native group for each sequence of calls. They wait here until all ranks have theirs.
         self._groups: list[_C.Group] = []
 
     def connect(self) -> None:
-        """Collective."""
         try:
             if len(self.world_ranks) > 1 or self.for_backend:
                 self._connect()
@@ -149,7 +148,7 @@ class Bootstrap:
             self._channel.send(rank, self._secret, own + files if rank in self._run else own)
 
     def _make_files(self) -> list[int]:
-        """Their descriptors, on a run's first rank."""
+        """Makes the run's shared files on its first rank, once, and returns their descriptors."""
         size, one_host = len(self._run), self.topology.on_one_host
         if self.rank == self._run[0] and not self._files:
             if size > 1 and self._sequences:

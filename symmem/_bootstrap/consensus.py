@@ -1,4 +1,4 @@
-"""For the Python parts of a collective call: a failure on one rank is raised on all."""
+"""Makes a failure on one rank raise on all ranks, in the Python parts of a collective call."""
 
 from collections.abc import Callable
 from typing import NoReturn

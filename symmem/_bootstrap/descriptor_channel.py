@@ -56,7 +56,7 @@ class DescriptorChannel:
             socket.send_fds(self._outgoing[rank], [secret + _RANK.pack(self._rank)], descriptors)
 
     def receive(self, secret: bytes) -> Iterator[tuple[int, list[int]]]:
-        """The sender and the descriptors of each message that has arrived."""
+        """Yields the sender and the descriptors of each message that has arrived."""
         assert self._listener is not None
         with contextlib.suppress(BlockingIOError):
             while True:
@@ -83,7 +83,7 @@ class DescriptorChannel:
         return message, list(descriptors)
 
     def hung_up(self) -> list[int]:
-        """The ranks that we connected to, and that have since closed their channels."""
+        """Lists the ranks that we connected to, and that have since closed their channels."""
         gone = []
         for rank, connection in self._outgoing.items():
             poll = select.poll()

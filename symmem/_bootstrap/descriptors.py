@@ -1,4 +1,4 @@
-"""Running out of file descriptors, which must not be blamed on a peer or on the store."""
+"""Recognizes a shortage of file descriptors, which must not be blamed on a peer or the store."""
 
 import contextlib
 import errno
@@ -6,13 +6,13 @@ import os
 
 from .._base.errors import BackendUnavailableError
 
-#: A connection takes one, and looking up a host's name takes another for a moment.
+#: A connection takes one descriptor, and looking up a host's name takes another for a moment.
 _FOR_A_CONNECTION = 2
 
 
 def unavailable(error: OSError) -> BackendUnavailableError:
     """The error for a system call that failed while a group was set up."""
-    # The second is what sending descriptors gives when the limit is on those in flight.
+    # Sending descriptors fails with ETOOMANYREFS when too many are in flight.
     hint = " (see ulimit -n)" if error.errno in (errno.EMFILE, errno.ETOOMANYREFS) else ""
     return BackendUnavailableError(f"{error}{hint}")
 

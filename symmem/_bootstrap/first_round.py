@@ -36,7 +36,7 @@ class FirstRound(Round):
 
     def __init__(self, store: dist.Store, rank: int, size: int, job: str | None) -> None:
         super().__init__(store, rank, size, "")
-        #: Set once this rank has joined the round.
+        #: The namespace is set once this rank has joined the round.
         self.namespace: str | None = None
         self._notice = job and f"symmem/{job}/death"
         self._answered: set[bytes] = set()

@@ -15,13 +15,13 @@ _SIOCGIFADDR = 0x8915
 
 
 def listen() -> socket.socket:
-    """On the first interface that the setting names, or else on the host name's address."""
+    """Listens on the first interface that the setting names, or else at the host name's address."""
     if os.environ.get("GLOO_DEVICE_TRANSPORT", "").strip().upper() == "TCP_TLS":
         raise BackendUnavailableError(
             "GLOO_DEVICE_TRANSPORT asks for TLS, but symmem does not encrypt what it sends between "
             'hosts; unset it, or use the "gloo" backend'
         )
-    if shortage := descriptors.shortage():  # Below, it would look like a missing address.
+    if shortage := descriptors.shortage():  # Later, a shortage would look like a missing address.
         raise shortage
     if names := os.environ.get(SETTING, "").replace(",", " ").split():
         return _server_at(_address_of(names[0]))

@@ -33,7 +33,7 @@ class Ticket:
     secret: bytes
     #: The block's remote key, or ``None`` if it is being passed on.
     key: list[int] | None
-    #: Of the bytes that are lent: within the block if there is a key, and otherwise in its file.
+    #: Where the lent bytes start: in the block if there is a key, and otherwise in its file.
     offset: int
     nbytes: int
     #: What errors call the tensor.
@@ -66,12 +66,12 @@ def _expect(count: int, descriptors: list[int]) -> None:
 
 def _attach(endpoint: _C.Endpoint, message: bytes, descriptors: list[int]) -> _C.Peer:
     _expect(2, descriptors)
-    endpoint.notice_deaths()  # It frees the places of earlier peers.
+    endpoint.notice_deaths()  # This frees the slots of earlier peers that have ended.
     return endpoint.attach(*_ENDPOINT.unpack(message[_SECRET_BYTES:]), *descriptors)
 
 
 class Lender:
-    """The sender's side. A thread answers borrowers, and another serves each."""
+    """The sender's side of loans. One thread accepts borrowers, and starts a thread for each."""
 
     def __init__(self, endpoint: _C.Endpoint, timeout: float) -> None:
         self._endpoint: _C.Endpoint | None = endpoint
@@ -90,7 +90,7 @@ class Lender:
         return self._issue(offer, offer.key, address - allocation.address, nbytes, name)
 
     def pass_on(self, address: int, nbytes: int) -> Ticket:
-        """For memory that this process holds, but that is not one of its allocations."""
+        """Offers memory that this process holds, but that is not one of its own allocations."""
         offer = _C.PassedOn(address, nbytes)
         return self._issue(offer, None, offer.offset, nbytes, "a symmetric tensor")
 
@@ -114,8 +114,8 @@ class Lender:
         self.disown()
 
     def disown(self) -> None:
-        """A forked child's copy of the socket would hide its parent's death, and its copies of the
-        offers would keep their blocks.
+        """Drops the socket and the offers. A forked child's copy of the socket would hide its
+        parent's death, and its copies of the offers would keep their blocks.
         """
         self._listener.close()
         self._offers.clear()
@@ -125,7 +125,7 @@ class Lender:
         while not self._closing.is_set():
             try:
                 connection, _ = self._listener.accept()
-            except OSError:  # Unless it is closing, descriptors have run out for now.
+            except OSError:  # Unless the lender is closing, descriptors have run out for now.
                 self._closing.wait(0.05)
                 continue
             try:
@@ -168,11 +168,11 @@ def _take(
 
 
 def borrow(endpoint: _C.Endpoint, ticket: Ticket) -> _C.Loan | _C.PassedLoan:
-    """``endpoint`` must not be the owner's."""
+    """Fetches the loan that a ticket stands for. ``endpoint`` must not be the owner's."""
     failed = f"cannot receive {ticket.name}"
     try:
         with _new_socket() as connection:
-            # Set after connecting, since with a timeout a full backlog would be an error.
+            # The timeout is set after connecting, since it would make a full backlog an error.
             connection.connect(ticket.address)
             connection.settimeout(min(ticket.timeout, 2e6))
             if not same_user(connection):
@@ -186,7 +186,7 @@ def borrow(endpoint: _C.Endpoint, ticket: Ticket) -> _C.Loan | _C.PassedLoan:
                 loan = _take(endpoint, ticket, message, descriptors)
             with contextlib.suppress(ConnectionError):
                 connection.send(_TAKEN)
-                connection.recv(1)  # It closes once the offer has ended.
+                connection.recv(1)  # The sender closes once the offer has ended.
             return loan
     except TimeoutError:
         raise PeerTimeoutError(

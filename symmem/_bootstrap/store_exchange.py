@@ -14,9 +14,9 @@ class StoreExchange:
     """``all_gather`` is the function behind ``_C.Group.over``. ``job`` is for ``FirstRound``."""
 
     def __init__(self, store: dist.Store, rank: int, size: int, job: str | None = None) -> None:
-        #: Names the ranks that are known to have died.
+        #: This function lists the ranks that are known to have died.
         self.find_dead: Callable[[], list[int]] = list
-        #: Part of every key from the first round on. No other exchange will ever have the same.
+        #: A random name that is in every key from the first round on, and in no other exchange's.
         self.namespace: str | None = None
         self._store = store
         self._rank = rank
@@ -26,7 +26,7 @@ class StoreExchange:
         self._connection: dist.Store | None = None
 
     def connection(self) -> dist.Store:
-        """A client of our own, since waiting on a store blocks its other users.
+        """Returns a client of our own, since waiting on a store blocks its other users.
 
         A rank with no descriptor for one uses the shared client, so that its peers hear of that.
         """

@@ -32,9 +32,9 @@ _GRACE_SECONDS = 1.0  # How long the store gets to confirm a failure.
 
 
 class Round:
-    """A store's calls cannot be interrupted, so ``start`` makes them on a thread of their own.
+    """One rank's part in a round. A store's calls cannot be interrupted, so a thread makes them.
 
-    The caller then waits for ``over``, and may call ``give_up`` meanwhile.
+    The caller of ``start`` waits for ``over``, and may call ``give_up`` meanwhile.
     """
 
     def __init__(self, store: dist.Store, rank: int, size: int, key: str) -> None:
@@ -43,9 +43,9 @@ class Round:
         self._rank = rank
         self._size = size
         self._use_key(key)
-        #: What ``out`` has, if this rank wrote it; and what this rank ends with.
+        #: ``_agreed`` is the value of ``out`` if this rank set it; ``_outcome`` is what it ends on.
         self._agreed = self._outcome = b""
-        #: Held to write to the round's keys, which must not happen once this rank has its outcome.
+        #: The lock guards writes to the round's keys, which must stop once there is an outcome.
         self._writing = threading.Lock()
 
     def _use_key(self, key: str) -> None:
@@ -72,7 +72,7 @@ class Round:
         self._leave(store)
 
     def _arrive(self, store: dist.Store, record: bytes) -> bool:
-        """Says whether this rank was the last, and has therefore written ``out``."""
+        """Appends the record, and says whether this rank was last and so has written ``out``."""
         append(store, self._in, self._rank, record)
         if store.add(self._count, 1) != self._size:
             return False
@@ -138,7 +138,7 @@ def set_once(store: dist.Store, key: str, value: bytes) -> bytes:
 
 
 def read(store: dist.Store, key: str) -> bytes:
-    """Unlike ``store.get``, it never waits. A key that is missing is made, and left empty."""
+    """Reads a key without waiting, unlike ``store.get``. A missing key is made, and left empty."""
     return set_once(store, key, b"")
 
 

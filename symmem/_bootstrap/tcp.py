@@ -80,7 +80,7 @@ class _Connector:
     def _answer_and_call(self, answered: range, called: range) -> None:
         rank, size = self._group.rank, self._group.size
 
-        def calls(caller: int, distance: int) -> bool:  # Of two opposite ranks, only one does.
+        def calls(caller: int, distance: int) -> bool:  # Of two opposite ranks, one calls.
             wanted = self._hub in (None, caller, (caller + distance) % size)
             return wanted and (2 * distance < size or caller < distance)
 
@@ -100,7 +100,7 @@ class _Connector:
         host, port, secret = self._addresses[rank]
         for index in range(len(self._meshes)):
             try:
-                # Half, so that the peers are still in the round to hear why.
+                # With half the timeout, the peers are still in the round to hear of a failure.
                 connection = socket.create_connection((host, port), min(self._timeout / 2, 2e6))
                 self._owned.enter_context(connection)
                 connection.sendall(_GREETING.pack(bytes.fromhex(secret), self._group.rank, index))

@@ -1,4 +1,4 @@
-"""Who is where: what a group's bootstrap found out, and this process among its neighbours."""
+"""What a group's bootstrap found out about its ranks, and how this process notices their deaths."""
 
 import functools
 import multiprocessing
@@ -16,10 +16,10 @@ from .._base import _C, compat
 class Topology:
     """How a process group's ranks reach each other, and the hosts that they are on."""
 
-    #: For symmem's own calls.
+    #: The native group for symmem's own calls.
     group: _C.Group
     world_ranks: list[int]
-    #: For each rank, the lowest rank on its host. Empty if the bootstrap was cut short.
+    #: For each rank, the lowest rank on its host. The list is empty if the bootstrap was cut short.
     leaders: list[int] = field(default_factory=list)
     #: The other ranks on this host.
     neighbours: dict[int, _C.Peer] = field(default_factory=dict)
@@ -27,9 +27,9 @@ class Topology:
     on_one_host: bool = False
     #: For a group across hosts: the random name under which it uses the store.
     namespace: str | None = None
-    #: For the collectives of symmem's backend, which are not ordered with the calls in ``group``.
+    #: The native group for the backend's collectives, which are not ordered with ``group``.
     backend: _C.Group | None = None
-    #: For the backend's sends and receives. Across hosts, they show a death on any.
+    #: This carries the backend's sends and receives. Across hosts, it also notices remote deaths.
     messages: _C.engine.Messages | None = None
     #: Across hosts: the part of ``backend`` that runs over shared memory.
     within_host: _C.Group | None = None
@@ -56,7 +56,7 @@ def _report_and_exit(exit_now: Callable[[int], NoReturn], status: int) -> NoRetu
 
 
 class PeerMonitor:
-    """This process on its host: its endpoint, and the topologies through which it watches peers."""
+    """Owns this process's endpoint, and knows from the open topologies which peers have died."""
 
     def __init__(self) -> None:
         self._lock = threading.RLock()
@@ -65,7 +65,7 @@ class PeerMonitor:
         self._topologies: weakref.WeakValueDictionary[int, Topology] = weakref.WeakValueDictionary()
 
     def endpoint(self) -> _C.Endpoint:
-        """Made at its first use, since it takes descriptors."""
+        """Returns the endpoint, which is made at its first use since it takes descriptors."""
         with self._lock:
             if self._endpoint is None:
                 self._endpoint = _C.Endpoint()
@@ -76,7 +76,7 @@ class PeerMonitor:
             return self._endpoint
 
     def note_exit(self) -> None:
-        """The process has begun to exit. Peers count it as failed, unless its status is 0."""
+        """Notes that the process is exiting. Peers count it as failed unless its status is 0."""
         if self._had_endpoint:
             # Exit handlers are not told the status. Native code hears it from the C library, but
             # not from os._exit, with which a forked worker ends after its handlers.
@@ -85,7 +85,7 @@ class PeerMonitor:
             self._endpoint.note_exit()
 
     def drop_endpoint(self) -> None:
-        """Peers see this process as gone once the heap and the groups have let go of it too."""
+        """Drops the endpoint. Peers see this process as gone once the heap and groups do so too."""
         self._endpoint = None
 
     def add(self, topology: Topology) -> Topology:
@@ -97,10 +97,10 @@ class PeerMonitor:
         return [each for reference in self._topologies.valuerefs() if (each := reference())]
 
     def dead_in_world(self) -> set[int]:
-        """The ranks of the world that any open topology knows to have ended."""
+        """Returns the world ranks that any open topology knows to have ended."""
         return {each.world_ranks[rank] for each in self._living() for rank in each.dead_ranks()}
 
     def job(self) -> str | None:
-        """A name that only this run of the job knows: that of its largest group across hosts."""
+        """Returns a name unique to this run of the job: that of its largest group across hosts."""
         across = [each for each in self._living() if each.namespace]
         return max(across, key=lambda each: len(each.world_ranks)).namespace if across else None

@@ -43,7 +43,7 @@ def active(heaps: Iterable[_C.Heap]) -> list[AllocationRecord]:
 
 
 def snapshots(heaps: Iterable[_C.Heap]) -> Iterator[tuple[AllocationRecord, _C.Snapshot]]:
-    """Active, pending and cached allocations alike, oldest first."""
+    """Yields the active, pending and cached allocations alike, oldest first."""
     found = [(each, heap) for heap in heaps for each in heap.snapshot()]
     for each, heap in sorted(found, key=lambda pair: pair[0].id):
         yield _record(each, heap.device), each
@@ -75,7 +75,7 @@ def headline(record: AllocationRecord) -> str:
 
 
 def alike(records: Iterable[AllocationRecord]) -> list[list[AllocationRecord]]:
-    """The groups of allocations that differ only in their ids, largest first."""
+    """Groups the allocations that differ only in their ids, largest group first."""
     groups = collections.defaultdict(list)
     for each in records:
         key = each.nbytes, each.shape, each.dtype, each.device, each.site, each.phase, each.stack
@@ -84,13 +84,13 @@ def alike(records: Iterable[AllocationRecord]) -> list[list[AllocationRecord]]:
 
 
 def entry(group: Sequence[AllocationRecord]) -> list[str]:
-    """The lines for allocations that are alike."""
+    """Returns the lines that describe one group from ``alike``."""
     first = f"{f'{len(group)} x ' if len(group) > 1 else ''}{headline(group[0])}"
     return [first, *(f"    called from {site}" for site in group[0].stack[1:])]
 
 
 def describe(records: Iterable[AllocationRecord]) -> str:
-    """Indented entries, largest first."""
+    """Lists the allocations as indented text, largest first."""
     groups = alike(records)
     lines = [line for group in groups[:_ENTRIES_IN_A_LISTING] for line in entry(group)]
     if rest := sum(map(len, groups[_ENTRIES_IN_A_LISTING:])):

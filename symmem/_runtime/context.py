@@ -14,7 +14,7 @@ from typing import TypeVar, cast
 import torch
 
 from .._backends import host
-from .._backends.nvshmem.start import Launcher
+from .._backends.nvshmem.start import NvshmemStarter
 from .._base import _C, devices
 from .._base.errors import InUseError, PeerLostError, SymmemError
 from .._base.settings import Settings
@@ -35,7 +35,7 @@ class Service:
     """
 
     def empty_caches(self) -> None:
-        """Memory is about to be collected: give up cached blocks."""
+        """``symmem.collect()`` is about to run: give up cached blocks."""
 
     def before_sharing(self, address: int, group: _C.Group) -> None:
         """The CUDA allocation at ``address`` is about to have its first rendezvous in ``group``."""
@@ -47,10 +47,10 @@ class Service:
         """``symmem.finalize()`` is about to close the heaps: give up what needs them."""
 
     def at_exit(self) -> None:
-        """The interpreter is exiting, and still whole."""
+        """The interpreter is exiting, but has not yet begun to tear its modules down."""
 
     def disown(self) -> None:
-        """Called in a forked child, on the parent's instance. Its locks may be held for ever."""
+        """A forked child calls this on its parent's instance, whose locks may be held for ever."""
 
 
 S = TypeVar("S", bound=Service)
@@ -58,13 +58,13 @@ R = TypeVar("R")
 
 
 class Context:
-    """Heaps, groups, observers and services. A forked child starts afresh."""
+    """Owns the heaps, groups, observers and services. A forked child starts afresh."""
 
     def __init__(self) -> None:
         #: What this process inherited. It is kept so that none of its destructors runs here.
         self._inherited: list[object] = []
-        #: Replaced rather than changed, so that any thread can read it. A forked child keeps them,
-        #: since it is still inside their scopes.
+        #: The tuple is replaced rather than changed, so that any thread can read it. A forked child
+        #: keeps the observers, since it is still inside their scopes.
         self.observers: tuple[Observer, ...] = ()
         self._observers_lock = threading.RLock()
         self._start(forked=False)
@@ -76,17 +76,17 @@ class Context:
         self.peer_monitor = PeerMonitor()
         self.heaps = Heaps(self.peer_monitor)
         self.groups = Groups(self.peer_monitor, self.heaps, forked=forked)
-        self.nvshmem = Launcher()
+        self.nvshmem = NvshmemStarter()
         #: The live ``symmem.MemPool`` objects by id, for reports.
         self.pools: weakref.WeakValueDictionary[int, object] = weakref.WeakValueDictionary()
         self._services: dict[type[Service], Service] = {}
 
     def __reduce__(self) -> str:
-        # Pickled by name, so that a function sent to another process uses the context there.
+        # The context is pickled by name, so a function sent to another process uses that one's.
         return "context"
 
     def service(self, kind: type[S]) -> S:
-        """This process's one instance of ``kind``, made at its first use."""
+        """Returns this process's one instance of ``kind``, which is made at its first use."""
         return cast(S, self._services.get(kind) or self._services.setdefault(kind, kind()))
 
     def add_observer(self, observer: Observer) -> None:
@@ -125,14 +125,14 @@ class Context:
         return gpu.heap
 
     def leave_earlier_world(self) -> None:
-        """Local. Closes the CUDA heap of a destroyed world, unless it still has a tensor."""
+        """Closes the CUDA heap of a destroyed world, locally, unless it still has a tensor."""
         gpu = self.nvshmem.running
         if gpu and not gpu.is_of_this_world() and not gpu.heap.active_allocations():
             self.heaps.close(gpu.heap, together=False)
             self.nvshmem.heap_closed(together=False)
 
     def prepare_to_allocate(self, device: object) -> tuple[_C.Heap, _C.Group | None]:
-        """The open heap, and the world if allocation is collective. On CUDA, so is this call."""
+        """Returns the open heap, and the world if ranks allocate together. Collective on CUDA."""
         try:
             asked = devices.or_default(device)
         except (SymmemError, TypeError) as error:
@@ -152,7 +152,7 @@ class Context:
         return gpu.heap, world
 
     def rendezvous(self, address: int, offset: int, group: _C.Group) -> _C.Handle | None:
-        """``None``, without communicating, if no allocation is at ``address``."""
+        """Returns ``None``, without communicating, if no allocation is at ``address``."""
         gpu = self.nvshmem.running
         if gpu and gpu.is_first_rendezvous(address, group):
             gpu.admit(group, "rendezvous")
@@ -161,7 +161,7 @@ class Context:
         return self.call(_C.rendezvous, address, offset, group)
 
     def collect(self, device: devices.DeviceLike, timeout: float) -> None:
-        """Collective over the world."""
+        """Reclaims what all sharers have released. It is collective over the world."""
         world = self.groups.resolve(None)
         cpu = self.heaps.of(devices.CPU)
         for service in list(self._services.values()):
@@ -209,7 +209,7 @@ class Context:
         self.peer_monitor.drop_endpoint()
 
     def _reports_of_all(self, own: str, timeout: float) -> tuple[_C.Group, dict[str, str]] | None:
-        """The world and each rank's report, unless the world can no longer act together."""
+        """Gathers every rank's report over the world, unless the world can no longer act as one."""
         try:
             if (world := self.groups.whole_world()) is None:
                 return None
@@ -221,7 +221,7 @@ class Context:
         return world, {f"rank {rank}": report.decode() for rank, report in enumerate(gathered)}
 
     def after_fork(self) -> None:
-        """In the child. The native objects that it inherited know so, and ignore it."""
+        """Starts a forked child afresh. Inherited native objects notice the fork by themselves."""
         self._observers_lock = threading.RLock()  # A service may remove an observer.
         host.heap_closed()
         self.groups.disown()

@@ -26,7 +26,7 @@ GroupLike: TypeAlias = dist.ProcessGroup | str | None
 
 
 def process_group_of(group: GroupLike) -> dist.ProcessGroup | None:
-    """A live group that this rank is in; ``None`` in a world of one without torch.distributed."""
+    """Returns a live group of this rank's, or ``None`` in a world without torch.distributed."""
     if group is None:
         return dist.group.WORLD
     if isinstance(group, str):
@@ -49,12 +49,12 @@ def process_group_of(group: GroupLike) -> dist.ProcessGroup | None:
 
 
 def _backend_membership(process_group: dist.ProcessGroup) -> Membership | None:
-    """The one that symmem's backend made for this group, if it serves any of its devices."""
+    """Returns the membership that symmem's backend made, if it serves any device of the group."""
     for entry in dist.get_backend(process_group).split(","):
         device, _, name = entry.strip().rpartition(":")
         if name == BACKEND:
             backend = compat.backend_of(process_group, torch.device(device or "cpu"))
-            # TORCH_DISTRIBUTED_DEBUG=DETAIL wraps it.
+            # TORCH_DISTRIBUTED_DEBUG=DETAIL wraps the backend.
             return getattr(getattr(backend, "wrapped_pg", backend), "membership", None)
     return None
 
@@ -63,10 +63,10 @@ class Groups:
     def __init__(self, peer_monitor: PeerMonitor, heaps: Heaps, *, forked: bool) -> None:
         self._peer_monitor = peer_monitor
         self._heaps = heaps
-        #: These two go by the ``id`` of the process group, from symmem's first call in it.
+        #: Both dicts are keyed by a process group's ``id``, from symmem's first call in that group.
         self._by_id: dict[int, Membership] = {}
         self._process_groups: dict[int, weakref.ref[dist.ProcessGroup]] = {}
-        #: Each belongs to its backend, which torch makes before the process group.
+        #: Each of these is owned by its backend, which torch makes before the process group.
         self._of_backends: weakref.WeakSet[BackendMembership] = weakref.WeakSet()
         self._had_a_backend = False
         self._alone = Topology.solo()
@@ -74,21 +74,21 @@ class Groups:
         self._inherited: list[object] = list(compat.live_process_groups()) if forked else []
 
     def resolve(self, group: GroupLike, timeout: float | None = None) -> _C.Group:
-        """Collective at a group's first use."""
+        """Returns the native group. The call is collective at a group's first use."""
         # The usual case makes no further call.
         if group is None and (ours := self._by_id.get(id(dist.group.WORLD))) and ours.topology:
             return ours.topology.group
         return self.topology_of(group, timeout).group
 
     def resolve_for_native(self, group: GroupLike) -> _C.Group:
-        """The native collectives then remember the world, and do not ask for it again."""
+        """Acts as ``resolve``, and has the native calls remember the world for the next time."""
         members = self.resolve(group)
         if group is None and (world := dist.group.WORLD) is not None:
             _C.remember_world(id(world), members)
         return members
 
     def known(self, group: GroupLike) -> _C.Group | None:
-        """The same, but ``None`` before the group's first use, so that it never communicates."""
+        """Acts as ``resolve_for_native``, but returns ``None`` where that would communicate."""
         if (process_group := process_group_of(group)) is not None:
             ours = self._by_id.get(id(process_group))
             if not (ours and ours.topology):
@@ -96,7 +96,7 @@ class Groups:
         return self.resolve_for_native(group)
 
     def topology_of(self, group: GroupLike, timeout: float | None = None) -> Topology:
-        """Collective at a group's first use."""
+        """The call is collective at a group's first use."""
         process_group = process_group_of(group)
         if process_group is None:
             return self._alone
@@ -117,7 +117,7 @@ class Groups:
     def join_for_backend(
         self, store: dist.Store, rank: int, world_ranks: list[int], timeout: float
     ) -> BackendMembership:
-        """Collective. Its caller owns the result, and must show it as ``backend.membership``."""
+        """Collective. The calling backend owns the result, and exposes it as ``membership``."""
         bootstraps = partial(self._bootstraps(store, rank, world_ranks), for_backend=True)
         ours = BackendMembership(bootstraps, timeout)
         ours.connect(timeout)
@@ -129,17 +129,17 @@ class Groups:
         return ours
 
     def _bootstraps(self, store: dist.Store, rank: int, ranks: list[int]) -> partial[Bootstrap]:
-        self.forget_destroyed()  # Such groups number their ranks for a world that may be gone.
+        self.forget_destroyed()  # Destroyed groups may number their ranks for an earlier world.
         cpu = self._heaps.of(devices.CPU)
         return partial(Bootstrap, self._peer_monitor, cpu, store, rank, ranks)
 
     def any_rank_is_dead(self) -> bool:
-        """As far as the groups that this process has bootstrapped can tell."""
+        """Whether any group that this process has bootstrapped has seen a rank die."""
         self.forget_destroyed()
         return bool(self._peer_monitor.dead_in_world())
 
     def whole_world(self) -> _C.Group | None:
-        """As ``resolve``, but ``None`` if all ranks can no longer make a call together."""
+        """Returns the world's native group, or ``None`` if its ranks can no longer act together."""
         world = dist.group.WORLD
         if self.any_rank_is_dead() or (world is not None and self._membership_in(world).has_ended):
             return None
@@ -175,10 +175,10 @@ class Groups:
     def _at_workers_end(self) -> None:
         """A worker that multiprocessing forked ends without running Python's exit handlers."""
         others = set(threading.enumerate()) - {threading.current_thread()}
-        if all(thread.daemon for thread in others):  # Any other may still be using a group.
+        if all(thread.daemon for thread in others):  # Another kind of thread may still use a group.
             self.at_exit()
 
     def disown(self) -> None:
-        """In a forked child: keeps the parent's groups as they are, whatever is dropped here."""
+        """Keeps the parent's groups open, whatever this forked child goes on to drop."""
         self._inherited += [(each, each.disown()) for each in self._all()]
         _C.remember_world(0, None)

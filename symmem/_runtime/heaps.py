@@ -19,7 +19,7 @@ class Heaps:
         self._by_device: dict[torch.device, _C.Heap] = {}
 
     def of(self, device: torch.device) -> _C.Heap:
-        """The device's heap, which may be closed."""
+        """Returns the device's heap, which may be closed."""
         with self._lock:
             if device not in self._by_device:
                 compat.note_heap()
@@ -28,13 +28,13 @@ class Heaps:
             return self._by_device[device]
 
     def matching(self, device: object = None) -> list[_C.Heap]:
-        """The heaps that a question about ``device`` covers, in the same order on every rank."""
+        """Lists the heaps that ``device`` covers, in the same order on every rank."""
         asked = None if device is None else devices.parse(device)
         heaps = [heap for at, heap in self._by_device.copy().items() if devices.covers(asked, at)]
         return sorted(heaps, key=lambda heap: heap.device)
 
     def timeout(self) -> float:
-        """For a wait that concerns no heap in particular: the shortest that is configured."""
+        """Returns the shortest configured timeout, for a wait that concerns no particular heap."""
         if configured := [options.timeout for heap in self.matching() if (options := heap.options)]:
             return min(configured)
         return Settings().or_environment().timeout or DEFAULT_TIMEOUT

@@ -1,7 +1,7 @@
 """This rank's part in one process group, from the bootstrap to its end.
 
-A group is bootstrapped at its first use, which for one of symmem's backend is its creation.
-``symmem.finalize()`` disconnects it until its next use. Destroying or aborting it ends it.
+The ranks bootstrap at the group's first use or, under symmem's backend, when it is created.
+``symmem.finalize()`` disconnects a group until its next use. Destroying or aborting one ends it.
 """
 
 import contextlib
@@ -27,7 +27,7 @@ _CROSSING_SECONDS = 0.5
 
 
 class Membership:
-    """``new_bootstrap`` takes a timeout."""
+    """Connects this rank to one process group. ``new_bootstrap`` takes a timeout."""
 
     def __init__(self, new_bootstrap: Callable[[float], Bootstrap]) -> None:
         self.topology: Topology | None = None
@@ -40,7 +40,7 @@ class Membership:
         return self._new_bootstrap is None
 
     def connect(self, timeout: float) -> Topology:
-        """Collective, unless it is connected."""
+        """Bootstraps the group, collectively, unless it is connected already."""
         with self._lock:
             return self.topology or self._bootstrap(timeout)
 
@@ -57,7 +57,7 @@ class Membership:
                 self.topology = bootstrap.topology
             raise
         self._adopt(bootstrap.topology)
-        if self.has_ended:  # Another thread has ended it meanwhile.
+        if self.has_ended:  # Another thread has ended the membership meanwhile.
             self.end()
         return bootstrap.topology
 
@@ -73,37 +73,37 @@ class Membership:
         return topology
 
     def finalize(self) -> None:
-        """The next use connects again, unless a peer was lost: that would wait for the dead."""
+        """Disconnects. A group that lost a peer stays failed, since a bootstrap would hang."""
         topology = self._disconnect(_FINALIZED)
         if topology and topology.group.lost_a_peer:
             self.topology = topology
 
     def end(self, why: str = DESTROYED) -> None:
-        """Leaves for good, without waiting for anybody. What is in progress fails."""
+        """Leaves the group for good, without waiting for anybody. Calls in progress fail."""
         self._new_bootstrap = None
         self._disconnect(why)
 
     def disown(self) -> Topology | None:
-        """In a forked child: ends it here alone, and returns what must never be destroyed."""
+        """Ends the membership in a forked child alone, and returns what must never be destroyed."""
         topology, self.topology, self._new_bootstrap = self.topology, None, None
         self._lock = threading.Lock()
         return topology
 
 
 class BackendMembership(Membership):
-    """In a group of symmem's backend, whose ``engine`` shares the connection."""
+    """A membership in a group of symmem's backend, whose ``engine`` uses the same connections."""
 
     def __init__(self, new_bootstrap: Callable[[float], Bootstrap], timeout: float) -> None:
         super().__init__(new_bootstrap)
         self.engine = _C.engine.Communicator(timeout, partial(_reconnect, weakref.ref(self)))
 
     def backend_group(self) -> _C.Group:
-        """The native group of torch.distributed's calls. Collective, unless it is connected."""
+        """Returns the native group for torch.distributed's calls, and connects it if need be."""
         with self._lock:
             while not ((topology := self.topology) and (group := topology.backend)):
                 if topology and not topology.leaders:  # Its bootstrap was cut short.
                     topology.group.check_not_poisoned()
-                self._disconnect(_FINALIZED)  # What finalize() left for symmem's own calls.
+                self._disconnect(_FINALIZED)  # finalize() may have left a failed group behind.
                 self._bootstrap(self.engine.timeout)
             return group
 
@@ -114,7 +114,7 @@ class BackendMembership(Membership):
         self.topology = topology
 
     def pause_engine(self) -> None:
-        """Messages that have arrived are kept, for receives that come later."""
+        """Disconnects the engine, which keeps the messages that have arrived for later receives."""
         self.engine.disconnect(InvalidArgumentError(_FINALIZED), CloseReason.PAUSE)
         if (topology := self.topology) and (group := topology.backend):
             topology.backend = None
@@ -137,7 +137,7 @@ def _reconnect(reference: "weakref.ref[BackendMembership]") -> None:
 
 
 def pause_engines(memberships: list[BackendMembership], *, together: bool) -> None:
-    """Before the heaps close: finishes queued collectives, and collects the last messages."""
+    """Finishes queued collectives and collects the last messages, before the heaps close."""
     for each in memberships:
         each.engine.flush()
     connected = [

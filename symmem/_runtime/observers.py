@@ -11,23 +11,23 @@ Copy: TypeAlias = Literal["put", "signalled put", "get", "deferred get"]
 
 
 class Observer:
-    """Hears of what torch's dispatcher does not see. By default it ignores all of it."""
+    """Is told of the calls that torch's dispatcher does not see. By default it ignores them all."""
 
     def call(self, run: Callable[[], Any], function: object, arguments: tuple[Any, ...]) -> Any:
-        """Makes a native call by calling ``run``. Its arguments have not been checked."""
+        """Makes a native call by calling ``run``. The ``arguments`` have not been checked yet."""
         __tracebackhide__ = True
         return run()
 
     def note_use(self, *used: Tensor | int) -> None:
-        """Called once after each operation, with its operands. An integer is an allocation's id."""
+        """Is called after each operation, with its operands. An integer is an allocation's id."""
 
     def kernel(self, program: Callable[[], Hashable]) -> "KernelChecker | None":
-        """Called at a launch. ``program`` says which of the kernel's programs is running."""
+        """Is called at a kernel's launch. ``program`` says which of its programs is running."""
         return None
 
 
 class KernelChecker:
-    """Hears what an interpreted kernel does. This one, for when no check is open, ignores it.
+    """Is told what an interpreted kernel does. The base class, used outside a check, ignores it.
 
     Addresses are real ones. ``name`` is the function that the kernel called.
     """
@@ -37,7 +37,7 @@ class KernelChecker:
     def access(
         self, name: str, stores: bool, starts: Sequence[int], lengths: Sequence[int]
     ) -> None:
-        """For runs of bytes in ascending order, all in one allocation or in none."""
+        """Notes runs of bytes, which ascend, and are all in one allocation or in none."""
 
     def atomic(
         self, name: str, words: Sequence[Sequence[int]], size: int, stores: bool, order: str

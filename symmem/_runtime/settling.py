@@ -1,6 +1,6 @@
-"""torch's worker threads let go of a tensor a moment after its collective has returned.
+"""Waits for torch's worker threads, which drop a tensor just after its collective has returned.
 
-So a call that fails if memory is still held first gives them time to.
+A call that fails if memory is still held first gives those threads time to let go.
 """
 
 import time

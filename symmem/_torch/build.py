@@ -51,21 +51,21 @@ LONGEST_SECONDS = 2 * PATIENCE_SECONDS
 
 
 @dataclass(frozen=True)
-class Library:
+class BuildTarget:
     name: str
-    #: In csrc/torch.
+    #: The file to compile, in csrc/torch.
     source: str
     #: The header of torch's whose classes it derives from.
     header: Path
     links: tuple[str, ...]
 
 
-BRIDGE = Library("bridge", "allocator.cpp", _C10D / "symm_mem/SymmetricMemory.hpp", ())
-BACKEND = Library("backend", "backend.cpp", _C10D / "Backend.hpp", ("-ltorch_python",))
+BRIDGE = BuildTarget("bridge", "allocator.cpp", _C10D / "symm_mem/SymmetricMemory.hpp", ())
+BACKEND = BuildTarget("backend", "backend.cpp", _C10D / "Backend.hpp", ("-ltorch_python",))
 
 
 class Clocks(Service):
-    """Whoever times this process, and must not count a build."""
+    """The timers of this process, such as ``run_ranks``' deadline, that must not count a build."""
 
     def __init__(self) -> None:
         #: Each is called with True when a build starts, and with False when it ends.
@@ -80,11 +80,11 @@ class Clocks(Service):
             yield
 
 
-def is_cached(wanted: Library) -> bool:
+def is_cached(wanted: BuildTarget) -> bool:
     return _is_whole(cache_folder() / _file_name(wanted))
 
 
-def status(wanted: Library) -> str:
+def status(wanted: BuildTarget) -> str:
     """Says where the library will come from, or raises what is missing. It compiles nothing."""
     if is_cached(wanted):
         return f"cached in {cache_folder()}"
@@ -92,15 +92,15 @@ def status(wanted: Library) -> str:
     return f"{shlex.join(_compiler(wanted))} will compile it at its first use"
 
 
-def cannot_load(wanted: Library, error: Exception) -> BackendUnavailableError:
+def cannot_load(wanted: BuildTarget, error: Exception) -> BackendUnavailableError:
     return BackendUnavailableError(
         f"cannot load the {wanted.name}: {error}. If it was built for another system, run `symmem "
         "build-bridge --force`; if its folder is mounted noexec, set SYMMEM_CACHE_DIR"
     )
 
 
-def library(wanted: Library, cache: Path | None = None, *, force: bool = False) -> Path:
-    """The library for this torch, which is compiled unless the cache has it."""
+def library(wanted: BuildTarget, cache: Path | None = None, *, force: bool = False) -> Path:
+    """Returns the library for this torch, and compiles it unless the cache has it."""
     path = (cache or cache_folder()).absolute() / _file_name(wanted)
     if not force and _is_whole(path):
         return path
@@ -121,7 +121,7 @@ def library(wanted: Library, cache: Path | None = None, *, force: bool = False) 
 
 
 def sources() -> Path:
-    """A wheel has them in this package, and an editable install in the checkout."""
+    """Finds csrc/, which a wheel has in this package, and an editable install in the checkout."""
     package = Path(__file__).resolve().parent
     for folder in (package / "csrc", package.parents[1] / "csrc"):
         if (folder / "torch/allocator.cpp").is_file():
@@ -129,8 +129,8 @@ def sources() -> Path:
     raise BackendUnavailableError(f"symmem's C++ sources are missing from {package}; reinstall")
 
 
-def _file_name(wanted: Library) -> str:
-    """Covers all that the library depends on, but no path or compiler: a cache can be shipped."""
+def _file_name(wanted: BuildTarget) -> str:
+    """Hashes the library's inputs, but no path or compiler, so that a cache can be shipped."""
     if not wanted.header.is_file():
         raise BackendUnavailableError(
             f"the {wanted.name} needs torch's C++ headers, but {wanted.header} is missing"
@@ -149,7 +149,7 @@ def _flags() -> list[str]:
 
 
 def _is_whole(path: Path) -> bool:
-    """Loading a truncated library would end in SIGBUS."""
+    """Checks a library against its checksum, since loading a truncated one would end in SIGBUS."""
     try:
         content = path.read_bytes()
     except OSError:
@@ -169,7 +169,7 @@ def _scratch_prefix(path: Path) -> str:
 
 @contextlib.contextmanager
 def _build_lock(path: Path) -> Iterator[BinaryIO]:
-    """The kernel drops the lock of a process that is killed, and its successor clears up."""
+    """Locks a build. The kernel drops a killed process's lock, and the next holder clears up."""
     descriptor = os.open(path.with_suffix(".lock"), os.O_RDWR | os.O_CREAT, 0o666)
     with open(descriptor, "r+b", buffering=0) as lock:
         if _acquire(lock.fileno()):
@@ -193,7 +193,7 @@ def _acquire(lock: int) -> bool:
             return True
 
 
-def _compiler(wanted: Library) -> list[str]:
+def _compiler(wanted: BuildTarget) -> list[str]:
     advice = (
         "Install g++ or set CXX, or run `symmem build-bridge` where there is a compiler and bring "
         f"its cache. The rest of symmem works without the {wanted.name}"
@@ -226,7 +226,7 @@ def include_folders() -> list[Path]:
     return [_TORCH / "include", python, Path(sysconfig.get_path("platinclude"))]
 
 
-def _build_once(wanted: Library, path: Path, lock: BinaryIO) -> None:
+def _build_once(wanted: BuildTarget, path: Path, lock: BinaryIO) -> None:
     """Builds, unless this job has already failed to with the same compiler."""
     compiler = [_with_version(word) for word in _compiler(wanted)]
     with contextlib.suppress(ValueError):  # The file is blank unless the last build failed.
@@ -244,21 +244,21 @@ def _build_once(wanted: Library, path: Path, lock: BinaryIO) -> None:
 
 
 def _with_version(word: str) -> str:
-    """A word of a command, with the size and time of the program or file that it names, if any."""
+    """Adds to a command's word the size and time of any program or file that it names."""
     with contextlib.suppress(OSError):
         file = os.stat(shutil.which(word) or word)
         return f"{word} {file.st_size} {file.st_ctime_ns}"
     return word
 
 
-def _build(wanted: Library, path: Path) -> None:
+def _build(wanted: BuildTarget, path: Path) -> None:
     command = [
         *_compiler(wanted),
         *_flags(),
         *(f"-isystem{folder}" for folder in include_folders()),
         f"-iquote{sources()}",
         str(sources() / "torch" / wanted.source),
-        # No run path: torch has loaded these by the time the library is.
+        # The library needs no run path, since torch has loaded these before it is loaded.
         *(f"-L{_TORCH / 'lib'}", *wanted.links, "-ltorch_cpu", "-lc10"),
     ]
     scratch = Path(tempfile.mkdtemp(prefix=_scratch_prefix(path), dir=path.parent))
@@ -285,7 +285,7 @@ def _build(wanted: Library, path: Path) -> None:
 
 
 def _failure_of(command: list[str], scratch: Path) -> str:
-    """Runs the compiler. Empty if it succeeds."""
+    """Runs the compiler, and returns the start of its output if it fails, or else nothing."""
     try:
         done = subprocess.run(
             command,

@@ -15,7 +15,7 @@ from .._runtime.context import context
 from . import cuda_capture
 
 
-class _Thread(threading.local):
+class _ThreadCapture(threading.local):
     def __init__(self) -> None:
         #: For each open context of a CPU pool, innermost last: whether it captures.
         self.contexts: dict[object, bool] = {}
@@ -28,7 +28,7 @@ class _Thread(threading.local):
             _bridge().symmem_bridge_capture(innermost)
 
 
-_thread = _Thread()
+_thread = _ThreadCapture()
 
 
 def _bridge() -> Any:
@@ -71,7 +71,7 @@ def _serving_torch(pool: MemPool) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _on_cpu(*, capture: bool) -> Iterator[None]:
-    """Generators can end their contexts in any order, and on any thread."""
+    """Sets whether this thread captures. Generators end contexts in any order, on any thread."""
     contexts, key = _thread.contexts, object()
     if capture:
         _capture_storages()
@@ -86,7 +86,7 @@ def _on_cpu(*, capture: bool) -> Iterator[None]:
 
 @functools.cache
 def _capture_storages() -> None:
-    """``UntypedStorage(n)`` goes past torch's current allocator. Deep copies and pickles use it."""
+    """Captures ``UntypedStorage(n)``, which deep copies use, and which skips torch's allocator."""
     usual = torch.UntypedStorage.__new__
 
     def new(cls: type[torch.UntypedStorage], *given: Any, **named: Any) -> torch.UntypedStorage:

@@ -27,7 +27,7 @@ class _TorchPools:
 
     def __init__(self, device: torch.device, capture: "_CudaCapture") -> None:
         self.device = device
-        #: The one that allocates, unless the last has been retired.
+        #: The pool that allocates. It is ``None`` at first, and after a pool has been retired.
         self.current: Any = None
         self.retired: list[Any] = []
         self._capture = capture
@@ -63,7 +63,7 @@ def _segments(pool: Any) -> list[dict[str, int]]:
 class _OpenContext:
     pools: _TorchPools
     thread: int = field(default_factory=threading.get_ident)
-    #: While it is open, torch sends the thread's allocations to the current pool.
+    #: While this stack is open, torch sends the thread's allocations to the current pool.
     routing: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)
 
     def route(self) -> None:
@@ -71,12 +71,12 @@ class _OpenContext:
 
 
 class _CudaCapture(Service):
-    """torch 2.11 aborts if a pool is destroyed while any is in use, so that waits until none is."""
+    """Keeps torch's pools until none is in use, since torch 2.11 aborts if one goes earlier."""
 
     def __init__(self) -> None:
         self._lock = threading.RLock()
         self._all: weakref.WeakSet[_TorchPools] = weakref.WeakSet()
-        #: Of all threads, outermost first.
+        #: The open contexts of all threads, outermost first.
         self._open: list[_OpenContext] = []
         self._discarded: list[object] = []
         #: Whether queued work may still use a block's earlier tenant, of which symmem never heard.
@@ -133,7 +133,7 @@ class _CudaCapture(Service):
                 "another thread is still capturing with this tensor's MemPool; call rendezvous on "
                 "that thread, or after its use_mem_pool context"
             )
-        # All of this thread's are closed and opened again, so that the innermost still decides.
+        # All of this thread's contexts are closed and opened again, so the innermost still decides.
         for each in reversed(own):
             each.routing.close()
         if len(own) == len(self._open):

@@ -24,7 +24,7 @@ class _Loans(Service):
     def __init__(self) -> None:
         self._lock = threading.RLock()
         self._lender: loans.Lender | None = None
-        #: Not the heap's own, so that loans outlast ``finalize`` and may come from this process.
+        #: Borrowing has its own endpoint, so loans outlast ``finalize`` and may come from here too.
         self._borrower: _C.Endpoint | None = None
 
     def lender(self) -> loans.Lender:
@@ -56,7 +56,7 @@ def _rebuild(ticket: loans.Ticket) -> torch.UntypedStorage:
 
 
 def _is_only_for_ranks(address: int) -> bool:
-    """Whether it is in an allocation of a collective heap, or in one of its counterparts."""
+    """Whether an address is in an allocation of a collective heap, or in its counterpart."""
     return any(
         (options := heap.options)
         and options.collective
@@ -76,7 +76,7 @@ def _raise(error: Exception) -> NoReturn:
     try:
         raise error
     finally:
-        del error  # Or it is in a cycle with its traceback, whose frames hold tensors.
+        del error  # This breaks the error's cycle with its traceback, whose frames hold tensors.
 
 
 def _refusal(error: Exception) -> Any:
@@ -127,7 +127,7 @@ def _is_symmetric(storage: torch.UntypedStorage) -> bool:
 
 
 def _count_as_shared() -> None:
-    """torch knows only its own kind of shared memory, and has no hook for another."""
+    """Makes symmetric storages count as shared. torch has no hook for a kind other than its own."""
     move, is_torchs = torch.UntypedStorage.share_memory_, torch.UntypedStorage.is_shared
 
     @functools.wraps(move)

@@ -30,7 +30,7 @@ _FACTORIES = {
 _OPTIONS = {"root": "int root", "op": 'str op="sum"'}
 
 library = torch.library.Library("symmem", "DEF")
-#: It needs a private name, so it waits for an operator's first call.
+#: Reading a schema needs a private name, so that waits for an operator's first call.
 _parameters_of = functools.cache(compat.parameters_of)
 
 
@@ -41,7 +41,7 @@ def define(
     fake: Callable[..., object],
     results: str = "Tensor",
 ) -> Any:
-    """Both functions get every parameter by name."""
+    """Defines an operator, whose ``kernel`` and ``fake`` both get every parameter by name."""
     library.define(f"{name}({parameters}) -> {results}", tags=[torch.Tag.pt2_compliant_tag])
     packet, _, overload = name.partition(".")
     operator = getattr(getattr(torch.ops.symmem, packet), overload or "default")
@@ -161,7 +161,7 @@ def _set_up_reverse(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 
 
 def _reverse_again(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-    """For gradients of gradients. A collective is linear, so this is the collective itself."""
+    """Is the backward of ``reverse``. A collective is linear, so this is the collective itself."""
     call, op, root, replicated, _, group, site = ctx.how
     if replicated:
         name = f'{call} with grad="replicated" a second time'
@@ -238,7 +238,7 @@ _define_in_order(
     lambda inputs: torch.empty(0, device="cpu"),
 )
 
-# A symmetric copy.
+# This operator copies a tensor into symmetric memory.
 _clone = _define_in_order(
     "clone",
     'Tensor tensor, str site=""',

@@ -67,16 +67,16 @@ def test_the_search_goes_in_order_and_survives_broken_files(tmp_path):
         sys.path[:] = [entry for entry in sys.path if not os.path.isdir(f"{entry}/nvidia")]
         libraries.already_loaded = lambda name: None
         libraries.from_system = lambda name: double
-        assert libraries.find_nvshmem() == libraries.Found(double, "the system")
+        assert libraries.find_nvshmem() == libraries.LibraryFile(double, "the system")
 
         os.environ["NVSHMEM_HOME"] = f" {tmp_path}/my home "
         path = put("my home/lib64", __file__)
-        assert libraries.find_nvshmem() == libraries.Found(path, "NVSHMEM_HOME")
+        assert libraries.find_nvshmem() == libraries.LibraryFile(path, "NVSHMEM_HOME")
         assert f"cannot load {path}" in doctor()[1]
 
         sys.path.append(str(tmp_path))
         path = put("nvidia/nvshmem/lib", libraries.file_of("libm.so.6", "cos", 0))
-        assert libraries.find_nvshmem() == libraries.Found(path, "an installed wheel")
+        assert libraries.find_nvshmem() == libraries.LibraryFile(path, "an installed wheel")
         assert "too old: it has no nvshmemx_" in doctor()[1]
 
     run_ranks(body, 1, backend=None)

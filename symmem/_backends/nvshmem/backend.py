@@ -25,9 +25,9 @@ class NvshmemBackend:
     early_checks: bool
     #: Whether NVSHMEM runs its collectives on NCCL.
     uses_nccl: bool
-    #: Such as 90 for sm_90.
+    #: The GPU's compute capability, such as 90 for sm_90.
     capability: int
-    #: ``None`` in a world of one without torch.distributed.
+    #: This is ``None`` in a world of one without torch.distributed.
     world: "weakref.ref[dist.ProcessGroup] | None"
     #: The PEs to which NVSHMEM would send atomics over a link that has none.
     without_atomics: frozenset[int]
@@ -39,7 +39,7 @@ class NvshmemBackend:
         return cuda.is_on(tensor, self.index)
 
     def compile(self, name: str) -> tuple[bytes, int]:
-        """One of the kernels in ``linked_kernels``, and the threads in its blocks."""
+        """Compiles a kernel of ``linked_kernels``, and returns its code and threads per block."""
         try:
             from . import linked_kernels
         except ImportError as error:
@@ -51,7 +51,9 @@ class NvshmemBackend:
 
     def is_of_this_world(self) -> bool:
         current = dist.group.WORLD
-        return current is None if self.world is None else self.world() is current is not None
+        if self.world is None:
+            return current is None
+        return current is not None and self.world() is current
 
     def check_world(self) -> None:
         if not self.is_of_this_world():
@@ -61,7 +63,7 @@ class NvshmemBackend:
             )
 
     def check_may_wait(self, call: str) -> None:
-        """For a call that may wait for the device or for NVSHMEM's own barrier."""
+        """Raises unless a call may now wait for the device, or for NVSHMEM's own barrier."""
         if self.session.capturing(self.stream()):
             raise SymmemError(
                 f"{call} cannot be called while a CUDA graph is being captured; allocate and "
@@ -79,7 +81,7 @@ class NvshmemBackend:
 
     def admit(self, group: _C.Group, call: str, device: torch.device | None = None) -> None:
         """If this rank may not make the collective ``call``, makes all ranks raise."""
-        self.session.check_faults()  # Before any round, for which the peers may never come.
+        self.session.check_faults()  # This comes before any round, which peers may never join.
         try:
             if device is not None:
                 self.check_device(device)
@@ -89,7 +91,7 @@ class NvshmemBackend:
             consensus.refuse(group, call, error, self.timeout)
 
     def is_first_rendezvous(self, address: int, group: _C.Group) -> bool:
-        """Whether a CUDA allocation is at ``address``, and has had none in this group."""
+        """Whether a CUDA allocation is at ``address``, and has had no rendezvous in this group."""
         return _C.nvshmem.contains(self.heap, address) and not _C.nvshmem.has_joined(address, group)
 
     def prepare_to_end(self, world: _C.Group) -> bool:

@@ -64,7 +64,7 @@ _TYPES = {"i32": tl.int32, "i64": tl.int64, "ptr": tl.pointer_type(tl.int8, 0), 
 
 
 def _bitcode_for(capability: int) -> Path:
-    """The newest build that the device can run. NVSHMEM 3.4.5 has one for all devices."""
+    """Finds the newest build that the device can run. NVSHMEM 3.4.5 has one for all devices."""
     default = libraries.find_device_library()
     builds = (default.with_stem(f"{default.stem}_sm_{each}") for each in range(capability, 0, -1))
     return next((each for each in builds if each.is_file()), default)
@@ -134,7 +134,7 @@ def call(name: tl.constexpr, *arguments: Any, _semantic: Any = None) -> tl.tenso
     return _semantic.cast(value, tl.int64) if result == "ptr" else value
 
 
-# Not triton.jit, which gives an interpreted function under TRITON_INTERPRET.
+# triton.jit will not do here, since under TRITON_INTERPRET it gives an interpreted function.
 @triton.JITFunction
 def is_first_thread() -> tl.tensor:
     return tl.inline_asm_elementwise("mov.u32 $0, %tid.x;", "=r", [], tl.int32, True, 1) == 0
@@ -142,7 +142,7 @@ def is_first_thread() -> tl.tensor:
 
 @triton.JITFunction
 def call_once(name: tl.constexpr, arguments: tl.tuple, acquires: tl.constexpr) -> tl.tensor:
-    """One thread calls, after all threads' earlier accesses and before their later ones."""
+    """Calls on one thread, after all threads' earlier accesses and before their later ones."""
     tl.debug_barrier()
     if is_first_thread():
         call(name, *arguments)

@@ -20,7 +20,7 @@ _CHECKSUM_BYTES = hashlib.sha256().digest_size
 
 
 def cached_image(nvrtc: Path, capability: int) -> bytes:
-    """``image``, kept on disk for later processes. A cache that cannot be used only costs time."""
+    """Returns ``image`` through a cache on disk. A cache that cannot be used only costs time."""
     compiler = nvrtc.stat()
     inputs = (_C.nvshmem.kernel_sources(), _OPTIONS, compiler.st_size, compiler.st_mtime)
     name = f"kernels-sm_{capability}-{hashlib.sha256(repr(inputs).encode()).hexdigest()[:16]}"
@@ -47,7 +47,7 @@ def _write_atomically(path: Path, content: bytes) -> None:
 
 @functools.cache
 def image(nvrtc: Path, capability: int) -> bytes:
-    """Machine code for the GPU or, if it is newer than this NVRTC, PTX for its driver to finish."""
+    """Compiles machine code or, for a GPU newer than NVRTC, PTX for the driver to finish."""
     compiler = _Compiler(nvrtc)
     known = [each for each in compiler.capabilities() if _OLDEST_CAPABILITY <= each <= capability]
     if not known:
@@ -65,7 +65,7 @@ def _strings(texts: Sequence[str]) -> "ctypes.Array[ctypes.c_char_p]":
 
 class _Compiler:
     def __init__(self, path: Path) -> None:
-        # NVRTC opens this by its bare name, which the loader may not find inside a wheel.
+        # NVRTC opens its builtins by a bare name, which the loader may not find inside a wheel.
         for builtins in path.parent.glob("libnvrtc-builtins.so.*"):
             with contextlib.suppress(OSError):
                 ctypes.CDLL(str(builtins))

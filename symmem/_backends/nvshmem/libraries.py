@@ -23,7 +23,7 @@ _COMPILER_STAMP = b"Cuda compilation tools, release "
 
 
 @dataclass(frozen=True)
-class Found:
+class LibraryFile:
     path: Path
     #: Which of the places that are searched had it.
     origin: str
@@ -31,7 +31,7 @@ class Found:
 
 @dataclass(frozen=True)
 class Nvshmem:
-    found: Found
+    found: LibraryFile
     native: _C.nvshmem.Library
 
     @property
@@ -87,14 +87,14 @@ def _candidates(
     yield from_system(name), "the system"
 
 
-def _search(name: str, wheel_folders: list[str], home: str) -> Found | None:
+def _search(name: str, wheel_folders: list[str], home: str) -> LibraryFile | None:
     for path, origin in _candidates(name, wheel_folders, home):
         if path and os.path.isfile(path):
-            return Found(Path(os.path.abspath(path)), origin)
+            return LibraryFile(Path(os.path.abspath(path)), origin)
     return None
 
 
-def find_nvshmem() -> Found:
+def find_nvshmem() -> LibraryFile:
     if found := _search(NVSHMEM, ["nvshmem"], "NVSHMEM_HOME"):
         return found
     raise BackendUnavailableError(
@@ -104,8 +104,8 @@ def find_nvshmem() -> Found:
 
 
 def find_device_library() -> Path:
-    """NVSHMEM's device functions, as LLVM bitcode. Those beside the host library suit it best."""
-    chosen = os.environ.get("NVSHMEM_LIB_DIR", "").strip()  # As for torch's own kernels.
+    """Finds NVSHMEM's device functions, as LLVM bitcode, by default beside the host library."""
+    chosen = os.environ.get("NVSHMEM_LIB_DIR", "").strip()  # torch's own kernels read it too.
     folder = Path(os.path.expanduser(chosen)) if chosen else find_nvshmem().path.parent
     if (path := folder.absolute() / DEVICE_LIBRARY).is_file():
         return path
@@ -114,21 +114,21 @@ def find_device_library() -> Path:
     )
 
 
-def find_nvrtc() -> Found:
+def find_nvrtc() -> LibraryFile:
     major = cuda.cuda_major()
     name = f"libnvrtc.so.{major}"
     if found := _search(name, [f"cu{major}", "cuda_nvrtc"], "CUDA_HOME"):
         return found
     wheel = "nvidia-cuda-nvrtc-cu12" if major == 12 else "nvidia-cuda-nvrtc"
     raise BackendUnavailableError(
-        f"{name}, which compiles the signal kernel, is not loaded, in a wheel, under CUDA_HOME or "
+        f"{name}, which compiles symmem's kernels, is not loaded, in a wheel, under CUDA_HOME or "
         f"on the system; pip install {wheel} provides it"
     )
 
 
 @functools.cache
 def built_for(path: Path) -> int | None:
-    """The major version of CUDA that compiled a library, which it has no call to tell."""
+    """Finds the major version of CUDA that compiled a library, which has no call that tells it."""
     try:
         with path.open("rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as data:
             at = data.find(_COMPILER_STAMP)
@@ -140,7 +140,7 @@ def built_for(path: Path) -> int | None:
 
 
 def load_nvshmem() -> Nvshmem:
-    """Opens the library, which starts nothing."""
+    """Opens the library, without starting NVSHMEM."""
     found = find_nvshmem()
     wanted, actual = cuda.cuda_major(), built_for(found.path)
     if wanted and actual and wanted != actual:
@@ -160,7 +160,7 @@ def load_nvshmem() -> Nvshmem:
 
 
 def keep_network_drivers() -> None:
-    """Keeps those that NVSHMEM has loaded until the process is gone.
+    """Keeps the network drivers that NVSHMEM has loaded until the process is gone.
 
     Releases after 3.5.1 unload them in an exit handler. Only a collective finalize stops the proxy
     thread, so in a program that simply exits, that thread would still be calling them.
@@ -171,7 +171,7 @@ def keep_network_drivers() -> None:
 
 
 def problem() -> str | None:
-    """Why the back end cannot run in this process. Starts nothing, and never communicates."""
+    """Says why the back end cannot run here. It starts nothing and never communicates."""
     if why := cuda.problem():
         return why
     try:

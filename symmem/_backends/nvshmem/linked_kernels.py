@@ -14,7 +14,7 @@ from triton.compiler import ASTSource, CompiledKernel
 from ..._base.errors import BackendUnavailableError
 from .device_library import call, extern_libs, is_first_thread
 
-# As signals::Update::Kind.
+# These are values of signals::Update::Kind.
 _FETCH_ADD, _SWAP = tl.constexpr(2), tl.constexpr(3)
 
 
@@ -46,7 +46,7 @@ def symmem_atomic(
     expected: tl.tensor,
     pe: tl.tensor,
 ) -> None:
-    if is_first_thread():  # It is also the thread that Triton has store a scalar.
+    if is_first_thread():  # Triton has that same thread store a scalar.
         if size == 8:
             wide = _update("nvshmem_uint64_atomic_", word, kind, value, expected, pe)
             tl.store(result.to(tl.pointer_type(tl.int64)), wide)
@@ -75,7 +75,7 @@ _KERNELS = {"symmem_atomic": (symmem_atomic, 1), "symmem_transfer": (symmem_tran
 
 @functools.cache
 def compiled(name: str, capability: int) -> CompiledKernel:
-    """It takes seconds, unless Triton's cache on disk has it."""
+    """Compiles a kernel, which takes seconds unless Triton's cache on disk has it."""
     kernel, warps = _KERNELS[name]
     return triton.compile(
         ASTSource(kernel, dict.fromkeys(kernel.arg_names, "i64")),
@@ -85,7 +85,7 @@ def compiled(name: str, capability: int) -> CompiledKernel:
 
 
 def image(name: str, capability: int) -> tuple[bytes, int]:
-    """The machine code, and the threads in a block."""
+    """Returns a kernel's machine code, and the number of threads in each of its blocks."""
     kernel = compiled(name, capability)
     if kernel.metadata.shared or getattr(kernel.metadata, "global_scratch_size", 0):
         raise BackendUnavailableError(

@@ -38,7 +38,7 @@ _BYTES_FOR_THE_PROXY = 10 << 20
 class Options:
     granule: int
     ceiling: int
-    #: If the heap does not grow: its size and the reason, in words.
+    #: If the heap cannot grow, this sentence gives its size and the reason. Otherwise it is empty.
     fixed: str
     teams: int
     old_teams: bool
@@ -86,10 +86,10 @@ class Options:
 
 
 def defaults(release: tuple[int, int, int]) -> dict[str, str]:
-    """They only have an effect before NVSHMEM's first bootstrap in the process."""
-    # Its NCCL communicators take memory that nobody can check for, and it exits if they fail.
+    """Returns symmem's defaults for NVSHMEM's variables, which only its first bootstrap reads."""
+    # NVSHMEM's NCCL communicators take memory that nobody can check for, and it exits if they fail.
     chosen = {_NO_NCCL: "1"}
-    # Without a network, its proxy thread spins only to serve nvshmem_global_exit.
+    # Without a network, NVSHMEM's proxy thread spins only to serve nvshmem_global_exit.
     chosen["NVSHMEM_DISABLE_LOCAL_ONLY_PROXY"] = "1"
     if release < _COPYING_RELEASE:
         chosen[_TEAMS] = str(_TEAMS_ASKED_FOR)
@@ -105,7 +105,7 @@ def set_defaults(release: tuple[int, int, int]) -> None:
 
 @dataclass(frozen=True)
 class Placement:
-    """Where the world's ranks are. It is equal on all of them."""
+    """Says where the world's ranks are. All ranks compute the same placement."""
 
     one_host: bool
     #: Whether each rank is known to reach every other's GPU directly, atomics included.
@@ -114,7 +114,7 @@ class Placement:
     shares_cards: bool
 
     def defaults(self) -> dict[str, str]:
-        """Those of NVSHMEM's variables that follow from it, and that the user has not set."""
+        """Returns NVSHMEM's variables for this placement, except those that the user has set."""
         chosen = {}
         if self.one_host:
             chosen[_INTERFACE] = "lo"
@@ -128,13 +128,13 @@ class Placement:
 
 
 def needs_more_network(first: dict[str, str], now: dict[str, str]) -> bool:
-    """Of two ``Placement.defaults``. NVSHMEM reads its variables only at its first start."""
+    """Compares two ``Placement.defaults``. NVSHMEM reads its variables only at its first start."""
     return any(name in first and name not in now for name in (_INTERFACE, _TRANSPORT))
 
 
 @contextlib.contextmanager
 def applied(chosen: dict[str, str]) -> Iterator[None]:
-    """Sets those that the user has not, and unsets them again: a child may be placed otherwise."""
+    """Sets the variables that the user has not, then unsets them: a child's needs may differ."""
     added = {name: value for name, value in chosen.items() if name not in os.environ}
     os.environ.update(added)
     try:
@@ -145,12 +145,12 @@ def applied(chosen: dict[str, str]) -> Iterator[None]:
 
 
 def _is_on(name: str) -> bool:
-    """As NVSHMEM reads a switch."""
+    """Reads a switch as NVSHMEM does."""
     return os.environ.get(name, "0")[:1] not in ("0", "n", "N", "f", "F")
 
 
 def _size(name: str, default: int) -> int:
-    """As NVSHMEM reads one: every suffix is a power of 1,024."""
+    """Reads a size as NVSHMEM does: every suffix is a power of 1,024."""
     if (text := os.environ.get(name)) is None:
         return default
     parsed = _SIZE.fullmatch(text)

@@ -27,10 +27,10 @@ _NOT_STARTED, _HALF_STARTED = 0, 1
 
 
 @dataclass(frozen=True)
-class _Unended:
+class _OpenSession:
     """A session that still holds NVSHMEM.
 
-    Ending one is collective. If the heap had to be closed locally, the next start does it.
+    Ending a session is collective, so if the heap had to be closed locally, the next start ends it.
     """
 
     name: str
@@ -49,15 +49,15 @@ class _Hello:
     state: str
 
 
-class Launcher:
+class NvshmemStarter:
     """Starts NVSHMEM, of which a process has at most one, and remembers what it started."""
 
     def __init__(self) -> None:
-        #: Set while the CUDA heap is open.
+        #: The back end, while the CUDA heap is open.
         self.running: NvshmemBackend | None = None
-        self.unended: _Unended | None = None
-        #: Triton's compiled kernels that NVSHMEM has been shown, by module. It writes to them
-        #: until it is ended, so they must stay loaded.
+        self.unended: _OpenSession | None = None
+        #: The compiled Triton kernels that NVSHMEM has initialized, by module. NVSHMEM writes to
+        #: them until it is ended, so they must stay loaded.
         self.linked: dict[int, object] = {}
         #: What NVSHMEM took from the GPU for itself at the last start that is not yet ended.
         self.own_bytes = 0
@@ -73,14 +73,14 @@ class Launcher:
         heap_of: Callable[[torch.device], _C.Heap],
         timeout: float,
     ) -> NvshmemBackend:
-        """Collective over the world, unless another thread has started it meanwhile."""
+        """Starts NVSHMEM, collectively over the world, unless another thread has done so."""
         with self._lock:
             if self.running is None:
-                self.running = _Start(self, device, settings, world, timeout).run(heap_of)
+                self.running = _StartAttempt(self, device, settings, world, timeout).run(heap_of)
             return self.running
 
     def finish_queued_calls(self) -> None:
-        """Before an exit: peers wait for this rank's kernels, and those may yet find a fault."""
+        """Drains the GPU at exit: peers wait for this rank's kernels, which may find a fault."""
         if self.unended and not is_ending_in_an_error():
             with contextlib.suppress(SymmemError):  # The session keeps a kernel's report.
                 self.unended.session.drain(self.unended.timeout)
@@ -93,18 +93,18 @@ class Launcher:
             self.linked.clear()
 
 
-class _Start:
-    """One attempt. Each method below ``run`` is one rank's part of one round."""
+class _StartAttempt:
+    """One attempt to start NVSHMEM. ``run`` lists its rounds, and a method is this rank's part."""
 
     def __init__(
         self,
-        launcher: Launcher,
+        starter: NvshmemStarter,
         device: torch.device,
         settings: Settings,
         world: Topology,
         timeout: float,
     ) -> None:
-        self._launcher = launcher
+        self._starter = starter
         self._asked = device
         self._settings = settings
         self._timeout = timeout
@@ -118,9 +118,9 @@ class _Start:
     def run(self, heap_of: Callable[[torch.device], _C.Heap]) -> NvshmemBackend:
         hellos = [_Hello(**json.loads(hello)) for hello in self._round(self._hello)]
         self._check_alike(hellos)
-        if self._launcher.unended:
-            self._launcher.unended.session.end()
-            self._launcher.unended = None
+        if self._starter.unended:
+            self._starter.unended.session.end()
+            self._starter.unended = None
         self._ranks_on_card = sum(each.card == hellos[self._world.rank].card for each in hellos)
         placed = self._placement(hellos).defaults()
         with options.applied(placed):
@@ -148,7 +148,7 @@ class _Start:
         return backend
 
     def _hello(self) -> bytes:
-        """Everything that can be found out without entering NVSHMEM."""
+        """Describes this rank, with everything that can be found out without entering NVSHMEM."""
         self._settings = self._settings.or_environment()
         self._device = devices.for_allocating(self._asked)
         if cuda.is_capturing():
@@ -168,15 +168,15 @@ class _Start:
             state = "not running"
         else:
             state = (
-                f"left running by symmem ({self._launcher.unended.name})"
-                if self._launcher.unended
+                f"left running by symmem ({self._starter.unended.name})"
+                if self._starter.unended
                 else "running"
             )
             self._check_place(*native.place)
         self._options = options.Options.from_environment(
             native.version, heap_can_grow=self._facts.heap_can_grow
         )
-        if (unended := self._launcher.unended) and would_hang_at_end(
+        if (unended := self._starter.unended) and would_hang_at_end(
             unended.session, uses_nccl=self._options.uses_nccl
         ):
             raise SymmemError(
@@ -196,11 +196,11 @@ class _Start:
 
     def _check_place(self, pe: int, pes: int) -> None:
         # Any order of the same ranks can end a session that was left running.
-        if pes == self._world.size and (pe == self._world.rank or self._launcher.unended):
+        if pes == self._world.size and (pe == self._world.rank or self._starter.unended):
             return
         by = (
             "symmem, for an earlier world,"
-            if self._launcher.unended
+            if self._starter.unended
             else "another library in this process"
         )
         raise BackendUnavailableError(
@@ -208,19 +208,20 @@ class _Start:
             f"{self._world.rank} of {self._world.size}, and a process has only one NVSHMEM. "
             + (
                 "Restart the process."
-                if self._launcher.unended
+                if self._starter.unended
                 else "It can be shared only over the world."
             )
         )
 
     def _check_alike(self, hellos: list[_Hello]) -> None:
-        """All ranks reach the same result, since they read the same records."""
+        """Raises on all ranks or on none, since they all read the same records."""
         for what, values in [
             ("releases", [hello.release for hello in hellos]),
             ("settings", [hello.options for hello in hellos]),
             ("states", [hello.state for hello in hellos]),
         ]:
-            if (other := next((r for r, v in enumerate(values) if v != values[0]), 0)) != 0:
+            differing = (rank for rank, value in enumerate(values) if value != values[0])
+            if (other := next(differing, None)) is not None:
                 raise BackendUnavailableError(
                     f"NVSHMEM's {what} differ between ranks: {values[0]} on rank 0, "
                     f"{values[other]} on rank {other}"
@@ -245,7 +246,7 @@ class _Start:
         shared = native.status != _NOT_STARTED
         if shared:
             self._check_place(*native.place)
-        elif options.needs_more_network(self._launcher.first_placement or {}, placed):
+        elif options.needs_more_network(self._starter.first_placement or {}, placed):
             raise BackendUnavailableError(
                 "NVSHMEM first started in this process without a network, which its world did not "
                 "need, and it keeps that choice. Restart the process for this world."
@@ -269,17 +270,17 @@ class _Start:
         return f"{secrets.token_hex(4)} ".encode() + (b"" if shared else native.unique_id())
 
     def _join(self, name: str, unique_id: bytes, placed: dict[str, str]) -> None:
-        if self._launcher.first_placement is None:
+        if self._starter.first_placement is None:
             started = self._library.native.status != _NOT_STARTED
-            self._launcher.first_placement = {} if started else placed
+            self._starter.first_placement = {} if started else placed
         # No rank gets past the bootstrap, and so takes memory, until all have read this.
         self._free_before = self._session.free_memory
         try:
             self._session.join(unique_id, self._world.rank, self._world.size, self._timeout)
         finally:
             libraries.keep_network_drivers()
-        self._launcher.unended = _Unended(name, self._session, self._timeout)
-        workers.check_at_end(self._session, self._launcher.finish_queued_calls)
+        self._starter.unended = _OpenSession(name, self._session, self._timeout)
+        workers.check_at_end(self._session, self._starter.finish_queued_calls)
         self._session.check_room(_C.nvshmem.WORKSPACE_BYTES)
 
     def _take_workspace(self, hellos: list[_Hello]) -> bytes:
@@ -296,6 +297,6 @@ class _Start:
     def _open(self, backend: NvshmemBackend, *, networked: bool) -> None:
         # NVSHMEM has no call that says what it holds, so the driver is asked.
         taken = (self._free_before - self._session.free_memory) // self._ranks_on_card
-        self._launcher.own_bytes = max(taken - self._session.backed_bytes, 0)
+        self._starter.own_bytes = max(taken - self._session.backed_bytes, 0)
         chosen = replace(self._settings, strict=True).heap_options(self._facts.memory)
         self._session.open_heap(backend.heap, chosen, self._world, networked, backend)

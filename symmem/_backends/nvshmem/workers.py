@@ -1,6 +1,6 @@
-"""Fails a worker of multiprocessing whose GPU has stopped.
+"""Makes a worker of multiprocessing fail if its GPU has stopped.
 
-It may end by ``os._exit``, which skips the exit handler of csrc/nvshmem/faults.cpp.
+Such a worker may end by ``os._exit``, which skips the exit handler of csrc/nvshmem/faults.cpp.
 """
 
 import multiprocessing
@@ -15,7 +15,7 @@ from ..._base.errors import SymmemError, is_ending_in_an_error
 def check_at_end(session: _C.nvshmem.Session, finish_queued_calls: Callable[[], None]) -> None:
     def check() -> None:
         if is_ending_in_an_error():
-            return  # It is about to print its traceback, and to fail by itself.
+            return  # The worker is about to print its traceback, and to fail by itself.
         finish_queued_calls()
         try:
             session.check_faults()

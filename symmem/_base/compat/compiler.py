@@ -1,4 +1,4 @@
-"""Hooks into Dynamo, ``make_fx`` and Inductor. One that no longer fits leads to an error."""
+"""Hooks into Dynamo, ``make_fx`` and Inductor. A hook that no longer fits leads to an error."""
 
 import functools
 import importlib.machinery
@@ -18,7 +18,7 @@ F = TypeVar("F", bound=Callable[..., object])
 
 
 def once_loaded(module: str, tracer: losses.Tracer, set_hooks: Callable[[], None]) -> None:
-    """``module`` is a declared name. If torch has moved it, waiting would never set the hooks."""
+    """Sets hooks once a declared module is imported. A module that torch has moved is a loss."""
     path = names.PATHS[module]
     folder = os.path.join(torch.__path__[0], *path.split(".")[1:-1])
     with losses.needed_to_follow(tracer):
@@ -35,14 +35,14 @@ def wrap(name: str, wrapper: Callable[..., object]) -> None:
 
 
 def hide_from_compiler(*functions: Callable[..., object]) -> None:
-    """Has ``torch.compile`` run these, and what they call, as they are. It imports no compiler."""
+    """Has ``torch.compile`` run these functions and their callees untraced. It imports nothing."""
     with losses.needed_to_follow("dynamo"):
         for function in functions:
             names._set_strategy(function.__code__, names._Strategy(names._skip, names._skip))
 
 
 def keep_out_of_graphs(why: str, *functions: Callable[..., object]) -> None:
-    """As ``torch.compiler.disable``, but in place: it costs a call nothing, and imports nothing."""
+    """Acts as ``torch.compiler.disable``, but in place: it costs a call nothing, nor any import."""
     hide_from_compiler(*functions)
     mark = names.attribute_of("_disabled_mark")
     for function in functions:
@@ -50,13 +50,22 @@ def keep_out_of_graphs(why: str, *functions: Callable[..., object]) -> None:
 
 
 def run_while_compiling(function: F) -> F:
-    """As ``torch.compiler.assume_constant_result``, which would import the compiler."""
+    """Acts as ``torch.compiler.assume_constant_result``, which would import the compiler."""
     vars(function)[names.attribute_of("_constant_mark")] = True
     return function
 
 
+def substitute_in_dynamo(native: Callable[..., object], python: Callable[..., object]) -> None:
+    """Has Dynamo trace ``python`` in place of ``native``, since it cannot read a function in C."""
+
+    def substitute() -> None:
+        torch.compiler.substitute_in_graph(native, skip_signature_check=True)(python)
+
+    once_loaded("dynamo", "dynamo", substitute)
+
+
 def check_marks() -> None:
-    """Raises unless torch's own decorators still leave the marks that the two above leave."""
+    """Raises unless torch's decorators still set the attributes that symmem sets by hand."""
     names._disabled_mark(torch.compiler.disable(lambda: None))
     names._constant_mark(torch.compiler.assume_constant_result(lambda: None))
 
@@ -70,7 +79,7 @@ def keep_in_order(library: torch.library.Library, name: str) -> None:
 def _dynamos_translator() -> object:
     try:
         return names._translator() if "torch._dynamo" in sys.modules else None
-    except AttributeError:  # It has never traced on this thread.
+    except AttributeError:  # Dynamo has never traced on this thread.
         return None
 
 
@@ -88,7 +97,7 @@ def is_saved_for_later(output: object) -> bool:
 
 
 def symmetric_inputs_of(target: Any) -> list[tuple[int, str]]:
-    """The place and name of each argument that an operator reads from a buffer of Inductor's."""
+    """Lists the position and name of each argument that Inductor puts in a symmetric buffer."""
     name, wanted = eager.operator_name(target), None
     if name == "symm_mem::one_shot_all_reduce":
         wanted = ["input"]
@@ -113,7 +122,7 @@ def is_compilers(variables: dict[str, Any], keys: list[str]) -> bool:
 
 
 def in_place_of_inductor(callback: object, backend: str) -> object:
-    """One of Dynamo's callbacks with another backend, if it has Inductor, and otherwise the same.
+    """Returns Dynamo's callback with ``backend`` in place of Inductor. Other backends are kept.
 
     A stance's ``force_backend`` would also replace the others, and would forget ``fullgraph``.
     """
@@ -155,7 +164,7 @@ def never_recompute(module: torch.fx.GraphModule, saved: Callable[[object], bool
 
 
 def replace_comm_buffer_line(write: Callable[..., None]) -> None:
-    """``write`` is given Inductor's own method, and that method's arguments.
+    """Replaces Inductor's line for a symmetric buffer. ``write`` gets the original method first.
 
     If torch has lost the method, only a graph that needs such a buffer is refused.
     """

@@ -16,7 +16,7 @@ from . import names
 
 
 def storage_use_count(storage: torch.UntypedStorage) -> int:
-    """How many tensors and storage objects refer to the storage."""
+    """Counts the tensors and storage objects that refer to the storage."""
     return int(names._storage_use_count(names._storage_pointer(storage)))
 
 
@@ -26,12 +26,12 @@ def dispatches_itself(kind: Any) -> bool:
 
 
 def is_torchs_handle(kind: type) -> bool:
-    """If torch has lost that class, ``install`` fails, and no such handle holds our memory."""
+    """If torch has lost its handle's class, ``install`` fails, so no such handle has our memory."""
     return names.exists("SymmetricMemory") and kind is names.SymmetricMemory
 
 
 def view_base(tensor: torch.Tensor) -> object:
-    """``tensor._base``, without running a subclass's code."""
+    """Reads ``tensor._base`` without running a subclass's code."""
     return names._view_base.__get__(tensor)
 
 
@@ -47,12 +47,12 @@ def saved_tensor_attributes(node: object) -> list[str]:
 
 
 def base_of(tensor: torch.Tensor) -> torch.Tensor:
-    """The tensor that this one is a view of, or else itself. Dynamo can trace it."""
+    """Returns the tensor's base if it is a view, or else the tensor. Dynamo can trace this."""
     return tensor if tensor._base is None else tensor._base
 
 
 def is_custom_view(view: torch.Tensor) -> bool:
-    """Whether an ``autograd.Function`` returned it, or a view that it was taken from."""
+    """Whether an ``autograd.Function`` returned this view, or the view that it was taken from."""
     return bool(names._creation_of(view) == names._in_function)
 
 
@@ -62,8 +62,8 @@ def _keys_of_lazy_values() -> tuple[object, ...]:
 
 
 def resolve_lazy_values() -> None:
-    """In a dispatch mode, before it runs an operator. torch has turned off its handling of
-    conjugated and negated views there, so a kernel that makes one, as ``pinv`` does, goes wrong.
+    """A dispatch mode calls this before it runs an operator. Inside a mode, torch ignores lazy
+    conjugation and negation, so a kernel that makes such a view, as ``pinv`` does, goes wrong.
     """
     for key in _keys_of_lazy_values():
         names._exclude_key(key, False)
@@ -86,7 +86,7 @@ def is_functionalizing() -> bool:
 
 
 def operator_name(target: object) -> str | None:
-    """``namespace::name`` without any overload, if this is an operator of any kind."""
+    """Returns an operator's ``namespace::name``, without any overload, or else ``None``."""
     if isinstance(target, names.OpOverload):
         target = target.overloadpacket
     if isinstance(target, names._OpOverloadPacket):
@@ -95,12 +95,12 @@ def operator_name(target: object) -> str | None:
 
 
 def parameters_of(operator: object) -> dict[str, object]:
-    """An operator's, in order, with their defaults."""
+    """Maps an operator's parameters, in order, to their defaults."""
     return {each.name: each.default_value for each in names._schema(operator).arguments}
 
 
 def written_by(operator: object) -> set[str]:
-    """The parameters that its schema marks as written."""
+    """Names the parameters that an operator's schema marks as written."""
     parameters = names._schema(operator).arguments
     return {each.name for each in parameters if each.alias_info and each.alias_info.is_write}
 
@@ -115,13 +115,13 @@ def runs_on_the_cpu(operator: Any) -> bool:
 
 
 def is_composite(operator: Any) -> bool:
-    """Whether its kernel for the CPU only calls other operators."""
+    """Whether the operator's kernel for the CPU only calls other operators."""
     keys = ("CompositeImplicitAutograd", "CompositeExplicitAutograd", "CPU")
     return [names._has_kernel(operator.name(), key) for key in keys] == [True, False, False]
 
 
 def run_on_the_cpu(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    """Calls that kernel itself, past every mode."""
+    """Calls the operator's CPU kernel directly, so that no dispatch mode sees the call."""
     return operator.redispatch(names._key_set(names.DispatchKey.CPU), *args, **kwargs)
 
 
@@ -131,7 +131,7 @@ def live_process_groups() -> dict[dist.ProcessGroup, object]:
 
 
 def backends_being_created() -> dict[str, str]:
-    """Inside ``init_process_group`` or ``new_group``: the backend asked for on each device.
+    """Returns the backend that ``init_process_group`` or ``new_group`` is making for each device.
 
     No interface tells a backend about the others in its group: torch has them only in a
     ``BackendConfig`` on the stack, and calls a registered backend once for all its devices. If
@@ -147,13 +147,13 @@ def backends_being_created() -> dict[str, str]:
 
 
 def source_rank(work: dist.Work) -> int:
-    """In its group, of a receive that has ended. The public method warns that it is deprecated."""
+    """Returns a finished receive's sender, in its group. The public method warns of deprecation."""
     return int(names._source_rank(work)())
 
 
 def set_backend_timeout(options: Any, timeout: timedelta) -> None:
     """``options`` is a ``Backend.Options``."""
-    names._backend_timeout(options)
+    names._backend_timeout(options)  # This raises if torch has lost the attribute.
     options._timeout = timeout
 
 
@@ -163,7 +163,7 @@ def symmetric_workspaces() -> list[torch.Tensor]:
 
 
 def drop_symmetric_workspaces() -> None:
-    """torch makes each again when it is next needed."""
+    """Drops the workspaces of ``get_symm_mem_workspace``, which remakes each when it is needed."""
     names._workspaces.clear()
 
 
@@ -175,7 +175,7 @@ def wrap_symmetric_get(wrapper: Callable[..., None]) -> None:
 
 @functools.cache
 def frame_function(name: str) -> Callable[[FrameType, Any], Any]:
-    """``PyFrame_GetVar`` or ``PyFrame_LocalsToFast``. A call keeps the GIL."""
+    """Returns CPython's ``PyFrame_GetVar`` or ``PyFrame_LocalsToFast``. A call keeps the GIL."""
     signatures: dict[str, tuple[Any, Any]] = {
         "PyFrame_GetVar": (ctypes.py_object, ctypes.py_object),
         "PyFrame_LocalsToFast": (None, ctypes.c_int),

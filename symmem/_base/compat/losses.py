@@ -16,25 +16,25 @@ from torch import fx
 from ..errors import BackendUnavailableError
 from . import names
 
-#: Each is also the declared name of its module. Export and Inductor trace with ``make_fx``.
+#: A tracer goes by the declared name of its module. Export and Inductor trace with ``make_fx``.
 Tracer = Literal["dynamo", "make_fx"]
 
 
 @dataclasses.dataclass
-class _State:
+class _Losses:
     #: The text of the error, for each tracer that symmem cannot follow.
     lost: dict[Tracer, str] = dataclasses.field(default_factory=dict)
-    #: The same, once such a tracer has made a graph.
+    #: The text of the error, once a tracer that symmem cannot follow has made a graph.
     unseen_graph: str | None = None
     has_heap: bool = False
 
 
-_state = _State()
+_state = _Losses()
 
 
 @contextlib.contextmanager
 def needed_to_follow(tracer: Tracer) -> Iterator[None]:
-    """Around the setting of a hook. It puts off the error for a lost name until a graph is made."""
+    """Guards the setting of a hook: the error for a lost name is put off until a graph is made."""
     try:
         yield
     except BackendUnavailableError as error:
@@ -44,7 +44,7 @@ def needed_to_follow(tracer: Tracer) -> Iterator[None]:
 
 
 def _watch_new_nodes() -> None:
-    """Every tracer goes through this public method."""
+    """Notices the graphs of a lost tracer, through the public method that every tracer calls."""
     usual = fx.Tracer.create_node
 
     @functools.wraps(usual)

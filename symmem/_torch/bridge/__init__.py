@@ -30,7 +30,7 @@ def install(device: DeviceLike = "cpu") -> None:
 
 @functools.cache
 def _mend_tritons_numbers() -> None:
-    """Importing ``symmem.triton`` does it, which must wait until all of Triton is imported."""
+    """Imports ``symmem.triton``, which mends the interpreter's floats, once Triton has loaded."""
 
     def mend() -> None:
         from ... import triton  # noqa: F401

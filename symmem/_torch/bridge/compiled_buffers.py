@@ -22,8 +22,8 @@ from .. import operators
 _installed: set[str] = set()
 
 
-class _Buffers(Service):
-    """A line of compiled code keeps its largest buffer, which so needs only one rendezvous."""
+class _InductorBuffers(Service):
+    """Each line of compiled code keeps its largest buffer, so that it needs only one rendezvous."""
 
     def __init__(self) -> None:
         self._lock = threading.RLock()
@@ -42,7 +42,7 @@ class _Buffers(Service):
             kept, idle = self._kept[key]
             if _users(kept) == idle:
                 return kept.detach()
-        return tensors.allocate([count], dtype, device)  # An earlier result still has it.
+        return tensors.allocate([count], dtype, device)  # An earlier result still has the kept one.
 
     def drop_buffers(self) -> None:
         with self._lock:
@@ -58,7 +58,7 @@ def _buffer(
     size: Sequence[int], stride: Sequence[int], dtype: torch.dtype, device: torch.device, line: str
 ) -> Tensor:
     last = sum((each - 1) * step for each, step in zip(size, stride, strict=True))
-    flat = context.service(_Buffers).take(line, last + 1 if all(size) else 0, dtype, device)
+    flat = context.service(_InductorBuffers).take(line, last + 1 if all(size) else 0, dtype, device)
     return flat.as_strided(size, stride)
 
 
@@ -76,7 +76,7 @@ def _write_line(usual: Any, allocation: Any, code: Any) -> None:
 
 
 def serve(device_type: str) -> None:
-    context.service(_Buffers)
+    context.service(_InductorBuffers)
     if not _installed:
         operators.define(
             "compiled_buffer",

@@ -65,7 +65,7 @@ def path() -> str:
 
 @functools.cache
 def load() -> ctypes.PyDLL:
-    """The library, attached to ``symmem._C``. That alone changes nothing in torch."""
+    """Loads the library and attaches it to ``symmem._C``, which changes nothing in torch yet."""
     try:
         bridge = ctypes.PyDLL(path())
     except OSError as error:

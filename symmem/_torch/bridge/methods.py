@@ -41,7 +41,7 @@ def _allocate_persistently_in_turn() -> None:
 
 
 def _give_symmems_view(name: str) -> None:
-    """torch makes its own from a bare pointer, so they own nothing, and it checks them in part."""
+    """Replaces a method whose views torch makes from a bare pointer, unowned and half checked."""
     usual = getattr(compat.SymmetricMemory, name)
 
     def view(self: Any, *given: Any, **named: Any) -> torch.Tensor:

@@ -10,21 +10,22 @@ import torch.distributed as dist
 
 from ..._base import compat, cuda
 from ..._base.errors import BackendUnavailableError
+from ..._runtime.groups import BACKEND
 from . import lazy_views, native
-from .communicator import NAME, Communicator
+from .communicator import Communicator
 from .gpu import GpuGroup
 
 
 def create(options: Any, backend_options: object) -> Any:
-    """What ``init_process_group`` and ``new_group`` call. Collective."""
+    """``init_process_group`` and ``new_group`` call this on every rank of the new group."""
     backends = compat.backends_being_created()
-    devices = {device for device, name in backends.items() if name == NAME}
-    if devices - {"cpu", "cuda"}:
+    devices = {device for device, name in backends.items() if name == BACKEND}
+    if unsupported := devices - {"cpu", "cuda"}:
         raise BackendUnavailableError(
-            f"the {NAME} backend takes CPU and CUDA tensors, not {min(devices - {'cpu', 'cuda'})}"
+            f"the {BACKEND} backend takes CPU and CUDA tensors, not {min(unsupported)}"
         )
     if "cuda" in devices and (why := cuda.problem()):
-        raise BackendUnavailableError(f'"cuda:{NAME}" cannot be used: {why}')
+        raise BackendUnavailableError(f'"cuda:{BACKEND}" cannot be used: {why}')
     communicator = Communicator(
         options.store,
         options.group_rank,
@@ -45,8 +46,8 @@ def create(options: Any, backend_options: object) -> Any:
 
 
 def register() -> None:
-    """Also the ``torch.distributed.backends`` entry point, with which no import is needed."""
-    dist.Backend.register_backend(NAME, create, True, ["cpu"])
+    """Registers the backend. It is also an entry point, so a program need not import symmem."""
+    dist.Backend.register_backend(BACKEND, create, True, ["cpu"])
 
 
 register()

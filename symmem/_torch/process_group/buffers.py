@@ -13,18 +13,18 @@ from ..._base import devices
 from ..._base.settings import Settings
 from ..._runtime.context import Service, context
 
-# DDP asks for a size once or twice, and FSDP2 in every step. Only the second should be cached.
+# DDP asks for a size once or twice, and FSDP2 in every step. Only FSDP2's should be cached.
 _REQUESTS_BEFORE_CACHING = 2
 
 
-class Buffers:
-    """One group's."""
+class BufferPools:
+    """The pools from which one process group's DDP and FSDP2 buffers come."""
 
     def __init__(self, ranks: int) -> None:
         self._ranks = ranks
         self._pools: dict[torch.device, MemPool] = {}
         self._requests: collections.Counter[tuple[int, torch.dtype]] = collections.Counter()
-        context.service(_AllBuffers).living.add(self)
+        context.service(_AllBufferPools).living.add(self)
 
     def are_possible(self, device: torch.device) -> bool:
         """Where allocation is collective, only a group of the whole world can allocate."""
@@ -49,9 +49,9 @@ class Buffers:
             pool.empty_cache()
 
 
-class _AllBuffers(Service):
+class _AllBufferPools(Service):
     def __init__(self) -> None:
-        self.living: weakref.WeakSet[Buffers] = weakref.WeakSet()
+        self.living: weakref.WeakSet[BufferPools] = weakref.WeakSet()
 
     def empty_caches(self) -> None:
         for buffers in list(self.living):

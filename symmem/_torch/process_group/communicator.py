@@ -12,40 +12,38 @@ from ..._runtime.context import context
 from ..._runtime.groups import BACKEND
 from ..._runtime.membership import DESTROYED, CloseReason
 from . import origins, sparse
-from .buffers import Buffers
-
-NAME = BACKEND
+from .buffers import BufferPools
 
 
 class Communicator:
-    """csrc/torch/backend/backend.hpp uses its public members too."""
+    """One group of the backend. csrc/torch/backend/backend.hpp uses its public members too."""
 
     def __init__(
         self, store: dist.Store, rank: int, world_ranks: list[int], timeout: float
     ) -> None:
-        """Collective."""
+        """Bootstraps the group, which is collective."""
         origins.watch()
         self.rank = rank
         self.size = len(world_ranks)
         self.world_ranks = world_ranks
-        self.buffers = Buffers(self.size)
+        self.buffers = BufferPools(self.size)
         self.membership = context.groups.join_for_backend(
-            dist.PrefixStore(NAME, store), rank, world_ranks, timeout
+            dist.PrefixStore(BACKEND, store), rank, world_ranks, timeout
         )
         self.native = self.membership.engine
 
     def group(self) -> _C.Group:
-        """Collective at the first use after ``symmem.finalize()``."""
+        """Returns the native group. The first call after ``symmem.finalize()`` is collective."""
         return self.membership.backend_group()
 
     @property
     def on_one_host(self) -> bool:
-        """Ask after ``group``."""
+        """Whether all ranks share memory. Call ``group`` first, which connects them."""
         topology = self.membership.topology
         return topology is not None and topology.on_one_host
 
     def can_allocate(self, index: int) -> bool:
-        """``index`` is a GPU's, or -1 for the CPU. Across hosts, nothing would be gained."""
+        """Whether buffers can be symmetric, which helps only on one host. Index -1 is the CPU."""
         self.group()
         return self.on_one_host and self.buffers.are_possible(_device(index))
 
@@ -59,7 +57,7 @@ class Communicator:
         return self.native.submit("all_reduce", task, timeout)
 
     def split(self, store: dist.Store, ranks: list[int], timeout: float) -> "Communicator | None":
-        """Collective over ``ranks``, which are this group's."""
+        """Makes a subgroup, collectively over ``ranks``, which are ranks in this group."""
         if self.rank not in ranks:
             return None
         members = [self.world_ranks[rank] for rank in ranks]
@@ -83,7 +81,7 @@ class Communicator:
             self.buffers.empty_cache()
 
     def abort(self) -> None:
-        """Leaves at once. What was in progress fails."""
+        """Leaves the group at once. Calls in progress fail."""
         self.membership.end("the group has been aborted", CloseReason.ABORT)
         self.buffers.empty_cache()
 

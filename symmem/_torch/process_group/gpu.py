@@ -23,7 +23,7 @@ def _nvshmem_runs() -> bool:
 
 
 class GpuGroup:
-    """csrc/torch/backend/gpu_group.hpp uses its public members."""
+    """A group's CUDA state. csrc/torch/backend/gpu_group.hpp uses its public members."""
 
     def __init__(
         self,
@@ -42,22 +42,22 @@ class GpuGroup:
         self._nccl_options = nccl_options
         self._lock = threading.Lock()
         self._nccl: object | None = None
-        #: The native group whose route is known, and whether that is mapped.
+        #: The native group whose route is known, and whether its ranks map each other's memory.
         self._route: tuple[_C.Group | None, bool] = (None, False)
         self._had_a_collective = False
         #: Whether NCCL has been given a call that took no turn, because the route was not known.
         self._nccl_is_ahead = False
 
     def split(self, part: Communicator, store: dist.Store, name: str) -> "GpuGroup":
-        """The CUDA side of a group that has been split from this one."""
+        """Makes the CUDA side of a group that has been split from this one."""
         return GpuGroup(part, store, name, self.serves_cpu, self._nccl_options)
 
     def has_a_device(self) -> bool:
-        """All ranks get the same answer, so a message between two of them does not count."""
+        """Whether the group has used a GPU. Ranks must agree, so a send does not count as a use."""
         return _nvshmem_runs() or self._had_a_collective
 
     def served(self, index: int) -> _C.Group | None:
-        """The native group, if the kernels serve it. All its ranks get the same answer.
+        """Returns the native group if symmem's kernels serve it. All its ranks get one answer.
 
         The first call in a group of the whole world starts NVSHMEM, on the GPU with this index or
         else the current one. A subgroup cannot.
@@ -69,13 +69,13 @@ class GpuGroup:
             is_the_world = communicator.size == dist.get_world_size()
             if not communicator.on_one_host or not (_nvshmem_runs() or is_the_world):
                 return None
-            communicator.flush()  # Its rounds must not run into those of queued collectives.
+            communicator.flush()  # The rounds below must not run into queued collectives.
             started = _nvshmem_runs() or self._start_nvshmem(group, index)
             self._route = group, started and self._connect(group)
         return group if self._route[1] else None
 
     def _start_nvshmem(self, group: _C.Group, index: int) -> bool:
-        """Collective. If it cannot start on one rank, all ranks raise, and so all return False."""
+        """Starts NVSHMEM collectively. If that fails on one rank, all warn and return False."""
 
         def leave_earlier_world() -> None:
             context.leave_earlier_world()
@@ -103,7 +103,7 @@ class GpuGroup:
         return mapped
 
     def before_nccl(self, collective: bool) -> _C.Group | None:
-        """The native group in which a call to NCCL must take its turn, if the kernels serve it."""
+        """Returns the native group in which an NCCL call takes its turn, if kernels serve it."""
         self._had_a_collective |= collective
         if collective and _nvshmem_runs():
             return self.served(-1)
@@ -115,7 +115,7 @@ class GpuGroup:
 
     @functools.cached_property
     def side_stream(self) -> object:
-        """For asynchronous calls. Only a group that is served may ask."""
+        """The stream for asynchronous calls, which only a group that the kernels serve may use."""
         assert context.nvshmem.running is not None
         return cuda.new_stream(context.nvshmem.running.index)
 
@@ -141,7 +141,7 @@ class GpuGroup:
             gpu.session.check_faults()
 
     def shutdown(self) -> None:
-        """Peers' kernels may be reading this rank's memory until its own have ended."""
+        """Waits for the GPU first: peers may read this rank's memory until its own kernels end."""
         try:
             self._communicator.drain()
             self.flush()

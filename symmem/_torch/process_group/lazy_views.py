@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 
 from ..._base import compat, devices
-from .communicator import NAME
+from ..._runtime.groups import BACKEND
 
 _OPERATORS = (
     *("allreduce_", "allreduce_coalesced_", "reduce_", "broadcast_", "gather_", "scatter_"),
@@ -25,7 +25,7 @@ _OPERATORS = (
 
 @functools.cache
 def register() -> torch.library.Library:
-    """The kernels last as long as the result, which the cache keeps."""
+    """Registers the kernels, which last as long as the result. The cache keeps that alive."""
     library = torch.library.Library("c10d", "IMPL")
     for name in _OPERATORS:
         if packet := getattr(torch.ops.c10d, name, None):  # Not every torch has them all.
@@ -45,8 +45,10 @@ def _dispatch(operator: Any, key: Any, usual: Any, keys: Any, *args: Any, **keyw
 
 def _is_ours(boxed: torch.ScriptObject) -> bool:
     try:
-        return bool(compat.backend_of(dist.ProcessGroup.unbox(boxed), devices.CPU).name() == NAME)
-    except RuntimeError:  # It has no backend for the CPU.
+        return bool(
+            compat.backend_of(dist.ProcessGroup.unbox(boxed), devices.CPU).name() == BACKEND
+        )
+    except RuntimeError:  # The group has no backend for the CPU.
         return False
 
 

@@ -15,7 +15,7 @@ from . import threads
 
 @functools.cache
 def watch() -> None:
-    """From its first call until the process ends."""
+    """Installs the wrappers, which stay until the process ends."""
     threads.watch()
     for name in ("then", "add_done_callback"):
         setattr(compat.Future, name, _announcing(getattr(compat.Future, name)))

@@ -11,7 +11,7 @@ from ..._base import _C, dtypes
 def all_reduce(
     engine: _C.engine.Communicator, ranks: int, tensor: Tensor, summing: bool, timeout: float
 ) -> None:
-    """Run it as one task of the engine's queue, so that no other collective comes between."""
+    """Sums a sparse tensor. Run it as one task of the queue, so no collective comes between."""
     label = (
         f"all_reduce(sparse {dtypes.name_of(tensor.dtype)}{list(tensor.shape)}, "
         f"{tensor.sparse_dim()} indices)"

@@ -33,33 +33,33 @@ _POLL_SECONDS = 0.001
 
 
 @dataclasses.dataclass(eq=False)
-class _Caller:
-    """A thread, or a task."""
+class _CallingThread:
+    """A thread that may make calls, or a pool's task that counts as one."""
 
     name: str
-    #: The queues to which it has made a call.
+    #: The queues to which this thread has made a call.
     entered: set[int] = dataclasses.field(default_factory=set)
-    #: Those in which a peer's thread of this name has made a call, paired with another's here.
+    #: The queues in which a peer's thread of this name was paired with another thread here.
     displaced_in: set[int] = dataclasses.field(default_factory=set)
 
 
 @dataclasses.dataclass(eq=False)
-class _Task(_Caller):
+class _Task(_CallingThread):
     function: str = ""
     started: bool = False
 
 
-class _Directory(Service):
+class _ThreadDirectory(Service):
     def __init__(self) -> None:
         self._lock = threading.RLock()
-        self._threads: weakref.WeakKeyDictionary[threading.Thread, _Caller]
+        self._threads: weakref.WeakKeyDictionary[threading.Thread, _CallingThread]
         self._threads = weakref.WeakKeyDictionary()
         #: The tasks that have not ended, by name. A cancelled one goes when its pool drops it.
         self._tasks: weakref.WeakValueDictionary[str, _Task] = weakref.WeakValueDictionary()
-        #: The same, by the thread that is running each.
+        #: The tasks that are running, by the id of the thread that runs each.
         self._running: dict[int, _Task] = {}
-        #: It stands for all the threads that Python did not start.
-        self._native = _Caller("a native thread")
+        #: This entry stands for all the threads that Python did not start.
+        self._native = _CallingThread("a native thread")
         #: Only recent names are remembered, since a program may never repeat one.
         self._numbers_for: Callable[[str], Iterator[int]]
         self._numbers_for = functools.lru_cache(1024)(lambda _: itertools.count(1))
@@ -93,7 +93,7 @@ class _Directory(Service):
         return own.name, queue in own.displaced_in
 
     def is_rival(self, name: str, queue: int) -> bool:
-        """One that has not used the queue may never do so. If it does, that call is refused."""
+        """Whether the named thread uses the queue. If it does so later, that call is refused."""
         if (caller := self._at_work(name)) is None:
             return False
         deadline = time.monotonic() + _GRACE_SECONDS
@@ -109,8 +109,8 @@ class _Directory(Service):
         number = next(self._numbers_for(name))
         return name if number == 1 else f"{name} #{number}"
 
-    def _living(self) -> dict[int, _Caller]:
-        """Threads with one name are numbered in the order in which they started."""
+    def _living(self) -> dict[int, _CallingThread]:
+        """Lists the threads. Those with one name are numbered in their order of starting."""
         living = {}
         with self._lock:
             for thread in threading.enumerate():
@@ -118,11 +118,11 @@ class _Directory(Service):
                 if thread.ident is None or thread.name.startswith("Dummy-"):
                     continue
                 if thread not in self._threads:
-                    self._threads[thread] = _Caller(self._numbered(thread.name or "''"))
+                    self._threads[thread] = _CallingThread(self._numbered(thread.name or "''"))
                 living[thread.ident] = self._threads[thread]
         return living
 
-    def _at_work(self, name: str) -> _Caller | None:
+    def _at_work(self, name: str) -> _CallingThread | None:
         if name == self._native.name:
             return self._native
         if task := self._tasks.get(name):
@@ -136,7 +136,7 @@ class _Directory(Service):
 
 
 def name_of(function: object) -> str:
-    """It is the same on every rank, so it has no address or path."""
+    """Names a function in the same way on every rank, so without an address or a path."""
     while isinstance(function, functools.partial):
         # This is how asyncio.to_thread passes a function on.
         in_context = isinstance(getattr(function.func, "__self__", None), Context)
@@ -155,7 +155,7 @@ def watch() -> None:
         __tracebackhide__ = True
         # A subclass may look at the function, or pickle it.
         if type(pool) is ThreadPoolExecutor and compat.max_workers_of(pool) > 1:
-            function = context.service(_Directory).as_task(function)
+            function = context.service(_ThreadDirectory).as_task(function)
         return usual(pool, function, *arguments, **keywords)
 
     compat.hide_from_compiler(submit)
@@ -163,11 +163,11 @@ def watch() -> None:
 
 
 def _enter(queue: int) -> tuple[str, bool]:
-    return context.service(_Directory).enter(queue)
+    return context.service(_ThreadDirectory).enter(queue)
 
 
 def _is_rival(name: str, queue: int) -> bool:
-    return context.service(_Directory).is_rival(name, queue)
+    return context.service(_ThreadDirectory).is_rival(name, queue)
 
 
 def _is_idle_worker(innermost: FrameType | None) -> bool:

@@ -19,7 +19,7 @@ KERNELS = {
     for kernel in module.KERNELS
 }
 
-# Dropping a Library withdraws its kernels.
+# This list keeps each Library alive, since dropping one withdraws its kernels.
 _libraries: list[torch.library.Library] = []
 
 
@@ -49,7 +49,7 @@ def _opaque(kernel: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _check_bounds(op: str, given: dict[str, Any]) -> None:
-    """The kernels use torch's own operators, which trust a tensor's shape."""
+    """Checks that tensors lie within their memory, since torch's operators trust their shapes."""
     try:
         for name, value in given.items():
             for each in value if isinstance(value, list) else [value]:

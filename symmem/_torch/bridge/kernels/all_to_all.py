@@ -16,7 +16,7 @@ from ...._api.handle import Handle
 from .op_call import OpCall
 
 
-class _Run(NamedTuple):
+class _RowRange(NamedTuple):
     """Rows that a peer has for this rank."""
 
     sender: int
@@ -25,7 +25,7 @@ class _Run(NamedTuple):
     start: int
 
 
-class _Exchange:
+class _UnevenAllToAll:
     """The steps that the uneven ops share."""
 
     def __init__(
@@ -41,7 +41,7 @@ class _Exchange:
             call.refuse("input and out must not overlap")
         self._call, self._input, self._out, self._given, self._told = call, input, out, given, told
 
-    def announce(self, splits: Tensor, offsets: Tensor) -> list[list[_Run]]:
+    def announce(self, splits: Tensor, offsets: Tensor) -> list[list[_RowRange]]:
         """Takes this rank's runs by receiver and expert; returns theirs by sender and expert."""
         call, input = self._call, self._input
         for rows, offset in zip(splits.flatten().tolist(), offsets.flatten().tolist(), strict=True):
@@ -58,14 +58,14 @@ class _Exchange:
         theirs = torch.empty_like(runs)
         call.run("all_to_all", theirs, runs)
         return [
-            [_Run(sender, *run) for run in by_expert]
+            [_RowRange(sender, *run) for run in by_expert]
             for sender, by_expert in enumerate(theirs.tolist())
         ]
 
-    def receive(self, bins: Iterable[Iterable[_Run]], alignment: int | None = None) -> None:
+    def receive(self, bins: Iterable[Iterable[_RowRange]], alignment: int | None = None) -> None:
         """Lays the runs end to end. With an alignment, each bin takes a positive multiple of it."""
         call, out, row = self._call, self._out, _row_bytes(self._out)
-        placed: list[tuple[_Run, int]] = []
+        placed: list[tuple[_RowRange, int]] = []
         end = 0
         for runs in bins:
             first = end
@@ -113,7 +113,7 @@ def all_to_all_vdev(
     input: Tensor, out: Tensor, in_splits: Tensor, out_splits_offsets: Tensor, group_name: str
 ) -> None:
     call = OpCall("all_to_all_vdev", group_name)
-    exchange = _Exchange(call, input, out, in_splits, out_splits_offsets)
+    exchange = _UnevenAllToAll(call, input, out, in_splits, out_splits_offsets)
     if (in_splits.numel(), out_splits_offsets.numel()) != (call.size, 2 * call.size):
         call.refuse(f"in_splits must be [{call.size}], and out_splits_offsets [2, {call.size}]")
     splits = in_splits.view(call.size, 1)
@@ -128,9 +128,9 @@ def all_to_all_vdev_2d(
     group_name: str,
     major_align: int | None = None,
 ) -> None:
-    """From rank-major order to expert-major."""
+    """Sends rows that are in rank-major order, and receives them in expert-major order."""
     call = OpCall("all_to_all_vdev_2d", group_name)
-    exchange = _Exchange(call, input, out, in_splits, out_splits_offsets)
+    exchange = _UnevenAllToAll(call, input, out, in_splits, out_splits_offsets)
     if major_align is not None and major_align <= 0:
         call.refuse(f"major_align must be positive, not {major_align}")
     count = in_splits.numel()
@@ -149,9 +149,9 @@ def all_to_all_vdev_2d_offset(
     out_splits_offsets: Tensor,
     group_name: str,
 ) -> None:
-    """From expert-major order, with gaps, back to rank-major."""
+    """Sends rows in expert-major order, with gaps, and receives them in rank-major order."""
     call = OpCall("all_to_all_vdev_2d_offset", group_name)
-    exchange = _Exchange(call, input, out, in_splits_offsets, out_splits_offsets)
+    exchange = _UnevenAllToAll(call, input, out, in_splits_offsets, out_splits_offsets)
     count = in_splits_offsets.numel() // 2
     tables = {"in_splits_offsets": in_splits_offsets, "out_splits_offsets": out_splits_offsets}
     call.shaped((2, count), **tables)

@@ -15,7 +15,7 @@ def _gathered_shape(call: OpCall, tensor: Tensor) -> tuple[int, ...]:
 
 
 def gather_rows(call: OpCall, tensor: Tensor) -> Tensor:
-    """Along the first dimension, of a tensor that need not be symmetric."""
+    """Gathers a tensor, which need not be symmetric, along its first dimension."""
     out = tensor.new_empty(_gathered_shape(call, tensor))
     call.run("all_gather", out, tensor)
     return out

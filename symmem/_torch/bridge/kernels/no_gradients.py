@@ -9,7 +9,7 @@ from torch import Tensor
 from ...._api import gradients
 from ...._base import _C, compat
 
-#: What these write, where their schemas say otherwise.
+#: The arguments that these ops really write, where their schemas say otherwise.
 _WRITTEN = {
     "nvshmem_put": set(),
     "one_shot_all_reduce_copy": {"symm_buffer"},

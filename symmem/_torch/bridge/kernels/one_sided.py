@@ -18,7 +18,7 @@ from .op_call import OpCall
 
 _PAD_ALIGNMENT = 256
 
-#: In this the warnings module notes what it has shown.
+#: The warnings module notes here which warnings it has shown.
 _warned: dict[Any, Any] = {}
 
 
@@ -69,7 +69,7 @@ def nvshmem_get(tensor: Tensor, peer: int) -> None:
 
 
 def get(usual: Callable[..., None], dst: Tensor, hdl: Any, peer: int, offset: int = 0) -> None:
-    """torch's own checks the arguments, and then knows only its own backends."""
+    """Wraps ``symm_mem.get``, which checks the arguments but can only copy for torch's backends."""
     try:
         return usual(dst, hdl, peer, offset)
     except ValueError as error:
@@ -83,7 +83,7 @@ def get(usual: Callable[..., None], dst: Tensor, hdl: Any, peer: int, offset: in
 
 
 def _route(op: str, allocation: _C.Snapshot, peer: int) -> tuple[_C.Handle, int]:
-    """The signal ops name no group and cannot rendezvous, so any earlier rendezvous serves."""
+    """Finds a handle that reaches ``peer``. Signal ops name no group, so any rendezvous serves."""
     context.groups.forget_destroyed()
     route = _C.bridge.route(allocation.address, peer)
     if route is None:
@@ -95,7 +95,7 @@ def _route(op: str, allocation: _C.Snapshot, peer: int) -> tuple[_C.Handle, int]
 
 
 def _signal_word(op: str, sigpad: Tensor, peer: int) -> tuple[_C.Handle, int, int]:
-    """The handle, the word's offset in its allocation, and the peer's rank in its group."""
+    """Returns the handle, the word's offset in its allocation, and the peer's rank in its group."""
     address = sigpad.data_ptr()
     # Only data can be located. A pad starts at the first aligned address after its data.
     longest_pad = max(compat.SymmetricMemory.signal_pad_size, _C.signal_pad_size())
@@ -126,7 +126,7 @@ def nvshmem_wait_for_signal(sigpad: Tensor, signal: int, peer: int) -> None:
 
 
 def _words(op: str, input: Tensor, offset: int, val: int, count: int) -> Tensor:
-    """The part of ``input`` that is to be filled."""
+    """Checks the arguments, and returns the part of ``input`` that is to be filled."""
     if input.dim() != 1 or not input.is_contiguous() or input.dtype != torch.uint32:
         problem = "input must be a flat, contiguous uint32 tensor"
     elif offset < 0:

@@ -37,7 +37,7 @@ class OpCall:
         context.call(_C.collectives.run, collective, self.group, arguments, rules, self.timeout)
 
     def agree(self) -> None:
-        """For checks that come after the op's last collective."""
+        """Takes a round, so that a refusal after the op's last collective reaches all ranks."""
         self.group.gather(self.name, b"", self.timeout)
 
     def contiguous(self, **tensors: Tensor) -> None:
@@ -71,7 +71,7 @@ class OpCall:
             self.refuse(f"{what}, {count}, must be divisible by {self.size * unit}{why}")
 
     def multipliable(self, a: Tensor, bs: list[Tensor], pieces: int = 1) -> None:
-        """``a`` is one of ``pieces`` that lie side by side in the product."""
+        """Checks the product of ``a`` with each B. ``a`` is one of ``pieces`` side by side."""
         if a.dim() < 2:
             self.refuse("A must be a matrix, or a batch of them")
         for b in bs:
@@ -81,7 +81,7 @@ class OpCall:
             self.shaped((a.shape[-1] * pieces, b.shape[1]), B=b)
 
     def alignment(self, name: str, tensor: Tensor) -> int:
-        """The bytes that a GPU kernel would move at a time."""
+        """Returns the bytes that a GPU kernel would move at a time, and refuses fewer than 4."""
         bits = int(tensor.storage_offset()) * tensor.itemsize | tensor.nbytes | _VECTOR_BYTES
         alignment = bits & -bits
         if alignment < 4:
@@ -89,7 +89,7 @@ class OpCall:
         return alignment
 
     def join(self, **tensors: Tensor) -> list[Handle]:
-        """Does each tensor's rendezvous, as torch's kernels do. It comes after the other checks."""
+        """Does each tensor's rendezvous, as torch's kernels do. Call it after the other checks."""
         for name, tensor in tensors.items():
             if not is_symm_mem_tensor(tensor):
                 self.refuse(

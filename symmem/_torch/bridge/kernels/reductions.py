@@ -12,7 +12,7 @@ _SUMMED = (torch.float32, torch.bfloat16)
 def _check_sum(
     call: OpCall, input: Tensor, reduce_op: str = "sum", out: Tensor | None = None
 ) -> int:
-    """Returns the input's alignment."""
+    """Checks the arguments of a sum, and returns the input's alignment."""
     call.contiguous(input=input)
     call.one_of("reduce_op", reduce_op, "sum")
     call.one_of("the dtype", input.dtype, *_SUMMED)
@@ -24,7 +24,7 @@ def _check_sum(
 
 
 def _sum_of(call: OpCall, input: Tensor) -> Tensor:
-    """In a new tensor, so that the input stays as it is."""
+    """Sums over the ranks into a new tensor, so that the input stays as it is."""
     total = dense_copy(input)
     call.run("all_reduce", total, "sum")
     return total
@@ -111,7 +111,7 @@ def multimem_one_shot_all_reduce_out(
 
 
 def _reduce_to(call: OpCall, root: int, input: Tensor) -> Tensor:
-    """The sum on the root, and nothing of use elsewhere."""
+    """Returns the sum on the root, and a tensor of no use on other ranks."""
     total = dense_copy(input)
     call.run("reduce", total, root, "sum")
     return total
@@ -183,7 +183,7 @@ def reduce_scatter_out(input: Tensor, group_name: str, split_last_dim: bool, out
 
 
 def _reduce_scatter(call: OpCall, tensor: Tensor, reduce_op: str) -> Tensor:
-    """Along the first dimension. As in ``torch.sum``, integers give int64."""
+    """Reduces and scatters along the first dimension. As in ``torch.sum``, integers give int64."""
     if not (tensor.is_floating_point() or tensor.is_complex()):
         call.one_of("reduce_op, for integers,", reduce_op, "sum")
         tensor = tensor.long()

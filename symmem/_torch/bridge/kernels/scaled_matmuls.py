@@ -12,7 +12,7 @@ from .reductions import scatter_sum
 
 
 def _product(call: OpCall, a: Tensor, b: Tensor, *more: object) -> Tensor:
-    """If torch refuses it on one rank, all raise at the collective that follows."""
+    """Multiplies with torch's kernel. If that fails on one rank, all raise at their next round."""
     try:
         product = compat.scaled_mm(a.flatten(0, -2).contiguous(), b, *more)
     except RuntimeError as error:
@@ -34,9 +34,8 @@ def fused_all_gather_scaled_matmul(
 ) -> tuple[Tensor, list[Tensor]]:
     call = OpCall("fused_all_gather_scaled_matmul", group_name)
     call.index("gather_dim", gather_dim, shard.dim() - 1)
-    if {len(each) for each in (b_scales, biases, result_scales, out_dtypes, use_fast_accum)} != {
-        len(bs)
-    }:
+    lists = b_scales, biases, result_scales, out_dtypes, use_fast_accum
+    if any(len(each) != len(bs) for each in lists):
         call.refuse("each list must have an entry for every B")
     whole = [
         size * call.size if dim == gather_dim else size for dim, size in enumerate(shard.shape)

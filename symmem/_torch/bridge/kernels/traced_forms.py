@@ -15,7 +15,7 @@ from torch import Tensor
 from ...._api import graph_order
 from ...._base import compat
 
-#: Each takes the input, the reduction and the group, and then perhaps an output.
+#: Each of these ops takes the input, the reduction and the group, and then perhaps an output.
 _SUMS = (
     "multimem_all_reduce_",
     "multimem_one_shot_all_reduce_out",
@@ -23,7 +23,7 @@ _SUMS = (
     "two_shot_all_reduce_",
     "two_shot_all_reduce_out",
 )
-#: Their schemas do not say that they write an argument, order accesses, or return peer views.
+#: The schemas of these ops do not say that they write, order accesses, or return peer views.
 _UNDECLARED = (
     "get_remote_tensors",
     "nvshmem_put_with_signal",
@@ -32,7 +32,7 @@ _UNDECLARED = (
 )
 
 
-@functools.cache  # Once they have our fakes, they can no longer be told apart.
+@functools.cache  # Once these ops have our fakes, they can no longer be told from the others.
 def _sums_without_fakes() -> list[str]:
     present = (name for name in _SUMS if hasattr(torch.ops.symm_mem, name))
     return [name for name in present if not compat.has_meta_kernel(f"symm_mem::{name}")]

@@ -2,10 +2,12 @@ import json
 import re
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 import torch
+import torch.distributed as dist
 
 import symmem
 from symmem._base import compat
@@ -166,3 +168,31 @@ def test_a_checkpoints_policy_is_not_put_where_torch_no_longer_looks(monkeypatch
     monkeypatch.setattr(compat.names, "_checkpoints", json)
     with refused_for("_checkpoint_context_fn"):
         compat.never_recompute(module, bool)
+
+
+def lose(name):
+    compat.PATHS[name] += "_gone"
+    for module in (compat, compat.names):
+        vars(module).pop(name, None)
+
+
+def test_without_a_thread_pools_size_only_its_tasks_collectives_raise():
+    def body(rank):
+        lose("max_workers_of")
+        with ThreadPoolExecutor(2) as pool:
+            assert pool.submit(pow, 2, 3).result() == 8
+            with refused_for("_max_workers"):
+                pool.submit(dist.all_reduce, torch.ones(1)).result()
+        dist.all_reduce(total := torch.ones(1))
+        return total.item()
+
+    assert run_ranks(body, 2, backend="symmem") == [2, 2]
+
+
+def test_a_result_does_not_go_into_a_views_copy_when_its_backend_cannot_be_found():
+    def body(rank):
+        lose("backend_of")
+        with refused_for("_get_backend"):
+            dist.group.WORLD.allreduce([torch.tensor([1j]).conj()]).wait()
+
+    run_ranks(body, 1, backend="symmem")

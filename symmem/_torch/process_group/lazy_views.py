@@ -44,10 +44,9 @@ def _dispatch(operator: Any, key: Any, usual: Any, keys: Any, *args: Any, **keyw
 
 
 def _is_ours(boxed: torch.ScriptObject) -> bool:
+    backend_of = compat.backend_of  # The error for a lost name must not be caught below.
     try:
-        return bool(
-            compat.backend_of(dist.ProcessGroup.unbox(boxed), devices.CPU).name() == BACKEND
-        )
+        return bool(backend_of(dist.ProcessGroup.unbox(boxed), devices.CPU).name() == BACKEND)
     except RuntimeError:  # The group has no backend for the CPU.
         return False
 

@@ -23,6 +23,7 @@ from types import FrameType
 from typing import Any
 
 from ..._base import _C, compat
+from ..._base.errors import BackendUnavailableError
 from ..._runtime.context import Service, context
 
 #: The packages of the standard library that have thread pools.
@@ -47,6 +48,8 @@ class _CallingThread:
 class _Task(_CallingThread):
     function: str = ""
     started: bool = False
+    #: If the size of its pool is unknown, its calls cannot be paired, and raise this text.
+    problem: str = ""
 
 
 class _ThreadDirectory(Service):
@@ -64,9 +67,15 @@ class _ThreadDirectory(Service):
         self._numbers_for: Callable[[str], Iterator[int]]
         self._numbers_for = functools.lru_cache(1024)(lambda _: itertools.count(1))
 
-    def as_task(self, function: Callable[..., Any]) -> Callable[..., Any]:
+    def as_task(self, pool: object, function: Callable[..., Any]) -> Callable[..., Any]:
+        problem = ""
+        try:
+            if compat.max_workers_of(pool) == 1:
+                return function
+        except BackendUnavailableError as error:
+            problem = str(error)
         name = name_of(function)
-        task = _Task(self._numbered(name), function=name)
+        task = _Task(self._numbered(name), function=name, problem=problem)
         self._tasks[task.name] = task
         return functools.partial(self._run, task, function)
 
@@ -89,6 +98,8 @@ class _ThreadDirectory(Service):
         if ident == threading.main_thread().ident:
             return "", False
         own = self._running.get(ident) or self._living().get(ident, self._native)
+        if isinstance(own, _Task) and own.problem:
+            raise BackendUnavailableError(own.problem)
         own.entered.add(queue)
         return own.name, queue in own.displaced_in
 
@@ -153,9 +164,8 @@ def watch() -> None:
     @functools.wraps(usual)
     def submit(pool: Any, function: Any, /, *arguments: Any, **keywords: Any) -> Any:
         __tracebackhide__ = True
-        # A subclass may look at the function, or pickle it.
-        if type(pool) is ThreadPoolExecutor and compat.max_workers_of(pool) > 1:
-            function = context.service(_ThreadDirectory).as_task(function)
+        if type(pool) is ThreadPoolExecutor:  # A subclass may look at the function, or pickle it.
+            function = context.service(_ThreadDirectory).as_task(pool, function)
         return usual(pool, function, *arguments, **keywords)
 
     compat.hide_from_compiler(submit)

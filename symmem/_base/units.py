@@ -1,8 +1,9 @@
-"""Sizes, durations and switches, read as people type them and written as people read them."""
+"""Reads sizes, durations and switches as people type them, and writes figures for messages."""
 
 import math
 import numbers
 import re
+from collections.abc import Sequence
 from fractions import Fraction
 
 from .errors import InvalidArgumentError
@@ -92,3 +93,14 @@ def format_bytes(nbytes: int) -> str:
 def count_of(number: int, noun: str) -> str:
     """Returns text such as ``"1 allocation"`` or ``"3 allocations"``."""
     return f"{number} {noun}{'' if number == 1 else 's'}"
+
+
+def name_ranks(ranks: Sequence[int]) -> str:
+    """Returns text such as ``"rank 1, rank 2"`` or, for many ranks, ``"ranks 0-511, 600"``."""
+    if len(ranks) <= 4:
+        return ", ".join(f"rank {rank}" for rank in ranks)
+    members = set(ranks)
+    firsts = [rank for rank in sorted(members) if rank - 1 not in members]
+    lasts = [rank for rank in sorted(members) if rank + 1 not in members]
+    runs = (str(a) if a == b else f"{a}-{b}" for a, b in zip(firsts, lasts, strict=True))
+    return f"ranks {', '.join(runs)}"

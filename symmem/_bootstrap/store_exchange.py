@@ -5,9 +5,10 @@ from collections.abc import Callable
 
 import torch.distributed as dist
 
+from .._base.units import name_ranks
 from . import descriptors
 from .first_round import FirstRound
-from .store_round import LOST, POLL_SECONDS, TIMEOUT, Round, name_ranks
+from .store_round import LOST, POLL_SECONDS, TIMEOUT, Round
 
 
 class StoreExchange:

@@ -19,6 +19,7 @@ from datetime import timedelta
 import torch.distributed as dist
 
 from .._base.errors import BackendUnavailableError, PeerLostError, PeerTimeoutError, SymmemError
+from .._base.units import name_ranks
 from . import descriptors
 
 #: The first byte of an outcome.
@@ -114,7 +115,9 @@ class Round:
     def _failure(self, kind: bytes, reason: str, appended: bytes) -> bytes:
         arrived = {rank for rank, _ in records_in(appended)}
         missing = [rank for rank in range(self._size) if rank not in arrived]
-        return kind + reason.format(missing=name_ranks(missing)).encode()
+        return (
+            kind + reason.format(missing=name_ranks(missing) or "the last rank to arrive").encode()
+        )
 
     def result(self) -> list[bytes]:
         kind, body = self._outcome[:1], self._outcome[1:]
@@ -168,10 +171,3 @@ def _unpack(packed: bytes) -> list[bytes]:
         at += _LENGTH.size + length
         records.append(joined[at - length : at])
     return records
-
-
-def name_ranks(ranks: list[int]) -> str:
-    if not ranks:
-        return "the last rank to arrive"
-    more = f" and {len(ranks) - 16} more" if len(ranks) > 16 else ""
-    return f"rank{'s' * (len(ranks) > 1)} {', '.join(map(str, ranks[:16]))}{more}"

@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 from .._base import _C, compat
 from .._base.units import count_of, format_bytes
+from .._base.units import name_ranks as name_ranks
 from .._runtime import accounting
 from .._runtime.accounting import AllocationRecord
 from .._runtime.context import context
@@ -226,14 +227,3 @@ def _name_children(process_ids: list[int]) -> str:
 
 def _lines(sites: list[str]) -> str:
     return " and ".join(dict.fromkeys(site or "an unknown line" for site in sites))
-
-
-def name_ranks(ranks: Sequence[int]) -> str:
-    """Such as ``"rank 1, rank 2"``; many become ``"ranks 0-511, 600"``."""
-    if len(ranks) <= 4:
-        return ", ".join(f"rank {rank}" for rank in ranks)
-    members = set(ranks)
-    firsts = [rank for rank in sorted(members) if rank - 1 not in members]
-    lasts = [rank for rank in sorted(members) if rank + 1 not in members]
-    runs = (str(a) if a == b else f"{a}-{b}" for a, b in zip(firsts, lasts, strict=True))
-    return f"ranks {', '.join(runs)}"

@@ -55,7 +55,8 @@ def _backend_membership(process_group: dist.ProcessGroup) -> Membership | None:
         if name == BACKEND:
             backend = compat.backend_of(process_group, torch.device(device or "cpu"))
             # TORCH_DISTRIBUTED_DEBUG=DETAIL wraps the backend.
-            return getattr(getattr(backend, "wrapped_pg", backend), "membership", None)
+            membership: Membership = getattr(backend, "wrapped_pg", backend).membership
+            return membership
     return None
 
 

@@ -92,7 +92,7 @@ def first_rounds(store, size, ranks, tag, timeout=60):
 def test_a_failed_first_round_names_the_missing_and_the_next_clears_up():
     store = tcp_store()
     late = "{} did not join within {} s (a timeout error)".format
-    assert first_rounds(store, 3, [1], b"old", 0.1) == [late("ranks 0, 2", 0.1)]
+    assert first_rounds(store, 3, [1], b"old", 0.1) == [late("rank 0, rank 2", 0.1)]
     assert first_rounds(store, 3, [0, 1], b"old", 0.3) == [late("rank 2", 0.3)] * 2
     assert first_rounds(store, 3, [2, 1, 0], b"new") == [[b"new0", b"new1", b"new2"]] * 3
     assert store.num_keys() == 0

@@ -8,43 +8,29 @@ import torch
 class SymmemError(RuntimeError):
     """The base of every error that symmem raises, apart from ``TypeError``."""
 
-    __module__ = "symmem"
-
 
 class InvalidArgumentError(SymmemError, ValueError):
     """An argument or a setting has a value that cannot be used. Nothing has changed."""
-
-    __module__ = "symmem"
 
 
 class AsymmetryError(SymmemError):
     """Ranks disagreed in a collective call, or a peer's part of it failed. They can go on."""
 
-    __module__ = "symmem"
-
 
 class OutOfMemoryError(SymmemError, torch.OutOfMemoryError):
     """A request exceeds the heap limit or the machine."""
-
-    __module__ = "symmem"
 
 
 class StaleHandleError(SymmemError):
     """The allocation that a call needs has been released, here or by the awaited peer."""
 
-    __module__ = "symmem"
-
 
 class InUseError(SymmemError):
     """Something still holds memory that was to be freed. Nothing has changed."""
 
-    __module__ = "symmem"
-
 
 class PeerTimeoutError(SymmemError):
     """A peer did not answer in time, or gave up waiting."""
-
-    __module__ = "symmem"
 
     def __init__(self, message: str = "") -> None:
         # Callers of torch.distributed recognise a timeout by that word, between spaces.
@@ -54,13 +40,14 @@ class PeerTimeoutError(SymmemError):
 class PeerLostError(SymmemError):
     """A peer has exited, been killed or left the group."""
 
-    __module__ = "symmem"
-
 
 class BackendUnavailableError(SymmemError):
     """No back end can serve this device, platform or group."""
 
-    __module__ = "symmem"
+
+# Tracebacks and pickles use the public name of each.
+for _error in (SymmemError, *SymmemError.__subclasses__()):
+    _error.__module__ = "symmem"
 
 
 def is_ending_in_an_error() -> bool:

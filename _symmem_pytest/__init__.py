@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import pytest
 
 if TYPE_CHECKING:
-    from .checks import Checks
+    from .checks import ItemChecks
 
 _MARKERS = (
     'symmem_no_leaks(track="symmetric"): what the test allocates must be released by its end',
@@ -21,7 +21,7 @@ _MARKERS = (
     'symmem_ranks(n, backend="gloo", strict=False, timeout=60): run the test on n ranks',
 )
 
-_CHECKS: "pytest.StashKey[Checks]" = pytest.StashKey()
+_CHECKS: "pytest.StashKey[ItemChecks]" = pytest.StashKey()
 _RUNNING: "pytest.StashKey[pytest.Item]" = pytest.StashKey()
 
 Wrapper = Generator[None, Any, None]
@@ -34,7 +34,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         ("check-races", "fail each test whose ranks race on symmetric memory"),
         ("stacks", "show each allocation's callers in symmem's reports"),
     ]:
-        # No default, or it would mask the ini file's setting.
+        # The option has no default, which would mask the ini file's setting.
         group.addoption(f"--symmem-{name}", action="store_true", default=None, help=purpose)
         parser.addini(f"symmem_{name.replace('-', '_')}", purpose, type="bool", default=False)
     tracks = "what the leak check tracks: symmetric, or all, which adds ordinary tensors"
@@ -103,7 +103,7 @@ def pytest_runtest_call(item: pytest.Item) -> None:
 
 @pytest.hookimpl(trylast=True, specname="pytest_runtest_call")
 def pytest_check_the_body(item: pytest.Item) -> None:
-    """Not reached if the test has raised."""
+    """pytest does not reach this hook if the test has raised."""
     if _CHECKS in item.stash:
         item.stash[_CHECKS].after_body()
 
@@ -126,8 +126,8 @@ def pytest_runtest_makereport(item: pytest.Item) -> Wrapper:
 
 
 def _start(item: pytest.Item) -> None:
-    """Wider fixtures are in place by now. Finalizers run last first, so ours follows those of the
-    test's own fixtures, and precedes the wider ones'.
+    """Starts the test's checks, once wider fixtures are in place. Finalizers run last first, so
+    ours follows those of the test's own fixtures, and precedes the wider ones'.
     """
     options = item.config.option
     if _CHECKS in item.stash or not (
@@ -139,9 +139,9 @@ def _start(item: pytest.Item) -> None:
         or item.get_closest_marker("symmem_limit")
     ):
         return
-    from .checks import Checks, Rules
+    from .checks import CheckOptions, ItemChecks
 
-    checks = Checks(Rules.of(item))
+    checks = ItemChecks(CheckOptions.of(item))
     instance = getattr(getattr(item, "instance", None), "__dict__", {})
     earlier_attributes = set(instance)
 

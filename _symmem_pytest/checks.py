@@ -1,4 +1,4 @@
-"""What the markers and options ask of one test, and the checking of it."""
+"""Reads what the markers and options ask of one test, and checks it."""
 
 import contextlib
 import dataclasses
@@ -21,7 +21,7 @@ from symmem.testing._races import RaceCheck, RaceError
 
 T = TypeVar("T")
 
-# Enough to say what was active at the peak of most tests. The peak itself is always exact.
+# This many can say what was active at the peak of most tests. The peak itself is always exact.
 _BUFFERS_REMEMBERED = 10_000
 
 
@@ -47,16 +47,16 @@ def _limit(size: int | str, track: Track = "symmetric") -> tuple[int, bool]:
 
 
 @dataclasses.dataclass(frozen=True)
-class Rules:
+class CheckOptions:
     #: What the leak check tracks, if there is one.
     leaks: Track | None
-    #: The bytes, and whether ordinary tensors count.
+    #: The limit in bytes, and whether ordinary tensors count.
     limit: tuple[int, bool] | None
     races: bool
     stacks: bool
 
     @staticmethod
-    def of(item: pytest.Item) -> "Rules":
+    def of(item: pytest.Item) -> "CheckOptions":
         usual: Track = item.config.option.symmem_track
         leaks = usual if item.config.option.symmem_check_leaks else None
         if marker := _closest(item, "symmem_no_leaks", "symmem_allow_leaks"):
@@ -68,33 +68,33 @@ class Rules:
             races = marker.name == "symmem_no_races"
         limit = item.get_closest_marker("symmem_limit")
         stacks = item.config.option.symmem_stacks
-        return Rules(leaks, read_marker(limit, _limit) if limit else None, races, stacks)
+        return CheckOptions(leaks, read_marker(limit, _limit) if limit else None, races, stacks)
 
 
-class Checks:
-    """Under way from its making until ``finish``."""
+class ItemChecks:
+    """One test's checks, which are under way from their making until ``finish``."""
 
-    def __init__(self, rules: Rules) -> None:
+    def __init__(self, options: CheckOptions) -> None:
         self._test_failed = False
         self._races: RaceCheck | None = None
-        self._rules = rules
+        self._options = options
         self._excused: set[int] = set()
         self._open = contextlib.ExitStack()
-        if rules.stacks:
+        if options.stacks:
             self._open.enter_context(symmem.capture_stacks())
-        if rules.limit:
-            self._usage = Watcher(ordinary=rules.limit[1], capacity=_BUFFERS_REMEMBERED)
+        if options.limit:
+            self._usage = Watcher(ordinary=options.limit[1], capacity=_BUFFERS_REMEMBERED)
             self._open.callback(self._usage.close)
             self._baseline = self._usage.summary().peak_active
-        self._leaks = LeakCheck(rules.leaks) if rules.leaks else None
+        self._leaks = LeakCheck(options.leaks) if options.leaks else None
         if self._leaks:
             self._leaks.open()
 
     @contextlib.contextmanager
     def excusing(self) -> Iterator[None]:
         """What is allocated inside is not the test's."""
-        limit = self._rules.limit
-        inventory = Inventory(ordinary=self._rules.leaks == "all" or bool(limit and limit[1]))
+        limit = self._options.limit
+        inventory = Inventory(ordinary=self._options.leaks == "all" or bool(limit and limit[1]))
         try:
             yield
         finally:
@@ -105,13 +105,13 @@ class Checks:
     def before_body(self) -> None:
         """The race check is collective, so it waits until the fixtures have made the world."""
         is_fake = dist.is_initialized() and dist.get_backend() == "fake"  # It has no peers.
-        if self._rules.races and not is_fake:
+        if self._options.races and not is_fake:
             check = RaceCheck(implied=True)
             check.open()
             self._races = check
 
     def after_body(self) -> None:
-        """If it has not raised."""
+        """Checks races and the limit. This is called only if the test has not raised."""
         try:
             self._end_races(None)
         except RaceError as error:
@@ -128,7 +128,7 @@ class Checks:
             check.close(error)
 
     def _check_limit(self) -> None:
-        if not self._rules.limit:
+        if not self._options.limit:
             return
         summary = self._usage.summary()
         peak = summary.peak.step
@@ -138,7 +138,7 @@ class Checks:
             if life.born.step <= peak <= (life.released or summary.now).step
         ]
         excused = sum(life.nbytes for life in at_peak if life.id in self._excused)
-        used, limit = summary.peak_active - self._baseline - excused, self._rules.limit[0]
+        used, limit = summary.peak_active - self._baseline - excused, self._options.limit[0]
         if used > limit:
             own = (accounting.record_of(life) for life in at_peak if life.id not in self._excused)
             pytest.fail(
@@ -149,7 +149,7 @@ class Checks:
 
     def finish(self, forget_arguments: Callable[[], None]) -> None:
         with self._open:
-            self._end_races(KeyboardInterrupt())  # Nothing else leaves it open until now.
+            self._end_races(KeyboardInterrupt())  # Only an interrupt leaves it open till now.
             if not self._leaks:
                 return
             if self._test_failed:  # Its traceback holds its variables.

@@ -13,7 +13,7 @@ import pytest
 import symmem
 from symmem.testing import RankError, _rank, run_ranks
 
-from .checks import Checks, Rules, read_marker
+from .checks import CheckOptions, ItemChecks, read_marker
 
 
 def _launcher(
@@ -29,7 +29,7 @@ def run(item: pytest.Function, marker: pytest.Mark) -> None:
     if inspect.iscoroutinefunction(item.obj) or inspect.isasyncgenfunction(item.obj):
         pytest.fail("symmem_ranks cannot run an async test", pytrace=False)
     try:
-        outcomes = launch(_pickled_call(item), Rules.of(item))
+        outcomes = launch(_pickled_call(item), CheckOptions.of(item))
     except RankError as error:
         # A rank that skips leaves the others waiting, so its reason belongs in the report.
         early = [
@@ -66,10 +66,10 @@ def _pickled_call(item: pytest.Function) -> bytes:
     return _rank.pickled((item.obj, arguments))
 
 
-def _on_rank(rank: int, call: bytes, rules: Rules) -> tuple[str, str] | None:
+def _on_rank(rank: int, call: bytes, options: CheckOptions) -> tuple[str, str] | None:
     """Returns the verb and the reason if the test skips or xfails."""
     test, arguments = pickle.loads(call)
-    checks = Checks(rules)
+    checks = ItemChecks(options)
     checks.before_body()
     try:
         test(**arguments)

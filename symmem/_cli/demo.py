@@ -89,7 +89,7 @@ def _exchange(rank: int, say: Callable[[str], None]) -> None:
 
 def _come_and_go(nbytes: int, pool: MemPool | None, say: Callable[[str], None]) -> None:
     def kernel_figure() -> int:
-        dist.barrier()  # Gloo's, so that symmem gets no further call in which to free.
+        dist.barrier()  # The barrier is Gloo's, so symmem gets no further call in which to free.
         figure = machine.shared_memory_in_use()
         dist.barrier()
         return figure
@@ -146,6 +146,5 @@ def _race(rank: int, say: Callable[[str], None]) -> None:
         except RaceError as error:
             say(textwrap.indent(f"RaceError: {error}", "   "))
         else:
-            say(
-                f"   {'With that barrier' if mended else 'With no peer to race'}, the check passes."
-            )
+            why = "With that barrier" if mended else "With no peer to race"
+            say(f"   {why}, the check passes.")

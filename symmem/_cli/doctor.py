@@ -58,7 +58,7 @@ def run(arguments: argparse.Namespace) -> int:
     return 0 if usable[arguments.require] else 1
 
 
-_Checks = Iterator[tuple[str, Callable[[], str]]]
+_Probes = Iterator[tuple[str, Callable[[], str]]]
 
 
 def _show_finding(label: str, passed: bool, text: str) -> None:
@@ -72,7 +72,7 @@ def _attempt(check: Callable[[], str]) -> tuple[bool, str]:
         return False, str(error) or type(error).__name__
 
 
-def _host() -> _Checks:
+def _host() -> _Probes:
     def memory() -> str:
         context.peer_monitor.endpoint()
         return f"{format_bytes(machine.usable_memory())} usable, shared through memfd"
@@ -85,7 +85,7 @@ def _host() -> _Checks:
     yield "settings", settings
 
 
-def _nvshmem() -> _Checks:
+def _nvshmem() -> _Probes:
     def gpus() -> list[_C.nvshmem.DeviceFacts]:
         return [_C.nvshmem.DeviceFacts(index) for index in range(cuda.device_count())]
 

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from . import graphs, paths, references
-from .references import Kind
+from .references import ObjectKind
 
 _DEEPEST = 24
 _MOST_ATTRIBUTES = 8
@@ -22,14 +22,14 @@ Branch = tuple[list[object], str]
 
 
 def divide(value: object, children: graphs.Edges) -> Iterator[Branch]:
-    """The last object of each chain holds all that is below it, apart from the longer chains."""
+    """Each chain's last object holds all below it, except what a longer chain leads to."""
     chains: list[list[object]] = [[value]]
     for chain in chains:
         holder = chain[-1]
         below = children.get(id(holder), ())
         kind = references.kind_of(type(holder))
         is_namespace = len(chain) > 1 and paths.is_namespace(holder, chain[-2])
-        if kind is Kind.NODE or (kind is Kind.TENSOR and any(map(_is_node, below))):
+        if kind is ObjectKind.NODE or (kind is ObjectKind.TENSOR and any(map(_is_node, below))):
             yield chain, paths.GRAPH
         elif len(chain) >= _DEEPEST or not _have_names(holder, below, is_namespace):
             is_container = issubclass(type(holder), _CONTAINERS) and not is_namespace
@@ -43,7 +43,7 @@ _CONTAINERS = (list, tuple, dict, set, frozenset, collections.deque)
 
 
 def _is_node(thing: object) -> bool:
-    return references.kind_of(type(thing)) is Kind.NODE
+    return references.kind_of(type(thing)) is ObjectKind.NODE
 
 
 def _have_names(holder: Any, below: Any, is_namespace: bool) -> bool:

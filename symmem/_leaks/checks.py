@@ -1,4 +1,4 @@
-"""The leak checks."""
+"""The checks that memory has been released: by one rank, by all ranks, or by a body of code."""
 
 import collections
 import contextlib
@@ -26,10 +26,10 @@ from .watching import Track, tracks_all
 
 Ignored = torch.Tensor | Iterable[torch.Tensor]
 
-#: Once the ranks' reports fill this many lines, the others are cut to their first.
+#: Once the ranks' reports fill this many lines, the others are cut to their first three.
 _LINES_IN_FULL = 24
 _FINDINGS_SHOWN = 8
-#: With more tensors left, following the path to each would take too long.
+#: With more tensors left than this, asking of each if it is a constant would take too long.
 _MOST_CONSTANTS = 5000
 
 
@@ -60,11 +60,11 @@ def _active(device: DeviceLike, excused: set[int]) -> list[AllocationRecord]:
     ]
 
 
-def comes_true(is_clean: Callable[[], bool]) -> bool:
-    """Whether it does once torch's worker threads and libraries' cycles have let go."""
+def eventually(is_clean: Callable[[], bool]) -> bool:
+    """Whether ``is_clean()`` holds once torch's workers and libraries' cycles have let go."""
     if is_clean():
         return True
-    time.sleep(0.005)  # Mostly enough for a worker, and much quicker than a collection.
+    time.sleep(0.005)  # This mostly lets a worker finish, and is quicker than a collection.
     for young in (True, False):
         if is_clean():
             return True
@@ -73,8 +73,8 @@ def comes_true(is_clean: Callable[[], bool]) -> bool:
 
 
 def _report(device: DeviceLike, excused: set[int]) -> str:
-    """Of the active symmetric allocations. Empty if they all go by themselves."""
-    is_clean = comes_true(lambda: not _active(device, excused))
+    """Describes the active symmetric allocations, unless they all go by themselves."""
+    is_clean = eventually(lambda: not _active(device, excused))
     return "" if is_clean else _describe(_active(device, excused))
 
 
@@ -113,9 +113,8 @@ def assert_all_freed(
             context.heaps.matching(device)
             excused = _ids_of(ignore)
         except (SymmemError, TypeError) as error:
-            consensus.refuse(
-                context.groups.resolve(None, seconds), "assert_all_freed", error, seconds
-            )
+            world = context.groups.resolve(None, seconds)
+            consensus.refuse(world, "assert_all_freed", error, seconds)
         del ignore  # The error's traceback will hold this frame.
         world = context.groups.resolve(None, seconds)
 
@@ -124,10 +123,10 @@ def assert_all_freed(
             return [json.loads(each) for each in gathered]
 
         gather(None, seconds)
-        # All are here. A rank that has a leak takes a while to explain it.
+        # All ranks have arrived, but one that has a leak takes a while to explain it.
         patience = max(patience, seconds)
         own = _report(device, excused)
-        # Found before collecting, since a destroyed graph or a dying child lets go a moment later.
+        # This precedes the collection: a destroyed graph or a dying child lets go a moment later.
         passed_over = _held_by_graphs_or_children(device)
         holds_some = bool(num_active_allocations(device) or passed_over)
         states = gather([own, holds_some], patience)
@@ -147,7 +146,7 @@ def assert_all_freed(
 
 
 def _join(findings: dict[str, list[int]]) -> str:
-    """Each report, with the ranks that gave it."""
+    """Lists each report, with the ranks that gave it."""
     pairs = list(findings.items())
     lines: list[str] = []
     for report, ranks in pairs[:_FINDINGS_SHOWN]:
@@ -178,7 +177,7 @@ def _unfreed(device: DeviceLike, excusing: set[int], passed_over: set[int]) -> l
 
 
 def _compilers_among(buffers: set[int]) -> set[int]:
-    """The ordinary ones that only compiled code holds, such as its constants."""
+    """The ordinary buffers that only compiled code holds, such as its constants."""
     ordinary = {each for each in buffers if each < 0}
     if "torch._dynamo" not in sys.modules or len(ordinary) > _MOST_CONSTANTS:
         return set()
@@ -213,7 +212,7 @@ class LeakCheck(Scope[None]):
             if error is None:
                 self._inventory.update()
                 self.excused |= _ids_of(self._ignore)
-                if not comes_true(self._is_clean):
+                if not eventually(self._is_clean):
                     new = self._inventory.new()
                     self.excused |= _compilers_among(new.keys() - self.excused)
                     if report := _describe([new[key]() for key in new if key not in self.excused]):

@@ -1,4 +1,4 @@
-"""Reference cycles: whose they are, and when the collector may run.
+"""Decides whose a reference cycle is, and when the collector may run.
 
 A cycle in the user's code is a leak that they can mend. One that a library makes is not: torch's
 lazy imports pin every frame on the stack, and ``fully_shard`` ties a model to its own state.
@@ -20,7 +20,7 @@ from .._base import compat
 from . import graphs
 from .libraries import is_library
 
-#: More are left only by imports, and those are quicker to rule out from their modules.
+#: Only imports leave more young objects than this, and a full collection skips theirs quicker.
 _MOST_YOUNG_OBJECTS = 50_000
 
 _CODE_OF = {
@@ -33,7 +33,7 @@ _CODE_OF = {
 
 
 class _CollectorPause:
-    """A cycle must be reported every time, not only when the collector has yet to run.
+    """Pauses the collector, so that a cycle is reported every time, and not only by luck.
 
     Checks on several threads end in any order, so the last one out starts it again.
     """
@@ -97,7 +97,7 @@ def _author_of_class(cls: type) -> _Author:
     variables = vars(module) if type(module) is types.ModuleType else {}
     file = variables.get("__file__")
     if type(file) is not str and module is not None and package != "__main__":
-        return _Author.LIBRARY  # A namespace package, a lazy one or a native one.
+        return _Author.LIBRARY  # It is a namespace package, a lazy one or a native one.
     return _Author.LIBRARY if type(file) is str and is_library(file) else _Author.USER
 
 
@@ -152,7 +152,7 @@ def collect_libraries_garbage(*, young: bool) -> None:
 
 
 def _beyond_modules() -> list[object]:
-    """The objects that no module leads to. The others cannot be garbage."""
+    """The objects that no module leads to. Only those can be garbage."""
     everything = gc.get_objects()
     rest = dict(zip(map(id, everything), everything, strict=True))
     layer: list[object] = [sys.modules]

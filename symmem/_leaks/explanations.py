@@ -27,16 +27,14 @@ def explain(allocation: AllocationRecord | torch.Tensor | Handle | int | None = 
     if allocation is None:
         records, nothing = list(symmetric.values()), "No allocation is active or pending."
     elif isinstance(allocation, torch.Tensor):
-        records, nothing = (
-            _records_of(allocation, symmetric),
-            "This tensor has no storage to look for.",
-        )
+        records = _records_of(allocation, symmetric)
+        nothing = "This tensor has no storage to look for."
     else:
         wanted = _id_of(allocation)
         records, nothing = [], f"Nothing holds allocation {wanted}."
         if wanted in symmetric:
             records = [symmetric[wanted]]
-        elif isinstance(allocation, AllocationRecord) and wanted in _ordinary_ids():
+        elif isinstance(allocation, AllocationRecord) and wanted in storages.ordinary_ids():
             records = [allocation]
     return reports.listing(records, in_error=False) if records else nothing
 
@@ -78,7 +76,3 @@ def _id_of(allocation: object) -> int:
             "for an ordinary tensor, pass the tensor or its record"
         )
     return allocation
-
-
-def _ordinary_ids() -> set[int]:
-    return {known.id for known in storages.tracked.copy().values() if known.id < 0}

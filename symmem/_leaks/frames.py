@@ -19,7 +19,7 @@ from .._base import compat
 
 
 def running() -> Iterator[FrameType]:
-    """Of every thread, innermost first, starting with this thread's callers."""
+    """Yields the frames of every thread, innermost first, starting with this thread's callers."""
     innermost = compat.frames_by_thread()
     yield from _callers(innermost.pop(threading.get_ident()).f_back)
     for frame in innermost.values():
@@ -33,7 +33,7 @@ def _callers(frame: FrameType | None) -> Iterator[FrameType]:
 
 
 def variables_of(frame: FrameType) -> dict[str, object]:
-    """Empty for the code of a module, whose variables are its globals."""
+    """The frame's local variables. A module's code has none, since its variables are globals."""
     code = frame.f_code
     if not code.co_flags & inspect.CO_OPTIMIZED:  # Its variables are in a mapping of its own.
         if sys.version_info < (3, 13) and code.co_cellvars:
@@ -60,7 +60,7 @@ def _one_by_one(frame: FrameType, names: list[str]) -> dict[str, object]:
 
 def _through_a_copy(frame: FrameType, names: list[str]) -> dict[str, object]:
     view = frame.f_locals
-    # The frame, `view` and the argument. Any more, and a debugger or locals() has the copy too.
+    # The frame, `view` and the argument make 3. With more, a debugger or locals() has the copy.
     if frame.f_trace is not None or sys.getrefcount(view) > 3:
         return view.copy()
     # Writing a fresh copy back changes nothing, and tells CPython not to write it back again. No

@@ -5,12 +5,12 @@ Objects are compared by ``id``, since their own ``==`` and ``hash`` are the user
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
-#: The objects that each one leads to, by its ``id``.
+#: This maps an object's ``id`` to the objects that it leads to.
 Edges = Mapping[int, Sequence[object]]
 
 
 def reach(starts: Iterable[object], edges: Edges) -> dict[int, tuple[object, object]]:
-    """What one or more edges lead to, nearest first, each with the object that it came from."""
+    """Finds what one or more edges lead to, nearest first, each with the object before it."""
     reached: dict[int, tuple[object, object]] = {}
     queue = list(starts)
     for source in queue:
@@ -22,7 +22,7 @@ def reach(starts: Iterable[object], edges: Edges) -> dict[int, tuple[object, obj
 
 
 def shortest_loop(start: object, edges: Edges) -> list[object]:
-    """From an object that is in a cycle, back to it."""
+    """The shortest chain from an object that is in a cycle back to that object."""
     reached = reach([start], edges)
     chain = [start, reached[id(start)][1]]
     while chain[-1] is not start:
@@ -31,7 +31,7 @@ def shortest_loop(start: object, edges: Edges) -> list[object]:
 
 
 def components(starts: Iterable[object], edges: Edges) -> Iterator[list[object]]:
-    """The largest sets in which each object leads to every other, by Tarjan's algorithm."""
+    """Yields the strongly connected components, by Tarjan's algorithm."""
     done = 1 << 62
     lowest: dict[int, int] = {}  # The earliest place on `pending` that each is known to lead to.
     pending: list[object] = []

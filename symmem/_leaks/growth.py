@@ -15,7 +15,7 @@ from .._base.units import count_of, format_bytes
 from .._runtime import accounting
 from .._runtime.accounting import AllocationRecord
 from . import cycles, reports
-from .checks import LeakError, comes_true
+from .checks import LeakError, eventually
 from .inventory import Inventory
 from .watching import Track, tracks_all
 
@@ -26,7 +26,7 @@ class _Sample(NamedTuple):
     """What tensors hold between two steps, by the id of the buffer."""
 
     records: _Records
-    #: The size of the autograd graph.
+    #: The number of autograd nodes under each buffer's tensors.
     nodes: dict[int, int]
 
 
@@ -96,7 +96,7 @@ def _sample(inventory: Inventory) -> _Sample:
 
 
 def _report(samples: list[_Sample], inventory: Inventory) -> str:
-    """Empty if some step did not grow."""
+    """Describes the growth, or returns "" if some step did not grow."""
 
     def in_bytes() -> list[int]:
         return _rises(sum(each.nbytes for each in sample.records.values()) for sample in samples)
@@ -115,7 +115,7 @@ def _report(samples: list[_Sample], inventory: Inventory) -> str:
                 sample.nodes.pop(gone, None)
         return is_steady()
 
-    if is_steady() or comes_true(has_settled):
+    if is_steady() or eventually(has_settled):
         return ""
     steps = "the measured step" if len(samples) == 2 else f"each of {len(samples) - 1} steps"
     if min(in_bytes()) > 0:
@@ -158,8 +158,8 @@ def _list_growth(samples: Sequence[_Records]) -> str:
 def _credits(samples: Sequence[_Records]) -> dict[int, list[int]]:
     """The growth in each step that is due to each allocation of the last sample.
 
-    One that takes another's place, as each step's gradients do, is credited with the difference
-    in size, and inherits that one's credit.
+    An allocation that takes another's place, as each step's gradients do, is credited with the
+    difference in size, and inherits the other's credit.
     """
     credits: dict[int, list[int]] = collections.defaultdict(lambda: [0] * (len(samples) - 1))
     turns = _turns(samples[0].values())
@@ -167,7 +167,7 @@ def _credits(samples: Sequence[_Records]) -> dict[int, list[int]]:
         born = [record for key, record in after.items() if key not in before]
         died = [record for key, record in before.items() if key not in after]
         turns |= _turns(born)
-        # One that a later step replaces in its turn is the likelier successor.
+        # An allocation that a later step replaces again is the likelier successor.
         born.sort(key=lambda record: record.id not in samples[-1])
         replaced = _pair_up(born, died, turns)
         for key, record in after.items():
@@ -180,7 +180,7 @@ def _credits(samples: Sequence[_Records]) -> dict[int, list[int]]:
 
 
 def _turns(records: Collection[AllocationRecord]) -> dict[int, int]:
-    """For each id: how many allocations like it were made after it."""
+    """Counts, for each id, how many allocations like it were made after it."""
     return {
         record.id: turn
         for group in accounting.alike(records)
@@ -191,12 +191,12 @@ def _turns(records: Collection[AllocationRecord]) -> dict[int, int]:
 def _pair_up(
     born: list[AllocationRecord], died: list[AllocationRecord], turns: dict[int, int]
 ) -> dict[int, AllocationRecord]:
-    """The allocation that each new one has replaced, going by the closest likeness first."""
+    """Finds the allocation that each new one has replaced, trying the closest likeness first."""
     likenesses: list[Callable[[AllocationRecord], Hashable]] = [
         lambda each: (each.site, each.device, each.dtype, each.shape, each.nbytes, turns[each.id]),
         lambda each: (each.site, each.device, each.dtype, each.nbytes),
         lambda each: (each.site, each.device, each.dtype),
-        lambda each: (each.device, each.nbytes),  # The line of one from before the check is lost.
+        lambda each: (each.device, each.nbytes),  # An allocation from before the check has no site.
     ]
     replaced: dict[int, AllocationRecord] = {}
     for likeness in likenesses:

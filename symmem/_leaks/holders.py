@@ -21,7 +21,7 @@ from .._base.extension import PACKAGE
 from . import branches, cycles, frames, graphs, paths, references, storages
 from .libraries import is_library
 from .paths import Hop
-from .references import Kind
+from .references import ObjectKind
 
 T = TypeVar("T")
 
@@ -37,7 +37,7 @@ _OWN_VARIABLES = ("return_value", "step")
 class Paths:
     """What was found for one buffer."""
 
-    #: Each is the lines of one path, to follow "held by".
+    #: Each path is a list of lines, of which the first follows "held by".
     paths: list[list[str]]
     #: Whether there were more paths than these.
     more: bool
@@ -46,34 +46,34 @@ class Paths:
 
 
 @dataclasses.dataclass
-class Holder:
-    #: Gives one line, to follow "held by". It takes a while, so it is for those that are shown.
+class NamedHolder:
+    #: This gives a line to follow "held by". It is slow, so it is called only for those shown.
     name: Callable[[], str]
     buffers: list[int]
 
 
-#: Variables, the words for them, and the file of their code.
+#: A root is some variables, the words for them, and the file of their code.
 _Root = tuple[dict[str, Any], Hop, str]
 
 
-def search(wanted: Collection[int], read: Callable[["Search"], T], *, thorough: bool) -> T:
-    """``read`` must keep only text and numbers, since the search holds every object.
+def search(wanted: Collection[int], read: Callable[["HolderSearch"], T], *, thorough: bool) -> T:
+    """Searches, and returns what ``read`` finds. That must keep no object of the search alive.
 
     Unless ``thorough``, it stops once the user's variables have led to every buffer.
     """
 
-    def run(with_hooks: bool) -> Search:
+    def run(with_hooks: bool) -> HolderSearch:
         if not wanted:
-            return Search(wanted, with_hooks)
-        # In this order, so that the list of objects has none of the search's own.
+            return HolderSearch(wanted, with_hooks)
+        # The objects are listed before the search exists, so that none of its own is among them.
         roots, everything = list(_variables_of_running_frames()), gc.get_objects()
-        found = Search(wanted, with_hooks)
+        found = HolderSearch(wanted, with_hooks)
         found.run(roots, everything, thorough)
         return found
 
     with cycles.without_collector, compat.without_torch_function(), compat.without_torch_dispatch():
         found = run(with_hooks=False)
-        if found.met_hooks:  # Looking into a node's hooks leaves it an empty table: a last resort.
+        if found.met_hooks:  # Hooks come last: looking leaves each node an empty table of them.
             del found
             found = run(with_hooks=True)
         try:
@@ -82,13 +82,13 @@ def search(wanted: Collection[int], read: Callable[["Search"], T], *, thorough: 
             del found
 
 
-class Search:
+class HolderSearch:
     """Objects are keyed by ``id``, and held in ``_objects`` so that no id is reused."""
 
     def __init__(self, wanted: Collection[int], with_hooks: bool) -> None:
         self.met_hooks = False
         self._with_hooks = with_hooks
-        self._kinds: dict[int, Kind] = {}
+        self._kinds: dict[int, ObjectKind] = {}
         self._objects: list[object] = []
         self._nodes: list[object] = []
         #: The object that each was first reached from; ``None`` where a path starts.
@@ -114,8 +114,7 @@ class Search:
     def paths(self, buffer: int) -> Paths:
         arrivals = self._arrivals[buffer]
         found = Paths([], False, len({self._targets[id(target)][1] for _, target in arrivals}))
-        own = [pair for pair in arrivals if not self._is_part_of(*pair)]
-        for parent, target in own[: 4 * _PATHS_FOR_A_BUFFER]:
+        for parent, target in self._references_to(buffer)[: 4 * _PATHS_FOR_A_BUFFER]:
             if len(found.paths) == _PATHS_FOR_A_BUFFER:
                 found.more = True
                 break
@@ -133,20 +132,17 @@ class Search:
         return chain[::-1]
 
     def is_compilers(self, buffer: int) -> bool:
-        """Whether all that holds it is what ``torch.compile`` keeps with its code."""
+        """Whether the buffer is held only by what ``torch.compile`` keeps with its code."""
 
         def starts_there(top: Any, value: object = None, *_: object) -> bool:
             return id(top) in self._roots and compat.is_compilers(top, paths.names_of(value, top))
 
-        own = [pair for pair in self._arrivals[buffer] if not self._is_part_of(*pair)]
-        return bool(own) and all(starts_there(*self._chain_to(*pair[::-1])[:2]) for pair in own)
+        chains = [self._chain_to(target, parent) for parent, target in self._references_to(buffer)]
+        return bool(chains) and all(starts_there(*chain[:2]) for chain in chains)
 
-    def holders(self, buffers: Collection[int]) -> list[Holder]:
-        """Each buffer goes to one holder. One that has no path is left out."""
-        arrivals = {
-            buffer: [pair for pair in self._arrivals[buffer] if not self._is_part_of(*pair)]
-            for buffer in buffers
-        }
+    def holders(self, buffers: Collection[int]) -> list[NamedHolder]:
+        """Gives each buffer to one holder. A buffer to which no path leads is left out."""
+        arrivals = {buffer: self._references_to(buffer) for buffer in buffers}
         # The newest item of a list often has a second name, such as `self.last`.
         shares = collections.Counter(id(pair[0]) for pairs in arrivals.values() for pair in pairs)
         chosen = {
@@ -155,7 +151,7 @@ class Search:
             if pairs
         }
         for parent, target in chosen.values():
-            self._reparent(target, parent)  # What it holds in its turn goes with it.
+            self._reparent(target, parent)  # What the target itself holds goes with it.
         owned = {id(target): buffer for buffer, (_, target) in chosen.items()}
         children: dict[int, list[object]] = collections.defaultdict(list)
         tops, linked = [], set()
@@ -169,7 +165,7 @@ class Search:
                 children[id(parent)].append(thing)
                 thing, parent = parent, self._parents[id(parent)]
 
-        for parent, _ in chosen.values():  # First, since an owner may be on the path to another.
+        for parent, _ in chosen.values():  # Parents go first: one target may lead to another.
             if parent is not None:
                 link(parent, self._parents[id(parent)])
         for parent, target in chosen.values():
@@ -181,7 +177,7 @@ class Search:
                 queue += [each for each in children.get(id(thing), ()) if id(each) not in others]
             return [owned[id(each)] for each in queue if id(each) in owned]
 
-        found: list[Holder] = []
+        found: list[NamedHolder] = []
         unnamed: dict[str, list[int]] = collections.defaultdict(list)
         for top in tops:
             if id(top) not in self._roots:  # Each step leaves a cycle of its own.
@@ -193,8 +189,8 @@ class Search:
                 for chain, ending in divided:
                     if held := gather(chain[-1], ends):
                         name = functools.partial(self._name, [top, *chain], ending)
-                        found.append(Holder(name, held))
-        return found + [Holder(name.__str__, held) for name, held in unnamed.items()]
+                        found.append(NamedHolder(name, held))
+        return found + [NamedHolder(name.__str__, held) for name, held in unnamed.items()]
 
     def _reparent(self, thing: object, parent: object) -> None:
         above = parent if parent is not self._parents[id(thing)] else thing
@@ -223,7 +219,7 @@ class Search:
         self._objects += tiers
         return tiers
 
-    def _kind_of(self, thing: object) -> Kind:
+    def _kind_of(self, thing: object) -> ObjectKind:
         cls = type(thing)
         if (kind := self._kinds.get(id(cls))) is None:
             kind = self._kinds[id(cls)] = references.kind_of(cls)
@@ -231,28 +227,28 @@ class Search:
 
     def _held_by(self, holder: object) -> list[Any]:
         held = gc.get_referents(holder)
-        if (kind := self._kind_of(holder)) is not Kind.OTHER:
+        if (kind := self._kind_of(holder)) is not ObjectKind.OTHER:
             held += [
                 each for _, each in references.hidden(holder, kind, with_hooks=self._with_hooks)
             ]
         return held
 
-    def _consider(self, thing: Any, kind: Kind) -> None:
-        if kind is Kind.NODE:
+    def _consider(self, thing: Any, kind: ObjectKind) -> None:
+        if kind is ObjectKind.NODE:
             self._nodes.append(thing)
-        elif kind is Kind.HANDLE:
+        elif kind is ObjectKind.HANDLE:
             with contextlib.suppress(RuntimeError):  # It is stale in a forked child.
                 if (own := _C.locate(thing.buffer_ptrs[thing.rank])) and own.id in self._arrivals:
                     self._targets[id(thing)] = own.id, id(thing)
-        elif kind is Kind.TENSOR or kind is Kind.STORAGE:
-            storage = storages.storage_of(thing) if kind is Kind.TENSOR else thing
+        elif kind is ObjectKind.TENSOR or kind is ObjectKind.STORAGE:
+            storage = storages.storage_of(thing) if kind is ObjectKind.TENSOR else thing
             place = None if storage is None else storages.identify(storage)
             if place and place.buffer in self._arrivals:
                 self._targets[id(thing)] = place.buffer, id(storage)
 
     def _spread(self, roots: list[object]) -> None:
         parents, targets, kinds = self._parents, self._targets, self._kinds
-        leaf, other = Kind.LEAF, Kind.OTHER
+        leaf, other = ObjectKind.LEAF, ObjectKind.OTHER
         queue = list(roots)
         self._objects.append(queue)
         for holder in queue:
@@ -271,6 +267,9 @@ class Search:
                 if key in targets:
                     self._arrivals[targets[key][0]].append((holder, held))
 
+    def _references_to(self, buffer: int) -> list[tuple[object, object]]:
+        return [pair for pair in self._arrivals[buffer] if not self._is_part_of(*pair)]
+
     def _is_part_of(self, holder: object, target: object) -> bool:
         """A view's reference to its base or its storage is not another holder."""
         return self._targets.get(id(holder), (0,))[0] == self._targets[id(target)][0]
@@ -283,7 +282,7 @@ class Search:
         for holder in rest:
             self._consider(holder, self._kind_of(holder))
             for held in self._held_by(holder):
-                if id(held) not in parents and self._kind_of(held) is not Kind.LEAF:
+                if id(held) not in parents and self._kind_of(held) is not ObjectKind.LEAF:
                     below[id(holder)].append(held)
                     above[id(held)].append(holder)
                     if id(held) not in known:
@@ -316,12 +315,12 @@ class Search:
                 self._arrivals[self._targets[id(target)][0]].append((parents[id(target)], target))
 
     def _start_in(self, cycle: list[object], above: graphs.Edges) -> object:
-        """The member that says the most about who made the cycle."""
+        """Chooses the member that says the most about who made the cycle."""
         members = set(map(id, cycle))
         hooks = [
             hook
             for table in filter(references.is_hook_table, cycle)
-            if any(self._kind_of(owner) in (Kind.TENSOR, Kind.NODE) for owner in above[id(table)])
+            if any(self._kind_of(owner) in references.HAVE_HOOKS for owner in above[id(table)])
             for hook in self._below[id(table)]
             if id(hook) in members
         ]
@@ -367,14 +366,14 @@ class Search:
 
 def _words_for(owner: Any) -> str:
     kind = references.kind_of(type(owner))
-    if kind is Kind.HANDLE:
+    if kind is ObjectKind.HANDLE:
         return "a handle from torch's rendezvous"
-    storage = storages.storage_of(owner) if kind is Kind.TENSOR else owner
+    storage = storages.storage_of(owner) if kind is ObjectKind.TENSOR else owner
     if storage is None:  # Another thread has changed it.
         return ""
     if (place := storages.identify(storage)) and place.kind:
         return place.kind
-    if kind is Kind.STORAGE:
+    if kind is ObjectKind.STORAGE:
         return "its storage"
     shape, dtype = storages.shape_and_dtype(owner)
     partial = math.prod(shape) * dtype.itemsize < storage.nbytes()

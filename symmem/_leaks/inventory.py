@@ -26,7 +26,7 @@ from .watching import Watcher
 
 
 class Inventory:
-    """Open from its making until ``close``. It leaves out what is persistent, unless asked."""
+    """Lists held memory until ``close``. It leaves out what is persistent, unless asked."""
 
     def __init__(self, *, ordinary: bool) -> None:
         self._ordinary = ordinary
@@ -40,7 +40,7 @@ class Inventory:
             _sweep(gc.get_objects())
 
     def update_and_count_nodes(self) -> dict[int, int]:
-        """As ``update``. Counts the autograd nodes under each buffer's tensors, none twice."""
+        """Does an ``update``, and counts the autograd nodes under each buffer, none twice."""
         counts: dict[int, int] = {}
         nodes: dict[int, object] = {}
         with compat.without_torch_function(), compat.without_torch_dispatch():
@@ -54,7 +54,7 @@ class Inventory:
         return counts
 
     def new(self, *, persistent: bool = False) -> dict[int, Callable[[], AllocationRecord]]:
-        """What was allocated since it opened, and is still held. A record is made on request."""
+        """Maps the id of each buffer that is new and still held to a maker of its record."""
         followed = tracked.copy().values() if self._ordinary else ()
         excused = {known.id for known in followed if known.excused and not persistent}
         found = {
@@ -68,7 +68,7 @@ class Inventory:
         return {key: describe for key, describe in found.items() if key not in excused}
 
     def held(self) -> list[AllocationRecord]:
-        """Older memory as well."""
+        """Describes all that is held, including what is older than the inventory."""
         lives = {life.id: life for life in self._watcher.summary().lives()}
         records = [
             record
@@ -86,7 +86,7 @@ class Inventory:
 
 
 def record_of(known: TrackedStorage, tensor: torch.Tensor | None = None) -> AllocationRecord:
-    """For an ordinary storage whose line is not known, or no longer."""
+    """Describes an ordinary storage whose site is not known, or is known no longer."""
     if known.record:
         same_size = known.record.nbytes == known.nbytes
         return known.record if same_size else dataclasses.replace(known.record, nbytes=known.nbytes)
@@ -98,7 +98,7 @@ def record_of(known: TrackedStorage, tensor: torch.Tensor | None = None) -> Allo
 
 
 def adopt(storage: torch.UntypedStorage, tensor: torch.Tensor | None) -> TrackedStorage | None:
-    """Follows an ordinary storage that nothing follows yet, and else returns ``None``."""
+    """Starts to follow an ordinary storage. It returns ``None`` if that is not needed."""
     if id(storage) in tracked or storage.device.type == "meta" or storages.place_of(storage):
         return None
     known = storages.follow(storage, storages.new_ordinary_id(), watching.forget)
@@ -107,7 +107,7 @@ def adopt(storage: torch.UntypedStorage, tensor: torch.Tensor | None) -> Tracked
 
 
 def _sweep(objects: list[Any], *, excuse: bool = False) -> list[torch.Tensor]:
-    """Returns the tensors among the objects."""
+    """Adopts the storages of these objects, and returns the tensors among them."""
     with compat.without_torch_function(), compat.without_torch_dispatch():
         family: list[type] = [torch.Tensor, torch.UntypedStorage, DeviceMesh]
         for cls in family:
@@ -122,7 +122,7 @@ def _sweep(objects: list[Any], *, excuse: bool = False) -> list[torch.Tensor]:
         found: list[tuple[torch.Tensor | None, torch.UntypedStorage]] = []
         for tensor in instances_of(torch.Tensor):
             found += storages.parts_of(tensor)
-            if (gradient := storages.gradient_of(tensor)) is not None:  # It may be native so far.
+            if (gradient := storages.gradient_of(tensor)) is not None:  # gc may not list it.
                 found += storages.parts_of(gradient)
         found += [(None, storage) for storage in instances_of(torch.UntypedStorage)]
         for part, storage in found:
@@ -146,7 +146,7 @@ def excusing() -> Iterator[None]:
     if not any(watcher.swept for watcher in watching.open_watchers()):
         yield
         return
-    # This may be in every step. Until the collector runs, new objects are all in generation 0.
+    # A step may do this often. Until the collector runs, new objects are all in generation 0.
     before = collections()
     _sweep(gc.get_objects(0))
     try:

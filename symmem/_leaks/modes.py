@@ -4,11 +4,11 @@ from typing import Any
 
 from .._base import compat
 
-#: If torch has lost it, symmem can still be imported, and `push` raises.
+#: If torch drops this class, symmem can still be imported, and only `push` raises.
 _Base: Any = compat.or_else("TorchDispatchMode", object)
 
 
-class Observing(_Base):  # type: ignore[misc]
+class ObservingMode(_Base):  # type: ignore[misc]
     """torch keeps a stack of modes for each thread, and carries it into backward."""
 
     supports_higher_order_operators = True
@@ -40,7 +40,7 @@ class Observing(_Base):  # type: ignore[misc]
 
     def push(self, *, lowest: bool = False) -> None:
         enter = compat.TorchDispatchMode.__enter__
-        compat.hide_from_compiler(Observing.__torch_dispatch__)
+        compat.hide_from_compiler(ObservingMode.__torch_dispatch__)
         others = range(compat.count_dispatch_modes() if lowest else 0)
         above = [compat.pop_dispatch_mode(None) for _ in others]
         enter(self)
@@ -48,8 +48,8 @@ class Observing(_Base):  # type: ignore[misc]
             compat.push_dispatch_mode(mode)
 
     def withdraw(self) -> None:
-        """Leaves other modes as they are, wherever this one is on the stack, if at all: autograd
-        discards a mode that a hook has pushed.
+        """Takes this mode off the stack, wherever it is, and leaves the others as they are. It may
+        be gone already, since autograd discards a mode that a hook has pushed.
         """
         above = []
         if any(each is self for each in compat.dispatch_modes()):

@@ -12,9 +12,9 @@ from typing import Any
 import torch
 
 from . import frames, references
-from .references import Kind
+from .references import ObjectKind
 
-#: Endings, for a path that stops at what holds many buffers.
+#: These end a path that stops at something which holds many buffers.
 ITEMS, GRAPH = "[*]", ", with its autograd graph"
 
 _MOST_HOPS = 9
@@ -42,9 +42,8 @@ class Hop:
 
     def __str__(self) -> str:
         parts = _LONG_EXPRESSION.fullmatch(self.expression)
-        return (
-            self.before + (" ... ".join(parts.groups()) if parts else self.expression) + self.after
-        )
+        expression = " ... ".join(parts.groups()) if parts else self.expression
+        return self.before + expression + self.after
 
 
 def local(frame: types.FrameType, name: str = "") -> Hop:
@@ -58,7 +57,7 @@ def global_in(variables: dict[str, Any]) -> Hop:
 
 
 def noun(thing: Any) -> str:
-    """Without ``repr``, which could be slow, fail or communicate."""
+    """Names an object without ``repr``, which could be slow, fail or communicate."""
     if type(thing) is functools.partial:
         return noun(thing.func)
     if type(thing) is types.MethodType:
@@ -84,14 +83,14 @@ def is_namespace(held: object, holder: object) -> bool:
 
 
 def spell(first: Hop, chain: Sequence[object], *, with_hooks: bool, ending: str = "") -> list[str]:
-    """``first`` names ``chain[0]``, and each object refers to the next."""
+    """Returns a path's lines. ``first`` names ``chain[0]``, and each object refers to the next."""
     hops = [first]
     at = 0
     while at + 1 < len(chain):
         skipped = len(chain) - _REFERENCES_AT_AN_END - at
         if at >= _REFERENCES_AT_AN_END and skipped > 1:
             at += skipped
-            in_graph = references.kind_of(type(chain[at])) is Kind.NODE
+            in_graph = references.kind_of(type(chain[at])) is ObjectKind.NODE
             if not (in_graph and hops[-1].before.startswith(references.NEXT_NODE)):
                 hops.append(_gap(skipped))
         step, length = _step(chain[at : at + 5], hops[-1], with_hooks)
@@ -131,11 +130,11 @@ def _extend(hops: list[Hop], step: Hop | str) -> None:
 
 
 def _step(chain: Sequence[Any], previous: Hop, with_hooks: bool) -> tuple[Hop | str, int]:
-    """Words for the first few references, and how many those are. Text extends an expression."""
+    """Names the first few references, and says how many. A string extends an expression."""
     holder, held = chain[:2]
     cls, beyond = type(holder), chain[2:4]
     kind = references.kind_of(cls)
-    if kind in (Kind.TENSOR, Kind.NODE) and beyond and references.is_hook_table(held):
+    if kind in references.HAVE_HOOKS and beyond and references.is_hook_table(held):
         return Hop(f"autograd hook {noun(beyond[0])}"), 2
     for name, each in references.hidden(holder, kind, with_hooks=with_hooks):
         if each is held:

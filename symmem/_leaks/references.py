@@ -1,4 +1,4 @@
-"""The references that the garbage collector cannot see.
+"""Finds the references that the garbage collector cannot see.
 
 Nothing here runs the user's code, or unpacks a saved tensor: that could recompute a checkpoint.
 """
@@ -23,7 +23,7 @@ NEXT_NODE = "autograd node "
 _NODES_THAT_FIT_A_STACK = 4000
 
 
-class Kind(enum.Enum):
+class ObjectKind(enum.Enum):
     LEAF = enum.auto()
     TENSOR = enum.auto()
     STORAGE = enum.auto()
@@ -34,33 +34,36 @@ class Kind(enum.Enum):
     OTHER = enum.auto()
 
 
-def kind_of(cls: type) -> Kind:
+HAVE_HOOKS = (ObjectKind.TENSOR, ObjectKind.NODE)
+
+
+def kind_of(cls: type) -> ObjectKind:
     if any(cls is leaf for leaf in (str, int, float, bytes, bool, type(None), CodeType)):
-        return Kind.LEAF
+        return ObjectKind.LEAF
     if issubclass(cls, torch.Tensor):
-        return Kind.TENSOR
+        return ObjectKind.TENSOR
     if issubclass(cls, torch.UntypedStorage):
-        return Kind.STORAGE
+        return ObjectKind.STORAGE
     if compat.is_torchs_handle(cls):
-        return Kind.HANDLE
+        return ObjectKind.HANDLE
     if issubclass(cls, compat.FunctionBase) or (
         "next_functions" in vars(cls) and cls.__module__ == "builtins"
     ):
-        return Kind.NODE
+        return ObjectKind.NODE
     if issubclass(cls, getattr(sys.modules.get("numpy"), "ndarray", ())):
-        return Kind.ARRAY
-    return Kind.OTHER
+        return ObjectKind.ARRAY
+    return ObjectKind.OTHER
 
 
-def hidden(holder: Any, kind: Kind, *, with_hooks: bool) -> list[tuple[str, object]]:
+def hidden(holder: Any, kind: ObjectKind, *, with_hooks: bool) -> list[tuple[str, object]]:
     """What ``holder`` keeps alive through native code, each with a name for the reference."""
     found: list[tuple[str, object]] = []
     try:
-        if kind is Kind.TENSOR:
+        if kind is ObjectKind.TENSOR:
             found.extend(_of_tensor(holder))
-        elif kind is Kind.NODE:
+        elif kind is ObjectKind.NODE:
             found.extend(_of_node(holder, with_hooks))
-        elif kind is Kind.ARRAY:
+        elif kind is ObjectKind.ARRAY:
             found.append(("the memory of that NumPy array", holder.base))
     except BackendUnavailableError:
         raise
@@ -108,7 +111,7 @@ def add_graph(tensor: torch.Tensor, nodes: dict[int, object]) -> int:
 
 
 def keep_destructible(nodes: Collection[Any]) -> None:
-    """For the autograd nodes that a search has been through.
+    """Keeps the graph of the autograd nodes that a search has visited safe to destroy.
 
     From torch 2.13 a node keeps its Python object, and a graph of such nodes is destroyed by
     recursion, which overflows the stack if it is deep. So each gets a second reference to its

@@ -1,4 +1,4 @@
-"""The text of a report: a summary by holder, then the largest allocations with their paths."""
+"""Writes a report: a summary by holder, then the largest allocations with their paths."""
 
 import collections
 import dataclasses
@@ -15,7 +15,7 @@ from . import holders, storages
 
 _HOLDERS_IN_A_SUMMARY = 5
 _ENTRIES_FOR_A_HOLDER = 3
-#: Of the entries under a summary, and of entries that have none. The first entry is always shown.
+#: The lines for entries under a summary, and without one. The first entry is always shown.
 _LINES_OF_DETAIL, _LINES_IN_ALL = 22, 32
 _HOLDERS_NAMED_IN_A_TRACE = 200
 _UNSEEN = (
@@ -43,13 +43,13 @@ _SIZE = Measure()
 
 
 def listing(records: Records, measure: Measure = _SIZE, *, in_error: bool = True) -> str:
-    """In an error it is indented. Elsewhere, a few unlike allocations need no summary."""
+    """Lists allocations and holders. Only ``in_error`` is it indented and always summarized."""
     lines = _investigate(records, lambda found: found.lines(measure, in_error), not in_error)
     return "\n".join(f"  {line}" if in_error else line for line in lines)
 
 
 def holder_of_each(records: Records) -> dict[int, str]:
-    """A line such as "held by local x", by id, for what the largest holders still hold."""
+    """Maps the ids of what the largest holders hold to a line such as "held by local x"."""
 
     def read(found: _Findings) -> dict[int, str]:
         named = [
@@ -68,7 +68,7 @@ def _investigate(
     snapshots = {
         record.id: snapshot for record, snapshot in accounting.snapshots(context.heaps.matching())
     }
-    alive = {known.id for known in storages.tracked.copy().values() if known.id < 0}
+    alive = storages.ordinary_ids()
     alive.update(key for key, snapshot in snapshots.items() if snapshot.state == "active")
     active = {record.id for record in records if record.id in alive}
     # With several leases, only a search of everything shows that none of them is native.
@@ -79,8 +79,8 @@ def _investigate(
 
 
 @dataclasses.dataclass
-class _Share:
-    """What one holder, or one other cause, keeps."""
+class _Holding:
+    """The allocations that one holder, or one other cause, keeps."""
 
     cause: Callable[[], str]
     records: list[AllocationRecord]
@@ -92,7 +92,7 @@ class _Findings:
         records: Records,
         snapshots: Mapping[int, _C.Snapshot],
         active: set[int],
-        search: holders.Search,
+        search: holders.HolderSearch,
     ) -> None:
         self._records = {record.id: record for record in records}
         self._snapshots = snapshots
@@ -105,12 +105,12 @@ class _Findings:
             if known.unwaited and self._works and known.id in active
         }
 
-    def shares(self, measure: Measure) -> list[_Share]:
-        """Largest first."""
+    def shares(self, measure: Measure) -> list[_Holding]:
+        """Divides the allocations among their causes, largest first."""
         rest = self._records.copy()
         wanted = [each for each in rest if each in self.active and each not in self._unwaited]
         shares = [
-            _Share(
+            _Holding(
                 lambda name=holder.name: f"held by {name()}",  # type: ignore[misc]
                 [rest.pop(buffer) for buffer in holder.buffers],
             )
@@ -125,7 +125,7 @@ class _Findings:
             else:
                 cause = self._why_inactive(buffer)
             by_cause[cause].append(record)
-        shares += [_Share(cause.__str__, held) for cause, held in by_cause.items()]
+        shares += [_Holding(cause.__str__, held) for cause, held in by_cause.items()]
         return sorted(
             shares, key=lambda share: (-sum(map(measure.weight, share.records)), _age(share))
         )
@@ -154,7 +154,7 @@ class _Findings:
     def _entries(
         self, groups: Sequence[Records], room: int, most_paths: int
     ) -> tuple[list[str], int]:
-        """The lines of as many as fit, and the number of allocations in them."""
+        """Returns the lines of as many groups as fit, and the number of allocations in those."""
         lines: list[str] = []
         shown = 0
         for group in groups:
@@ -195,12 +195,12 @@ class _Findings:
         return why_unfreed(snapshot) if snapshot else "released a moment ago"
 
 
-def _age(share: _Share) -> int:
+def _age(share: _Holding) -> int:
     return min(abs(record.id) for record in share.records)
 
 
 def why_unfreed(snapshot: _C.Snapshot) -> str:
-    """For an allocation that this rank has released."""
+    """Says why an allocation that this rank has released is not yet free."""
     if snapshot.state == "cached":
         return f"cached by {context.pools.get(snapshot.pool, 'a MemPool')}; call its empty_cache()"
     if snapshot.works:

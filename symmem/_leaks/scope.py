@@ -15,7 +15,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 
 class Scope(abc.ABC, Generic[T]):
-    """Unlike ``contextlib``'s, it never touches the body's exception, and as a decorator it spans
+    """Unlike ``contextlib``'s decorators, a scope never touches the body's exception, and it spans
     the run of a generator or a coroutine rather than its creation.
     """
 

@@ -1,4 +1,4 @@
-"""Full stacks, for code that allocates through one helper."""
+"""capture_stacks(): full stacks in reports, for code that allocates through one helper."""
 
 from .._base import _C
 from .scope import Scope

@@ -1,4 +1,4 @@
-"""Which buffer a tensor's storage is: a symmetric allocation, or a followed ordinary one."""
+"""Tells which buffer a storage is: a symmetric allocation, or a followed ordinary tensor."""
 
 import contextlib
 import dataclasses
@@ -40,29 +40,29 @@ class TrackedStorage(weakref.ref[torch.UntypedStorage]):
     nbytes: int
     #: The functional collective that wrote it, until that is waited on.
     unwaited: str | None
-    #: Followed only for as long as ``unwaited`` is set.
+    #: Whether the storage is followed only for as long as ``unwaited`` is set.
     borrowed: bool
-    #: No check reports it.
+    #: Whether the checks leave it out.
     excused: bool
-    #: Its description, if no operator showed it to a watcher.
+    #: The storage's description, if no operator showed it to a watcher.
     record: AllocationRecord | None
 
 
-#: By the ``id`` of the storage object.
+#: The followed storages, by the ``id`` of the storage object.
 tracked: dict[int, TrackedStorage] = {}
 
 
 @dataclasses.dataclass(frozen=True)
-class Place:
+class BufferRef:
     """The buffer that a storage holds."""
 
     buffer: int
-    #: Such as "a peer view of rank 1"; empty for the allocation's own data.
+    #: Words such as "a peer view of rank 1". They are empty for the allocation's own data.
     kind: str
 
 
 def storage_of(tensor: torch.Tensor) -> torch.UntypedStorage | None:
-    """``None`` for a sparse, fake or wrapper tensor, which has no memory of its own."""
+    """Returns ``None`` for a sparse, fake or wrapper tensor, which has no memory of its own."""
     if type(tensor) is not torch.Tensor and compat.dispatches_itself(type(tensor)):
         return None
     read = compat.TensorBase.untyped_storage
@@ -90,7 +90,7 @@ def parts_of(tensor: torch.Tensor) -> list[Part]:
 
 
 def all_parts_of(tensor: torch.Tensor) -> list[Part]:
-    """As ``parts_of``, and it asks a wrapper such as a DTensor for the tensors inside it."""
+    """Like ``parts_of``, but it also asks a wrapper such as a DTensor for the tensors inside."""
     tensors = [tensor]
     for each in tensors:
         if flatten := getattr(each, "__tensor_flatten__", None):
@@ -100,7 +100,7 @@ def all_parts_of(tensor: torch.Tensor) -> list[Part]:
 
 
 def shape_and_dtype(tensor: torch.Tensor) -> tuple[tuple[int, ...], torch.dtype]:
-    """Without a subclass's code. A nested tensor is given as flat."""
+    """Reads both without running a subclass's code. A nested tensor is given as flat."""
     base = compat.TensorBase
     is_nested = base.is_nested.__get__(tensor)
     shape = (base.numel(tensor),) if is_nested else tuple(base.size(tensor))
@@ -108,7 +108,7 @@ def shape_and_dtype(tensor: torch.Tensor) -> tuple[tuple[int, ...], torch.dtype]
 
 
 def gradient_of(tensor: torch.Tensor) -> torch.Tensor | None:
-    """``tensor.grad``, without a subclass's code or torch's warning."""
+    """Reads ``tensor.grad`` without a subclass's code or torch's warning."""
     base = compat.TensorBase
     with contextlib.suppress(RuntimeError):
         if base.is_leaf.__get__(tensor) or base.retains_grad.__get__(tensor):
@@ -116,29 +116,33 @@ def gradient_of(tensor: torch.Tensor) -> torch.Tensor | None:
     return None
 
 
-def place_of(storage: torch.UntypedStorage) -> Place | None:
-    """``None`` outside symmetric memory."""
+def place_of(storage: torch.UntypedStorage) -> BufferRef | None:
+    """Finds the allocation that a storage holds, or returns ``None`` outside symmetric memory."""
     try:
         address = storage.data_ptr()
     except RuntimeError:
         return None
     if own := _C.locate(address):
-        return Place(own.id, "")
-    for heap in [] if storage.resizable() else context.heaps.matching():  # A view never is.
+        return BufferRef(own.id, "")
+    for heap in [] if storage.resizable() else context.heaps.matching():  # No peer view resizes.
         if view := _C.diagnostics.find_view(heap, address):
             allocation, rank, pad = view
-            return Place(allocation, f"a {'signal-pad' if pad else 'peer'} view of rank {rank}")
+            return BufferRef(allocation, f"a {'signal-pad' if pad else 'peer'} view of rank {rank}")
     return None
 
 
-def identify(storage: torch.UntypedStorage) -> Place | None:
-    """As ``place_of``, for a followed ordinary storage too."""
+def identify(storage: torch.UntypedStorage) -> BufferRef | None:
+    """Like ``place_of``, but it finds a followed ordinary storage too."""
     known = tracked.get(id(storage))
     if known is None or known.id > 0:
         return place_of(storage)
     # A storage that is resized while a pool captures becomes symmetric.
     moved = known.nbytes != storage.nbytes() and place_of(storage)
-    return moved or Place(known.id, "")
+    return moved or BufferRef(known.id, "")
+
+
+def ordinary_ids() -> set[int]:
+    return {known.id for known in tracked.copy().values() if known.id < 0}
 
 
 def new_ordinary_id() -> int:

@@ -20,15 +20,15 @@ from .._base.extension import PACKAGE
 from .._runtime.context import context
 from .._runtime.observers import Observer
 from . import storages
-from .modes import Observing
+from .modes import ObservingMode
 from .storages import TrackedStorage, tracked
 
 Track: TypeAlias = Literal["symmetric", "all"]
-#: By the ``id`` of the storage.
+#: Tensors with their storages, by the ``id`` of the storage.
 _Found: TypeAlias = dict[int, tuple[torch.Tensor, torch.UntypedStorage]]
 
-_FRESH = "aten::lift_fresh"  # How torch.tensor() shows its result to a mode.
-#: How deepcopy, torch.load and unpickling put a tensor on a storage that they have made.
+_FRESH = "aten::lift_fresh"  # This is how torch.tensor() shows its result to a mode.
+#: With this, deepcopy, torch.load and unpickling put a tensor on a storage that they have made.
 _ONTO_STORAGE = "aten::set_.source_Storage_storage_offset"
 _FUNCTIONAL = "_c10d_functional::"
 
@@ -56,7 +56,7 @@ def tracks_all(track: object) -> bool:
 class Watcher(Observer):
     """An open journal. With a ``capacity`` it keeps history; without, only what is active.
 
-    One that follows ordinary tensors or uses is an observer of the context until it is closed.
+    A watcher that follows ordinary tensors or uses observes the context until it is closed.
     """
 
     def __init__(
@@ -71,7 +71,7 @@ class Watcher(Observer):
         self.watch = _C.diagnostics.Watch(capacity)
         for heap in context.heaps.matching():
             self.watch.seed(heap)
-        self._mode = _Mode.join(self) if ordinary or uses else None
+        self._mode = _WatcherMode.join(self) if ordinary or uses else None
 
     def note_use(self, *used: torch.Tensor | int) -> None:
         if self.uses:
@@ -97,7 +97,7 @@ class Watcher(Observer):
 
 
 def open_watchers() -> list[Watcher]:
-    """Those of every thread."""
+    """The watchers of every thread that follow ordinary tensors or uses."""
     return [each for each in context.observers if isinstance(each, Watcher)]
 
 
@@ -107,7 +107,7 @@ def note_phase(span: Span) -> None:
             watcher.spans.append(span)
 
 
-class _Mode(Observing):
+class _WatcherMode(ObservingMode):
     def __init__(self) -> None:
         super().__init__()
         self.watchers: tuple[Watcher, ...] = ()
@@ -116,11 +116,11 @@ class _Mode(Observing):
         self._outer_imports = _count_importing_frames()
 
     @staticmethod
-    def join(watcher: Watcher) -> "_Mode":
-        # From torch's stack rather than a thread-local: on a GPU, backward has threads of its own.
-        mode = next((each for each in compat.dispatch_modes() if isinstance(each, _Mode)), None)
+    def join(watcher: Watcher) -> "_WatcherMode":
+        # torch's stack is asked, not a thread-local: on a GPU, backward has threads of its own.
+        mode = next((each for each in compat.dispatch_modes() if type(each) is _WatcherMode), None)
         if mode is None:
-            mode = _Mode()
+            mode = _WatcherMode()
             # These can be called in the middle of a compiled function.
             compat.hide_from_compiler(Watcher.call, Watcher.note_use, forget)
             mode.push()
@@ -162,12 +162,12 @@ class _Mode(Observing):
         if name.startswith(_FUNCTIONAL):
             self._note_collective(name.removeprefix(_FUNCTIONAL), outputs.values())
         elif name == "c10d::barrier":
-            for known in used:  # Its one-byte placeholder, which torch 2.11 keeps until the next.
+            for known in used:  # torch 2.11 keeps a barrier's one-byte tensor until the next.
                 known.excused = True
                 _end(known)
 
     def _is_new(self, storage: Any) -> bool:
-        """For one that nothing follows: it is, unless some tensor has it already."""
+        """Whether a storage that nothing follows is new. It is, unless a tensor has it already."""
         if any(watcher.swept for watcher in self.watchers):
             return True
         bare = self._uses_of_a_bare_storage[torch.is_inference_mode_enabled()]
@@ -212,10 +212,10 @@ class _Mode(Observing):
 
 @functools.cache
 def _count_uses_of_a_bare_storage(in_inference_mode: bool) -> int:
-    """The references that a mode sees in ``set_`` if no tensor has one. It varies with torch."""
+    """Counts the references that a mode sees in ``set_`` if no tensor has one, in this torch."""
     counts = []
 
-    class Probe(Observing):
+    class UseCounter(ObservingMode):
         def observe(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
             if func.name() == _ONTO_STORAGE:
                 counts.append(compat.storage_use_count(args[1].untyped()))
@@ -224,7 +224,7 @@ def _count_uses_of_a_bare_storage(in_inference_mode: bool) -> int:
     with compat.without_torch_function(), torch.inference_mode(in_inference_mode):
         with compat.without_torch_dispatch():
             tensor, storage = torch.empty(0, device="cpu"), torch.UntypedStorage(8, device="cpu")
-        probe = Probe()
+        probe = UseCounter()
         probe.push()
         try:
             tensor.set_(storage, 0, (0,), (1,))
@@ -234,7 +234,7 @@ def _count_uses_of_a_bare_storage(in_inference_mode: bool) -> int:
 
 
 def _count_importing_frames() -> int:
-    """Only the stack shows them: Python announces the start of an import, but not its end."""
+    """Walks the stack, since Python announces the start of an import, but not its end."""
     count, frame = 0, inspect.currentframe()
     while frame := frame and frame.f_back:
         count += frame.f_code.co_filename.startswith("<frozen importlib")
@@ -266,7 +266,7 @@ def _storages_in(values: Iterable[object], found: _Found) -> _Found:
 
 
 def known_storage(storage: torch.UntypedStorage) -> TrackedStorage | None:
-    """``None`` for an ordinary storage that no watcher saw being made."""
+    """Finds or follows a storage. An ordinary one that no watcher saw made gives ``None``."""
     known = tracked.get(id(storage))
     if known is not None and known.nbytes == storage.nbytes():
         return known

@@ -15,7 +15,7 @@ Program: TypeAlias = Hashable
 #: One rank's counterpart: its owner and its id there, which name it, then the site of the logging
 #: rank's own counterpart, and the offset of the signal pad.
 Buffer: TypeAlias = tuple[int, int, str, int]
-#: In a Buffer, the id of all of a rank's ordinary memory. Only atomics on it are logged.
+#: This id in a Buffer stands for all of a rank's ordinary memory, where only atomics are logged.
 ORDINARY = 0
 
 #: The kind of an access is a combination of these.

@@ -9,7 +9,7 @@ _LENGTH = struct.Struct("<Q")
 _CHUNK = 1 << 16
 
 
-class Link:
+class JudgeLink:
     """Carries whole messages of plain data. Both methods raise ``OSError`` if it is broken."""
 
     def __init__(self, connection: socket.socket, timeout: float) -> None:

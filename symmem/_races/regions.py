@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Sequence
 from typing import TypeAlias
 
-#: Each is a stride in bytes and a count. The largest stride comes first.
+#: Each dimension is a stride in bytes and a count. The largest stride comes first.
 Dims: TypeAlias = tuple[tuple[int, int], ...]
 #: The start and the length of a run of bytes, and the dimensions along which that run repeats.
 Region: TypeAlias = tuple[int, int, Dims]
@@ -28,7 +28,7 @@ def strided(start: int, itemsize: int, sizes: Sequence[int], strides: Sequence[i
 
 
 def of_runs(starts: Sequence[int], lengths: Sequence[int]) -> list[Region]:
-    """For runs in ascending order. The rows of a tile become one region."""
+    """Makes regions of runs that are in ascending order. The rows of a tile become one region."""
     steps = {after - before for before, after in itertools.pairwise(starts)}
     if len(starts) > 2 and len(steps) == len(set(lengths)) == 1:
         return [(starts[0], lengths[0], ((steps.pop(), len(starts)),))]

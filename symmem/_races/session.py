@@ -10,11 +10,11 @@ from .._base import _C, compat, errors
 from .._bootstrap import tcp
 from .._runtime.context import context
 from .events import BOUNDARY, Reply
-from .judging.server import Server
-from .link import Link
+from .judging.server import JudgeServer
+from .link import JudgeLink
 from .recording import calls
 from .recording.hooks import Hooks
-from .recording.operators import Mode
+from .recording.operators import AccessMode
 from .recording.recorder import Recorder
 
 _NAME = "assert_no_races"
@@ -22,8 +22,8 @@ _NAME = "assert_no_races"
 _JUDGES_GRACE = 10.0
 
 
-class Session:
-    """Making it is collective, and so are ``enter`` and ``leave``."""
+class RaceSession:
+    """Making a session is collective, and so are ``enter`` and ``leave``."""
 
     def __init__(self) -> None:
         world, timeout = context.groups.resolve(None), context.heaps.timeout()
@@ -35,8 +35,8 @@ class Session:
                 sockets = [socket.socket(fileno=each.detach()) for each in mesh if each]
         if world.rank == 0:
             sockets[:0] = socket.socketpair()
-        own, *judges = (Link(each, timeout + _JUDGES_GRACE) for each in sockets)
-        self._server = Server(judges, timeout) if judges else None
+        own, *judges = (JudgeLink(each, timeout + _JUDGES_GRACE) for each in sockets)
+        self._server = JudgeServer(judges, timeout) if judges else None
         if self._server:
             self._server.start()
         self._recorder = Recorder(world.rank, world.size, own)
@@ -54,17 +54,17 @@ class Session:
         return self._hooks.has_seen_cuda or context.nvshmem.running is not None
 
     @property
-    def is_outgrown(self) -> bool:
-        """Whether the world has got ranks since the start."""
+    def world_has_grown(self) -> bool:
+        """Whether the world has gained ranks since the session began."""
         size = dist.get_world_size() if dist.is_initialized() else 1
-        return self._recorder.is_outgrown or size > self._recorder.size
+        return self._recorder.world_has_grown or size > self._recorder.size
 
     @contextlib.contextmanager
     def watching_this_thread(self) -> Iterator[None]:
-        if any(isinstance(each, Mode) for each in compat.dispatch_modes()):
+        if any(isinstance(each, AccessMode) for each in compat.dispatch_modes()):
             yield
             return
-        mode = Mode(self._recorder, self._hooks.works)
+        mode = AccessMode(self._recorder, self._hooks.works)
         mode.push(lowest=True)
         try:
             yield
@@ -90,7 +90,7 @@ class Session:
                     self._server.join()
 
     def disown(self) -> None:
-        """In a forked child. Its copies of the sockets would hide the parent's death."""
+        """Leaves the check in a forked child, whose sockets would hide the parent's death."""
         self._recorder.is_open = False
         for link in (self._recorder.link, *(self._server.links if self._server else ())):
             link.socket.close()

@@ -10,7 +10,7 @@ import torch
 
 
 class Peaks:
-    """Of the current device. Both stay ``None`` where torch offers no figures."""
+    """The current device's peaks in one phase. Both stay ``None`` where torch has no figures."""
 
     def __init__(self) -> None:
         self.allocated: int | None = None
@@ -32,7 +32,7 @@ def _fold() -> bool:
     if torch.accelerator.current_accelerator() is None:
         return False
     try:
-        # Empty until the device is first used; asking does not start it.
+        # The figures are empty until the device is first used, and asking does not start it.
         stats = torch.accelerator.memory_stats()
     except RuntimeError:  # A device that has failed must not hide the body's error.
         return False

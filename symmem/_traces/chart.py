@@ -1,4 +1,4 @@
-"""A trace's memory over time, as SVG. Only numbers go into it."""
+"""Draws a trace's memory over time as SVG. No text from the trace goes in, so none is escaped."""
 
 import collections
 import dataclasses
@@ -16,7 +16,7 @@ HEIGHT = 200
 class Column:
     """The bytes at one instant."""
 
-    #: Of the buffers that are never released, and of the others past their last use.
+    #: The bytes of buffers that are never released, and then of the others past their last use.
     unreleased: int = 0
     idle: int = 0
     active: int = 0
@@ -32,7 +32,7 @@ def _column_of(time: float, duration: float) -> int:
 
 
 def columns(contents: Contents) -> list[Column]:
-    """Each shows the fullest instant of its slice of time, so that no peak is lost."""
+    """Each column shows the fullest instant of its slice of time, so that no peak is lost."""
     changes = [
         (level.at, 1, level.symmetric + level.ordinary, level.reserved) for level in contents.levels
     ]
@@ -77,7 +77,7 @@ def _svg(height: int, label: str, shapes: Iterable[str]) -> str:
 
 
 def areas(drawn: Sequence[Column], ceiling: int) -> str:
-    """From the bottom: never released, in use, idle."""
+    """Draws the chart's layers, which are from the bottom: never released, in use, idle."""
     layers = {
         "idle": [column.active for column in drawn],
         "used": [column.active - column.idle for column in drawn],
@@ -92,7 +92,7 @@ def areas(drawn: Sequence[Column], ceiling: int) -> str:
 
 
 def strip(buffers: Iterable[Buffer], duration: float) -> str:
-    """When a site's buffers were in use (the upper band), and idle or unreleased (the lower)."""
+    """Draws when a site's buffers were in use (upper band), and idle or unreleased (lower)."""
     depth = {name: [0] * (COLUMNS + 1) for name in ("used", "idle", "unreleased")}
 
     def cover(name: str, start: float, end: float) -> None:

@@ -22,7 +22,7 @@ _HOLDERS_SHOWN = 5
 _PHASE_LANES = 4
 _OPEN_SECTIONS = 4
 
-#: Those before the name in each "file:line".
+#: This matches the folders before the name in each "file:line".
 _FOLDERS = re.compile(r"(?<=[ (])/(?:[^\s/]+/)+(?=[^\s/]+:\d)")
 
 _LEGEND = {
@@ -96,13 +96,10 @@ def _figure(label: str, nbytes: int, mark: str = "") -> str:
 
 def _summary(section: Section) -> str:
     header = section.header
+    error = f'<span class="figure unreleased"><b>{escape(header.error or "")}</b></span>'
     return (
         f'<h2>Rank {header.rank}</h2><span class="file">{escape(section.name)}</span>'
-        + (
-            f'<span class="figure unreleased"><b>{escape(header.error)}</b></span>'
-            if header.error
-            else ""
-        )
+        + (error if header.error else "")
         + _figure("peak", header.peak_bytes)
         + _figure("idle at the peak", section.idle_at_peak, "idle")
         + _figure("unreleased", section.unreleased, "unreleased")
@@ -155,7 +152,7 @@ def _plot(contents: Contents) -> str:
 
 
 def _lanes(phases: Sequence[Phase], duration: float) -> str:
-    """Phases too short to see share a bar with the one before."""
+    """Draws the phases as bars. Those too short to see share a bar with the one before."""
     ends = [-1.0] * _PHASE_LANES
     last_drawn = [-1.0] * _PHASE_LANES
     bars: list[list[str]] = [[] for _ in ends]
@@ -222,9 +219,8 @@ def _holders(buffers: Sequence[Buffer]) -> str:
     ranked = sorted(by_holder.items(), key=lambda pair: -sum(each.nbytes for each in pair[1]))
     headings = ["Unreleased memory is held by", "Count", "Size", "The largest is from"]
     rows = [row(*pair) for pair in ranked]
-    return (
-        _folded_table("holders", headings, rows, _HOLDERS_SHOWN, "smaller holder") if rows else ""
-    )
+    table = _folded_table("holders", headings, rows, _HOLDERS_SHOWN, "smaller holder")
+    return table if rows else ""
 
 
 def _sites(contents: Contents) -> str:

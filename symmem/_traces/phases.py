@@ -37,9 +37,9 @@ class PeakMemory:
     #: The symmetric memory that was active as the phase began. The peak includes it.
     start_bytes: int
     peak_active_bytes: int = 0
-    #: Symmetric memory only, with pads, rounding, workspaces, and pending and cached blocks.
+    #: This counts symmetric memory only, with pads, rounding, workspaces, pending and cached.
     peak_reserved_bytes: int = 0
-    #: Allocated during the phase, and still active at its end.
+    #: What was allocated during the phase, and is still active at its end.
     retained_bytes: int = 0
     retained: tuple[AllocationRecord, ...] = dataclasses.field(default=(), repr=False)
     #: The peaks of torch's allocator on the current accelerator, if there is one.
@@ -79,7 +79,7 @@ def this_rank() -> int:
     return int(launched_as) if launched_as.isdecimal() else 0
 
 
-class _Phase(Scope[PeakMemory]):
+class _PhaseScope(Scope[PeakMemory]):
     def __init__(self, name: str, ordinary: bool) -> None:
         self._name = name
         self._ordinary = ordinary
@@ -87,9 +87,8 @@ class _Phase(Scope[PeakMemory]):
     def open(self) -> PeakMemory:
         self._watcher = Watcher(ordinary=self._ordinary)
         self._accelerator = accelerator.Peaks()
-        self._report = PeakMemory(
-            self._name, this_rank(), self._watcher.watch.summary().peak_active
-        )
+        start_bytes = self._watcher.watch.summary().peak_active
+        self._report = PeakMemory(self._name, this_rank(), start_bytes)
         self._span = Span(self._name, threading.get_native_id(), time.monotonic_ns())
         note_phase(self._span)
         self._nesting: list[Span] = vars(_this_thread).setdefault("spans", [])
@@ -98,7 +97,7 @@ class _Phase(Scope[PeakMemory]):
         return self._report
 
     def close(self, error: BaseException | None) -> None:
-        self._nesting.remove(self._span)  # Not always the last: generators end in any order.
+        self._nesting.remove(self._span)  # It may not be last: generators end in any order.
         _C.diagnostics.set_phase(self._nesting[-1].name if self._nesting else "")
         summary = self._watcher.close()
         self._accelerator.close()
@@ -113,12 +112,8 @@ class _Phase(Scope[PeakMemory]):
         report.peak_accelerator_reserved_bytes = self._accelerator.reserved
         if error is not None and not isinstance(error, GeneratorExit):
             report.error = type(error).__name__
-        span = self._span
-        span.end, span.peak_bytes, span.error = (
-            time.monotonic_ns(),
-            summary.peak_active,
-            report.error,
-        )
+        self._span.end = time.monotonic_ns()
+        self._span.peak_bytes, self._span.error = summary.peak_active, report.error
         _log(report)
 
 
@@ -132,7 +127,7 @@ def _log(report: PeakMemory) -> None:
             _logger.makeRecord(_logger.name, logging.INFO, __file__, 0, str(report), (), None)
         )
     elif sys.stderr is not None:
-        sys.stderr.write(f"{report}\n")  # In one piece, since ranks share the stream.
+        sys.stderr.write(f"{report}\n")  # One write, since ranks share the stream.
 
 
 def report_peak_memory(phase: str, *, track: Track = "symmetric") -> Scope[PeakMemory]:
@@ -150,4 +145,4 @@ def report_peak_memory(phase: str, *, track: Track = "symmetric") -> Scope[PeakM
         raise TypeError(f'phase must be a name such as "forward", not {type(phase).__name__}')
     if not phase.strip():
         raise InvalidArgumentError('phase is blank; expected a name such as "forward"')
-    return _Phase(phase, tracks_all(track))
+    return _PhaseScope(phase, tracks_all(track))

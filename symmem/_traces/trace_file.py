@@ -75,7 +75,7 @@ class Buffer:
     last_operation: str | None
     idle_from: float | None
     idle_steps: int
-    #: Earlier releases did not write this.
+    #: Traces from earlier releases lack this field.
     holder: str | None = None
 
 
@@ -142,7 +142,7 @@ def _events(contents: Contents) -> Iterator[dict[str, Any]]:
 
 
 class NotATraceError(InvalidArgumentError):
-    """Some other program's file."""
+    """The file is some other program's, rather than a damaged trace."""
 
 
 def read(path: str) -> Contents:
@@ -185,7 +185,7 @@ def _load(path: str) -> Any:
 
 
 def _number(text: str) -> float:
-    """Other tools write 1 as 1.0."""
+    """Reads a whole number as an int, since other tools write 1 as 1.0."""
     number = float(text)
     return int(number) if number.is_integer() else number
 
@@ -217,7 +217,7 @@ def _parse(header: dict[str, Any], events: list[dict[str, Any]]) -> Contents:
 
 
 def _checked(kind: type[T], values: dict[str, Any]) -> T:
-    """Keys that it does not know are passed over, and those with defaults may be missing."""
+    """Builds a dataclass, checking types. Unknown keys are ignored, and defaults may be missing."""
     fields = _fields_of(kind)  # type: ignore[arg-type]
     values = {name: getattr(kind, name) for name in fields if hasattr(kind, name)} | values
     for name, expected in fields.items():

@@ -10,7 +10,7 @@ from .._leaks.scope import Scope
 from .._runtime.context import Service, context
 
 if TYPE_CHECKING:
-    from .._races.session import Session
+    from .._races.session import RaceSession
 
 _TOO_EARLY = (
     "the race check began before init_process_group, so it has checked nothing; open "
@@ -28,10 +28,10 @@ class RaceError(AssertionError):
     __module__ = "symmem.testing"
 
 
-class _Checks(Service):
+class _RaceState(Service):
     def __init__(self) -> None:
         self.lock = threading.RLock()
-        self.session: Session | None = None
+        self.session: RaceSession | None = None
         self.has_warned_of_cuda = False
 
     def disown(self) -> None:
@@ -40,21 +40,21 @@ class _Checks(Service):
 
 
 def is_open() -> bool:
-    return context.service(_Checks).session is not None
+    return context.service(_RaceState).session is not None
 
 
 class RaceCheck(Scope[None]):
-    """One that is ``implied``, as by an option, only warns if the world is made inside it."""
+    """A check that is ``implied``, as by an option, only warns if the world is made inside it."""
 
     def __init__(self, *, implied: bool = False) -> None:
         self._implied = implied
 
     def open(self) -> None:
-        from .._races.session import Session
+        from .._races.session import RaceSession
 
-        self._checks = checks = context.service(_Checks)
+        self._checks = checks = context.service(_RaceState)
         with checks.lock:
-            self._session = checks.session = checks.session or Session()
+            self._session = checks.session = checks.session or RaceSession()
             self._session.enter()
         self._watching = contextlib.ExitStack()
         self._watching.enter_context(self._session.watching_this_thread())
@@ -63,9 +63,9 @@ class RaceCheck(Scope[None]):
         __tracebackhide__ = True
         checks, session = self._checks, self._session
         self._watching.close()
-        if checks is not context.service(_Checks):
+        if checks is not context.service(_RaceState):
             return  # This is a forked child.
-        too_early = session.is_outgrown
+        too_early = session.world_has_grown
         with checks.lock:
             try:
                 # A rank whose body has raised does not wait: its peers may be waiting for it.

@@ -26,7 +26,7 @@ from ._spawner import STACKS_SIGNAL
 
 #: The first byte of a rank's last message.
 RETURNED, RAISED = b"+", b"-"
-#: What it sends before and after it compiles one of symmem's libraries.
+#: A rank sends these before and after it compiles one of symmem's libraries.
 BUILDING, BUILT = b"<", b">"
 
 
@@ -60,7 +60,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
 
 def pickled(value: object) -> bytes:
-    """Takes lambdas and local functions too."""
+    """Pickles a value, even a lambda or a local function."""
     with io.BytesIO() as file:
         _Pickler(file).dump(value)
         return file.getvalue()
@@ -78,7 +78,7 @@ def main(channel: socket.socket) -> None:
     except BaseException as error:
         outcome = RAISED + pickle.dumps(_describe(error))
     if os.getpid() != pid:
-        return  # A child that the function forked, and that did not exit by itself.
+        return  # This is a child that the function forked, and that did not exit by itself.
     for stream in (sys.stdout, sys.stderr):
         with contextlib.suppress(OSError, ValueError):
             stream.flush()
@@ -96,7 +96,7 @@ def _run(assignment: Assignment) -> object:
     stacks = os.open(assignment.stacks_file, os.O_WRONLY | os.O_CREAT | os.O_CLOEXEC, 0o600)
     faulthandler.enable(stacks)
     faulthandler.register(STACKS_SIGNAL, stacks)
-    torch.seed()  # Or every fork would draw the same numbers.
+    torch.seed()  # Otherwise every rank would draw the same numbers.
 
     function, arguments = pickle.loads(assignment.call)
     if assignment.backend is not None:

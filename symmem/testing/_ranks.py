@@ -62,15 +62,14 @@ class _Process:
         self.stacks_file = stacks_file
         self.building = False
         channel, their_channel = socket.socketpair()
-        self.leash, their_leash = socket.socketpair()
+        self.monitor, their_monitor = socket.socketpair()
         self.channel = Connection(channel.detach())
-        with their_channel, their_leash:
-            _spawner.spawn(their_channel, their_leash)
+        with their_channel, their_monitor:
+            _spawner.spawn(their_channel, their_monitor)
 
     def outcome(self) -> tuple[bool, Any] | None:
-        """Whether it returned, and its result or its failure. Call when a socket is readable.
-
-        ``None`` if it is still running, and has only started or ended a build.
+        """Returns whether the rank returned, with its result or failure, once a socket is readable.
+        ``None`` means that it is still running, and has only started or ended a build.
         """
         with contextlib.suppress(EOFError, ConnectionError):
             if self.channel.poll():
@@ -94,9 +93,9 @@ class _Process:
 
     def end(self) -> int | None:
         """Kills the rank if it is alive, waits until it is gone, and returns its exit status."""
-        with self.leash, self.channel, contextlib.suppress(OSError, ValueError):
-            self.leash.shutdown(socket.SHUT_WR)
-            return int(self.leash.recv(16))
+        with self.monitor, self.channel, contextlib.suppress(OSError, ValueError):
+            self.monitor.shutdown(socket.SHUT_WR)
+            return int(self.monitor.recv(16))
         return None
 
 
@@ -194,9 +193,9 @@ def _outcomes(processes: list[_Process], seconds: float) -> tuple[dict[int, Any]
     running = dict(enumerate(processes))
     deadline = time.monotonic() + seconds
     why = f"did not finish within {seconds:g} s"
-    excused = build.LONGEST_SECONDS  # Time spent compiling, which does not count.
+    excused = build.LONGEST_SECONDS  # This much compiling does not count as running.
     while running and (left := deadline - time.monotonic()) > 0:
-        ends: list[Any] = [end for each in running.values() for end in (each.channel, each.leash)]
+        ends: list[Any] = [end for each in running.values() for end in (each.channel, each.monitor)]
         if excused > 0 and not failures and any(each.building for each in running.values()):
             start = time.monotonic()
             ready = wait(ends, excused)
@@ -205,7 +204,8 @@ def _outcomes(processes: list[_Process], seconds: float) -> tuple[dict[int, Any]
         else:
             ready = wait(ends, min(left, 3600))
         for rank, process in list(running.items()):
-            if (process.channel in ready or process.leash in ready) and (end := process.outcome()):
+            has_news = process.channel in ready or process.monitor in ready
+            if has_news and (end := process.outcome()):
                 returned, outcome = end
                 del running[rank]
                 (results if returned else failures)[rank] = outcome
@@ -215,7 +215,7 @@ def _outcomes(processes: list[_Process], seconds: float) -> tuple[dict[int, Any]
     if running:
         for process in running.values():
             with contextlib.suppress(OSError):
-                process.leash.send(b"?")
+                process.monitor.send(b"?")
         time.sleep(0.3)
         failures |= {rank: f"{why}{process.stacks()}" for rank, process in running.items()}
     return results, failures

@@ -1,8 +1,8 @@
 """A server that has imported torch once, and forks a rank whenever it is asked to.
 
-Each request is a message with four descriptors: the rank's channel to its caller, a leash, and the
-caller's stdout and stderr. The leash is a socket between the caller and the server. The server
-reports the rank's exit status on it, and kills the rank when the caller closes it or dies. Only the
+Each request is a message with four descriptors: the rank's channel to its caller, a *monitor*
+socket between the caller and the server, and the caller's stdout and stderr. The server reports the
+rank's exit status on the monitor, and kills the rank when the caller closes it or dies. Only the
 server signals its children, and never after reaping them, so a reused pid cannot be hit.
 """
 
@@ -19,18 +19,18 @@ from typing import NoReturn
 
 from .._runtime.context import Service, context
 
-#: What a rank is sent when a byte arrives on its leash: a request to write down its stacks.
+#: A byte on a rank's monitor has the server send it this signal, to write down its stacks.
 STACKS_SIGNAL = signal.SIGRTMIN
 #: Further modules that ranks are to find imported. symmem's own tests set this, to save time.
 preloaded: tuple[str, ...] = ()
 
 
-class _Client(Service):
+class _ForkClient(Service):
     """The caller's end of the server, which starts with the first rank."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        #: By the modules that each has preloaded.
+        #: Each server with its control socket, by the modules that it has preloaded.
         self._servers: dict[tuple[str, ...], tuple[subprocess.Popen[bytes], socket.socket]] = {}
 
     def request(self, descriptors: list[int]) -> None:
@@ -52,16 +52,16 @@ class _Client(Service):
             process.returncode = 0  # It is the parent's to wait for.
 
 
-def spawn(channel: socket.socket, leash: socket.socket) -> None:
+def spawn(channel: socket.socket, monitor: socket.socket) -> None:
     """Starts a rank that holds these two sockets."""
-    context.service(_Client).request([channel.fileno(), leash.fileno(), 1, 2])
+    context.service(_ForkClient).request([channel.fileno(), monitor.fileno(), 1, 2])
 
 
 def _start_server() -> tuple["subprocess.Popen[bytes]", socket.socket]:
     ours, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
     program = (
         "import sys; sys.path[:] = sys.argv[2:]; "
-        # Test modules need it, and it takes longer to import than a rank takes to start.
+        # Test modules need pytest, which takes longer to import than a rank takes to start.
         f"{'import pytest; ' if 'pytest' in sys.modules else ''}"
         f"{''.join(f'import {name}; ' for name in preloaded)}"
         "from symmem.testing import _rank, _spawner; _spawner.serve(int(sys.argv[1]), _rank.main)"
@@ -72,22 +72,22 @@ def _start_server() -> tuple["subprocess.Popen[bytes]", socket.socket]:
             pass_fds=[theirs.fileno()],
             stdin=subprocess.DEVNULL,
             stdout=subprocess.DEVNULL,
-            # As torchrun does. Thread pools would not survive the fork, either.
+            # torchrun sets this too, and thread pools would not survive the fork.
             env={"OMP_NUM_THREADS": "1", **os.environ},
-            start_new_session=True,  # Ctrl-C is for the caller, which then drops the leashes.
+            start_new_session=True,  # Ctrl-C is for the caller, which then closes the monitors.
         )
     return process, ours
 
 
 def serve(control_fd: int, rank_main: Callable[[socket.socket], None]) -> NoReturn:
-    _Server(socket.socket(fileno=control_fd), rank_main).run()
+    _ForkServer(socket.socket(fileno=control_fd), rank_main).run()
 
 
-class _Server:
+class _ForkServer:
     def __init__(self, control: socket.socket, rank_main: Callable[[socket.socket], None]) -> None:
         self._control = control
         self._rank_main = rank_main
-        self._leashes: dict[int, socket.socket] = {}
+        self._monitors: dict[int, socket.socket] = {}
         self._woken, self._waker = socket.socketpair()
         self._waker.setblocking(False)
         self._selector = selectors.PollSelector()
@@ -104,44 +104,44 @@ class _Server:
                 elif key.fileobj is self._woken:
                     self._woken.recv(4096)
                 else:
-                    self._feel_leash(key.data)
-            for pid in list(self._leashes):
+                    self._serve_monitor(key.data)
+            for pid in list(self._monitors):
                 if os.waitid(os.P_PID, pid, os.WEXITED | os.WNOHANG | os.WNOWAIT):
                     self._reap(pid)
 
-    def _feel_leash(self, pid: int) -> None:
+    def _serve_monitor(self, pid: int) -> None:
         with contextlib.suppress(ConnectionError):
-            if self._leashes[pid].recv(1):
+            if self._monitors[pid].recv(1):
                 os.kill(pid, STACKS_SIGNAL)
                 return
-        self._selector.unregister(self._leashes[pid])
+        self._selector.unregister(self._monitors[pid])
         _kill(pid)
 
     def _serve_request(self) -> None:
         message, descriptors, _, _ = socket.recv_fds(self._control, 16, 4)
         if not message:
-            for pid in list(self._leashes):
+            for pid in list(self._monitors):
                 self._reap(pid)
             os._exit(0)
-        channel, leash, stdout, stderr = descriptors
+        channel, monitor, stdout, stderr = descriptors
         if (pid := os.fork()) == 0:
-            self._become_rank(channel, leash, stdout, stderr)
+            self._become_rank(channel, monitor, stdout, stderr)
         for descriptor in (channel, stdout, stderr):
             os.close(descriptor)
-        self._leashes[pid] = socket.socket(fileno=leash)
-        self._selector.register(self._leashes[pid], selectors.EVENT_READ, pid)
+        self._monitors[pid] = socket.socket(fileno=monitor)
+        self._selector.register(self._monitors[pid], selectors.EVENT_READ, pid)
 
-    def _become_rank(self, channel: int, leash: int, stdout: int, stderr: int) -> NoReturn:
+    def _become_rank(self, channel: int, monitor: int, stdout: int, stderr: int) -> NoReturn:
         try:
             os.setpgid(0, 0)
             signal.set_wakeup_fd(-1)
             signal.signal(signal.SIGCHLD, signal.SIG_DFL)
             signal.signal(signal.SIGINT, signal.default_int_handler)
-            for inherited in (self._control, self._woken, self._waker, *self._leashes.values()):
+            for inherited in (self._control, self._woken, self._waker, *self._monitors.values()):
                 inherited.close()
             os.dup2(stdout, 1)
             os.dup2(stderr, 2)
-            for descriptor in (leash, stdout, stderr):
+            for descriptor in (monitor, stdout, stderr):
                 os.close(descriptor)
             os.set_inheritable(channel, False)
             self._rank_main(socket.socket(fileno=channel))
@@ -152,11 +152,11 @@ class _Server:
     def _reap(self, pid: int) -> None:
         _kill(pid)  # Whatever the rank started goes with it.
         status = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
-        with self._leashes.pop(pid) as leash:
+        with self._monitors.pop(pid) as monitor:
             with contextlib.suppress(KeyError):
-                self._selector.unregister(leash)
+                self._selector.unregister(monitor)
             with contextlib.suppress(OSError):
-                leash.send(str(status).encode())
+                monitor.send(str(status).encode())
 
 
 def _kill(pid: int) -> None:

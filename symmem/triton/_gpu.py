@@ -1,4 +1,4 @@
-"""The functions on a GPU. Each acts once for its program, however many threads that has."""
+"""symmem.triton's functions on a GPU. Each acts once for its program, not for each thread."""
 
 from typing import Any
 
@@ -148,7 +148,7 @@ def broadcast(
 def reduce(
     team: tl.tensor, dest: tl.tensor, source: tl.tensor, nreduce: tl.tensor, operation: tl.constexpr
 ) -> tl.tensor:
-    """It gives NVSHMEM only such pieces as its algorithms get right, the same on every rank."""
+    """Splits the data into pieces that NVSHMEM's algorithms get right, the same on every rank."""
     reducer: tl.constexpr = _reducer(dest, source, operation)
     itemsize: tl.constexpr = dest.dtype.element_ty.primitive_bitwidth // 8
     total = _nbytes(dest, source, nreduce) // itemsize

@@ -41,7 +41,7 @@ class Kernel(triton.KernelInterface):
         self.fn = fn
 
     def __getattr__(self, name: str) -> Any:
-        if name == "fn":  # While it is being copied.
+        if name == "fn":  # It is missing while the kernel is being copied.
             raise AttributeError(name)
         return getattr(self.fn, name)
 
@@ -69,7 +69,7 @@ def _tensors_in(arguments: Iterable[object]) -> Iterator[torch.Tensor]:
         elif isinstance(each, torch.Tensor):
             yield each
         elif isinstance(base := getattr(each, "base", None), torch.Tensor):
-            yield base  # Of a descriptor, or of triton.reinterpret.
+            yield base  # This is the tensor behind a descriptor, or behind triton.reinterpret.
 
 
 _extern_libs = functools.cache(device_library.extern_libs)

@@ -20,7 +20,7 @@ def element_of(pointer: tl.dtype, name: str) -> tl.dtype:
 
 
 def itemsize(dest: tl.dtype, source: tl.dtype) -> int:
-    """Both are the types of pointers."""
+    """The size of the elements that both pointer types must point to."""
     element = element_of(dest, "dest")
     if element != element_of(source, "source"):
         raise InvalidArgumentError(f"dest points to {element}, but source to {source.element_ty}")
@@ -28,7 +28,7 @@ def itemsize(dest: tl.dtype, source: tl.dtype) -> int:
 
 
 def word_type(ivar: tl.dtype) -> str:
-    """Such as "int32". As for torch, any other type of that size counts as signed."""
+    """Names the type, as in "int32". As for torch, any other type of that size counts as signed."""
     element = element_of(ivar, "ivar")
     if element.primitive_bitwidth not in (32, 64):
         raise InvalidArgumentError(f"ivar must point to 32 or 64 bits, not to {element}")

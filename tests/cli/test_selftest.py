@@ -207,7 +207,7 @@ def test_the_report_says_why_a_kernel_stopped_the_device(tmp_path):
             handle = symmem.rendezvous(tensor := trial.symmetric(torch.zeros(1)))
             rig.delay(0.2)
             handle.wait_signal(trial.left, timeout_ms=1)
-            trial.meet()
+            trial.barrier()
             del tensor
 
         runner.CHECKS["atomics"] = check

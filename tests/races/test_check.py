@@ -275,7 +275,7 @@ def test_nothing_is_left_when_it_is_off():
 
 def test_the_judge_forgets_what_is_ordered():
     def remembered():
-        kinds = (shadow.Access, words.Word, replay.Meeting, replay._Call)
+        kinds = (shadow.Access, words.WordHistory, replay.Match, replay._BegunCall)
         return sum(type(each) in kinds for each in gc.get_objects())
 
     def main(rank):

@@ -1,4 +1,4 @@
-"""Checks each collective against the peer library, and times both."""
+"""Checks each collective against the reference library, NCCL or Gloo, and times both."""
 
 import functools
 import time
@@ -29,39 +29,39 @@ _reduce_scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_ten
 
 
 @dataclass(frozen=True)
-class _Collective:
+class _Comparison:
     name: str
-    #: These take the output and the input. The peer's takes its group too.
+    #: These take the output and the input. The reference library's takes its group too.
     ours: Callable[[torch.Tensor, torch.Tensor], object]
     peers: Callable[[torch.Tensor, torch.Tensor, dist.ProcessGroup | None], object]
-    #: By the number of ranks: the share of the larger operand that crosses each rank's link.
+    #: Given the number of ranks, this is the share of the larger operand that crosses a link.
     bus_factor: Callable[[int], float] = lambda ranks: (ranks - 1) / ranks
-    #: Whether that operand has one piece, where the other has one for each rank.
+    #: Whether the output, or the input, has one piece where the other has one for each rank.
     small_output: bool = False
     small_input: bool = False
 
 
 # The two that work in place use only the output.
 _COLLECTIVES = [
-    _Collective(
+    _Comparison(
         "all_reduce",
         lambda out, _: ops.all_reduce(out),
         lambda out, _, group: dist.all_reduce(out, group=group),
         lambda ranks: 2 * (ranks - 1) / ranks,
     ),
-    _Collective("all_gather", ops.all_gather, _all_gather, small_input=True),
-    _Collective(
+    _Comparison("all_gather", ops.all_gather, _all_gather, small_input=True),
+    _Comparison(
         "reduce_scatter",
         ops.reduce_scatter,
         lambda out, given, group: _reduce_scatter(out, given, group=group),
         small_output=True,
     ),
-    _Collective(
+    _Comparison(
         "all_to_all",
         ops.all_to_all,
         lambda out, given, group: dist.all_to_all_single(out, given, group=group),
     ),
-    _Collective(
+    _Comparison(
         "broadcast",
         lambda out, _: ops.broadcast(out, dist.get_world_size() - 1),
         lambda out, _, group: dist.broadcast(out, dist.get_world_size() - 1, group),
@@ -78,10 +78,10 @@ def _sizes(largest: int) -> list[int]:
 
 
 def _seconds_of(trial: Trial, call: Callable[[], object]) -> float:
-    """For one call among many in a row, on the slowest rank. All ranks get the same figure."""
+    """Times one call among many in a row, on the slowest rank. All ranks get the same figure."""
 
     def mean_of(repeats: int) -> float:
-        trial.meet()
+        trial.barrier()
         start = time.perf_counter()
         for _ in range(repeats):
             call()
@@ -95,8 +95,8 @@ def _seconds_of(trial: Trial, call: Callable[[], object]) -> float:
     return mean_of(repeats) if repeats > 1 else once
 
 
-def _compare(trial: Trial, collective: _Collective, piece: int, *, timed: bool) -> None:
-    """Unless it is ``timed``, the input is an ordinary tensor, which peers cannot reach."""
+def _compare(trial: Trial, collective: _Comparison, piece: int, *, timed: bool) -> None:
+    """Compares results. Unless ``timed``, the input is ordinary, so peers cannot reach it."""
     values = [
         trial.numbers(piece if small else piece * trial.ranks)
         for small in (collective.small_output, collective.small_input)
@@ -110,7 +110,7 @@ def _compare(trial: Trial, collective: _Collective, piece: int, *, timed: bool) 
     ]
     for call in calls:
         call()
-        trial.meet()  # Two libraries' kernels must not wait for peers at the same time.
+        trial.barrier()  # Two libraries' kernels must not wait for peers at the same time.
     nbytes = max(out.nbytes, given.nbytes)
     what = f"{collective.name} of {format_bytes(nbytes)}, against {trial.peer}"
     trial.expect_equal(what, out, expected)
@@ -157,7 +157,7 @@ def uneven_pieces(trial: Trial) -> None:
         splits.tolist(),
         trial.peer_group,
     )
-    trial.meet()
+    trial.barrier()
     out, given = trial.symmetric(torch.zeros_like(rows)), trial.symmetric(rows)
     received = ops.all_to_all_v(out, given, splits.to(trial.target.plain_device))
     trial.expect_equal(f"all_to_all_v's counts, against {trial.peer}", received, incoming)
@@ -170,7 +170,7 @@ def graph(trial: Trial) -> None:
 
     tensor = trial.symmetric(trial.numbers(20_000))
     step(tensor)  # Across the network, a collective must run once before it is recorded.
-    trial.meet()
+    trial.barrier()
     replay = trial.target.record(step, tensor)
     for turn in range(3):
         values = trial.numbers(len(tensor))

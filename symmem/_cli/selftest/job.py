@@ -13,7 +13,7 @@ from ..._base import machine
 from ..._base.errors import SymmemError
 
 
-class Job:
+class TorchrunJob:
     """Without torchrun, this process is a job of one."""
 
     def __init__(self, timeout: float) -> None:
@@ -32,13 +32,13 @@ class Job:
         attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
         self._store = dist.PrefixStore(f"symmem/selftest/{attempt}", store)
         self._rounds = itertools.count()
-        #: By rank.
+        #: The identity of each rank's host.
         self.hosts: list[str] = self.gather(machine.host_identity())
         #: The ranks on this host.
         self.neighbours = [r for r, host in enumerate(self.hosts) if host == self.hosts[self.rank]]
 
     def gather(self, value: object) -> list[Any]:
-        """Each rank's value. It waits long enough for a rank that must first time out."""
+        """Returns each rank's value. It waits long enough for a rank that must first time out."""
         turn = next(self._rounds)
         keys = [f"{turn}/{rank}" for rank in range(self.size)]
         self._store.set(keys[self.rank], json.dumps(value))

@@ -17,9 +17,9 @@ _ROUNDS = 9
 
 
 def _in_use(trial: Trial) -> int:
-    trial.meet()
+    trial.barrier()
     figure = trial.target.memory_in_use()
-    trial.meet()
+    trial.barrier()
     return figure
 
 
@@ -70,7 +70,7 @@ def freeing(trial: Trial) -> None:
     grown = figures[-1] - (before if target.heap_shrinks else figures[0])
     trial.expect(
         grown < target.visible_bytes,
-        f"all tensors were dropped, but {target.witness} counts {format_bytes(grown)} more in use",
+        f"all tensors were dropped, but {target.counter} counts {format_bytes(grown)} more in use",
     )
 
 
@@ -83,10 +83,10 @@ def pool(trial: Trial) -> None:
         handle = rendezvous(tensor)
         dirty = bool(handle.get_signal_pad(trial.rank, dtype=torch.int32).any())
         trial.expect(not dirty, "a reused block's signal pad was not zeroed")
-        trial.meet()
+        trial.barrier()
         _expect_a_neighbours(trial, tensor, turn + trial.right)
         handle.put_signal(trial.right, channel=1)  # Nobody takes it, so it stays in the pad.
-        trial.meet()
+        trial.barrier()
         del tensor
         trial.expect(not handle.is_valid, "a handle outlived its tensor")
         collect()
@@ -107,5 +107,5 @@ def end(trial: Trial) -> None:
     trial.expect(
         returned >= trial.target.visible_bytes,
         f"finalize() should have returned at least {format_bytes(trial.target.visible_bytes)}, but "
-        f"{trial.target.witness} counts {format_bytes(returned)}",
+        f"{trial.target.counter} counts {format_bytes(returned)}",
     )

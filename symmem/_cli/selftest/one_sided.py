@@ -1,4 +1,4 @@
-"""Checks copies, signals, atomics and a kernel. The peer library says what should have arrived."""
+"""Checks copies, signals, atomics and a kernel. NCCL or Gloo says what should have arrived."""
 
 import os
 
@@ -15,7 +15,7 @@ _COUNT = 5_001
 def _shared(trial: Trial, values: torch.Tensor) -> tuple[torch.Tensor, Handle]:
     tensor = trial.symmetric(values)
     handle = rendezvous(tensor)
-    trial.meet()
+    trial.barrier()
     return tensor, handle
 
 
@@ -56,12 +56,12 @@ def signals(trial: Trial) -> None:
         sent, expected = _message(trial)
         send(sent)
         trial.expect_equal(f"{what}, against {trial.peer}", inbox, expected)
-        trial.meet()
+        trial.barrier()
 
     fetched = torch.zeros(_COUNT, device=trial.target.plain_device)
     ops.get(fetched, handle, trial.right)
     trial.expect_equal("get of what was put", fetched, sent)
-    trial.meet()
+    trial.barrier()
 
 
 def atomics(trial: Trial) -> None:
@@ -75,7 +75,7 @@ def atomics(trial: Trial) -> None:
             ops.atomic_swap(words[1:2], own, 0),
             ops.atomic_compare_swap(words[2:3], 0, own, 0),
         ]
-        trial.meet()
+        trial.barrier()
         added, swapped, compared = trial.of_all_ranks(torch.stack(olds)).T
         total, last, winner = trial.of_all_ranks(words)[0].split(1)
         # Each value must have been seen once: as some rank's old value, or as the final one.
@@ -90,7 +90,7 @@ def atomics(trial: Trial) -> None:
     for peer in range(trial.ranks):
         ops.signal(flag, int(amount), peer, "add")
     ops.wait_until(flag, ">=", int(expected))
-    trial.meet()
+    trial.barrier()
     trial.expect_equal(f"signal with 'add', against {trial.peer}", flag, expected)
 
 
@@ -107,4 +107,4 @@ def kernel(trial: Trial) -> None:
     (outbox, _), (inbox, _) = (_shared(trial, each) for each in (sent, torch.zeros(_COUNT)))
     pass_on[(1,)](inbox, outbox, _COUNT)
     trial.expect_equal(f"the kernel's put, against {trial.peer}", inbox, expected)
-    trial.meet()
+    trial.barrier()

@@ -23,8 +23,8 @@ _PROBLEMS_SHOWN = 5
 
 
 @dataclass
-class Outcome:
-    """Of one check, on all ranks."""
+class CheckResult:
+    """How one check ended, on all ranks."""
 
     name: str
     status: str = NOT_RUN
@@ -48,29 +48,29 @@ def describe_process() -> dict[str, object]:
     return {"host": socket.gethostname(), **versions, "settings": settings}
 
 
-class Report:
-    """All ranks keep one, and that of rank 0 speaks."""
+class SelftestReport:
+    """All ranks keep a report, and only rank 0 prints and saves its own."""
 
-    def __init__(self, names: list[str], file: Path | None, *, speaks: bool) -> None:
-        self.outcomes = [Outcome(name) for name in names]
-        #: By rank of the job: its host, device, versions and settings.
+    def __init__(self, names: list[str], file: Path | None, *, prints: bool) -> None:
+        self.outcomes = [CheckResult(name) for name in names]
+        #: The host, device, versions and settings of each rank of the job.
         self.ranks: list[dict[str, object]] = []
         self.peer = ""
         self.timings: list[Timing] = []
         self._file = file
-        self._speaks = speaks
+        self._prints = prints
 
     @property
     def passed(self) -> bool:
         return all(outcome.status == PASSED for outcome in self.outcomes)
 
     def _say(self, text: str, end: str = "\n") -> None:
-        if self._speaks:
+        if self._prints:
             print(text, end=end, flush=True)
 
     def save(self) -> None:
-        """It is saved before each check too, since a library may end the process."""
-        if self._speaks and self._file:
+        """Writes the JSON. Each check does so first, since a library may end the process."""
+        if self._prints and self._file:
             content = {
                 "passed": self.passed,
                 "peer": self.peer,
@@ -91,13 +91,13 @@ class Report:
         if len(self.ranks) == 1:
             self._say("For more ranks: torchrun --nproc-per-node N -m symmem selftest")
 
-    def begin(self, outcome: Outcome) -> None:
+    def begin(self, outcome: CheckResult) -> None:
         outcome.status = "did not finish"
         self.save()
         place = f"[{self.outcomes.index(outcome) + 1}/{len(self.outcomes)}]"
         self._say(f"{place:>7} {outcome.name:<32}", end="")
 
-    def end(self, outcome: Outcome) -> None:
+    def end(self, outcome: CheckResult) -> None:
         self._say(f"{outcome.status:<8}{outcome.seconds:6.1f} s")
         for problem, ranks in list(outcome.problems.items())[:_PROBLEMS_SHOWN]:
             who = f"rank{'s' * (len(ranks) > 1)} {', '.join(map(str, ranks))}"

@@ -11,8 +11,8 @@ import torch.distributed as dist
 
 from ..._base.errors import BackendUnavailableError, SymmemError
 from . import collectives, memory, one_sided, targets
-from .job import Job
-from .report import FAILED, NOT_RUN, PASSED, Outcome, Report, describe_process
+from .job import TorchrunJob
+from .report import FAILED, NOT_RUN, PASSED, CheckResult, SelftestReport, describe_process
 from .trial import Trial
 
 CHECKS: dict[str, Callable[[Trial], None]] = {
@@ -37,8 +37,8 @@ _STDERR = 2
 
 
 def prove(kind: str, largest: int, timeout: float, file: Path | None) -> bool:
-    job = Job(timeout)
-    report = Report(list(CHECKS), file, speaks=job.rank == 0)
+    job = TorchrunJob(timeout)
+    report = SelftestReport(list(CHECKS), file, prints=job.rank == 0)
     trial = _prepare(job, report, kind, largest)
     try:
         for outcome in report.outcomes:
@@ -58,8 +58,8 @@ def prove(kind: str, largest: int, timeout: float, file: Path | None) -> bool:
     return report.passed
 
 
-def _prepare(job: Job, report: Report, kind: str, largest: int) -> Trial:
-    """If one rank cannot begin, all raise."""
+def _prepare(job: TorchrunJob, report: SelftestReport, kind: str, largest: int) -> Trial:
+    """Sets the checks up. If one rank cannot begin, all raise."""
     described = describe_process()
     try:
         local_rank = int(os.environ.get("LOCAL_RANK", job.neighbours.index(job.rank)))
@@ -84,7 +84,7 @@ def _prepare(job: Job, report: Report, kind: str, largest: int) -> Trial:
     return trial
 
 
-def _run(job: Job, trial: Trial, outcome: Outcome) -> bool:
+def _run(job: TorchrunJob, trial: Trial, outcome: CheckResult) -> bool:
     """Fills in the outcome, and says whether the ranks are still in step."""
     check, started = CHECKS[outcome.name], time.monotonic()
     trial.problems.clear()

@@ -17,7 +17,7 @@ Step = Callable[[torch.Tensor], object]
 
 
 class Target(Protocol):
-    #: Of symmetric tensors.
+    #: The device of symmetric tensors.
     device: torch.device
     #: Whether symmetric memory reaches other hosts.
     spans_hosts: bool
@@ -25,18 +25,18 @@ class Target(Protocol):
     heap_shrinks: bool
     #: A size that shows clearly in ``memory_in_use``.
     visible_bytes: int
-    #: Who gives that figure.
-    witness: str
+    #: Who counts ``memory_in_use``, such as "the kernel", for messages.
+    counter: str
 
     @property
     def plain_device(self) -> torch.device:
-        """Of ordinary tensors."""
+        """The device of ordinary tensors."""
 
     def describe(self) -> dict[str, str]:
         """The device, and the versions of what drives it."""
 
     def memory_in_use(self) -> int:
-        """In bytes, by a count that is not symmem's. It may include other ranks' memory."""
+        """The bytes in use, by a count that is not symmem's. It may include other ranks' memory."""
 
     def synchronize(self) -> None:
         """Waits for all queued work."""
@@ -53,13 +53,13 @@ class Cpu:
     spans_hosts = False
     heap_shrinks = True
     visible_bytes = 4 << 20
-    witness = "the kernel"
+    counter = "the kernel"
 
     def describe(self) -> dict[str, str]:
         return {"device": "cpu"}
 
     def memory_in_use(self) -> int:
-        """The pages of the heap files. Unlike /proc/meminfo, other programs do not move it."""
+        """Counts the heap files' pages. Unlike /proc/meminfo, other programs do not move that."""
         pages = {}
         for descriptor in Path("/proc/self/fd").iterdir():
             with contextlib.suppress(FileNotFoundError):
@@ -85,7 +85,7 @@ class Cuda:
     spans_hosts = True
     heap_shrinks = False
     visible_bytes = 128 << 20
-    witness = "the driver"
+    counter = "the driver"
 
     def __init__(self, local_rank: int) -> None:
         devices.for_allocating("cuda")  # It says why, if there is no GPU.

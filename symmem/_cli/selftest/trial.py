@@ -11,10 +11,10 @@ from .targets import Target
 
 @dataclass(frozen=True)
 class Timing:
-    """Of one collective at one size, on the slowest rank. Bus bandwidths are as in nccl-tests."""
+    """The times of one collective at one size. Bus bandwidths are as in nccl-tests."""
 
     collective: str
-    #: Of the larger operand.
+    #: The size of the larger operand.
     nbytes: int
     microseconds: float
     bus_gb_per_s: float
@@ -40,7 +40,7 @@ class Trial:
         self._generator = torch.Generator().manual_seed(self.rank)
 
     def numbers(self, count: int) -> torch.Tensor:
-        """New ones at each call and on each rank. They are small integers, whose sums are exact."""
+        """Draws new small integers, whose sums are exact, on each call and each rank."""
         return torch.randint(1, 100, (count,), generator=self._generator, dtype=torch.float32)
 
     def symmetric(self, values: torch.Tensor) -> torch.Tensor:
@@ -50,12 +50,12 @@ class Trial:
         return values.to(self.peer_device, copy=True)
 
     def of_all_ranks(self, values: torch.Tensor) -> torch.Tensor:
-        """Every rank's ``values``, stacked on the CPU. The peer moves them."""
+        """Stacks every rank's ``values`` on the CPU. The reference library moves them."""
         rows = [self.for_peer(values) for _ in range(self.ranks)]
         dist.all_gather(rows, self.for_peer(values), self.peer_group)
         return torch.stack(rows).cpu()
 
-    def meet(self) -> None:
+    def barrier(self) -> None:
         """Returns once all ranks' devices are idle. It makes no call of symmem's."""
         self.target.synchronize()
         dist.barrier()

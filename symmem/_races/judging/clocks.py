@@ -20,7 +20,7 @@ class Agent:
         self.successor: Stamp | None = None
 
 
-#: Ticks start at 1.
+#: An agent, and one of its ticks. Ticks start at 1.
 Stamp: TypeAlias = tuple[Agent, int]
 Clock: TypeAlias = dict[Agent, int]
 
@@ -39,7 +39,7 @@ def all_cover(clocks: Iterable[Clock], stamp: Stamp) -> bool:
 
 
 def merge(clock: Clock, other: Clock) -> list[Agent]:
-    """Adds to ``clock`` what ``other`` knows, and returns the agents of which that was news."""
+    """Adds to ``clock`` what ``other`` knows, and returns the agents whose entries advanced."""
     news = [stamp for stamp in other.items() if not covers(clock, stamp)]
     clock.update(news)
     if news:
@@ -55,10 +55,10 @@ def merged(first: Clock, *others: Clock) -> Clock:
     return result
 
 
-class Order(NamedTuple):
+class SyncPoint(NamedTuple):
     """An operation through which one rank came after another, for reports."""
 
-    #: Counts up through the replay.
+    #: This number counts up through the replay.
     serial: int
     rank: int
     label: Label
@@ -73,9 +73,9 @@ class Timeline:
         self.rank = rank
         self.agent = Agent(rank)
         self.clock: Clock = {**launcher.clock, self.agent: 1} if launcher else {self.agent: 1}
-        #: The last for each other rank. Replaced rather than changed, since accesses share it.
-        self.orders: dict[int, Order] = launcher.orders if launcher else {}
-        #: How far it has got in its code: so many collectives, and so many accesses since.
+        #: The latest sync point with each rank. Accesses share the dict, so it is never changed.
+        self.orders: dict[int, SyncPoint] = launcher.orders if launcher else {}
+        #: How far the agent is in its code: so many collectives, and so many accesses since.
         self.collectives: int = launcher.collectives if launcher else 0
         self.accesses: int = launcher.accesses if launcher else 0
 
@@ -83,17 +83,17 @@ class Timeline:
         return self.agent, self.clock[self.agent]
 
     def release(self) -> Clock:
-        """A clock that covers all that it has done, and nothing that it will do."""
+        """Returns a clock that covers all that this agent has done, and nothing that it will do."""
         released = dict(self.clock)
         self.clock[self.agent] += 1
         return released
 
-    def acquire(self, released: Clock, order: Order) -> None:
+    def acquire(self, released: Clock, order: SyncPoint) -> None:
         if news := merge(self.clock, released):
             self.orders = self.orders | {agent.rank: order for agent in news}
 
     def fork(self) -> "Timeline":
-        """An agent that comes after this one's past, and runs beside its future."""
+        """Starts an agent that comes after this one's past, and runs beside its future."""
         forked = Timeline(self.rank, self)
         self.release()
         return forked

@@ -40,7 +40,7 @@ class Judge:
         while all(self._boundaries) and not self.is_done:
             heads = [(queue[0][1], at) for at, queue in enumerate(self._queues)]
             if stuck := [head for head in heads if self._queues[head[1]][0][0] != BOUNDARY]:
-                # All is in, so the oldest awaits what never came, as a receive without a send does.
+                # All events are in, so the oldest awaits what never came, such as a missing send.
                 at = min(stuck)[1]
                 self._replay.play(at, self._queues[at].popleft())
             else:
@@ -73,7 +73,7 @@ class Judge:
         elif races := self._races.pop():
             reply = "RaceError", report.describe(races.values())
             if self._races and not any(waits):
-                self._races[-1] = races | self._races[-1]  # Nobody has heard of them.
+                self._races[-1] = races | self._races[-1]  # No rank has heard of these races.
         self._replay.order_all([("assert_no_races", site, AT_ONCE) for site in sites])
         return [(rank, reply) for rank, waiting in enumerate(waits) if waiting]
 

@@ -1,4 +1,4 @@
-"""What each event means. They must come in an order in which they could have happened."""
+"""Plays the events, which must come in an order in which they could have happened."""
 
 import itertools
 from collections.abc import Callable, Hashable
@@ -24,54 +24,54 @@ from ..events import (
     Ticket,
     Touch,
 )
-from .clocks import Clock, Order, Stamp, Timeline, merged
-from .meetings import Meeting, Meetings
+from .clocks import Clock, Stamp, SyncPoint, Timeline, merged
+from .matching import CallMatcher, Match
 from .shadow import Access, Race, Shadow
 from .transfers import Transfers
-from .words import Word, Words, test_of
+from .words import WordHistories, WordHistory, test_of
 
-#: Forgetting goes through all that is remembered, so it waits for this many events more than that.
+#: A sweep visits all that is remembered, so it comes after that many events and this many more.
 _EVENTS_BETWEEN_SWEEPS = 1000
 
 
 @dataclass(slots=True)
-class _Call:
+class _BegunCall:
     """A collective or a message that has begun."""
 
     began: Clock
     position: tuple[int, int]
-    orders: dict[int, Order]
+    orders: dict[int, SyncPoint]
     group: Hashable
-    meeting: Meeting
+    match: Match
 
 
 @dataclass(slots=True)
-class _Rank:
+class _RankState:
     timeline: Timeline
     #: While a kernel runs: the moment of its launch, what only its end acquires, and the programs
     #: that have acted.
     launch: Timeline | None = None
     landing: Timeline | None = None
     programs: dict[Program, Timeline] = field(default_factory=dict)
-    calls: dict[int, _Call] = field(default_factory=dict)
+    calls: dict[int, _BegunCall] = field(default_factory=dict)
     transfers: Transfers = field(default_factory=Transfers)
 
 
 class Replay:
     def __init__(self, size: int, report: Callable[[Race], None]) -> None:
-        self._ranks = [_Rank(Timeline(rank)) for rank in range(size)]
+        self._ranks = [_RankState(Timeline(rank)) for rank in range(size)]
         self._report = report
         self._shadow = Shadow()
-        self._words = Words()
-        self._meetings = Meetings()
+        self._words = WordHistories()
+        self._matcher = CallMatcher()
         self._next_tickets: dict[int, int] = {}
         self._serials = itertools.count()
         self._until_sweep = _EVENTS_BETWEEN_SWEEPS
 
     def is_ready(self, rank: int, event: Event) -> bool:
-        """Whether the other ranks' events that it depends on have been played."""
+        """Whether the other ranks' events that this event depends on have been played."""
         if event[0] == "end":
-            return self._ranks[rank].calls[event[3]].meeting.has(event[4])
+            return self._ranks[rank].calls[event[3]].match.has(event[4])
         if event[0] == "atomic" and (ticket := event[3]):
             return bool(ticket[1] <= self._next_tickets.get(ticket[0], 0))
         return True
@@ -95,7 +95,7 @@ class Replay:
             self._acquire(timeline, released, label)
             timeline.collectives = timeline.accesses = 0
 
-    # The events.
+    # Each of these methods plays the event of its name.
 
     def access(self, actor: Timeline, label: Label, touches: list[Touch]) -> None:
         self._touch(actor, label, touches, actor.now())
@@ -113,10 +113,10 @@ class Replay:
         """A receive from any source begins twice, the second time when its channel is known."""
         self._touch(actor, label, reads, actor.now(), group)
         calls, released = self._ranks[actor.rank].calls, actor.release()
-        meeting = self._meetings.begin(channel, members, actor.rank, released)
+        match = self._matcher.begin(channel, members, actor.rank, released)
         position = actor.collectives, actor.accesses
-        calls.setdefault(number, _Call(released, position, actor.orders, group, meeting))
-        calls[number].meeting = meeting
+        calls.setdefault(number, _BegunCall(released, position, actor.orders, group, match))
+        calls[number].match = match
 
     def end(
         self,
@@ -126,18 +126,18 @@ class Replay:
         label: Label,
         parts: list[tuple[Touch, list[tuple[int, ...]]]],
     ) -> None:
-        """The rank now comes after ``sources``. Each part may have been touched as soon as the rank
-        and all of one of the part's sets of ranks had begun.
+        """Ends a call, so that the rank comes after ``sources``. Each part may have been touched as
+        soon as the rank, and all the ranks in one of the part's sets, had begun.
         """
         call = self._ranks[actor.rank].calls.pop(number)
-        self._acquire(actor, call.meeting.released_by(sources), label)
-        for touch, occasions in parts:
+        self._acquire(actor, call.match.released_by(sources), label)
+        for touch, enablers in parts:
             access = Access(
                 *(actor.now(), actor.rank, touch[0], label, call.group),
                 *(touch[1], call.position, call.orders),
             )
-            for ranks in occasions:
-                self._check(access, touch, merged(call.began, call.meeting.released_by(ranks)))
+            for ranks in enablers:
+                self._check(access, touch, merged(call.began, call.match.released_by(ranks)))
             self._shadow.add(access, touch, actor.clock)
         if call.group is not None:
             actor.collectives, actor.accesses = actor.collectives + 1, 0
@@ -153,7 +153,7 @@ class Replay:
         effect: int,
         condition: Condition | None,
     ) -> None:
-        """One operation on words of ``size`` bytes, or a wait for a ``condition``."""
+        """Plays one operation on words of ``size`` bytes, or a wait for a ``condition``."""
         if ticket:
             self._next_tickets[ticket[0]] = max(self._next_tickets.get(ticket[0], 0), ticket[1] + 1)
         words = [(self._words.at(buffer, at, old), old, new) for at, old, new in changes]
@@ -189,7 +189,7 @@ class Replay:
     def transfer(
         self, actor: Timeline, label: Label, touches: list[Touch], to: int | None, signalled: bool
     ) -> None:
-        """A put ``to`` a rank, or a get, that is not complete on return."""
+        """Plays a put ``to`` a rank, or a get, that is not complete on return."""
         stamp = self._ranks[actor.rank].transfers.issue(actor, to, signalled=signalled)
         self._touch(actor, label, touches, stamp)
 
@@ -198,8 +198,6 @@ class Replay:
 
     def quiet(self, actor: Timeline) -> None:
         self._ranks[actor.rank].transfers.quiet(actor)
-
-    # Their steps.
 
     def _touch(
         self,
@@ -222,10 +220,10 @@ class Replay:
             self._report(race)
 
     def _acquire(self, actor: Timeline, released: Clock, label: Label) -> None:
-        actor.acquire(released, Order(next(self._serials), actor.rank, label))
+        actor.acquire(released, SyncPoint(next(self._serials), actor.rank, label))
 
     def _store(
-        self, actor: Timeline, owner: int, words: list[tuple[Word, int, int]], effect: int
+        self, actor: Timeline, owner: int, words: list[tuple[WordHistory, int, int]], effect: int
     ) -> None:
         stamp, state = actor.now(), self._ranks[actor.rank]
         own = state.transfers.arriving_before(actor, owner)

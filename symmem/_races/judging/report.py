@@ -1,9 +1,9 @@
-"""The text of a ``RaceError``."""
+"""Writes the text of a ``RaceError``."""
 
 from collections.abc import Collection
 
 from ..events import ATOMIC, READ, UNTIL_QUIET, UNTIL_WAITED, WRITE
-from .clocks import Order
+from .clocks import SyncPoint
 from .shadow import Access, Race
 
 _MOST_LISTED = 10
@@ -32,8 +32,8 @@ def _entry(race: Race) -> str:
     )
 
 
-def _intended_place(access: Access, last: Order | None) -> tuple[object, ...]:
-    """Ranks mostly run the same code, so the one that is less far into it was meant to be first.
+def _intended_place(access: Access, last: SyncPoint | None) -> tuple[object, ...]:
+    """Ranks mostly run the same code, so the access that is less far into it was meant to be first.
     Failing that, a line above the last barrier is in a loop's next round. Then a write is first.
     """
     file, _, line = access.label[1].rpartition(":")
@@ -58,7 +58,7 @@ def _access(access: Access) -> str:
     return f"{_KINDS[access.kind]} by rank {access.rank} at {site} ({operation})"
 
 
-def _order(last: Order | None) -> str:
+def _order(last: SyncPoint | None) -> str:
     if last is None:
         return "last ordered by the start of the check"
     return f"last ordered by {last.label[0]} at {last.label[1]}, on rank {last.rank}"

@@ -22,7 +22,7 @@ class Segments(Generic[V]):
         self.values: list[V] = []
 
     def assign(self, start: int, end: int, value: V, combine: Callable[[V], V]) -> None:
-        """A byte that had a value gets ``combine`` of that instead."""
+        """Sets the bytes to ``value``. A byte that had a value gets ``combine`` of that instead."""
         first, last = bisect_right(self.ends, start), bisect_left(self.starts, end)
         if last - first == 1 and self.starts[first] == start and self.ends[first] == end:
             self.values[first] = combine(self.values[first])
@@ -59,23 +59,23 @@ class Segments(Generic[V]):
         self.values = [self.values[at] for at in kept]
 
     def find(self, region: Region, wanted: Callable[[V], object]) -> tuple[int, int, V] | None:
-        """Some run of the region's bytes that has a wanted value: its start, its end, the value."""
+        """Finds a run of the region's bytes with a wanted value: its start, end and value."""
         start, run, dims = region
         if dims or self.dims:
-            return _Search(self, region, wanted).among(0, start, 0)
+            return _StridedSearch(self, region, wanted).among(0, start, 0)
         return self.find_run(start, start + run, wanted)
 
     def find_run(
         self, start: int, end: int, wanted: Callable[[V], object]
     ) -> tuple[int, int, V] | None:
-        """The same, among the first repetition of each run."""
+        """Like ``find``, but it looks only at the first repetition of each stored run."""
         for at in range(bisect_right(self.ends, start), bisect_left(self.starts, end)):
             if wanted(self.values[at]):
                 return max(self.starts[at], start), min(self.ends[at], end), self.values[at]
         return None
 
 
-class _Search(Generic[V]):
+class _StridedSearch(Generic[V]):
     """Moving one run by i strides and another by j is the same as moving only the first, by i - j.
     So both sets of dimensions become one, along which the region's run moves over the stored ones.
     Moves that can reach no wanted run are jumped over.
@@ -100,7 +100,7 @@ class _Search(Generic[V]):
             back, forth = back + least * stride, forth + most * stride
 
     def among(self, level: int, start: int, shift: int) -> tuple[int, int, V] | None:
-        """``shift`` is how far the moves so far stand for a move of the stored runs."""
+        """Tries the moves of one level. ``shift`` is the stored runs' share of the moves so far."""
         if level == len(self._levels):
             found = self._segments.find_run(start, start + self._run, self._wanted)
             return found and (found[0] + shift, found[1] + shift, found[2])
@@ -119,7 +119,7 @@ class _Search(Generic[V]):
         return None
 
     def _next_candidate(self, first: int, limit: int) -> int | None:
-        """The start of the first wanted run between the two that some move could reach."""
+        """Finds the first wanted run from ``first`` to ``limit`` that some move could reach."""
         starts, ends = self._segments.starts, self._segments.ends
         for at in range(bisect_right(ends, first), bisect_left(starts, limit)):
             last_place = ends[at] - 1 - (ends[at] - 1 - self._start) % self._period

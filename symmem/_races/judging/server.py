@@ -8,18 +8,18 @@ import traceback
 
 from ..._leaks.reports import name_ranks
 from ..events import Reply
-from ..link import Link
+from ..link import JudgeLink
 from .judge import Judge
 
 _CHECK_DEADLINE_EVERY = 0.2
 
 
-class Server(threading.Thread):
-    """It owns ``links``, one for each rank. It plays what it has read before it reads more, so
-    ranks that are quicker than the judge are slowed, instead of filling its memory.
+class JudgeServer(threading.Thread):
+    """The thread owns ``links``, one for each rank. It plays what it has read before it reads more,
+    so ranks that are quicker than the judge are slowed, instead of filling its memory.
     """
 
-    def __init__(self, links: list[Link], timeout: float) -> None:
+    def __init__(self, links: list[JudgeLink], timeout: float) -> None:
         super().__init__(name="symmem-race-judge", daemon=True)
         self.links = links
         self._timeout = timeout
@@ -69,7 +69,7 @@ class Server(threading.Thread):
                 self.links[rank].send(reply)
 
     def _drain(self, selector: selectors.BaseSelector) -> None:
-        """Closing a socket with unread data would destroy the reply that is on its way."""
+        """Reads on, since closing a socket with unread data would destroy the reply on its way."""
         while selector.get_map():
             for key, _ in selector.select():
                 try:

@@ -1,4 +1,4 @@
-"""Who last touched each byte, and when.
+"""Shadow memory, which remembers who last touched each byte, and when.
 
 A buffer's bytes are kept in *layers*, one for each rank, kind of access and line of code. So a
 later line never hides an earlier one's race, and a loop only overwrites what it noted before.
@@ -9,10 +9,10 @@ from typing import NamedTuple, TypeAlias
 
 from ..events import ATOMIC, UNTIL_WAITED, WRITE, Buffer, Label, Touch
 from ..regions import Dims
-from .clocks import Clock, Order, Stamp, all_cover, covers
+from .clocks import Clock, Stamp, SyncPoint, all_cover, covers
 from .segments import Segments
 
-#: A layer is passed over whole if this few accesses came after all its others, and are ordered.
+#: A layer with at most this many latest accesses is skipped whole if those are all ordered.
 _FEW = 4
 
 
@@ -21,12 +21,12 @@ class Access(NamedTuple):
     rank: int
     kind: int
     label: Label
-    #: Set for a collective. Those of one group run in order, even if nobody waits between them.
+    #: The group, for a collective. A group's collectives run in order, even with no wait between.
     group: Hashable
-    #: The rest is for reports. See ``Timeline``.
+    #: The remaining fields are for reports. ``Timeline`` explains the last two.
     buffer: Buffer
     position: tuple[int, int]
-    orders: dict[int, Order]
+    orders: dict[int, SyncPoint]
 
 
 class Race(NamedTuple):
@@ -53,7 +53,7 @@ class Shadow:
         self._buffers: dict[tuple[int, int], dict[Hashable, _Layer]] = {}
 
     def races_of(self, access: Access, touch: Touch, clock: Clock) -> Iterator[Race]:
-        """One for each layer with conflicting accesses that ``clock`` does not cover."""
+        """Yields a race for each layer with conflicting accesses that ``clock`` does not cover."""
 
         def unordered(latest: _Latest) -> Access | None:
             for each in latest:
@@ -71,7 +71,7 @@ class Shadow:
                         break
 
     def add(self, access: Access, touch: Touch, clock: Clock) -> None:
-        """Whoever comes after the access comes after ``clock``."""
+        """Notes the access. Whoever comes after it also comes after ``clock``."""
 
         def superseding(latest: _Latest) -> _Latest:
             first, last = 0, len(latest)

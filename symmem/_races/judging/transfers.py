@@ -15,7 +15,7 @@ class _Series:
     """Transfers by one program to one rank. Each fence starts a new tick."""
 
     agent: Agent
-    #: ``None`` for gets, which no fence orders.
+    #: The rank that is put to, or ``None`` for gets, which no fence orders.
     target: int | None
     first_issued: Stamp
     last: int = 0
@@ -28,7 +28,7 @@ class Transfers:
         self._awaiting_signal: dict[Agent, Stamp] = {}
 
     def issue(self, by: Timeline, target: int | None, *, signalled: bool) -> Stamp:
-        """If it is ``signalled``, the program's next atomic write is its signal."""
+        """Stamps a transfer. If it is ``signalled``, the program's next atomic write signals it."""
         key = object() if signalled else (by.agent, target)
         if (series := self._open.get(key)) is None:
             series = self._open[key] = _Series(Agent(by.rank), target, by.now())
@@ -46,7 +46,7 @@ class Transfers:
             self._open.pop(key).agent.successor = by.now()
 
     def arriving_before(self, by: Timeline, target: int) -> Clock:
-        """For an atomic write to ``target``."""
+        """The puts that arrive before an atomic write to ``target`` does."""
         arriving = {
             series.agent: series.fenced
             for _, series in self._issued_before(by)

@@ -28,7 +28,7 @@ _COMPARISONS = {
 
 class _Value(NamedTuple):
     bits: int
-    #: What the write that brought it about released.
+    #: The clock that was released by the write that gave the word this value.
     released: Clock
     #: The first write of each rank that left the word at this value.
     writes: dict[int, Stamp]
@@ -37,7 +37,7 @@ class _Value(NamedTuple):
         return any(covers(clock, stamp) for stamp in self.writes.values())
 
 
-class Word:
+class WordHistory:
     __slots__ = ("values",)
 
     def __init__(self, bits: int) -> None:
@@ -64,23 +64,23 @@ class Word:
 
 
 def test_of(condition: Condition, size: int) -> Callable[[int], bool]:
-    """For the bits of a word of ``size`` bytes."""
+    """Returns a function that tests the bits of a word of ``size`` bytes for the condition."""
     symbol, number, signed = condition
     compare, sign = _COMPARISONS[symbol], 1 << 8 * size - 1 if signed else 0
     return lambda bits: bool(compare((bits ^ sign) - sign, number))
 
 
-class Words:
+class WordHistories:
     def __init__(self) -> None:
-        self._words: collections.defaultdict[tuple[int, int], dict[int, Word]]
+        self._words: collections.defaultdict[tuple[int, int], dict[int, WordHistory]]
         self._words = collections.defaultdict(dict)
 
-    def at(self, buffer: Buffer, offset: int, bits: int) -> Word:
-        """``bits`` are what it holds now. If they are news, a plain store has ended its history."""
+    def at(self, buffer: Buffer, offset: int, bits: int) -> WordHistory:
+        """``bits`` are what the word holds now. If unexpected, a plain store ended its history."""
         words = self._words[buffer[:2]]
         word = words.get(offset)
         if word is None or word.values[-1].bits != bits:
-            word = words[offset] = Word(bits)
+            word = words[offset] = WordHistory(bits)
         return word
 
     def forget(self, horizon: list[Clock]) -> int:

@@ -32,9 +32,9 @@ def logged(
     condition: Condition | None = None,
     program: Program = None,
 ) -> Iterator[None]:
-    """Around the operation. ``words`` has the ascending addresses in each allocation."""
+    """Logs the operation made inside. ``words`` has the ascending addresses in each allocation."""
     label, ordinary = recorder.label(name), (recorder.rank, ORDINARY, "", 0)
-    # In the order of their owners, so that two ranks cannot each hold what the other wants.
+    # Locks are taken in the order of their owners, so that two ranks cannot deadlock.
     places = sorted((recorder.place_of(each[0]) or (ordinary, each[0]), each) for each in words)
     turns: dict[int, _C.races.Turn] = {}
     entered, done = [], False
@@ -50,7 +50,7 @@ def logged(
         yield
         done = True
     finally:
-        # Even after a failure, or the judge would wait for the ticket.
+        # A failed operation is logged too, or the judge would wait for its ticket.
         for ticket, buffer, shift, olds in entered:
             changes = [(at + shift, old, bits_at(at, size)) for at, old in olds if done]
             recorder.log("atomic", program, ticket, label, buffer, size, changes, effect, condition)
@@ -66,6 +66,6 @@ def log_wait(
     condition: Condition,
     program: Program = None,
 ) -> None:
-    """After it has returned."""
+    """Logs a wait that has returned, as an atomic load that acquires."""
     with logged(recorder, name, [[word]], size, ACQUIRES, condition, program):
         pass

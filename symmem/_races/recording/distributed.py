@@ -1,4 +1,4 @@
-"""The calls of torch.distributed, under any backend and on any thread.
+"""Logs the calls of torch.distributed, under any backend and on any thread.
 
 They are all operators of torch's ``c10d`` library. A kernel for the ``BackendSelect`` key, which
 they do not otherwise use, sees each on its way to the backend.
@@ -17,28 +17,28 @@ from torch import Tensor
 from ..._base import _C, compat
 from ..events import READ, WRITE
 from .calls import LoggedCall, LoggedCollective
-from .flows import Operation
+from .flows import DataFlow
 from .recorder import Recorder
-from .works import Pending, Works
+from .works import PendingCall, Works
 
 _Given = dict[str, Any]
-#: Makes the call, and returns its result and its Work, if it has one.
+#: A function that makes the call, and returns its result and its Work, if it has one.
 _Run = Callable[[], tuple[Any, dist.Work | None]]
 
 
-def _operations_of(name: str, outputs: Any, inputs: Any, given: _Given) -> list[Operation]:
+def _flows_of(name: str, outputs: Any, inputs: Any, given: _Given) -> list[DataFlow]:
     """``outputs`` and ``inputs`` are the first two arguments of the operator called ``name``."""
     spec, root = _COLLECTIVES[name], given.get("root_rank", 0)
     if spec.inputs == _Form.NONE:
-        return [Operation(spec, outputs if spec.in_place else (), root=root)]
+        return [DataFlow(spec, outputs if spec.in_place else (), root=root)]
     if name == "allgather_coalesced_":  # It has a list for each rank, not one for each input.
         columns = zip(*outputs, inputs, strict=False)
-        return [Operation(spec, by_rank, [tensor]) for *by_rank, tensor in columns]
+        return [DataFlow(spec, by_rank, [tensor]) for *by_rank, tensor in columns]
     if _Form.LIST in (spec.outputs, spec.inputs):
-        return [Operation(spec, _flat(outputs), _flat(inputs), root)]
+        return [DataFlow(spec, _flat(outputs), _flat(inputs), root)]
     rows = given.get("output_split_sizes", ())
     pairs = zip(_listed(outputs), _listed(inputs), strict=False)
-    return [Operation(spec, [out], [tensor], root, rows) for out, tensor in pairs]
+    return [DataFlow(spec, [out], [tensor], root, rows) for out, tensor in pairs]
 
 
 def _listed(value: Any) -> list[Any]:
@@ -56,15 +56,15 @@ _MESSAGES = ("send", "recv_", "recv_any_source_")
 FUNCTIONAL = "_c10d_functional."
 
 
-class _Group(NamedTuple):
+class _GroupInfo(NamedTuple):
     name: str
     ranks: tuple[int, ...]
 
     @staticmethod
-    def of(group: dist.ProcessGroup) -> "_Group | None":
-        """``None`` for one that torch.distributed did not make, whose ranks we cannot know."""
+    def of(group: dist.ProcessGroup) -> "_GroupInfo | None":
+        """Returns ``None`` for a group that torch.distributed did not make and cannot list."""
         try:
-            return _Group(group.group_name, tuple(dist.get_process_group_ranks(group)))
+            return _GroupInfo(group.group_name, tuple(dist.get_process_group_ranks(group)))
         except (KeyError, RuntimeError, ValueError):
             return None
 
@@ -82,7 +82,7 @@ class Distributed:
                 self._library.impl(name, kernel, "BackendSelect", with_keyset=True)
 
     def close(self) -> None:
-        self._library = None  # That withdraws its kernels.
+        self._library = None  # Dropping the library withdraws its kernels.
 
     def kernel(self, name: str, operator: Any, defaults: _Given, keys: Any, *arguments: Any) -> Any:
         def run() -> tuple[Any, dist.Work | None]:
@@ -92,33 +92,33 @@ class Distributed:
 
         given = defaults | dict(zip(defaults, arguments, strict=False))
         members = dist.ProcessGroup.unbox(given["process_group"])
-        group = _Group.of(members)
+        group = _GroupInfo.of(members)
         if group is None or keys.has(compat.DispatchKey.Meta) or not self._recorder.is_open:
             return run()[0]
         if name in _MESSAGES:
             peer: Any = given.get("dst", given.get("src"))
             return self._message(run, group, name == "send", arguments[0], peer, given["tag"])
         shown = "monitored_barrier" if name == "monitored_barrier_" else _COLLECTIVES[name].name
-        operations = _operations_of(name, arguments[0], arguments[1], given)
+        flows = _flows_of(name, arguments[0], arguments[1], given)
         if name == "reduce_" and "gloo" in dist.get_backend(members):
-            operations = [dataclasses.replace(each, spoils=True) for each in operations]
-        return self._collective(run, group, shown, operations, bool(given.get("async_op")))
+            flows = [dataclasses.replace(each, clobbers=True) for each in flows]
+        return self._collective(run, group, shown, flows, bool(given.get("async_op")))
 
     def _collective(
-        self, run: _Run, group: _Group, name: str, operations: list[Operation], lasting: bool
+        self, run: _Run, group: _GroupInfo, name: str, flows: list[DataFlow], lasting: bool
     ) -> Any:
         call = LoggedCollective(
-            self._recorder, name, tuple(group), group.ranks, operations, lasting=lasting
+            self._recorder, name, tuple(group), group.ranks, flows, lasting=lasting
         )
         result, work = _attempt(run, call)
         call.receives(piecemeal=True)
-        self._follow(Pending(call), work, [out for each in operations for out in each.outputs])
+        self._follow(PendingCall(call), work, [out for each in flows for out in each.outputs])
         return result
 
     def _message(
         self,
         run: _Run,
-        group: _Group,
+        group: _GroupInfo,
         sending: bool,
         tensors: Sequence[Tensor],
         peer: int | None,
@@ -135,7 +135,7 @@ class Distributed:
 
         def learn(work: dist.Work) -> None:
             source = compat.source_rank(work)
-            call.meet(*route(source))
+            call.begin(*route(source))
             call.follows([group.ranks[source]])
 
         touches = [recorder.touch_of(READ if sending else WRITE, each) for each in tensors]
@@ -149,10 +149,12 @@ class Distributed:
         result, work = _attempt(run, call)
         if not sending:
             call.follows([] if peer is None else [group.ranks[peer]], *touches)
-        self._follow(Pending(call, learn if peer is None else None), work, tensors)
+        self._follow(PendingCall(call, learn if peer is None else None), work, tensors)
         return result
 
-    def _follow(self, pending: Pending, work: dist.Work | None, outputs: Sequence[Tensor]) -> None:
+    def _follow(
+        self, pending: PendingCall, work: dist.Work | None, outputs: Sequence[Tensor]
+    ) -> None:
         if work is None or not (pending.call.matters or pending.learn):
             pending.call.end()
         elif (self._recorder.thread.operator or "").startswith(FUNCTIONAL):
@@ -174,7 +176,7 @@ def _attempt(run: _Run, call: LoggedCall) -> tuple[Any, dist.Work | None]:
 
 
 def _callers_in_torch_distributed() -> list[str]:
-    """The names of its functions on this thread's stack.
+    """The names of torch.distributed's functions that are on this thread's stack.
 
     An operator is told neither whether Python or C++ will wait for its Work, nor whether it serves
     ``send`` or ``isend``. Wrappers would miss those functions where they were imported by name.

@@ -1,4 +1,4 @@
-"""What a rank gives to a collective and receives from whom, by the table of collectives."""
+"""Derives from the table of collectives what a rank gives, and what it receives from whom."""
 
 import dataclasses
 import itertools
@@ -21,17 +21,17 @@ class Arrival(NamedTuple):
 
 
 @dataclasses.dataclass(slots=True)
-class Operation:
-    """Ranks are in the group. A collective that works in place has only outputs."""
+class DataFlow:
+    """One collective's operands, with ranks of its group. One that is in place has only outputs."""
 
     spec: _C.collectives.CollectiveSpec
     outputs: Sequence[Tensor] = ()
     inputs: Sequence[Tensor] = ()
     root: int = 0
-    #: The rows that come from each rank, unless they are equal pieces.
+    #: How many rows come from each rank. It is empty if the pieces are equal.
     rows: Sequence[int] = ()
-    #: Whether a rank that receives nothing may find partial results in its outputs.
-    spoils: bool = False
+    #: Whether a rank that receives nothing may find partial results in its outputs, as in Gloo.
+    clobbers: bool = False
 
     def given(self, rank: int) -> Sequence[Tensor]:
         if self.spec.only_the_root_gives and rank != self.root:
@@ -39,12 +39,12 @@ class Operation:
         return self.outputs if self.spec.in_place else self.inputs
 
     def arrivals(self, rank: int, size: int) -> Iterator[Arrival]:
-        """An empty piece is left out, since nobody need wait for it."""
+        """What lands on ``rank``. An empty piece is left out, since nobody need wait for it."""
         form, sources = self.spec.outputs, range(*self.spec.sources(rank, self.root, size))
         if form == _Form.NONE:
             yield Arrival(None, None, sources)
         if not sources:
-            yield from (Arrival(out, None, ()) for out in self.outputs if self.spoils)
+            yield from (Arrival(out, None, ()) for out in self.outputs if self.clobbers)
             return
         for at, out in enumerate(self.outputs):
             if not out.numel():
@@ -69,7 +69,7 @@ class Operation:
                 yield Arrival(out, range(first, end), [source])
 
     def _is_an_input(self, out: Tensor, element: int) -> bool:
-        """A rank's own piece stays as it is if it is in its place already."""
+        """Whether the rank's own piece is in its place already, and so is not written."""
         return any(
             each.is_cpu and each.data_ptr() == out.data_ptr() + element * out.itemsize
             for each in self.inputs

@@ -1,4 +1,4 @@
-"""Everything through which a recorder sees the process. None of it is in place between checks."""
+"""Installs the hooks through which a recorder sees the process. None stays between checks."""
 
 import functools
 import sys
@@ -13,7 +13,7 @@ from ..._runtime.observers import KernelChecker, Observer
 from ..events import READ
 from . import own_calls
 from .distributed import Distributed
-from .kernels import Kernel
+from .kernels import KernelRecorder
 from .patches import Patches
 from .recorder import Recorder
 from .works import Works
@@ -21,12 +21,12 @@ from .works import Works
 _DYNAMO = compat.PATHS["dynamo"]
 #: These methods read a tensor without an operator.
 _READERS = {"tolist": "tolist", "__repr__": "print", "__reduce_ex__": "pickle"}
-#: The modules whose import some check has waited for. That watch stays.
+#: The modules whose import some check has waited for. Those callbacks are never removed.
 _awaited: set[str] = set()
 
 
 class Hooks(Observer):
-    """It is an observer of the context until it is closed."""
+    """The hooks of one recorder. This is an observer of the context until it is closed."""
 
     def __init__(self, recorder: Recorder) -> None:
         self.recorder = recorder
@@ -35,7 +35,7 @@ class Hooks(Observer):
         self.works = Works(self._patches)
         recorder.catch_up = self.works.catch_up
         self._distributed = Distributed(recorder, self.works)
-        # A native method cannot be hashed.
+        # The keys are ids, since a native method cannot be hashed.
         self._models = {id(each): model for each, model in own_calls.MODELS}
         for method, name in _READERS.items():
             self._patches.wrap(Tensor, method, functools.partial(self._reading, name))
@@ -64,7 +64,7 @@ class Hooks(Observer):
         return self._models[id(function)](self.recorder, run, *arguments)
 
     def kernel(self, program: Callable[[], Hashable]) -> KernelChecker:
-        return Kernel(self.recorder, program)
+        return KernelRecorder(self.recorder, program)
 
     def hook_into(self, module: str) -> None:
         if module == _DYNAMO:

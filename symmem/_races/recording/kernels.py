@@ -12,14 +12,14 @@ from .. import regions
 from ..events import ACQUIRES, LOADS, READ, RELEASES, STORES, UNTIL_QUIET, WRITE, Condition, Touch
 from . import atomics
 from .calls import LoggedCollective
-from .flows import Operation
+from .flows import DataFlow
 from .recorder import Recorder, run_of
 
-#: The collectives whose data flows in the same way as each of these.
+#: For each of a kernel's collectives, the row of the table whose data flows in the same way.
 _FLOWS = {"alltoall": "all_to_all", "broadcast": "scatter_list", "reduce": "reduce_scatter"}
 
 
-class Kernel(KernelChecker):
+class KernelRecorder(KernelChecker):
     is_on = True
 
     def __init__(self, recorder: Recorder, program: Callable[[], Hashable]) -> None:
@@ -78,12 +78,12 @@ class Kernel(KernelChecker):
     def collective(
         self, name: str, dest: Tensor | None, source: Tensor | None, root: int
     ) -> Iterator[None]:
-        operation = Operation(_C.collectives.TABLE["barrier"])
+        flow = DataFlow(_C.collectives.TABLE["barrier"])
         if dest is not None and source is not None:
-            operation = Operation(_C.collectives.TABLE[_FLOWS[name]], [dest], [source], root)
+            flow = DataFlow(_C.collectives.TABLE[_FLOWS[name]], [dest], [source], root)
         world, program = range(self._recorder.size), self._program()
         with LoggedCollective(
-            self._recorder, name, "kernels", world, [operation], program=program
+            self._recorder, name, "kernels", world, [flow], program=program
         ) as call:
             yield
             call.receives()

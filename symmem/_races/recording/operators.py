@@ -9,20 +9,20 @@ import torch
 from torch import Tensor
 
 from ..._base import _C, compat
-from ..._leaks.modes import Observing
+from ..._leaks.modes import ObservingMode
 from ..events import READ, WRITE, Touch
 from . import calls, selections
 from .distributed import FUNCTIONAL
 from .recorder import Recorder
-from .schemas import STATISTICS, Schema, Way, schema_of
+from .schemas import STATISTICS, Schema, Strategy, schema_of
 from .works import Works
 
 #: The higher-order operators that only call the functions that they are given.
 _CONTROL_FLOW = ("cond", "while_loop", "map_impl", "scan", "invoke_subgraph")
 
 
-class Mode(Observing):
-    """It goes beneath the other modes, where it sees what really runs."""
+class AccessMode(ObservingMode):
+    """This mode goes beneath the other modes, where it sees what really runs."""
 
     def __init__(self, recorder: Recorder, works: Works) -> None:
         super().__init__()
@@ -39,19 +39,19 @@ class Mode(Observing):
         if not isinstance(func, compat.OpOverload):
             return func(*args, **kwargs) if traced else self._higher_order(func, args, kwargs)
         schema = schema_of(func)
-        if schema.way is Way.NOTHING:
+        if (strategy := schema.strategy) is Strategy.NOTHING:
             return func(*args, **kwargs)
-        if schema.way is not Way.SCHEMA and not traced and _is_for_the_cpu(schema, args, kwargs):
+        if strategy is not Strategy.SCHEMA and not traced and _is_for_the_cpu(schema, args, kwargs):
             return self._look_inside(schema, func, args, kwargs)
         result = func(*args, **kwargs)
-        operands = args, result, *kwargs.values()
-        if schema.way is not Way.INSIDE and _C.races.may_be_symmetric(self.recorder.heap, operands):
+        heap, operands = self.recorder.heap, (args, result, *kwargs.values())
+        if strategy is not Strategy.INSIDE and _C.races.may_be_symmetric(heap, operands):
             self._log(schema, args, kwargs, result)
         return result
 
     @contextlib.contextmanager
     def _again(self, operator: str | None) -> Iterator[None]:
-        """torch takes a mode off the stack while that handles an operator."""
+        """Pushes this mode again, since torch pops a mode while that handles an operator."""
         thread = self.recorder.thread
         outer = thread.operator
         is_functional = operator and operator.startswith(FUNCTIONAL)
@@ -66,13 +66,13 @@ class Mode(Observing):
     def _look_inside(self, schema: Schema, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         logged, first_call = self.recorder.logged, calls.next_number()
         is_wait = schema.name.startswith(f"{FUNCTIONAL}wait_tensor")
-        with self._again(None if schema.way is Way.INSIDE_OR_SCHEMA else schema.name):
+        with self._again(None if schema.strategy is Strategy.INSIDE_OR_SCHEMA else schema.name):
             result = compat.run_on_the_cpu(func, args, kwargs)
         if is_wait:
             self._works.waited_for(_tensors_in(args))
         elif schema.name.startswith(FUNCTIONAL):
             self._works.tie(first_call, _tensors_in([result]))
-        elif schema.way is Way.INSIDE_OR_SCHEMA and self.recorder.logged == logged:
+        elif schema.strategy is Strategy.INSIDE_OR_SCHEMA and self.recorder.logged == logged:
             self._log(schema, args, kwargs, None)
         return result
 
@@ -118,7 +118,7 @@ class Mode(Observing):
     def _narrowed(
         self, schema: Schema, whole: Touch, args: Any, kwargs: dict[str, Any]
     ) -> list[Touch]:
-        """For the first operand, of which some operators touch only a part."""
+        """Returns what is touched of the first operand, of which some operators use only a part."""
         kind, buffer, regions = whole
         if schema.view:
             views = _tensors_in([schema.view(*args, **kwargs)])

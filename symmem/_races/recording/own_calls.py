@@ -19,20 +19,16 @@ from ..._torch.bridge.kernels.one_sided import store_word
 from ..events import ATOMIC, READ, WRITE
 from . import atomics
 from .calls import LoggedCall, LoggedCollective
-from .flows import Operation
+from .flows import DataFlow
 from .recorder import Recorder, run_of
 
-#: Makes the call, with the arguments that its model is also given.
+#: A function that makes the call, with the arguments that its model is also given.
 _Run: TypeAlias = Callable[[], Any]
 _PAD_WORD = 4
 
 
-def _on_the_cpu(*operands: object) -> bool:
-    return all(isinstance(each, Tensor) and each.is_cpu for each in operands)
-
-
 def _round_of(group: _C.Group) -> tuple[tuple[int, ...], int]:
-    """A channel that stays in step even if some rank's call is refused before it gets here."""
+    """Names a channel that stays in step even if some rank's call is refused before this."""
     return tuple(group.world_ranks), group.rounds
 
 
@@ -51,12 +47,12 @@ def _collective(
     spec, channel = _C.collectives.TABLE[call], _round_of(group)
     given = dict(zip(spec.parameters, arguments, strict=True))
     tensors = [given[name] for name in ("out", "tensor", "splits") if name in given]
-    if not _on_the_cpu(*tensors):
+    if not all(isinstance(each, Tensor) and each.is_cpu for each in tensors):
         return run()
     if "splits" in given:
         return _with_splits(recorder, run, spec, channel, *tensors)
-    operation = Operation(spec, tensors[:1], tensors[1:], given.get("root", 0))
-    with LoggedCollective(recorder, call, channel, channel[0], [operation]) as logged:
+    flow = DataFlow(spec, tensors[:1], tensors[1:], given.get("root", 0))
+    with LoggedCollective(recorder, call, channel, channel[0], [flow]) as logged:
         run()
         logged.receives()
 
@@ -69,16 +65,16 @@ def _with_splits(recorder: Recorder, run: _Run, spec: Any, channel: Any, *tensor
     rows = min(sum(compat.TensorBase.tolist(splits.flatten())), len(tensor))
     sent = range(rows * (tensor.numel() // max(len(tensor), 1)))
     reads = [recorder.touch_of(READ, tensor, sent), recorder.touch_of(READ, splits)]
-    operation = Operation(spec, [out])
-    with LoggedCollective(recorder, spec.name, channel, channel[0], [operation], *reads) as logged:
+    flow = DataFlow(spec, [out])
+    with LoggedCollective(recorder, spec.name, channel, channel[0], [flow], *reads) as logged:
         received = run()
-        operation.rows = received.tolist()
+        flow.rows = received.tolist()
         logged.receives()
     return received
 
 
 def _unless_local(name: str, at: int) -> Callable[..., Any]:
-    """For a call that orders its group if it takes a round at all, though not on a GPU."""
+    """Models a call that orders its group only if it takes a round, and is not on a GPU."""
 
     def model(recorder: Recorder, run: _Run, *arguments: Any) -> Any:
         channel = _round_of(arguments[at])
@@ -117,7 +113,7 @@ def _barrier(
 def _pad_signal(
     recorder: Recorder, run: _Run, handle: _C.Handle, *arguments: Any, sending: bool
 ) -> Any:
-    """The wait comes before the turn, or the peer could not take a turn to end it."""
+    """Waits before it takes the ticket lock, which the peer needs in order to end the wait."""
     if handle.device != "cpu":
         return run()
     name = "put_signal" if sending else "wait_signal"
@@ -203,7 +199,7 @@ def _atomic(name: str) -> Callable[..., Any]:
     return model
 
 
-# The words of torch's ops.
+# The signal words of torch's own ops.
 
 
 def _set_word(
@@ -228,24 +224,22 @@ def _store_word(recorder: Recorder, run: _Run, word: Tensor, _: int) -> None:
         run()
 
 
-_one_sided = _C.one_sided
-
-#: Each function's model takes the recorder, what makes the call, and the call's arguments.
+#: A function's model logs it. It takes the recorder, a ``_Run``, and the call's arguments.
 MODELS: list[tuple[object, Callable[..., Any]]] = [
     (_C.collectives.run, _collective),
     (_C.rendezvous, _unless_local("rendezvous", 2)),
     (_C.Heap.collect, _unless_local("collect", 1)),
-    (_one_sided.barrier, _barrier),
-    (_one_sided.put_signal, functools.partial(_pad_signal, sending=True)),
-    (_one_sided.wait_signal, functools.partial(_pad_signal, sending=False)),
-    (_one_sided.put, _copy("put")),
-    (_one_sided.get, _copy("get")),
-    (_one_sided.signal, _signal),
-    (_one_sided.put_with_signal, _put_with_signal),
-    (_one_sided.wait_until, _wait_until),
-    (_one_sided.atomic_fetch_add, _atomic("atomic_fetch_add")),
-    (_one_sided.atomic_swap, _atomic("atomic_swap")),
-    (_one_sided.atomic_compare_swap, _atomic("atomic_compare_swap")),
+    (_C.one_sided.barrier, _barrier),
+    (_C.one_sided.put_signal, functools.partial(_pad_signal, sending=True)),
+    (_C.one_sided.wait_signal, functools.partial(_pad_signal, sending=False)),
+    (_C.one_sided.put, _copy("put")),
+    (_C.one_sided.get, _copy("get")),
+    (_C.one_sided.signal, _signal),
+    (_C.one_sided.put_with_signal, _put_with_signal),
+    (_C.one_sided.wait_until, _wait_until),
+    (_C.one_sided.atomic_fetch_add, _atomic("atomic_fetch_add")),
+    (_C.one_sided.atomic_swap, _atomic("atomic_swap")),
+    (_C.one_sided.atomic_compare_swap, _atomic("atomic_compare_swap")),
     (_C.bridge.barrier_without_pad, functools.partial(_barrier, pad=False)),
     (_C.bridge.set_word, _set_word),
     (_C.bridge.await_word, _await_word),

@@ -1,4 +1,4 @@
-"""Functions of other libraries that are wrapped while a check is open, and only then."""
+"""Wraps functions of other libraries while a check is open, and only then."""
 
 import functools
 from collections.abc import Callable

@@ -1,4 +1,4 @@
-"""One rank's log of events, and the words in which they name memory and code."""
+"""Keeps one rank's log of events, and names memory and code as the events need them."""
 
 import collections
 import threading
@@ -14,38 +14,38 @@ from ..._base import _C, compat, devices
 from ..._runtime.context import context
 from .. import regions
 from ..events import AT_ONCE, Buffer, Event, Label, Program, Touch
-from ..link import Link
+from ..link import JudgeLink
 
 _BATCH = 256
 #: The judge cannot play a peer's events past one that an idle rank is still holding.
 _SEND_EVERY = 0.05
 
 
-class _Thread(threading.local):
-    #: The operator that the thread is inside, whose name its steps take.
+class _ThreadState(threading.local):
+    #: The operator that the thread is inside. Accesses made meanwhile are logged under its name.
     operator: str | None = None
 
 
 class Recorder:
     """All of a rank's threads log here, so the judge sees them as one sequence."""
 
-    def __init__(self, rank: int, size: int, link: Link) -> None:
+    def __init__(self, rank: int, size: int, link: JudgeLink) -> None:
         self.rank, self.size, self.link = rank, size, link
         self.heap = context.heaps.of(devices.CPU)
-        self.thread = _Thread()
+        self.thread = _ThreadState()
         self.logged = 0
-        #: Set once a call has involved a rank that the check does not have.
-        self.is_outgrown = False
+        #: This is set once a call has involved a rank that the check does not have.
+        self.world_has_grown = False
         self.has_transfers = False
-        #: Logs the end of calls that torch has waited for out of sight.
+        #: This logs the end of calls that torch has waited for out of sight.
         self.catch_up: Callable[[], None] = lambda: None
         self.is_open = True
         self._events: collections.deque[Event] = collections.deque()
         self._sending = threading.RLock()
         self._is_sending = False
         self._closed = threading.Event()
-        self._courier = threading.Thread(target=self._run, name="symmem-race-log", daemon=True)
-        self._courier.start()
+        self._sender = threading.Thread(target=self._run, name="symmem-race-log", daemon=True)
+        self._sender.start()
 
     def log(self, event: str, program: Program, *arguments: Any) -> None:
         if not self.is_open:
@@ -62,7 +62,7 @@ class Recorder:
             self.log("access", program, self.label(name), found)
 
     def send(self) -> None:
-        """If the judge has gone, the rest is dropped, and the check's end says why."""
+        """Sends the events, or drops them if the judge has gone. The check's end then says why."""
         with self._sending:
             if self._is_sending or not self._events or not self.is_open:
                 return
@@ -79,7 +79,7 @@ class Recorder:
     def close(self) -> None:
         self.is_open = False
         self._closed.set()
-        self._courier.join()
+        self._sender.join()
         self.link.socket.close()
 
     def _run(self) -> None:
@@ -99,13 +99,13 @@ class Recorder:
         return _C.races.find(self.heap, address, self.rank, True)
 
     def touch_of(self, kind: int, tensor: Tensor, elements: range | None = None) -> Touch | None:
-        """``None`` unless it has elements in some rank's symmetric memory on the CPU. ``elements``
-        is for a part of a contiguous tensor.
+        """Returns ``None`` unless the tensor has elements in some rank's symmetric CPU memory.
+        ``elements`` selects a part of a contiguous tensor.
         """
         with compat.without_torch_function():
             if tensor.layout is not torch.strided or not (address := storage_address(tensor)):
                 return None
-            # A view of a peer's memory has no allocator. That spares most the longer search.
+            # A peer view has no allocator, so other tensors skip the longer search among peers.
             borrowed = not tensor.untyped_storage().resizable()
             found = _C.races.find(self.heap, address, self.rank, borrowed)
             if found is None or tensor.is_nested or not tensor.numel():

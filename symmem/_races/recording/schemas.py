@@ -1,4 +1,4 @@
-"""Which of an operator's tensors it reads and writes, from its schema and what that leaves out."""
+"""Works out which of an operator's tensors it reads and writes, mostly from its schema."""
 
 import dataclasses
 import enum
@@ -10,34 +10,34 @@ import torch
 from ..._base import compat
 from ..events import READ, WRITE
 
-#: Besides those that are marked as views, and the factories that take a tensor for its shape.
+#: These touch no data. Nor do views, or the factories that take a tensor for its shape.
 _TOUCH_NOTHING = {
     *("_unsafe_view", "unsafe_split", "unsafe_split_with_sizes", "_lazy_clone", "record_stream"),
     *("is_same_size", "is_set_to", "is_pinned", "_has_same_storage_numel"),
     *("_assert_tensor_metadata", "size", "stride", "numel", "dim", "is_contiguous"),
 }
-#: Their kernels make only calls that we see.
+#: The kernels of these libraries make only calls that the check sees.
 _TRANSPARENT = ("symmem", "symm_mem", "_c10d_functional")
 STATISTICS = ("running_mean", "running_var")
 
 
-class Way(enum.Enum):
+class Strategy(enum.Enum):
     """How to learn what an operator touches."""
 
     NOTHING = enum.auto()
     SCHEMA = enum.auto()
     #: Watch the operators that its kernel calls.
     INSIDE = enum.auto()
-    #: The same, and if they show nothing, its schema: it may use raw pointers.
+    #: Do the same, but use its schema if that shows nothing, since it may use raw pointers.
     INSIDE_OR_SCHEMA = enum.auto()
 
 
 @dataclasses.dataclass(frozen=True)
 class Schema:
-    #: With its library, unless that is ATen.
+    #: The name includes the operator's library, unless that is ATen.
     name: str
-    way: Way
-    #: By parameter, in order. ``None`` is for one whose contents do not matter.
+    strategy: Strategy
+    #: The kind of access to each parameter, in order, or ``None`` if its contents do not matter.
     kinds: dict[str, int | None]
     fills_results: bool
     #: The view that it copies, if it is an operator such as ``diagonal_copy``.
@@ -54,23 +54,23 @@ def schema_of(operator: Any) -> Schema:
     copies_view = is_aten and torch.Tag.view_copy in operator.tags and not written
     return Schema(
         name if is_aten else f"{library}.{name}",
-        _way_of(operator, library, name),
+        _strategy_of(operator, library, name),
         kinds,
         not written and "empty" not in name,
         getattr(torch.ops.aten, name.removesuffix("_copy"), None) if copies_view else None,
     )
 
 
-def _way_of(operator: Any, library: str, name: str) -> Way:
+def _strategy_of(operator: Any, library: str, name: str) -> Strategy:
     if library in ("c10d", "prim", "profiler"):
-        return Way.NOTHING
+        return Strategy.NOTHING
     if library == "aten":
         if name in _TOUCH_NOTHING or name.startswith("sym_"):
-            return Way.NOTHING
+            return Strategy.NOTHING
         if compat.is_composite(operator):  # Only inference mode shows these, such as reshape().
-            return Way.INSIDE
+            return Strategy.INSIDE
     if operator.is_view or torch.Tag.inplace_view in operator.tags:
-        return Way.NOTHING
+        return Strategy.NOTHING
     if library == "aten" or not compat.runs_on_the_cpu(operator):
-        return Way.SCHEMA
-    return Way.INSIDE if library in _TRANSPARENT else Way.INSIDE_OR_SCHEMA
+        return Strategy.SCHEMA
+    return Strategy.INSIDE if library in _TRANSPARENT else Strategy.INSIDE_OR_SCHEMA

@@ -1,4 +1,4 @@
-"""The bytes that an indexing operator touches in the tensor that it indexes."""
+"""Finds the bytes that an indexing operator touches in the tensor that it indexes."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
@@ -11,7 +11,7 @@ from ..regions import Region
 
 #: For each dimension, the positions that are chosen, or ``None`` for all. They broadcast together.
 _Indices: TypeAlias = list[Tensor | None]
-#: Takes an operator's positional arguments, of which the first is the indexed tensor.
+#: A selector takes an operator's positional arguments, of which the first is the indexed tensor.
 _Selector: TypeAlias = Callable[..., tuple[Tensor, _Indices]]
 
 
@@ -58,12 +58,11 @@ _USERS: list[tuple[_Selector, tuple[str, ...]]] = [
     (_gathered, ("gather", "scatter_", "scatter_add_", "scatter_reduce_")),
     (_flattened, ("take", "put_")),
 ]
-#: By operator.
 SELECTORS: dict[str, _Selector] = {name: select for select, names in _USERS for name in names}
 
 
 def regions_of(tensor: Tensor, indices: _Indices, start: int) -> list[Region]:
-    """``start`` is that of the tensor's first element."""
+    """The bytes at these indices. ``start`` is the offset of the tensor's first element."""
     size, offsets = tensor.itemsize, torch.zeros((), dtype=torch.int64, device="cpu")
     whole = []
     for dim, (count, stride) in enumerate(zip(tensor.shape, tensor.stride(), strict=True)):

@@ -23,14 +23,14 @@ from .patches import Patches
 
 
 @dataclasses.dataclass(eq=False)
-class Pending:
+class PendingCall:
     call: LoggedCall
-    #: For a receive from any source: is given the Work, just before the end.
+    #: A receive from any source learns that source here from its Work, just before its end.
     learn: Callable[[dist.Work], None] | None = None
     has_finished: Callable[[], bool] | None = None
-    #: The addresses of the storages for which ``wait_tensor`` waits for it.
+    #: ``wait_tensor`` on a storage at one of these addresses waits for this call.
     storages: list[int] = dataclasses.field(default_factory=list)
-    #: Says when Python has let go of the Work, or of the future.
+    #: A weak reference whose callback runs when Python drops the Work, or the future.
     watch: object = None
 
 
@@ -38,13 +38,13 @@ class Works:
     def __init__(self, patches: Patches) -> None:
         self._patches = patches
         self._lock = threading.RLock()
-        self._open: dict[int, Pending] = {}
-        self._finishing: dict[int, Pending] = {}
-        self._by_storage: dict[int, list[Pending]] = {}
-        #: Weak, since a Work keeps its tensors. The backend shares one among calls that are done.
-        self._by_waitable: weakref.WeakKeyDictionary[object, list[Pending]]
+        self._open: dict[int, PendingCall] = {}
+        self._finishing: dict[int, PendingCall] = {}
+        self._by_storage: dict[int, list[PendingCall]] = {}
+        #: The keys are weak, since a Work keeps its tensors. Finished calls may share one Work.
+        self._by_waitable: weakref.WeakKeyDictionary[object, list[PendingCall]]
         self._by_waitable = weakref.WeakKeyDictionary()
-        #: Keeps a Work's Python object until torch has returned that same one to the caller.
+        #: This keeps a Work's Python object alive until torch has returned it to the caller.
         self._returning = threading.local()
         for name in ("wait", "value"):
             patches.wrap(compat.Future, name, self._after_future_wait)
@@ -52,7 +52,7 @@ class Works:
         for name in ("then", "add_done_callback"):
             patches.wrap(compat.Future, name, self._before_callback)
 
-    def until_waited(self, pending: Pending, work: dist.Work) -> None:
+    def until_waited(self, pending: PendingCall, work: dist.Work) -> None:
         self._open[pending.call.number] = pending
         self._by_waitable.setdefault(work, []).append(pending)
         self._returning.work = work
@@ -67,16 +67,16 @@ class Works:
             for name in wrappers.keys() & vars(owner).keys():
                 self._patches.wrap(owner, name, wrappers[name])
 
-    def until_finished(self, pending: Pending, work: dist.Work) -> None:
+    def until_finished(self, pending: PendingCall, work: dist.Work) -> None:
         pending.has_finished = _test_of(work)
         self._open[pending.call.number] = self._finishing[pending.call.number] = pending
 
-    def until_wait_tensor(self, pending: Pending) -> None:
-        """``tie`` says for which tensors."""
+    def until_wait_tensor(self, pending: PendingCall) -> None:
+        """The caller then says with ``tie`` which tensors may be waited for."""
         self._open[pending.call.number] = pending
 
     def tie(self, first: int, tensors: Iterable[Tensor]) -> None:
-        """For the open calls from the number ``first`` on."""
+        """Makes ``wait_tensor`` on these tensors end the open calls numbered ``first`` or more."""
         addresses = set(map(storage_address, tensors))
         with self._lock:
             for number, pending in reversed(list(self._open.items())):
@@ -95,16 +95,16 @@ class Works:
             self._end_if_finished(self._finishing)
 
     def end_all(self, first: int) -> None:
-        """At the end of a check, for the calls that were never waited for."""
+        """Ends the calls that were never waited for, when their check ends."""
         self._end(each for number, each in list(self._open.items()) if number >= first)
         self._returning.work = None
 
-    def _end_if_finished(self, among: dict[int, Pending]) -> None:
+    def _end_if_finished(self, among: dict[int, PendingCall]) -> None:
         with self._lock:
             self._end(p for p in list(among.values()) if p.has_finished and p.has_finished())
 
-    def _end(self, calls: Iterable[Pending], work: object = None) -> None:
-        # Under the lock, so that no thread sees a call gone before its end is in the log.
+    def _end(self, calls: Iterable[PendingCall], work: object = None) -> None:
+        # The lock keeps any thread from seeing a call gone before its end is in the log.
         with self._lock:
             for pending in list(calls):
                 if self._open.pop(pending.call.number, None) is None:
@@ -124,20 +124,20 @@ class Works:
         if getattr(self._returning, "work", None) is waitable:
             self._returning.work = None
 
-    def _let_finish(self, calls: Iterable[Pending]) -> None:
-        """It takes no lock, since a reference may end anywhere."""
+    def _let_finish(self, calls: Iterable[PendingCall]) -> None:
+        """Has these calls end once they finish. It takes no lock, as a finalizer may call it."""
         for pending in calls:
             if pending.call.number in self._open:
                 self._finishing[pending.call.number] = pending
 
-    def _work_dropped(self, pending: Pending) -> None:
-        """Nobody can wait for it now. Unless it touches symmetric memory, it no longer matters."""
+    def _work_dropped(self, pending: PendingCall) -> None:
+        """Nobody can wait for the call now, so it matters only if it touches symmetric memory."""
         if not (pending.call.parts or pending.storages):
             pending.call.forget()
             pending.has_finished = lambda: True
             self._let_finish([pending])
 
-    # What stands in for the methods of Work and Future.
+    # These wrap the methods of Work and Future.
 
     def _after_wait(self, usual: Callable[..., Any], work: Any, *args: Any, **more: Any) -> Any:
         result = usual(work, *args, **more)
@@ -165,7 +165,7 @@ class Works:
         result = usual(future)
         if future in self._by_waitable:
             self._waited_on(future)
-        else:  # It may have been made from any of those that we know.
+        else:  # This future may have been derived from any of those that we know.
             self._end_if_finished(self._open)
         return result
 
@@ -175,8 +175,8 @@ class Works:
 
 
 def _test_of(work: dist.Work) -> Callable[[], bool]:
-    """Gloo completes a Work's future first, so who waits on that may find the Work unfinished."""
+    """Polls the future if there is one, since Gloo completes that before the Work itself."""
     if type(work) is dist.Work:
-        with contextlib.suppress(RuntimeError):  # It has none for a message.
+        with contextlib.suppress(RuntimeError):  # A message has no future.
             return inspect.unwrap(dist.Work.get_future)(work).done  # type: ignore[no-any-return]
     return work.is_completed

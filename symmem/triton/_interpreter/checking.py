@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager
 import numpy as np
 
 from ..._runtime.observers import KernelChecker
-from .compat import Addresses, Operation
+from .compat import Addresses, MemoryOp
 from .memory import Memory, tags_of
 
 #: Allocations begin on pages, so the addresses of one page are in the same one.
@@ -15,9 +15,9 @@ _PAGE_SHIFT = np.uint64(12)
 
 
 def checked(
-    checker: KernelChecker, memory: Memory, operation: Operation, pointers: Addresses
+    checker: KernelChecker, memory: Memory, operation: MemoryOp, pointers: Addresses
 ) -> AbstractContextManager[None]:
-    """Around the operation. ``pointers`` are tagged, and are those that no mask leaves out."""
+    """Logs the operation made inside. ``pointers`` are tagged, and exclude those masked out."""
     verb, size, stores, order = operation
     if order:
         words = [each.tolist() for each in _by_allocation(memory, pointers)]
@@ -31,7 +31,7 @@ def checked(
 
 
 def _by_allocation(memory: Memory, pointers: Addresses) -> Iterator[Addresses]:
-    """Real addresses, ascending and each once."""
+    """Yields each allocation's real addresses, ascending and without repeats."""
     if pointers.size:
         pointers = np.unique(pointers)
         tags = tags_of(pointers)

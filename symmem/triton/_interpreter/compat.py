@@ -26,7 +26,7 @@ Method = Callable[..., Any]
 
 @contextlib.contextmanager
 def naming_the_version() -> Iterator[None]:
-    """Around code that takes or replaces parts of Triton, any of which a release may drop."""
+    """Names Triton's version in the error if the code inside needs a part that it has dropped."""
     try:
         yield
     except (AttributeError, ImportError) as error:
@@ -47,7 +47,7 @@ with naming_the_version():
     _semantic = interpreter.interpreter_semantic
     _compare_and_swap = _builder.create_atomic_cas
     _patch_language = interpreter._patch_lang
-    #: A tuple, or a named one, with other contents.
+    #: This makes a tuple, or a named one, of the same class with other contents.
     tuple_like: Callable[[tuple[Any, ...], list[Any]], Any] = interpreter._tuple_create
 
 
@@ -56,7 +56,7 @@ def array_of(value: tl.tensor) -> NDArray[Any]:
 
 
 def tensor_of(array: NDArray[Any], kind: tl.dtype) -> tl.tensor:
-    """A scalar is an array of one element."""
+    """Wraps an array as a kernel's value. A scalar is an array of one element."""
     return tl.tensor(Value(array, kind.scalar), kind)
 
 
@@ -87,7 +87,7 @@ def float_named_by(annotation: object) -> tl.dtype | None:
 def compare_and_swap(
     word: Value, expected: NDArray[np.uint16], new: NDArray[np.uint16], sem: Any, scope: Any
 ) -> NDArray[np.uint16]:
-    """A step of another atomic, so ``Accesses`` does not see it."""
+    """Swaps as one step of another atomic, so ``Accesses`` does not see it."""
     operands = Value(expected, tl.uint16), Value(new, tl.uint16)
     return np.asarray(_compare_and_swap(word, *operands, sem, scope).data)
 
@@ -99,7 +99,7 @@ def function_of(kernel: Any) -> tuple[Callable[..., object], list[str]]:
 
 
 def is_launch_option(name: str) -> bool:
-    """Such as ``num_warps``, which only a GPU needs."""
+    """Whether the name is an option such as ``num_warps``, which only a GPU needs."""
     return name in {each.name for each in dataclasses.fields(CUDAOptions)}
 
 
@@ -107,7 +107,7 @@ def set_program(index: tuple[int, ...]) -> None:
     _builder.set_grid_idx(*index)
 
 
-class Operation(NamedTuple):
+class MemoryOp(NamedTuple):
     """A load, a store or an atomic."""
 
     verb: str
@@ -119,16 +119,16 @@ class Operation(NamedTuple):
 
 class Accesses(Protocol):
     def to_real(self, pointers: Addresses) -> Addresses:
-        """For a cast to an integer."""
+        """Gives the real addresses, when the kernel casts pointers to integers."""
 
     def perform(
         self,
-        operation: Operation,
+        operation: MemoryOp,
         pointers: Addresses,
         mask: NDArray[np.bool_] | None,
         run: Callable[[Addresses], NDArray[Any] | None],
     ) -> None:
-        """``run`` takes the addresses to use, and returns what it read."""
+        """Makes an access through ``run``, which takes real addresses and returns what it read."""
 
 
 #: The builder's methods through which all loads, stores and atomics go.
@@ -140,11 +140,11 @@ _VERBS = {
 }
 
 
-def _operation(name: str, itemsize: int, arguments: dict[str, Any]) -> Operation:
+def _operation(name: str, itemsize: int, arguments: dict[str, Any]) -> MemoryOp:
     order = "relaxed" if arguments.get("is_volatile") else None
     if "sem" in arguments:
         order = arguments["sem"].name.lower()
-    return Operation(_VERBS[name], itemsize, "load" not in name, order)
+    return MemoryOp(_VERBS[name], itemsize, "load" not in name, order)
 
 
 def _intercepted(name: str, accesses: Accesses) -> Callable[..., Any]:
@@ -173,7 +173,7 @@ def _intercepted(name: str, accesses: Accesses) -> Callable[..., Any]:
 
 @contextlib.contextmanager
 def interpreting(grid: tuple[int, ...], accesses: Accesses) -> Iterator[None]:
-    """Meanwhile ``triton.language`` runs on NumPy, in the whole process."""
+    """Makes ``triton.language`` run on NumPy meanwhile, in the whole process."""
     to_integer = _builder.create_ptr_to_int
     hooks = {name: _intercepted(name, accesses) for name in _VERBS}
     hooks["create_ptr_to_int"] = lambda pointers, kind: to_integer(
@@ -191,7 +191,7 @@ def interpreting(grid: tuple[int, ...], accesses: Accesses) -> Iterator[None]:
         patches.restore()
 
 
-class Fold(Protocol):
+class FoldOp(Protocol):
     """A reduction or a scan. Only a reduction has ``keep_dims``."""
 
     axis: Any
@@ -215,7 +215,7 @@ def override_builder(overrides: Mapping[str, Method]) -> None:
 
 
 def skip_overflow_checks() -> None:
-    """They take most of the time of integer arithmetic, and only ``debug`` looks at the result."""
+    """Overflow checks take most of integer arithmetic's time, and only ``debug`` uses them."""
     options = _builder.options
     _builder.options = dataclasses.replace(options, sanitize_overflow=options.debug)
 
@@ -232,7 +232,7 @@ def override_folds(reductions: Mapping[str, Method], scans: Mapping[str, Method]
 
 
 def override_tensor(overrides: Mapping[str, Method]) -> None:
-    """For the methods that the interpreter gives ``tl.tensor`` while a kernel runs."""
+    """Overrides methods that the interpreter gives ``tl.tensor`` while a kernel runs."""
 
     def patch(usual: Method, tensor: type, scope: Any) -> None:
         usual(tensor, scope)
@@ -246,7 +246,7 @@ def override_arguments(prepare: Method, convert: Method) -> None:
     """``prepare`` sees all the arguments of Triton's own launch. ``convert`` then sees each."""
 
     def launch(usual: Method, executor: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if callable(grid := executor.grid):  # As on a GPU, it sees the arguments as they are given.
+        if callable(grid := executor.grid):  # As on a GPU, the grid sees the original arguments.
             known = {name: kwargs[name] for name in executor.arg_names if name in kwargs}
             executor.grid = lambda _: grid(inspect.getcallargs(executor.fn, *args, **known))
         args, kwargs = prepare(executor.fn, args, kwargs)

@@ -1,4 +1,4 @@
-"""The functions under the interpreter, with NVSHMEM's meaning for a world on one host."""
+"""symmem.triton's functions under the interpreter, with NVSHMEM's meaning on one host."""
 
 import ctypes
 import operator
@@ -17,10 +17,10 @@ from ..._runtime.observers import Copy
 from .. import _rules
 from . import compat
 from .launch import Get, RunningKernel, current, warn_at
-from .memory import Range, here, invalid
+from .memory import ByteRange, here, invalid
 from .programs import Wait
 
-#: By NVSHMEM's number.
+#: The index of each comparison is NVSHMEM's number for it.
 _COMPARISONS = [
     *(("==", operator.eq), ("!=", operator.ne), (">", operator.gt)),
     *(("<=", operator.le), ("<", operator.lt), (">=", operator.ge)),
@@ -46,7 +46,7 @@ def _int32(value: int) -> tl.tensor:
     return compat.tensor_of(np.array([value], np.int32), tl.int32)
 
 
-class _Call:
+class _DeviceCall:
     """Reads and checks the arguments of one call."""
 
     def __init__(self, name: str) -> None:
@@ -54,7 +54,7 @@ class _Call:
         self.launch: RunningKernel = current(name)
 
     def integer(self, value: Any, parameter: str) -> int:
-        """A pointer gives its tagged address."""
+        """Reads a scalar integer. A pointer gives its tagged address."""
         value = _plain(value)
         if isinstance(value, int):
             return value
@@ -77,25 +77,25 @@ class _Call:
         except InvalidArgumentError as error:
             raise invalid(self.name, f"cannot run: {error}") from None
 
-    def local(self, pointer: Any, parameter: str, nbytes: int, alignment: int = 1) -> Range:
+    def local(self, pointer: Any, parameter: str, nbytes: int, alignment: int = 1) -> ByteRange:
         address = self.integer(pointer, parameter) % (1 << 64)
         return self.launch.memory.range_at(self.name, address, nbytes, alignment)
 
-    def symmetric(self, pointer: Any, parameter: str, nbytes: int, alignment: int = 1) -> Range:
+    def symmetric(self, pointer: Any, parameter: str, nbytes: int, alignment: int = 1) -> ByteRange:
         own = self.local(pointer, parameter, nbytes, alignment)
         own.region.shared(self.name)
         return own
 
-    def remote(self, pointer: Any, parameter: str, nbytes: int, pe: Any) -> Range:
+    def remote(self, pointer: Any, parameter: str, nbytes: int, pe: Any) -> ByteRange:
         own, rank = self.symmetric(pointer, parameter, nbytes), self.integer(pe, "pe")
         own.region.check_rank(self.name, rank)
-        return Range(own.region.on_rank(self.name, rank), own.offset, nbytes)
+        return ByteRange(own.region.on_rank(self.name, rank), own.offset, nbytes)
 
     def nbytes(self, dest: Any, source: Any, nelems: Any) -> int:
         return int(self.by_rule(_rules.itemsize, dest, source)) * self.count(nelems, "nelems")
 
     def signal(self, pointer: Any, value: Any, sig_op: Any, pe: Any) -> Callable[[], None]:
-        """Returns what sends it."""
+        """Checks a signal's arguments, and returns a function that sends it."""
         flag, rank = self.symmetric(pointer, "the signal", 8, 8), self.integer(pe, "pe")
         flag.region.check_rank(self.name, rank)
         bits, number = self.integer(value, "the value") % (1 << 64), self.integer(sig_op, "sig_op")
@@ -147,7 +147,7 @@ class _Call:
         self.launch.checker.waited(self.name, word.address, word.nbytes, condition)
         self.launch.note_call(self.name, word, seen)
 
-    def copy(self, kind: Copy, dest: Range, source: Range) -> tl.tensor:
+    def copy(self, kind: Copy, dest: ByteRange, source: ByteRange) -> tl.tensor:
         self.launch.checker.copy(self.name, kind, dest.address, source.address, dest.nbytes)
         _copy(dest, source)
         self.launch.note_call(self.name, dest)
@@ -162,8 +162,8 @@ class _Call:
     def collective(
         self,
         run: Callable[[_C.Group, float], None],
-        dest: Range | None = None,
-        source: Range | None = None,
+        dest: ByteRange | None = None,
+        source: ByteRange | None = None,
         what: str = "",
         root: int = 0,
     ) -> None:
@@ -193,7 +193,7 @@ class _Call:
             self.launch.programs.collective(self.name, call)
 
 
-def _copy(dest: Range, source: Range) -> None:
+def _copy(dest: ByteRange, source: ByteRange) -> None:
     ctypes.memmove(dest.address, source.address, dest.nbytes)
 
 
@@ -212,7 +212,7 @@ def n_pes() -> tl.tensor:
 
 
 def ptr(pointer: tl.tensor, pe: tl.tensor) -> tl.tensor:
-    call = _Call("ptr")
+    call = _DeviceCall("ptr")
     call.by_rule(_rules.element_of, pointer, name="pointer")
     if isinstance(pe, tl.tensor) and pe.type.is_block() and pe.dtype.is_int():
         pointer, pe = tl.broadcast(pointer, pe)
@@ -225,21 +225,21 @@ def ptr(pointer: tl.tensor, pe: tl.tensor) -> tl.tensor:
 
 
 def put(dest: tl.tensor, source: tl.tensor, nelems: tl.tensor, pe: tl.tensor) -> tl.tensor:
-    call = _Call("put")
+    call = _DeviceCall("put")
     nbytes = call.nbytes(dest, source, nelems)
     there = call.remote(dest, "dest", nbytes, pe)
     return call.copy("put", there, call.local(source, "source", nbytes))
 
 
 def get(dest: tl.tensor, source: tl.tensor, nelems: tl.tensor, pe: tl.tensor) -> tl.tensor:
-    call = _Call("get")
+    call = _DeviceCall("get")
     nbytes = call.nbytes(dest, source, nelems)
     to = call.local(dest, "dest", nbytes)
     return call.copy("get", to, call.remote(source, "source", nbytes, pe))
 
 
 def get_nbi(dest: tl.tensor, source: tl.tensor, nelems: tl.tensor, pe: tl.tensor) -> tl.tensor:
-    call = _Call("get_nbi")
+    call = _DeviceCall("get_nbi")
     nbytes = call.nbytes(dest, source, nelems)
     to, there = call.local(dest, "dest", nbytes), call.remote(source, "source", nbytes, pe)
     if nbytes:
@@ -257,7 +257,7 @@ def putmem_signal_block(
     sig_op: tl.tensor,
     pe: tl.tensor,
 ) -> tl.tensor:
-    call = _Call("putmem_signal_block")
+    call = _DeviceCall("putmem_signal_block")
     nbytes = call.count(size_bytes, "size_bytes")
     send_signal = call.signal(signal, sig_val, sig_op, pe)
     there = call.remote(dst, "dst", nbytes, pe)
@@ -269,18 +269,18 @@ def putmem_signal_block(
 def signal_op(
     sig_addr: tl.tensor, signal: tl.tensor, sig_op: tl.tensor, pe: tl.tensor
 ) -> tl.tensor:
-    _Call("signal_op").signal(sig_addr, signal, sig_op, pe)()
+    _DeviceCall("signal_op").signal(sig_addr, signal, sig_op, pe)()
     return _int32(0)
 
 
 def wait_until(ivar: tl.tensor, cmp_op: tl.tensor, cmp_val: tl.tensor) -> tl.tensor:
-    call = _Call("wait_until")
+    call = _DeviceCall("wait_until")
     call.wait(ivar, call.by_rule(_rules.word_type, ivar), cmp_op, cmp_val)
     return _int32(0)
 
 
 def signal_wait_until(signal: tl.tensor, cmp: tl.tensor, cmp_val: tl.tensor) -> tl.tensor:
-    _Call("signal_wait_until").wait(signal, "uint64", cmp, cmp_val)
+    _DeviceCall("signal_wait_until").wait(signal, "uint64", cmp, cmp_val)
     return _int32(0)
 
 
@@ -300,22 +300,22 @@ def quiet() -> tl.tensor:
 
 
 def barrier_all() -> tl.tensor:
-    call = _Call("barrier_all")
+    call = _DeviceCall("barrier_all")
     quiet()
     call.collective(lambda world, timeout: None)
     return _int32(0)
 
 
 def sync_all() -> tl.tensor:
-    """As ``barrier_all``, but it completes nothing."""
-    _Call("sync_all").collective(lambda world, timeout: None)
+    """Waits as ``barrier_all`` does, but completes no transfer."""
+    _DeviceCall("sync_all").collective(lambda world, timeout: None)
     return _int32(0)
 
 
 def alltoall(
     team: tl.tensor, dest: tl.tensor, source: tl.tensor, nelems_per_pe: tl.tensor
 ) -> tl.tensor:
-    call = _Call("alltoall")
+    call = _DeviceCall("alltoall")
     call.check_team(team)
     piece = call.nbytes(dest, source, nelems_per_pe)
     to = call.symmetric(dest, "dest", piece * _ranks())
@@ -334,7 +334,7 @@ def alltoall(
 def broadcast(
     team: tl.tensor, dest: tl.tensor, source: tl.tensor, nelems: tl.tensor, pe_root: tl.tensor
 ) -> tl.tensor:
-    call = _Call("broadcast")
+    call = _DeviceCall("broadcast")
     call.check_team(team)
     nbytes, root = call.nbytes(dest, source, nelems), call.integer(pe_root, "pe_root")
     to, sent = call.symmetric(dest, "dest", nbytes), call.symmetric(source, "source", nbytes)
@@ -343,9 +343,8 @@ def broadcast(
     def run(world: _C.Group, timeout: float) -> None:
         if world.rank == root:
             _copy(to, sent)
-        _C.collectives.run(
-            "broadcast", world, (to.as_tensor(torch.uint8), root), _ANY_TENSOR, timeout
-        )
+        operands = to.as_tensor(torch.uint8), root
+        _C.collectives.run("broadcast", world, operands, _ANY_TENSOR, timeout)
 
     call.collective(run, to, sent, f"{nbytes} bytes, root {root}", root)
     return _int32(0)
@@ -354,7 +353,7 @@ def broadcast(
 def reduce(
     team: tl.tensor, dest: tl.tensor, source: tl.tensor, nreduce: tl.tensor, operation: tl.constexpr
 ) -> tl.tensor:
-    call = _Call("reduce")
+    call = _DeviceCall("reduce")
     call.check_team(team)
     element, op = call.by_rule(_rules.reduction, dest, source, operation=_plain(operation))
     dtype = _FLOATS.get(element) or getattr(torch, element)

@@ -27,18 +27,18 @@ from ..._runtime.observers import KernelChecker
 from . import compat, spinning
 from .checking import checked
 from .compat import Addresses
-from .memory import Memory, Range, Region, here
+from .memory import ByteRange, Memory, Region, here
 from .numbers import scalars
 from .programs import Programs
-from .spinning import Access
+from .spinning import Progress
 
 
 @dataclass(frozen=True)
 class Get:
     """A ``get_nbi`` that has not been delivered. It keeps neither side alive."""
 
-    dest: Range
-    source: Range
+    dest: ByteRange
+    source: ByteRange
     site: str
 
     def deliver(self) -> None:
@@ -53,7 +53,7 @@ class Interpreter(Service):
 
     lock: threading.Lock = field(default_factory=threading.Lock)
     running: "RunningKernel | None" = None
-    #: As in NVSHMEM, a later kernel's ``quiet`` completes them too.
+    #: The undelivered gets. As in NVSHMEM, a later kernel's ``quiet`` completes them too.
     gets: list[Get] = field(default_factory=list)
 
 
@@ -68,10 +68,7 @@ def current(call: str) -> "RunningKernel":
 
 
 class RunningKernel:
-    """The memory and the programs of one launch.
-
-    It also sees every load, store and atomic: see ``compat.Accesses``.
-    """
+    """The memory and the programs of one launch, whose ``compat.Accesses`` this is."""
 
     def __init__(self, grid: tuple[int, ...], timeout: float, gets: list[Get]) -> None:
         self.memory = Memory()
@@ -87,7 +84,7 @@ class RunningKernel:
 
     def perform(
         self,
-        operation: compat.Operation,
+        operation: compat.MemoryOp,
         pointers: Addresses,
         mask: NDArray[np.bool_] | None,
         run: Callable[[Addresses], NDArray[Any] | None],
@@ -105,26 +102,26 @@ class RunningKernel:
         polls = operation.order is not None
         self._note(operation.verb, region, pointers.tobytes(), values, polls=polls)
 
-    def note_call(self, call: str, where: Range, read: int | None = None) -> None:
-        """For one of NVSHMEM's functions: a write, or a wait that has read this value."""
+    def note_call(self, call: str, where: ByteRange, read: int | None = None) -> None:
+        """Tells the spin detector of an NVSHMEM call: a write, or a wait that has read a value."""
         values = None if read is None else str(read).encode()
         self._note(call, where.region, str(where.address).encode(), values, polls=True)
 
     def _note(
         self, verb: str, region: Region | None, addresses: bytes, read: bytes | None, *, polls: bool
     ) -> None:
-        access = spinning.history().note(addresses, read, polls=polls)
-        if access is Access.NEW:
+        progress = spinning.history().note(addresses, read, polls=polls)
+        if progress is Progress.NEW:
             self.programs.progress += 1
-        elif access is not Access.REPEATED:
+        elif progress is not Progress.REPEATED:
             what = f"{verb} at {here()} was still reading the same value"
             what += f" from {region.name}" if region else ""
             handle = region.handle if region and polls else None
-            self.programs.give_way(lambda: what, handle, idle=access is Access.STILL_SPINS)
+            self.programs.give_way(lambda: what, handle, idle=progress is Progress.STILL_SPINS)
 
 
 def _with_pointers(pointer_to: Callable[[torch.Tensor, str], int], name: str, argument: Any) -> Any:
-    """What the kernel sees for an argument."""
+    """Converts an argument to what the kernel sees, with pointers in place of tensors."""
     if isinstance(argument, tuple):
         return compat.tuple_like(
             argument, [_with_pointers(pointer_to, name, each) for each in argument]
@@ -164,7 +161,7 @@ def _unwrapped(error: Exception) -> BaseException:
 def launch(
     kernel: Any, args: tuple[Any, ...], kwargs: dict[str, Any], grid: Any, *, bounded: bool = True
 ) -> None:
-    """Unless it is ``bounded``, its pointers have no tags, and may leave their tensors."""
+    """Runs a kernel. Unless ``bounded``, its pointers have no tags, and may leave their tensors."""
     function, constexprs = compat.function_of(kernel)
     kwargs = {
         name: value
@@ -183,10 +180,8 @@ def launch(
             f"another thread's kernel did not end within {timeout:g} s (timeout); under "
             "TRITON_INTERPRET a process runs one kernel at a time"
         )
-    running, earlier = (
-        RunningKernel(sizes, timeout, state.gets),
-        {id(each): each for each in state.gets},
-    )
+    running = RunningKernel(sizes, timeout, state.gets)
+    earlier = {id(each): each for each in state.gets}
     try:
         state.running = running
         pointer_to = running.memory.pointer_to if bounded else lambda tensor, _: tensor.data_ptr()

@@ -24,7 +24,7 @@ _MOST_REGIONS = (1 << 15) - 1  # The top bit stays clear, since some casts are s
 
 
 def here() -> str:
-    """The kernel's line."""
+    """The line of the kernel that is running."""
     return _C.find_site() or "an unknown line"
 
 
@@ -42,19 +42,19 @@ class Region:
 
     start: int
     nbytes: int
-    #: Such as "the tensor allocated at train.py:12".
+    #: Words such as "the tensor allocated at train.py:12".
     name: str
-    #: Returns something that keeps the memory valid, or ``None`` if it has been released.
+    #: This returns something that keeps the memory valid, or ``None`` if it has been released.
     hold: Callable[[], object] = lambda: None
     is_symmetric: bool = False
-    #: Set if the allocation has had its rendezvous in the world.
+    #: The handle, if the allocation has had its rendezvous in the world.
     handle: _C.Handle | None = None
     is_pad: bool = False
-    #: Set if ``ptr`` made it. It need not be a rank.
+    #: The ``pe`` that ``ptr`` was given, if that made the region. It need not be a valid rank.
     pe: int | None = None
 
     def check(self, call: str, first: int, end: int) -> None:
-        """For the bytes from ``first`` to ``end``, counted from the region's start."""
+        """Raises unless the bytes from ``first`` to ``end`` are inside the region."""
         if self.handle and self.pe is not None:
             self.check_rank(call, self.pe)
         if first < 0 or end > self.nbytes:
@@ -86,14 +86,14 @@ class Region:
         return self.handle
 
     def on_rank(self, call: str, pe: int) -> "Region":
-        """Its counterpart. If ``pe`` is no rank, any access to the result raises."""
+        """The region's counterpart on ``pe``. If that is no rank, any access to it raises."""
         handle = self.shared(call)
         starts = handle.pads if self.is_pad else handle.buffers
         return replace(self, start=starts[pe] if 0 <= pe < len(starts) else 0, pe=pe)
 
 
 @dataclass(frozen=True)
-class Range:
+class ByteRange:
     """Bytes that are known to be inside their region."""
 
     region: Region
@@ -105,7 +105,7 @@ class Range:
         return self.region.start + self.offset
 
     def as_tensor(self, dtype: torch.dtype) -> torch.Tensor:
-        """For this rank's own symmetric memory."""
+        """Views the bytes, which must be in this rank's own symmetric memory."""
         handle, shape = self.region.handle, [self.nbytes // dtype.itemsize]
         assert handle
         return handle.view(self.region.is_pad, handle.rank, shape, dtype, self.offset)
@@ -130,7 +130,7 @@ def _symmetric_region(address: int, hold: Callable[[], object] | None = None) ->
 
 
 class Memory:
-    """The regions of one launch. It keeps them valid until ``close``."""
+    """The regions of one launch, which stay valid until ``close``."""
 
     def __init__(self) -> None:
         self._regions: list[Region] = []
@@ -199,7 +199,7 @@ class Memory:
             "none of the kernel's arguments",
         )
 
-    def range_at(self, call: str, pointer: int, nbytes: int, alignment: int = 1) -> Range:
+    def range_at(self, call: str, pointer: int, nbytes: int, alignment: int = 1) -> ByteRange:
         region, offset = self.locate(call, pointer)
         if nbytes:
             region.check(call, offset, offset + nbytes)
@@ -208,10 +208,10 @@ class Memory:
                 call,
                 f"is misaligned: byte {offset} of {region.name} is not a multiple of {alignment}",
             )
-        return Range(region, offset if nbytes else 0, nbytes)
+        return ByteRange(region, offset if nbytes else 0, nbytes)
 
     def on_ranks(self, pointers: Addresses, pes: NDArray[np.int64]) -> Addresses:
-        """``ptr``. Elements of a block may be masked later, so only accesses check those."""
+        """Does ``ptr``. A block's elements may be masked later, so only accesses check those."""
         one_rank, pes = pes.size == 1, np.broadcast_to(pes, pointers.shape)
         result = np.empty(pointers.shape, np.uint64)
         tags = tags_of(pointers)
@@ -233,7 +233,7 @@ class Memory:
         return real
 
     def check_access(self, verb: str, pointers: Addresses, itemsize: int) -> Region | None:
-        """For the unmasked pointers of one access. Returns one of their regions."""
+        """Checks the unmasked pointers of one access, and returns one of their regions."""
         region, tags = None, tags_of(pointers)
         for tag in map(int, np.unique(tags[tags != 0])):
             region, chosen = self._region_of(verb, tag), pointers[tags == tag]

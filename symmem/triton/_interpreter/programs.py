@@ -37,7 +37,7 @@ class _Abandoned(BaseException):
 @dataclass
 class Wait:
     ready: Callable[[], bool]
-    #: Such as "wait_until at kernel.py:7 ...", for an error.
+    #: This gives words such as "wait_until at kernel.py:7 ...", for an error.
     describe: Callable[[], str]
     #: The allocation whose sharers might end the wait.
     handle: _C.Handle | None = None
@@ -53,7 +53,7 @@ class _Worker:
 
 
 @dataclass
-class _Collective:
+class _PendingCollective:
     name: str
     site: str
     program: tuple[int, ...]
@@ -75,10 +75,10 @@ class _Collective:
 
 
 class Programs:
-    """``run`` is for the launching thread, and the other methods for programs."""
+    """Schedules a grid. The launching thread calls ``run``, and programs call the rest."""
 
     def __init__(self, grid: tuple[int, ...], timeout: float) -> None:
-        #: It rises whenever a program does something new. While it does, no wait is late.
+        #: This rises whenever a program does something new. While it does, no wait is late.
         self.progress = 0
         self._progress_before_turn = 0
         self._unstarted = math.prod(grid)
@@ -88,7 +88,7 @@ class Programs:
         self._workers: list[_Worker] = []
         self._current = _Worker()
         self._back = threading.Semaphore(0)
-        self._collective: _Collective | None = None
+        self._collective: _PendingCollective | None = None
         self._failures: list[BaseException] = []
         self._abandoned = False
 
@@ -111,12 +111,12 @@ class Programs:
             try:
                 raise worker.error
             finally:
-                worker.error = None  # Or it would be in a cycle with its traceback.
+                worker.error = None  # Otherwise it would be in a cycle with its traceback.
 
     def give_way(
         self, describe: Callable[[], str], handle: _C.Handle | None, *, idle: bool
     ) -> None:
-        """For a loop that may be spinning. If it is ``idle``, its last turn was no progress."""
+        """Yields from a loop that may be spinning. If ``idle``, its last turn was no progress."""
         if idle:
             self.progress = self._progress_before_turn
         self.wait(Wait(lambda: True, describe, handle, is_loop=True))
@@ -130,7 +130,7 @@ class Programs:
                 "ranks, not programs, and two at once corrupt each other on a GPU: call it from "
                 "one program, or launch a grid of one"
             )
-        own = self._collective = _Collective(name, here(), self.program, call)
+        own = self._collective = _PendingCollective(name, here(), self.program, call)
         self.wait(Wait(lambda: own.done, lambda: f"{name} at {own.site}"))
         self._collective = None
         self.progress += 1
@@ -141,7 +141,7 @@ class Programs:
                 own.error = None
 
     def run(self, program: Callable[[], object], interrupt: Callable[[], None]) -> None:
-        """``interrupt`` must end a collective that is under way."""
+        """Runs the whole grid. ``interrupt`` must end a collective that is under way."""
         try:
             self._schedule(program)
         finally:
@@ -174,7 +174,7 @@ class Programs:
                 stalled_at, nap, verdict = time.monotonic(), _FIRST_NAP, None
             elif self._collective and not self._collective.started:
                 self._start_collective(self._collective)
-            elif verdict:  # Every wait has been polled once more since it was reached.
+            elif verdict:  # Every wait has been polled once more since the verdict.
                 verdict[0].error = verdict[1]()
                 self._switch_to(verdict[0])
             elif not (verdict := self._judge(time.monotonic() - stalled_at)):
@@ -219,7 +219,7 @@ class Programs:
         finally:
             self._back.release()
 
-    def _start_collective(self, collective: _Collective) -> None:
+    def _start_collective(self, collective: _PendingCollective) -> None:
         collective.started = True
         if len(self._workers) == 1:
             collective.run()  # On this thread, Ctrl-C reaches it.
@@ -228,7 +228,7 @@ class Programs:
         collective.thread.start()
 
     def _judge(self, stalled_for: float) -> tuple[_Worker, Callable[[], Exception]] | None:
-        """The program that should give up, if any. A collective has a deadline of its own."""
+        """Picks the program that should give up, if any. A collective has its own deadline."""
         if stalled_for < min(_CHECK_PEERS_AFTER, self._timeout):
             return None
         waits = [

@@ -19,12 +19,12 @@ _REPEATS_IN_A_TURN = 16
 _PLACES_REMEMBERED = 1024
 
 
-class Access(enum.Enum):
+class Progress(enum.Enum):
     NEW = enum.auto()
     REPEATED = enum.auto()
     #: It is time to let other programs run.
     SPINS = enum.auto()
-    #: The same, and nothing that the program has done since the last time counts as progress.
+    #: It is time again, and nothing that the program has done since counts as progress.
     STILL_SPINS = enum.auto()
 
 
@@ -33,21 +33,21 @@ class History:
 
     def __init__(self, open_loops: int) -> None:
         self._open_loops = open_loops
-        #: By a hash of the addresses: one of the values that were read, and how often since.
+        #: This maps a hash of the addresses to a hash of the values read, and the repeats since.
         self._places: dict[int, tuple[int, int]] = {}
 
-    def note(self, addresses: bytes, read: bytes | None, *, polls: bool) -> Access:
+    def note(self, addresses: bytes, read: bytes | None, *, polls: bool) -> Progress:
         place, value = hash((addresses, read is None)), hash(read)
         last, repeats = self._places.get(place, (None, 0))
         if last != value:
             if last is None and len(self._places) == _PLACES_REMEMBERED:
                 self._places.clear()
             self._places[place] = value, 0
-            return Access.NEW
+            return Progress.NEW
         self._places[place] = value, (repeats := repeats + 1)
         if read is None or repeats % _REPEATS_IN_A_TURN or not self._open_loops:
-            return Access.REPEATED
-        return Access.STILL_SPINS if polls and repeats > _REPEATS_IN_A_TURN else Access.SPINS
+            return Progress.REPEATED
+        return Progress.STILL_SPINS if polls and repeats > _REPEATS_IN_A_TURN else Progress.SPINS
 
     def __enter__(self) -> None:
         self._open_loops += 1
@@ -60,12 +60,12 @@ _thread = threading.local()
 
 
 def history() -> History:
-    """That of the program which this thread is running."""
+    """The history of the program that this thread is running."""
     return _thread.history  # type: ignore[no-any-return]
 
 
 def run(function: Callable[..., object], values: dict[str, Any], is_rewritten: bool) -> None:
-    """Runs one program. Triton cannot rewrite a kernel without its source, so that may loop."""
+    """Runs one program. A kernel that Triton could not rewrite counts as one ``while`` loop."""
     _thread.history = History(open_loops=0 if is_rewritten else 1)
     function(**values)
 

@@ -15,7 +15,7 @@ from . import elementwise, folds, logic, products, scalars
 @functools.cache
 @compat.naming_the_version()
 def install() -> None:
-    """From now on it holds for every interpreted kernel of the process."""
+    """Installs the overrides, for every interpreted kernel of the process from now on."""
     compat.override_builder({**elementwise.OVERRIDES, **products.OVERRIDES})
     compat.skip_overflow_checks()
     compat.override_folds(folds.REDUCTIONS, folds.SCANS)

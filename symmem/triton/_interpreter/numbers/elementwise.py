@@ -72,7 +72,7 @@ def _negate(usual: Method, operand: Value) -> Value:
 
 
 def _extreme(function: np.ufunc, usual: Method, left: Value, right: Value) -> Value:
-    """For floats of every width, since Triton widens bfloat16 first. On a GPU, -0 is below 0."""
+    """Serves floats of every width, as Triton widens bfloat16 first. On a GPU, -0 is below 0."""
 
     def choose(x: Array, y: Array) -> Array:
         signs = function(np.copysign(1, x), np.copysign(1, y))
@@ -100,7 +100,7 @@ def _integer_to_float(usual: Method, source: Value, target: tl.dtype) -> Value:
 
 
 def _float_to_integer(usual: Method, source: Value, target: tl.dtype) -> Value:
-    """For floats of every width, since Triton widens the narrow ones first."""
+    """Serves floats of every width, since Triton widens the narrow ones first."""
     return Value(formats.to_integers(values_of(source), source.dtype, target.scalar), target.scalar)
 
 
@@ -144,7 +144,7 @@ def _bfloat_constant(usual: Method, number: float) -> Value:
 def _padded_load(
     usual: Method, pointers: Value, mask: Array, padding: Any, *arguments: Any, **options: Any
 ) -> Value:
-    """Triton's NaN is lost in an array of integers."""
+    """Pads with NaN again, since Triton's NaN is lost in an array of integers."""
     loaded, dtype = usual(*arguments, **options), pointers.get_element_ty()
     if not is_narrow(dtype) or padding is None or padding.name != "PAD_NAN":
         return loaded
@@ -204,7 +204,7 @@ def _print(usual: Method, prefix: str, as_hex: bool, values: list[Value], signs:
 
 
 def _of_values(usual: Method, tensor: tl.tensor) -> Any:
-    """What Python makes of a tensor: its truth, or its text."""
+    """Gives Python a tensor's truth or its text, from its values rather than its bits."""
     if is_narrow(tensor.dtype):
         values = formats.decode(compat.array_of(tensor), tensor.dtype)
         tensor = compat.tensor_of(values.astype(np.float32), tl.float32)
@@ -221,7 +221,7 @@ def _format(usual: Method, tensor: tl.tensor, spec: str) -> Any:
 
 _ORDERS = ("LT", "LE", "GT", "GE")
 
-#: By the name of the builder's method.
+#: The keys are the names of the builder's methods.
 OVERRIDES: dict[str, Method] = {
     "create_fadd": functools.partial(_arithmetic, np.add),
     "create_fsub": functools.partial(_arithmetic, np.subtract),

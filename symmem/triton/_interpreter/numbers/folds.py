@@ -13,11 +13,11 @@ import numpy as np
 import triton.language as tl
 
 from .. import compat
-from ..compat import Fold, Method, Value
+from ..compat import FoldOp, Method, Value
 from .elementwise import check_computable, compute
 from .formats import Array, is_narrow
 
-#: It takes two lists of arrays, with one array for each input, and returns such a list.
+#: A combiner takes two lists, each with one array for each input, and returns such a list.
 Combine = Callable[[list[Array], list[Array]], list[Array]]
 
 
@@ -27,7 +27,7 @@ def _by_operator(function: np.ufunc, dtype: tl.dtype) -> Combine:
     ]
 
 
-def _by_function(fold: Fold, inputs: Sequence[tl.tensor]) -> Combine:
+def _by_function(fold: FoldOp, inputs: Sequence[tl.tensor]) -> Combine:
     """The kernel's own function takes scalars, and may branch on them."""
     function, dtypes = compat.function_of(fold.combine_fn)[0], [each.dtype for each in inputs]
 
@@ -50,12 +50,12 @@ def _tensor(array: Array, dtype: tl.dtype) -> tl.tensor:
 
 
 def _lines(tensor: tl.tensor, axis: int | None) -> Array:
-    """A copy, whose first axis is the one to fold."""
+    """Copies the tensor's array, with the axis to fold first."""
     array = compat.array_of(tensor)
     return array.flatten() if axis is None else np.moveaxis(array, axis, 0).copy()
 
 
-def _reduce(fold: Fold, inputs: Sequence[tl.tensor], combine: Combine) -> list[tl.tensor]:
+def _reduce(fold: FoldOp, inputs: Sequence[tl.tensor], combine: Combine) -> list[tl.tensor]:
     arrays = [_lines(each, fold.axis) for each in inputs]
     while half := len(arrays[0]) // 2:  # Every size in Triton is a power of two.
         arrays = combine([each[:half] for each in arrays], [each[half:] for each in arrays])
@@ -66,7 +66,7 @@ def _reduce(fold: Fold, inputs: Sequence[tl.tensor], combine: Combine) -> list[t
     return [_tensor(array, each.dtype) for array, each in zip(arrays, inputs, strict=True)]
 
 
-def _scan(fold: Fold, inputs: Sequence[tl.tensor], combine: Combine) -> list[tl.tensor]:
+def _scan(fold: FoldOp, inputs: Sequence[tl.tensor], combine: Combine) -> list[tl.tensor]:
     arrays, distance = [_lines(each, fold.axis) for each in inputs], 1
     while distance < len(arrays[0]):
         earlier, later = [each[:-distance] for each in arrays], [each[distance:] for each in arrays]
@@ -79,19 +79,19 @@ def _scan(fold: Fold, inputs: Sequence[tl.tensor], combine: Combine) -> list[tl.
     ]
 
 
-def _built_in(run: Method, function: np.ufunc, usual: Method, fold: Fold, tensor: tl.tensor) -> Any:
+def _built_in(run: Method, ufunc: np.ufunc, usual: Method, fold: FoldOp, tensor: tl.tensor) -> Any:
     if not is_narrow(tensor.dtype):
         return usual(fold, tensor)
-    return run(fold, [tensor], _by_operator(function, tensor.dtype))
+    return run(fold, [tensor], _by_operator(ufunc, tensor.dtype))
 
 
-def _custom(run: Method, usual: Method, fold: Fold, inputs: Sequence[tl.tensor]) -> Any:
+def _custom(run: Method, usual: Method, fold: FoldOp, inputs: Sequence[tl.tensor]) -> Any:
     if not any(is_narrow(each.dtype) for each in inputs):
         return usual(fold, inputs)
     return run(fold, inputs, _by_function(fold, inputs))
 
 
-def _min_max(usual: Method, fold: Fold, tensor: tl.tensor, **options: Any) -> Any:
+def _min_max(usual: Method, fold: FoldOp, tensor: tl.tensor, **options: Any) -> Any:
     """NumPy knows float16, and Triton has widened bfloat16 by now."""
     check_computable("a comparison", tensor.dtype)
     return usual(fold, tensor, **options)

@@ -96,7 +96,7 @@ def _encode_e4b15(values: Array) -> Array:
 
 @np.errstate(all="ignore")
 def to_integers(values: Array, source: tl.dtype, target: tl.dtype) -> Array:
-    """As PTX's ``cvt.rzi``, which saturates. Triton makes 8 bits by dropping the top of 16."""
+    """Converts as PTX's saturating ``cvt.rzi``. Triton makes 8 bits by dropping the top of 16."""
     kind, width = "i" if target.is_int_signed() else "u", target.primitive_bitwidth
     limits = np.iinfo(f"{kind}{max(width, 16) // 8}")
     integers = values.astype(np.longdouble).clip(limits.min, limits.max).astype(limits.dtype)

@@ -36,12 +36,12 @@ def _negate(value: Any) -> Any:
 
 
 def _choose(condition: Any, if_true: Callable[[], Any], if_false: Callable[[], Any]) -> Any:
-    """What a tensor chooses is no constant, so it does not take the type of a block."""
+    """A value that a tensor chooses is no constant, so it does not take the type of a block."""
     value = if_true() if condition else if_false()
     return compat.tensor_if_number(value) if isinstance(condition, tl.tensor) else value
 
 
-#: What a rewritten kernel calls.
+#: A rewritten kernel calls these by name.
 GLOBALS: dict[str, Callable[..., Any]] = {
     "symmem_join": _join,
     "symmem_not": _negate,

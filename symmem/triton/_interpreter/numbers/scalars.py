@@ -78,7 +78,7 @@ def _counters(function: Callable[..., range], *args: Any, **options: Any) -> Ite
 
 
 def _extreme(function: Callable[..., Any], *args: Any, **options: Any) -> Any:
-    """Python's own would pick one whole block, and keep or drop a NaN by its place."""
+    """Python's min and max would pick one whole block, and keep or drop a NaN by its place."""
     is_pythons = function is builtins.min or function is builtins.max
     if not is_pythons or not any(isinstance(each, tl.tensor) for each in args):
         return function(*args, **options)
@@ -95,7 +95,7 @@ def _with_float_tensors(value: Any) -> Any:
     return compat.tensor_if_number(number) if isinstance(number, float) else value
 
 
-#: What a rewritten kernel calls.
+#: A rewritten kernel calls these by name.
 GLOBALS: dict[str, Callable[..., Any]] = {
     "symmem_counters": _counters,
     "symmem_extreme": _extreme,

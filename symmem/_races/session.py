@@ -40,7 +40,11 @@ class RaceSession:
         if self._server:
             self._server.start()
         self._recorder = Recorder(world.rank, world.size, own)
-        self._hooks = Hooks(self._recorder)
+        try:
+            self._hooks = Hooks(self._recorder)
+        except BaseException:
+            self._recorder.close()  # The judge then ends too, and tells the other ranks.
+            raise
         #: For each open check, a number below those of its calls.
         self._first_calls: list[int] = []
         self._failure: Reply | None = None

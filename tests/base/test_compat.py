@@ -2,6 +2,7 @@ import json
 import re
 import subprocess
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -134,6 +135,10 @@ def test_a_race_check_that_cannot_replace_inductor_raises():
         with refused_for("_callback_from_stance"), assert_no_races():
             pass
         assert not symmem._runtime.context.context.observers
+        for thread in threading.enumerate():
+            if thread.name.startswith("symmem-race"):
+                thread.join(10)
+                assert not thread.is_alive(), thread.name
 
     run_ranks(body, 1, backend=None)
 

@@ -334,6 +334,17 @@ def test_what_inductor_has_compiled_is_seen_and_stays_compiled():
             assert report_of(lambda: (fill(w.t), fill(w.t), w.on(w.next).sum()))
         assert len(runs) == 2
 
+        # The first stance runs any cached code, and the second replaces the function's backend.
+        backends = torch._dynamo.backends.registry._COMPILER_FNS
+        backends["inductor"] = torch._TorchCompileInductorWrapper.__call__
+        for stance in ({"stance": "eager_on_recompile"}, {"force_backend": "inductor"}):
+            runs.clear()
+            fill(w.t)  # Dynamo tries the code that ran last first.
+            with torch.compiler.set_stance(**stance):
+                assert report_of(lambda: (fill(w.t), w.on(w.next).sum())), stance
+                fill(w.t)
+            assert len(runs) == 2
+
         def branching():
             x = torch.ones(8, 8, requires_grad=True)
             torch.cond(x.sum() > 0, lambda x: x * w.t, torch.cos, [x]).sum().backward()

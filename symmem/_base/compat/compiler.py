@@ -132,7 +132,8 @@ def in_place_of_inductor(callback: object, backend: str) -> object:
     innermost = names._inner_backend(converter)
     while inner := getattr(innermost, names.attribute_of("_inner_backend"), None):
         innermost = inner
-    if not isinstance(innermost, names._Inductor):
+    is_by_name = innermost is names._backend_named("inductor")  # A stance names it in this way.
+    if not (is_by_name or isinstance(innermost, names._Inductor)):
         return callback
     converter = names._with_backend(converter)(names._backend_named(backend))
     return names._Callback(converter, names._hooks(callback))

@@ -89,9 +89,11 @@ def _imported(module: str) -> None:
 def _without_inductor(usual: Callable[[object], object], callback: object) -> object:
     """Inductor's code reaches memory by pointers. This runs the same graph, but as operators.
 
-    The callback is replaced first, since a stance may hide it inside a function of its own.
+    A stance may hide the callback inside a function of its own, or make another, so Inductor is
+    replaced both before and after. ``False`` would run any cached code, so it becomes eager.
     """
-    return usual(compat.in_place_of_inductor(callback, "aot_eager"))
+    chosen = usual(compat.in_place_of_inductor(callback, "aot_eager"))
+    return compat.in_place_of_inductor(chosen, "aot_eager") or None
 
 
 def _launch(

@@ -44,7 +44,7 @@ def process_group_of(group: GroupLike) -> dist.ProcessGroup | None:
             f"group must be a ProcessGroup, its name or None, not {type(group).__name__}"
         )
     if group not in compat.live_process_groups():
-        raise InvalidArgumentError("group has been destroyed")
+        raise InvalidArgumentError("group has been destroyed, or torch.distributed never knew it")
     return group
 
 

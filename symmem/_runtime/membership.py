@@ -46,7 +46,7 @@ class Membership:
 
     def _bootstrap(self, timeout: float) -> Topology:
         if (new_bootstrap := self._new_bootstrap) is None:
-            raise InvalidArgumentError(DESTROYED)
+            raise InvalidArgumentError(f"{DESTROYED} or aborted")
         bootstrap = new_bootstrap(timeout)
         try:
             bootstrap.connect()

@@ -209,7 +209,7 @@ def test_aborting_a_group_ends_symmems_calls_in_it_and_finalize_is_then_local(ho
             threading.Timer(0.3, dist.group.WORLD.abort).start()
             with pytest.raises(symmem.InvalidArgumentError, match=r"aborted|destroyed"):
                 symmem.collect()
-            with pytest.raises(symmem.InvalidArgumentError, match="destroyed"):
+            with pytest.raises(symmem.InvalidArgumentError, match="aborted"):
                 symmem.collect()
             symmem.finalize()
         meet("aborted")

@@ -73,6 +73,8 @@ def test_operators_options_and_splitting():
         members = [0, 2] if rank != 1 else [1]
         part = world.split_group(members, group_name=f"of {members}")
         part.allreduce([total := torch.tensor([rank + 1.0])]).wait()
+        with pytest.raises(symmem.InvalidArgumentError, match="never knew it"):
+            symmem.rendezvous(symmem.empty(1), part)
         return part.rank(), part.size(), total.item()
 
     assert run_ranks(body, 3, backend="symmem") == [(0, 2, 4), (0, 1, 2), (1, 2, 4)]

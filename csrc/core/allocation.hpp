@@ -54,8 +54,8 @@ struct Rendezvous {
 /// What leak reports say about a Pin: what holds it, and which line of code made it.
 struct PinRecord {
   /// A `message` is on its way to another process, which must still be able to become a sharer.
-  enum class Holder : std::uint8_t { work, graph, message };
-  Holder holder;
+  enum class HolderKind : std::uint8_t { work, graph, message };
+  HolderKind holder;
   const char* site;  ///< This text lives as long as the process.
 
   bool operator==(const PinRecord&) const = default;

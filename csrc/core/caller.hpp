@@ -55,9 +55,10 @@ class Caller {
 };
 
 /// Delegates to `caller`, but gives the waits of one step their own time limit, `allowed`.
-class Deputy : public Caller {
+class DelegatingCaller : public Caller {
  public:
-  Deputy(Caller& caller, Seconds allowed) noexcept : Caller(caller.timeout()), caller_(caller) {
+  DelegatingCaller(Caller& caller, Seconds allowed) noexcept
+      : Caller(caller.timeout()), caller_(caller) {
     allow(allowed);
   }
 
@@ -67,5 +68,6 @@ class Deputy : public Caller {
  private:
   Caller& caller_;
 };
+using Deputy = DelegatingCaller;  ///< Only csrc/net uses this name.
 
 }  // namespace symmem

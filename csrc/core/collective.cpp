@@ -78,7 +78,7 @@ Collective::~Collective() {
 }
 
 void Collective::count_progress() noexcept {
-  group_.progress_.store(group_.stage() + 1, std::memory_order_relaxed);
+  group_.progress_.store(group_.progress() + 1, std::memory_order_relaxed);
 }
 
 void Collective::lock_group() {
@@ -131,7 +131,7 @@ Records Collective::round(Bytes head, Bytes tail) {
   for (std::size_t rank = 0; rank < records.size(); ++rank) {
     Bytes record = records[rank];
     if (take<std::uint64_t>(record) != fingerprint_) {
-      if (std::ranges::any_of(records, is_proposal)) throw Contested();
+      if (std::ranges::any_of(records, is_proposal)) throw OrderConflict();
       explain(kCallsDiffer, {}, nullptr);
     }
     group_.payloads_[rank] = record;
@@ -152,7 +152,7 @@ Records Collective::propose(Bytes payload) {
 
 void Collective::refuse(const Error& error) {
   if (std::ranges::any_of(all_gather(std::array{bytes_of(kRefusal)}), is_proposal))
-    throw Contested();
+    throw OrderConflict();
   explain(kCallsDiffer, cat("failed: ", error.what()), &error);
 }
 

@@ -28,9 +28,10 @@ struct Signature {
 
 /// Thrown by a call's first round if a peer is in `Collective::propose`. The call has had no
 /// effect. This rank must propose too, and can then start the call again.
-class Contested final : public std::runtime_error {
+class OrderConflict final : public std::runtime_error {
  public:
-  Contested() : std::runtime_error("ranks made different calls: a peer's is in another thread") {}
+  OrderConflict()
+      : std::runtime_error("ranks made different calls: a peer's is in another thread") {}
 };
 
 /// The rounds of one collective call, during which the calling thread holds the group's lock. In a

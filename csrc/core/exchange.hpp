@@ -47,7 +47,7 @@ class Exchange {
 
   /// Tells the peers that this rank is about to run the next round, and says whether all have done
   /// the same or joined it. It waits only for a moment.
-  [[nodiscard]] virtual bool peers_are_at_hand() { return false; }
+  [[nodiscard]] virtual bool peers_are_ready() { return false; }
 };
 
 /// The exchange of a world of one.
@@ -61,7 +61,7 @@ class SoloExchange final : public Exchange {
   }
 
   void abandon(ErrorKind /*why*/) noexcept override {}
-  [[nodiscard]] bool peers_are_at_hand() override { return true; }
+  [[nodiscard]] bool peers_are_ready() override { return true; }
 
  private:
   std::vector<std::byte> joined_;

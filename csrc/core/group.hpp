@@ -30,7 +30,7 @@ class Group {
   [[nodiscard]] std::uint64_t rounds() const noexcept { return rounds_; }
   /// A counter that rises when all ranks have joined a collective, and again when that ends. So it
   /// is odd while a collective is under way. Any thread may read it.
-  [[nodiscard]] std::uint64_t stage() const noexcept {
+  [[nodiscard]] std::uint64_t progress() const noexcept {
     return progress_.load(std::memory_order_relaxed);
   }
   [[nodiscard]] bool inherited() const noexcept { return fork_guard_.inherited(); }

@@ -29,7 +29,7 @@ Pin::Pin(const Lease& lease, PinRecord record)
   const Heap::Lock lock(heap_->mutex_);
   Allocation& allocation = *heap_->registry_.find(id_);
   allocation.pins.push_back(record);
-  allocation.was_lent |= record.holder == PinRecord::Holder::message;
+  allocation.was_lent |= record.holder == PinRecord::HolderKind::message;
 }
 
 Pin::~Pin() {
@@ -240,7 +240,7 @@ void Heap::end_lease(Allocation& allocation) noexcept {
 /// Tells the back end of a release, unless a process that was sent the block has yet to hold it.
 void Heap::release(Allocation& pending) noexcept {
   const auto sent =
-      std::ranges::count(pending.pins, PinRecord::Holder::message, &PinRecord::holder);
+      std::ranges::count(pending.pins, PinRecord::HolderKind::message, &PinRecord::holder);
   if (sent == 0) backend_->release(pending.block, keeps(pending));
 }
 

@@ -56,7 +56,7 @@ struct Snapshot {
 };
 
 /// An address in this rank's symmetric memory, with all that a one-sided call needs to know of it.
-struct Place {
+struct SymmetricAddress {
   Lease lease;             ///< Empty if the address is in no active allocation.
   std::size_t offset = 0;  ///< Bytes from the allocation's start, perhaps into the pad.
   const Rendezvous* rendezvous = nullptr;
@@ -115,7 +115,7 @@ class Heap {
 
   /// Finds the allocation at `address` and its rendezvous in `group`, or its first if `group` is
   /// null. One call does both, because taking the mutex is much of what a signal costs.
-  Place place_of(const void* address, const Group* group);
+  SymmetricAddress place_of(const void* address, const Group* group);
 
   /// Searches every rendezvous, so only diagnostics use it. The end of the data counts as inside.
   std::optional<Counterpart> counterpart_at(const void* address);

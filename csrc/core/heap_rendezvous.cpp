@@ -63,7 +63,7 @@ const Rendezvous* Heap::find_rendezvous(const Lease& lease, const Group& group) 
   return rendezvous_in(*lease.allocation_, &group);
 }
 
-Place Heap::place_of(const void* address, const Group* group) {
+SymmetricAddress Heap::place_of(const void* address, const Group* group) {
   if (inherited()) return {};
   const auto* const byte = static_cast<const std::byte*>(address);
   const Lock lock(mutex_);

@@ -21,14 +21,17 @@ std::shared_ptr<QueuedCall> call_for(std::span<const Operation> operations,
 }
 
 /// Closes the group if the ranks have failed to gather for one collective within `kStuckAfter`.
-class Watchdog final : public Deputy {
+class Watchdog final : public DelegatingCaller {
  public:
   Watchdog(Caller& caller, Group& group, const Error& why)
-      : Deputy(caller, caller.timeout()), group_(group), why_(why), stage_(group.stage()) {}
+      : DelegatingCaller(caller, caller.timeout()),
+        group_(group),
+        why_(why),
+        stage_(group.progress()) {}
 
   void check_interrupt() override {
-    Deputy::check_interrupt();
-    const std::uint64_t before = std::exchange(stage_, group_.stage());
+    DelegatingCaller::check_interrupt();
+    const std::uint64_t before = std::exchange(stage_, group_.progress());
     if (stage_ != before || stage_ % 2 == 1) since_ = Clock::now();
     if (Clock::now() - since_ > kStuckAfter) group_.close(why_);
   }
@@ -72,7 +75,7 @@ class BatchRequest final : public QueuedRequest {
       return false;
     const std::shared_ptr<const Connection> connection = connection_.lock();
     const std::shared_ptr<Exchange> exchange = connection ? connection->group->exchange() : nullptr;
-    return exchange && exchange->peers_are_at_hand();
+    return exchange && exchange->peers_are_ready();
   }
 
  private:

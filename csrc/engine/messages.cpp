@@ -106,7 +106,7 @@ void Messages::withdraw(Id id, const Error& why) {
 void Messages::finish(Request& request, Caller& caller) {
   auto& message = static_cast<Message&>(request);
   message.start_clock();
-  Deputy until_deadline(caller, message.time_left(Clock::now()));
+  DelegatingCaller until_deadline(caller, message.time_left(Clock::now()));
   try {
     while (!message.ended() && advance(message, until_deadline)) {
     }

@@ -27,7 +27,7 @@ struct QueuedCall {
   std::shared_ptr<Group> group;
   CallOrigin origin;
   bool moves_data = true;   ///< False for a barrier, which pairs with any other.
-  bool restartable = true;  ///< Whether it can start again after its first round was Contested.
+  bool restartable = true;  ///< Whether it can start again after its first round was OrderConflict.
   std::shared_ptr<QueuedRequest> request{};  ///< Null if it is synchronous, and while it runs.
 
   // CallOrder sets the rest.

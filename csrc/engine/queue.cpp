@@ -112,7 +112,7 @@ void Queue::run_now(const std::shared_ptr<QueuedCall>& call, Caller& caller,
     lock.unlock();
     try {
       if (!thrown) body();
-    } catch (const Contested&) {
+    } catch (const OrderConflict&) {
       lock.lock();
       agreeing_since_ = Clock::now();
       step_down();
@@ -286,7 +286,7 @@ void Queue::run_request(Lock& lock, QueuedCall& call, Caller* helper) {
   std::exception_ptr interruption;
   try {
     if (!error) request->run(caller);
-  } catch (const Contested&) {
+  } catch (const OrderConflict&) {
     lock.lock();
     --started_;
     call.request = std::move(request);

@@ -13,7 +13,7 @@ namespace symmem::engine {
 class QueuedRequest : public Request {
  public:
   using Request::Request;
-  /// It may throw Contested, and is then run again.
+  /// It may throw OrderConflict, and is then run again.
   virtual void run(Caller& caller) = 0;
 
   /// Tells the runner whether `run` would take only a moment. If not, it must still run soon.

@@ -6,7 +6,7 @@ Work::Work(std::shared_ptr<Request> request, std::shared_ptr<Driver> driver, std
     : request_(std::move(request)), driver_(std::move(driver)) {
   for (const Tensor& out : request_->tensors().first(outputs)) {
     if (out.lease())
-      pins_.emplace_back(out.lease(), PinRecord{PinRecord::Holder::work, request_->site()});
+      pins_.emplace_back(out.lease(), PinRecord{PinRecord::HolderKind::work, request_->site()});
   }
 }
 

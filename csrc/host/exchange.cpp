@@ -214,7 +214,7 @@ void SharedMemoryExchange::check_peers() const {
   }
 }
 
-bool SharedMemoryExchange::peers_are_at_hand() {
+bool SharedMemoryExchange::peers_are_ready() {
   // This is about what it costs to hand the round to another thread, and its result back.
   constexpr Seconds kLongestWait{100e-6};
   const std::uint32_t next = round_ + 1;

@@ -39,7 +39,7 @@ class SharedMemoryExchange final : public Exchange {
   Records all_gather(Parts record, Caller& caller) override;
   void abandon(ErrorKind why) noexcept override;
   void check_peers() const override;
-  [[nodiscard]] bool peers_are_at_hand() override;
+  [[nodiscard]] bool peers_are_ready() override;
 
   /// Makes errors name ranks by their numbers in a larger group, of which this is one host.
   void number_ranks_from(int first) noexcept { first_rank_ = first; }

@@ -61,7 +61,7 @@ void* multicast_address(const Rendezvous& rendezvous, Stream stream, Caller& cal
   Session& session = *mapping.session;
   Group& group = *rendezvous.group;
   if (!session.has_multicast() || !mapping.all_mapped) return nullptr;
-  std::optional<Teams::Outcome> outcome = session.teams().find(group, /*mapped=*/true);
+  std::optional<Teams::TeamResult> outcome = session.teams().find(group, /*mapped=*/true);
   if (!outcome) {
     Collective collective(group, {.name = "multicast_ptr"}, caller);
     collective.attempt([&] {

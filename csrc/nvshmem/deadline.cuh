@@ -57,8 +57,8 @@ template <class Fill>
 /// Stops the device because a wait on a signal or a flag has timed out.
 [[noreturn]] inline void stop_waiting(nvshmem::StatusPage& status_page,
                                       const nvshmem::WaitInfo& wait, std::uint32_t late_rank) {
-  stop(status_page, [&](nvshmem::Report& report) {
-    report.fault = nvshmem::Report::Fault::wait_timed_out;
+  stop(status_page, [&](nvshmem::FaultReport& report) {
+    report.fault = nvshmem::FaultReport::Fault::wait_timed_out;
     report.wait = wait;
     report.late_rank = late_rank;
   });

@@ -260,7 +260,7 @@ void Device::record(Event event, Stream stream) const {
   check(cuda_.record_event(event, stream), "ordering two streams");
 }
 
-void Device::follow(Event event, Stream stream) const {
+void Device::wait_for_event(Event event, Stream stream) const {
   const Scope scope(*this);
   check(cuda_.wait_for_event(stream, event, 0), "ordering two streams");
 }
@@ -300,7 +300,7 @@ void Device::fence(Event event, const std::function<void(Stream)>& between) cons
   const Scope scope(*this);
   check(cuda_.record_all_streams(context_.get(), event), "ordering all streams");
   if (between) {
-    follow(event, stream_.get());
+    wait_for_event(event, stream_.get());
     between(stream_.get());
     record(event, stream_.get());
   }

@@ -126,7 +126,7 @@ class Device {
 
   void record(Event event, Stream stream) const;
   /// Makes the stream's later work wait for the event.
-  void follow(Event event, Stream stream) const;
+  void wait_for_event(Event event, Stream stream) const;
   [[nodiscard]] bool has_passed(Event event) const;
 
   /// These two are for a stream that is being captured, and an event that is used outside its

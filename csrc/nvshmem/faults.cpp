@@ -14,26 +14,28 @@ constexpr std::string_view kStopped =
     "\nsymmem has stopped this GPU, so that nothing is computed from a wrong result. This process "
     "can no longer use CUDA: restart the job.";
 
-std::string text_of_difference(const Report& report) {
+std::string text_of_difference(const FaultReport& report) {
   std::map<std::string, std::vector<int>> ranks_by_call;
-  for (const Report::Account& account : std::span(std::data(report.accounts), report.account_count))
+  for (const FaultReport::Account& account :
+       std::span(std::data(report.accounts), report.account_count))
     ranks_by_call[text_of_call(account.call)].push_back(static_cast<int>(account.rank));
   return cat("ranks made different calls on CUDA, rank ", report.collective.rank, " at ",
              report.collective.site, ":", lines_by_rank(ranks_by_call));
 }
 
 /// `cancelled` says that the host cut the wait short.
-std::string text_of_timeout(const Report& report, bool cancelled) {
+std::string text_of_timeout(const FaultReport& report, bool cancelled) {
   const auto limit = [&](const char* preposition, std::uint64_t nanoseconds) {
     if (cancelled) return std::string("when symmem ended the wait");
     return cat(preposition, " ", static_cast<double>(nanoseconds) / 1e9, " s");
   };
-  if (report.fault != Report::Fault::wait_timed_out) {
+  if (report.fault != FaultReport::Fault::wait_timed_out) {
     const CollectiveInfo& collective = report.collective;
     return cat(text_of_call(collective.call), " at ", collective.site, " failed on rank ",
                collective.rank, ": rank ", report.late_rank, " did not join ",
-               report.fault == Report::Fault::timed_out ? limit("within", collective.timeout_ns)
-                                                        : "within a peer's timeout");
+               report.fault == FaultReport::Fault::timed_out
+                   ? limit("within", collective.timeout_ns)
+                   : "within a peer's timeout");
   }
   const WaitInfo& wait = report.wait;
   const std::string where = cat(" at ", wait.site, " failed on rank ", wait.rank, ": ");
@@ -46,10 +48,10 @@ std::string text_of_timeout(const Report& report, bool cancelled) {
              limit("after", wait.timeout_ns));
 }
 
-Error error_of(const Report& report, bool cancelled, std::optional<int> dead) {
-  if (report.fault == Report::Fault::calls_differ)
+Error error_of(const FaultReport& report, bool cancelled, std::optional<int> dead) {
+  if (report.fault == FaultReport::Fault::calls_differ)
     return Error(ErrorKind::asymmetry, text_of_difference(report), kStopped);
-  if (report.fault == Report::Fault::splits)
+  if (report.fault == FaultReport::Fault::splits)
     return error_for(report.splits, cat(" at ", report.collective.site), kStopped);
   return Error(
       dead ? ErrorKind::peer_lost : ErrorKind::peer_timeout, text_of_timeout(report, cancelled),

@@ -233,7 +233,7 @@ void Session::pin(const std::optional<Capture>& capture, std::span<const Lease* 
   if (!capture) return;
   auto pins = std::make_shared<std::vector<Pin>>();
   for (const Lease* lease : leases) {
-    if (*lease) pins->emplace_back(*lease, PinRecord{PinRecord::Holder::graph, site});
+    if (*lease) pins->emplace_back(*lease, PinRecord{PinRecord::HolderKind::graph, site});
   }
   if (!pins->empty()) device_->keep_with(*capture, std::move(pins));
 }

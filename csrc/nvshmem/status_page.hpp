@@ -32,7 +32,7 @@ struct CollectiveInfo {
 };
 
 /// Why a kernel stopped the device.
-struct Report {
+struct FaultReport {
   enum class Fault : std::uint8_t {
     wait_timed_out,  ///< Only this fault sets `wait`. The others set `collective`.
     timed_out,
@@ -64,7 +64,7 @@ struct StatusPage {
   /// The first thread to find a fault swaps kEmpty for kClaimed, writes the report, and then stores
   /// kFull with release order. It never changes again.
   std::uint32_t state;
-  Report report;
+  FaultReport report;
 };
 
 }  // namespace symmem::nvshmem

@@ -27,15 +27,15 @@ void Teams::add_world(const Group& world) {
   outcomes_[world.world_ranks()].team = kWorldTeam;
 }
 
-std::optional<Teams::Outcome> Teams::find(const Group& group, bool mapped) const {
+std::optional<Teams::TeamResult> Teams::find(const Group& group, bool mapped) const {
   if (session_.limited())
-    return Outcome{{}, "NVSHMEM has none while ranks share a GPU without MPS"};
+    return TeamResult{{}, "NVSHMEM has none while ranks share a GPU without MPS"};
   const std::scoped_lock lock(mutex_);
   if (const auto known = outcomes_.find(group.world_ranks()); known != outcomes_.end())
     return known->second;
   std::string obstacle = known_obstacle(group, mapped);
   if (obstacle.empty()) return std::nullopt;
-  return Outcome{{}, std::move(obstacle)};
+  return TeamResult{{}, std::move(obstacle)};
 }
 
 /// Says why NVSHMEM cannot serve this group, where it would make the team and then hang.
@@ -68,7 +68,7 @@ bool Teams::has_room(const Group& group) const {
   return at_start + taken_ + cost_of(group) <= rules_.most;
 }
 
-Teams::Outcome Teams::create(Collective& collective) {
+Teams::TeamResult Teams::create(Collective& collective) {
   const Group& group = collective.group();
   collective.caller().will_block();
   // An id of 0 says that this rank has no room for another team.
@@ -81,7 +81,7 @@ Teams::Outcome Teams::create(Collective& collective) {
   });
   const Records ids = collective.round(bytes_of(proposed));
 
-  Outcome outcome;
+  TeamResult outcome;
   if (std::ranges::any_of(ids, [](Bytes id) { return peek<std::uint64_t>(id) == 0; })) {
     outcome.obstacle = cat(
         "there is no room for another: start the job with NVSHMEM_MAX_TEAMS above ", rules_.most);

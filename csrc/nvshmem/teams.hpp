@@ -29,17 +29,17 @@ class Teams {
   void add_world(const Group& world);
 
   /// A group's team, or else why it can have none.
-  struct Outcome {
+  struct TeamResult {
     std::optional<Team> team;
     std::string obstacle;
   };
 
   /// Looks the group's team up without communicating. The result is empty if only `create` can
   /// tell. `mapped` says whether all members have each other mapped.
-  [[nodiscard]] std::optional<Outcome> find(const Group& group, bool mapped) const;
+  [[nodiscard]] std::optional<TeamResult> find(const Group& group, bool mapped) const;
 
   /// Makes the group's team, in two rounds and after a drain. All members get the same result.
-  Outcome create(Collective& collective);
+  TeamResult create(Collective& collective);
 
   /// Destroys the subgroups' teams. It is collective over the world.
   void destroy_all() noexcept;
@@ -58,7 +58,7 @@ class Teams {
   Session& session_;
   const TeamRules rules_;
   mutable std::mutex mutex_;  // Guards the rest. Never held while waiting.
-  std::map<std::vector<int>, Outcome> outcomes_;
+  std::map<std::vector<int>, TeamResult> outcomes_;
   std::size_t taken_ = 0;  ///< The sum of `cost_of` over the subgroups' teams.
   std::map<std::pair<Team, std::string>, std::size_t> warm_;
 };

@@ -9,7 +9,7 @@ void Turns::begin(Sequence& sequence, Stream stream, const std::optional<Capture
   if (!eager.end) eager.end = device_.new_event();
   if (!capture) {
     if (sequence.was_captured || eager.stream.value_or(stream) != stream)
-      device_.follow(eager.end, stream);
+      device_.wait_for_event(eager.end, stream);
     return;
   }
   sequence.was_captured = true;
@@ -17,7 +17,7 @@ void Turns::begin(Sequence& sequence, Stream stream, const std::optional<Capture
   if (!captured.stream) {
     device_.wait_for_event_at_replay(eager.end, stream);
   } else if (captured.stream != stream) {
-    device_.follow(captured.end, stream);
+    device_.wait_for_event(captured.end, stream);
   }
 }
 

@@ -12,7 +12,7 @@ namespace symmem::nvshmem {
 class Turns {
  public:
   /// The parts of the workspace that a call may use.
-  struct Parts {
+  struct Resources {
     std::optional<std::uint8_t> lane{};
     bool staging = false;
   };
@@ -21,7 +21,8 @@ class Turns {
 
   /// Runs `queue`, which puts work on `stream`, after all earlier turns at the same resources.
   template <class Queue>
-  void take(Parts parts, Stream stream, const std::optional<Capture>& capture, const Queue& queue) {
+  void take(Resources parts, Stream stream, const std::optional<Capture>& capture,
+            const Queue& queue) {
     const std::scoped_lock lock(mutex_);
     if (parts.lane) begin(lanes_.at(*parts.lane), stream, capture);
     if (parts.staging) begin(staging_, stream, capture);

@@ -4,7 +4,8 @@
 
 namespace symmem::signals {
 
-DeviceWord::DeviceWord(const Place& place, nvshmem::Stream stream, const char* site, Caller& caller)
+DeviceWord::DeviceWord(const SymmetricAddress& place, nvshmem::Stream stream, const char* site,
+                       Caller& caller)
     : place_(place),
       mapping_(static_cast<const nvshmem::CudaMapping&>(*place.rendezvous->mapping)),
       session_(*mapping_.session),

@@ -10,7 +10,8 @@ namespace symmem::signals {
 /// aligned and has a rendezvous. `site` must live as long as the process.
 class DeviceWord {
  public:
-  DeviceWord(const Place& place, nvshmem::Stream stream, const char* site, Caller& caller);
+  DeviceWord(const SymmetricAddress& place, nvshmem::Stream stream, const char* site,
+             Caller& caller);
 
   /// Throws if `update` would, so that a caller can find out before it queues anything else.
   void check(std::size_t peer, Update::Kind kind) const;
@@ -23,7 +24,7 @@ class DeviceWord {
  private:
   void update_through_nvshmem(std::size_t size, int pe, const Update& update, std::byte* old) const;
 
-  const Place& place_;
+  const SymmetricAddress& place_;
   const nvshmem::CudaMapping& mapping_;
   nvshmem::Session& session_;
   const bool networked_;  // Whether any rank of the world lacks addresses for another.

@@ -63,7 +63,7 @@ std::string text_of(const std::set<int>& ranks) {
 
 }  // namespace
 
-std::uint64_t update_on_host(const Place& word, std::size_t size, std::size_t peer,
+std::uint64_t update_on_host(const SymmetricAddress& word, std::size_t size, std::size_t peer,
                              const Update& update) {
   const host::HostMapping& mapping = mapping_of(*word.rendezvous);
   std::byte* const address = mapping.buffers[peer] + word.offset;
@@ -82,7 +82,7 @@ std::string lost_sharers(const Lease& lease) {
              : cat(text_of(gone), " exited or ", gone.size() == 1 ? "was" : "were", " killed");
 }
 
-void wait_on_host(const Place& flag, const Condition& condition, Caller& caller) {
+void wait_on_host(const SymmetricAddress& flag, const Condition& condition, Caller& caller) {
   const std::atomic_ref word(*reinterpret_cast<std::uint64_t*>(flag.lease.data() + flag.offset));
   std::uint64_t seen = 0;
   bool done = false;  // A peer may change the flag again between two polls.

@@ -8,11 +8,11 @@ namespace symmem::signals {
 
 /// Updates the counterpart of an aligned word of `size` bytes, and returns what it held. The place
 /// has a rendezvous, and `peer` is a rank of its group.
-std::uint64_t update_on_host(const Place& word, std::size_t size, std::size_t peer,
+std::uint64_t update_on_host(const SymmetricAddress& word, std::size_t size, std::size_t peer,
                              const Update& update);
 
 /// Waits until this rank's own flag meets the condition. A failure poisons no group.
-void wait_on_host(const Place& flag, const Condition& condition, Caller& caller);
+void wait_on_host(const SymmetricAddress& flag, const Condition& condition, Caller& caller);
 
 /// Why a wait on the allocation should end now, such as "rank 2 exited or was killed"; or nothing.
 /// Nobody knows which sharer a flag is waiting for, and one that has done its part may well exit.

@@ -29,7 +29,7 @@ class CollectiveSpec:
 TABLE: dict[str, CollectiveSpec]
 GRADS: tuple[str | None, ...]
 
-class Rules(enum.Enum):
+class OperandRules(enum.Enum):
     OPS = ...
     TRACED = ...
     ANY_CPU_TENSOR = ...
@@ -39,7 +39,7 @@ def run(
     key: str,
     group: Group,
     arguments: tuple[object, ...],
-    rules: Rules,
+    rules: OperandRules,
     timeout: float | None = None,
 ) -> Any: ...
 def run_in_ops(key: str, group: Any, grad: Any, /, *arguments: Any) -> Any: ...

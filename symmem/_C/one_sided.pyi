@@ -22,7 +22,7 @@ def atomic_compare_swap(
 ) -> Tensor: ...
 
 @final
-class Found:
+class LocatedAllocation:
     address: int
     nbytes: int
     pad_offset: int
@@ -30,5 +30,5 @@ class Found:
     site: str
     handle: Handle | None
 
-def find_in_world(address: int, /) -> Found | None: ...
+def find_in_world(address: int, /) -> LocatedAllocation | None: ...
 def lost_sharers(handle: Handle, /) -> str: ...

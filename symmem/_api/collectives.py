@@ -13,7 +13,7 @@ from .._runtime.groups import GroupLike
 from . import gradients, tracing
 from .gradients import Grad
 
-_OPS = _C.collectives.Rules.OPS
+_OPS = _C.collectives.OperandRules.OPS
 _PARAMETERS = {call: spec.parameters for call, spec in _C.collectives.TABLE.items()}
 
 

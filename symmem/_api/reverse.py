@@ -28,7 +28,7 @@ def run(
     **_: object,
 ) -> Tensor:
     """Returns the gradient of the call's ``tensor``, of shape ``size``, from that of its result."""
-    members, rules = context.groups.resolve(group), _C.collectives.Rules.TRACED
+    members, rules = context.groups.resolve(group), _C.collectives.OperandRules.TRACED
     gradient, result = gradient.contiguous(), gradient.new_empty(size)
 
     def communicate(collective: str, *arguments: object) -> None:

@@ -14,7 +14,7 @@ from .._api.statistics import num_active_allocations
 from .._base import _C, arguments
 from .._base.devices import DeviceLike
 from .._base.errors import SymmemError
-from .._base.units import count_of, format_bytes, parse_seconds
+from .._base.units import count_of, format_bytes, name_ranks, parse_seconds
 from .._bootstrap import consensus
 from .._runtime import accounting
 from .._runtime.accounting import AllocationRecord
@@ -150,10 +150,10 @@ def _join(findings: dict[str, list[int]]) -> str:
     pairs = list(findings.items())
     lines: list[str] = []
     for report, ranks in pairs[:_FINDINGS_SHOWN]:
-        own = f"{reports.name_ranks(ranks)}: {report}".splitlines()
+        own = f"{name_ranks(ranks)}: {report}".splitlines()
         lines += own if len(lines) < _LINES_IN_FULL else own[:3]
     if rest := sorted({rank for _, ranks in pairs[_FINDINGS_SHOWN:] for rank in ranks}):
-        lines.append(f"and more on {reports.name_ranks(rest)}")
+        lines.append(f"and more on {name_ranks(rest)}")
     return "\n".join(lines)
 
 

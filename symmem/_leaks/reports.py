@@ -6,8 +6,7 @@ import itertools
 from collections.abc import Callable, Mapping, Sequence
 
 from .._base import _C, compat
-from .._base.units import count_of, format_bytes
-from .._base.units import name_ranks as name_ranks
+from .._base.units import count_of, format_bytes, name_ranks
 from .._runtime import accounting
 from .._runtime.accounting import AllocationRecord
 from .._runtime.context import context

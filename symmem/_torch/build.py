@@ -64,7 +64,7 @@ BRIDGE = BuildTarget("bridge", "allocator.cpp", _C10D / "symm_mem/SymmetricMemor
 BACKEND = BuildTarget("backend", "backend.cpp", _C10D / "Backend.hpp", ("-ltorch_python",))
 
 
-class Clocks(Service):
+class BuildTimers(Service):
     """The timers of this process, such as ``run_ranks``' deadline, that must not count a build."""
 
     def __init__(self) -> None:
@@ -106,7 +106,7 @@ def library(wanted: BuildTarget, cache: Path | None = None, *, force: bool = Fal
         return path
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        with context.service(Clocks).stopped(), _build_lock(path) as lock:
+        with context.service(BuildTimers).stopped(), _build_lock(path) as lock:
             if force:
                 _build(wanted, path)
             elif not _is_whole(path):

@@ -106,7 +106,7 @@ def _collective(
         *(each.contiguous() if isinstance(each, Tensor) else each for each in others),
     )
     with _at(site):
-        members, rules = context.groups.resolve(group), _C.collectives.Rules.TRACED
+        members, rules = context.groups.resolve(group), _C.collectives.OperandRules.TRACED
         received = context.call(_C.collectives.run, call, members, arguments, rules)
     return result if received is None else (result, received)
 

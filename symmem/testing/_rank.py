@@ -20,7 +20,7 @@ import torch
 import torch.distributed as dist
 
 from .._runtime.context import context
-from .._torch.build import Clocks
+from .._torch.build import BuildTimers
 from ._races import RaceCheck
 from ._spawner import STACKS_SIGNAL
 
@@ -70,7 +70,7 @@ def main(channel: socket.socket) -> None:
     connection = Connection(channel.detach())
     assignment: Assignment = connection.recv()
     pid = os.getpid()
-    context.service(Clocks).listeners.append(
+    context.service(BuildTimers).listeners.append(
         lambda building: connection.send_bytes(BUILDING if building else BUILT)
     )
     try:

@@ -85,7 +85,7 @@ def test_movements_with_either_side_symmetric(world):
 
 
 def on_any_tensors(call, *arguments):
-    rules = _C.collectives.Rules.ANY_CPU_TENSOR
+    rules = _C.collectives.OperandRules.ANY_CPU_TENSOR
     _C.collectives.run(call, context.groups.resolve(None), arguments, rules, 30.0)
 
 

@@ -12,7 +12,7 @@ using capi::CollectiveSpec;
 using capi::Form;
 
 /// What a caller demands of the operands.
-enum class Rules : std::uint8_t {
+enum class OperandRules : std::uint8_t {
   ops,             ///< They are contiguous, and at least one is symmetric.
   traced,          ///< They are contiguous.
   any_cpu_tensor,  ///< Any layout and reduction will do, and autograd is not told.
@@ -112,10 +112,10 @@ struct Operands {
 
 /// Returns the rows that were received if the collective has splits, and otherwise None.
 py::object run_collective(const CollectiveSpec& spec, const GroupOwner& owner, Objects values,
-                          Rules rules, std::optional<double> timeout) {
+                          OperandRules rules, std::optional<double> timeout) {
   static const Dtype& int64 = *find_dtype("int64");
   const Parameters given = arguments_of(spec, values);
-  const bool as_in_ops = given.tensor && rules != Rules::any_cpu_tensor;
+  const bool as_in_ops = given.tensor && rules != OperandRules::any_cpu_tensor;
   Operands operands;
   py::object result = py::none();
   engine::Operation operation{.kind = spec.kind,
@@ -124,7 +124,7 @@ py::object run_collective(const CollectiveSpec& spec, const GroupOwner& owner, O
   if (given.out) operation.inputs = {&operands.tensor.tensor, 1};
   operation.problem = problem_in([&] {
     if (as_in_ops) {
-      operands.read(given, rules == Rules::ops);
+      operands.read(given, rules == OperandRules::ops);
     } else {
       if (given.out) operands.out.tensor = read_cpu_tensor(given.out, "out");
       if (given.tensor) operands.tensor.tensor = read_cpu_tensor(given.tensor, "tensor");
@@ -166,7 +166,8 @@ py::object run_in_ops(Objects given) {
   const py::object group = resolve_group(given[1]);
   const auto* owner = instance_of<GroupOwner>(group);
   if (!owner) throw Error(ErrorKind::wrong_type, "the group did not resolve to a _C.Group");
-  return run_collective(spec_named(given[0]), *owner, given.subspan(3), Rules::ops, std::nullopt);
+  return run_collective(spec_named(given[0]), *owner, given.subspan(3), OperandRules::ops,
+                        std::nullopt);
 }
 
 void bind_table(const py::module_& module) {
@@ -211,14 +212,14 @@ void bind_collectives(py::module_& parent) {
   bind_table(module);
   known_grads = py::make_tuple(py::none(), "sum", "replicated").release();
   module.attr("GRADS") = known_grads;
-  py::enum_<Rules>(module, "Rules")
-      .value("OPS", Rules::ops)
-      .value("TRACED", Rules::traced)
-      .value("ANY_CPU_TENSOR", Rules::any_cpu_tensor);
+  py::enum_<OperandRules>(module, "OperandRules")
+      .value("OPS", OperandRules::ops)
+      .value("TRACED", OperandRules::traced)
+      .value("ANY_CPU_TENSOR", OperandRules::any_cpu_tensor);
   define_fast<run_in_ops, is_plain_collective>(module, "run_in_ops");
   module.def(
       "run",
-      [](py::handle key, const GroupOwner& group, const py::tuple& arguments, Rules rules,
+      [](py::handle key, const GroupOwner& group, const py::tuple& arguments, OperandRules rules,
          std::optional<double> timeout) {
         return run_collective(spec_named(key), group,
                               {PySequence_Fast_ITEMS(arguments.ptr()), arguments.size()}, rules,

@@ -158,7 +158,7 @@ py::object update_word(Objects given) {
 }
 
 /// The allocation at an address, for interpreted kernels, which have addresses and no tensors.
-struct Found {
+struct LocatedAllocation {
   std::uintptr_t address;  ///< Where the allocation starts.
   std::size_t nbytes;
   std::size_t pad_offset;
@@ -167,13 +167,13 @@ struct Found {
   std::optional<Handle> handle;
 };
 
-std::optional<Found> find_in_world(std::uintptr_t address) {
+std::optional<LocatedAllocation> find_in_world(std::uintptr_t address) {
   const Group* world = group_if_known(py::none());
-  const Place place = DeviceHeap::find_place(pointer_to(address), world);
+  const SymmetricAddress place = DeviceHeap::find_place(pointer_to(address), world);
   if (!place.lease) return std::nullopt;
-  Found found{address - place.offset,           place.lease->nbytes,
-              place.lease->pad_offset(),        place.lease->pad_size,
-              to_str(place.lease->origin.site), std::nullopt};
+  LocatedAllocation found{address - place.offset,           place.lease->nbytes,
+                          place.lease->pad_offset(),        place.lease->pad_size,
+                          to_str(place.lease->origin.site), std::nullopt};
   if (world && place.rendezvous) found.handle.emplace(place.lease, *place.rendezvous, *world, 0);
   return found;
 }
@@ -195,13 +195,13 @@ void bind_one_sided(py::module_& module) {
   define_fast<update_word<swap>>(submodule, "atomic_swap");
   define_fast<update_word<compare_swap>>(submodule, "atomic_compare_swap");
 
-  py::class_<Found>(submodule, "Found")
-      .def_readonly("address", &Found::address)
-      .def_readonly("nbytes", &Found::nbytes)
-      .def_readonly("pad_offset", &Found::pad_offset)
-      .def_readonly("pad_size", &Found::pad_size)
-      .def_readonly("site", &Found::site)
-      .def_readonly("handle", &Found::handle);
+  py::class_<LocatedAllocation>(submodule, "LocatedAllocation")
+      .def_readonly("address", &LocatedAllocation::address)
+      .def_readonly("nbytes", &LocatedAllocation::nbytes)
+      .def_readonly("pad_offset", &LocatedAllocation::pad_offset)
+      .def_readonly("pad_size", &LocatedAllocation::pad_size)
+      .def_readonly("site", &LocatedAllocation::site)
+      .def_readonly("handle", &LocatedAllocation::handle);
   submodule.def("find_in_world", find_in_world);
   submodule.def("lost_sharers",
                 [](const Handle& handle) { return signals::lost_sharers(handle.lease()); });

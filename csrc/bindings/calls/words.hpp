@@ -28,7 +28,7 @@ struct Word {
   /// negative.
   [[nodiscard]] std::uint64_t to_bits(py::handle value, const char* name, bool added = false) const;
 
-  Place place;
+  SymmetricAddress place;
   const Dtype* dtype = nullptr;
 
  private:

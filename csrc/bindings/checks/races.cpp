@@ -24,7 +24,7 @@ py::tuple buffer(const Lease& lease, const Rendezvous& joined, std::size_t rank)
 
 /// Returns the buffer at `address` and the offset in it, or None. `own_rank` is a world rank.
 py::object find(DeviceHeap& heap, std::uintptr_t address, int own_rank, bool may_be_a_peers) {
-  if (const Place own = heap.place_of(pointer_to(address), nullptr); own.lease) {
+  if (const SymmetricAddress own = heap.place_of(pointer_to(address), nullptr); own.lease) {
     if (own.lease->internal) return py::none();
     return py::make_tuple(buffer(own.lease, own_rank, own.lease->id), own.offset);
   }
@@ -88,9 +88,9 @@ std::uintptr_t await_signal(const Handle& handle, bool sending, py::handle rank,
 
 /// Holds, until `end`, the ticket lock of the process that owns an address, so that atomics there
 /// have one order. Memory that has had no rendezvous needs no lock, and has no tickets.
-class Turn {
+class TicketLockGuard {
  public:
-  Turn(DeviceHeap& heap, std::uintptr_t address) {
+  TicketLockGuard(DeviceHeap& heap, std::uintptr_t address) {
     std::optional<Counterpart> found = find_shared(heap, pointer_to(address));
     if (!found) return;
     const auto& mapping = static_cast<const host::HostMapping&>(*found->rendezvous->mapping);
@@ -112,9 +112,9 @@ class Turn {
     endpoint_ = mapping.endpoint_id(found->rank);
     lease_ = std::move(found->lease);
   }
-  Turn(const Turn&) = delete;
-  Turn& operator=(const Turn&) = delete;
-  ~Turn() { end(); }
+  TicketLockGuard(const TicketLockGuard&) = delete;
+  TicketLockGuard& operator=(const TicketLockGuard&) = delete;
+  ~TicketLockGuard() { end(); }
 
   /// Returns the lock's owner, and this operation's place in that lock's order.
   std::optional<std::pair<host::EndpointId, std::uint64_t>> take_ticket() {
@@ -130,7 +130,7 @@ class Turn {
 
  private:
   static std::optional<Counterpart> find_shared(Heap& heap, const void* address) {
-    Place own = heap.place_of(address, nullptr);
+    SymmetricAddress own = heap.place_of(address, nullptr);
     if (!own.lease) return heap.counterpart_at(address);
     if (!own.rendezvous) return std::nullopt;
     const auto rank = static_cast<std::size_t>(own.rendezvous->group->rank());
@@ -151,10 +151,10 @@ void bind_races(py::module_& module) {
   races.def("counterparts", counterparts);
   races.def("word_address", word_address);
   races.def("await_signal", await_signal);
-  py::class_<Turn>(races, "Turn")
+  py::class_<TicketLockGuard>(races, "TicketLockGuard")
       .def(py::init<DeviceHeap&, std::uintptr_t>())
-      .def("take_ticket", &Turn::take_ticket)
-      .def("end", &Turn::end);
+      .def("take_ticket", &TicketLockGuard::take_ticket)
+      .def("end", &TicketLockGuard::end);
 }
 
 }  // namespace symmem::bindings

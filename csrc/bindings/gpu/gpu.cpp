@@ -68,19 +68,21 @@ void Gpu::signal(const PadSignal& signal, Seconds timeout) const {
                                         current_stream(), site_or_unknown(), caller));
 }
 
-void Gpu::update(const Place& word, std::size_t size, std::size_t peer,
+void Gpu::update(const SymmetricAddress& word, std::size_t size, std::size_t peer,
                  const signals::Update& update, std::byte* old) const {
   PythonCaller caller(word.timeout);
   signals::DeviceWord(word, current_stream(), site_or_unknown(), caller)
       .update(size, peer, update, old);
 }
 
-void Gpu::check_update(const Place& word, std::size_t peer, signals::Update::Kind kind) const {
+void Gpu::check_update(const SymmetricAddress& word, std::size_t peer,
+                       signals::Update::Kind kind) const {
   PythonCaller caller(word.timeout);
   signals::DeviceWord(word, current_stream(), site_or_unknown(), caller).check(peer, kind);
 }
 
-void Gpu::wait(const Place& flag, const signals::Condition& condition, Seconds timeout) const {
+void Gpu::wait(const SymmetricAddress& flag, const signals::Condition& condition,
+               Seconds timeout) const {
   PythonCaller caller(timeout);
   signals::DeviceWord(flag, current_stream(), site_or_unknown(), caller).wait(condition);
 }
@@ -107,7 +109,8 @@ void before_kernel(std::uintptr_t module, const std::vector<std::uintptr_t>& arg
   const std::optional<nvshmem::Capture> capture = session.device().capture_on(stream);
   session.note_collective(capture);  // The kernel may contain collectives.
   for (std::size_t index = 0; capture && index < arguments.size(); ++index) {
-    const Place place = DeviceHeap::find_place(nvshmem::pointer_to(arguments[index]), nullptr);
+    const SymmetricAddress place =
+        DeviceHeap::find_place(nvshmem::pointer_to(arguments[index]), nullptr);
     session.pin(capture, std::array{&place.lease}, site);
   }
 }

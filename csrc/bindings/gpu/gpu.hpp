@@ -36,10 +36,12 @@ struct Gpu final : Mover {
                   Seconds timeout) const override;
   void copy(const PeerCopy& copy) const override;
   void signal(const PadSignal& signal, Seconds timeout) const override;
-  void update(const Place& word, std::size_t size, std::size_t peer, const signals::Update& update,
-              std::byte* old) const override;
-  void check_update(const Place& word, std::size_t peer, signals::Update::Kind kind) const override;
-  void wait(const Place& flag, const signals::Condition& condition, Seconds timeout) const override;
+  void update(const SymmetricAddress& word, std::size_t size, std::size_t peer,
+              const signals::Update& update, std::byte* old) const override;
+  void check_update(const SymmetricAddress& word, std::size_t peer,
+                    signals::Update::Kind kind) const override;
+  void wait(const SymmetricAddress& flag, const signals::Condition& condition,
+            Seconds timeout) const override;
   [[nodiscard]] void* multicast(const Rendezvous& joined, Seconds timeout) const override;
 
   std::shared_ptr<nvshmem::Session> session;

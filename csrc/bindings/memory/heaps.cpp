@@ -22,9 +22,9 @@ Lease DeviceHeap::find(const void* address) {
   return {};
 }
 
-Place DeviceHeap::find_place(const void* address, const Group* group) {
+SymmetricAddress DeviceHeap::find_place(const void* address, const Group* group) {
   for (DeviceHeap* heap = newest.load(std::memory_order_acquire); heap; heap = heap->older_) {
-    if (Place place = heap->place_of(address, group); place.lease) return place;
+    if (SymmetricAddress place = heap->place_of(address, group); place.lease) return place;
   }
   return {};
 }
@@ -57,7 +57,7 @@ namespace {
 py::handle default_timeout_source;
 
 /// Makes a getter for the sites of a Snapshot's pins that have this kind of holder.
-auto sites_of(PinRecord::Holder holder) {
+auto sites_of(PinRecord::HolderKind holder) {
   return [holder](const Snapshot& of) {
     py::list sites;
     for (const PinRecord& pin : of.pins) {
@@ -93,8 +93,8 @@ void bind_figures(py::module_& module) {
       .def_readonly("was_lent", &Snapshot::was_lent)
       .def_readonly("children", &Snapshot::children)
       .def_readonly("only_children", &Snapshot::only_children)
-      .def_property_readonly("works", sites_of(PinRecord::Holder::work))
-      .def_property_readonly("graphs", sites_of(PinRecord::Holder::graph))
+      .def_property_readonly("works", sites_of(PinRecord::HolderKind::work))
+      .def_property_readonly("graphs", sites_of(PinRecord::HolderKind::graph))
       .def_property_readonly(
           "state",
           [](const Snapshot& of) { return kStates.at(static_cast<std::size_t>(of.state)); })

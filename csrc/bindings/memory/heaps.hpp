@@ -27,7 +27,7 @@ class DeviceHeap final : public Heap {
   static Lease find(const void* address);
 
   /// Tries Heap::place_of in every heap.
-  static Place find_place(const void* address, const Group* group);
+  static SymmetricAddress find_place(const void* address, const Group* group);
 
   /// As `find`, but only in the CPU's heap.
   static Lease find_on_cpu(const void* address) {

@@ -17,7 +17,7 @@ struct Offer {
 std::unique_ptr<Offer> offer(std::uintptr_t address) {
   const Lease lease = DeviceHeap::find_on_cpu(pointer_to(address));
   if (!lease) throw Error(ErrorKind::stale_handle, "the tensor has been released");
-  return std::make_unique<Offer>(Pin(lease, {PinRecord::Holder::message, ""}),
+  return std::make_unique<Offer>(Pin(lease, {PinRecord::HolderKind::message, ""}),
                                  lease.heap().remote_key(lease));
 }
 

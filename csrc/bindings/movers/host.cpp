@@ -45,14 +45,14 @@ class HostMover : public Mover {
     signal.make_on(signals::HostSignals(signal.lease, signal.joined, signal.channel, caller));
   }
 
-  void update(const Place& word, std::size_t size, std::size_t peer, const signals::Update& update,
-              std::byte* old) const override {
+  void update(const SymmetricAddress& word, std::size_t size, std::size_t peer,
+              const signals::Update& update, std::byte* old) const override {
     static_assert(std::endian::native == std::endian::little);
     const std::uint64_t bits = signals::update_on_host(word, size, peer, update);
     if (old) std::memcpy(old, &bits, size);
   }
 
-  void wait(const Place& flag, const signals::Condition& condition,
+  void wait(const SymmetricAddress& flag, const signals::Condition& condition,
             Seconds timeout) const override {
     PythonCaller caller(timeout);
     signals::wait_on_host(flag, condition, caller);

@@ -60,15 +60,15 @@ class Mover {
 
   /// Makes an atomic update of the `size` bytes of a word on `peer`. `old` is a result's memory,
   /// which gets the old value, or null for a signal.
-  virtual void update(const Place& word, std::size_t size, std::size_t peer,
+  virtual void update(const SymmetricAddress& word, std::size_t size, std::size_t peer,
                       const signals::Update& update, std::byte* old) const = 0;
 
   /// Throws if `update` would, so that a caller can find out before it sends anything else.
-  virtual void check_update(const Place& /*word*/, std::size_t /*peer*/,
+  virtual void check_update(const SymmetricAddress& /*word*/, std::size_t /*peer*/,
                             signals::Update::Kind /*kind*/) const {}
 
   /// Waits until this rank's own flag meets the condition.
-  virtual void wait(const Place& flag, const signals::Condition& condition,
+  virtual void wait(const SymmetricAddress& flag, const signals::Condition& condition,
                     Seconds timeout) const = 0;
 
   /// The address at which a store reaches all counterparts, or null if there is none.

@@ -191,7 +191,7 @@ inline void compare_calls(const LocalJob& job) {
     const CallInfo& theirs =
         *reinterpret_cast<const CallInfo*>(job.from.first + (rank * job.from.pitch));
     if (theirs == origin.call) continue;
-    stop(origin, Report::Fault::calls_differ, [&](Report& report) {
+    stop(origin, FaultReport::Fault::calls_differ, [&](FaultReport& report) {
       report.account_count = 2;
       report.accounts[0] = {origin.rank, origin.call};
       report.accounts[1] = {rank, theirs};

@@ -8,9 +8,9 @@ namespace symmem::collectives::cuda {
 
 using device::Order;
 using nvshmem::CallInfo;
+using nvshmem::FaultReport;
 using nvshmem::Lane;
 using nvshmem::Post;
-using nvshmem::Report;
 
 inline bool operator==(const CallInfo& one, const CallInfo& other) {
   std::uint64_t differing = 0;
@@ -25,8 +25,8 @@ inline Lane& lane_of(const Job& job, std::uint32_t rank) {
 
 /// Stops the device. `fill(report)` adds the fault's details.
 template <class Fill>
-[[noreturn]] void stop(const JobOrigin& origin, Report::Fault fault, const Fill& fill) {
-  device::stop(*origin.status_page, [&](Report& report) {
+[[noreturn]] void stop(const JobOrigin& origin, FaultReport::Fault fault, const Fill& fill) {
+  device::stop(*origin.status_page, [&](FaultReport& report) {
     report.fault = fault;
     report.collective = origin;
     fill(report);
@@ -121,8 +121,8 @@ class GroupBarrier {
   [[noreturn]] __noinline__ static void give_up(const Job& job, std::uint32_t late_rank) {
     const std::uint32_t told =
         device::load<Order::relaxed>(&lane_of(job, job.origin.rank).given_up);
-    stop(job.origin, told == 0 ? Report::Fault::timed_out : Report::Fault::peer_timed_out,
-         [&](Report& report) {
+    stop(job.origin, told == 0 ? FaultReport::Fault::timed_out : FaultReport::Fault::peer_timed_out,
+         [&](FaultReport& report) {
            report.late_rank = told == 0 ? late_rank : told - 1;
 #pragma unroll 1
            for (std::uint32_t rank = 0; rank < job.origin.ranks; ++rank)
@@ -131,7 +131,7 @@ class GroupBarrier {
   }
 
   [[noreturn]] static void stop_for_difference(const JobOrigin& origin, const Post* posts) {
-    stop(origin, Report::Fault::calls_differ, [&](Report& report) {
+    stop(origin, FaultReport::Fault::calls_differ, [&](FaultReport& report) {
       report.account_count = origin.ranks;
 #pragma unroll 1
       for (std::uint32_t rank = 0; rank < origin.ranks; ++rank)

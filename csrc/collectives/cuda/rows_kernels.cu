@@ -69,8 +69,8 @@ struct Negotiation {
 #pragma unroll 1
     for (std::uint32_t peer = 0; peer < origin.ranks; ++peer) {
       if (!answers[peer].fault) continue;
-      stop(origin, Report::Fault::splits,
-           [&](Report& report) { report.splits = answers[peer].fault; });
+      stop(origin, FaultReport::Fault::splits,
+           [&](FaultReport& report) { report.splits = answers[peer].fault; });
     }
   }
 

@@ -28,7 +28,7 @@ class Completion {
 
   /// Makes `stream` wait for the event. The host goes on.
   void block(nvshmem::Stream stream) const {
-    if (const auto device = running()) device->follow(event_, stream);
+    if (const auto device = running()) device->wait_for_event(event_, stream);
   }
 
   /// What a graph has captured counts as done, here and in `await`.

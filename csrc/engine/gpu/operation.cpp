@@ -186,7 +186,8 @@ class StreamExecution {
   }
 
   [[nodiscard]] nvshmem::Team team() const {
-    const auto outcome = session_.teams().find(group_, false).value_or(nvshmem::Teams::Outcome{});
+    const auto outcome =
+        session_.teams().find(group_, false).value_or(nvshmem::Teams::TeamResult{});
     if (outcome.team) return *outcome.team;
     throw Error(ErrorKind::backend_unavailable, signature_.name,
                 " needs an NVSHMEM team to reach this group's network peers, and ",
@@ -255,7 +256,7 @@ class StreamExecution {
   void submit(const StreamCall& call, Agreement agreement) const {
     context_.caller.will_block();
     const nvshmem::Device::Scope scope(session_.device());
-    const nvshmem::Turns::Parts parts{
+    const nvshmem::Turns::Resources parts{
         .lane = call.route.own_lane(),
         .staging = !call.route.mapped || !is_one_shot(call.kind, call.piece, call.ranks())};
     if (call.route.mapped)

@@ -57,7 +57,7 @@ def symmem_atomic(
 
 @triton.JITFunction
 def symmem_transfer(segments: tl.tensor, puts: tl.tensor) -> None:
-    """Each program copies one collectives::cuda::Segment."""
+    """Each program copies one collectives::cuda::RemoteCopy."""
     segment = segments.to(tl.pointer_type(tl.int64)) + 4 * tl.program_id(0)
     to = tl.load(segment)
     source = tl.load(segment + 1)

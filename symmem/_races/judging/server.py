@@ -6,7 +6,7 @@ import threading
 import time
 import traceback
 
-from ..._leaks.reports import name_ranks
+from ..._base.units import name_ranks
 from ..events import Reply
 from ..link import JudgeLink
 from .judge import Judge

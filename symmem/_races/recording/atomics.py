@@ -36,13 +36,13 @@ def logged(
     label, ordinary = recorder.label(name), (recorder.rank, ORDINARY, "", 0)
     # Locks are taken in the order of their owners, so that two ranks cannot deadlock.
     places = sorted((recorder.place_of(each[0]) or (ordinary, each[0]), each) for each in words)
-    turns: dict[int, _C.races.Turn] = {}
+    turns: dict[int, _C.races.TicketLockGuard] = {}
     entered, done = [], False
     try:
         for (buffer, offset), addresses in places:
             ticket = None
             if buffer is not ordinary:
-                turn = turns.get(buffer[0]) or _C.races.Turn(recorder.heap, addresses[0])
+                turn = turns.get(buffer[0]) or _C.races.TicketLockGuard(recorder.heap, addresses[0])
                 if ticket := turn.take_ticket():
                     turns[buffer[0]] = turn
             olds = [(at, bits_at(at, size)) for at in addresses]

@@ -29,7 +29,7 @@ _COMPARISONS = [
 _TEAMS = (0, 1, 2)
 #: What torch's docstrings call set and add.
 _TORCHS_SIGNAL_OPS = (0, 5)
-_ANY_TENSOR = _C.collectives.Rules.ANY_CPU_TENSOR
+_ANY_TENSOR = _C.collectives.OperandRules.ANY_CPU_TENSOR
 _FLOATS = {
     "half": torch.float16,
     "bfloat16": torch.bfloat16,

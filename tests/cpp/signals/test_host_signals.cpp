@@ -29,7 +29,7 @@ TEST(a_valued_signal_carries_earlier_writes) {
     using signals::Update;
     const Lease lease = rank.allocate(sizeof(std::uint64_t));
     rank.rendezvous(lease);
-    const Place flag = lease.heap().place_of(lease.data(), nullptr);
+    const SymmetricAddress flag = lease.heap().place_of(lease.data(), nullptr);
     signals::update_on_host(flag, 8, 0, {Update::Kind::set, 0});
     std::uint64_t count = 0;
     const auto take_turns = [&](std::uint64_t first) {

@@ -33,7 +33,7 @@ class OpCall:
 
     def run(self, collective: str, *arguments: object) -> None:
         """Runs a collective of ``_C.collectives.TABLE`` in this group."""
-        rules = _C.collectives.Rules.ANY_CPU_TENSOR
+        rules = _C.collectives.OperandRules.ANY_CPU_TENSOR
         context.call(_C.collectives.run, collective, self.group, arguments, rules, self.timeout)
 
     def agree(self) -> None:

@@ -14,6 +14,7 @@ from symmem import ops
 from symmem._base import cuda
 from symmem._cli import main
 from symmem._cli.selftest import memory, runner, targets
+from symmem._runtime.context import context
 from symmem.testing import RankError, run_ranks
 from tests.backends.nvshmem import rig
 from tests.support.ranks import die, pretend_host, torchrun
@@ -69,7 +70,9 @@ def selftest(device, tmp_path, prepare=lambda rank: None, ranks=2, only=None, **
         if only:
             runner.CHECKS = {name: runner.CHECKS[name] for name in ("start", *only)}
         prepare(rank)
-        return main(["selftest", f"--device={device}", f"--json={file}", "--max-size=64K"])
+        status = main(["selftest", f"--device={device}", f"--json={file}", "--max-size=64K"])
+        context.nvshmem.unended = None  # Or run_ranks would raise a kernel's fault, not return.
+        return status
 
     if device == "cuda":
         statuses = rig.run(body, ranks, **SMALL_STEPS, **environment)

@@ -341,15 +341,22 @@ def test_a_forked_child_leaves_the_gpu_alone():
     rig.run_audited(body, 2)
 
 
-def test_a_program_may_exit_with_live_tensors_and_a_kernel_still_waiting():
+@pytest.mark.parametrize(
+    ("ending", "status"),
+    [
+        ("rig.delay(0.3); handle.put_signal(0); handle.wait_signal(0)", 0),
+        ("handle.wait_signal(0); 1 / 0", 1),
+    ],
+    ids=["a kernel that will end", "one that will not, after an error"],
+)
+def test_a_program_may_exit_with_live_tensors_and_queued_kernels(ending, status):
     program = (
         "import pathlib, sys, symmem; from tests.backends.nvshmem import rig;"
         "rig.install(pathlib.Path(sys.argv[1]), 0);"
-        "tensor = symmem.empty(4, device='cuda'); symmem.rendezvous(tensor).wait_signal(0)"
+        f"handle = symmem.rendezvous(tensor := symmem.empty(4, device='cuda')); {ending}"
     )
-    subprocess.run(
-        [sys.executable, "-c", program, rig.build()], cwd=rig.ROOT, check=True, timeout=120
-    )
+    done = subprocess.run([sys.executable, "-c", program, rig.build()], cwd=rig.ROOT, timeout=120)
+    assert done.returncode == status
 
 
 def test_the_double_ends_the_process_as_the_real_library_does():

@@ -4,6 +4,9 @@
 #include <array>
 #include <cstdint>
 
+#include "core/bytes.hpp"
+#include "core/error.hpp"
+
 namespace symmem::p2p {
 
 enum class Presence : std::uint8_t { present, left, gave_up, dead };
@@ -31,5 +34,16 @@ struct Packet {
   std::array<std::uint64_t, 3> padding{};
 };
 static_assert(sizeof(Packet) == 64);
+
+/// The bytes of a packet with this much payload.
+constexpr std::size_t footprint(std::size_t length) noexcept {
+  return sizeof(Packet) + round_up(length, sizeof(Packet));
+}
+
+inline Error too_long(int sender, int receiver, const Packet& message, std::size_t room) {
+  return Error(ErrorKind::asymmetry, "a message is longer than its receive:\n  rank ", sender,
+               ": send(", message.nbytes, " bytes, tag ", message.tag, ")\n  rank ", receiver,
+               ": recv(", room, " bytes, tag ", message.tag, ")");
+}
 
 }  // namespace symmem::p2p

@@ -114,7 +114,7 @@ py::object signal_flag(Objects given) {
 
 py::object put_with_signal(Objects given) {
   expect_arguments(given, 7);
-  const CheckedCopy transfer(given[0], given[1], given[2], given[5], /*sending=*/true);
+  const CheckedCopy transfer(given[0], given[1], given[2], given[5], /*is_put=*/true);
   const Word flag(given[3], Word::Role::flag,
                   transfer.handle.rendezvous(transfer.lease).group.get());
   const Update update = read_signal(flag, given[4], given[6]);

@@ -12,12 +12,12 @@ namespace symmem::bindings {
 
 /// A put or a get, between a local tensor and a range of a peer's counterpart.
 struct PeerCopy {
-  bool sending;
+  bool sending = false;
   collectives::Operand local;
   const Lease& lease;  ///< The lease is on this rank's counterpart.
   const Rendezvous& joined;
-  std::size_t peer;
-  std::size_t start;  ///< In bytes, from the start of the allocation.
+  std::size_t peer = 0;
+  std::size_t start = 0;  ///< In bytes, from the start of the allocation.
 };
 
 /// A barrier or a signal, on one channel of an allocation's signal pads.

@@ -76,7 +76,7 @@ void load_torch_state(py::object dispatch_modes, py::object a_mode_traces,
 /// A function that calls `native` if nothing is watching, and otherwise `watched`.
 py::object unless_watched(py::function native, py::function watched) {
   struct Choice {
-    PlainTest is_plain;
+    PlainTest is_plain = nullptr;
     py::handle native;
     py::handle watched;
   };

@@ -68,7 +68,7 @@ void define_fast(const py::module_& module, const char* name) {
       }
     });
   };
-  module.attr(name) = make_fast(name, entry, &kTest);
+  module.attr(name) = make_fast(name, entry, static_cast<const void*>(&kTest));
 }
 
 }  // namespace symmem::bindings

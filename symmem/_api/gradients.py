@@ -131,6 +131,12 @@ def record_collective(forward: Forward, operands: Sequence[Tensor], *counts: Ten
     """Gives autograd the history of an eager collective whose operands need gradients."""
     out, *inputs = operands
     if inputs and compat.base_of(inputs[0]) is compat.base_of(out):
+        if not (out.requires_grad or compat.base_of(out).requires_grad):
+            # The buffer's history would hold the leaf, and the leaf its buffer, for good.
+            raise SymmemError(
+                f"the input of symmem.ops.{forward.call} is a leaf that needs a gradient, and lies "
+                "in the buffer of out; give the call a copy of it"
+            )
         inputs = [_with_history(inputs[0])]
     elif inputs and not counts and compat.base_of(out) is out and not out.is_leaf:
         # Nothing that ``out`` held is left. Detaching it keeps a buffer that every step reuses from

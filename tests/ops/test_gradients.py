@@ -1,5 +1,7 @@
 """symmem.ops and autograd: where gradients stop. test_gradient_values.py has where they flow."""
 
+import gc
+
 import pytest
 import torch
 from torch.autograd import forward_ad
@@ -206,8 +208,11 @@ def test_an_input_that_shares_a_buffer_with_out_never_loses_its_own_history():
     with pytest.raises(RuntimeError, match="created inside a custom Function"):
         ops.all_to_all(whole, Reversed.apply(whole))
     whole = symmem.zeros(4)
-    with pytest.raises(RuntimeError, match="leaf variable has been moved"):
-        (ops.all_to_all(whole[:2], whole[2:].requires_grad_()) + weight(0)).sum().backward()
+    with pytest.raises(symmem.SymmemError, match="is a leaf that needs a gradient"):
+        ops.all_to_all(whole[:2], whole[2:].requires_grad_())
+    del whole
+    gc.collect()
+    assert symmem.num_active_allocations() == 0
 
 
 def test_no_kind_of_view_or_differentiation_hides_an_overwrite():

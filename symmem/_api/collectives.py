@@ -22,7 +22,7 @@ def _run_watched(call: str, group: GroupLike, grad: Grad, *arguments: Any) -> An
     site = tracing.traced_site()
     if site is None:
         return _run_eagerly(call, group, grad, arguments)
-    if grad not in gradients.GRADS:
+    if not gradients.is_known(grad):
         raise gradients.bad_grad(grad)
     # Only an operator that writes nothing can be kept in order, so its result is copied back.
     overloads = getattr(torch.ops.symmem, call)
@@ -46,7 +46,7 @@ def _name_of(group: GroupLike) -> str | None:
 def _run_eagerly(call: str, group: GroupLike, grad: Grad, arguments: tuple[Any, ...]) -> Any:
     with tracing.profiled(call):
         members = context.groups.resolve(group)
-        if grad not in gradients.GRADS:
+        if not gradients.is_known(grad):
             consensus.refuse(members, call, gradients.bad_grad(grad), context.heaps.timeout())
         received = context.call(_C.collectives.run, call, members, arguments, _OPS)
     given = dict(zip(_PARAMETERS[call], arguments, strict=True))

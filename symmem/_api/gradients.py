@@ -30,6 +30,11 @@ _CHOICES = (
 _Backward: TypeAlias = Callable[[Tensor], Sequence[Tensor]]
 
 
+def is_known(grad: object) -> bool:
+    """The type is tested first, since comparing an array would raise on this rank alone."""
+    return grad is None or (isinstance(grad, str) and grad in GRADS)
+
+
 def bad_grad(grad: object) -> InvalidArgumentError:
     return InvalidArgumentError(f"grad is {grad!r}; pass {_CHOICES}")
 

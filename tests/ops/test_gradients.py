@@ -2,6 +2,7 @@
 
 import gc
 
+import numpy as np
 import pytest
 import torch
 from torch.autograd import forward_ad
@@ -68,6 +69,8 @@ def test_a_bad_grad_raises_on_all_ranks():
     def body(rank):
         with pytest.raises(symmem.SymmemError, match="grad is 'mean'"):
             ops.all_reduce(symmem.zeros(2), grad="mean" if rank else "sum")
+        with pytest.raises(symmem.SymmemError, match="grad is array"):
+            ops.all_reduce(symmem.zeros(2), grad=np.ones(2) if rank else "sum")
         assert ops.all_reduce(symmem.full((1,), 1.0), grad="replicated").item() == 2
 
     run_ranks(body, 2)

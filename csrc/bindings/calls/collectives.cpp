@@ -156,7 +156,8 @@ py::handle known_grads;
 bool is_plain_collective(Objects given) {
   if (given.size() <= 3) return false;
   const Parameters own = arguments_of(spec_named(given[0]), given.subspan(3));
-  return (given[2] == Py_None || known_grads.contains(py::handle(given[2]))) &&
+  return (given[2] == Py_None ||
+          (PyUnicode_Check(given[2]) && known_grads.contains(py::handle(given[2])))) &&
          is_plain(given.subspan(3, own.out ? 2 : 1)) &&
          (!own.splits || is_exactly_tensor(own.splits));
 }

@@ -8,6 +8,9 @@ from typing import Any, Literal, TypeAlias
 from torch import Tensor
 
 Copy: TypeAlias = Literal["put", "signalled put", "get", "deferred get"]
+#: PTX's names for strong accesses. "ld" only loads and "st" only stores. The rest update the word:
+#: "red" returns nothing, "cas" and "exch" put in a given value, and "atom" is any other atomic.
+Instruction: TypeAlias = Literal["ld", "st", "red", "atom", "cas", "exch"]
 
 
 class Observer:
@@ -57,7 +60,11 @@ class KernelChecker:
 
     def copy(self, name: str, kind: Copy, dest: int, source: int, nbytes: int) -> None: ...
 
-    def fence(self) -> None: ...
+    def memory_fence(self, name: str, order: str, scope: str) -> None:
+        """PTX's ``fence`` or ``membar``. ``order`` is an atomic's, or ``"sc"``."""
+
+    def fence(self) -> None:
+        """NVSHMEM's ``fence``."""
 
     def quiet(self) -> None: ...
 

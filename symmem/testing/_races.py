@@ -3,6 +3,7 @@
 import contextlib
 import threading
 import warnings
+from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 from .._base.errors import SymmemError
@@ -46,8 +47,10 @@ def is_open() -> bool:
 class RaceCheck(Scope[None]):
     """A check that is ``implied``, as by an option, only warns if the world is made inside it."""
 
-    def __init__(self, *, implied: bool = False) -> None:
-        self._implied = implied
+    def __init__(self, *, implied: bool = False, ignore: Iterable[str] = ()) -> None:
+        self._implied, self._ignore = implied, tuple(ignore)
+        #: Once the check has closed, the pair of sites of each race that ``ignore`` passed over.
+        self.ignored: list[tuple[str, str]] = []
 
     def open(self) -> None:
         from .._races.session import RaceSession
@@ -85,11 +88,11 @@ class RaceCheck(Scope[None]):
             warnings.warn(_NOT_CUDA, stacklevel=3)
 
 
-def assert_no_races() -> Scope[None]:
+def assert_no_races(*, ignore: Iterable[str] = ()) -> Scope[None]:
     """Context manager and decorator, collective over the world. Its start and end order all ranks.
 
     Raises ``RaceError`` on every rank if two ranks touched the same bytes of symmetric CPU memory,
     at least one writing and not both atomically, with nothing to order them. The verdict does not
     depend on which was first this time. If the body raises, that exception passes unchanged.
     """
-    return RaceCheck()
+    return RaceCheck(ignore=ignore)

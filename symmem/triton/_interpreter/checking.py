@@ -18,7 +18,7 @@ def checked(
     checker: KernelChecker, memory: Memory, operation: MemoryOp, pointers: Addresses
 ) -> AbstractContextManager[None]:
     """Logs the operation made inside. ``pointers`` are tagged, and exclude those masked out."""
-    verb, size, stores, order = operation
+    verb, size, stores, order, _, _ = operation
     if order:
         words = [each.tolist() for each in _by_allocation(memory, pointers)]
         return checker.atomic(verb, words, size, stores, order)

@@ -19,6 +19,7 @@ from numpy.typing import NDArray
 from triton.runtime import interpreter
 
 from ..._base.errors import BackendUnavailableError
+from ..._runtime.observers import Instruction
 
 Addresses = NDArray[np.uint64]
 Method = Callable[..., Any]
@@ -113,8 +114,13 @@ class MemoryOp(NamedTuple):
     verb: str
     itemsize: int
     stores: bool
-    #: An atomic's memory order. A volatile load is a relaxed one, and a plain access has none.
+    #: A strong access's memory order: "relaxed", "acquire", "release" or "acquire_release". A
+    #: volatile access is a relaxed one, and a plain access has none.
     order: str | None
+    #: A strong access's scope: "cta", "cluster", "gpu" or "sys". A volatile access has "sys".
+    scope: str = "sys"
+    #: How a strong access treats its word. A plain access ignores this.
+    instruction: Instruction = "ld"
 
 
 class Accesses(Protocol):
@@ -138,13 +144,19 @@ _VERBS = {
     "create_atomic_cas": "tl.atomic_cas",
     "create_atomic_rmw": "an atomic",
 }
+_SCOPES = {"CTA": "cta", "GPU": "gpu", "SYSTEM": "sys"}
 
 
 def _operation(name: str, itemsize: int, arguments: dict[str, Any]) -> MemoryOp:
-    order = "relaxed" if arguments.get("is_volatile") else None
-    if "sem" in arguments:
-        order = arguments["sem"].name.lower()
-    return MemoryOp(_VERBS[name], itemsize, "load" not in name, order)
+    verb = _VERBS[name]
+    if "sem" not in arguments:
+        order = "relaxed" if arguments.get("is_volatile") else None
+        return MemoryOp(verb, itemsize, "store" in name, order)
+    instruction: Instruction = "cas"
+    if "rmwOp" in arguments:
+        instruction = "exch" if arguments["rmwOp"].name == "XCHG" else "atom"
+    order, scope = arguments["sem"].name.lower(), _SCOPES[arguments["scope"].name]
+    return MemoryOp(verb, itemsize, True, order, scope, instruction)
 
 
 def _intercepted(name: str, accesses: Accesses) -> Callable[..., Any]:

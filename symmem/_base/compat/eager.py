@@ -3,6 +3,8 @@
 import ctypes
 import functools
 import inspect
+import itertools
+import sys
 import threading
 from collections.abc import Callable
 from datetime import timedelta
@@ -191,3 +193,44 @@ def thread_drops_pickling_errors() -> bool:
     """
     arguments = names._thread_arguments(threading.current_thread())
     return any(each is names._print_pickling_error for each in arguments)
+
+
+#: A trace function, as ``sys.settrace`` takes it.
+TraceFunction = Callable[[FrameType, str, object], Any]
+
+
+def trace_other_threads(function: TraceFunction) -> None:
+    """Acts as if every other thread of Python's had called ``sys.settrace(function)``."""
+    own = sys.gettrace()
+    if sys.version_info >= (3, 12):
+        names.look_up("sys._settraceallthreads")(function)
+    else:
+        _trace_all_threads(function)
+    sys.settrace(own)
+
+
+@ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.py_object, ctypes.py_object, ctypes.c_int, ctypes.c_void_p)
+def _start_tracing(function: TraceFunction, frame: FrameType, *_: object) -> int:
+    sys.settrace(function)
+    function(frame, "line", None)
+    return 0
+
+
+def _trace_all_threads(function: TraceFunction) -> None:
+    """Does what ``sys._settraceallthreads`` does from Python 3.12, through CPython's C API."""
+    address = ctypes.c_void_p
+
+    def native(name: str, *parameters: Any) -> Callable[..., Any]:
+        return ctypes.PYFUNCTYPE(address, *parameters)((name, ctypes.pythonapi))
+
+    set_trace = native("_PyEval_SetTrace", address, type(_start_tracing), ctypes.py_object)
+    interpreter = native("PyInterpreterState_Get")()
+    states: list[int | None] = []
+    first = map(native("PyInterpreterState_ThreadHead", address), [interpreter])
+    rest = map(native("PyThreadState_Next", address), itertools.takewhile(bool, states))
+    listed = map(states.append, itertools.chain(first, rest))
+    traced = map(
+        set_trace, filter(None, states), *map(itertools.repeat, (_start_tracing, function))
+    )
+    # No bytecode runs inside this call, so no thread can end and free its state in the meantime.
+    list(itertools.chain(listed, traced))

@@ -1,0 +1,138 @@
+"""Keeps a thread-local setting, such as one of torch's modes, on every thread of Python's.
+
+A thread can change only its own settings. One that starts later does so before it runs its target.
+One that is running already is given a trace function, which Python calls before that thread's next
+instruction. The function brings the thread's settings up to date, and then takes itself away.
+"""
+
+import functools
+import sys
+import threading
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+
+import torch
+
+from . import compat
+
+
+class ThreadSetting:
+    """A setting that every thread has from ``start`` to ``stop``.
+
+    ``put`` gives the calling thread the setting, and must do no harm if it has it already.
+    ``remove`` takes it away, and must do no harm if it has not. Neither may raise. A thread that
+    native code has started is reached only if it is running Python at ``start``, or by ``update``.
+    """
+
+    def __init__(self, put: Callable[[], None], remove: Callable[[], None]) -> None:
+        self.put, self.remove = put, remove
+
+    def start(self) -> None:
+        _watch_new_threads()
+        _wanted.append(self)
+        _update_all()
+
+    def stop(self) -> None:
+        """A thread that is asleep loses the setting when it wakes."""
+        if self in _wanted:
+            _wanted.remove(self)
+            _update_all()
+
+
+_wanted: list[ThreadSetting] = []
+
+
+class _Held:
+    """One thread's settings, which it gives up as it ends. torch would otherwise drop a mode after
+    Python has let the thread go, and abort the process if that is exiting by then.
+    """
+
+    def __init__(self) -> None:
+        self.settings: list[ThreadSetting] = []
+        self._thread = threading.get_ident()
+
+    def __del__(self, finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+        if not finalizing() and self._thread == threading.get_ident():
+            for setting in reversed(self.settings):
+                setting.remove()
+
+
+class _ThisThread(threading.local):
+    def __init__(self) -> None:
+        self.held = _Held()
+
+
+_this_thread = _ThisThread()
+
+
+def update(*, removing: bool = True) -> None:
+    """Gives the calling thread the settings that have been started, and only those."""
+    held, wanted = _this_thread.held.settings, list(_wanted)
+    for setting in [each for each in reversed(held) if removing and each not in wanted]:
+        setting.remove()
+        held.remove(setting)
+    for setting in wanted:
+        setting.put()
+        if setting not in held:
+            held.append(setting)
+
+
+def _update_all() -> None:
+    update()
+    if len(compat.frames_by_thread()) == 1:
+        return
+    compat.hide_from_compiler(_trace)
+    compat.trace_other_threads(_trace)
+    # A frame that has begun reports to a trace function only if it has one of its own.
+    for thread, innermost in compat.frames_by_thread().items():
+        if thread != threading.get_ident():
+            innermost.f_trace_opcodes = True
+            for frame in _stack_of(innermost):
+                frame.f_trace = frame.f_trace or _trace
+
+
+def _stack_of(frame: FrameType | None) -> list[FrameType]:
+    stack = []
+    while frame:
+        stack.append(frame)
+        frame = frame.f_back
+    return stack
+
+
+def _trace(frame: FrameType, *_: object) -> compat.TraceFunction | None:
+    stack = _stack_of(frame)
+    if any(each.f_code is _update_all.__code__ for each in stack):
+        return None  # This thread has updated itself, and will put its own trace function back.
+    # torch takes a mode off its stack while that handles a call.
+    if any(each.f_code.co_name in ("__torch_dispatch__", "__torch_function__") for each in stack):
+        return _trace
+    # At the end of these two, torch puts back the state that the thread had at their start.
+    is_temporary = torch.is_inference_mode_enabled() or compat.backward_pass() != -1
+    update(removing=not is_temporary)
+    if is_temporary:
+        return _trace
+    for each in stack:
+        each.f_trace_opcodes = False
+        if each.f_trace is _trace:
+            each.f_trace = None
+    if sys.gettrace() is _trace:
+        sys.settrace(threading.gettrace())  # A debugger or a coverage tool names its function here.
+    return None
+
+
+@functools.cache
+def _watch_new_threads() -> None:
+    def run_thread(usual: Callable[[threading.Thread], None], thread: threading.Thread) -> None:
+        update()
+        usual(thread)
+
+    def start_thread(usual: Callable[..., int], function: Any, *rest: Any) -> int:
+        def run(*arguments: Any, **keywords: Any) -> None:
+            update()
+            function(*arguments, **keywords)
+
+        return usual(run if callable(function) else function, *rest)
+
+    compat.wrap("run_thread", run_thread)
+    compat.wrap("start_bare_thread", start_thread)

@@ -19,6 +19,11 @@ def after_import(name: str, callback: Callable[[], None]) -> None:
         sys.meta_path.insert(0, _ImportHook(name, callback))
 
 
+def after_tritons_interpreter(callback: Callable[[], None]) -> None:
+    """Triton may import its interpreter midway through its own import, so this waits for both."""
+    after_import("triton", lambda: after_import(TRITON_INTERPRETER, callback))
+
+
 class _ImportHook:
     """An import finder that has the usual finders locate its module, and then wraps the loader."""
 

@@ -23,6 +23,7 @@ from .._bootstrap.topology import PeerMonitor
 from . import accounting
 from .groups import Groups
 from .heaps import Heaps
+from .mappings import Mappings
 from .membership import pause_engines
 from .observers import Observer
 from .settling import settle
@@ -76,6 +77,7 @@ class Context:
         self.peer_monitor = PeerMonitor()
         self.heaps = Heaps(self.peer_monitor)
         self.groups = Groups(self.peer_monitor, self.heaps, forked=forked)
+        self.mappings = Mappings()
         self.nvshmem = NvshmemStarter()
         #: The live ``symmem.MemPool`` objects by id, for reports.
         self.pools: weakref.WeakValueDictionary[int, object] = weakref.WeakValueDictionary()
@@ -158,7 +160,10 @@ class Context:
             gpu.admit(group, "rendezvous")
             for service in list(self._services.values()):
                 service.before_sharing(address, group)
-        return self.call(_C.rendezvous, address, offset, group)
+        handle = self.call(_C.rendezvous, address, offset, group)
+        if handle and handle.device == "cpu":
+            self.mappings.add(handle)
+        return handle
 
     def collect(self, device: devices.DeviceLike, timeout: float) -> None:
         """Reclaims what all sharers have released. It is collective over the world."""

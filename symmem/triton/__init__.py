@@ -16,6 +16,7 @@ except ModuleNotFoundError as _error:
 
 from .._base import imports as _imports
 from . import _rules
+from ._barrier import program_barrier
 from ._kernel import requires_nvshmem
 from ._rules import CMP_EQ, CMP_GE, CMP_GT, CMP_LE, CMP_LT, CMP_NE, SIGNAL_ADD, SIGNAL_SET
 
@@ -25,13 +26,13 @@ else:
     from . import _gpu as _functions
 
 
-def _install_numbers() -> None:
-    from ._interpreter import numbers
+def _install() -> None:
+    from ._interpreter import installing
 
-    numbers.install()
+    installing.install()
 
 
-_imports.after_import(_imports.TRITON_INTERPRETER, _install_numbers)
+_imports.after_import(_imports.TRITON_INTERPRETER, _install)
 
 alltoall = _functions.alltoall
 barrier_all = _functions.barrier_all
@@ -68,6 +69,7 @@ __all__ = [
     "get_nbi",
     "my_pe",
     "n_pes",
+    "program_barrier",
     "ptr",
     "put",
     "putmem_signal_block",

@@ -1,7 +1,6 @@
 """``requires_nvshmem``, and the launch of a kernel on a GPU."""
 
 import functools
-from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -46,30 +45,20 @@ class Kernel(triton.KernelInterface):
         return getattr(self.fn, name)
 
     def run(self, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> Any:
-        tensors = list(_tensors_in([*args, *kwargs.values()]))
         if not _C.is_plain():
             tracing.refuse_tracing("a kernel that calls NVSHMEM")
         if kwargs.get("num_ctas", 1) != 1:
             raise InvalidArgumentError(
                 "num_ctas must be 1, or each of a program's blocks would make its calls to NVSHMEM"
             )
-        compiled = None
-        if not _rules.INTERPRETED:
-            compiled = _launch(self.fn, args, kwargs, grid, tensors, warmup=warmup)
-        elif not warmup:
-            interpreter.launch(self.fn, args, kwargs, grid)
+        if _rules.INTERPRETED:
+            if not warmup:
+                interpreter.launch(self.fn, args, kwargs, grid, has_nvshmem=True)
+            return None
+        tensors = list(_rules.tensors_in([*args, *kwargs.values()]))
+        compiled = _launch(self.fn, args, kwargs, grid, tensors, warmup=warmup)
         context.note_use(*tensors)
         return compiled
-
-
-def _tensors_in(arguments: Iterable[object]) -> Iterator[torch.Tensor]:
-    for each in arguments:
-        if isinstance(each, tuple):
-            yield from _tensors_in(each)
-        elif isinstance(each, torch.Tensor):
-            yield each
-        elif isinstance(base := getattr(each, "base", None), torch.Tensor):
-            yield base  # This is the tensor behind a descriptor, or behind triton.reinterpret.
 
 
 _extern_libs = functools.cache(device_library.extern_libs)

@@ -1,5 +1,8 @@
 """NVSHMEM's numbers, and the rules about types that hold on GPUs and CPUs alike."""
 
+from collections.abc import Iterable, Iterator
+
+import torch
 import triton
 import triton.language as tl
 
@@ -11,6 +14,19 @@ INTERPRETED: bool = triton.knobs.runtime.interpret
 
 CMP_EQ, CMP_NE, CMP_GT, CMP_LE, CMP_LT, CMP_GE = map(tl.constexpr, range(6))
 SIGNAL_SET, SIGNAL_ADD = tl.constexpr(9), tl.constexpr(10)
+
+PAD_ADVICE = "launch fewer programs, or call set_signal_pad_size before allocating the tensor"
+
+
+def tensors_in(arguments: Iterable[object]) -> Iterator[torch.Tensor]:
+    """The tensors among a launch's arguments."""
+    for each in arguments:
+        if isinstance(each, tuple):
+            yield from tensors_in(each)
+        elif isinstance(each, torch.Tensor):
+            yield each
+        elif isinstance(base := getattr(each, "base", None), torch.Tensor):
+            yield base  # This is the tensor behind a descriptor, or behind triton.reinterpret.
 
 
 def element_of(pointer: tl.dtype, name: str) -> tl.dtype:

@@ -21,8 +21,6 @@ from .works import Works
 _DYNAMO = compat.PATHS["dynamo"]
 #: These methods read a tensor without an operator.
 _READERS = {"tolist": "tolist", "__repr__": "print", "__reduce_ex__": "pickle"}
-#: The modules whose import some check has waited for. Those callbacks are never removed.
-_awaited: set[str] = set()
 
 
 class Hooks(Observer):
@@ -43,12 +41,9 @@ class Hooks(Observer):
         compat.hide_from_compiler(Hooks.call, Hooks.kernel, Distributed.kernel)
         context.add_observer(self)
         try:
-            for module in (_DYNAMO, imports.TRITON_INTERPRETER):
-                if module in sys.modules:
-                    self.hook_into(module)
-                elif module not in _awaited:
-                    _awaited.add(module)
-                    imports.after_import(module, functools.partial(_imported, module))
+            if _DYNAMO in sys.modules:
+                self.hook_into_dynamo()
+            _await_imports()
         except BaseException:
             self.close()
             raise
@@ -66,11 +61,8 @@ class Hooks(Observer):
     def kernel(self, program: Callable[[], Hashable]) -> KernelChecker:
         return KernelRecorder(self.recorder, program)
 
-    def hook_into(self, module: str) -> None:
-        if module == _DYNAMO:
-            self._patches.wrap(*compat.place_of("choose_callback"), _without_inductor)
-        else:
-            self._patches.wrap(sys.modules[module].InterpretedFunction, "run", _launch)
+    def hook_into_dynamo(self) -> None:
+        self._patches.wrap(*compat.place_of("choose_callback"), _without_inductor)
 
     def _reading(
         self, name: str, usual: Callable[..., Any], tensor: Tensor, *args: Any, **options: Any
@@ -80,10 +72,23 @@ class Hooks(Observer):
         return result
 
 
-def _imported(module: str) -> None:
+@functools.cache
+def _await_imports() -> None:
+    """These callbacks are never removed, so all checks share them."""
+    if _DYNAMO not in sys.modules:
+        imports.after_import(_DYNAMO, _dynamo_imported)
+    imports.after_tritons_interpreter(_see_kernels)
+
+
+def _dynamo_imported() -> None:
     for each in context.observers:
         if isinstance(each, Hooks):
-            each.hook_into(module)
+            each.hook_into_dynamo()
+
+
+def _see_kernels() -> None:
+    """After this import, interpreted kernels go through symmem's launch, which tells observers."""
+    from ... import triton  # noqa: F401
 
 
 def _without_inductor(usual: Callable[[object], object], callback: object) -> object:
@@ -94,15 +99,3 @@ def _without_inductor(usual: Callable[[object], object], callback: object) -> ob
     """
     chosen = usual(compat.in_place_of_inductor(callback, "aot_eager"))
     return compat.in_place_of_inductor(chosen, "aot_eager") or None
-
-
-def _launch(
-    usual: Callable[..., Any], kernel: Any, *args: Any, grid: Any, warmup: bool, **kwargs: Any
-) -> Any:
-    """A plain ``triton.jit`` kernel goes through symmem's launch too, which sees its accesses."""
-    given = (*args, *kwargs.values())
-    if warmup or any(isinstance(each, Tensor) and not each.is_cpu for each in given):
-        return usual(kernel, *args, grid=grid, warmup=warmup, **kwargs)
-    from ...triton._interpreter.launch import launch
-
-    launch(kernel, args, kwargs, grid, bounded=False)

@@ -15,8 +15,9 @@ def install(device: DeviceLike = "cpu") -> None:
     first use. It is local, lasts as long as the process, and may be repeated. The first call for
     each build of torch compiles a small library, unless ``symmem build-bridge`` has.
 
-    From then on, kernels under Triton's interpreter compute with 16- and 8-bit floats as a GPU
-    does. Triton is neither needed nor imported.
+    From then on, kernels under Triton's interpreter get bounds and deadlines if they reach
+    symmetric memory, and compute with 16- and 8-bit floats as a GPU does. Triton is neither needed
+    nor imported.
 
     Raises:
         BackendUnavailableError: if the device has no back end, the library cannot be built, or
@@ -25,14 +26,14 @@ def install(device: DeviceLike = "cpu") -> None:
     from . import loader
 
     loader.install(device)
-    _mend_tritons_numbers()
+    _take_over_tritons_interpreter()
 
 
 @functools.cache
-def _mend_tritons_numbers() -> None:
-    """Imports ``symmem.triton``, which mends the interpreter's floats, once Triton has loaded."""
+def _take_over_tritons_interpreter() -> None:
+    """Imports ``symmem.triton``, which guards kernels and mends floats, once Triton has loaded."""
 
-    def mend() -> None:
+    def take_over() -> None:
         from ... import triton  # noqa: F401
 
-    imports.after_import("triton", lambda: imports.after_import(imports.TRITON_INTERPRETER, mend))
+    imports.after_tritons_interpreter(take_over)

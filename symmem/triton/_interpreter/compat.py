@@ -124,8 +124,11 @@ class MemoryOp(NamedTuple):
 
 
 class Accesses(Protocol):
-    def to_real(self, pointers: Addresses) -> Addresses:
-        """Gives the real addresses, when the kernel casts pointers to integers."""
+    def to_integers(self, pointers: Value, dtype: tl.dtype) -> Value:
+        """Casts pointers to integers."""
+
+    def to_pointers(self, integers: Value, dtype: tl.dtype) -> Value:
+        """Casts integers to pointers."""
 
     def perform(
         self,
@@ -186,11 +189,9 @@ def _intercepted(name: str, accesses: Accesses) -> Callable[..., Any]:
 @contextlib.contextmanager
 def interpreting(grid: tuple[int, ...], accesses: Accesses) -> Iterator[None]:
     """Makes ``triton.language`` run on NumPy meanwhile, in the whole process."""
-    to_integer = _builder.create_ptr_to_int
     hooks = {name: _intercepted(name, accesses) for name in _VERBS}
-    hooks["create_ptr_to_int"] = lambda pointers, kind: to_integer(
-        Value(accesses.to_real(pointers.data), pointers.dtype), kind
-    )
+    hooks["create_ptr_to_int"] = lambda value, kind: accesses.to_integers(value, kind.scalar)
+    hooks["create_int_to_ptr"] = lambda value, kind: accesses.to_pointers(value, kind.scalar)
     # A kernel that only calls NVSHMEM need not import triton.language, but Triton looks for it.
     patches = _patch_language(types.SimpleNamespace(__globals__={"tl": tl, "core": tl.core}))
     vars(_builder).update(hooks)
@@ -201,6 +202,43 @@ def interpreting(grid: tuple[int, ...], accesses: Accesses) -> Iterator[None]:
         for name in hooks:
             delattr(_builder, name)
         patches.restore()
+
+
+def override_launch(launch: Method, benchmark: Method) -> None:
+    """Overrides a kernel's ``run``, and the autotuner's timing of one configuration of it."""
+
+    def bench(usual: Method, tuner: Any, /, *args: Any, **kwargs: Any) -> Any:
+        kernel = tuner.fn
+        while isinstance(kernel, triton.KernelInterface) and not is_interpreted(kernel):
+            kernel = kernel.fn
+        override = is_interpreted(kernel) and tuner._do_bench is None
+        return (benchmark if override else _call)(usual, tuner, *args, **kwargs)
+
+    override_methods(interpreter.InterpretedFunction, {"run": launch})
+    override_methods(triton.runtime.Autotuner, {"_bench": bench})
+
+
+def _call(function: Method, /, *args: Any, **kwargs: Any) -> Any:
+    return function(*args, **kwargs)
+
+
+def is_interpreted(kernel: object) -> bool:
+    return isinstance(kernel, interpreter.InterpretedFunction)
+
+
+def with_semantic(builtin: Method) -> Method:
+    """Gives one of Triton's builtins what its compiler would, as the interpreter does in ``tl``."""
+    return functools.partial(builtin, _semantic=_semantic)
+
+
+def rewrite_before_calls() -> None:
+    """Triton looks for ``tl`` in a called function's module, where rewriting it puts one."""
+
+    def call(usual: Method, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        function.rewrite()
+        return usual(function, *args, **kwargs)
+
+    override_methods(interpreter.InterpretedFunction, {"__call__": call})
 
 
 class FoldOp(Protocol):

@@ -16,9 +16,9 @@ from ..._runtime.context import context
 from ..._runtime.observers import Copy
 from .. import _rules
 from . import compat
-from .launch import Get, RunningKernel, current, warn_at
-from .memory import ByteRange, here, invalid
+from .launch import Get, RunningKernel, current, warn_at, with_nvshmem
 from .programs import Wait
+from .regions import ByteRange, here, invalid
 
 #: The index of each comparison is NVSHMEM's number for it.
 _COMPARISONS = [
@@ -51,7 +51,7 @@ class _DeviceCall:
 
     def __init__(self, name: str) -> None:
         self.name = name
-        self.launch: RunningKernel = current(name)
+        self.launch: RunningKernel = with_nvshmem(name)
 
     def integer(self, value: Any, parameter: str) -> int:
         """Reads a scalar integer. A pointer gives its tagged address."""
@@ -198,7 +198,7 @@ def _copy(dest: ByteRange, source: ByteRange) -> None:
 
 
 def my_pe() -> tl.tensor:
-    current("my_pe")
+    with_nvshmem("my_pe")
     return _int32(dist.get_rank() if dist.is_initialized() else 0)
 
 
@@ -207,7 +207,7 @@ def _ranks() -> int:
 
 
 def n_pes() -> tl.tensor:
-    current("n_pes")
+    with_nvshmem("n_pes")
     return _int32(_ranks())
 
 
@@ -286,12 +286,12 @@ def signal_wait_until(signal: tl.tensor, cmp: tl.tensor, cmp_val: tl.tensor) -> 
 
 def fence() -> tl.tensor:
     """Puts are complete on return here, so they are in order already."""
-    current("fence").checker.fence()
+    with_nvshmem("fence").checker.fence()
     return _int32(0)
 
 
 def quiet() -> tl.tensor:
-    launch = current("quiet")
+    launch = with_nvshmem("quiet")
     for each in launch.gets:
         each.deliver()
     launch.gets.clear()
@@ -371,3 +371,17 @@ def reduce(
 
     call.collective(run, to, sent, f"{nbytes} bytes, {element}, {op}")
     return _int32(0)
+
+
+def check_pad(pad: tl.tensor, needed: tl.tensor, size: object) -> None:
+    """Checks ``program_barrier``'s pad. Its real size is known here, so ``size`` is not needed."""
+    call, nbytes = "program_barrier", int(compat.array_of(needed).item())
+    region, offset = current(call).memory.locate(call, int(compat.array_of(pad).item()))
+    if not region.is_pad:
+        raise invalid(call, f"needs pointers to signal pads, but was given one to {region.name}")
+    if offset + nbytes > region.nbytes:
+        raise invalid(
+            call,
+            f"needs {nbytes} bytes, 4 for each program and rank, but {region.name} has "
+            f"{region.nbytes - offset}: {_rules.PAD_ADVICE}",
+        )

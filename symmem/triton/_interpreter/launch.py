@@ -3,11 +3,15 @@
 Triton's own launch would not do. It runs programs strictly one after another. It ends by copying
 every argument onto itself, which could undo a peer's write. And it leaves the arguments in a
 reference cycle, which keeps them allocated.
+
+Every kernel on CPU tensors is launched here, since only running it shows for sure whether it
+reaches symmetric memory. Until it does, it has no bounds and no deadline.
 """
 
 import copy
 import ctypes
 import inspect
+import math
 import threading
 import warnings
 from collections.abc import Callable, Sequence
@@ -17,20 +21,30 @@ from typing import Any
 import numpy as np
 import torch
 import triton
+import triton.language as tl
 from numpy.typing import NDArray
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from ..._base import arguments
+from ..._base.compat import hide_from_compiler
 from ..._base.errors import InvalidArgumentError, PeerTimeoutError, SymmemError
 from ..._runtime.context import Service, context
 from ..._runtime.observers import KernelChecker
-from . import compat, spinning
+from .. import _rules
+from . import bases, compat, spinning
 from .checking import checked
-from .compat import Addresses
-from .memory import ByteRange, Memory, Region, here
+from .compat import Addresses, Value
+from .memory import Memory
 from .numbers import scalars
 from .programs import Programs
+from .regions import ByteRange, Region, here
 from .spinning import Progress
+
+#: An error lists this many of the words that a block was reading.
+_WORDS_LISTED = 8
+
+#: A region and an offset in it, if the address is in a known one.
+Place = tuple[Region, int] | None
 
 
 @dataclass(frozen=True)
@@ -56,31 +70,62 @@ class Interpreter(Service):
     #: The undelivered gets. As in NVSHMEM, a later kernel's ``quiet`` completes them too.
     gets: list[Get] = field(default_factory=list)
 
+    def end(self) -> None:
+        """Ends a launch that has taken the lock, however far it got."""
+        running, self.running = self.running, None
+        try:
+            if running:
+                running.checker.end()
+                running.memory.close()
+            self.gets[:] = [each for each in self.gets if each.dest.region.hold() is not None]
+        finally:
+            self.lock.release()
+
 
 def current(call: str) -> "RunningKernel":
     if running := context.service(Interpreter).running:
         running.programs.check_not_abandoned()
         return running
-    raise SymmemError(
-        f"{call} at {here()} can be called only in a kernel that has @requires_nvshmem above its "
-        "@triton.jit"
-    )
+    raise SymmemError(f"{call} at {here()} can be interpreted only in a kernel on CPU tensors")
+
+
+def with_nvshmem(call: str) -> "RunningKernel":
+    """As on a GPU, only a decorated kernel has NVSHMEM to call."""
+    if not (running := context.service(Interpreter).running) or not running.has_nvshmem:
+        raise SymmemError(
+            f"{call} at {here()} can be called only in a kernel that has @requires_nvshmem above "
+            "its @triton.jit"
+        )
+    return current(call)
 
 
 class RunningKernel:
     """The memory and the programs of one launch, whose ``compat.Accesses`` this is."""
 
-    def __init__(self, grid: tuple[int, ...], timeout: float, gets: list[Get]) -> None:
-        self.memory = Memory()
-        self.programs = Programs(grid, timeout)
+    def __init__(
+        self, grid: tuple[int, ...], timeout: float, gets: list[Get], *, has_nvshmem: bool
+    ) -> None:
+        self.has_nvshmem = has_nvshmem
+        memory = self.memory = Memory(is_guarded=has_nvshmem)
+        self.programs = Programs(grid, lambda: timeout if memory.is_guarded else math.inf)
         self.timeout = timeout
         self.gets = gets
         programs = self.programs
         checkers = (each.kernel(lambda: programs.program) for each in context.observers)
         self.checker = next(filter(None, checkers), KernelChecker())
 
-    def to_real(self, pointers: Addresses) -> Addresses:
-        return self.memory.to_real(pointers)
+    def to_integers(self, pointers: Value, dtype: tl.dtype) -> Value:
+        real = self.memory.to_real(pointers.data).view(dtype.name)
+        return bases.attach(Value(real, dtype), self.memory.starts_of(pointers.data))
+
+    def to_pointers(self, integers: Value, dtype: tl.dtype) -> Value:
+        element = dtype.element_ty
+        pointers = self.memory.from_integers(
+            integers.data.astype(np.uint64),
+            bases.of(integers),
+            may_be_an_array=element.is_int64() or element.is_uint64(),
+        )
+        return Value(pointers, dtype)
 
     def perform(
         self,
@@ -91,49 +136,75 @@ class RunningKernel:
     ) -> None:
         self.programs.check_not_abandoned()
         used = pointers if mask is None else pointers[np.broadcast_to(mask, pointers.shape)]
-        region = self.memory.check_access(operation.verb, used, operation.itemsize)
+        used = self.memory.check_access(operation.verb, used, operation.itemsize)
         real = self.memory.to_real(pointers)
         if self.checker.is_on:
             with checked(self.checker, self.memory, operation, used):
                 read = run(real)
         else:
             read = run(real)
-        values = None if read is None else read.tobytes()
         polls = operation.order is not None
-        self._note(operation.verb, region, pointers.tobytes(), values, polls=polls)
+        if not (polls or self.memory.is_guarded):
+            self.programs.progress += 1
+            return
+        values = None if read is None else read.tobytes()
+        if spins := self._spins(pointers.tobytes(), values, polls=polls):
+            assert read is not None
+            if mask is not None and read.shape == pointers.shape:
+                read = read[np.broadcast_to(mask, pointers.shape)]
+            places = [self.memory.region_at(each) for each in used[:_WORDS_LISTED].tolist()]
+            self._give_way(operation.verb, read.ravel(), places, spins, polls=polls)
 
     def note_call(self, call: str, where: ByteRange, read: int | None = None) -> None:
         """Tells the spin detector of an NVSHMEM call: a write, or a wait that has read a value."""
         values = None if read is None else str(read).encode()
-        self._note(call, where.region, str(where.address).encode(), values, polls=True)
+        if spins := self._spins(str(where.address).encode(), values, polls=True):
+            place = where.region, where.offset
+            self._give_way(call, np.array([read]), [place], spins, polls=True)
 
-    def _note(
-        self, verb: str, region: Region | None, addresses: bytes, read: bytes | None, *, polls: bool
-    ) -> None:
+    def _spins(self, addresses: bytes, read: bytes | None, *, polls: bool) -> Progress | None:
         progress = spinning.history().note(addresses, read, polls=polls)
         if progress is Progress.NEW:
             self.programs.progress += 1
-        elif progress is not Progress.REPEATED:
-            what = f"{verb} at {here()} was still reading the same value"
-            what += f" from {region.name}" if region else ""
-            handle = region.handle if region and polls else None
-            self.programs.give_way(lambda: what, handle, idle=progress is Progress.STILL_SPINS)
+        return None if progress in (Progress.NEW, Progress.REPEATED) else progress
+
+    def _give_way(
+        self, verb: str, read: NDArray[Any], places: list[Place], spins: Progress, *, polls: bool
+    ) -> None:
+        site, wanted = here(), spinning.history().wanted
+
+        def describe() -> str:
+            words = [
+                f"{value} from byte {place[1]} of {place[0].full_name}" if place else str(value)
+                for value, place in zip(read.tolist(), places, strict=False)
+            ]
+            words += ["..."] * (read.size > len(words))
+            return (
+                f"{verb} at {site}, {wanted()}, was still reading the same value "
+                f"({'; '.join(words)})"
+            )
+
+        handles = (place[0].sharing for place in places if place and polls)
+        handle = next(filter(None, handles), None)
+        self.programs.give_way(describe, handle, idle=spins is Progress.STILL_SPINS)
 
 
-def _with_pointers(pointer_to: Callable[[torch.Tensor, str], int], name: str, argument: Any) -> Any:
+def _with_pointers(memory: Memory, name: str, argument: Any) -> Any:
     """Converts an argument to what the kernel sees, with pointers in place of tensors."""
     if isinstance(argument, tuple):
         return compat.tuple_like(
-            argument, [_with_pointers(pointer_to, name, each) for each in argument]
+            argument, [_with_pointers(memory, name, each) for each in argument]
         )
     if isinstance(argument, TensorDescriptor):
         argument = copy.copy(argument)
-        argument.base = _with_pointers(pointer_to, name, argument.base)
+        argument.base = _with_pointers(memory, name, argument.base)
+    elif isinstance(argument, int):
+        memory.note_integer(argument)
     value = compat.to_kernel_value(argument)
     tensor = argument.base if isinstance(argument, triton.TensorWrapper) else argument
     if not isinstance(tensor, torch.Tensor):
         return value
-    return compat.tensor_of(np.array([pointer_to(tensor, name)], np.uint64), value.type)
+    return compat.tensor_of(np.array([memory.pointer_to(tensor, name)], np.uint64), value.type)
 
 
 def _checked_grid(grid: object) -> tuple[int, ...]:
@@ -151,7 +222,7 @@ def _unwrapped(error: Exception) -> BaseException:
     cause: BaseException = error
     while isinstance(cause, compat.InterpreterError) and cause.__cause__:
         cause = cause.__cause__
-    if isinstance(cause, SymmemError):
+    if isinstance(cause, SymmemError) or triton.knobs.compilation.front_end_debugging:
         return cause
     wrapped = compat.InterpreterError(repr(cause))
     wrapped.__cause__ = cause
@@ -159,14 +230,13 @@ def _unwrapped(error: Exception) -> BaseException:
 
 
 def launch(
-    kernel: Any, args: tuple[Any, ...], kwargs: dict[str, Any], grid: Any, *, bounded: bool = True
+    kernel: Any, args: tuple[Any, ...], kwargs: dict[str, Any], grid: Any, *, has_nvshmem: bool
 ) -> None:
-    """Runs a kernel. Unless ``bounded``, its pointers have no tags, and may leave their tensors."""
     function, constexprs = compat.function_of(kernel)
     kwargs = {
         name: value
         for name, value in kwargs.items()
-        if name in kernel.arg_names or not compat.is_launch_option(name)
+        if name in kernel.arg_names or (has_nvshmem and not compat.is_launch_option(name))
     }
     args, kwargs = scalars.annotate(function, args, kwargs)
     bound = inspect.signature(function).bind(*args, **kwargs)
@@ -180,30 +250,31 @@ def launch(
             f"another thread's kernel did not end within {timeout:g} s (timeout); under "
             "TRITON_INTERPRET a process runs one kernel at a time"
         )
-    running = RunningKernel(sizes, timeout, state.gets)
-    earlier = {id(each): each for each in state.gets}
     try:
-        state.running = running
-        pointer_to = running.memory.pointer_to if bounded else lambda tensor, _: tensor.data_ptr()
+        state.running = RunningKernel(sizes, timeout, state.gets, has_nvshmem=has_nvshmem)
+        memory, earlier = state.running.memory, {id(each): each for each in state.gets}
         values = {
-            name: each if name in constexprs else _with_pointers(pointer_to, name, each)
+            name: each if name in constexprs else _with_pointers(memory, name, each)
             for name, each in bound.arguments.items()
         }
-        _run(running, sizes, lambda: spinning.run(function, values, function is not kernel.fn))
+        _run(
+            state.running, sizes, lambda: spinning.run(function, values, function is not kernel.fn)
+        )
         late = [each for each in state.gets if id(each) not in earlier]
     except BaseException:
         state.gets.clear()
         raise
     finally:
-        running.checker.end()
-        running.memory.close()
-        state.running = None
-        state.gets[:] = [each for each in state.gets if each.dest.region.hold() is not None]
-        state.lock.release()
+        state.end()
+    if memory.is_guarded:
+        context.note_use(*_rules.tensors_in(bound.arguments.values()))
     for site in dict.fromkeys(each.site for each in late):
         warn_at(
             site, "the kernel ended before this get_nbi had its quiet(), so no data has arrived"
         )
+
+
+hide_from_compiler(launch)
 
 
 def _run(running: RunningKernel, grid: tuple[int, ...], program: Callable[[], None]) -> None:

@@ -3,148 +3,72 @@
 An address cannot tell: a pointer that overruns one tensor may land in the next. So the kernel gets
 *tagged* pointers, whose top 16 bits number a region. Arithmetic keeps the tag, and each access is
 checked against that region and then translated. A cast to an integer gives the real address, and a
-pointer made from an integer is looked up in the heap if NVSHMEM's functions get it.
+cast from one takes the tag of the region in which its base lies (``bases``).
 """
 
-import weakref
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+import ctypes
+import mmap
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from ..._base import _C, devices
-from ..._base.errors import InvalidArgumentError, StaleHandleError
-from ..._runtime.context import context
+from ..._base import _C
+from ..._base.errors import InvalidArgumentError
+from . import bases, regions
 from .compat import Addresses
+from .regions import ByteRange, Region, invalid
 
 _TAG_SHIFT = 48
 _MOST_REGIONS = (1 << 15) - 1  # The top bit stays clear, since some casts are signed.
-
-
-def here() -> str:
-    """The line of the kernel that is running."""
-    return _C.find_site() or "an unknown line"
+#: A tensor of 64-bit integers that is no longer than this is searched for symmetric addresses.
+_LONGEST_ARRAY_OF_POINTERS = 256
 
 
 def tags_of(pointers: Addresses) -> Addresses:
     return pointers >> np.uint64(_TAG_SHIFT)
 
 
-def invalid(call: str, what: str) -> InvalidArgumentError:
-    return InvalidArgumentError(f"{call} at {here()} {what}")
-
-
-@dataclass(frozen=True)
-class Region:
-    """One rank's copy of an allocation's data or signal pad, or an ordinary tensor's storage."""
-
-    start: int
-    nbytes: int
-    #: Words such as "the tensor allocated at train.py:12".
-    name: str
-    #: This returns something that keeps the memory valid, or ``None`` if it has been released.
-    hold: Callable[[], object] = lambda: None
-    is_symmetric: bool = False
-    #: The handle, if the allocation has had its rendezvous in the world.
-    handle: _C.Handle | None = None
-    is_pad: bool = False
-    #: The ``pe`` that ``ptr`` was given, if that made the region. It need not be a valid rank.
-    pe: int | None = None
-
-    def check(self, call: str, first: int, end: int) -> None:
-        """Raises unless the bytes from ``first`` to ``end`` are inside the region."""
-        if self.handle and self.pe is not None:
-            self.check_rank(call, self.pe)
-        if first < 0 or end > self.nbytes:
-            where = "" if self.pe is None else f" on rank {self.pe}"
-            raise invalid(
-                call,
-                f"reaches bytes {first} to {end} of {self.name}{where}, which has {self.nbytes}",
-            )
-
-    def check_rank(self, call: str, pe: int) -> None:
-        assert self.handle
-        if not 0 <= pe < self.handle.world_size:
-            raise invalid(
-                call,
-                f"names rank {pe} for {self.name}, but the world has ranks 0 to "
-                f"{self.handle.world_size - 1}",
-            )
-
-    def shared(self, call: str) -> _C.Handle:
-        """Raises unless the region can name its counterparts."""
-        if not self.is_symmetric:
-            raise invalid(call, f"needs this rank's symmetric memory, but was given {self.name}")
-        if self.handle is None:
-            raise invalid(call, f"was given {self.name}, which has had no rendezvous in the world")
-        if self.pe not in (None, self.handle.rank):
-            raise invalid(
-                call, f"needs this rank's own pointer to {self.name}, not one to rank {self.pe}'s"
-            )
-        return self.handle
-
-    def on_rank(self, call: str, pe: int) -> "Region":
-        """The region's counterpart on ``pe``. If that is no rank, any access to it raises."""
-        handle = self.shared(call)
-        starts = handle.pads if self.is_pad else handle.buffers
-        return replace(self, start=starts[pe] if 0 <= pe < len(starts) else 0, pe=pe)
-
-
-@dataclass(frozen=True)
-class ByteRange:
-    """Bytes that are known to be inside their region."""
-
-    region: Region
-    offset: int
-    nbytes: int
-
-    @property
-    def address(self) -> int:
-        return self.region.start + self.offset
-
-    def as_tensor(self, dtype: torch.dtype) -> torch.Tensor:
-        """Views the bytes, which must be in this rank's own symmetric memory."""
-        handle, shape = self.region.handle, [self.nbytes // dtype.itemsize]
-        assert handle
-        return handle.view(self.region.is_pad, handle.rank, shape, dtype, self.offset)
-
-
-def _symmetric_region(address: int, hold: Callable[[], object] | None = None) -> Region | None:
-    found = _C.one_sided.find_in_world(address)
-    if found is None or (found.handle and found.handle.device != "cpu"):
-        return None
-    handle = found.handle
-
-    def hold_by_handle() -> object:
-        valid = handle and handle.is_valid
-        return handle.view(False, handle.rank, [0], torch.uint8, 0) if handle and valid else None
-
-    name = f"the tensor allocated at {found.site}"
-    data = Region(found.address, found.nbytes, name, hold or hold_by_handle, True, handle)
-    if address < (pad := found.address + found.pad_offset) or address == found.address:
-        return data
-    name = f"the signal pad of {name}"
-    return replace(data, start=pad, nbytes=found.pad_size, name=name, is_pad=True)
+def _by_tag(pointers: Addresses) -> list[tuple[int, NDArray[np.bool_] | slice]]:
+    """Each tag, with an index that selects its pointers. Nearly always there is just one."""
+    if not pointers.size:
+        return []
+    if (lowest := int(pointers.min()) >> _TAG_SHIFT) == int(pointers.max()) >> _TAG_SHIFT:
+        return [(lowest, slice(None))]
+    tags = tags_of(pointers)
+    return [(int(tag), tags == tag) for tag in np.unique(tags)]
 
 
 class Memory:
     """The regions of one launch, which stay valid until ``close``."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, is_guarded: bool) -> None:
+        #: Bounds are enforced once the kernel is known to reach symmetric memory.
+        self.is_guarded = is_guarded
+        #: This describes the first access that left its tensor before then.
+        self._overrun: str | None = None
         self._regions: list[Region] = []
         self._tags: dict[tuple[int, int, int | None, str], int] = {}
+        self._tag_by_base: dict[int, int] = {}
         self._held: list[object] = []
 
     def close(self) -> None:
         self._held.clear()
 
+    def _guard(self) -> None:
+        self.is_guarded = True
+        if self._overrun:
+            raise InvalidArgumentError(self._overrun)
+
     def _origin(self, tag: int) -> int:
         """The tagged pointer to a region's start: as aligned, with room for offsets either way."""
         return (tag << _TAG_SHIFT) + (1 << _TAG_SHIFT - 1) + self._regions[tag - 1].start % 4096
 
-    def _tagged(self, region: Region) -> int:
+    def _shift(self, tag: int) -> np.uint64:
+        """What tagging adds to a real address."""
+        return np.uint64(self._origin(tag) - self._regions[tag - 1].start)
+
+    def _tag_of(self, region: Region) -> int:
         key = (region.start, region.nbytes, region.pe, region.name)
         if key not in self._tags:
             if len(self._regions) == _MOST_REGIONS:
@@ -152,26 +76,67 @@ class Memory:
             self._regions.append(region)
             self._held.append(region.hold())
             self._tags[key] = len(self._regions)
-        return self._origin(self._tags[key])
+            if region.is_symmetric or region.is_released:
+                self._guard()
+        return self._tags[key]
 
     def pointer_to(self, tensor: torch.Tensor, parameter: str) -> int:
+        """Takes a tensor that is an argument, and returns its tagged pointer."""
         if not tensor.is_cpu or tensor.layout is not torch.strided:
             raise InvalidArgumentError(
                 f"{parameter} is a {tensor.layout} tensor on {tensor.device}, but under "
                 "TRITON_INTERPRET a kernel that calls NVSHMEM takes dense CPU tensors"
             )
-        storage = tensor.untyped_storage()
-        start, nbytes, alive = storage.data_ptr(), storage.nbytes(), weakref.ref(storage)
+        region, storage = regions.of_tensor(tensor, parameter), tensor.untyped_storage()
+        address = storage.data_ptr() + int(tensor.storage_offset()) * tensor.itemsize
+        pointer = self._origin(self._tag_of(region)) + address - region.start
+        if not self.is_guarded and tensor.dtype in (torch.int64, torch.uint64):
+            count = min(tensor.numel(), (region.start + region.nbytes - address) // 8)
+            if 0 < count <= _LONGEST_ARRAY_OF_POINTERS:
+                words = np.frombuffer(ctypes.string_at(address, 8 * count), np.uint64)
+                for each in bases.own(words).tolist():
+                    self.note_integer(each)
+        return pointer
 
-        def hold() -> object:
-            now = alive()
-            same = now is not None and (now.data_ptr(), now.nbytes()) == (start, nbytes)
-            return now if same else None
+    def note_integer(self, argument: int) -> None:
+        """Guards the kernel from its start if an argument is a symmetric address."""
+        may_be_an_address = mmap.PAGESIZE <= argument < 1 << _TAG_SHIFT
+        if not self.is_guarded and may_be_an_address and regions.find(argument):
+            self._guard()
 
-        name = f"{'the ordinary' if nbytes else 'the empty or freed'} tensor {parameter}"
-        region = _symmetric_region(start, hold) or Region(start, nbytes, name, hold)
-        offset = start - region.start + int(tensor.storage_offset()) * tensor.itemsize
-        return self._tagged(region) + offset
+    def _tag_at(self, address: int, *, may_be_an_array: bool = False) -> int:
+        """The tag of the region that has a real address, or 0."""
+        if not 0 < address < 1 << _TAG_SHIFT:
+            return 0
+        if tag := self._tag_by_base.get(address):
+            return tag
+        known = (each for each in self._regions if 0 <= address - each.start < each.nbytes)
+        region = (
+            next(known, None)
+            or regions.find(address)
+            or regions.find_released(address, may_be_an_array=may_be_an_array)
+        )
+        if region is None:
+            return 0
+        tag = self._tag_by_base[address] = self._tag_of(region)
+        return tag
+
+    def from_integers(
+        self, addresses: Addresses, their_bases: Addresses, *, may_be_an_array: bool = True
+    ) -> Addresses:
+        """Tags real addresses by their bases, or failing that by themselves.
+
+        An address that is in no region stays as it is, and so does a pointer that has a tag.
+        """
+        pointers = np.array(addresses, np.uint64)
+        left = tags_of(pointers) == 0
+        for keys in (np.broadcast_to(their_bases, pointers.shape), addresses):
+            for key in np.unique(keys[left]).tolist():
+                if tag := self._tag_at(key, may_be_an_array=may_be_an_array):
+                    chosen = left & (keys == key)
+                    pointers[chosen] += self._shift(tag)
+                    left &= ~chosen
+        return pointers
 
     def _region_of(self, call: str, tag: int) -> Region:
         if tag > len(self._regions):
@@ -181,23 +146,14 @@ class Memory:
     def locate(self, call: str, pointer: int) -> tuple[Region, int]:
         """The region, and the pointer's offset in it, which has not been checked."""
         if tag := pointer >> _TAG_SHIFT:
-            return self._region_of(call, tag), pointer - self._origin(tag)
-        if region := _symmetric_region(pointer):
-            self._tagged(region)
-            return region, pointer - region.start
-        if site := context.heaps.of(devices.CPU).released_at(pointer):
-            raise StaleHandleError(
-                f"{call} at {here()} touches the tensor allocated at {site}, which has been "
-                "released; an address does not keep it alive, so keep the tensor"
-            )
-        for region in self._regions:
-            if 0 <= pointer - region.start < region.nbytes:
-                return region, pointer - region.start
-        raise invalid(
-            call,
-            f"was given the address {pointer:#x}, which is in no active symmetric tensor and in "
-            "none of the kernel's arguments",
-        )
+            region, offset = self._region_of(call, tag), pointer - self._origin(tag)
+        elif tag := self._tag_at(pointer):
+            region = self._regions[tag - 1]
+            offset = pointer - region.start
+        else:
+            raise _nowhere(call, pointer)
+        region.check_active(call)
+        return region, offset
 
     def range_at(self, call: str, pointer: int, nbytes: int, alignment: int = 1) -> ByteRange:
         region, offset = self.locate(call, pointer)
@@ -219,24 +175,97 @@ class Memory:
             chosen = (tags == tag) & (pes == pe)
             first = int(pointers[chosen].min())
             region, offset = self.locate("ptr", first)
-            there = self._tagged(region.on_rank("ptr", int(pe))) + offset
+            there = self._origin(self._tag_of(region.on_rank("ptr", int(pe)))) + offset
             if one_rank:
                 region.check_rank("ptr", int(pe))
             result[chosen] = pointers[chosen] - np.uint64(first) + np.uint64(there)
         return result
 
     def to_real(self, pointers: Addresses) -> Addresses:
-        real, tags = pointers.copy(), tags_of(pointers)
-        for tag in map(int, np.unique(tags)):
+        real = pointers.copy()
+        for tag, chosen in _by_tag(pointers):
             if 0 < tag <= len(self._regions):
-                real[tags == tag] -= np.uint64(self._origin(tag) - self._regions[tag - 1].start)
+                real[chosen] -= self._shift(tag)
         return real
 
-    def check_access(self, verb: str, pointers: Addresses, itemsize: int) -> Region | None:
-        """Checks the unmasked pointers of one access, and returns one of their regions."""
-        region, tags = None, tags_of(pointers)
-        for tag in map(int, np.unique(tags[tags != 0])):
-            region, chosen = self._region_of(verb, tag), pointers[tags == tag]
-            origin = self._origin(tag)
-            region.check(verb, int(chosen.min()) - origin, int(chosen.max()) - origin + itemsize)
-        return region
+    def starts_of(self, pointers: Addresses) -> Addresses:
+        """The bases that the pointers have as integers."""
+        starts = bases.own(pointers)
+        for tag, chosen in _by_tag(pointers):
+            if 0 < tag <= len(self._regions):
+                starts[chosen] = self._regions[tag - 1].start
+        return starts
+
+    def region_at(self, pointer: int) -> tuple[Region, int] | None:
+        """The region and the offset of a pointer that ``check_access`` has returned."""
+        tag = pointer >> _TAG_SHIFT
+        if not 0 < tag <= len(self._regions):
+            return None
+        return self._regions[tag - 1], pointer - self._origin(tag)
+
+    def check_access(self, verb: str, pointers: Addresses, itemsize: int) -> Addresses:
+        """Checks the unmasked pointers of one access. Returns them with their regions' tags."""
+        checked = pointers.flatten()
+        for tag, chosen in _by_tag(checked):
+            try:
+                if tag:
+                    checked[chosen] = self._check_tagged(verb, tag, checked[chosen], itemsize)
+                else:
+                    checked[chosen] = self._check_untagged(verb, checked[chosen], itemsize)
+            except InvalidArgumentError as error:
+                if self.is_guarded:
+                    raise
+                self._overrun = self._overrun or str(error)
+        return checked
+
+    def _check_tagged(self, verb: str, tag: int, pointers: Addresses, itemsize: int) -> Addresses:
+        region, origin = self._region_of(verb, tag), self._origin(tag)
+        first, end = int(pointers.min()) - origin, int(pointers.max()) - origin + itemsize
+        if region.sharing and (first < 0 or end > region.nbytes):
+            return self._in_counterparts(verb, tag, pointers, itemsize)
+        region.check(verb, first, end)
+        return pointers
+
+    def _in_counterparts(
+        self, verb: str, tag: int, pointers: Addresses, itemsize: int
+    ) -> Addresses:
+        """A kernel may reach a peer by adding the distance between two ranks' copies."""
+        region, real = self._regions[tag - 1], pointers - self._shift(tag)
+        offsets = (pointers - np.uint64(self._origin(tag))).view(np.int64)
+        result, outside = pointers.copy(), (offsets < 0) | (offsets > region.nbytes - itemsize)
+        while outside.any():
+            other = regions.counterpart(region, int(real[outside].min()) % (1 << _TAG_SHIFT))
+            if other is None:
+                break
+            chosen = (
+                outside & (real >= other.start) & (real <= other.start + other.nbytes - itemsize)
+            )
+            if not chosen.any():
+                break
+            result[chosen] = real[chosen] + self._shift(self._tag_of(other))
+            outside &= ~chosen
+        if outside.any():
+            region.check(verb, int(offsets.min()), int(offsets.max()) + itemsize)
+        return result
+
+    def _check_untagged(self, verb: str, addresses: Addresses, itemsize: int) -> Addresses:
+        """An ordinary tensor that is no argument has no known bounds, but it must be mapped."""
+        ends = int(addresses.min()), int(addresses.max())
+        if any(self._tag_at(each) for each in ends):
+            pointers = self.from_integers(addresses, addresses, may_be_an_array=False)
+            if not (tagged := tags_of(pointers) != 0).all():
+                self._check_untagged(verb, addresses[~tagged], itemsize)
+            pointers[tagged] = self.check_access(verb, pointers[tagged], itemsize)
+            return pointers
+        for each in ends:
+            if _C.is_in_a_cpu_heap(each) or not regions.is_mapped(each):
+                raise _nowhere(verb, each)
+        return addresses
+
+
+def _nowhere(call: str, address: int) -> InvalidArgumentError:
+    return invalid(
+        call,
+        f"was given the address {address:#x}, which is in no active symmetric tensor and in none "
+        "of the kernel's arguments",
+    )

@@ -1,21 +1,22 @@
 """Runs a grid's programs so that they can wait for each other, and for peers.
 
-A worker thread runs one program after another. When a program has to wait, its thread parks and
-another takes over. Only one runs at a time, as the interpreter requires, and the launching thread
-chooses which. So the order does not depend on the operating system.
+A worker runs one program after another. The launching thread is the first worker, so a kernel that
+never waits needs no other, and a debugger can step into it. When a program has to wait, another
+worker takes over, on a thread of its own. Only one runs at a time, as the interpreter requires, and
+the launching thread chooses which. So the order does not depend on the operating system.
 """
 
 import itertools
 import math
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 from ..._base import _C
 from ..._base.errors import PeerLostError, PeerTimeoutError, SymmemError
 from . import compat
-from .memory import here
+from .regions import here
 
 #: As on a GPU, further programs start only when earlier ones end.
 MOST_AT_ONCE = 512
@@ -77,7 +78,7 @@ class _PendingCollective:
 class Programs:
     """Schedules a grid. The launching thread calls ``run``, and programs call the rest."""
 
-    def __init__(self, grid: tuple[int, ...], timeout: float) -> None:
+    def __init__(self, grid: tuple[int, ...], timeout: Callable[[], float]) -> None:
         #: This rises whenever a program does something new. While it does, no wait is late.
         self.progress = 0
         self._progress_before_turn = 0
@@ -86,7 +87,8 @@ class Programs:
         self._timeout = timeout
         self._threads: list[threading.Thread] = []
         self._workers: list[_Worker] = []
-        self._current = _Worker()
+        self._current = self._launcher = _Worker()
+        self._turns: Iterator[_Worker] = iter(())
         self._back = threading.Semaphore(0)
         self._collective: _PendingCollective | None = None
         self._failures: list[BaseException] = []
@@ -104,8 +106,11 @@ class Programs:
         """Lets other programs run until ``wait.ready()``, which is then called no more."""
         worker = self._current
         worker.wait = wait
-        self._back.release()
-        worker.turn.acquire()
+        if worker is self._launcher:
+            self._run_others()
+        else:
+            self._back.release()
+            worker.turn.acquire()
         self.check_not_abandoned()
         if worker.error:
             try:
@@ -143,7 +148,11 @@ class Programs:
     def run(self, program: Callable[[], object], interrupt: Callable[[], None]) -> None:
         """Runs the whole grid. ``interrupt`` must end a collective that is under way."""
         try:
-            self._schedule(program)
+            self._turns = self._schedule(program)
+            self._workers.append(self._launcher)
+            self._run_programs(self._launcher, program)
+            self._workers.remove(self._launcher)
+            self._run_others()
         finally:
             self._abandoned = True
             for worker in self._workers:
@@ -155,34 +164,52 @@ class Programs:
             deadline = time.monotonic() + _TIME_TO_UNWIND
             for thread in self._threads:
                 thread.join(max(deadline - time.monotonic(), 0))
-            self._collective, self._current = None, _Worker()
+            self._collective, self._current, self._turns = None, _Worker(), iter(())
+            self._launcher.wait = None
             self._workers.clear()
         if self._failures:
             raise self._failures.pop()
 
-    def _schedule(self, program: Callable[[], object]) -> None:
+    def _run_others(self) -> None:
+        """Runs the other workers until it is the launcher's turn, or the grid is over."""
+        for worker in self._turns:
+            self._current, worker.wait, self._progress_before_turn = worker, None, self.progress
+            if worker.program:
+                compat.set_program(worker.program)
+            if worker is self._launcher:
+                return
+            worker.turn.release()
+            self._back.acquire()
+            if worker.wait is None:
+                self._workers.remove(worker)
+        self._abandoned = True
+
+    def _schedule(self, program: Callable[[], object]) -> Iterator[_Worker]:
+        """Yields the worker whose turn it is, and is resumed when that one waits or ends."""
         stalled_at, nap = time.monotonic(), _FIRST_NAP
         verdict: tuple[_Worker, Callable[[], Exception]] | None = None
         while (self._workers or self._unstarted) and not self._failures:
             before = self.progress
             while self._unstarted and len(self._workers) < MOST_AT_ONCE and not self._failures:
-                self._start_worker(program)
+                yield self._start_worker(program)
             for worker in list(self._workers):
                 if not self._failures and worker.wait and worker.wait.ready():
-                    self._switch_to(worker)
+                    yield worker
             if self.progress != before or self._failures:
                 stalled_at, nap, verdict = time.monotonic(), _FIRST_NAP, None
             elif self._collective and not self._collective.started:
                 self._start_collective(self._collective)
-            elif verdict:  # Every wait has been polled once more since the verdict.
+            elif (
+                verdict and verdict[0].wait
+            ):  # Every wait has been polled once more since the verdict.
                 verdict[0].error = verdict[1]()
-                self._switch_to(verdict[0])
+                yield verdict[0]
             elif not (verdict := self._judge(time.monotonic() - stalled_at)):
                 loops = any(each.wait and each.wait.is_loop for each in self._workers)
                 time.sleep(min(nap, _LONGEST_NAP_OF_A_LOOP) if loops else nap)
                 nap = min(2 * nap, _LONGEST_NAP)
 
-    def _start_worker(self, program: Callable[[], object]) -> None:
+    def _start_worker(self, program: Callable[[], object]) -> _Worker:
         worker = _Worker()
         thread = threading.Thread(
             target=self._work, args=(worker, program), name="symmem-program", daemon=True
@@ -190,19 +217,16 @@ class Programs:
         self._workers.append(worker)
         thread.start()
         self._threads = [each for each in self._threads if each.is_alive()] + [thread]
-        self._switch_to(worker)
-
-    def _switch_to(self, worker: _Worker) -> None:
-        self._current, worker.wait, self._progress_before_turn = worker, None, self.progress
-        if worker.program:
-            compat.set_program(worker.program)
-        worker.turn.release()
-        self._back.acquire()
-        if worker.wait is None:
-            self._workers.remove(worker)
+        return worker
 
     def _work(self, worker: _Worker, program: Callable[[], object]) -> None:
         worker.turn.acquire()
+        try:
+            self._run_programs(worker, program)
+        finally:
+            self._back.release()
+
+    def _run_programs(self, worker: _Worker, program: Callable[[], object]) -> None:
         try:
             while self._unstarted and not self._abandoned:
                 self._unstarted -= 1
@@ -216,8 +240,6 @@ class Programs:
         except BaseException as failure:
             if not self._abandoned:
                 self._failures.append(failure)
-        finally:
-            self._back.release()
 
     def _start_collective(self, collective: _PendingCollective) -> None:
         collective.started = True
@@ -229,7 +251,7 @@ class Programs:
 
     def _judge(self, stalled_for: float) -> tuple[_Worker, Callable[[], Exception]] | None:
         """Picks the program that should give up, if any. A collective has its own deadline."""
-        if stalled_for < min(_CHECK_PEERS_AFTER, self._timeout):
+        if stalled_for < min(_CHECK_PEERS_AFTER, timeout := self._timeout()):
             return None
         waits = [
             (each, each.wait)
@@ -242,19 +264,24 @@ class Programs:
                 continue
             asked.add(wait.handle.id)
             if lost := _C.one_sided.lost_sharers(wait.handle):
-                return worker, self._error(PeerLostError, worker, wait, f", and {lost}")
-        if stalled_for < self._timeout or not waits:
+                return worker, self._error(PeerLostError, worker, f", and {lost}")
+        if stalled_for < timeout or not waits:
             return None
-        why = f" after {self._timeout:g} s"
+        why = f" after {timeout:g} s"
         if self._unstarted:
             why += (
                 f". {self._unstarted} programs have not started: as on a GPU, only so many run at "
                 f"once ({MOST_AT_ONCE}), so a program must not wait for a much later one"
             )
-        return waits[0][0], self._error(PeerTimeoutError, *waits[0], why)
+        return waits[0][0], self._error(PeerTimeoutError, waits[0][0], why)
 
-    @staticmethod
-    def _error(
-        kind: type[Exception], worker: _Worker, wait: Wait, why: str
-    ) -> Callable[[], Exception]:
-        return lambda: kind(f"in program {worker.program}, {wait.describe()}{why}")
+    def _error(self, kind: type[Exception], first: _Worker, why: str) -> Callable[[], Exception]:
+        """The error says what every program is waiting for by the time that it is made."""
+
+        def make() -> Exception:
+            waits = {each: each.wait.describe() for each in self._workers if each.wait}
+            lines = [f"in program {first.program}, {waits.pop(first, 'a wait failed')}{why}"]
+            lines += [f"  in program {each.program}, {what}" for each, what in waits.items()]
+            return kind("\n".join(lines))
+
+        return make

@@ -6,16 +6,21 @@ then it is taken to be spinning whatever else it does, such as counting its atte
 """
 
 import ast
+import contextlib
 import enum
+import inspect
 import threading
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
+from types import FrameType
 from typing import Any
+
+import triton.language as tl
 
 from . import compat
 
-#: A program lets the others run each time that it has repeated a read this often.
-_REPEATS_IN_A_TURN = 16
+#: A program lets the others run each time that it has repeated a read, or a poll, this often.
+_READS_IN_A_TURN, _POLLS_IN_A_TURN = 16, 2
 _PLACES_REMEMBERED = 1024
 
 
@@ -29,10 +34,11 @@ class Progress(enum.Enum):
 
 
 class History:
-    """What one program has accessed lately. The program enters it around each ``while`` loop."""
+    """What one program has accessed lately."""
 
-    def __init__(self, open_loops: int) -> None:
-        self._open_loops = open_loops
+    def __init__(self) -> None:
+        #: For each ``while`` loop that the program is in, this gives words for what it wants.
+        self._open_loops: list[Callable[[], str]] = []
         #: This maps a hash of the addresses to a hash of the values read, and the repeats since.
         self._places: dict[int, tuple[int, int]] = {}
 
@@ -45,15 +51,23 @@ class History:
             self._places[place] = value, 0
             return Progress.NEW
         self._places[place] = value, (repeats := repeats + 1)
-        if read is None or repeats % _REPEATS_IN_A_TURN or not self._open_loops:
+        turn = _POLLS_IN_A_TURN if polls else _READS_IN_A_TURN
+        if read is None or repeats % turn or not self._open_loops:
             return Progress.REPEATED
-        return Progress.STILL_SPINS if polls and repeats > _REPEATS_IN_A_TURN else Progress.SPINS
+        return Progress.STILL_SPINS if polls and repeats > turn else Progress.SPINS
 
-    def __enter__(self) -> None:
-        self._open_loops += 1
+    @contextlib.contextmanager
+    def loop(self, wanted: Callable[[], str]) -> Iterator[None]:
+        self._open_loops.append(wanted)
+        try:
+            yield
+        finally:
+            self._open_loops.pop()
 
-    def __exit__(self, *_: object) -> None:
-        self._open_loops -= 1
+    @property
+    def wanted(self) -> Callable[[], str]:
+        """Gives words for what the innermost loop is waiting for."""
+        return self._open_loops[-1]
 
 
 _thread = threading.local()
@@ -66,20 +80,57 @@ def history() -> History:
 
 def run(function: Callable[..., object], values: dict[str, Any], is_rewritten: bool) -> None:
     """Runs one program. A kernel that Triton could not rewrite counts as one ``while`` loop."""
-    _thread.history = History(open_loops=0 if is_rewritten else 1)
-    function(**values)
+    own = _thread.history = History()
+    try:
+        with contextlib.nullcontext() if is_rewritten else own.loop(lambda: "in a loop"):
+            function(**values)
+    finally:
+        del _thread.history
 
 
-class _MarkLoops(ast.NodeTransformer):
+class MarkLoops(ast.NodeTransformer):
+    """Puts each ``while`` loop inside ``History.loop``. It must see the source as written."""
+
     def visit_While(self, node: ast.While) -> ast.AST:
         self.generic_visit(node)
-        marker = ast.withitem(ast.Call(ast.Name("symmem_while", ast.Load()), [], []))
+        names = tuple(dict.fromkeys(_names_outside_calls(node.test)))
+        arguments: list[ast.expr] = [
+            ast.Constant(each) for each in (ast.unparse(node.test), *names)
+        ]
+        marker = ast.withitem(ast.Call(ast.Name("symmem_while", ast.Load()), arguments, []))
         return ast.copy_location(ast.With([marker], [node]), node)
 
 
-def _around_a_loop() -> AbstractContextManager[None]:
+def _names_outside_calls(node: ast.AST) -> Iterator[str]:
+    if isinstance(node, ast.Name):
+        yield node.id
+    elif not isinstance(node, ast.Call):
+        for child in ast.iter_child_nodes(node):
+            yield from _names_outside_calls(child)
+
+
+def _condition(source: str, names: tuple[str, ...], frame: FrameType) -> str:
+    """Words such as "in `while tl.load(flag) != turn`, with turn = 3"."""
+    scope, values = {**frame.f_globals, **frame.f_locals}, []
+    for name in names:
+        value = scope.get(name)
+        if isinstance(value, tl.constexpr):
+            value = value.value
+        elif isinstance(value, tl.tensor) and not value.shape and value.dtype.is_int():
+            value = compat.array_of(value).item()
+        if isinstance(value, int | float):
+            values.append(f"{name} = {value}")
+    return f"in `while {source}`" + (f" with {', '.join(values)}" if values else "")
+
+
+def _around_a_loop(source: str, *names: str) -> AbstractContextManager[None]:
     """Triton's own launch runs the rewritten kernels too, and has no history."""
-    return getattr(_thread, "history", None) or nullcontext()
+    if not hasattr(_thread, "history"):
+        return contextlib.nullcontext()
+    kernel = getattr(inspect.currentframe(), "f_back", None)
+    assert kernel
+    return history().loop(lambda: _condition(source, names, kernel))
 
 
-compat.override_source(_MarkLoops().visit, {"symmem_while": _around_a_loop})
+#: A rewritten kernel calls these by name.
+GLOBALS = {"symmem_while": _around_a_loop}

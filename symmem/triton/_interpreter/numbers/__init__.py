@@ -4,19 +4,15 @@ The interpreter keeps bfloat16 and the 8-bit floats as unsigned integers, and by
 integer arithmetic on them. The GPU that is followed here is sm_90, as Triton compiles for it.
 """
 
-import functools
-
 import triton.language as tl
 
 from .. import compat
-from . import elementwise, folds, logic, products, scalars
+from . import elementwise, folds, libdevice, logic, products, scalars
 
 
-@functools.cache
-@compat.naming_the_version()
 def install() -> None:
     """Installs the overrides, for every interpreted kernel of the process from now on."""
-    compat.override_builder({**elementwise.OVERRIDES, **products.OVERRIDES})
+    compat.override_builder({**elementwise.OVERRIDES, **products.OVERRIDES, **libdevice.OVERRIDES})
     compat.skip_overflow_checks()
     compat.override_folds(folds.REDUCTIONS, folds.SCANS)
     compat.override_tensor(elementwise.TENSOR_OVERRIDES)

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 import triton.language as tl
 
-from .. import compat
+from .. import callees, compat
 from ..compat import Method
 from . import formats
 
@@ -74,7 +74,7 @@ def _counters(function: Callable[..., range], *args: Any, **options: Any) -> Ite
     """A loop's counter has the widest type among its bounds and its step."""
     bounds = [*args, options.get("step")]
     dtype = compat.common_integer_type([each for each in bounds if each is not None])
-    return (tl.full([], each, dtype) for each in function(*args, **options))
+    return (tl.full([], each, dtype) for each in callees.resolve(function)(*args, **options))
 
 
 def _extreme(function: Callable[..., Any], *args: Any, **options: Any) -> Any:

@@ -139,7 +139,7 @@ build/nvidia: tests/backends/nvshmem/requirements.txt .venv/tools
 	$(BIN)/pip install -q --no-deps --upgrade --target $@ -r $<
 	touch $@
 
-build/wheel: .venv/tools $(SOURCES) $(shell find symmem _symmem_pytest -name '*.py')
+build/wheel: .venv/tools $(SOURCES) $(shell find symmem _symmem_launch _symmem_pytest -name '*.py')
 	rm -rf dist
 	python -m build --quiet
 	mkdir -p build && touch $@

@@ -11,6 +11,7 @@ import pytest
 
 if TYPE_CHECKING:
     from .checks import ItemChecks
+    from .children import ChildRanks
 
 _MARKERS = (
     'symmem_no_leaks(track="symmetric"): what the test allocates must be released by its end',
@@ -23,6 +24,9 @@ _MARKERS = (
 
 _CHECKS: "pytest.StashKey[ItemChecks]" = pytest.StashKey()
 _RUNNING: "pytest.StashKey[pytest.Item]" = pytest.StashKey()
+_CHILDREN: "pytest.StashKey[ChildRanks]" = pytest.StashKey()
+#: The pairs of sites of the races that a test has had passed over.
+_IGNORED: "pytest.StashKey[set[tuple[str, str]]]" = pytest.StashKey()
 
 Wrapper = Generator[None, Any, None]
 
@@ -40,6 +44,15 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     tracks = "what the leak check tracks: symmetric, or all, which adds ordinary tensors"
     group.addoption("--symmem-track", metavar="WHAT", help=f"{tracks}; it turns the check on")
     parser.addini("symmem_track", tracks, default="symmetric")
+    ignores = "pass over a race in which either access is at file.py or file.py:12"
+    group.addoption(
+        "--symmem-ignore-race",
+        action="append",
+        dest="symmem_ignore_races",
+        metavar="SITE",
+        help=f"{ignores}; it may be repeated",
+    )
+    parser.addini("symmem_ignore_races", f"{ignores}; a list of such sites", type="args")
 
 
 def pytest_configure(config: pytest.Config) -> None:
@@ -51,6 +64,22 @@ def pytest_configure(config: pytest.Config) -> None:
         except (ValueError, TypeError, pytest.UsageError) as error:
             raise pytest.UsageError(f"{name} must be true or false: {error}") from None
     _configure_track(config)
+    _configure_ignored_races(config)
+
+
+def _configure_ignored_races(config: pytest.Config) -> None:
+    try:
+        sites = [*config.getini("symmem_ignore_races"), *(config.option.symmem_ignore_races or ())]
+    except (ValueError, TypeError) as error:
+        raise pytest.UsageError(f"symmem_ignore_races must be a list of sites: {error}") from None
+    config.option.symmem_ignore_races = sites
+    if sites:
+        from symmem import SymmemError, testing
+
+        try:
+            testing.assert_no_races(ignore=sites)
+        except (SymmemError, TypeError) as error:
+            raise pytest.UsageError(f"--symmem-ignore-race, symmem_ignore_races: {error}") from None
 
 
 def _configure_track(config: pytest.Config) -> None:
@@ -68,9 +97,23 @@ def _configure_track(config: pytest.Config) -> None:
         raise pytest.UsageError(f"{name} must be symmetric or all, not {track!r}")
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection(session: pytest.Session) -> None:
+    if _checks_every_test(session.config):
+        _children(session.config)
+
+
+def pytest_collection_finish(session: pytest.Session) -> None:
+    """An unmarked test may start the workers or the fork server that a marked one will use."""
+    if any(map(_is_checked, session.items)):
+        _children(session.config)
+
+
 @pytest.hookimpl(hookwrapper=True)
 def pytest_runtest_setup(item: pytest.Item) -> Wrapper:
     item.config.stash[_RUNNING] = item
+    item.stash[_IGNORED] = set()
+    _give_orders(item)
     yield
 
 
@@ -106,6 +149,14 @@ def pytest_check_the_body(item: pytest.Item) -> None:
     """pytest does not reach this hook if the test has raised."""
     if _CHECKS in item.stash:
         item.stash[_CHECKS].after_body()
+    if children := item.config.stash.get(_CHILDREN, None):
+        children.after_body(item.stash[_IGNORED])
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_runtest_teardown(item: pytest.Item, nextitem: pytest.Item | None) -> None:
+    if children := item.config.stash.get(_CHILDREN, None):
+        children.after_teardown(item.stash[_IGNORED], is_last=nextitem is None)
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -114,34 +165,68 @@ def pytest_pyfunc_call(pyfuncitem: pytest.Function) -> bool | None:
         return None
     from . import ranks
 
-    ranks.run(pyfuncitem, marker)
+    pyfuncitem.stash[_IGNORED].update(ranks.run(pyfuncitem, marker))
     return True
 
 
 @pytest.hookimpl(hookwrapper=True)
 def pytest_runtest_makereport(item: pytest.Item) -> Wrapper:
     outcome = yield
-    if _CHECKS in item.stash and (outcome.excinfo or not outcome.get_result().passed):
-        item.stash[_CHECKS].note_failure()
+    report = None if outcome.excinfo else outcome.get_result()
+    if report is None or not report.passed:
+        if _CHECKS in item.stash:
+            item.stash[_CHECKS].note_failure()
+        if children := item.config.stash.get(_CHILDREN, None):
+            children.note_failure(is_failure=report is None or report.failed)
+    if report and report.when == "teardown" and (ignored := item.stash.get(_IGNORED, None)):
+        report.symmem_ignored_races = len(ignored)  # pytest-xdist carries this to its controller.
+
+
+def pytest_terminal_summary(terminalreporter: Any) -> None:
+    reports = (report for some in terminalreporter.stats.values() for report in some)
+    if count := sum(getattr(report, "symmem_ignored_races", 0) for report in reports):
+        terminalreporter.write_line(f"symmem: ignored {count} race{'s' * (count > 1)}")
+
+
+def _checks_every_test(config: pytest.Config) -> bool:
+    option = config.option
+    return bool(option.symmem_check_leaks or option.symmem_check_races or option.symmem_stacks)
+
+
+def _is_checked(item: pytest.Item) -> bool:
+    markers = ("symmem_no_races", "symmem_no_leaks", "symmem_limit")
+    return _checks_every_test(item.config) or any(map(item.get_closest_marker, markers))
+
+
+def _children(config: pytest.Config) -> "ChildRanks":
+    if _CHILDREN not in config.stash:
+        from .children import ChildRanks
+
+        config.stash[_CHILDREN] = ChildRanks()
+        config.add_cleanup(config.stash[_CHILDREN].close)
+    return config.stash[_CHILDREN]
+
+
+def _give_orders(item: pytest.Item) -> None:
+    if _is_checked(item):
+        children = _children(item.config)
+        from .checks import orders_for
+
+        children.begin(item.nodeid, orders_for(item))
+    elif _CHILDREN in item.config.stash:
+        item.config.stash[_CHILDREN].begin(item.nodeid, None)
 
 
 def _start(item: pytest.Item) -> None:
     """Starts the test's checks, once wider fixtures are in place. Finalizers run last first, so
     ours follows those of the test's own fixtures, and precedes the wider ones'.
     """
-    options = item.config.option
-    if _CHECKS in item.stash or not (
-        options.symmem_check_leaks
-        or options.symmem_check_races
-        or options.symmem_stacks
-        or item.get_closest_marker("symmem_no_races")
-        or item.get_closest_marker("symmem_no_leaks")
-        or item.get_closest_marker("symmem_limit")
-    ):
+    if _CHECKS in item.stash or not _is_checked(item):
         return
-    from .checks import CheckOptions, ItemChecks
+    from .checks import ItemChecks, options_of
 
-    checks = ItemChecks(CheckOptions.of(item))
+    _give_orders(item)  # A fixture may have added a marker.
+    checks = ItemChecks(options_of(item))
     instance = getattr(getattr(item, "instance", None), "__dict__", {})
     earlier_attributes = set(instance)
 
@@ -158,6 +243,7 @@ def _start(item: pytest.Item) -> None:
 
     def finish() -> None:
         del item.stash[_CHECKS]
+        item.stash[_IGNORED].update(checks.ignored)
         checks.finish(forget_arguments)
 
     item.stash[_CHECKS] = checks

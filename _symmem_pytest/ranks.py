@@ -11,37 +11,43 @@ import cloudpickle
 import pytest
 
 import symmem
+from _symmem_launch.files import CheckOptions
 from symmem.testing import RankError, _rank, run_ranks
 
-from .checks import CheckOptions, ItemChecks, read_marker
+from .checks import ItemChecks, options_of, read_marker
+
+#: The verb and the reason if the test skips or xfails, and the races that were passed over.
+_Outcome = tuple[tuple[str, str] | None, list[tuple[str, str]]]
 
 
 def _launcher(
     n: int, backend: str | None = "gloo", strict: bool = False, timeout: float = 60
-) -> Callable[..., list[tuple[str, str] | None]]:
+) -> Callable[..., list[_Outcome]]:
     return functools.partial(
         run_ranks, _on_rank, n, backend=backend, strict=strict, timeout=timeout
     )
 
 
-def run(item: pytest.Function, marker: pytest.Mark) -> None:
+def run(item: pytest.Function, marker: pytest.Mark) -> list[tuple[str, str]]:
+    """Returns the races that were passed over."""
     launch = read_marker(marker, _launcher)
     if inspect.iscoroutinefunction(item.obj) or inspect.isasyncgenfunction(item.obj):
         pytest.fail("symmem_ranks cannot run an async test", pytrace=False)
     try:
-        outcomes = launch(_pickled_call(item), CheckOptions.of(item))
+        outcomes = launch(_pickled_call(item), options_of(item))
     except RankError as error:
         # A rank that skips leaves the others waiting, so its reason belongs in the report.
         early = [
             f"\n\nrank {rank} called pytest.{o[0]}: {o[1]}"
-            for rank, o in error.results.items()
+            for rank, (o, _) in error.results.items()
             if o
         ]
         raise pytest.fail.Exception(f"{error}{''.join(early)}", pytrace=False) from None
     except (TypeError, symmem.InvalidArgumentError) as error:
         raise pytest.fail.Exception(f"symmem_ranks: {error}", pytrace=False) from None
-    for verb, reason in filter(None, outcomes):
+    for verb, reason in (early for early, _ in outcomes if early):
         getattr(pytest, verb)(reason)
+    return outcomes[0][1]
 
 
 def _pickled_call(item: pytest.Function) -> bytes:
@@ -66,8 +72,7 @@ def _pickled_call(item: pytest.Function) -> bytes:
     return _rank.pickled((item.obj, arguments))
 
 
-def _on_rank(rank: int, call: bytes, options: CheckOptions) -> tuple[str, str] | None:
-    """Returns the verb and the reason if the test skips or xfails."""
+def _on_rank(rank: int, call: bytes, options: CheckOptions) -> _Outcome:
     test, arguments = pickle.loads(call)
     checks = ItemChecks(options)
     checks.before_body()
@@ -77,8 +82,9 @@ def _on_rank(rank: int, call: bytes, options: CheckOptions) -> tuple[str, str] |
         checks.note_failure()
         if not isinstance(error, pytest.skip.Exception | pytest.xfail.Exception):
             raise
-        return "skip" if isinstance(error, pytest.skip.Exception) else "xfail", error.msg or ""
+        verb = "skip" if isinstance(error, pytest.skip.Exception) else "xfail"
+        return (verb, error.msg or ""), []
     checks.after_body()
     instance = getattr(getattr(test, "__self__", None), "__dict__", {})
     checks.finish(instance.clear)
-    return None
+    return None, checks.ignored

@@ -1,6 +1,6 @@
 """Symmetric tensors for PyTorch that free themselves safely, and can prove it."""
 
-from . import ops, testing
+from . import _startup, ops, testing
 from ._api.handle import Handle, rendezvous
 from ._api.lifecycle import (
     collect,
@@ -94,3 +94,5 @@ __all__ = [
     "use_mem_pool",
     "zeros",
 ]
+
+_startup.obey_supervisors()

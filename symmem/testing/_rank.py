@@ -21,8 +21,9 @@ import torch.distributed as dist
 
 from .._runtime.context import context
 from .._torch.build import BuildTimers
-from ._races import RaceCheck
+from . import _supervised
 from ._spawner import STACKS_SIGNAL
+from ._worlds import RaceChecks
 
 #: The first byte of a rank's last message.
 RETURNED, RAISED = b"+", b"-"
@@ -75,8 +76,10 @@ def main(channel: socket.socket) -> None:
     )
     try:
         outcome = RETURNED + pickled(_run(assignment))
+        _supervised.end()
     except BaseException as error:
         outcome = RAISED + pickle.dumps(_describe(error))
+        _supervised.abandon()
     if os.getpid() != pid:
         return  # This is a child that the function forked, and that did not exit by itself.
     for stream in (sys.stdout, sys.stderr):
@@ -97,6 +100,7 @@ def _run(assignment: Assignment) -> object:
     faulthandler.enable(stacks)
     faulthandler.register(STACKS_SIGNAL, stacks)
     torch.seed()  # Otherwise every rank would draw the same numbers.
+    _supervised.attach()  # The server may be older than the caller's supervisor.
 
     function, arguments = pickle.loads(assignment.call)
     if assignment.backend is not None:
@@ -106,7 +110,7 @@ def _run(assignment: Assignment) -> object:
             world_size=assignment.world_size,
             timeout=timedelta(seconds=assignment.timeout),
         )
-    with RaceCheck(implied=True) if assignment.check_races else contextlib.nullcontext():
+    with RaceChecks() if assignment.check_races else contextlib.nullcontext():
         result = function(assignment.rank, *arguments)
     if unended := context.nvshmem.unended:  # No exit handler will run here.
         context.nvshmem.finish_queued_calls()

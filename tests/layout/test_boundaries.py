@@ -7,7 +7,8 @@ import pytest
 
 from tests.support import ROOT
 
-SOURCES = sorted([*(ROOT / "symmem").rglob("*.py"), *(ROOT / "_symmem_pytest").glob("*.py")])
+PACKAGES = ("symmem", "_symmem_launch", "_symmem_pytest")
+SOURCES = sorted(path for package in PACKAGES for path in (ROOT / package).rglob("*.py"))
 NATIVE = sorted(path for path in (ROOT / "csrc").rglob("*") if path.is_file())
 
 #: Our own, used from outside their classes; os._exit, which is public; and two of pytest's.
@@ -37,7 +38,7 @@ def foreign_private_names(source):
         elif isinstance(node, ast.Import | ast.ImportFrom) and not getattr(node, "level", 0):
             for each in node.names:
                 path = f"{getattr(node, 'module', '')}.{each.name}".strip(".")
-                if not path.startswith("symmem") and any(map(is_private, path.split("."))):
+                if not path.startswith(PACKAGES) and any(map(is_private, path.split("."))):
                     yield path
         elif isinstance(node, ast.Call) and re.search(BY_NAME, ast.unparse(node.func)):
             for name in (each.value for each in node.args if isinstance(each, ast.Constant)):

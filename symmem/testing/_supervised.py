@@ -102,6 +102,8 @@ class _Rank(Service):
         self.runs_tests = False
         #: The argument of the latest call of ``sys.exit``.
         self.exit_status: object = None
+        #: While verdicts are being reached, the signals that have come meanwhile.
+        self.postponed: list[int] | None = None
         self._script_variables: ScriptVariables | None = None
 
     def begin(self) -> None:
@@ -127,8 +129,15 @@ class _Rank(Service):
     def finish(self, forget: Callable[[], None], cut_short: str = "") -> None:
         for checks in reversed(self.open.values()):
             checks.end_races()
-        while self.open:
-            self.open.popitem()[1].finish(forget, cut_short)
+        postponed: list[int] = []
+        self.postponed = postponed
+        try:
+            while self.open:
+                self.open.popitem()[1].finish(forget, cut_short)
+        finally:
+            self.postponed = None
+            for number in postponed:
+                signal.raise_signal(number)
 
     def abandon(self, why: str) -> None:
         while self.open:
@@ -246,6 +255,9 @@ def _answers_signals() -> bool:
 
 def _give_verdict(number: int, _: FrameType | None) -> None:
     rank = context.service(_Rank)
+    if rank.postponed is not None:
+        rank.postponed.append(number)
+        return
     if all(each.report.state == "holding" for each in rank.open.values()):
         rank.finish(lambda: None, "was stopped, or its test ended,")
     if number == signal.SIGTERM:

@@ -227,7 +227,7 @@ def test_however_a_rank_ends(run):
         "test_never_ends": ["not checked: it was killed"],
     }
     assert_reports(found, expected)
-    result.assert_outcomes(failed=12, passed=9, errors=2)
+    result.assert_outcomes(failed=12, passed=8, errors=2)
 
 
 @pytest.mark.every_torch

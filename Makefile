@@ -131,7 +131,7 @@ clean:
 
 .venv-newest/ready:
 	$(PYTHON) -m venv .venv-newest
-	$(NEWEST)/pip install -q '$(NEWEST_TORCH)' cloudpickle numpy pytest pytest-xdist
+	$(NEWEST)/pip install -q '$(NEWEST_TORCH)' cloudpickle expecttest numpy pytest pytest-xdist
 	touch $@
 
 # NVIDIA's own library, headers and compiler, which tests/backends/nvshmem checks our code against.

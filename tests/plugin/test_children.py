@@ -14,11 +14,12 @@ pytest_plugins = ["pytester"]
 RACE, LEAK = "RaceError: 1 race in symmetric memory", "LeakError: 1 symmetric allocation still"
 
 WORK = """
-    import os, signal, sys, tempfile
+    import gc, os, signal
     import torch, torch.distributed as dist, symmem
     from torch.distributed import destroy_process_group, init_process_group
 
     symmem._runtime.settling.SECONDS = 0
+    gc.freeze()  # Or each leak report takes a second.
     KEPT = []
 
     def exchange(faults=""):
@@ -113,9 +114,9 @@ FORKS = """
 """
 
 TORCHS = """
-    import pytest, torch.distributed as dist, torch.multiprocessing as mp
+    import pytest
     from torch.testing._internal import common_distributed
-    from work import exchange, work
+    from work import exchange
 
     class TestContinuous(common_distributed.MultiProcContinuousTest):
         world_size = 2
@@ -130,7 +131,7 @@ TORCHS = """
 
         @pytest.mark.symmem_no_races
         def test_c_skips(self):
-            self.skipTest("not today")
+            raise SystemExit(common_distributed.TEST_SKIPS["generic"].exit_code)
 
         @pytest.mark.symmem_no_leaks
         def test_d_leaks(self):
@@ -143,7 +144,6 @@ TORCHS = """
 """
 
 LAUNCHERS = """
-    import subprocess, sys
     import torch.distributed as dist, torch.multiprocessing as mp
     from torch.testing._internal.common_distributed import MultiProcessTestCase
     from tests.support.ranks import torchrun
@@ -211,7 +211,7 @@ def assert_reports(found, expected):
 def test_however_a_rank_ends(run):
     result, found = run(FORKS, "--symmem-check-races", "--symmem-check-leaks")
     expected = {
-        "test_fork[race]": [RACE, "--- rank 0, rank 1 ---", "work.py:11", "work.py:14"],
+        "test_fork[race]": [RACE, "--- rank 0, rank 1 ---", "work.py:12", "work.py:15"],
         "test_fork[leak]": [LEAK, "held by global KEPT[0] of module work"],
         "test_fork[stays race leak]": [RACE, LEAK],
         "test_fork[killed]": ["--- rank 1 ---\nnot checked: it was killed"],
@@ -247,7 +247,7 @@ def test_torchs_launchers_under_xdist(run):
 
 
 def test_a_script_with_an_environment_of_its_own_and_ignored_races(run, pytester):
-    pytester.makeini("[pytest]\nsymmem_ignore_races = other.py work.py:11")
+    pytester.makeini("[pytest]\nsymmem_ignore_races = other.py work.py:12")
     source = """
         import os, subprocess, sys, pytest, symmem
         from test_forks import launch

@@ -4,6 +4,7 @@ The heap forgets a rendezvous with its allocation. These records keep nothing al
 little longer, so that an address which has gone stale can be named.
 """
 
+import threading
 from dataclasses import dataclass
 
 from .._base import _C
@@ -11,7 +12,7 @@ from .._base import _C
 _RELEASED_REMEMBERED = 256
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(eq=False, slots=True)
 class Mapping:
     """One allocation's rendezvous in one group. It has the handle's addresses, even once stale."""
 
@@ -25,25 +26,32 @@ class Mapping:
 
 class Mappings:
     def __init__(self) -> None:
-        self._by_rendezvous: dict[tuple[int, int], Mapping] = {}
+        #: The keys are the addresses of the arrays, which a later rendezvous may reuse.
+        self._by_array: dict[int, Mapping] = {}
+        self._all: list[Mapping] = []
         self._prune_at = 2 * _RELEASED_REMEMBERED
+        self._lock = threading.RLock()
 
     def add(self, handle: _C.Handle) -> None:
-        key = handle.id, handle.buffers_on_device
-        if key in self._by_rendezvous:
+        array = handle.buffers_on_device
+        if (known := self._by_array.get(array)) and known.handle.id == handle.id:
             return
-        self._by_rendezvous[key] = Mapping(
-            handle, handle.buffers, handle.pads, key[1], handle.pads_on_device
-        )
-        if len(self._by_rendezvous) >= self._prune_at:
-            self._forget_old_ones()
+        mapping = Mapping(handle, handle.buffers, handle.pads, array, handle.pads_on_device)
+        with self._lock:
+            self._all.append(mapping)
+            self._by_array[array] = self._by_array[mapping.signal_pad_ptrs_dev] = mapping
+            if len(self._all) >= self._prune_at:
+                self._forget_old_ones()
 
     def _forget_old_ones(self) -> None:
-        known = self._by_rendezvous.copy()  # Another thread may be adding one.
-        released = [key for key, each in known.items() if not each.handle.is_valid]
-        for key in released[:-_RELEASED_REMEMBERED]:
-            self._by_rendezvous.pop(key, None)
-        self._prune_at = 2 * max(len(self._by_rendezvous), _RELEASED_REMEMBERED)
+        released = [each for each in self._all if not each.handle.is_valid]
+        old = set(released[:-_RELEASED_REMEMBERED])
+        self._all = [each for each in self._all if each not in old]
+        self._by_array = {array: each for array, each in self._by_array.items() if each not in old}
+        self._prune_at = 2 * max(len(self._all), _RELEASED_REMEMBERED)
+
+    def with_array_at(self, address: int) -> Mapping | None:
+        return self._by_array.get(address)
 
     def newest_first(self) -> list[Mapping]:
-        return list(self._by_rendezvous.values())[::-1]
+        return self._all[::-1]

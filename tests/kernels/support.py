@@ -1,7 +1,13 @@
+import contextlib
 import os
 from pathlib import Path
 
+import pytest
+import torch
+
+import symmem
 from symmem.testing import run_ranks
+from tests.support.lines import here
 
 
 def interpret(body, world, **options):
@@ -12,8 +18,26 @@ def interpret(body, world, **options):
     return run_ranks(main, world, **options)
 
 
-def line(mark):
-    """The site in probes.py that is marked so."""
-    path = Path(__file__).with_name("probes.py")
+def shared(count, dtype=torch.int64):
+    """The tensor, and its site."""
+    tensor, site = symmem.zeros(count, dtype=dtype), here()
+    symmem.rendezvous(tensor).barrier()
+    return tensor, site
+
+
+@contextlib.contextmanager
+def raises(kind, *parts):
+    try:
+        yield
+    except kind as error:
+        message = str(error.with_traceback(None))  # From Python 3.12, that would leave a cycle.
+    else:
+        pytest.fail(f"{kind.__name__} was not raised")
+    assert all(part in message for part in parts), (parts, message)
+
+
+def line(mark, file="probes.py"):
+    """The site in that file that is marked so."""
+    path = Path(__file__).with_name(file)
     numbered = enumerate(path.read_text().splitlines(), 1)
     return f"{path}:{next(n for n, text in numbered if text.endswith(f'# line: {mark}'))}"

@@ -17,6 +17,7 @@ from symmem.testing import run_ranks
 
 from .support import interpret
 
+NOT_NVSHMEMS = {"requires_nvshmem", "program_barrier"}
 CALL = re.compile(r'tt\.extern_elementwise .*symbol = "(\w+)"\} : \((.*)\) -> (.+?) loc')
 
 
@@ -127,7 +128,7 @@ def test_every_function_compiles_and_links(device_library, capability):
             target=GPUTarget("cuda", capability, 32),
             options={"extern_libs": device_library.extern_libs(capability)},
         )
-        functions = {name for name in nvshmem.__all__ if name.islower()} - {"requires_nvshmem"}
+        functions = {name for name in nvshmem.__all__ if name.islower()} - NOT_NVSHMEMS
         assert functions <= set(
             re.findall(r"symmem\.triton\._gpu\.([a-z_]+?)__", front_end(source))
         )
@@ -263,4 +264,6 @@ def test_both_forms_have_the_names_and_parameters_of_torchs():
         for node in ast.walk(ast.parse(path.read_text()))
         if isinstance(node, ast.FunctionDef) and node.name in ours
     }
-    assert theirs == {name: each for name, each in ours.items() if name != "ptr"}
+    assert theirs == {
+        name: each for name, each in ours.items() if name not in ("ptr", "program_barrier")
+    }

@@ -1,4 +1,3 @@
-import contextlib
 import functools
 import importlib
 import os
@@ -19,11 +18,10 @@ from symmem.testing import RankError, assert_all_freed
 from tests.backends.contract import Backend
 from tests.backends.contract.model import paused_collector
 from tests.support import ROOT, kernel
-from tests.support.lines import here
 from tests.support.ranks import die, torchrun
 
 from .suite import TritonContract
-from .support import interpret, line
+from .support import interpret, line, raises, shared
 
 
 class TestInterpreted(TritonContract):
@@ -60,24 +58,6 @@ def test_the_manuals_kernel_and_its_mistake(tmp_path):
     with pytest.raises(AssertionError) as caught:
         torchrun(1, "pass_on.py", **options)
     assert " ".join(message.split()) in str(caught.value).replace(f"{tmp_path}/", "")
-
-
-def shared(count, dtype=torch.int64):
-    """The tensor, and its site."""
-    tensor, site = symmem.zeros(count, dtype=dtype), here()
-    symmem.rendezvous(tensor).barrier()
-    return tensor, site
-
-
-@contextlib.contextmanager
-def raises(kind, *parts):
-    try:
-        yield
-    except kind as error:
-        message = str(error.with_traceback(None))  # From Python 3.12, that would leave a cycle.
-    else:
-        pytest.fail(f"{kind.__name__} was not raised")
-    assert all(part in message for part in parts), (parts, message)
 
 
 def test_an_access_that_leaves_its_tensor_names_both_lines_and_writes_nothing():

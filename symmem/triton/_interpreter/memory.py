@@ -7,7 +7,6 @@ cast from one takes the tag of the region in which its base lies (``bases``).
 """
 
 import ctypes
-import mmap
 
 import numpy as np
 import torch
@@ -100,9 +99,8 @@ class Memory:
 
     def note_integer(self, argument: int) -> None:
         """Guards the kernel from its start if an argument is a symmetric address."""
-        may_be_an_address = mmap.PAGESIZE <= argument < 1 << _TAG_SHIFT
-        if not self.is_guarded and may_be_an_address and regions.find(argument):
-            self._guard()
+        if 0 < argument < 1 << _TAG_SHIFT and (region := regions.find(argument)):
+            self._tag_of(region)
 
     def _tag_at(self, address: int, *, may_be_an_array: bool = False) -> int:
         """The tag of the region that has a real address, or 0."""
@@ -207,11 +205,11 @@ class Memory:
         """Checks the unmasked pointers of one access. Returns them with their regions' tags."""
         checked = pointers.flatten()
         for tag, chosen in _by_tag(checked):
+            if not tag:
+                checked[chosen] = self._check_untagged(verb, checked[chosen], itemsize)
+                continue
             try:
-                if tag:
-                    checked[chosen] = self._check_tagged(verb, tag, checked[chosen], itemsize)
-                else:
-                    checked[chosen] = self._check_untagged(verb, checked[chosen], itemsize)
+                checked[chosen] = self._check_tagged(verb, tag, checked[chosen], itemsize)
             except InvalidArgumentError as error:
                 if self.is_guarded:
                     raise
@@ -258,7 +256,7 @@ class Memory:
             pointers[tagged] = self.check_access(verb, pointers[tagged], itemsize)
             return pointers
         for each in ends:
-            if _C.is_in_a_cpu_heap(each) or not regions.is_mapped(each):
+            if (self.is_guarded and _C.is_in_a_cpu_heap(each)) or not regions.is_mapped(each):
                 raise _nowhere(verb, each)
         return addresses
 

@@ -139,30 +139,31 @@ def of_tensor(tensor: torch.Tensor, parameter: str) -> Region:
 
 
 def find(address: int) -> Region | None:
-    """The active data, signal pad or array of pointers that has the address."""
+    """The active data or signal pad that has the address, or the array of pointers there."""
     if _C.is_in_a_cpu_heap(address):
         return _own(address) or _of_a_peer(address)
-    for mapping in context.mappings.newest_first():
-        if (array := _array_in(mapping, address)) and mapping.handle.is_valid:
-            return array
-    return None
+    mapping = context.mappings.with_array_at(address)
+    if mapping is None or not mapping.handle.is_valid:
+        return None
+    array = "buffer_ptrs_dev" if address == mapping.buffer_ptrs_dev else "signal_pad_ptrs_dev"
+    name = f"the {array} of {_tensor_at(mapping.handle.site)}"
+    hold = functools.partial(_hold, mapping.handle)
+    return Region(address, _POINTER_SIZE * len(mapping.buffers), name, hold, is_symmetric=True)
 
 
 def find_released(address: int, *, may_be_an_array: bool) -> Region | None:
     """A region that refuses every access, if the address is known to have been a symmetric one.
 
-    An ordinary tensor may since have been put where an array of pointers was. So only the array's
-    very start counts, and only if the kernel reads it as 64-bit integers.
+    An ordinary tensor may since have been put where an array of pointers was. So that address
+    counts only if the kernel reads it as 64-bit integers.
     """
     site = None
-    was_in_a_heap = _C.is_in_a_cpu_heap(address) or not is_mapped(address)
-    if was_in_a_heap:
-        site = context.heaps.of(devices.CPU).released_at(address)
-    for mapping in () if site else context.mappings.newest_first():
-        is_array = address in (mapping.buffer_ptrs_dev, mapping.signal_pad_ptrs_dev)
-        if (is_array and may_be_an_array) or (was_in_a_heap and _counterpart_in(mapping, address)):
-            site = mapping.handle.site
-            break
+    if may_be_an_array and (mapping := context.mappings.with_array_at(address)):
+        site = mapping.handle.site
+    elif _C.is_in_a_cpu_heap(address) or not is_mapped(address):
+        mappings = context.mappings.newest_first()
+        of_peers = (each.handle.site for each in mappings if _counterpart_in(each, address))
+        site = context.heaps.of(devices.CPU).released_at(address) or next(of_peers, None)
     return Region(address, 0, _tensor_at(site), is_released=True) if site else None
 
 
@@ -220,14 +221,4 @@ def _of_a_peer(address: int) -> Region | None:
             if own.handle and mapping.buffers[rank] in (in_world := own.handle.buffers):
                 return replace(own, start=start, pe=in_world.index(mapping.buffers[rank]))
             return replace(own, start=start, name=f"{own.name} on its group's rank {rank}")
-    return None
-
-
-def _array_in(mapping: Mapping, address: int) -> Region | None:
-    nbytes = _POINTER_SIZE * len(mapping.buffers)
-    for start in (mapping.buffer_ptrs_dev, mapping.signal_pad_ptrs_dev):
-        if 0 <= address - start < nbytes:
-            array = "buffer_ptrs_dev" if start == mapping.buffer_ptrs_dev else "signal_pad_ptrs_dev"
-            name = f"the {array} of {_tensor_at(mapping.handle.site)}"
-            return Region(start, nbytes, name, functools.partial(_hold, mapping.handle), True)
     return None

@@ -3,6 +3,9 @@
 On a GPU they call NVSHMEM. Under ``TRITON_INTERPRET=1`` they run on CPU tensors that have had their
 rendezvous in the world, and check every access. As for Triton itself, that variable must be set
 before the import. docs/kernels.md describes each function.
+
+``program_barrier`` needs no NVSHMEM. After this import, any interpreted kernel that reaches
+symmetric memory has bounds and a deadline.
 """
 
 import typing as _typing

@@ -35,6 +35,10 @@ def attach(value: Value, bases: Addresses) -> Value:
     return value
 
 
+def _is_wide(argument: Any) -> bool:
+    return type(argument) is Value and argument.data.itemsize == 8
+
+
 def _combined(combine: np.ufunc, usual: Method, left: Value, right: Value) -> Value:
     result = usual(left, right)
     return attach(result, combine(of(left), of(right))) if result.data.itemsize == 8 else result
@@ -43,12 +47,10 @@ def _combined(combine: np.ufunc, usual: Method, left: Value, right: Value) -> Va
 def _rearranged(usual: Method, *arguments: Any) -> Value:
     """The method only moves elements, so applying it to the bases moves them alike."""
     result = usual(*arguments)
-    if not any(isinstance(each, Value) and _ATTRIBUTE in each.attr for each in arguments):
+    if not any(_is_wide(each) and _ATTRIBUTE in each.attr for each in arguments):
         return result
     shadows = (
-        Value(of(each).view(each.data.dtype), each.dtype)
-        if isinstance(each, Value) and each.data.itemsize == 8
-        else each
+        Value(of(each).view(each.data.dtype), each.dtype) if _is_wide(each) else each
         for each in arguments
     )
     return attach(result, usual(*shadows).data.astype(np.uint64))

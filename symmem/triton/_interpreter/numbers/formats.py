@@ -9,7 +9,7 @@ import triton.language as tl
 from numpy.typing import NDArray
 
 from ...._base.errors import InvalidArgumentError
-from ..memory import invalid
+from ..regions import invalid
 
 Array = NDArray[Any]
 

@@ -25,7 +25,7 @@ def _special(name: str) -> Function:
 
 def _round_half_away(x: NDArray[Any]) -> NDArray[Any]:
     whole = np.trunc(x)
-    return np.where(np.abs(x - whole) >= 0.5, whole + np.sign(x), whole)
+    return np.asarray(np.where(np.abs(x - whole) >= 0.5, whole + np.sign(x), whole))
 
 
 def _gamma(x: float) -> float:
@@ -82,7 +82,7 @@ _ROUNDINGS: dict[str, Function] = {"rn": np.rint, "rz": np.trunc, "rd": np.floor
 
 def _saturated(whole: NDArray[Any], dtype: np.dtype[Any]) -> NDArray[Any]:
     limits = np.iinfo(dtype)
-    inside = np.nan_to_num(np.maximum(whole, limits.min)).astype(dtype)
+    inside: NDArray[Any] = np.nan_to_num(np.maximum(whole, limits.min)).astype(dtype)
     return np.where(whole >= float(limits.max), dtype.type(limits.max), inside)
 
 
@@ -108,7 +108,7 @@ def _compute(name: str, operands: list[NDArray[Any]], dtype: np.dtype[Any]) -> N
     function = _OF_FLOATS.get(name) or _OF_FLOATS.get(re.sub("[fd]$", "", name))
     if function is None:
         return None
-    result = function(*wide)
+    result: NDArray[Any] = function(*wide)
     to_integers = result.dtype.kind == "f" and dtype.kind != "f"
     return _saturated(result, dtype) if to_integers else result.astype(dtype)
 

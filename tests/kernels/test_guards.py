@@ -210,11 +210,15 @@ def test_only_the_latest_released_mappings_are_remembered():
     from symmem._runtime.context import context
 
     def body(rank):
-        kept, _ = shared(1)
+        kept, site = shared(4, torch.int32)
+        array = symmem.rendezvous(kept).buffer_ptrs_dev
+        for _ in range(200):
+            symmem.rendezvous(symmem.empty(1))
+        plain = kernels()  # A rendezvous may come before Triton's import.
         for _ in range(1200):
             symmem.rendezvous(symmem.empty(1))
-            array = symmem.rendezvous(kept).buffer_ptrs_dev
         assert 256 <= len(context.mappings.newest_first()) <= 514
-        assert context.mappings.with_array_at(array).buffers == [kept.data_ptr()]
+        with raises(InvalidArgumentError, "buffer_ptrs_dev of", site):
+            plain.fill[(1,)]("array", array, 1, 0)
 
     interpret(body, 1)

@@ -36,6 +36,7 @@ from ._base.errors import (
 from ._leaks.explanations import explain
 from ._leaks.stacks import capture_stacks
 from ._runtime.accounting import AllocationRecord
+from ._torch import exports as _exports  # noqa: F401  (it notes exports to NumPy and DLPack)
 from ._torch import lending as _lending  # noqa: F401  (it registers with multiprocessing)
 from ._torch import operators as _operators  # noqa: F401  (it defines torch.ops.symmem)
 from ._torch import process_group as _process_group  # noqa: F401  (it registers the backend)

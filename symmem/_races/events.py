@@ -22,9 +22,10 @@ ORDINARY = 0
 READ, WRITE, ATOMIC = 0, 1, 2
 Touch: TypeAlias = tuple[int, Buffer, list[Region]]
 
-#: An operation's name, the user's line, and how long its accesses last: one of the next three.
+#: An operation's name, the user's line, and how long its accesses last: one of the next four.
 Label: TypeAlias = tuple[str, str, str]
 AT_ONCE, UNTIL_WAITED, UNTIL_QUIET = "", "until it is waited for", "until it is complete"
+WHILE_EXPORTED = "for as long as that export lives"
 
 #: The effect of an atomic operation is a combination of these. One that ``REPLACES`` does not
 #: pass on what the word's earlier writers released. In a kernel, one that ``LOADS`` acquires at the
@@ -40,5 +41,7 @@ Ticket: TypeAlias = tuple[int, int]
 #: The event at the start of a nested check, and at the end of any. The judge itself handles it. Its
 #: arguments say whether it is a start, whether the rank waits for a reply, and the user's line.
 BOUNDARY = "boundary"
+#: The reply to a check that found no race, but may have missed one. The session goes on after it.
+UNJUDGED = "unjudged"
 #: The name of an exception's class and its message. Both are empty if all is well.
 Reply: TypeAlias = tuple[str, str]

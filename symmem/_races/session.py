@@ -1,20 +1,17 @@
 """One rank's part in the checks that are open, from the start of the outermost to its end."""
 
-import contextlib
 import socket
-from collections.abc import Iterator
 
 import torch.distributed as dist
 
-from .._base import _C, compat, errors
+from .._base import _C, errors
 from .._bootstrap import tcp
 from .._runtime.context import context
-from .events import BOUNDARY, Reply
+from .events import BOUNDARY, UNJUDGED, Reply
 from .judging.server import JudgeServer
 from .link import JudgeLink
 from .recording import calls
 from .recording.hooks import Hooks
-from .recording.operators import AccessMode
 from .recording.recorder import Recorder
 
 _NAME = "assert_no_races"
@@ -54,37 +51,24 @@ class RaceSession:
         return not self._first_calls
 
     @property
-    def has_seen_cuda(self) -> bool:
-        return self._hooks.has_seen_cuda or context.nvshmem.running is not None
-
-    @property
     def world_has_grown(self) -> bool:
         """Whether the world has gained ranks since the session began."""
         size = dist.get_world_size() if dist.is_initialized() else 1
         return self._recorder.world_has_grown or size > self._recorder.size
 
-    @contextlib.contextmanager
-    def watching_this_thread(self) -> Iterator[None]:
-        if any(isinstance(each, AccessMode) for each in compat.dispatch_modes()):
-            yield
-            return
-        mode = AccessMode(self._recorder, self._hooks.works)
-        mode.push(lowest=True)
-        try:
-            yield
-        finally:
-            mode.withdraw()
-
     def enter(self) -> None:
         if self._first_calls:
             self._meet(starts=True, waits=True)
         self._first_calls.append(calls.next_number())
+        self._hooks.unseen.enter()
 
     def leave(self, *, waits: bool) -> str:
         """Returns the text of the races, if it waits and there are any."""
         __tracebackhide__ = True
         try:
             self._hooks.works.end_all(self._first_calls.pop())
+            for reason in self._hooks.unseen.leave():
+                self._recorder.log("unseen", None, reason)
             return self._meet(starts=False, waits=waits)
         finally:
             if self.is_over:
@@ -99,6 +83,7 @@ class RaceSession:
         for link in (self._recorder.link, *(self._server.links if self._server else ())):
             link.socket.close()
         self._hooks.close()
+        self._hooks.unseen.watch_this_child()
 
     def _meet(self, *, starts: bool, waits: bool) -> str:
         __tracebackhide__ = True
@@ -112,6 +97,9 @@ class RaceSession:
             if kind in ("", "RaceError"):
                 self._failure = None
                 return text
+            if kind == UNJUDGED:
+                self._failure = None
+                raise errors.SymmemError(text)
         raise getattr(errors, self._failure[0])(self._failure[1])
 
     def _reply(self) -> Reply:

@@ -1,6 +1,5 @@
 """The race check. What it needs is imported only when one is opened."""
 
-import contextlib
 import threading
 import warnings
 from collections.abc import Iterable
@@ -17,10 +16,6 @@ _TOO_EARLY = (
     "the race check began before init_process_group, so it has checked nothing; open "
     "assert_no_races once the process group exists"
 )
-_NOT_CUDA = (
-    "the race check sees symmetric memory on the CPU, and has not checked CUDA tensors; run the "
-    "same test on the CPU with strict=True"
-)
 
 
 class RaceError(AssertionError):
@@ -33,7 +28,6 @@ class _RaceState(Service):
     def __init__(self) -> None:
         self.lock = threading.RLock()
         self.session: RaceSession | None = None
-        self.has_warned_of_cuda = False
 
     def disown(self) -> None:
         if self.session:
@@ -59,13 +53,10 @@ class RaceCheck(Scope[None]):
         with checks.lock:
             self._session = checks.session = checks.session or RaceSession()
             self._session.enter()
-        self._watching = contextlib.ExitStack()
-        self._watching.enter_context(self._session.watching_this_thread())
 
     def close(self, error: BaseException | None) -> None:
         __tracebackhide__ = True
         checks, session = self._checks, self._session
-        self._watching.close()
         if checks is not context.service(_RaceState):
             return  # This is a forked child.
         too_early = session.world_has_grown
@@ -83,9 +74,6 @@ class RaceCheck(Scope[None]):
             raise SymmemError(_TOO_EARLY)
         if too_early:
             warnings.warn(_TOO_EARLY, stacklevel=3)
-        if session.has_seen_cuda and not checks.has_warned_of_cuda:
-            checks.has_warned_of_cuda = True
-            warnings.warn(_NOT_CUDA, stacklevel=3)
 
 
 def assert_no_races(*, ignore: Iterable[str] = ()) -> Scope[None]:
@@ -93,6 +81,7 @@ def assert_no_races(*, ignore: Iterable[str] = ()) -> Scope[None]:
 
     Raises ``RaceError`` on every rank if two ranks touched the same bytes of symmetric CPU memory,
     at least one writing and not both atomically, with nothing to order them. The verdict does not
-    depend on which was first this time. If the body raises, that exception passes unchanged.
+    depend on which was first this time. Raises ``SymmemError`` if there were accesses that it
+    cannot see, as to CUDA tensors. If the body raises, that exception passes unchanged.
     """
     return RaceCheck(ignore=ignore)

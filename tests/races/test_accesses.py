@@ -1,8 +1,11 @@
 """What counts as an access, and which bytes it touches."""
 
 import copy
+import ctypes
 import io
+import pickle
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
@@ -32,6 +35,10 @@ def under_a_leak_check(t):
         t.t().reshape(-1)
 
 
+def integers(t):
+    return t[0].view(torch.int64)
+
+
 READS = {
     "sum": torch.sum,
     "as the second operand": lambda t: torch.ones(8, 8) @ t,
@@ -42,6 +49,35 @@ READS = {
     "tolist": lambda t: t.tolist(),
     "print": str,
     "torch.save": lambda t: torch.save(t, io.BytesIO()),
+    "pickle": pickle.dumps,
+    "format": lambda t: f"{t[1, 1]:.2f}",
+    "in a list of numbers": lambda t: torch.tensor([t[1, 1]]),
+    "as a list of integers": lambda t: torch.tensor([integers(t)[0]]),
+    "as a list of truths": lambda t: torch.tensor([integers(t)[0]], dtype=torch.bool),
+    "as a list of complex numbers": lambda t: torch.tensor([t[1, 1]], dtype=torch.cfloat),
+    "as a list of rows": lambda t: torch.tensor([t[0, :1], t[1, :1]]),
+    "as an index": lambda t: torch.ones(2)[integers(t)[0]],
+    "as a list of indices": lambda t: torch.ones(2)[[integers(t)[0]]],
+    "as the end of a slice": lambda t: torch.ones(2)[: integers(t)[0]],
+    "as a size": lambda t: torch.ones(integers(t)[0], 2),
+    "as a scalar": lambda t: torch.add(INDEX * 1.0, 1, alpha=t[1, 1]),
+    "as a start": lambda t: torch.ones(2).narrow(0, integers(t)[0], 1),
+    "tensor_split": lambda t: torch.ones(8).tensor_split(integers(t)),
+    "tensor_split in inference mode": in_inference_mode(lambda t: MASK.tensor_split(integers(t))),
+    "lengths": lambda t: torch.ctc_loss(
+        torch.ones(2, 4, 2), INDEX[:0], integers(t), torch.zeros(4, dtype=torch.int64)
+    ),
+    "a storage's item": lambda t: t.untyped_storage()[5],
+    "a storage's tolist": lambda t: t.untyped_storage().tolist(),
+    "a storage's clone": lambda t: t.untyped_storage().clone(),
+    "a saved storage": lambda t: torch.save(t.untyped_storage(), io.BytesIO()),
+    "a sparse tensor's values": lambda t: torch.sparse_coo_tensor(
+        INDEX[None], t[0, :2], (4,), check_invariants=False
+    ).to_dense(),
+    "numpy": lambda t: t.numpy().sum(),
+    "__array__": lambda t: np.testing.assert_allclose(t, np.asarray(t)),
+    "DLPack": lambda t: np.from_dlpack(t).sum(),
+    "a capsule": torch.utils.dlpack.to_dlpack,
     "deepcopy": copy.deepcopy,
     "another dtype": lambda t: t.view(torch.uint8).max(),
     "equal": lambda t: torch.equal(t, t),
@@ -61,6 +97,9 @@ WRITES = {
     "random": torch.nn.init.normal_,
     "through .data": lambda t: t.data.zero_(),
     "in inference mode": in_inference_mode(lambda t: t.copy_(torch.ones(8))),
+    "apply_": lambda t: t.apply_(abs),
+    "a storage's fill_": lambda t: t.untyped_storage().fill_(1),
+    "a storage's byteswap": lambda t: t.untyped_storage().byteswap(t.dtype),
     "running statistics": lambda t: torch.batch_norm(
         torch.randn(4, 8), None, None, t[0], t[1], True, 0.1, 1e-5, False
     ),
@@ -73,6 +112,7 @@ NEITHER = {
     "shapes": lambda t: (t.shape, len(t), t.stride(), t.data_ptr(), t.is_same_size(t)),
     "factories": lambda t: (torch.empty_like(t), torch.zeros_like(t), t.new_ones(3)),
     "symmem.empty_like": symmem.empty_like,
+    "torch.from_dlpack": torch.from_dlpack,
     "as a pattern": lambda t: (torch.ones(64).view_as(t), torch.ones(1).type_as(t)),
     "no elements": lambda t: (t[:0].sum(), t[:, :0].zero_(), t[INDEX[:0]]),
 }
@@ -135,6 +175,8 @@ PRECISION = {
     "the same by a mask": (lambda t: t.masked_select(MASK), zeroing(1, 1), (36, 40)),
     "gather": (lambda t: t.gather(1, COLUMN), zeroing(0, 3), None),
     "scatter_": (lambda t: t.scatter_(1, COLUMN, 1.0), zeroing(1, 3), (44, 48)),
+    "a saved row": (lambda t: torch.save(t[0], io.BytesIO()), zeroing(1), None),
+    "an exported column": (lambda t: t[:, 0].numpy().fill(1), zeroing(ALL, 1), None),
     "take": (lambda t: t.t().take(INDEX), zeroing(3, 0), (96, 100)),
 }
 
@@ -241,8 +283,8 @@ def a_reused_block_is_a_new_allocation(w, racy):
             old.zero_()  # race
         del old, peers
         ops.signal(w.flags[0], 1, w.next)
-        while w.flags_h.get_buffer(w.rank, (1,), torch.int64).numpy()[0] == 0:
-            pass  # The checker does not see NumPy, so nothing has ordered the ranks.
+        while ctypes.c_int64.from_address(w.flags.data_ptr()).value == 0:
+            pass  # The checker does not see this, so nothing has ordered the ranks.
         assert symmem.zeros(8).data_ptr() == address
 
 
@@ -263,7 +305,7 @@ def a_custom_operator_in_python(w, racy):
 def a_custom_operator_with_raw_pointers(w, racy):
     fill = torch.library.custom_op(
         f"races::fill_{racy}",
-        lambda t: t.numpy().fill(1),
+        lambda t: ctypes.memset(t.data_ptr(), 1, t.nbytes) and None,
         mutates_args=["t"],
         schema="(Tensor(a!) t) -> ()",
     )

@@ -5,7 +5,6 @@ import os
 import sys
 import threading
 import time
-import warnings
 
 import pytest
 import torch
@@ -232,29 +231,31 @@ def test_ranks_on_several_hosts():
         assert "of rank 2's copy" in racy
 
 
-def test_with_cuda_tensors_it_says_once_that_it_has_not_checked_them():
+def test_with_cuda_tensors_it_fails_and_says_that_it_has_not_checked_them():
     def main(rank):
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
-            for _ in range(2):
-                with assert_no_races():
-                    t = symmem.zeros(4, dtype=torch.int64, device="cuda")
-                    symmem.rendezvous(t).barrier()
-                    ops.signal(t[0], 1, 1 - rank)
-                    ops.wait_until(t[0], "==", 1)
-                    ops.all_reduce(t[2:])
-                    rig.synchronize()
-        return [str(each.message) for each in caught]
+        wanted = "rank 0, rank 1: it has not checked CUDA tensors"
+        for _ in range(2):
+            with pytest.raises(symmem.SymmemError, match=wanted), assert_no_races():
+                t = symmem.zeros(4, dtype=torch.int64, device="cuda")
+                symmem.rendezvous(t).barrier()
+                ops.signal(t[0], 1, 1 - rank)
+                ops.wait_until(t[0], "==", 1)
+                ops.all_reduce(t[2:])
+                rig.synchronize()
+                del t
+        assert report_of(list) is None
 
-    for (message,) in rig.gpu().launch(main, 2):
-        assert "has not checked CUDA tensors" in message
+    rig.gpu().launch(main, 2)
 
 
 def test_nothing_is_left_when_it_is_off():
     def state():
         return (
             *(torch._C._len_torch_dispatch_stack(), context.observers),
-            *(dict(vars(each)) for each in (torch.Tensor, dist.Work, torch._C.Future)),
+            *(
+                dict(vars(each))
+                for each in (torch.Tensor, torch.UntypedStorage, dist.Work, torch._C.Future)
+            ),
             torch._C._dispatch_has_kernel_for_dispatch_key("c10d::allreduce_", "BackendSelect"),
             *(threading.active_count(), len(kernel.descriptors())),
         )

@@ -1,6 +1,7 @@
 """The calls of torch.distributed, as accesses and as order, under each backend."""
 
 import contextlib
+import threading
 import time
 
 import pytest
@@ -200,6 +201,52 @@ def a_rank_races_with_its_own_call(w, racy):
 
 
 @case
+def a_method_of_the_group(w, racy):
+    work = dist.group.WORLD.allreduce([w.t])  # race
+    time.sleep(0.05) if racy else work.wait()
+    w.t.sum()  # race
+    work.wait()
+
+
+@case
+def a_callback_is_no_wait(w, racy):
+    work, done = dist.all_reduce(w.t, async_op=True), threading.Event()  # race
+    work.get_future().then(lambda _: done.set())
+    done.wait() if racy else work.wait()
+    w.t.sum()  # race
+    work.wait()
+
+
+@case
+def a_callback_may_use_the_result_but_only_it(w, racy):
+    done = threading.Event()
+    future = dist.all_reduce(w.t, async_op=True).get_future()  # race
+    future = future.then(lambda result: result.value()[0].div_(3)).then(lambda _: w.t.neg_())
+    future.add_done_callback(lambda _: done.set())
+    done.wait() if racy else future.wait()
+    w.t.sum()  # race
+    done.wait()
+
+
+@case
+def a_callback_may_complete_another_future(w, racy):
+    mine = torch.futures.Future()
+    future = dist.all_reduce(w.t, async_op=True).get_future()  # race
+    future.add_done_callback(lambda _: mine.set_result(None))
+    None if racy else mine.wait()
+    w.t.sum()  # race
+    mine.wait()
+
+
+@case
+def a_callback_on_the_backends_thread(w, racy):
+    time.sleep(0.02 * (w.rank == 1))
+    future = dist.all_reduce(ones(), async_op=True).get_future()
+    future.then(lambda _: w.rank == 0 and w.t[0].zero_()).wait()  # race
+    w.on(0)[0 if racy else 1].sum()  # race
+
+
+@case
 def a_call_that_is_never_waited_for(w, racy):
     dist.all_reduce(w.t[0], async_op=True)  # race
     dist.barrier()
@@ -279,12 +326,24 @@ def ddp_waits_where_it_cannot_be_seen(w, racy):
         optimizer.step()  # race
 
 
+def ddp_waits_for_what_its_hook_returns(w, racy):
+    def hook(_, bucket):
+        future = dist.all_reduce(w.t, async_op=True).get_future()  # race
+        racy and w.t.sum()  # race
+        return future.then(lambda _: bucket.buffer())
+
+    ddp = DistributedDataParallel(torch.nn.Linear(8, 8, bias=False))
+    ddp.register_comm_hook(None, hook)
+    ddp(torch.ones(8)).sum().backward()
+    w.t.sum()
+
+
 @pytest.mark.slow
 @pytest.mark.every_torch
 @pytest.mark.parametrize("backend", ["gloo", "symmem"])
 @pytest.mark.with_dynamo
 def test_ddp(backend):
-    check([ddp_waits_where_it_cannot_be_seen], backend=backend)
+    check([ddp_waits_where_it_cannot_be_seen, ddp_waits_for_what_its_hook_returns], backend=backend)
 
 
 def test_only_gloo_writes_to_the_other_ranks_of_a_reduce():

@@ -2,7 +2,7 @@
 
 import collections
 
-from ..events import AT_ONCE, BOUNDARY, Event, Reply
+from ..events import AT_ONCE, BOUNDARY, UNJUDGED, Event, Reply
 from . import report
 from .replay import Replay
 from .shadow import Race
@@ -42,7 +42,9 @@ class Judge:
             if stuck := [head for head in heads if self._queues[head[1]][0][0] != BOUNDARY]:
                 # All events are in, so the oldest awaits what never came, such as a missing send.
                 at = min(stuck)[1]
-                self._replay.play(at, self._queues[at].popleft())
+                self._replay.play(at, event := self._queues[at].popleft())
+                if event[0] == "end":
+                    self._replay.reasons.setdefault(report.unpaired(event[5]), set()).add(at)
             else:
                 replies += self._pass_boundary()
             self._play_what_is_ready()
@@ -74,6 +76,10 @@ class Judge:
             reply = "RaceError", report.describe(races.values())
             if self._races and not any(waits):
                 self._races[-1] = races | self._races[-1]  # No rank has heard of these races.
+        elif self._replay.reasons:
+            reply = UNJUDGED, report.unjudged(self._replay.reasons)
+        if not starts[0] and any(waits):
+            self._replay.reasons.clear()
         self._replay.order_all([("assert_no_races", site, AT_ONCE) for site in sites])
         return [(rank, reply) for rank, waiting in enumerate(waits) if waiting]
 

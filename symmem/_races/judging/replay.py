@@ -61,6 +61,8 @@ class Replay:
     def __init__(self, size: int, report: Callable[[Race], None]) -> None:
         self._ranks = [_RankState(Timeline(rank)) for rank in range(size)]
         self._report = report
+        #: Why the check cannot judge, with the ranks that said so. The judge empties this.
+        self.reasons: dict[str, set[int]] = {}
         self._shadow = Shadow()
         self._words = WordHistories()
         self._matcher = CallMatcher()
@@ -99,6 +101,9 @@ class Replay:
 
     def access(self, actor: Timeline, label: Label, touches: list[Touch]) -> None:
         self._touch(actor, label, touches, actor.now())
+
+    def unseen(self, actor: Timeline, reason: str) -> None:
+        self.reasons.setdefault(reason, set()).add(actor.rank)
 
     def begin(
         self,

@@ -2,7 +2,8 @@
 
 from collections.abc import Collection
 
-from ..events import ATOMIC, READ, UNTIL_QUIET, UNTIL_WAITED, WRITE
+from ..._base.units import name_ranks
+from ..events import ATOMIC, READ, UNTIL_QUIET, UNTIL_WAITED, WHILE_EXPORTED, WRITE, Label
 from .clocks import SyncPoint
 from .shadow import Access, Race
 
@@ -16,6 +17,18 @@ def describe(races: Collection[Race]) -> str:
     if len(races) > _MOST_LISTED:
         entries.append(f"  and {len(races) - _MOST_LISTED} more")
     return "\n".join([f"{count} in symmetric memory:", *entries])
+
+
+def unjudged(reasons: dict[str, set[int]]) -> str:
+    lines = [f"  {name_ranks(sorted(ranks))}: {reason}" for reason, ranks in reasons.items()]
+    return "\n".join(["the race check cannot judge this program:", *lines[:_MOST_LISTED]])
+
+
+def unpaired(call: Label) -> str:
+    return (
+        f"the {call[0]} at {call[1]} has no partner inside the check, which pairs calls by "
+        "counting; start and end the check where no call or message is under way"
+    )
 
 
 def _entry(race: Race) -> str:
@@ -65,6 +78,12 @@ def _order(last: SyncPoint | None) -> str:
 
 
 def _mend(first: Access, second: Access) -> str:
+    for name, site, lasts in (first.label, second.label):
+        if lasts == WHILE_EXPORTED:
+            return (
+                f"the check cannot see when the {name} export from {site} is used, so export a "
+                "clone(), or drop the export before the ranks next synchronize"
+            )
     if first.rank == second.rank:
         call, other = (first, second) if first.label[2] == UNTIL_WAITED else (second, first)
         return f"wait for the {call.label[0]} before {other.label[1]}"

@@ -68,6 +68,11 @@ class LoggedCall:
         parts = [(touch, enablers or [sources]) for touch, enablers in self.parts]
         self._recorder.log("end", self._program, self.number, sources, self._label, parts)
 
+    def resume(self) -> None:
+        """Begins again after its end, among this rank alone, with the same accesses."""
+        self._sources, self.parts = set(), [(touch, [()]) for touch, _ in self.parts]
+        self.begin((self._recorder.rank, self.number), [self._recorder.rank])
+
     def forget(self) -> None:
         """Makes the call's end touch and order nothing."""
         self._sources, self.parts = set(), []

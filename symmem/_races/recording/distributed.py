@@ -159,7 +159,7 @@ class Distributed:
             pending.call.end()
         elif (self._recorder.thread.operator or "").startswith(FUNCTIONAL):
             self._works.until_wait_tensor(pending)
-        elif pending.call.is_message or _callers_in_torch_distributed():
+        elif pending.call.is_message or _callers_in_torch_distributed() or _is_called_directly():
             self._works.until_waited(pending, work)
             if compat.works_are_registered():
                 self._works.tie(pending.call.number, outputs)
@@ -173,6 +173,21 @@ def _attempt(run: _Run, call: LoggedCall) -> tuple[Any, dist.Work | None]:
     except BaseException:
         call.abandon()
         raise
+
+
+def _is_called_directly() -> bool:
+    """Whether code outside torch has called a ``ProcessGroup``'s method, and so gets the Work."""
+    frame = inspect.currentframe()
+    while frame := frame and frame.f_back:
+        module, code = str(frame.f_globals.get("__name__")), frame.f_code
+        if code is compat.run_on_the_cpu.__code__:
+            break  # The caller is a custom operator's native kernel.
+        is_dispatching = module == compat.OpOverload.__module__ or code.co_name.startswith(
+            "__torch_"
+        )
+        if not (is_dispatching or module.startswith("symmem.")):
+            return module.partition(".")[0] != "torch"
+    return False
 
 
 def _callers_in_torch_distributed() -> list[str]:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from ..._base import _C
+from .unseen import is_on_the_cpu
 
 _Form = _C.collectives.Form
 
@@ -71,6 +72,6 @@ class DataFlow:
     def _is_an_input(self, out: Tensor, element: int) -> bool:
         """Whether the rank's own piece is in its place already, and so is not written."""
         return any(
-            each.is_cpu and each.data_ptr() == out.data_ptr() + element * out.itemsize
+            is_on_the_cpu(each) and each.data_ptr() == out.data_ptr() + element * out.itemsize
             for each in self.inputs
         )

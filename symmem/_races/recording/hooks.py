@@ -5,22 +5,20 @@ import sys
 from collections.abc import Callable, Hashable
 from typing import Any
 
-from torch import Tensor
-
 from ..._base import compat, imports
+from ..._base.every_thread import ThreadSetting
 from ..._runtime.context import context
 from ..._runtime.observers import KernelChecker, Observer
-from ..events import READ
-from . import own_calls
+from . import compiled, own_calls
 from .distributed import Distributed
+from .exports import Exports
 from .kernels import KernelRecorder
+from .operators import AccessMode
 from .patches import Patches
+from .raw_accesses import RawAccesses
 from .recorder import Recorder
+from .unseen import Unseen
 from .works import Works
-
-_DYNAMO = compat.PATHS["dynamo"]
-#: These methods read a tensor without an operator.
-_READERS = {"tolist": "tolist", "__repr__": "print", "__reduce_ex__": "pickle"}
 
 
 class Hooks(Observer):
@@ -28,74 +26,67 @@ class Hooks(Observer):
 
     def __init__(self, recorder: Recorder) -> None:
         self.recorder = recorder
-        self.has_seen_cuda = context.nvshmem.running is not None
+        self.unseen = Unseen()
         self._patches = Patches()
-        self.works = Works(self._patches)
+        self.works = Works(self._patches, lambda: self._mode.on_this_thread())
         recorder.catch_up = self.works.catch_up
+        self._mode: AccessMode = AccessMode(recorder, self.works, self.unseen)
+        self._threads = ThreadSetting(self._mode.put_beneath, self._mode.remove)
         self._distributed = Distributed(recorder, self.works)
+        self._exports, self._raw_accesses = Exports(recorder), RawAccesses(recorder)
+        self.compiled = compiled.CompiledCode(recorder, self.unseen, self._patches)
         # The keys are ids, since a native method cannot be hashed.
         self._models = {id(each): model for each, model in own_calls.MODELS}
-        for method, name in _READERS.items():
-            self._patches.wrap(Tensor, method, functools.partial(self._reading, name))
         # These may be called in the middle of a compiled function.
-        compat.hide_from_compiler(Hooks.call, Hooks.kernel, Distributed.kernel)
+        compat.hide_from_compiler(
+            Hooks.call, Hooks.kernel, Distributed.kernel, RawAccesses.composite, Exports.ended
+        )
+        self._mode.push(lowest=True)
         context.add_observer(self)
         try:
-            if _DYNAMO in sys.modules:
-                self.hook_into_dynamo()
+            self._raw_accesses.open(self._patches)
+            self._exports.open()
+            self.compiled.open()
+            for module in filter(sys.modules.__contains__, compiled.MODULES):
+                self.compiled.hook_into(module)
             _await_imports()
+            self._threads.start()
         except BaseException:
             self.close()
             raise
 
     def close(self) -> None:
+        self._mode.withdraw()
+        self._threads.stop()
         context.remove_observer(self)
+        self._exports.close()
+        self._raw_accesses.close()
         self._distributed.close()
         self._patches.undo()
 
     def call(self, run: Callable[[], Any], function: object, arguments: tuple[Any, ...]) -> Any:
         __tracebackhide__ = True
-        self.has_seen_cuda |= context.nvshmem.running is not None
+        self.unseen.look_at_heaps()
         return self._models[id(function)](self.recorder, run, *arguments)
 
     def kernel(self, program: Callable[[], Hashable]) -> KernelChecker:
         return KernelRecorder(self.recorder, program)
 
-    def hook_into_dynamo(self) -> None:
-        self._patches.wrap(*compat.place_of("choose_callback"), _without_inductor)
-
-    def _reading(
-        self, name: str, usual: Callable[..., Any], tensor: Tensor, *args: Any, **options: Any
-    ) -> Any:
-        result = usual(tensor, *args, **options)
-        self.recorder.log_access(name, self.recorder.touch_of(READ, tensor))
-        return result
-
 
 @functools.cache
 def _await_imports() -> None:
     """These callbacks are never removed, so all checks share them."""
-    if _DYNAMO not in sys.modules:
-        imports.after_import(_DYNAMO, _dynamo_imported)
+    for module in compiled.MODULES:
+        imports.after_import(module, functools.partial(_imported, module))
     imports.after_tritons_interpreter(_see_kernels)
 
 
-def _dynamo_imported() -> None:
+def _imported(module: str) -> None:
     for each in context.observers:
         if isinstance(each, Hooks):
-            each.hook_into_dynamo()
+            each.compiled.hook_into(module)
 
 
 def _see_kernels() -> None:
     """After this import, interpreted kernels go through symmem's launch, which tells observers."""
     from ... import triton  # noqa: F401
-
-
-def _without_inductor(usual: Callable[[object], object], callback: object) -> object:
-    """Inductor's code reaches memory by pointers. This runs the same graph, but as operators.
-
-    A stance may hide the callback inside a function of its own, or make another, so Inductor is
-    replaced both before and after. ``False`` would run any cached code, so it becomes eager.
-    """
-    chosen = usual(compat.in_place_of_inductor(callback, "aot_eager"))
-    return compat.in_place_of_inductor(chosen, "aot_eager") or None

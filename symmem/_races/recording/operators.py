@@ -1,4 +1,4 @@
-"""The dispatch mode that logs what torch's operators touch, on one thread and in its backward."""
+"""The dispatch mode that logs what torch's operators touch. Every thread has it."""
 
 import contextlib
 import functools
@@ -9,12 +9,15 @@ import torch
 from torch import Tensor
 
 from ..._base import _C, compat
+from ..._leaks import storages
 from ..._leaks.modes import ObservingMode
 from ..events import READ, WRITE, Touch
 from . import calls, selections
 from .distributed import FUNCTIONAL
+from .raw_accesses import touch_of_storage
 from .recorder import Recorder
 from .schemas import STATISTICS, Schema, Strategy, schema_of
+from .unseen import Unseen, is_on_a_gpu, is_on_the_cpu
 from .works import Works
 
 #: The higher-order operators that only call the functions that they are given.
@@ -24,9 +27,34 @@ _CONTROL_FLOW = ("cond", "while_loop", "map_impl", "scan", "invoke_subgraph")
 class AccessMode(ObservingMode):
     """This mode goes beneath the other modes, where it sees what really runs."""
 
-    def __init__(self, recorder: Recorder, works: Works) -> None:
+    def __init__(self, recorder: Recorder, works: Works, unseen: Unseen) -> None:
         super().__init__()
-        self.recorder, self._works = recorder, works
+        self.recorder, self._works, self._unseen = recorder, works, unseen
+
+    def put_beneath(self) -> None:
+        """Puts this mode on the calling thread's stack. Only the first thread needs ``push``."""
+        self._restack([self])
+
+    def remove(self) -> None:
+        self._restack([])
+
+    def _restack(self, lowest: list[object]) -> None:
+        # An empty stack switches the dispatcher's key off, and the first mode switches it on.
+        popped = [compat.pop_dispatch_mode(None) for _ in range(compat.count_dispatch_modes())]
+        for mode in (*lowest, *(each for each in reversed(popped) if each is not self)):
+            compat.push_dispatch_mode(mode)
+
+    @contextlib.contextmanager
+    def on_this_thread(self) -> Iterator[None]:
+        """Watches a callback, which may run on a thread that Python does not know."""
+        if not self.recorder.is_open or any(each is self for each in compat.dispatch_modes()):
+            yield
+            return
+        self.put_beneath()
+        try:
+            yield
+        finally:
+            self.remove()
 
     def defers_to(self, subclasses: tuple[type, ...]) -> bool:
         return not compat.count_dispatch_modes() and any(map(compat.dispatches_itself, subclasses))
@@ -43,6 +71,12 @@ class AccessMode(ObservingMode):
             return func(*args, **kwargs)
         if strategy is not Strategy.SCHEMA and not traced and _is_for_the_cpu(schema, args, kwargs):
             return self._look_inside(schema, func, args, kwargs)
+        if (
+            schema.name.startswith("symm_mem.")
+            and not traced
+            and any(map(is_on_a_gpu, _tensors_in(args)))
+        ):
+            self._unseen.note_cuda()  # The memory may be torch's own, which no heap knows.
         result = func(*args, **kwargs)
         heap, operands = self.recorder.heap, (args, result, *kwargs.values())
         if strategy is not Strategy.INSIDE and _C.races.may_be_symmetric(heap, operands):
@@ -64,7 +98,7 @@ class AccessMode(ObservingMode):
             thread.operator = outer
 
     def _look_inside(self, schema: Schema, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        logged, first_call = self.recorder.logged, calls.next_number()
+        logged, first_call = self.recorder.thread.logged, calls.next_number()
         is_wait = schema.name.startswith(f"{FUNCTIONAL}wait_tensor")
         with self._again(None if schema.strategy is Strategy.INSIDE_OR_SCHEMA else schema.name):
             result = compat.run_on_the_cpu(func, args, kwargs)
@@ -72,7 +106,7 @@ class AccessMode(ObservingMode):
             self._works.waited_for(_tensors_in(args))
         elif schema.name.startswith(FUNCTIONAL):
             self._works.tie(first_call, _tensors_in([result]))
-        elif schema.strategy is Strategy.INSIDE_OR_SCHEMA and self.recorder.logged == logged:
+        elif schema.strategy is Strategy.INSIDE_OR_SCHEMA and self.recorder.thread.logged == logged:
             self._log(schema, args, kwargs, None)
         return result
 
@@ -81,7 +115,7 @@ class AccessMode(ObservingMode):
             with self._again(None):
                 return function(*given)
 
-        logged, name = self.recorder.logged, func.name()
+        logged, name = self.recorder.thread.logged, func.name()
         if name in _CONTROL_FLOW:
             if name == "cond":
                 self._log_reads(name, args[:1])
@@ -89,8 +123,8 @@ class AccessMode(ObservingMode):
                 *[functools.partial(watched, a) if callable(a) else a for a in args], **kwargs
             )
         result = func(*args, **kwargs)
-        if self.recorder.logged == logged:
-            self._log_reads(name, args)
+        if self.recorder.thread.logged == logged:
+            self._log_reads(name, (args, *kwargs.values()))
         return result
 
     def _log_reads(self, name: str, values: Iterable[object]) -> None:
@@ -109,11 +143,23 @@ class AccessMode(ObservingMode):
             for tensor in _tensors_in([value]):
                 if touch := touch_of(kind, tensor):
                     touches += self._narrowed(schema, touch, args, kwargs) if at == 0 else [touch]
+                elif tensor.layout is not torch.strided or tensor.is_nested:
+                    touches += self._touches_of_parts(kind, tensor)
         if schema.fills_results:  # They are symmetric if a pool is capturing them.
             operands = [touch[1] for touch in touches]
             made = (touch_of(WRITE, each) for each in _tensors_in([result]))
             touches += [touch for touch in made if touch and touch[1] not in operands]
         self.recorder.log_access(schema.name, *touches)
+
+    def _touches_of_parts(self, kind: int, tensor: Tensor) -> list[Touch]:
+        """A sparse or a nested tensor may have been made around symmetric memory."""
+        found = [
+            touch_of_storage(self.recorder, kind, storage)
+            if part is tensor
+            else self.recorder.touch_of(kind, part)
+            for part, storage in storages.parts_of(tensor)
+        ]
+        return [touch for touch in found if touch]
 
     def _narrowed(
         self, schema: Schema, whole: Touch, args: Any, kwargs: dict[str, Any]
@@ -140,6 +186,8 @@ def _is_for_the_cpu(schema: Schema, args: Any, kwargs: dict[str, Any]) -> bool:
     """Whether the dispatcher would choose the operator's kernel for dense CPU tensors."""
     tensors = list(_tensors_in([args, list(kwargs.values())]))
     return (bool(tensors) or schema.name.startswith("symmem.")) and all(
-        each.is_cpu and each.layout is torch.strided and not (each.is_quantized or each.is_nested)
+        is_on_the_cpu(each)
+        and each.layout is torch.strided
+        and not (each.is_quantized or each.is_nested)
         for each in tensors
     )

@@ -21,6 +21,7 @@ from . import atomics
 from .calls import LoggedCall, LoggedCollective
 from .flows import DataFlow
 from .recorder import Recorder, run_of
+from .unseen import is_on_the_cpu
 
 #: A function that makes the call, with the arguments that its model is also given.
 _Run: TypeAlias = Callable[[], Any]
@@ -47,7 +48,7 @@ def _collective(
     spec, channel = _C.collectives.TABLE[call], _round_of(group)
     given = dict(zip(spec.parameters, arguments, strict=True))
     tensors = [given[name] for name in ("out", "tensor", "splits") if name in given]
-    if not all(isinstance(each, Tensor) and each.is_cpu for each in tensors):
+    if not all(isinstance(each, Tensor) and is_on_the_cpu(each) for each in tensors):
         return run()
     if "splits" in given:
         return _with_splits(recorder, run, spec, channel, *tensors)
@@ -186,7 +187,7 @@ def _wait_until(
     recorder: Recorder, run: _Run, flag: Tensor, cmp: str, value: int, _: object
 ) -> None:
     run()
-    if flag.is_cpu:
+    if is_on_the_cpu(flag):
         condition = cmp.strip(), operator.index(value), flag.dtype.is_signed
         atomics.log_wait(recorder, "wait_until", flag.data_ptr(), flag.itemsize, condition)
 

@@ -24,6 +24,8 @@ _SEND_EVERY = 0.05
 class _ThreadState(threading.local):
     #: The operator that the thread is inside. Accesses made meanwhile are logged under its name.
     operator: str | None = None
+    #: How many events the thread has logged.
+    logged = 0
 
 
 class Recorder:
@@ -33,12 +35,13 @@ class Recorder:
         self.rank, self.size, self.link = rank, size, link
         self.heap = context.heaps.of(devices.CPU)
         self.thread = _ThreadState()
-        self.logged = 0
         #: This is set once a call has involved a rank that the check does not have.
         self.world_has_grown = False
         self.has_transfers = False
         #: This logs the end of calls that torch has waited for out of sight.
         self.catch_up: Callable[[], None] = lambda: None
+        #: This is given each event of the host's that is not an access, before that is logged.
+        self.before_ordering: Callable[[str, tuple[Any, ...]], None] = lambda *_: None
         self.is_open = True
         self._events: collections.deque[Event] = collections.deque()
         self._sending = threading.RLock()
@@ -52,8 +55,10 @@ class Recorder:
             return
         if event != "end":
             self.catch_up()
+        if event != "access" and program is None:
+            self.before_ordering(event, arguments)
         self._events.append((event, time.time_ns(), program, *arguments))
-        self.logged += 1
+        self.thread.logged += 1
         if len(self._events) >= _BATCH:
             self.send()
 

@@ -2,22 +2,29 @@
 
 Python waits on a ``Work``, on its ``Future``, or with ``wait_tensor``. torch's own native code,
 such as DDP's, waits where nothing can see it. Its calls end once they are found to have finished,
-which is asked before every event. So do those whose future has been given a callback, or handed on.
+which is asked before every event. So do those whose future a communication hook hands to DDP.
+
+A future's callback comes after the call, but the rest of the program does not until it waits. So a
+call ends when a callback first does something, and begins again when that callback returns.
 """
 
 import contextlib
 import dataclasses
+import functools
 import inspect
 import threading
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from ..._api.tensors import storage_address
 from ..._base import compat
+from ..._leaks import frames
 from .calls import LoggedCall
 from .patches import Patches
 
@@ -32,11 +39,26 @@ class PendingCall:
     storages: list[int] = dataclasses.field(default_factory=list)
     #: A weak reference whose callback runs when Python drops the Work, or the future.
     watch: object = None
+    #: Whether a callback has run, which may have completed some other future.
+    was_called_back: bool = False
+    #: Whether the call's end is in the log only for the sake of a callback that is running.
+    is_suspended: bool = False
+
+
+class _Callback(threading.local):
+    def __init__(self) -> None:
+        #: The calls whose future's callback this thread is running, and those that it has ended.
+        self.calls: Sequence[PendingCall] = ()
+        self.suspended: list[PendingCall] = []
 
 
 class Works:
-    def __init__(self, patches: Patches) -> None:
-        self._patches = patches
+    def __init__(
+        self, patches: Patches, watching: Callable[[], AbstractContextManager[None]]
+    ) -> None:
+        """Inside ``watching()``, the calling thread's operators are logged."""
+        self._patches, self._watching = patches, watching
+        self._callback = _Callback()
         self._lock = threading.RLock()
         self._open: dict[int, PendingCall] = {}
         self._finishing: dict[int, PendingCall] = {}
@@ -51,6 +73,7 @@ class Works:
         patches.wrap(compat.Future, "done", self._after_poll)
         for name in ("then", "add_done_callback"):
             patches.wrap(compat.Future, name, self._before_callback)
+        patches.wrap(*compat.place_of("collect_futures"), self._after_collect)
 
     def until_waited(self, pending: PendingCall, work: dist.Work) -> None:
         self._open[pending.call.number] = pending
@@ -91,6 +114,8 @@ class Works:
             self._end(self._by_storage.get(storage_address(tensor), ()))
 
     def catch_up(self) -> None:
+        if self._callback.calls:
+            self._suspend(self._callback.calls)
         if self._finishing:
             self._end_if_finished(self._finishing)
 
@@ -98,6 +123,21 @@ class Works:
         """Ends the calls that were never waited for, when their check ends."""
         self._end(each for number, each in list(self._open.items()) if number >= first)
         self._returning.work = None
+
+    def _suspend(self, calls: Iterable[PendingCall]) -> None:
+        with self._lock:
+            for pending in calls:
+                if pending.call.number in self._open and not pending.is_suspended:
+                    pending.is_suspended = True
+                    self._callback.suspended.append(pending)
+                    pending.call.end()
+
+    def _resume(self, calls: Iterable[PendingCall]) -> None:
+        with self._lock:
+            for pending in calls:
+                if pending.call.number in self._open:
+                    pending.call.resume()
+                    pending.is_suspended = False
 
     def _end_if_finished(self, among: dict[int, PendingCall]) -> None:
         with self._lock:
@@ -107,11 +147,12 @@ class Works:
         # The lock keeps any thread from seeing a call gone before its end is in the log.
         with self._lock:
             for pending in list(calls):
-                if self._open.pop(pending.call.number, None) is None:
+                if pending in self._callback.calls or not self._open.pop(pending.call.number, None):
                     continue
                 if pending.learn and isinstance(work, dist.Work):
                     pending.learn(work)
-                pending.call.end()
+                if not pending.is_suspended:
+                    pending.call.end()
                 self._finishing.pop(pending.call.number, None)
                 pending.has_finished = pending.watch = None
                 for address in pending.storages:
@@ -120,7 +161,9 @@ class Works:
                         del self._by_storage[address]
 
     def _waited_on(self, waitable: object) -> None:
-        self._end(self._by_waitable.pop(waitable, ()), waitable)
+        self._end(self._by_waitable.get(waitable, ()), waitable)
+        if not self._callback.calls:
+            self._by_waitable.pop(waitable, None)
         if getattr(self._returning, "work", None) is waitable:
             self._returning.work = None
 
@@ -154,10 +197,12 @@ class Works:
         future = usual(work)
         if calls := self._by_waitable.get(work):
             calls = self._by_waitable[future] = list(calls)
-            has_finished = _test_of(work)
+            is_for_ddp = _is_in_a_communication_hook()
             for pending in calls:
-                pending.has_finished = has_finished
-                pending.watch = weakref.ref(future, lambda _: self._let_finish(calls))
+                pending.watch = None
+                if is_for_ddp:
+                    pending.has_finished = _test_of(work)
+                    pending.watch = weakref.ref(future, lambda _: self._let_finish(calls))
             self._returning.work = None
         return future
 
@@ -165,13 +210,56 @@ class Works:
         result = usual(future)
         if future in self._by_waitable:
             self._waited_on(future)
-        else:  # This future may have been derived from any of those that we know.
-            self._end_if_finished(self._open)
+        elif not self._callback.calls:  # A callback may have completed this future by hand.
+            self._end(each for each in list(self._open.values()) if each.was_called_back)
         return result
 
+    def _after_collect(self, usual: Callable[[Any], Any], futures: Any) -> Any:
+        whole = usual(futures)
+        self._derive(whole, futures)
+        return whole
+
+    def _derive(self, future: object, parts: Iterable[object]) -> None:
+        if calls := [each for part in parts for each in self._by_waitable.get(part, ())]:
+            self._by_waitable[future] = calls
+
     def _before_callback(self, usual: Callable[..., Any], future: Any, callback: Any) -> Any:
-        self._let_finish(self._by_waitable.get(future, ()))
-        return usual(future, callback)
+        calls = self._by_waitable.get(future, ())
+        self._let_finish(each for each in calls if each.has_finished)
+        waited_by_python = [each for each in calls if not each.has_finished]
+
+        @functools.wraps(callback)
+        def watched(done: object) -> Any:
+            __tracebackhide__ = True
+            with self._watching(), self._calling_back(waited_by_python):
+                return callback(done)
+
+        if (derived := usual(future, watched)) is not None:
+            self._derive(derived, [future])
+        return derived
+
+    @contextlib.contextmanager
+    def _calling_back(self, calls: list[PendingCall]) -> Iterator[None]:
+        state, suspended = self._callback, list[PendingCall]()
+        outer = state.calls, state.suspended
+        state.calls, state.suspended = [*state.calls, *calls], suspended
+        for pending in calls:
+            pending.was_called_back = True
+        try:
+            yield
+        finally:
+            state.calls = ()
+            self._resume(suspended)
+            state.calls, state.suspended = outer
+
+
+def _is_in_a_communication_hook() -> bool:
+    """Whether a function that DDP has given a bucket is running, in this thread's backward pass."""
+    frame = inspect.currentframe() if compat.backward_pass() != -1 else None
+    while (frame := frame and frame.f_back) and frame.f_globals is not vars(torch.autograd.graph):
+        if any(type(each) is dist.GradBucket for each in frames.variables_of(frame).values()):
+            return True
+    return False
 
 
 def _test_of(work: dist.Work) -> Callable[[], bool]:

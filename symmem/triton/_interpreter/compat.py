@@ -1,6 +1,6 @@
 """Every part of Triton's interpreter that symmem relies on.
 
-No other module uses one, except that ``numbers`` names the methods that it overrides.
+No other module uses one, except that some name the methods that they override.
 """
 
 import ast
@@ -42,11 +42,14 @@ with naming_the_version():
     from triton.runtime.jit import _normalize_ty
 
     InterpreterError: type[Exception] = interpreter.InterpreterError
+    DEFAULT_WARPS: int = CUDAOptions.num_warps
     _builder = interpreter.interpreter_builder
     #: A block or a scalar as the builder has it: an array in ``data``, and Triton's ``dtype``.
     Value: TypeAlias = interpreter.TensorHandle
     _semantic = interpreter.interpreter_semantic
-    _compare_and_swap = _builder.create_atomic_cas
+    _native = interpreter._interpreter
+    #: The type of the array in which the interpreter keeps a value.
+    numpy_type: Callable[[tl.dtype], np.dtype[Any]] = interpreter._get_np_dtype
     _patch_language = interpreter._patch_lang
     #: This makes a tuple, or a named one, of the same class with other contents.
     tuple_like: Callable[[tuple[Any, ...], list[Any]], Any] = interpreter._tuple_create
@@ -85,12 +88,26 @@ def float_named_by(annotation: object) -> tl.dtype | None:
     return tl.str_to_ty(name, None) if name in tl.dtype.STANDARD_FP_TYPES else None
 
 
-def compare_and_swap(
-    word: Value, expected: NDArray[np.uint16], new: NDArray[np.uint16], sem: Any, scope: Any
-) -> NDArray[np.uint16]:
-    """Swaps as one step of another atomic, so ``Accesses`` does not see it."""
-    operands = Value(expected, tl.uint16), Value(new, tl.uint16)
-    return np.asarray(_compare_and_swap(word, *operands, sem, scope).data)
+def shape_of(kind: tl.dtype) -> list[int]:
+    """A scalar's is empty."""
+    return [int(each) for each in kind.shape] if kind.is_block() else []
+
+
+# These three take real addresses. They are steps of other accesses, so ``Accesses`` sees none.
+
+
+def load(addresses: Addresses, dtype: np.dtype[Any]) -> NDArray[Any]:
+    every, unused = np.ones(addresses.shape, np.bool_), np.zeros(addresses.shape, dtype)
+    return np.asarray(_native.load(addresses, every, unused, dtype))
+
+
+def store(addresses: Addresses, values: NDArray[Any]) -> None:
+    _native.store(addresses, values, np.ones(addresses.shape, np.bool_))
+
+
+def compare_and_swap(words: Addresses, expected: NDArray[Any], new: NDArray[Any]) -> NDArray[Any]:
+    order = _native.MEM_SEMANTIC.ACQUIRE_RELEASE
+    return np.asarray(_native.atomic_cas(words, expected, new, order))
 
 
 def function_of(kernel: Any) -> tuple[Callable[..., object], list[str]]:
@@ -262,6 +279,12 @@ def override_builder(overrides: Mapping[str, Method]) -> None:
     for name, override in overrides.items():
         usual: Any = getattr(_builder, name, None)
         setattr(type(_builder), name, staticmethod(_overridden(usual, override)))
+
+
+def override_semantic(overrides: Mapping[str, Method]) -> None:
+    """Overrides the layer above the builder, whose tensors say whether they are scalars."""
+    for name, override in overrides.items():
+        setattr(_semantic, name, _overridden(getattr(_semantic, name), override))
 
 
 def skip_overflow_checks() -> None:

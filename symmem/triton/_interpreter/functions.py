@@ -18,6 +18,7 @@ from .. import _rules
 from . import compat
 from .launch import Get, RunningKernel, current, warn_at, with_nvshmem
 from .programs import Wait
+from .ptx import threads
 from .regions import ByteRange, here, invalid
 
 #: The index of each comparison is NVSHMEM's number for it.
@@ -64,7 +65,7 @@ class _DeviceCall:
             raise invalid(
                 self.name, f"needs a scalar integer or pointer for {parameter}, not {kind}"
             )
-        return int(compat.array_of(value).item())
+        return int(compat.array_of(threads.common(self.name, value)).item())
 
     def count(self, value: Any, parameter: str) -> int:
         if (number := self.integer(value, parameter)) < 0:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from .. import _rules
-from . import bases, callees, compat, launch, numbers, spinning
+from . import bases, callees, compat, launch, numbers, ptx, spinning
 from .compat import Method
 
 
@@ -14,8 +14,10 @@ from .compat import Method
 @compat.naming_the_version()
 def install() -> None:
     # The rewrite that is installed last sees a kernel's source first.
+    compat.override_source(ptx.branches.rewrite, ptx.branches.GLOBALS)
     compat.override_source(callees.rewrite, callees.GLOBALS)
     numbers.install()
+    ptx.install()
     compat.override_source(spinning.MarkLoops().visit, spinning.GLOBALS)
     compat.rewrite_before_calls()
     compat.override_builder(bases.OVERRIDES)

@@ -103,8 +103,17 @@ class RunningKernel:
     """The memory and the programs of one launch, whose ``compat.Accesses`` this is."""
 
     def __init__(
-        self, grid: tuple[int, ...], timeout: float, gets: list[Get], *, has_nvshmem: bool
+        self,
+        grid: tuple[int, ...],
+        timeout: float,
+        gets: list[Get],
+        *,
+        has_nvshmem: bool,
+        num_warps: int,
     ) -> None:
+        self.grid, self.num_warps = grid, num_warps
+        #: For a program in a branch that only some of its threads take, this says which.
+        self.active_threads: dict[tuple[int, ...], NDArray[np.bool_] | None] = {}
         self.has_nvshmem = has_nvshmem
         memory = self.memory = Memory(is_guarded=has_nvshmem)
         self.programs = Programs(grid, lambda: timeout if memory.is_guarded else math.inf)
@@ -233,6 +242,7 @@ def launch(
     kernel: Any, args: tuple[Any, ...], kwargs: dict[str, Any], grid: Any, *, has_nvshmem: bool
 ) -> None:
     function, constexprs = compat.function_of(kernel)
+    num_warps = arguments.extent(kwargs.get("num_warps") or compat.DEFAULT_WARPS, "num_warps")
     kwargs = {
         name: value
         for name, value in kwargs.items()
@@ -251,7 +261,9 @@ def launch(
             "TRITON_INTERPRET a process runs one kernel at a time"
         )
     try:
-        state.running = RunningKernel(sizes, timeout, state.gets, has_nvshmem=has_nvshmem)
+        state.running = RunningKernel(
+            sizes, timeout, state.gets, has_nvshmem=has_nvshmem, num_warps=num_warps
+        )
         memory, earlier = state.running.memory, {id(each): each for each in state.gets}
         values = {
             name: each if name in constexprs else _with_pointers(memory, name, each)

@@ -11,6 +11,7 @@ import torch
 
 from ..._base import _C, devices
 from ..._base.errors import InvalidArgumentError, StaleHandleError
+from ..._runtime import multicast
 from ..._runtime.context import context
 from ..._runtime.mappings import Mapping
 
@@ -47,6 +48,8 @@ class Region:
     #: ``ptr`` need not exist.
     pe: int | None = None
     is_released: bool = False
+    #: If no memory is here, but only names for the buffers of a group, this is their handle.
+    multicast: _C.Handle | None = None
 
     @property
     def full_name(self) -> str:
@@ -58,6 +61,8 @@ class Region:
                 f"{call} at {here()} touches {self.name}, which has been released; an address "
                 "does not keep it alive, so keep the tensor"
             )
+        if self.multicast:
+            raise invalid(call, f"touches {self.name}, which only multimem instructions can use")
 
     def check(self, call: str, first: int, end: int) -> None:
         """Raises unless the bytes from ``first`` to ``end`` are inside the region."""
@@ -139,9 +144,11 @@ def of_tensor(tensor: torch.Tensor, parameter: str) -> Region:
 
 
 def find(address: int) -> Region | None:
-    """The active data or signal pad that has the address, or the array of pointers there."""
+    """The active data or pad that has the address, or the multicast or array of pointers there."""
     if _C.is_in_a_cpu_heap(address):
         return _own(address) or _of_a_peer(address)
+    if found := multicast.find(address):
+        return _of_a_multicast(found)
     mapping = context.mappings.with_array_at(address)
     if mapping is None or not mapping.handle.is_valid:
         return None
@@ -183,6 +190,13 @@ def _tensor_at(site: str) -> str:
 def _hold(handle: _C.Handle | None) -> object:
     valid = handle and handle.is_valid
     return handle.view(False, handle.rank, [0], torch.uint8, 0) if handle and valid else None
+
+
+def _of_a_multicast(found: multicast.Multicast) -> Region:
+    handle = found.handle
+    name, hold = f"the multicast of {_tensor_at(handle.site)}", functools.partial(_hold, handle)
+    region = Region(found.start, handle.buffer_size, name, hold, True, multicast=handle)
+    return replace(region, is_released=not handle.is_valid)
 
 
 def _own(address: int) -> Region | None:

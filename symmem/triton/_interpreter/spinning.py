@@ -117,7 +117,8 @@ def _condition(source: str, names: tuple[str, ...], frame: FrameType) -> str:
         if isinstance(value, tl.constexpr):
             value = value.value
         elif isinstance(value, tl.tensor) and not value.shape and value.dtype.is_int():
-            value = compat.array_of(value).item()
+            numbers = compat.array_of(value)  # There are several if the threads' differ.
+            value = numbers.item() if numbers.size == 1 else None
         if isinstance(value, int | float):
             values.append(f"{name} = {value}")
     return f"in `while {source}`" + (f" with {', '.join(values)}" if values else "")

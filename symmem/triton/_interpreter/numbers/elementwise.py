@@ -186,9 +186,7 @@ def _atomic(
         while len(left):
             expected = olds[left]
             totals = compute(np.add, Value(expected, dtype), Value(addends[left], dtype)).data
-            found = compat.compare_and_swap(
-                Value(words[left], ptr.dtype), bits_of(expected), bits_of(totals), sem, scope
-            )
+            found = compat.compare_and_swap(words[left], bits_of(expected), bits_of(totals))
             olds[left] = found.view(olds.dtype)
             left = left[found != bits_of(expected)]
     return Value(olds.reshape(ptr.data.shape), dtype)

@@ -1,0 +1,16 @@
+"""Runs ``tl.inline_asm_elementwise``, for the PTX that communication code is written in.
+
+``call`` deals a call's elements to lanes, and ``snippet`` takes those through the statements that
+``syntax`` has parsed and that ``arithmetic`` and ``accesses`` have decoded. Since PTX can read the
+number of its thread, ``threads`` and ``branches`` let a kernel's scalars differ between threads.
+"""
+
+from .. import compat
+from . import branches, call, threads
+
+__all__ = ["branches", "install"]
+
+
+def install() -> None:
+    compat.override_builder({"create_inline_asm": call.run})
+    threads.install()

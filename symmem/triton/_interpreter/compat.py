@@ -249,11 +249,16 @@ def with_semantic(builtin: Method) -> Method:
 
 
 def rewrite_before_calls() -> None:
-    """Triton looks for ``tl`` in a called function's module, where rewriting it puts one."""
+    """Triton looks for ``tl`` in a called function's module, where rewriting it puts one.
+
+    It does so to patch the language again, which takes a millisecond. ``interpreting`` has done
+    that already, and a barrier is made of many small functions.
+    """
 
     def call(usual: Method, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-        function.rewrite()
-        return usual(function, *args, **kwargs)
+        rewritten = function.rewrite()
+        is_patched = "create_masked_load" in vars(_builder)
+        return rewritten(*args, **kwargs) if is_patched else usual(function, *args, **kwargs)
 
     override_methods(interpreter.InterpretedFunction, {"__call__": call})
 

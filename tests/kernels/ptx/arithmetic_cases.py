@@ -186,6 +186,8 @@ def check_floats():
     x = torch.tensor(NUMBERS)
     got = elementwise("cvt.rni.s32.f32 $0, $1;", torch.int32, x).tolist()
     assert got == [0, 0, 1, -2, 4, 0, 257, 70000, -(2**31), 2**31 - 1, 0]
+    got = elementwise("cvt.rzi.s8.f32 $0, $1;", torch.int32, x).tolist()
+    assert got == [0, 0, 1, -2, 3, 0, 127, 127, -128, 127, 0]
     same_floats(elementwise("cvt.rmi.f32.f32 $0, $1;", x.dtype, x), x.floor())
     integers = tensor(edges("s64"), "s64")
     same_floats(elementwise("cvt.rn.f32.s64 $0, $1;", x.dtype, integers), integers.float())

@@ -71,14 +71,15 @@ def _negate(usual: Method, operand: Value) -> Value:
     return usual(operand)
 
 
+def extreme_of(function: np.ufunc, x: Array, y: Array) -> Array:
+    """The lesser or the greater of floats. On a GPU, -0 is below 0."""
+    signs = function(np.copysign(1, x), np.copysign(1, y))
+    return np.asarray(np.where(x == y, np.copysign(x, signs), function(x, y)))
+
+
 def _extreme(function: np.ufunc, usual: Method, left: Value, right: Value) -> Value:
-    """Serves floats of every width, as Triton widens bfloat16 first. On a GPU, -0 is below 0."""
-
-    def choose(x: Array, y: Array) -> Array:
-        signs = function(np.copysign(1, x), np.copysign(1, y))
-        return np.asarray(np.where(x == y, np.copysign(x, signs), function(x, y)))
-
-    return compute(choose, left, right)
+    """Serves floats of every width, as Triton widens bfloat16 first."""
+    return compute(functools.partial(extreme_of, function), left, right)
 
 
 def _clamp(usual: Method, operand: Value, low: Value, high: Value, propagate_nan: Any) -> Value:

@@ -6,8 +6,10 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
+import triton.language as tl
 
-from ..numbers.formats import Array
+from ..numbers.elementwise import extreme_of
+from ..numbers.formats import Array, to_integers
 from .datatypes import (
     INTEGERS,
     NUMBERS,
@@ -112,11 +114,8 @@ def _move_halves(statement: Statement) -> Step:
 
 
 def _extreme(function: np.ufunc, left: Array, right: Array) -> Array:
-    """The lesser or the greater. A NaN is dropped, and -0 is below 0."""
-    if left.dtype.kind != "f":
-        return np.asarray(function(left, right))
-    signs = function(np.copysign(1, left), np.copysign(1, right))
-    return np.where(left == right, np.copysign(left, signs), function(left, right))
+    is_float = left.dtype.kind == "f"
+    return extreme_of(function, left, right) if is_float else np.asarray(function(left, right))
 
 
 def _divide(left: Array, right: Array) -> Array:
@@ -214,7 +213,7 @@ def _permute(low: Bits, high: Bits, selectors: Bits) -> Bits:
 def _look_up(first: Bits, second: Bits, third: Bits, table: Bits) -> Bits:
     """``lop3``. The three operands' bits number a row of the truth table."""
     rows = split(first, 1, 32) * 4 + split(second, 1, 32) * 2 + split(third, 1, 32)
-    return join(table[:, None] >> rows & 1, 1)
+    return join((table[:, None] >> rows & 1).astype(np.uint64), 1)
 
 
 _ORDERS = {name: getattr(operator, name) for name in ("eq", "ne", "lt", "le", "gt", "ge")}
@@ -224,7 +223,7 @@ _UNSIGNED_ORDERS = {"lo": operator.lt, "ls": operator.le, "hi": operator.gt, "hs
 def _comparison(statement: Statement, kind: DataType) -> Function:
     if kind.format is None:
         orders = _ORDERS if kind.is_signed else _ORDERS | _UNSIGNED_ORDERS
-        return orders[statement.require(*orders)]  # type: ignore[no-any-return]
+        return orders[statement.require(*orders)]
     name = statement.require(*_ORDERS, *(f"{each}u" for each in _ORDERS), "num", "nan")
     if_ordered = _ORDERS.get(name[:2], lambda *_: name == "num")
     if_unordered = name == "nan" or name.endswith("u")
@@ -288,19 +287,20 @@ def _to_integer(statement: Statement, target: DataType, source: DataType) -> Ste
     limits = np.iinfo(f"{'i' if target.is_signed else 'u'}{target.width // 8}")
     saturates = statement.take("sat")
 
+    def clipped(values: Array) -> Array:
+        return values.astype(np.longdouble).clip(limits.min, limits.max)
+
     def saturated(values: Array) -> Array:
-        return values.astype(np.longdouble).clip(limits.min, limits.max).astype(limits.dtype)
+        return clipped(values).astype(limits.dtype)
 
     if source.format is None:
         step = _computed(statement, saturated if saturates else np.asarray, target, [source])
         return _keeping_bases(statement, target, step, lambda bases: bases)
     to_whole = _TO_WHOLE[statement.require(*_TO_WHOLE)]
-    # A NaN gives 0, or the top bit alone if either type has 64 bits.
-    for_nan = np.uint64((64 in (source.width, target.width)) << target.width - 1)
+    dtype = tl.dtype(limits.dtype.name)
 
     def convert(values: Array) -> Array:
-        integers = saturated(to_whole(values[:, 0]))
-        return np.where(np.isnan(values[:, 0]), for_nan.astype(limits.dtype), integers)
+        return to_integers(clipped(to_whole(values[:, 0])), source.format, dtype)
 
     return _computed(statement, convert, target, [source])
 

@@ -28,7 +28,7 @@ def _nothing(lanes: Lanes, chosen: Chosen) -> None:
 def _sleep(statement: Statement) -> Step:
     """PTX lets a sleep be as short as 0. A loop around it gives way by itself."""
     statement.require("u32")
-    reader(statement, *statement.expect(1), U32)
+    reader(statement, statement.expect(1)[0], U32)
     return _nothing
 
 
@@ -95,7 +95,7 @@ def _decoded(index: int, statement: Statement) -> _Instruction:
         raise statement.unsupported(statement.opcode)
     if statement.modifiers:
         raise statement.unsupported(f".{statement.modifiers[0]} there")
-    guard = statement.guard and reader(statement, statement.guard, PREDICATE)
+    guard = reader(statement, statement.guard, PREDICATE) if statement.guard else None
     return _Instruction(guard, step, following, statement.opcode in _BARRIERS)
 
 

@@ -18,7 +18,7 @@ from contextlib import AbstractContextManager
 import torch
 
 import symmem
-from symmem.testing import assert_no_growth, assert_no_leaks, run_ranks
+from symmem.testing import LeakError, assert_no_growth, assert_no_leaks, run_ranks
 
 TOOLS: dict[str, Callable[[], AbstractContextManager[object]]] = {
     "untracked": contextlib.nullcontext,
@@ -91,6 +91,15 @@ def explain_chains(links: int) -> tuple[float, float]:
     return in_lists, seconds(symmem.explain)
 
 
+def report_on(count: int) -> float:
+    """The seconds from the end of a body that has leaked so many tensors to its error."""
+    kept = []
+    with contextlib.suppress(LeakError), assert_no_leaks(track="all"):
+        kept += [torch.empty(1) for _ in range(count)]
+        started = time.process_time()
+    return time.process_time() - started
+
+
 def check_gpt2(rank: int, parallelism: str, rounds: int) -> tuple[float, float]:
     """The wall-clock seconds of five steps, alone and as ``assert_no_growth`` calls them."""
     import transformers
@@ -121,7 +130,7 @@ def check_gpt2(rank: int, parallelism: str, rounds: int) -> tuple[float, float]:
         return time.monotonic() - started
 
     step()
-    variants = [lambda: [step() for _ in range(5)], lambda: assert_no_growth(step)]
+    variants = [lambda: [step() for _ in range(5)], lambda: assert_no_growth(step, steps=3)]
     alone, checked = zip(*(list(map(elapsed, variants)) for _ in range(rounds)), strict=True)
     return min(alone), min(checked)
 
@@ -153,6 +162,8 @@ def main() -> None:
     print(f"\nAn empty phase: {1e6 * phase:.0f} us.")
     print(f"explain: {search:.2f} s, among {len(gc.get_objects()):,} Python objects.")
     held.clear()
+    report = min(report_on(100_000) for _ in range(min(rounds, 3)))
+    print(f"A report on 100,000 leaked tensors: {report:.2f} s; the target is under 3 s.")
     in_lists, in_graph = explain_chains(100_000)
     print(f"explain through 100,000 lists: {in_lists:.2f} s; autograd nodes: {in_graph:.2f} s.")
 

@@ -29,8 +29,8 @@ Ignored = torch.Tensor | Iterable[torch.Tensor]
 #: Once the ranks' reports fill this many lines, the others are cut to their first three.
 _LINES_IN_FULL = 24
 _FINDINGS_SHOWN = 8
-#: With more tensors left than this, asking of each if it is a constant would take too long.
-_MOST_CONSTANTS = 5000
+#: With more tensors left than this, a check skips the slow steps that it can do without.
+_VERY_MANY = 5000
 
 
 class LeakError(AssertionError):
@@ -56,8 +56,12 @@ def _active(device: DeviceLike, excused: set[int]) -> list[AllocationRecord]:
     return [
         record
         for record, snapshot in accounting.snapshots(context.heaps.matching(device))
-        if snapshot.state == "active" and not snapshot.persistent and record.id not in excused
+        if _is_unexcused(snapshot, excused)
     ]
+
+
+def _is_unexcused(snapshot: _C.Snapshot, excused: set[int]) -> bool:
+    return snapshot.state == "active" and not snapshot.persistent and snapshot.id not in excused
 
 
 def eventually(is_clean: Callable[[], bool]) -> bool:
@@ -74,18 +78,24 @@ def eventually(is_clean: Callable[[], bool]) -> bool:
 
 def _report(device: DeviceLike, excused: set[int]) -> str:
     """Describes the active symmetric allocations, unless they all go by themselves."""
-    is_clean = eventually(lambda: not _active(device, excused))
-    return "" if is_clean else _describe(_active(device, excused))
+
+    def is_clean() -> bool:
+        heaps = context.heaps.matching(device)
+        return not any(_is_unexcused(each, excused) for heap in heaps for each in heap.snapshot())
+
+    return "" if eventually(is_clean) else _describe(_active(device, excused))
 
 
-def _describe(records: list[AllocationRecord]) -> str:
-    if not records:
+def _describe(
+    records: list[AllocationRecord], list_them: Callable[[reports.Records], str] = reports.listing
+) -> str:
+    if not records or not (listing := list_them(records)):
         return ""
     symmetric = sum(record.id > 0 for record in records)
     counts = [(symmetric, "symmetric allocation"), (len(records) - symmetric, "ordinary tensor")]
     what = " and ".join(count_of(*pair) for pair in counts if pair[0])
     total = format_bytes(sum(record.nbytes for record in records))
-    return f"{what} still active ({total}):\n{reports.listing(records)}"
+    return f"{what} still active ({total}):\n{listing}"
 
 
 def assert_no_active_allocations(device: DeviceLike = None, *, ignore: Ignored = ()) -> None:
@@ -161,7 +171,7 @@ def _held_by_graphs_or_children(device: DeviceLike) -> set[int]:
     return {
         record.id
         for record, snapshot in accounting.snapshots(context.heaps.matching(device))
-        if (snapshot.graphs and not snapshot.works) or snapshot.only_children
+        if inventory.is_held_by_graphs_or_children(snapshot)
     }
 
 
@@ -179,7 +189,7 @@ def _unfreed(device: DeviceLike, excusing: set[int], passed_over: set[int]) -> l
 def _compilers_among(buffers: set[int]) -> set[int]:
     """The ordinary buffers that only compiled code holds, such as its constants."""
     ordinary = {each for each in buffers if each < 0}
-    if "torch._dynamo" not in sys.modules or len(ordinary) > _MOST_CONSTANTS:
+    if "torch._dynamo" not in sys.modules or len(ordinary) > _VERY_MANY:
         return set()
     return holders.search(
         ordinary, lambda found: set(filter(found.is_compilers, ordinary)), thorough=True
@@ -204,7 +214,7 @@ class LeakCheck(Scope[None]):
         return not self._is_clean()
 
     def _is_clean(self) -> bool:
-        return self._inventory.new().keys() <= self.excused
+        return not self._inventory.has_new(self.excused)
 
     def close(self, error: BaseException | None) -> None:
         __tracebackhide__ = True
@@ -212,13 +222,25 @@ class LeakCheck(Scope[None]):
             if error is None:
                 self._inventory.update()
                 self.excused |= _ids_of(self._ignore)
-                if not eventually(self._is_clean):
-                    new = self._inventory.new()
-                    self.excused |= _compilers_among(new.keys() - self.excused)
-                    if report := _describe([new[key]() for key in new if key not in self.excused]):
-                        raise LeakError(report)
+                if report := self._report():
+                    raise LeakError(report)
         finally:
             self.abandon()
+
+    def _report(self) -> str:
+        if self._is_clean():
+            return ""
+        # A collection among very many tensors is slow, and of no use if variables hold them all.
+        if self._inventory.count_new_ordinary() > _VERY_MANY:
+            settle(self._is_clean)
+            if report := self._describe(reports.listing_if_all_the_users):
+                return report
+        return "" if eventually(self._is_clean) else self._describe(reports.listing)
+
+    def _describe(self, list_them: Callable[[reports.Records], str]) -> str:
+        new = self._inventory.new()
+        self.excused |= _compilers_among(new.keys() - self.excused)
+        return _describe([new[key]() for key in new if key not in self.excused], list_them)
 
     def abandon(self) -> None:
         self._inventory.close()

@@ -8,6 +8,7 @@ import enum
 import functools
 import gc
 import itertools
+import operator
 import sys
 import threading
 import types
@@ -158,18 +159,21 @@ def _beyond_modules() -> list[object]:
     layer: list[object] = [sys.modules]
     while layer:
         held = map(rest.pop, map(id, gc.get_referents(*layer)), itertools.repeat(None))
-        layer = [each for each in held if each is not None]
+        layer = list(filter(functools.partial(operator.is_not, None), held))
     return list(rest.values())
 
 
 def _users_cycles(objects: list[object]) -> list[object]:
     rest = dict(zip(map(id, objects), objects, strict=True))
     below = {
-        key: [held for held in gc.get_referents(each) if id(held) in rest]
-        for key, each in rest.items()
+        key: [each for each in referents if id(each) in rest]
+        for key, referents in zip(rest, map(gc.get_referents, objects), strict=True)
+        if not rest.keys().isdisjoint(map(id, referents))
     }
+    # Only an object that leads on can be in a cycle. Most do not, if many tensors have leaked.
+    below = {key: [each for each in held if id(each) in below] for key, held in below.items()}
     return [
         component[0]
-        for component in graphs.components(rest.values(), below)
+        for component in graphs.components(map(rest.get, below), below)
         if graphs.is_cycle(component, below) and users_part(component, below)
     ]

@@ -1,11 +1,11 @@
-"""assert_no_growth: whether each step keeps more than the one before."""
+"""assert_no_growth: measures what is held between steps, and reports what ``trends`` finds."""
 
 import collections
 import itertools
 import time
 import types
 from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import torch.distributed as dist
 
@@ -14,11 +14,12 @@ from .._base.errors import InvalidArgumentError
 from .._base.units import count_of, format_bytes
 from .._runtime import accounting
 from .._runtime.accounting import AllocationRecord
-from . import cycles, reports
+from . import cycles, reports, trends
 from .checks import LeakError, eventually
 from .inventory import Inventory
 from .watching import Track, tracks_all
 
+T = TypeVar("T")
 _Records = dict[int, AllocationRecord]
 
 
@@ -37,18 +38,18 @@ _QUIET_SECONDS = 0.01
 
 
 def assert_no_growth(
-    step: Callable[[], object], *, warmup: int = 2, steps: int = 3, track: Track = "all"
+    step: Callable[[], object], *, warmup: int = 2, steps: int = 12, track: Track = "all"
 ) -> None:
-    """Raises ``LeakError`` if the memory that tensors hold grows in every measured step. Local.
+    """Raises ``LeakError`` if some line of code keeps more and more memory. Local.
 
-    Their autograd graphs count too. Memory that a step only replaces, or that settles during the
-    warm-up, is no leak. The cycle collector is paused meanwhile. The step's own exception passes
-    unchanged.
+    Pending and cached memory counts too, and so do autograd graphs. Memory that a step only
+    replaces, or that settles, is no leak. The cycle collector is paused meanwhile. The step's own
+    exception passes unchanged.
 
     Args:
         step: called ``warmup + steps`` times, without arguments. Its result is dropped.
         warmup: the calls that are not measured, for caches and windows to fill.
-        steps: the calls that are measured.
+        steps: the calls that are measured. A leak must show in each third of them.
         track: ``"symmetric"`` leaves out ordinary tensors.
     """
     __tracebackhide__ = True
@@ -91,50 +92,71 @@ def _sample(inventory: Inventory) -> _Sample:
     if dist.is_initialized():
         time.sleep(_QUIET_SECONDS)
     nodes = inventory.update_and_count_nodes()
-    records = {record.id: record for record in inventory.held()}
+    records = inventory.held()
     return _Sample(records, {key: count for key, count in nodes.items() if key in records})
 
 
 def _report(samples: list[_Sample], inventory: Inventory) -> str:
-    """Describes the growth, or returns "" if some step did not grow."""
-
-    def in_bytes() -> list[int]:
-        return _rises(sum(each.nbytes for each in sample.records.values()) for sample in samples)
-
-    def in_nodes() -> list[int]:
-        return _rises(sum(sample.nodes.values()) for sample in samples)
-
-    def is_steady() -> bool:
-        return min(in_bytes()) <= 0 and min(in_nodes()) <= 0
+    """Describes the growth, or returns "" if there is none."""
+    records, nodes = [each.records for each in samples], [each.nodes for each in samples]
+    in_bytes, in_nodes = trends.of_bytes(records), trends.of_nodes(records, nodes)
 
     def has_settled() -> bool:
+        nonlocal in_bytes, in_nodes
         # What goes without another step was not held: a library's garbage, or a worker's operand.
-        for gone in samples[-1].records.keys() - {record.id for record in inventory.held()}:
-            for sample in samples:
-                sample.records.pop(gone, None)
-                sample.nodes.pop(gone, None)
-        return is_steady()
+        if gone := records[-1].keys() - inventory.held_ids():
+            for sample, key in itertools.product(samples, gone):
+                sample.records.pop(key, None)
+                sample.nodes.pop(key, None)
+            in_bytes, in_nodes = trends.of_bytes(records), trends.of_nodes(records, nodes)
+        return not (in_bytes.buffers or in_nodes)
 
-    if is_steady() or eventually(has_settled):
+    if not (in_bytes.buffers or in_nodes) or eventually(has_settled):
         return ""
-    steps = "the measured step" if len(samples) == 2 else f"each of {len(samples) - 1} steps"
-    if min(in_bytes()) > 0:
-        return (
-            f"the memory held by tensors grew in {steps}, "
-            f"by {_by_step(in_bytes(), format_bytes)}:\n"
-            f"{_list_growth([sample.records for sample in samples])}\n"
-            "If that is a cache or a window that is still filling, raise warmup."
-        )
-    # After backward, `total += loss` holds no more tensors than before, but every step's nodes.
-    records, nodes = samples[-1]
-    added = {key: count - samples[0].nodes.get(key, 0) for key, count in nodes.items()}
+    if in_bytes.buffers:
+        return _describe_bytes(_only(in_bytes.buffers, records), in_bytes.piled_up)
+    return _describe_nodes(records[-1], _only(in_nodes, nodes))
+
+
+def _only(buffers: set[int], samples: Sequence[dict[int, T]]) -> list[dict[int, T]]:
+    return [{key: value for key, value in each.items() if key in buffers} for each in samples]
+
+
+def _grew(rises: Sequence[int], words: Callable[[int], str]) -> str:
+    count = sum(rise > 0 for rise in rises)
+    steps = f"{'each' if count == len(rises) else count} of {len(rises)} steps"
+    return (
+        f"grew in {steps if len(rises) > 1 else 'the measured step'}, by {_by_step(rises, words)}"
+    )
+
+
+def _describe_bytes(samples: Sequence[_Records], piled_up: set[int]) -> str:
+    credits = _credits(samples, piled_up)
+    grown = [record for key, record in samples[-1].items() if sum(credits.get(key, ())) > 0]
+
+    def rises(records: Sequence[AllocationRecord]) -> list[int]:
+        return [sum(each) for each in zip(*(credits[each.id] for each in records), strict=True)]
+
+    measure = reports.Measure(
+        lambda record: sum(credits[record.id]), lambda held: _by_step(rises(held), format_bytes)
+    )
+    return (
+        f"the memory held by tensors {_grew(rises(grown), format_bytes)}:\n"
+        f"{reports.listing(grown, measure)}\n"
+        "If that is a cache or a window that is still filling, raise warmup."
+    )
+
+
+def _describe_nodes(records: _Records, nodes: Sequence[dict[int, int]]) -> str:
+    """After backward, ``total += loss`` holds no more tensors, but it holds every step's nodes."""
+    added = {key: count - nodes[0].get(key, 0) for key, count in nodes[-1].items()}
+    rises = _rises(sum(each.values()) for each in nodes)
     measure = reports.Measure(
         lambda record: added[record.id],
         lambda held: count_of(sum(added[record.id] for record in held), "new node"),
     )
     return (
-        f"the autograd graphs held by tensors grew in {steps}, by "
-        f"{_by_step(in_nodes(), lambda count: count_of(count, 'node'))}:\n"
+        f"the autograd graphs held by tensors {_grew(rises, lambda n: count_of(n, 'node'))}:\n"
         f"{reports.listing([records[key] for key in added if added[key] > 0], measure)}\n"
         "Call detach() or item() on what is kept from one step to the next."
     )
@@ -144,34 +166,26 @@ def _rises(totals: Iterable[int]) -> list[int]:
     return [after - before for before, after in itertools.pairwise(totals)]
 
 
-def _list_growth(samples: Sequence[_Records]) -> str:
-    credits = _credits(samples)
-    grown = [record for key, record in samples[-1].items() if sum(credits.get(key, ())) > 0]
-
-    def words(records: Sequence[AllocationRecord]) -> str:
-        by_step = zip(*(credits[record.id] for record in records), strict=True)
-        return _by_step([sum(each) for each in by_step], format_bytes)
-
-    return reports.listing(grown, reports.Measure(lambda record: sum(credits[record.id]), words))
-
-
-def _credits(samples: Sequence[_Records]) -> dict[int, list[int]]:
+def _credits(samples: Sequence[_Records], piled_up: set[int]) -> dict[int, list[int]]:
     """The growth in each step that is due to each allocation of the last sample.
 
     An allocation that takes another's place, as each step's gradients do, is credited with the
-    difference in size, and inherits the other's credit.
+    difference in size, and inherits the other's credit. Those ``piled_up`` have taken no place.
     """
     credits: dict[int, list[int]] = collections.defaultdict(lambda: [0] * (len(samples) - 1))
     turns = _turns(samples[0].values())
     for index, (before, after) in enumerate(itertools.pairwise(samples)):
-        born = [record for key, record in after.items() if key not in before]
+        born = [
+            record for key, record in after.items() if key not in before and key not in piled_up
+        ]
         died = [record for key, record in before.items() if key not in after]
         turns |= _turns(born)
         # An allocation that a later step replaces again is the likelier successor.
         born.sort(key=lambda record: record.id not in samples[-1])
-        replaced = _pair_up(born, died, turns)
+        replaced = _pair_up(born, died, turns) if died else {}
         for key, record in after.items():
-            earlier = before.get(key) or replaced.get(key)
+            if (earlier := before.get(key) or replaced.get(key)) is record:
+                continue
             if earlier and earlier.id != key and earlier.id in credits:
                 credits[key] = credits.pop(earlier.id)
             if change := record.nbytes - (earlier.nbytes if earlier else 0):

@@ -27,6 +27,8 @@ T = TypeVar("T")
 
 UNSEEN = "something that Python cannot see"
 
+#: Looking these up in their enum would take much of the time for each object.
+_TENSOR, _STORAGE = ObjectKind.TENSOR, ObjectKind.STORAGE
 _PATHS_FOR_A_BUFFER = 4
 _PLUMBING = (dict, list, tuple, types.CellType, collections.OrderedDict, types.TracebackType)
 #: In symmem's own frames, only these are worth a name: a decorated function's result, and a step.
@@ -87,6 +89,8 @@ class HolderSearch:
 
     def __init__(self, wanted: Collection[int], with_hooks: bool) -> None:
         self.met_hooks = False
+        #: Whether the user's variables lead to every buffer, so that none can be garbage.
+        self.is_all_the_users = False
         self._with_hooks = with_hooks
         self._kinds: dict[int, ObjectKind] = {}
         self._objects: list[object] = []
@@ -106,7 +110,8 @@ class HolderSearch:
     def run(self, roots: list[_Root], everything: list[Any], thorough: bool) -> None:
         users, libraries = self._gather_roots(roots)
         self._spread(users)
-        if thorough or not all(self._arrivals.values()):
+        self.is_all_the_users = all(self._arrivals.values())
+        if thorough or not self.is_all_the_users:
             self._spread(libraries)
             self._search_unnamed([each for each in everything if id(each) not in self._parents])
         references.keep_destructible(self._nodes)
@@ -146,12 +151,13 @@ class HolderSearch:
         # The newest item of a list often has a second name, such as `self.last`.
         shares = collections.Counter(id(pair[0]) for pairs in arrivals.values() for pair in pairs)
         chosen = {
-            buffer: max(pairs, key=lambda pair: shares[id(pair[0])])
+            buffer: max(pairs, key=lambda pair: shares[id(pair[0])]) if pairs[1:] else pairs[0]
             for buffer, pairs in arrivals.items()
             if pairs
         }
         for parent, target in chosen.values():
-            self._reparent(target, parent)  # What the target itself holds goes with it.
+            if parent is not self._parents[id(target)]:
+                self._reparent(target, parent)  # What the target itself holds goes with it.
         owned = {id(target): buffer for buffer, (_, target) in chosen.items()}
         children: dict[int, list[object]] = collections.defaultdict(list)
         tops, linked = [], set()
@@ -174,7 +180,8 @@ class HolderSearch:
         def gather(top: object, others: Collection[int]) -> list[int]:
             queue = [top]
             for thing in queue:
-                queue += [each for each in children.get(id(thing), ()) if id(each) not in others]
+                if below := children.get(id(thing)):
+                    queue += [each for each in below if id(each) not in others]
             return [owned[id(each)] for each in queue if id(each) in owned]
 
         found: list[NamedHolder] = []
@@ -193,7 +200,7 @@ class HolderSearch:
         return found + [NamedHolder(name.__str__, held) for name, held in unnamed.items()]
 
     def _reparent(self, thing: object, parent: object) -> None:
-        above = parent if parent is not self._parents[id(thing)] else thing
+        above = parent
         while above is not None and above is not thing:
             above = self._parents[id(above)]
         if above is None:
@@ -227,24 +234,25 @@ class HolderSearch:
 
     def _held_by(self, holder: object) -> list[Any]:
         held = gc.get_referents(holder)
-        if (kind := self._kind_of(holder)) is not ObjectKind.OTHER:
+        if (kind := self._kind_of(holder)) is _TENSOR:
+            held += references.of_tensor(holder)  # There may be very many, so this has no names.
+        elif kind is not ObjectKind.OTHER:
             held += [
                 each for _, each in references.hidden(holder, kind, with_hooks=self._with_hooks)
             ]
         return held
 
     def _consider(self, thing: Any, kind: ObjectKind) -> None:
-        if kind is ObjectKind.NODE:
+        if kind is _TENSOR or kind is _STORAGE:
+            storage = thing if kind is _STORAGE else storages.storage_of(thing)
+            if storage is not None and (buffer := storages.buffer_of(storage)) in self._arrivals:
+                self._targets[id(thing)] = self._targets[id(storage)] = buffer, id(storage)
+        elif kind is ObjectKind.NODE:
             self._nodes.append(thing)
         elif kind is ObjectKind.HANDLE:
             with contextlib.suppress(RuntimeError):  # It is stale in a forked child.
                 if (own := _C.locate(thing.buffer_ptrs[thing.rank])) and own.id in self._arrivals:
                     self._targets[id(thing)] = own.id, id(thing)
-        elif kind is ObjectKind.TENSOR or kind is ObjectKind.STORAGE:
-            storage = storages.storage_of(thing) if kind is ObjectKind.TENSOR else thing
-            place = None if storage is None else storages.identify(storage)
-            if place and place.buffer in self._arrivals:
-                self._targets[id(thing)] = place.buffer, id(storage)
 
     def _spread(self, roots: list[object]) -> None:
         parents, targets, kinds = self._parents, self._targets, self._kinds
@@ -252,7 +260,7 @@ class HolderSearch:
         queue = list(roots)
         self._objects.append(queue)
         for holder in queue:
-            plain = kinds.get(id(type(holder))) is other
+            plain = (kind := kinds.get(id(type(holder)))) is other or kind is _STORAGE
             for held in gc.get_referents(holder) if plain else self._held_by(holder):
                 if type(held) is str or held is None:  # Half of all references.
                     continue
@@ -262,13 +270,16 @@ class HolderSearch:
                         continue
                     parents[key] = holder
                     queue.append(held)
-                    if kind is not other:
+                    if kind is not other and key not in targets:
                         self._consider(held, kind)
                 if key in targets:
                     self._arrivals[targets[key][0]].append((holder, held))
 
     def _references_to(self, buffer: int) -> list[tuple[object, object]]:
-        return [pair for pair in self._arrivals[buffer] if not self._is_part_of(*pair)]
+        owners, nothing = self._targets, (0,)
+        return [
+            pair for pair in self._arrivals[buffer] if owners.get(id(pair[0]), nothing)[0] != buffer
+        ]
 
     def _is_part_of(self, holder: object, target: object) -> bool:
         """A view's reference to its base or its storage is not another holder."""

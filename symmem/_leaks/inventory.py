@@ -10,13 +10,13 @@ import dataclasses
 import functools
 import gc
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from typing import Any
 
 import torch
 from torch.distributed.device_mesh import DeviceMesh
 
-from .._base import compat
+from .._base import _C, compat
 from .._runtime import accounting
 from .._runtime.accounting import AllocationRecord
 from .._runtime.context import context
@@ -30,6 +30,9 @@ class Inventory:
 
     def __init__(self, *, ordinary: bool) -> None:
         self._ordinary = ordinary
+        #: The latest answer of ``held``, whose records are made again only if they have changed.
+        self._held: dict[int, AllocationRecord] = {}
+        self._witness: TrackedStorage | None = None
         self.update()
         self._last_older = storages.new_ordinary_id()
         self._watcher = Watcher(ordinary=ordinary, swept=ordinary)
@@ -55,34 +58,72 @@ class Inventory:
 
     def new(self, *, persistent: bool = False) -> dict[int, Callable[[], AllocationRecord]]:
         """Maps the id of each buffer that is new and still held to a maker of its record."""
+        return {each.id: functools.partial(_describe, each) for each in self._new(persistent)}
+
+    def has_new(self, excused: Container[int]) -> bool:
+        """Whether ``new`` has another id. That is quick while the last one found is still there."""
+        witness = self._witness
+        if witness and witness.id not in excused and tracked.get(witness.key) is witness:
+            storage = witness()
+            if storage is not None and storage.nbytes() == witness.nbytes:
+                return True
+        found = next((each.id for each in self._new(False) if each.id not in excused), None)
+        ordinary = (each for each in tracked.copy().values() if each.id == found and each.id < 0)
+        self._witness = next(ordinary, None)
+        return found is not None
+
+    def count_new_ordinary(self) -> int:
+        return sum(known.id < self._last_older for known in tracked.copy().values())
+
+    def _new(self, persistent: bool) -> Iterator[_C.diagnostics.Lifetime | TrackedStorage]:
         followed = tracked.copy().values() if self._ordinary else ()
         excused = {known.id for known in followed if known.excused and not persistent}
-        found = {
-            life.id: functools.partial(accounting.record_of, life)
-            for life in self._watcher.summary().lives()
-            if (life.nbytes or life.id > 0) and (persistent or not life.persistent)
-        }
+        for life in self._watcher.summary().lives():
+            is_wanted = life.id not in excused and (persistent or not life.persistent)
+            if is_wanted and (life.nbytes or life.id > 0):
+                yield life
         for known in followed:
-            if known.record and known.nbytes and known.id < self._last_older:
-                found[known.id] = functools.partial(record_of, known)
-        return {key: describe for key, describe in found.items() if key not in excused}
+            is_new = known.record and known.nbytes and known.id < self._last_older
+            if is_new and known.id not in excused:
+                yield known
 
-    def held(self) -> list[AllocationRecord]:
-        """Describes all that is held, including what is older than the inventory."""
+    def held(self) -> dict[int, AllocationRecord]:
+        """Describes all that is active, pending or cached, also if it is older than the inventory.
+
+        What only a CUDA graph or a forked child keeps pending is left out.
+        """
         lives = {life.id: life for life in self._watcher.summary().lives()}
-        records = [
-            record
+        records = {
+            record.id: record
             for record, snapshot in accounting.snapshots(context.heaps.matching())
-            if snapshot.state == "active" and not snapshot.persistent
-        ]
+            if not snapshot.persistent
+            and (snapshot.state == "active" or not is_held_by_graphs_or_children(snapshot))
+        }
         for known in tracked.copy().values() if self._ordinary else ():
-            life = lives.get(known.id)
-            if known.id < 0 and not known.excused and not (life and life.persistent):
-                records.append(accounting.record_of(life) if life else record_of(known))
+            if known.id > 0 or known.excused:
+                continue
+            if (earlier := self._held.get(known.id)) and earlier.nbytes == known.nbytes:
+                records[known.id] = earlier
+            elif not ((life := lives.get(known.id)) and life.persistent):
+                records[known.id] = _describe(life or known)
+        self._held = records.copy()
         return records
 
+    def held_ids(self) -> set[int]:
+        """Includes the ids of ``held``, and is quicker."""
+        heaps = context.heaps.matching()
+        return storages.ordinary_ids().union(each.id for heap in heaps for each in heap.snapshot())
+
     def close(self) -> None:
-        self._watcher.close()
+        self._watcher.stop()
+
+
+def is_held_by_graphs_or_children(snapshot: _C.Snapshot) -> bool:
+    return bool(snapshot.graphs and not snapshot.works) or snapshot.only_children
+
+
+def _describe(buffer: _C.diagnostics.Lifetime | TrackedStorage) -> AllocationRecord:
+    return record_of(buffer) if isinstance(buffer, TrackedStorage) else accounting.record_of(buffer)
 
 
 def record_of(known: TrackedStorage, tensor: torch.Tensor | None = None) -> AllocationRecord:
@@ -117,23 +158,25 @@ def _sweep(objects: list[Any], *, excuse: bool = False) -> list[torch.Tensor]:
         objects = list(itertools.compress(objects, wanted))
 
         def instances_of(base: type) -> list[Any]:
-            return [each for each in objects if issubclass(type(each), base)]
+            kinds = {id(cls) for cls in family if issubclass(cls, base)}
+            return list(
+                itertools.compress(objects, map(kinds.__contains__, map(id, map(type, objects))))
+            )
 
-        found: list[tuple[torch.Tensor | None, torch.UntypedStorage]] = []
-        for tensor in instances_of(torch.Tensor):
-            found += storages.parts_of(tensor)
-            if (gradient := storages.gradient_of(tensor)) is not None:  # gc may not list it.
-                found += storages.parts_of(gradient)
-        found += [(None, storage) for storage in instances_of(torch.UntypedStorage)]
-        for part, storage in found:
-            if known := adopt(storage, part):
+        tensors = instances_of(torch.Tensor)
+        gradients = [each for each in map(storages.gradient_of, tensors) if each is not None]
+        # gc may not list a gradient.
+        parts = itertools.chain.from_iterable(map(storages.parts_of, tensors + gradients))
+        bare = zip(itertools.repeat(None), instances_of(torch.UntypedStorage))
+        for part, storage in itertools.chain(parts, bare):
+            if id(storage) not in tracked and (known := adopt(storage, part)):
                 known.excused = excuse
         # torch caches each DeviceMesh that a DTensor has used, with its table of ranks, for good.
         for mesh in instances_of(DeviceMesh):
             for table in [each for each in vars(mesh).values() if type(each) is torch.Tensor]:
                 if known := tracked.get(id(storages.storage_of(table))):
                     known.excused = True
-        return instances_of(torch.Tensor)
+        return tensors
 
 
 @contextlib.contextmanager

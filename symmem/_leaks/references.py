@@ -72,12 +72,23 @@ def hidden(holder: Any, kind: ObjectKind, *, with_hooks: bool) -> list[tuple[str
     return [(name, held) for name, held in found if held is not None]
 
 
+def of_tensor(tensor: torch.Tensor) -> list[object]:
+    """Its base, its gradient and its node, any of which may be ``None``, and then its storages."""
+    try:
+        node = compat.TensorBase.grad_fn.__get__(tensor)
+    except RuntimeError:  # A view may be past use.
+        node = None
+    held = [compat.view_base(tensor), storages.gradient_of(tensor), node]
+    for _, storage in storages.parts_of(tensor):
+        held.append(storage)
+    return held
+
+
 def _of_tensor(tensor: torch.Tensor) -> Iterator[tuple[str, object]]:
-    for part, storage in storages.parts_of(tensor):
-        yield "its storage" if part is tensor else "its indices or values", storage
-    yield "._base", compat.view_base(tensor)
-    yield ".grad", storages.gradient_of(tensor)
-    yield ".grad_fn", compat.TensorBase.grad_fn.__get__(tensor)
+    base, gradient, node, *parts = of_tensor(tensor)
+    name = "its indices or values" if storages.storage_of(tensor) is None else "its storage"
+    yield from ((name, each) for each in parts)
+    yield from (("._base", base), (".grad", gradient), (".grad_fn", node))
 
 
 def _of_node(node: Any, with_hooks: bool) -> Iterator[tuple[str, object]]:

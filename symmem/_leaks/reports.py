@@ -47,6 +47,15 @@ def listing(records: Records, measure: Measure = _SIZE, *, in_error: bool = True
     return "\n".join(f"  {line}" if in_error else line for line in lines)
 
 
+def listing_if_all_the_users(records: Records) -> str:
+    """Gives ``listing``, or "" unless the user's variables lead to every allocation."""
+
+    def read(found: _Findings) -> list[str]:
+        return found.lines(_SIZE, True) if found.is_all_the_users else []
+
+    return "\n".join(f"  {line}" for line in _investigate(records, read, False))
+
+
 def holder_of_each(records: Records) -> dict[int, str]:
     """Maps the ids of what the largest holders hold to a line such as "held by local x"."""
 
@@ -97,6 +106,7 @@ class _Findings:
         self._snapshots = snapshots
         self.active = active
         self._search = search
+        self.is_all_the_users = search.is_all_the_users and len(active) == len(records)
         self._works = compat.count_unwaited_works()
         self._unwaited = {
             known.id: f"collective never waited on: {known.unwaited}"
@@ -130,8 +140,9 @@ class _Findings:
         )
 
     def lines(self, measure: Measure, in_error: bool) -> list[str]:
-        count, groups = len(self._records), accounting.alike(self._records.values())
-        if measure is _SIZE and (count == 1 or (len(groups) == count and not in_error)):
+        count = len(self._records)
+        may_show_each = measure is _SIZE and (count == 1 or not in_error)
+        if may_show_each and len(groups := accounting.alike(self._records.values())) == count:
             lines, shown = self._entries(groups, _LINES_IN_ALL, 4)
             if shown == count:
                 return lines

@@ -52,7 +52,7 @@ class TrackedStorage(weakref.ref[torch.UntypedStorage]):
 tracked: dict[int, TrackedStorage] = {}
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(slots=True)
 class BufferRef:
     """The buffer that a storage holds."""
 
@@ -110,10 +110,11 @@ def shape_and_dtype(tensor: torch.Tensor) -> tuple[tuple[int, ...], torch.dtype]
 def gradient_of(tensor: torch.Tensor) -> torch.Tensor | None:
     """Reads ``tensor.grad`` without a subclass's code or torch's warning."""
     base = compat.TensorBase
-    with contextlib.suppress(RuntimeError):
-        if base.is_leaf.__get__(tensor) or base.retains_grad.__get__(tensor):
-            return base.grad.__get__(tensor)  # type: ignore[no-any-return]
-    return None
+    try:
+        has_one = base.is_leaf.__get__(tensor) or base.retains_grad.__get__(tensor)
+        return base.grad.__get__(tensor) if has_one else None
+    except RuntimeError:
+        return None
 
 
 def place_of(storage: torch.UntypedStorage) -> BufferRef | None:
@@ -139,6 +140,14 @@ def identify(storage: torch.UntypedStorage) -> BufferRef | None:
     # A storage that is resized while a pool captures becomes symmetric.
     moved = known.nbytes != storage.nbytes() and place_of(storage)
     return moved or BufferRef(known.id, "")
+
+
+def buffer_of(storage: torch.UntypedStorage) -> int:
+    """The id that ``identify`` gives, or 0 for none. It is quicker."""
+    known = tracked.get(id(storage))
+    if known is not None and known.id < 0 and known.nbytes == storage.nbytes():
+        return known.id
+    return place.buffer if (place := identify(storage)) else 0
 
 
 def ordinary_ids() -> set[int]:

@@ -83,17 +83,22 @@ class Watcher(Observer):
         if self._mode and self.ordinary:
             # A storage can be resized without an operation, as FSDP does.
             for known in tracked.copy().values():
-                if (storage := known()) is not None:
+                if (storage := known()) is not None and storage.nbytes() != known.nbytes:
                     known_storage(storage)
         return self.watch.summary()
 
     def close(self) -> _C.diagnostics.Summary:
         if self._mode:
             self.summary()
+        self.stop()
+        return self.watch.summary()
+
+    def stop(self) -> None:
+        """Acts as ``close`` for a caller that needs no summary."""
+        if self._mode:
             self._mode.leave(self)
             self._mode = None
         self.watch.close()
-        return self.watch.summary()
 
 
 def open_watchers() -> list[Watcher]:

@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import functools
 from collections.abc import Iterable, Iterator, Sequence
 
 import torch
@@ -13,6 +14,7 @@ from .._base.units import count_of, format_bytes
 NO_SITE = "<unknown>"
 
 _ENTRIES_IN_A_LISTING = 10
+_device_named = functools.cache(torch.device)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,7 +61,7 @@ def _record(of: _C.Snapshot | _C.diagnostics.Lifetime, device: str) -> Allocatio
         of.nbytes,
         tuple(of.shape),
         getattr(torch, of.dtype),
-        torch.device(device),
+        _device_named(device),
         of.site,
         of.phase or None,
         tuple(of.stack.splitlines()),

@@ -13,9 +13,13 @@ def settle(done: Callable[[], bool]) -> bool:
     """Waits up to ``SECONDS`` for ``done()`` to be true, and says whether it was."""
     deadline = time.monotonic() + SECONDS
     pause = 1e-4
-    while not done():
-        if time.monotonic() > deadline:
+    while True:
+        asked = time.monotonic()
+        if done():
+            return True
+        if (now := time.monotonic()) > deadline:
             return False
-        time.sleep(pause)
+        # A slow question is asked less often, so that the threads can have the interpreter.
+        time.sleep(min(max(pause, 10 * (now - asked)), deadline - now))
         pause = min(2 * pause, 0.05)
     return True

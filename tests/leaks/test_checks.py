@@ -301,3 +301,16 @@ def test_a_collective_that_is_never_waited_on():
     assert f"collective never waited on: all_reduce at {site}" in tracked
     assert "Python cannot see" in untracked
     assert "work registry has 2 collectives never waited on" in untracked
+
+
+def test_among_very_many_tensors_a_librarys_garbage_is_still_no_leak(impatient, monkeypatch):
+    def leak(kept, with_garbage):
+        kept += [torch.ones(1) for _ in range(3)]
+        if with_garbage:
+            torch.fx.Graph().placeholder("x").meta["value"] = torch.ones(1)
+
+    monkeypatch.setattr(symmem._leaks.checks, "_VERY_MANY", 2)
+    for with_garbage in (False, True):
+        with pytest.raises(LeakError, match=r"^3 ordinary"), assert_no_leaks(track="all"):
+            leak(kept := [], with_garbage)
+        kept.clear()

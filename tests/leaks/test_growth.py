@@ -4,13 +4,17 @@ import collections
 import copy
 import gc
 import io
+import itertools
+import random
 import types
 
 import pytest
 import torch
+import torch.distributed as dist
 
 import symmem
-from symmem.testing import LeakError, assert_no_growth, expect_persistent
+from symmem._runtime import settling
+from symmem.testing import LeakError, assert_no_growth, expect_persistent, run_ranks
 
 pytestmark = [pytest.mark.usefixtures("impatient"), pytest.mark.every_torch]
 
@@ -52,7 +56,7 @@ def test_what_is_replaced_or_bounded_or_persistent_is_no_leak():
         return steady.step()
 
     assert_no_growth(step)
-    assert steady.calls == 5
+    assert steady.calls == 14
     assert gc.isenabled()
     assert torch._C._len_torch_dispatch_stack() == 0
 
@@ -72,7 +76,7 @@ def test_the_report_credits_each_step_to_the_holders_that_grew():
         leaky.kept, leaky.joined, leaky.resized, leaky.shared = [], kib(1), kib(1), {}
         return leaky
 
-    heading, *holders = report_of(make().step, warmup=4)[:6]
+    heading, *holders = report_of(make().step, warmup=4, steps=3)[:6]
     assert heading == (
         "the memory held by tensors grew in each of 3 steps, "
         "by 51.0 KiB (+16.0 KiB, +17.0 KiB, +18.0 KiB):"
@@ -140,10 +144,92 @@ def test_a_sum_of_losses_grows_even_after_backward():
         loss.backward()
         total.add_(loss)
 
-    heading, holder, *_ = report_of(step)
+    heading, holder, *_ = report_of(step, steps=3)
     assert "grew in each of 3 steps, by 9 nodes (+3 nodes, +3 nodes, +3 nodes)" in heading
     assert holder.startswith("  9 new nodes held by local total of ")
     del larger
+
+
+def counting(step):
+    count = itertools.count()
+    return lambda: step(next(count))
+
+
+def clean_habits(dice):
+    """Steps that keep a bounded amount. Most allocate at one line, that of `kib`."""
+    last, gradients, sizes = {}, [], (5, 3, 4, 5, 6, 4)
+    window, period = collections.deque(maxlen=dice.randint(1, 9)), dice.randint(2, 4)
+    ring = [torch.zeros(256 * 7) for _ in range(40)]
+
+    def accumulate(i):
+        gradients.append(kib(9))
+        if i % period == 0:
+            gradients.clear()
+
+    return [
+        lambda i: last.update(batch=kib(sizes[i % 6])),
+        lambda i: last.update(
+            batches=[kib(dice.randint(1, 99)) for _ in range(dice.randint(1, 4))]
+        ),
+        lambda i: window.append(torch.ones(dice.randint(1, 999))),
+        lambda i: ring.__setitem__(i, torch.ones(256 * 7)),
+        lambda i: last.update(late=kib(50)) if i == 5 else None,
+        accumulate,
+    ]
+
+
+def leaking_habits(dice, leaked):
+    period = dice.randint(2, 4)
+    return [
+        lambda i: leaked.append(kib(1)),
+        lambda i: i % period or leaked.append(torch.ones(1)),
+        lambda i: leaked.append(symmem.empty(dice.randint(1, 99))),
+        lambda i: leaked.append(torch.cat([leaked.pop(), torch.ones(1)])),
+        lambda i: i % period or leaked.append(torch.cat([leaked.pop(), torch.ones(1)])),
+        lambda i: leaked[0].resize_(i + 2),
+        lambda i: (leaked.extend([torch.ones(1), torch.ones(1)]), leaked.pop(0)),
+    ]
+
+
+@pytest.mark.parametrize("seed", range(28))
+def test_a_leak_is_found_and_named_among_any_clean_habits(seed):
+    leaked = [torch.ones(1)]
+
+    def step_of(leaks):
+        dice = random.Random(seed)
+        habits = dice.sample(clean_habits(dice), dice.randint(1, 4))
+        habits += [leaking_habits(dice, leaked)[seed % 7]] if leaks else []
+        dice.shuffle(habits)
+        return counting(lambda i: [habit(i) for habit in habits])
+
+    assert_no_growth(step_of(leaks=False))
+    summary = "\n".join(report_of(step_of(leaks=True))).partition("The largest")[0]
+    assert "leaked" in summary, summary
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_pending_and_cached_memory_counts_unless_it_comes_back(strict):
+    def main(rank):
+        gc.freeze()
+        settling.SECONDS = 0
+        kept, pool = [], symmem.MemPool()
+
+        def shared():
+            scratch = symmem.zeros(256)
+            symmem.rendezvous(scratch).barrier()
+
+        def pooled(size):
+            with symmem.use_mem_pool(pool):
+                symmem.zeros(size)
+
+        assert_no_growth(shared)
+        assert_no_growth(counting(lambda i: pooled((5, 3, 4, 5, 6, 4)[i % 6] << 12)))
+        assert "cached by" in report_of(counting(lambda i: pooled(int(4096 * 1.5**i))))[1]
+        if not strict:
+            report = report_of(lambda: kept.append(dist.all_reduce(symmem.zeros(9), async_op=True)))
+            assert "the result of the Work" in report[1]
+
+    run_ranks(main, 2, backend="symmem", strict=strict)
 
 
 def test_mistakes_and_the_steps_own_error():

@@ -82,7 +82,7 @@ def plant_leaks(trainer):
 
 def check(rank, parallelism, folder):
     trainer = Trainer(rank, parallelism, folder)
-    assert_no_growth(trainer.step)
+    assert_no_growth(trainer.step, steps=3)
     settling.SECONDS = 0
     reports = {}
     own = list(plant_leaks(trainer).items())[

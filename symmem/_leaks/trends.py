@@ -28,14 +28,19 @@ class Growth(NamedTuple):
 
 
 def keeps_rising(amounts: Sequence[int]) -> bool:
-    """Whether an amount never falls, and rises in every part: by as much, or in half of the steps.
+    """Whether an amount never falls, and rises in every part: regularly, or in half of the steps.
 
-    A buffer that is kept at the size of the largest batch so far rises less often than that.
+    A buffer that is kept at the size of the largest batch so far does neither.
     """
     rises = [after - before for before, after in itertools.pairwise(amounts)]
     by_part = [amounts[last] - amounts[first] for first, last in _parts(len(rises))]
-    is_often = 2 * sum(rise > 0 for rise in rises) >= len(rises)
-    return min(rises) >= 0 and min(by_part) > 0 and (is_often or len(set(by_part)) == 1)
+    if min(rises) < 0 or min(by_part) <= 0:
+        return False
+    rising = [step for step, rise in enumerate(rises) if rise]
+    if 2 * len(rising) >= len(rises):
+        return True
+    period = rising[1] - rising[0]
+    return rising == list(range(rising[0] % period, len(rises), period))
 
 
 def _parts(steps: int) -> list[tuple[int, int]]:

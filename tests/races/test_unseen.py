@@ -173,6 +173,12 @@ def test_other_processes_and_older_messages_fail_the_check_on_every_rank():
         with unjudged("rank 1: the recv at .* has no partner inside the check"):
             dist.recv(torch.ones(1), 0) if rank else work.wait()
 
+        store, cpu = dist.HashStore(), torch.device("cpu")
+        group = dist.ProcessGroup(store, 0, 1)
+        group._register_backend(cpu, group.BackendType.GLOO, dist.ProcessGroupGloo(store, 0, 1))
+        with unjudged("a process group that torch.distributed did not make"):
+            group.allreduce([w.t]).wait()
+
         with unjudged("rank 0: the tensor allocated at .* was sent to another process"):
             rank or ForkingPickler.loads(ForkingPickler.dumps(w.t))
 

@@ -14,11 +14,13 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from ..._api.shared_memory import any_is_shared
 from ..._base import _C, compat
 from ..events import READ, WRITE
 from .calls import LoggedCall, LoggedCollective
 from .flows import DataFlow
 from .recorder import Recorder
+from .unseen import Unseen
 from .works import PendingCall, Works
 
 _Given = dict[str, Any]
@@ -54,6 +56,10 @@ _COLLECTIVES = {name: spec for spec in _C.collectives.TABLE.values() for name in
 _MESSAGES = ("send", "recv_", "recv_any_source_")
 #: The prefix of the operators that make such calls, and leave the wait to ``wait_tensor``.
 FUNCTIONAL = "_c10d_functional."
+_UNLISTED = (
+    "a process group that torch.distributed did not make was given symmetric memory",
+    "make the group with new_group",
+)
 
 
 class _GroupInfo(NamedTuple):
@@ -70,8 +76,8 @@ class _GroupInfo(NamedTuple):
 
 
 class Distributed:
-    def __init__(self, recorder: Recorder, works: Works) -> None:
-        self._recorder, self._works = recorder, works
+    def __init__(self, recorder: Recorder, works: Works, unseen: Unseen) -> None:
+        self._recorder, self._works, self._unseen = recorder, works, unseen
         self._library: torch.library.Library | None = torch.library.Library("c10d", "IMPL")
         for name in (*_COLLECTIVES, *_MESSAGES):
             if hasattr(torch.ops.c10d, name):
@@ -93,6 +99,8 @@ class Distributed:
         given = defaults | dict(zip(defaults, arguments, strict=False))
         members = dist.ProcessGroup.unbox(given["process_group"])
         group = _GroupInfo.of(members)
+        if group is None and any_is_shared(arguments):
+            self._unseen.note_here(*_UNLISTED)
         if group is None or keys.has(compat.DispatchKey.Meta) or not self._recorder.is_open:
             return run()[0]
         if name in _MESSAGES:

@@ -32,7 +32,7 @@ class Hooks(Observer):
         recorder.catch_up = self.works.catch_up
         self._mode: AccessMode = AccessMode(recorder, self.works, self.unseen)
         self._threads = ThreadSetting(self._mode.put_beneath, self._mode.remove)
-        self._distributed = Distributed(recorder, self.works)
+        self._distributed = Distributed(recorder, self.works, self.unseen)
         self._exports, self._raw_accesses = Exports(recorder), RawAccesses(recorder)
         self.compiled = compiled.CompiledCode(recorder, self.unseen, self._patches)
         # The keys are ids, since a native method cannot be hashed.

@@ -1,7 +1,6 @@
 """The race check. What it needs is imported only when one is opened."""
 
 import threading
-import warnings
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
@@ -39,10 +38,8 @@ def is_open() -> bool:
 
 
 class RaceCheck(Scope[None]):
-    """A check that is ``implied``, as by an option, only warns if the world is made inside it."""
-
-    def __init__(self, *, implied: bool = False, ignore: Iterable[str] = ()) -> None:
-        self._implied, self._ignore = implied, tuple(ignore)
+    def __init__(self, *, ignore: Iterable[str] = ()) -> None:
+        self._ignore = tuple(ignore)
         #: Once the check has closed, the pair of sites of each race that ``ignore`` passed over.
         self.ignored: list[tuple[str, str]] = []
 
@@ -70,10 +67,8 @@ class RaceCheck(Scope[None]):
             return
         if races:
             raise RaceError(races)
-        if too_early and not self._implied:
-            raise SymmemError(_TOO_EARLY)
         if too_early:
-            warnings.warn(_TOO_EARLY, stacklevel=3)
+            raise SymmemError(_TOO_EARLY)
 
 
 def assert_no_races(*, ignore: Iterable[str] = ()) -> Scope[None]:

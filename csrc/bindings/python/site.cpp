@@ -17,7 +17,8 @@ namespace {
 struct CachedSite {
   PyObject* code = nullptr;  // Owned, so that its address cannot be reused.
   int instruction = 0;
-  const char* site = nullptr;  // Null for library code.
+  const char* site = nullptr;   // Null for library code.
+  bool was_in_handler = false;  // Only such code pays for `enclosing_handler` at each hit.
 };
 std::array<CachedSite, 1024> site_cache;
 
@@ -56,22 +57,48 @@ int instruction_of(PyFrameObject* frame) {
 #endif
 }
 
-const char* site_of(PyFrameObject* frame) {
-  auto code =
-      py::reinterpret_steal<py::object>(reinterpret_cast<PyObject*>(PyFrame_GetCode(frame)));
-  const int instruction = instruction_of(frame);
+PyFrameObject* as_frame(py::handle frame) { return reinterpret_cast<PyFrameObject*>(frame.ptr()); }
+
+py::object code_of(py::handle frame) {
+  return py::reinterpret_steal<py::object>(
+      reinterpret_cast<PyObject*>(PyFrame_GetCode(as_frame(frame))));
+}
+
+py::object caller_of(py::handle frame) {
+  return py::reinterpret_steal<py::object>(
+      reinterpret_cast<PyObject*>(PyFrame_GetBack(as_frame(frame))));
+}
+
+bool is_the_users(py::handle frame) {
+  const std::string file = to_string(code_of(frame).attr("co_filename"));
+  return !library_paths().include(file) && !is_generated(frame, file);
+}
+
+/// The frame of the user's own mode or tensor subclass that is handling an operator, if `frame` is
+/// that or a function that it has called. Every operator passes there, so its lines say nothing.
+py::object enclosing_handler(py::object frame) {
+  for (; frame && is_the_users(frame); frame = caller_of(frame)) {
+    const std::string name = to_string(code_of(frame).attr("co_name"));
+    if (name == "__torch_function__" || name == "__torch_dispatch__") return frame;
+  }
+  return {};
+}
+
+CachedSite site_of(const py::object& frame) {
+  py::object code = code_of(frame);
+  const int instruction = instruction_of(as_frame(frame));
   const std::uintptr_t hash = (reinterpret_cast<std::uintptr_t>(code.ptr()) >> 4U) +
                               static_cast<std::uintptr_t>(instruction);
   CachedSite& cached = site_cache[hash % site_cache.size()];
-  if (cached.code == code.ptr() && cached.instruction == instruction) return cached.site;
+  if (cached.code == code.ptr() && cached.instruction == instruction) return cached;
 
-  const std::string file = to_string(code.attr("co_filename"));
-  const char* site =
-      library_paths().include(file) || is_generated(reinterpret_cast<PyObject*>(frame), file)
-          ? nullptr
-          : intern(cat(file, ":", PyFrame_GetLineNumber(frame)));
-  Py_XDECREF(std::exchange(cached, {code.release().ptr(), instruction, site}).code);
-  return site;
+  const char* site = is_the_users(frame) ? intern(cat(to_string(code.attr("co_filename")), ":",
+                                                      PyFrame_GetLineNumber(as_frame(frame))))
+                                         : nullptr;
+  const bool in_handler = site && enclosing_handler(frame);
+  const CachedSite found{code.release().ptr(), instruction, site, in_handler};
+  Py_XDECREF(std::exchange(cached, found).code);
+  return found;
 }
 
 /// Passes the user's sites to `visit`, innermost first, for as long as it returns true.
@@ -79,11 +106,13 @@ template <class Visit>
 void visit_sites(const Visit& visit) {
   if (given_site && !visit(given_site)) return;
   auto frame = py::reinterpret_borrow<py::object>(reinterpret_cast<PyObject*>(PyEval_GetFrame()));
-  while (frame) {
-    auto* current = reinterpret_cast<PyFrameObject*>(frame.ptr());
-    if (const char* site = site_of(current); site && !visit(site)) return;
-    frame =
-        py::reinterpret_steal<py::object>(reinterpret_cast<PyObject*>(PyFrame_GetBack(current)));
+  for (; frame; frame = caller_of(frame)) {
+    const CachedSite found = site_of(frame);
+    if (py::object handler = found.was_in_handler ? enclosing_handler(frame) : py::object()) {
+      frame = std::move(handler);
+    } else if (found.site && !visit(found.site)) {
+      return;
+    }
   }
 }
 

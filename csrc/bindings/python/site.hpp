@@ -6,8 +6,9 @@
 
 namespace symmem::bindings {
 
-/// "file:line" of the innermost frame that is the user's, or null if there is none. The
-/// text lives as long as the process. Needs the GIL.
+/// "file:line" of the innermost frame that is the user's, or null if there is none. Frames in
+/// their own `__torch_function__` or `__torch_dispatch__` do not count. The text lives as long as
+/// the process. Needs the GIL.
 const char* find_site();
 
 inline const char* site_or_unknown() {

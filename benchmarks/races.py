@@ -1,6 +1,6 @@
-"""What the race check costs, as ratios to the same work without it, on two ranks.
+"""What the race check costs, as ratios to the same work without it, mostly on two ranks.
 
-    python -m benchmarks.races [--rounds N] [--steps N]
+    python -m benchmarks.races [--rounds N] [--steps N] [--only-kernels] [--cpu-time]
 
 Variants take turns, and each keeps its fastest round, which is the one least disturbed.
 """
@@ -9,6 +9,7 @@ import argparse
 import contextlib
 import functools
 import gc
+import importlib
 import os
 import time
 from collections.abc import Callable
@@ -27,19 +28,23 @@ MOST_SLOWDOWN = 3
 CALLS = 1000
 
 
-def seconds(work: Callable[[], object], *, checked: bool) -> float:
+def seconds(
+    work: Callable[[], object], clock: Callable[[], float] = time.perf_counter, *, checked: bool
+) -> float:
     """Until the verdict is in."""
     gc.collect()
     if dist.is_initialized():
         dist.barrier()
-    start = time.perf_counter()
+    start = clock()
     with assert_no_races() if checked else contextlib.nullcontext():
         work()
-    return time.perf_counter() - start
+    return clock() - start
 
 
-def both_ways(work: Callable[[], object], rounds: int) -> list[float]:
-    times = [[seconds(work, checked=each) for each in (False, True)] for _ in range(rounds)]
+def both_ways(
+    work: Callable[[], object], rounds: int, clock: Callable[[], float] = time.perf_counter
+) -> list[float]:
+    times = [[seconds(work, clock, checked=each) for each in (False, True)] for _ in range(rounds)]
     return [min(each) for each in zip(*times, strict=True)]
 
 
@@ -111,6 +116,17 @@ def sizes(rank: int, rounds: int) -> dict[int, float]:
     return found
 
 
+def kernel(rank: int, rounds: int, clock: Callable[[], float]) -> dict[str, list[float]]:
+    os.environ["TRITON_INTERPRET"] = "1"
+    one_shot, found = importlib.import_module("benchmarks.one_shot_kernel"), {}
+    for barrier in one_shot.BARRIERS:
+        for count in (4, 128):
+            work = one_shot.prepare(count, barrier, launches=2 if count > 4 else 16)
+            work()
+            found[f"{barrier} | {count}"] = both_ways(work, rounds, clock)
+    return found
+
+
 def resident_bytes() -> int:
     return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
 
@@ -136,10 +152,21 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=(__doc__ or "").splitlines()[0])
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--steps", type=int, default=100_000)
+    parser.add_argument("--only-kernels", action="store_true")
+    parser.add_argument("--cpu-time", action="store_true", help="time kernels by rank 0's CPU time")
     options = parser.parse_args()
     launch = functools.partial(run_ranks, backend="symmem", timeout=1800)
 
-    print("| Example | Whole, s | Ratio | Its work alone, ms | Ratio |\n|---|--:|--:|--:|--:|")
+    print("| Ranks | Barrier | Programs | Interpreted, ms | Ratio |\n|--:|---|--:|--:|--:|")
+    clock = time.process_time if options.cpu_time else time.perf_counter
+    for ranks in (2, 4):
+        # Rank 0 also runs the judge.
+        for name, (work, checked) in launch(kernel, ranks, options.rounds, clock)[0].items():
+            print(f"| {ranks} | {name} | {work * 1e3:,.0f} | {ratio(checked, work)} |", flush=True)
+    if options.only_kernels:
+        return
+
+    print("\n| Example | Whole, s | Ratio | Its work alone, ms | Ratio |\n|---|--:|--:|--:|--:|")
     for name in sorted([*programs.SCRIPTS, *programs.MEASURED, programs.ALONE]):
         ranks = 2 if (backend := programs.backend_of(name)) else 1
         whole, checked_whole = (launched(name, ranks, how) for how in ("unchecked", "checked"))

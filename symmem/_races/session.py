@@ -15,6 +15,7 @@ from .recording.hooks import Hooks
 from .recording.recorder import Recorder
 
 _NAME = "assert_no_races"
+_JUDGE = "rank 0, which judges the race check,"
 #: The judge keeps the deadline. A rank's own is this much later, for a judge that is stuck.
 _JUDGES_GRACE = 10.0
 
@@ -44,7 +45,9 @@ class RaceSession:
             raise
         #: For each open check, a number below those of its calls.
         self._first_calls: list[int] = []
-        self._failure: Reply | None = None
+        #: For each open check, the sites that it ignores, and the races that it has passed over.
+        self._ignoring: list[tuple[tuple[str, ...], list[tuple[str, str]]]] = []
+        self._failure: tuple[str, str] | None = None
 
     @property
     def is_over(self) -> bool:
@@ -56,9 +59,11 @@ class RaceSession:
         size = dist.get_world_size() if dist.is_initialized() else 1
         return self._recorder.world_has_grown or size > self._recorder.size
 
-    def enter(self) -> None:
+    def enter(self, ignore: tuple[str, ...], ignored: list[tuple[str, str]]) -> None:
+        """Races at the sites in ``ignore``, here or in nested checks, are added to ``ignored``."""
         if self._first_calls:
             self._meet(starts=True, waits=True)
+        self._ignoring.append((ignore, ignored))
         self._first_calls.append(calls.next_number())
         self._hooks.unseen.enter()
 
@@ -71,6 +76,7 @@ class RaceSession:
                 self._recorder.log("unseen", None, reason)
             return self._meet(starts=False, waits=waits)
         finally:
+            self._ignoring.pop()
             if self.is_over:
                 self._hooks.close()
                 self._recorder.close()
@@ -87,13 +93,18 @@ class RaceSession:
 
     def _meet(self, *, starts: bool, waits: bool) -> str:
         __tracebackhide__ = True
-        self._recorder.log(BOUNDARY, None, starts, waits, _C.find_site() or "an unknown line")
+        site = _C.find_site() or "an unknown line"
+        ignore = [each for sites, _ in self._ignoring for each in sites]
+        self._recorder.log(BOUNDARY, None, starts, waits, site, ignore)
         self._recorder.send()
         if not waits:
             return ""
         if self._failure is None:
             self._failure = "SymmemError", "an earlier wait of the race check was interrupted"
-            kind, text = self._failure = self._reply()
+            kind, text, passed_over = self._reply()
+            self._failure = kind, text
+            for _, ignored in self._ignoring:
+                ignored += [pair for pair in passed_over if pair not in ignored]
             if kind in ("", "RaceError"):
                 self._failure = None
                 return text
@@ -108,7 +119,7 @@ class RaceSession:
             while not replies:
                 replies = self._recorder.link.receive()
         except TimeoutError:
-            return "PeerTimeoutError", "rank 0, which judges the race check, did not answer in time"
+            return "PeerTimeoutError", f"{_JUDGE} did not answer in time", []
         except OSError:
-            return "PeerLostError", "rank 0, which judges the race check, has exited"
+            return "PeerLostError", f"{_JUDGE} has exited", []
         return replies[0]

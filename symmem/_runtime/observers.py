@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 from torch import Tensor
 
@@ -11,6 +11,18 @@ Copy: TypeAlias = Literal["put", "signalled put", "get", "deferred get"]
 #: PTX's names for strong accesses. "ld" only loads and "st" only stores. The rest update the word:
 #: "red" returns nothing, "cas" and "exch" put in a given value, and "atom" is any other atomic.
 Instruction: TypeAlias = Literal["ld", "st", "red", "atom", "cas", "exch"]
+
+
+class Strong(NamedTuple):
+    """How a kernel makes an atomic or a volatile access."""
+
+    instruction: Instruction
+    #: "relaxed", "acquire", "release" or "acquire_release".
+    order: str
+    #: "cta", "cluster", "gpu" or "sys".
+    scope: str
+    #: Whether the kernel would repeat it until the word is right.
+    polls: bool
 
 
 class Observer:
@@ -28,6 +40,11 @@ class Observer:
         """Is called at a kernel's launch. ``program`` says which of its programs is running."""
         return None
 
+    def record_event(self, event: int) -> None:
+        """The thread's stream records an event. ``streams`` explains this and the next."""
+
+    def wait_event(self, event: int) -> None: ...
+
 
 class KernelChecker:
     """Is told what an interpreted kernel does. The base class, used outside a check, ignores it.
@@ -43,11 +60,10 @@ class KernelChecker:
         """Notes runs of bytes, which ascend, and are all in one allocation or in none."""
 
     def atomic(
-        self, name: str, words: Sequence[Sequence[int]], size: int, stores: bool, order: str
+        self, name: str, words: Sequence[Sequence[int]], size: int, how: Strong
     ) -> AbstractContextManager[None]:
         """The kernel makes the operation inside this context. ``words`` has the ascending addresses
-        in each allocation. ``order`` is ``"relaxed"``, ``"acquire"``, ``"release"`` or
-        ``"acquire_release"``.
+        in each allocation.
         """
         return contextlib.nullcontext()
 
@@ -58,7 +74,11 @@ class KernelChecker:
     def waited(self, name: str, word: int, size: int, condition: tuple[str, int, bool]) -> None:
         """``condition`` is a comparison's symbol, a number, and whether the word is signed."""
 
-    def copy(self, name: str, kind: Copy, dest: int, source: int, nbytes: int) -> None: ...
+    def copy(
+        self, name: str, kind: Copy, dest: int, source: int, nbytes: int
+    ) -> AbstractContextManager[None]:
+        """The kernel makes the copy inside this context, or only starts it if it is deferred."""
+        return contextlib.nullcontext()
 
     def memory_fence(self, name: str, order: str, scope: str) -> None:
         """PTX's ``fence`` or ``membar``. ``order`` is an atomic's, or ``"sc"``."""

@@ -18,7 +18,7 @@ _TOO_EARLY = (
 
 
 class RaceError(AssertionError):
-    """Two ranks touched the same bytes of symmetric memory, with nothing to order them."""
+    """Two ranks, programs or streams touched the same bytes, with nothing to order them."""
 
     __module__ = "symmem.testing"
 
@@ -39,7 +39,9 @@ def is_open() -> bool:
 
 class RaceCheck(Scope[None]):
     def __init__(self, *, ignore: Iterable[str] = ()) -> None:
-        self._ignore = tuple(ignore)
+        from .._races.ignoring import checked_sites
+
+        self._ignore = checked_sites(ignore)
         #: Once the check has closed, the pair of sites of each race that ``ignore`` passed over.
         self.ignored: list[tuple[str, str]] = []
 
@@ -49,7 +51,8 @@ class RaceCheck(Scope[None]):
         self._checks = checks = context.service(_RaceState)
         with checks.lock:
             self._session = checks.session = checks.session or RaceSession()
-            self._session.enter()
+            self.ignored = []
+            self._session.enter(self._ignore, self.ignored)
 
     def close(self, error: BaseException | None) -> None:
         __tracebackhide__ = True
@@ -78,5 +81,8 @@ def assert_no_races(*, ignore: Iterable[str] = ()) -> Scope[None]:
     at least one writing and not both atomically, with nothing to order them. The verdict does not
     depend on which was first this time. Raises ``SymmemError`` if there were accesses that it
     cannot see, as to CUDA tensors. If the body raises, that exception passes unchanged.
+
+    A race is passed over if either access is at a site in ``ignore``, such as ``"file.py"`` or
+    ``"file.py:12"``, which is matched with the end of the path.
     """
     return RaceCheck(ignore=ignore)

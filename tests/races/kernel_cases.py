@@ -8,10 +8,10 @@ import triton.language as tl
 import symmem.triton as nvshmem
 from symmem.triton import CMP_EQ, SIGNAL_SET
 
-ANYWHERE, STRICT = [], []
+CASES = []
 
 
-def kernel_case(cases, programs=1):
+def kernel_case(programs=1):
     """The kernel takes `t`, `flags` and `racy`."""
 
     def add(function):
@@ -21,12 +21,12 @@ def kernel_case(cases, programs=1):
             kernel[(programs,)](w.t, w.flags, racy)
 
         case.__name__, case.__wrapped__ = function.__name__, function
-        cases.append(case)
+        CASES.append(case)
 
     return add
 
 
-@kernel_case(ANYWHERE)
+@kernel_case()
 def a_store_and_a_load(t, flags, racy: tl.constexpr):
     at = tl.arange(0, 8)
     tl.store(nvshmem.ptr(t, 1 - nvshmem.my_pe()) + at, 1.0)  # race
@@ -35,61 +35,39 @@ def a_store_and_a_load(t, flags, racy: tl.constexpr):
     tl.load(t + at)  # race
 
 
-@kernel_case(ANYWHERE)
+@kernel_case()
 def masks_and_tiles(t, flags, racy: tl.constexpr):
     rows, columns = tl.arange(0, 8)[:, None], tl.arange(0, 8)[None, :]
     own = (columns % 2 == nvshmem.my_pe()) | ((rows == 5) & (columns == 3) & racy)
     tl.store(nvshmem.ptr(t, 0) + 8 * rows + columns, 1.0, mask=own)  # race
 
 
-@kernel_case(ANYWHERE)
+@kernel_case()
 def atomics_conflict_only_with_plain_accesses(t, flags, racy: tl.constexpr):
     at = tl.arange(0, 8)
-    tl.atomic_add(nvshmem.ptr(t, 1 - nvshmem.my_pe()) + at, 1.0, sem="relaxed")  # race
-    tl.atomic_add(t + at, 1.0, sem="relaxed")
+    tl.atomic_add(nvshmem.ptr(t, 1 - nvshmem.my_pe()) + at, 1.0, sem="relaxed", scope="sys")  # race
+    tl.atomic_add(t + at, 1.0, sem="relaxed", scope="sys")
     tl.load(t + at, volatile=not racy)  # race
 
 
-def handing_over(name, release, acquire):
-    def function(t, flags, racy: tl.constexpr, release: tl.constexpr, acquire: tl.constexpr):
-        if nvshmem.my_pe() == 0:
-            tl.store(t, 1.0)  # race
-            tl.atomic_xchg(nvshmem.ptr(flags, 1), 1, sem=release, scope="sys")
-        else:
-            while tl.atomic_add(flags, 0, sem=acquire, scope="sys") != 1:
-                pass
-            tl.load(nvshmem.ptr(t, 0))  # race
-
-    kernel = nvshmem.requires_nvshmem(triton.jit(function))
-
-    def case(w, racy):
-        orders = (release, acquire) if racy else ("release", "acquire")
-        kernel[(1,)](w.t, w.flags, racy, *orders)
-
-    case.__name__, case.__wrapped__ = name, function
-    ANYWHERE.append(case)
-
-
-handing_over("no release", "relaxed", "acquire")
-handing_over("no acquire", "acq_rel", "relaxed")
-
-
-@kernel_case(ANYWHERE, programs=2)
+@kernel_case(programs=2)
 def a_signal_speaks_for_its_own_program(t, flags, racy: tl.constexpr):
     program = tl.program_id(0)
     if nvshmem.my_pe() == 0:
         tl.store(t + program, 1.0)  # race
+        nvshmem.fence()
         nvshmem.signal_op(flags + program, 1, SIGNAL_SET, 1)
     elif program == 1:
         nvshmem.signal_wait_until(flags + 1, CMP_EQ, 1)
         tl.load(nvshmem.ptr(t, 0) + (0 if racy else 1))  # race
 
 
-@kernel_case(ANYWHERE, programs=2)
+@kernel_case(programs=2)
 def an_earlier_program_is_not_hidden_by_a_later(t, flags, racy: tl.constexpr):
     program = tl.program_id(0)
     if nvshmem.my_pe() == 0:
         tl.load(nvshmem.ptr(t, 1))  # race
+        nvshmem.fence()
         nvshmem.signal_op(flags + program, 1, SIGNAL_SET, 1)
     elif program == 1:
         nvshmem.signal_wait_until(flags + 1, CMP_EQ, 1)
@@ -98,7 +76,7 @@ def an_earlier_program_is_not_hidden_by_a_later(t, flags, racy: tl.constexpr):
         tl.store(t, 1.0)  # race
 
 
-@kernel_case(ANYWHERE)
+@kernel_case()
 def get_nbi_lasts_until_quiet(t, flags, racy: tl.constexpr):
     if nvshmem.my_pe() == 0:
         nvshmem.get_nbi(t + 8, t, 8, 1)  # race
@@ -110,7 +88,7 @@ def get_nbi_lasts_until_quiet(t, flags, racy: tl.constexpr):
     nvshmem.barrier_all()
 
 
-@kernel_case(ANYWHERE)
+@kernel_case()
 def a_broadcast(t, flags, racy: tl.constexpr):
     if nvshmem.my_pe() == 0:
         tl.store(t, 1.0)  # race
@@ -125,6 +103,7 @@ def last_one_signals(t, flags, arrivals, order: tl.constexpr):
     if nvshmem.my_pe() == 0:
         tl.store(t + tl.program_id(0), 1.0)  # race
         if tl.atomic_add(arrivals, 1, sem=order) == tl.num_programs(0) - 1:
+            nvshmem.fence()
             nvshmem.signal_op(flags, 1, SIGNAL_SET, 1)
     else:
         nvshmem.signal_wait_until(flags, CMP_EQ, 1)
@@ -181,17 +160,17 @@ def a_kernels_start_releases_and_its_end_acquires(w, racy):
     w.on(w.next).sum()  # race
 
 
-ANYWHERE.append(a_kernels_start_releases_and_its_end_acquires)
+CASES.append(a_kernels_start_releases_and_its_end_acquires)
 an_ordinary_counter_orders_programs.__wrapped__ = last_one_signals.fn.fn
 a_plain_kernel.__wrapped__ = through_a_table.fn
-ANYWHERE += [
+CASES += [
     an_ordinary_counter_orders_programs,
     a_plain_kernel,
     a_plain_kernel_may_leave_its_tensor,
 ]
 
 
-@kernel_case(STRICT)
+@kernel_case()
 def sync_all_completes_no_put(t, flags, racy: tl.constexpr):
     nvshmem.put(t, t + 8, 8, 1 - nvshmem.my_pe())  # race
     if racy:
@@ -201,7 +180,7 @@ def sync_all_completes_no_put(t, flags, racy: tl.constexpr):
     tl.load(t)  # race
 
 
-@kernel_case(STRICT)
+@kernel_case()
 def a_signal_needs_a_fence(t, flags, racy: tl.constexpr):
     peer = 1 - nvshmem.my_pe()
     nvshmem.put(t, t + 8, 8, peer)  # race
@@ -212,7 +191,7 @@ def a_signal_needs_a_fence(t, flags, racy: tl.constexpr):
     tl.load(t)  # race
 
 
-@kernel_case(STRICT)
+@kernel_case()
 def a_fence_orders_only_what_goes_to_one_rank(t, flags, racy: tl.constexpr):
     if nvshmem.my_pe() == 0:
         nvshmem.put(t, t + 8, 8, 0)  # race
@@ -226,7 +205,7 @@ def a_fence_orders_only_what_goes_to_one_rank(t, flags, racy: tl.constexpr):
         nvshmem.get(t, t, 8, 0)  # race
 
 
-@kernel_case(STRICT)
+@kernel_case()
 def a_put_with_a_signal_carries_only_itself(t, flags, racy: tl.constexpr):
     peer = 1 - nvshmem.my_pe()
     nvshmem.put(t + 1, t + 8, 1, peer)  # race
@@ -245,3 +224,6 @@ def the_end_of_a_kernel_completes_no_put(w, racy):
     only_puts[(1,)](w.t)
     dist.barrier() if racy else w.h.barrier()
     w.t[0].sum()
+
+
+CASES.append(the_end_of_a_kernel_completes_no_put)

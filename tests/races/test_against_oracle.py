@@ -9,10 +9,11 @@ import torch.distributed as dist
 
 import symmem
 from symmem import _C, ops
-from symmem._races import regions
+from symmem._races import events, regions
 from symmem._races.judging import replay
 from symmem._races.judging.segments import Segments
 from symmem.testing import run_ranks
+from tests.races import kernel_oracle
 from tests.races.oracle import DTYPES, NBYTES, racing_lines, random_program, random_view
 from tests.races.support import ACCESS, report_of
 
@@ -90,6 +91,58 @@ def test_random_programs(world):
             assert lines == right, steps
 
 
+def event_of(step, line, ticket):
+    """What the recorder logs for one of `kernel_oracle`'s steps."""
+    label, buffer = (step.kind, line, ""), (step.owner, 1, "tensor", 1 << 20)
+    in_kernel, orders = isinstance(step.actor, tuple), 0
+    orders |= events.ACQUIRES * step.acquires | events.RELEASES * step.releases
+    if step.kind in kernel_oracle.STRONG:
+        effect = {
+            "ld": events.LOADS,
+            "poll": events.LOADS | events.POLLS,
+            "st": events.STORES | events.REPLACES,
+            "red": events.STORES | events.ADDS,
+            "atom": events.LOADS | events.STORES | events.ADDS,
+            "exch": events.LOADS | events.STORES,
+        }[step.kind] | orders
+        changes = [(step.bytes.start, *step.values)]
+        return "atomic", (0, ticket), label, buffer, 8, changes, effect, None, step.scope
+    kind = events.WRITE | events.POLLABLE * in_kernel if step.writes else events.READ
+    touches = [(kind, buffer, [(step.bytes.start, len(step.bytes), ())])]
+    return {
+        **dict.fromkeys(["read", "write"], ("access", label, touches)),
+        "put": ("transfer", (*label[:2], events.UNTIL_QUIET), touches, step.owner, False),
+        "membar": ("memory_fence", label, orders, step.scope),
+        **{name: ("fence", label, name == "quiet") for name in ("fence", "quiet")},
+        **{name: (name, step.number) for name in ("launch", "land", "record_event", "wait_event")},
+    }[step.kind]
+
+
+@pytest.mark.parametrize("world", [1, 2, 3])
+def test_random_kernels_and_streams(world, monkeypatch):
+    """The litmus tests show that kernels come to the judge as these events."""
+    monkeypatch.setattr(replay, "_EVENTS_BETWEEN_SWEEPS", 2)
+    racing = ordered = 0
+    for seed in range(300):
+        steps, found = kernel_oracle.random_program(1000 * world + seed, world), set()
+
+        def note(race, explain, found=found):
+            assert "to mend it: " in explain()
+            found.add((int(race.one.label[1][5:]), int(race.other.label[1][5:])))
+
+        judge = replay.Replay(world, note)
+        for at, step in enumerate(steps):
+            if step.kind == "meet":
+                judge.order_all([("meet", "line:0", "")] * world)
+            else:
+                name, *arguments = event_of(step, f"line:{at}", at)
+                judge.play(step.rank, (name, 0, step.actor, *arguments))
+        races, conflicts = kernel_oracle.judge(steps)
+        assert found == races, (seed, [(at, steps[at]) for at in min(found ^ races)])
+        racing, ordered = racing + len(races), ordered + len(conflicts - races)
+    assert min(racing, ordered) > 2000
+
+
 def test_strided_regions_meet_where_their_bytes_do():
     rng = random.Random(0)
 
@@ -112,7 +165,7 @@ def test_strided_regions_meet_where_their_bytes_do():
         assert {start + at + each for at in range(run) for each in repeats} == own
         wanted = {start + at + each for at, value in values.items() if value for each in repeats}
         shared = wanted & {at for _, at in asked.bytes()}
-        found = segments.find(region_of(asked), bool)
+        found = segments.find(region_of(asked), bool, lambda start, end, _: (start, end))
         assert bool(found) == bool(shared)
         assert not found or (found[0] < found[1] and shared.issuperset(range(*found[:2])))
         met += bool(found)

@@ -1,5 +1,6 @@
 """The check itself: its report, its ends, its failures, and what it leaves behind."""
 
+import functools
 import gc
 import os
 import sys
@@ -9,14 +10,16 @@ import time
 import pytest
 import torch
 import torch.distributed as dist
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import symmem
 from symmem import _C, ops
-from symmem._races.judging import replay, shadow, words
+from symmem._races.judging import accesses, observations, replay, words
 from symmem._runtime.context import context
 from symmem.testing import RaceError, RankError, assert_no_races, run_ranks
 from tests.backends.nvshmem import rig
-from tests.races.support import World, report_of, reports
+from tests.races.support import World, lines_in, report_of, reports
 from tests.support import kernel
 from tests.support.lines import here
 from tests.support.ranks import die, run_on
@@ -62,6 +65,56 @@ def test_a_long_report_is_cut_short():
     assert report.startswith("12 races")
     assert report.endswith("\n  and 2 more")
     assert "between the two ranks' turns at line:0" in report
+
+
+def test_ignore_passes_over_a_file_or_a_line_and_counts():
+    def main(rank):
+        w, site = World(), f"{__file__}:{racing.__code__.co_firstlineno + 1}"
+        for ignored in ("test_check.py", "./races/test_check.py", site):
+            # One rank's word is enough, and a nested check inherits it.
+            with (check := assert_no_races(ignore=[ignored] * rank)), assert_no_races():
+                racing(w)
+            assert check.ignored == [(site, site)]
+        for other in ("check.py", site[:-1], f"{site}0"):
+            with pytest.raises(RaceError), assert_no_races(ignore=[other]):
+                racing(w)
+        check = assert_no_races(ignore=[site])
+        with pytest.raises(RaceError, match=r"^1 race"), check:
+            racing(w)
+            w.h.barrier()
+            w.on(1).zero_()
+        assert len(check.ignored) == 1
+
+    run_ranks(main, 2)
+
+
+@pytest.mark.parametrize(
+    "ignore", ["file.py", None, [""], ["file.py:"], ["a.py:x"], [12], ["dir/"]]
+)
+def test_ignore_must_be_a_list_of_sites(ignore):
+    with pytest.raises(symmem.InvalidArgumentError, match=r'"file\.py:12"'):
+        assert_no_races(ignore=ignore)
+
+
+def test_a_site_is_the_users_line_under_their_own_modes():
+    def forward(func, args, kwargs):
+        return func(*args, **kwargs or {})
+
+    class Functions(TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            return forward(func, args, kwargs)
+
+    class Operators(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            return func(*args, **kwargs or {})
+
+    def under(mode, w):
+        with mode():
+            racing(w)
+
+    programs = {each.__name__: functools.partial(under, each) for each in (Functions, Operators)}
+    for report in reports(programs).values():
+        assert lines_in(report) == {f"{__file__}:{racing.__code__.co_firstlineno + 1}"}
 
 
 def test_its_start_and_end_order_all_ranks_also_when_nested():
@@ -276,7 +329,13 @@ def test_nothing_is_left_when_it_is_off():
 
 def test_the_judge_forgets_what_is_ordered():
     def remembered():
-        kinds = (shadow.Access, words.WordHistory, replay.Match, replay._BegunCall)
+        kinds = (
+            accesses.Access,
+            observations.Observation,
+            words.WordHistory,
+            replay.Match,
+            replay._BegunCall,
+        )
         return sum(type(each) in kinds for each in gc.get_objects())
 
     def main(rank):

@@ -1,5 +1,6 @@
 """What puts one rank's accesses before another's, and what does not."""
 
+import ctypes
 import time
 
 import pytest
@@ -66,7 +67,7 @@ def a_wait_follows_only_the_signal_that_it_needed(w, racy):
         ops.signal(w.flags[0], 1, 1)
         ops.put_with_signal(torch.ones(8), w.h, 1, w.flags[0], 2)  # race
     elif w.rank == 1:
-        while w.flags.numpy()[0] < 2:
+        while ctypes.c_int64.from_address(w.flags.data_ptr()).value < 2:  # The check cannot see it.
             pass
         ops.wait_until(w.flags[0], ">=", 1 if racy else 2)
         w.t.sum()  # race
@@ -162,6 +163,22 @@ def a_refused_collective_orders_nothing_and_spoils_nothing(w, racy):
     if not racy:
         ops.all_reduce(w.t[7])
     w.on(w.next)[0].sum()  # race
+
+
+@case
+def a_set_can_erase_an_add(w, racy):
+    ops.signal(w.flags[0], 1, 0, "set" if racy and w.rank == 1 else "add")  # race
+
+
+@case
+def a_flag_that_is_put(w, racy):
+    if w.rank == 0:
+        ops.put(torch.ones(1, dtype=torch.int64), w.flags_h, 1)
+        w.t.fill_(1)  # race
+        ops.put(torch.tensor([2]), w.flags_h, 1)
+    elif w.rank == 1:
+        ops.wait_until(w.flags[0], ">=", 1 if racy else 2)
+        w.on(0).sum()  # race
 
 
 # Three faults that have been reported from real programs.

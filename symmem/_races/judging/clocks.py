@@ -1,15 +1,16 @@
 """Happens-before, by vector clocks that leave out whatever has ended.
 
-An *agent* does things in sequence, and counts them in ticks: a rank, a program of a kernel, or a
-series of puts that are not yet complete. A *clock* says up to which tick each agent is known to
-have come before. An agent that ends names its *successor*, the moment that waited for it. A clock
-that covers that moment needs no entry for the agent, so clocks stay about as small as the world.
+An *agent* does things in sequence, and counts them in ticks: a rank's host, a stream, a program of
+a kernel, or a series of puts that are not yet complete. A *clock* says up to which tick each agent
+is known to have come before. An agent that ends names its *successor*, the moment that waited for
+it. A clock that covers that moment needs no entry for the agent.
+
+Even so, a host may know of every program of its peers' last kernels. Its own programs do not copy
+all that: they share the clock of their launch as a *base*, so theirs stay as small as the world.
 """
 
-from collections.abc import Iterable
-from typing import NamedTuple, TypeAlias
-
-from ..events import Label
+from collections.abc import Iterable, Iterator
+from typing import TypeAlias
 
 
 class Agent:
@@ -22,91 +23,90 @@ class Agent:
 
 #: An agent, and one of its ticks. Ticks start at 1.
 Stamp: TypeAlias = tuple[Agent, int]
-Clock: TypeAlias = dict[Agent, int]
+_Ticks: TypeAlias = dict[Agent, int]
 
 
-def covers(clock: Clock, stamp: Stamp) -> bool:
-    agent, tick = stamp
-    while clock.get(agent, 0) < tick:
-        if agent.successor is None:
-            return False
-        agent, tick = agent.successor
-    return True
+class Clock:
+    __slots__ = ("bases", "ticks")
+
+    def __init__(
+        self, ticks: _Ticks | None = None, bases: dict[Agent, _Ticks] | None = None
+    ) -> None:
+        self.ticks = ticks or {}
+        #: For each launcher, its ticks at its latest known launch. Nothing here is ever changed.
+        self.bases = bases or {}
+
+    def copy(self) -> "Clock":
+        return Clock(self.ticks.copy(), self.bases)
+
+    def covers(self, stamp: Stamp | None) -> bool:
+        while stamp:
+            agent, tick = stamp
+            if self.ticks.get(agent, 0) >= tick:
+                return True
+            for base in self.bases.values():
+                if base.get(agent, 0) >= tick:
+                    return True
+            stamp = agent.successor
+        return False
+
+    def tick_of(self, agent: Agent) -> int:
+        """The agent's own entry, without regard to its successor."""
+        tick = self.ticks.get(agent, 0)
+        for base in self.bases.values():
+            tick = max(tick, base.get(agent, 0))
+        return tick
+
+    def stamps(self) -> Iterator[Stamp]:
+        """A clock that covers these knows all that this one does."""
+        yield from self.ticks.items()
+        yield from ((agent, base[agent]) for agent, base in self.bases.items())
+
+    def merge(self, other: "Clock") -> list[Agent]:
+        """Adds what ``other`` knows, and returns the agents whose entries advanced."""
+        news = []
+        if other.bases is not self.bases:
+            for agent, base in other.bases.items():
+                if (own := self.bases.get(agent)) is None or own[agent] < base[agent]:
+                    self.bases = self.bases | {agent: base}
+                    news.append(agent)
+        return news + self._add(other.ticks, prunes=bool(news))
+
+    def merge_flat(self, other: "Clock") -> list[Agent]:
+        """Like ``merge``, for a clock that has no bases and must get none."""
+        news = []
+        for agent, base in other.bases.items():
+            if not self.covers((agent, base[agent])):
+                news += self._add(base)
+        return news + self._add(other.ticks)
+
+    def _add(self, other: _Ticks, *, prunes: bool = False) -> list[Agent]:
+        ticks, covers, news = self.ticks, self.covers, []
+        for agent, tick in other.items():
+            if ticks.get(agent, 0) < tick and not (agent.successor and covers(agent.successor)):
+                ticks[agent] = tick
+                news.append(agent)
+        if news or prunes:
+            for ended in [each for each in ticks if each.successor and covers(each.successor)]:
+                del ticks[ended]
+        return news
+
+
+#: This clock covers nothing, and is never changed.
+NOTHING = Clock()
 
 
 def all_cover(clocks: Iterable[Clock], stamp: Stamp) -> bool:
-    return all(covers(clock, stamp) for clock in clocks)
-
-
-def merge(clock: Clock, other: Clock) -> list[Agent]:
-    """Adds to ``clock`` what ``other`` knows, and returns the agents whose entries advanced."""
-    news = [stamp for stamp in other.items() if not covers(clock, stamp)]
-    clock.update(news)
-    if news:
-        for ended in [each for each in clock if each.successor and covers(clock, each.successor)]:
-            del clock[ended]
-    return [agent for agent, _ in news]
+    return all(clock.covers(stamp) for clock in clocks)
 
 
 def merged(first: Clock, *others: Clock) -> Clock:
-    result = dict(first)
+    """The result may be one of the arguments, so it must not be changed."""
+    result = first
     for other in others:
-        merge(result, other)
+        if result is NOTHING:
+            result = other
+        elif other is not NOTHING and other is not result:
+            result = result.copy()
+            result.merge(other)
     return result
-
-
-class SyncPoint(NamedTuple):
-    """An operation through which one rank came after another, for reports."""
-
-    #: This number counts up through the replay.
-    serial: int
-    rank: int
-    label: Label
-
-
-class Timeline:
-    """An agent that runs the user's code: a rank, or a program that it has launched."""
-
-    __slots__ = ("accesses", "agent", "clock", "collectives", "orders", "rank")
-
-    def __init__(self, rank: int, launcher: "Timeline | None" = None) -> None:
-        self.rank = rank
-        self.agent = Agent(rank)
-        self.clock: Clock = {**launcher.clock, self.agent: 1} if launcher else {self.agent: 1}
-        #: The latest sync point with each rank. Accesses share the dict, so it is never changed.
-        self.orders: dict[int, SyncPoint] = launcher.orders if launcher else {}
-        #: How far the agent is in its code: so many collectives, and so many accesses since.
-        self.collectives: int = launcher.collectives if launcher else 0
-        self.accesses: int = launcher.accesses if launcher else 0
-
-    def now(self) -> Stamp:
-        return self.agent, self.clock[self.agent]
-
-    def release(self) -> Clock:
-        """Returns a clock that covers all that this agent has done, and nothing that it will do."""
-        released = dict(self.clock)
-        self.clock[self.agent] += 1
-        return released
-
-    def acquire(self, released: Clock, order: SyncPoint) -> None:
-        if news := merge(self.clock, released):
-            self.orders = self.orders | {agent.rank: order for agent in news}
-
-    def fork(self) -> "Timeline":
-        """Starts an agent that comes after this one's past, and runs beside its future."""
-        forked = Timeline(self.rank, self)
-        self.release()
-        return forked
-
-    def join(self, ended: "Timeline") -> None:
-        ended.agent.successor = self.now()
-        merge(self.clock, ended.clock)
-        later = {
-            rank: order
-            for rank, order in ended.orders.items()
-            if rank not in self.orders or self.orders[rank].serial < order.serial
-        }
-        self.orders = self.orders | later if later else self.orders
-        self.collectives, self.accesses = max(
-            (self.collectives, self.accesses), (ended.collectives, ended.accesses)
-        )

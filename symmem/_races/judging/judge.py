@@ -1,11 +1,17 @@
 """Takes each rank's events as they come, and answers at the start and the end of a check."""
 
 import collections
+from collections.abc import Callable
+from typing import TypeAlias
 
 from ..events import AT_ONCE, BOUNDARY, UNJUDGED, Event, Reply
+from ..ignoring import is_at
 from . import report
+from .accesses import Race
 from .replay import Replay
-from .shadow import Race
+
+#: A report's entries, by their pair of lines.
+_Races: TypeAlias = dict[tuple[str, str], str]
 
 
 class Judge:
@@ -14,8 +20,8 @@ class Judge:
         #: How many boundaries each rank has in its queue.
         self._boundaries = [0] * size
         self._replay = Replay(size, self._note)
-        #: For each open check, outermost first, its races by their pair of lines.
-        self._races: list[dict[frozenset[str], Race]] = [{}]
+        #: For each open check, outermost first, its races.
+        self._races: list[_Races] = [{}]
 
     @property
     def is_done(self) -> bool:
@@ -60,28 +66,37 @@ class Judge:
                     moved = True
 
     def _pass_boundary(self) -> list[tuple[int, Reply]]:
-        starts, waits, sites = zip(*(queue.popleft()[3:] for queue in self._queues), strict=True)
+        arguments = (queue.popleft()[3:] for queue in self._queues)
+        starts, waits, sites, ignores = zip(*arguments, strict=True)
         self._boundaries = [count - 1 for count in self._boundaries]
-        reply = "", ""
+        reply: Reply = "", "", []
         if len(set(starts)) > 1:
             self._races.clear()
             listing = "".join(
                 f"\n  rank {rank}: {'starts' if start else 'ends'} one at {site}"
                 for rank, (start, site) in enumerate(zip(starts, sites, strict=True))
             )
-            reply = "AsymmetryError", f"the ranks differ in their race checks:{listing}"
+            reply = "AsymmetryError", f"the ranks differ in their race checks:{listing}", []
         elif starts[0]:
             self._races.append({})
-        elif races := self._races.pop():
-            reply = "RaceError", report.describe(races.values())
+        elif found := self._races.pop():
+            reply = _verdict(found, {site for each in ignores for site in each})
             if self._races and not any(waits):
-                self._races[-1] = races | self._races[-1]  # No rank has heard of these races.
-        elif self._replay.reasons:
-            reply = UNJUDGED, report.unjudged(self._replay.reasons)
+                self._races[-1] = found | self._races[-1]  # No rank has heard of these races.
+        if not (starts[0] or reply[0]) and self._replay.reasons:
+            reply = UNJUDGED, report.unjudged(self._replay.reasons), reply[2]
         if not starts[0] and any(waits):
             self._replay.reasons.clear()
         self._replay.order_all([("assert_no_races", site, AT_ONCE) for site in sites])
         return [(rank, reply) for rank, waiting in enumerate(waits) if waiting]
 
-    def _note(self, race: Race) -> None:
-        self._races[-1].setdefault(frozenset((race.one.label[1], race.other.label[1])), race)
+    def _note(self, race: Race, explain: Callable[[], str]) -> None:
+        first, second = sorted((race.one.label[1], race.other.label[1]))
+        if (first, second) not in self._races[-1]:
+            self._races[-1][first, second] = explain()
+
+
+def _verdict(races: _Races, ignore: set[str]) -> Reply:
+    ignored = [pair for pair in races if any(is_at(site, at) for site in pair for at in ignore)]
+    entries = [entry for pair, entry in races.items() if pair not in ignored]
+    return ("RaceError", report.describe(entries), ignored) if entries else ("", "", ignored)

@@ -3,7 +3,7 @@
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 
-from .clocks import Clock, merged
+from .clocks import NOTHING, Clock, merged
 
 
 @dataclass(slots=True)
@@ -18,7 +18,7 @@ class Match:
     def released_by(self, ranks: tuple[int, ...]) -> Clock:
         """Merges the clocks of those of ``ranks`` that have begun."""
         if (clock := self._merged.get(ranks)) is None:
-            clock = merged({}, *(self.clocks[rank] for rank in ranks if rank in self.clocks))
+            clock = merged(NOTHING, *(self.clocks[rank] for rank in ranks if rank in self.clocks))
             if self.has(ranks):
                 self._merged[ranks] = clock
         return clock

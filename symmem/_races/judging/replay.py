@@ -7,31 +7,47 @@ from dataclasses import dataclass, field
 from .. import regions
 from ..events import (
     ACQUIRES,
+    ADD,
+    ADDS,
+    ALL_RANKS,
     ATOMIC,
+    FROM_FIRST_CALL,
     LOADS,
+    ONE_PROGRAM,
     ORDINARY,
+    POLL,
+    POLLS,
+    PUTS,
     READ,
     RELEASES,
     REPLACES,
+    SET,
     STORES,
+    UNTIL_WAITED,
     WRITE,
     Buffer,
     Change,
     Condition,
     Event,
     Label,
-    Program,
     Ticket,
     Touch,
 )
-from .clocks import Clock, Stamp, SyncPoint, Timeline, merged
+from . import advice, report
+from .accesses import Access, Context, Race
+from .actors import Actors
+from .clocks import NOTHING, Clock, Stamp, merged
+from .flags import Flags
 from .matching import CallMatcher, Match
-from .shadow import Access, Race, Shadow
+from .observations import Observation
+from .shadow import Shadow
+from .timelines import ProgramTimeline, Reach, SyncPoint, Timeline
 from .transfers import Transfers
-from .words import WordHistories, WordHistory, test_of
+from .words import StrongAccess, WordHistories, test_of
 
 #: A sweep visits all that is remembered, so it comes after that many events and this many more.
 _EVENTS_BETWEEN_SWEEPS = 1000
+_REACHES = [Reach(scope) for scope in range(ALL_RANKS + 1)]
 
 
 @dataclass(slots=True)
@@ -39,68 +55,62 @@ class _BegunCall:
     """A collective or a message that has begun."""
 
     began: Clock
-    position: tuple[int, int]
-    orders: dict[int, SyncPoint]
+    context: Context
     group: Hashable
     match: Match
 
 
 @dataclass(slots=True)
 class _RankState:
-    timeline: Timeline
-    #: While a kernel runs: the moment of its launch, what only its end acquires, and the programs
-    #: that have acted.
-    launch: Timeline | None = None
-    landing: Timeline | None = None
-    programs: dict[Program, Timeline] = field(default_factory=dict)
+    actors: Actors
     calls: dict[int, _BegunCall] = field(default_factory=dict)
     transfers: Transfers = field(default_factory=Transfers)
 
 
 class Replay:
-    def __init__(self, size: int, report: Callable[[Race], None]) -> None:
-        self._ranks = [_RankState(Timeline(rank)) for rank in range(size)]
-        self._report = report
+    """``note`` is given each race, with a function that writes its entry for a report."""
+
+    def __init__(self, size: int, note: Callable[[Race, Callable[[], str]], None]) -> None:
+        self._ranks = [_RankState(Actors(rank)) for rank in range(size)]
+        self._note = note
         #: Why the check cannot judge, with the ranks that said so. The judge empties this.
         self.reasons: dict[str, set[int]] = {}
         self._shadow = Shadow()
         self._words = WordHistories()
+        self._flags = Flags()
         self._matcher = CallMatcher()
         self._next_tickets: dict[int, int] = {}
-        self._serials = itertools.count()
+        self._next_serial = itertools.count().__next__
         self._until_sweep = _EVENTS_BETWEEN_SWEEPS
 
     def is_ready(self, rank: int, event: Event) -> bool:
         """Whether the other ranks' events that this event depends on have been played."""
         if event[0] == "end":
             return self._ranks[rank].calls[event[3]].match.has(event[4])
-        if event[0] == "atomic" and (ticket := event[3]):
+        if event[0] in ("atomic", "turn") and (ticket := event[3]):
             return bool(ticket[1] <= self._next_tickets.get(ticket[0], 0))
         return True
 
     def play(self, rank: int, event: Event) -> None:
-        state, program = self._ranks[rank], event[2]
-        actor = state.timeline
-        if program is not None:
-            if program not in state.programs:
-                state.programs[program] = Timeline(rank, state.launch)
-            actor = state.programs[program]
-        getattr(self, event[0])(actor, *event[3:])
+        getattr(self, event[0])(self._ranks[rank].actors.named(event[2]), *event[3:])
         self._until_sweep -= 1
         if not self._until_sweep:
             self._sweep()
 
     def order_all(self, labels: list[Label]) -> None:
-        timelines = [each.timeline for each in self._ranks]
-        released = merged({}, *(each.release() for each in timelines))
-        for timeline, label in zip(timelines, labels, strict=True):
-            self._acquire(timeline, released, label)
-            timeline.collectives = timeline.accesses = 0
+        for state in self._ranks:
+            state.actors.synchronize()
+        hosts = [each.actors.host for each in self._ranks]
+        released = merged(*(each.release() for each in hosts))
+        for host, label in zip(hosts, labels, strict=True):
+            host.acquire(released, self._sync_point(host, label))
 
     # Each of these methods plays the event of its name.
 
     def access(self, actor: Timeline, label: Label, touches: list[Touch]) -> None:
         self._touch(actor, label, touches, actor.now())
+        if isinstance(actor, ProgramTimeline):
+            actor.needs_a_fence()
 
     def unseen(self, actor: Timeline, reason: str) -> None:
         self.reasons.setdefault(reason, set()).add(actor.rank)
@@ -117,10 +127,9 @@ class Replay:
     ) -> None:
         """A receive from any source begins twice, the second time when its channel is known."""
         self._touch(actor, label, reads, actor.now(), group)
-        calls, released = self._ranks[actor.rank].calls, actor.release()
+        calls, context, released = self._ranks[actor.rank].calls, _context(actor), actor.release()
         match = self._matcher.begin(channel, members, actor.rank, released)
-        position = actor.collectives, actor.accesses
-        calls.setdefault(number, _BegunCall(released, position, actor.orders, group, match))
+        calls.setdefault(number, _BegunCall(released, context, group, match))
         calls[number].match = match
 
     def end(
@@ -132,20 +141,33 @@ class Replay:
         parts: list[tuple[Touch, list[tuple[int, ...]]]],
     ) -> None:
         """Ends a call, so that the rank comes after ``sources``. Each part may have been touched as
-        soon as the rank, and all the ranks in one of the part's sets, had begun.
+        soon as the rank, and all the ranks in one of the part's sets, had begun. NVSHMEM's
+        collectives do not even wait for the rank itself.
         """
         call = self._ranks[actor.rank].calls.pop(number)
-        self._acquire(actor, call.match.released_by(sources), label)
-        for touch, enablers in parts:
+        actor.acquire(call.match.released_by(sources), self._sync_point(actor, label))
+        is_nvshmems = isinstance(actor, ProgramTimeline)
+        for (kind, buffer, touched), enablers in parts:
             access = Access(
-                *(actor.now(), actor.rank, touch[0], label, call.group),
-                *(touch[1], call.position, call.orders),
+                *(actor.now(), self._next_serial(), actor.rank, kind, ALL_RANKS, label),
+                *(call.group, buffer, call.context._replace(issued=actor.now())),
             )
             for ranks in enablers:
-                self._check(access, touch, merged(call.began, call.match.released_by(ranks)))
-            self._shadow.add(access, touch, actor.clock)
+                clock = merged(call.began, call.match.released_by(ranks))
+                self._check(
+                    access, touched, clock, clock if label[2] == UNTIL_WAITED else actor.clock
+                )
+                if is_nvshmems and ranks:
+                    early = access._replace(label=(*label[:2], FROM_FIRST_CALL))
+                    clock = call.match.released_by(ranks)
+                    self._check(early, touched, clock, clock)
+            self._shadow.add(access, touched, actor.clock)
         if call.group is not None:
-            actor.collectives, actor.accesses = actor.collectives + 1, 0
+            actor.collectives, actor.accesses, actor.last_wait = actor.collectives + 1, 0, None
+
+    def turn(self, actor: Timeline, ticket: Ticket) -> None:
+        """Takes a place in the order of atomics, so that a write is played before polls see it."""
+        self._next_tickets[ticket[0]] = max(self._next_tickets.get(ticket[0], 0), ticket[1] + 1)
 
     def atomic(
         self,
@@ -157,52 +179,96 @@ class Replay:
         changes: list[Change],
         effect: int,
         condition: Condition | None,
+        scope: int,
     ) -> None:
         """Plays one operation on words of ``size`` bytes, or a wait for a ``condition``."""
+        if effect & PUTS:
+            changes = _also_as_64_bits(changes)
         if ticket:
-            self._next_tickets[ticket[0]] = max(self._next_tickets.get(ticket[0], 0), ticket[1] + 1)
-        words = [(self._words.at(buffer, at, old), old, new) for at, old, new in changes]
-        if effect & (LOADS | ACQUIRES):
-            found = [
-                word.released
-                if old != new
-                else word.released_to(actor.clock, test_of(condition or ("==", old, False), size))
-                for word, old, new in words
-            ]
-            later = None if effect & ACQUIRES else self._ranks[actor.rank].landing
-            for released in {id(each): each for each in found}.values():
-                self._acquire(later or actor, released, label)
-        if buffer[1] != ORDINARY:
+            self.turn(actor, ticket)
+        reach = _REACHES[scope if effect & RELEASES else ONE_PROGRAM]
+        strong = StrongAccess(actor.agent, scope, label, effect, buffer[0], reach)
+        words = [(self._words.at(buffer, at, size, old), old, new) for at, old, new in changes]
+        seen, stamp = [], actor.now()
+        if effect & LOADS:
+            order, last = self._sync_point(actor, label), None
+            for (word, old, new), (at, _, _) in zip(words, changes, strict=True):
+                value = word.values[-1]
+                if old == new:
+                    satisfies = test_of(condition or ("==", old, False), size)
+                    value = word.earliest(actor.agent, actor.clock, satisfies)
+                    value.witnesses.setdefault(*stamp)
+                write = value.sequence.last
+                if write and value.sequence is not last:
+                    self._flags.read(actor, strong, last := value.sequence, order)
+                seen.append((at, value.sequence.past if write and write.meets(strong) else NOTHING))
+        if buffer[1] != ORDINARY and not effect & PUTS and changes:
+            # What an update happens to find does not make up for its own lack of order.
+            if effect & POLLS:
+                self._observe(buffer, size, seen, stamp, scope)
             touched = regions.of_runs([at for at, _, _ in changes], [size] * len(changes))
-            kind = ATOMIC | (WRITE if effect & STORES else READ)
-            self._touch(actor, label, [(kind, buffer, touched)], actor.now())
-        if effect & STORES:
-            self._store(actor, buffer[0], words, effect)
+            touch = _kind_of(effect, changes), buffer, touched
+            self._touch(actor, label, [touch], stamp, None, scope)
+            if not effect & POLLS:
+                self._observe(buffer, size, seen, stamp, None)
+        if effect & POLLS and isinstance(actor, ProgramTimeline):
+            actor.last_wait = label
+        if effect & STORES and changes:
+            transfers = self._ranks[actor.rank].transfers
+            arriving = transfers.arriving_before(actor, buffer[0])
+            own_put = NOTHING if effect & PUTS else transfers.signalled_by(actor)
+            place = buffer[:2], changes[0][0], len(changes)
+            self._flags.write(actor, strong, place, words, merged(arriving, own_put))
 
-    def launch(self, actor: Timeline) -> None:
-        state = self._ranks[actor.rank]
-        state.launch, state.landing = actor.fork(), actor.fork()
+    def launch(self, actor: Timeline, number: int) -> None:
+        self._ranks[actor.rank].actors.launch(actor, number)
 
-    def land(self, actor: Timeline) -> None:
+    def land(self, actor: Timeline, number: int) -> None:
         """The kernel has ended."""
         state = self._ranks[actor.rank]
-        for program in (*state.programs.values(), *filter(None, [state.launch, state.landing])):
-            actor.join(program)
-        state.launch, state.landing, state.programs = None, None, {}
-        state.transfers.retire(actor)
+        state.actors.land(number)
+        state.transfers.retire(state.actors)
+
+    def record_event(self, actor: Timeline, event: Hashable) -> None:
+        self._ranks[actor.rank].actors.record(actor, event)
+
+    def wait_event(self, actor: Timeline, event: Hashable) -> None:
+        self._ranks[actor.rank].actors.wait(actor, event)
+
+    def copy(self, actor: ProgramTimeline, label: Label, read: Touch) -> None:
+        """Plays the read of a put or a get, which is complete on return."""
+        self._touch(actor, label, [read], actor.stamp_a_copy())
 
     def transfer(
-        self, actor: Timeline, label: Label, touches: list[Touch], to: int | None, signalled: bool
+        self,
+        actor: ProgramTimeline,
+        label: Label,
+        touches: list[Touch],
+        to: int | None,
+        signalled: bool,
     ) -> None:
         """Plays a put ``to`` a rank, or a get, that is not complete on return."""
         stamp = self._ranks[actor.rank].transfers.issue(actor, to, signalled=signalled)
         self._touch(actor, label, touches, stamp)
+        actor.last_put = Clock(dict([stamp]))
+        if not signalled:
+            actor.needs_a_fence()
 
-    def fence(self, actor: Timeline) -> None:
-        self._ranks[actor.rank].transfers.fence(actor)
+    def memory_fence(self, actor: ProgramTimeline, label: Label, effect: int, scope: int) -> None:
+        actor.fence(label, effect, scope)
+
+    def fence(self, actor: ProgramTimeline, label: Label, completes: bool) -> None:
+        """Plays NVSHMEM's ``fence``, or its ``quiet``. Both include a fence of the widest scope."""
+        actor.fence(label, ACQUIRES, ALL_RANKS)
+        transfers = self._ranks[actor.rank].transfers
+        transfers.quiet(actor) if completes else transfers.fence(actor)
+        actor.fence(label, RELEASES, ALL_RANKS)
 
     def quiet(self, actor: Timeline) -> None:
-        self._ranks[actor.rank].transfers.quiet(actor)
+        """Plays the ``quiet`` with which a call on the host begins."""
+        state = self._ranks[actor.rank]
+        state.transfers.quiet(actor)
+        state.transfers.retire(state.actors)
 
     def _touch(
         self,
@@ -211,44 +277,76 @@ class Replay:
         touches: list[Touch],
         stamp: Stamp,
         group: Hashable = None,
+        scope: int = ALL_RANKS,
     ) -> None:
         actor.accesses += 1
-        position = actor.collectives, actor.accesses
-        for touch in touches:
-            kind, buffer, _ = touch
-            access = Access(stamp, actor.rank, kind, label, group, buffer, position, actor.orders)
-            self._check(access, touch, actor.clock)
-            self._shadow.add(access, touch, actor.clock)
+        context, transfers = _context(actor), self._ranks[actor.rank].transfers
+        for kind, buffer, touched in touches:
+            serial, clock = self._next_serial(), actor.clock
+            access = Access(stamp, serial, actor.rank, kind, scope, label, group, buffer, context)
+            if kind & WRITE:
+                clock = merged(clock, transfers.arriving_before(actor, buffer[0]))
+            self._check(access, touched, clock, clock)
+            self._shadow.add(access, touched, actor.clock)
 
-    def _check(self, access: Access, touch: Touch, clock: Clock) -> None:
-        for race in self._shadow.races_of(access, touch, clock):
-            self._report(race)
-
-    def _acquire(self, actor: Timeline, released: Clock, label: Label) -> None:
-        actor.acquire(released, SyncPoint(next(self._serials), actor.rank, label))
-
-    def _store(
-        self, actor: Timeline, owner: int, words: list[tuple[WordHistory, int, int]], effect: int
+    def _check(
+        self, access: Access, touched: list[regions.Region], clock: Clock, own_clock: Clock
     ) -> None:
-        stamp, state = actor.now(), self._ranks[actor.rank]
-        own = state.transfers.arriving_before(actor, owner)
-        if effect & RELEASES:
-            own = merged(actor.release(), own)
-        elif state.launch:
-            own = merged(state.launch.clock, own)
-        # The words of a block mostly have one past, and then share one clock.
-        pasts = {id(word.released): word.released for word, _, _ in words}
-        futures = {
-            key: own if effect & REPLACES else merged(past, own) for key, past in pasts.items()
-        }
-        for word, _, new in words:
-            word.write(new, stamp, futures[id(word.released)])
+        def explain() -> str:
+            return report.entry(race, advice.on_flags(race, clock, self._flags.handovers))
+
+        for race in self._shadow.races_of(access, touched, clock, own_clock):
+            self._note(race, explain)
+
+    def _observe(
+        self,
+        buffer: Buffer,
+        size: int,
+        seen: list[tuple[int, Clock]],
+        stamp: Stamp,
+        poll_scope: int | None,
+    ) -> None:
+        serial = self._next_serial()
+        for at, past in seen:
+            if past is not NOTHING or poll_scope is not None:
+                observation = Observation(stamp, serial, past, poll_scope)
+                self._shadow.observations.add(buffer, at, size, observation)
+
+    def _sync_point(self, actor: Timeline, label: Label) -> SyncPoint:
+        return SyncPoint(self._next_serial(), actor.rank, label)
 
     def _sweep(self) -> None:
         """Forgets what comes before everything that is still to be played."""
-        horizon = []
+        horizon: list[Clock] = []
         for state in self._ranks:
-            horizon.append((state.launch or state.timeline).clock)
-            horizon += [call.began for call in itertools.islice(state.calls.values(), 1)]
+            horizon += [*state.actors.horizon(), *(call.began for call in state.calls.values())]
         left = self._shadow.forget(horizon) + self._words.forget(horizon)
+        left += sum(state.actors.forget() + len(state.calls) for state in self._ranks)
         self._until_sweep = left + _EVENTS_BETWEEN_SWEEPS
+
+
+def _context(actor: Timeline) -> Context:
+    position = actor.collectives, actor.accesses
+    return Context(actor.place, position, actor.orders, actor.last_wait, actor.now())
+
+
+def _also_as_64_bits(changes: list[Change]) -> list[Change]:
+    """Gives each 32-bit word of a put that may begin a 64-bit flag the upper bits too."""
+    uppers = {at - 4: (old << 32, new << 32) for at, old, new in changes if at % 8}
+    return [
+        (at, old | uppers[at][0], new | uppers[at][1]) if at in uppers else (at, old, new)
+        for at, old, new in changes
+    ]
+
+
+def _kind_of(effect: int, changes: list[Change]) -> int:
+    if effect & REPLACES:
+        return ATOMIC | WRITE | SET
+    has_changed = any(old != new for _, old, new in changes)
+    if effect & POLLS:
+        return ATOMIC | (WRITE if has_changed else READ | POLL)
+    return (
+        ATOMIC
+        | (WRITE if effect & STORES else READ)
+        | (ADD if effect & ADDS and has_changed else 0)
+    )

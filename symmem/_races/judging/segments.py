@@ -8,6 +8,7 @@ from typing import Generic, TypeVar
 from ..regions import Dims, Region
 
 V = TypeVar("V")
+R = TypeVar("R")
 
 
 class Segments(Generic[V]):
@@ -58,33 +59,50 @@ class Segments(Generic[V]):
         self.ends = [self.ends[at] for at in kept]
         self.values = [self.values[at] for at in kept]
 
-    def find(self, region: Region, wanted: Callable[[V], object]) -> tuple[int, int, V] | None:
-        """Finds a run of the region's bytes with a wanted value: its start, end and value."""
+    def find(
+        self, region: Region, wanted: Callable[[V], object], confirm: Callable[[int, int, V], R]
+    ) -> R | None:
+        """Finds runs of the region's bytes with a wanted value, and passes the start, end and value
+        of each to ``confirm``. Returns its first result that is true.
+        """
         start, run, dims = region
         if dims or self.dims:
-            return _StridedSearch(self, region, wanted).among(0, start, 0)
-        return self.find_run(start, start + run, wanted)
+            return _StridedSearch(self, region, wanted, confirm).among(0, start, 0)
+        return self.find_run(start, start + run, wanted, confirm, 0)
 
     def find_run(
-        self, start: int, end: int, wanted: Callable[[V], object]
-    ) -> tuple[int, int, V] | None:
-        """Like ``find``, but it looks only at the first repetition of each stored run."""
+        self,
+        start: int,
+        end: int,
+        wanted: Callable[[V], object],
+        confirm: Callable[[int, int, V], R],
+        shift: int,
+    ) -> R | None:
+        """Like ``find``, but it looks only at the first repetition of each stored run, which
+        ``confirm`` sees moved by ``shift``.
+        """
         for at in range(bisect_right(self.ends, start), bisect_left(self.starts, end)):
-            if wanted(self.values[at]):
-                return max(self.starts[at], start), min(self.ends[at], end), self.values[at]
+            if wanted(value := self.values[at]):
+                first, last = max(self.starts[at], start), min(self.ends[at], end)
+                if found := confirm(first + shift, last + shift, value):
+                    return found
         return None
 
 
-class _StridedSearch(Generic[V]):
+class _StridedSearch(Generic[V, R]):
     """Moving one run by i strides and another by j is the same as moving only the first, by i - j.
     So both sets of dimensions become one, along which the region's run moves over the stored ones.
     Moves that can reach no wanted run are jumped over.
     """
 
     def __init__(
-        self, segments: Segments[V], region: Region, wanted: Callable[[V], object]
+        self,
+        segments: Segments[V],
+        region: Region,
+        wanted: Callable[[V], object],
+        confirm: Callable[[int, int, V], R],
     ) -> None:
-        self._segments, self._wanted = segments, wanted
+        self._segments, self._wanted, self._confirm = segments, wanted, confirm
         self._start, self._run, dims = region
         moves = {stride: [0, 0] for stride, _ in (*segments.dims, *dims)}
         for stride, count in segments.dims:
@@ -99,11 +117,11 @@ class _StridedSearch(Generic[V]):
             self._levels.insert(0, (stride, least, most, back, forth))
             back, forth = back + least * stride, forth + most * stride
 
-    def among(self, level: int, start: int, shift: int) -> tuple[int, int, V] | None:
+    def among(self, level: int, start: int, shift: int) -> R | None:
         """Tries the moves of one level. ``shift`` is the stored runs' share of the moves so far."""
         if level == len(self._levels):
-            found = self._segments.find_run(start, start + self._run, self._wanted)
-            return found and (found[0] + shift, found[1] + shift, found[2])
+            end = start + self._run
+            return self._segments.find_run(start, end, self._wanted, self._confirm, shift)
         stride, move, most, back, forth = self._levels[level]
         limit = start + most * stride + forth
         while move <= most:

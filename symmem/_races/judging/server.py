@@ -33,10 +33,10 @@ class JudgeServer(threading.Thread):
             except Exception:
                 failure = "SymmemError", f"the race checker failed:\n{traceback.format_exc()}"
             if failure:
-                self._reply([(rank, failure) for rank in range(len(self.links))])
+                self._reply([(rank, (*failure, [])) for rank in range(len(self.links))])
                 self._drain(selector)
 
-    def _serve(self, selector: selectors.BaseSelector) -> Reply | None:
+    def _serve(self, selector: selectors.BaseSelector) -> tuple[str, str] | None:
         judge = Judge(len(self.links))
         deadline = None
         while not judge.is_done:

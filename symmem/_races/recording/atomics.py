@@ -6,16 +6,37 @@ operation takes the ticket lock of the process that owns the memory, and notes i
 
 import contextlib
 import ctypes
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import AbstractContextManager
+from typing import TypeAlias
 
 from ..._base import _C
-from ..events import ACQUIRES, ORDINARY, RELEASES, REPLACES, STORES, Condition, Program
+from ..events import (
+    ACQUIRES,
+    ADDS,
+    ALL_RANKS,
+    LOADS,
+    ORDINARY,
+    POLLS,
+    PUTS,
+    RELEASES,
+    REPLACES,
+    STORES,
+    Change,
+    Condition,
+    Program,
+)
 from .recorder import Recorder
 
-UPDATE = STORES | ACQUIRES | RELEASES
-#: A signal returns nothing, so it acquires nothing.
-SIGNAL_ADD = STORES | RELEASES
-SIGNAL_SET = SIGNAL_ADD | REPLACES
+UPDATE = LOADS | STORES | ACQUIRES | RELEASES
+#: A signal returns nothing, so it acquires nothing. Only the host's signals release.
+SIGNAL_ADD = STORES | RELEASES | ADDS
+SIGNAL_SET = STORES | RELEASES | REPLACES
+#: A put of more bytes than this is data. A poll may wait for it, but it orders nothing else.
+_LONGEST_PUT_OF_FLAGS = 64
+
+#: What a program's polls last found in each place, if it has done nothing but poll since.
+Polled: TypeAlias = dict[Hashable, list[Change]]
 
 
 def bits_at(address: int, size: int) -> int:
@@ -31,31 +52,44 @@ def logged(
     effect: int,
     condition: Condition | None = None,
     program: Program = None,
+    scope: int = ALL_RANKS,
+    polled: Polled | None = None,
 ) -> Iterator[None]:
-    """Logs the operation made inside. ``words`` has the ascending addresses in each allocation."""
+    """Logs the operation made inside. ``words`` has the ascending addresses in each allocation.
+    A poll that finds nothing new is left out, so that a spinning loop does not keep the judge busy.
+    """
     label, ordinary = recorder.label(name), (recorder.rank, ORDINARY, "", 0)
     # Locks are taken in the order of their owners, so that two ranks cannot deadlock.
-    places = sorted((recorder.place_of(each[0]) or (ordinary, each[0]), each) for each in words)
+    places = sorted([(recorder.place_of(each[0]) or (ordinary, each[0]), each) for each in words])
     turns: dict[int, _C.races.TicketLockGuard] = {}
-    entered, done = [], False
+    entered = []
     try:
         for (buffer, offset), addresses in places:
-            ticket = None
-            if buffer is not ordinary:
-                turn = turns.get(buffer[0]) or _C.races.TicketLockGuard(recorder.heap, addresses[0])
-                if ticket := turn.take_ticket():
-                    turns[buffer[0]] = turn
+            turn = turns.get(buffer[0]) if buffer is not ordinary else None
+            if buffer is not ordinary and not turn:
+                turn = _C.races.TicketLockGuard(recorder.heap, addresses[0])
+                turns[buffer[0]] = turn
             olds = [(at, bits_at(at, size)) for at in addresses]
-            entered.append((ticket, buffer, offset - addresses[0], olds))
+            entered.append((turn, buffer, offset - addresses[0], olds))
         yield
-        done = True
+        for turn, buffer, shift, olds in entered:
+            changes = [(at + shift, old, bits_at(at, size)) for at, old in olds]
+            if polled is not None and _repeats(polled, (label, effect, olds[0][0]), changes):
+                continue
+            ticket = turn.take_ticket() if turn else None
+            arguments = ticket, label, buffer, size, changes, effect, condition, scope
+            recorder.log("atomic", program, *arguments)
     finally:
-        # A failed operation is logged too, or the judge would wait for its ticket.
-        for ticket, buffer, shift, olds in entered:
-            changes = [(at + shift, old, bits_at(at, size)) for at, old in olds if done]
-            recorder.log("atomic", program, ticket, label, buffer, size, changes, effect, condition)
         for turn in turns.values():
             turn.end()
+
+
+def _repeats(polled: Polled, place: Hashable, changes: list[Change]) -> bool:
+    if any(old != new for _, old, new in changes):
+        polled.clear()
+        return False
+    last, polled[place] = polled.get(place), changes
+    return last == changes
 
 
 def log_wait(
@@ -66,6 +100,27 @@ def log_wait(
     condition: Condition,
     program: Program = None,
 ) -> None:
-    """Logs a wait that has returned, as an atomic load that acquires."""
-    with logged(recorder, name, [[word]], size, ACQUIRES, condition, program):
+    """Logs a wait that has returned, as a poll that acquires."""
+    with logged(recorder, name, [[word]], size, LOADS | ACQUIRES | POLLS, condition, program):
         pass
+
+
+def log_turn(recorder: Recorder, address: int, program: Program) -> None:
+    """Has the judge play the events so far before any poll that sees the write that comes next."""
+    turn = _C.races.TicketLockGuard(recorder.heap, address)
+    try:
+        if ticket := turn.take_ticket():
+            recorder.log("turn", program, ticket)
+    finally:
+        turn.end()
+
+
+def putting(
+    recorder: Recorder, name: str, dest: int, nbytes: int, effect: int, program: Program = None
+) -> AbstractContextManager[None]:
+    """Logs the put made inside as a write of flags, if it could be one."""
+    if not 0 < nbytes <= _LONGEST_PUT_OF_FLAGS or (dest | nbytes) % 4:
+        log_turn(recorder, dest, program)
+        return contextlib.nullcontext()
+    words = [range(dest, dest + nbytes, 4)]
+    return logged(recorder, name, words, 4, effect | STORES | REPLACES | PUTS, None, program)

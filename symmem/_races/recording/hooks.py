@@ -72,6 +72,12 @@ class Hooks(Observer):
     def kernel(self, program: Callable[[], Hashable]) -> KernelChecker:
         return KernelRecorder(self.recorder, program)
 
+    def record_event(self, event: int) -> None:
+        self.recorder.log("record_event", None, event)
+
+    def wait_event(self, event: int) -> None:
+        self.recorder.log("wait_event", None, event)
+
 
 @functools.cache
 def _await_imports() -> None:

@@ -16,7 +16,7 @@ from ..._api.handle import Handle
 from ..._base import _C, compat
 from ..._base.errors import SymmemError
 from ..._torch.bridge.kernels.one_sided import store_word
-from ..events import ATOMIC, READ, WRITE
+from ..events import ADDS, ATOMIC, POLLABLE, READ, RELEASES, WRITE
 from . import atomics
 from .calls import LoggedCall, LoggedCollective
 from .flows import DataFlow
@@ -133,19 +133,29 @@ def _log_copy(
     recorder: Recorder, name: str, local: Tensor, hdl: Handle, peer: int, offset: int
 ) -> None:
     if hdl._native.device == "cpu":
-        here, there = (WRITE, READ) if name == "get" else (READ, WRITE)
+        here, there = (WRITE, READ) if name == "get" else (READ, WRITE | POLLABLE)
         buffer = _C.races.counterparts(hdl._native)[peer]
         start = hdl.offset + operator.index(offset) * local.itemsize
         remote = run_of(there, buffer, start, local.nbytes)
         recorder.log_access(name, recorder.touch_of(here, local), remote)
 
 
-def _copy(name: str) -> Callable[..., Any]:
-    def model(recorder: Recorder, run: _Run, *arguments: Any) -> None:
-        run()
-        _log_copy(recorder, name, *arguments)
+def _get(recorder: Recorder, run: _Run, *arguments: Any) -> None:
+    run()
+    _log_copy(recorder, "get", *arguments)
 
-    return model
+
+def _put(recorder: Recorder, run: _Run, src: Any, hdl: Any, peer: Any, offset: Any) -> None:
+    """What is put may be a flag for ``wait_until``."""
+    logged: contextlib.AbstractContextManager[None] = contextlib.nullcontext()
+    with contextlib.suppress(SymmemError, TypeError, AttributeError, IndexError):
+        start, nbytes = hdl.offset + operator.index(offset) * src.itemsize, src.nbytes
+        if hdl._native.device == "cpu" and 0 <= start < start + nbytes <= hdl._native.buffer_size:
+            dest = hdl._native.buffers[peer] + start
+            logged = atomics.putting(recorder, "put", dest, nbytes, RELEASES)
+    with logged:
+        run()
+        _log_copy(recorder, "put", src, hdl, peer, offset)
 
 
 def _updating(
@@ -192,9 +202,9 @@ def _wait_until(
         atomics.log_wait(recorder, "wait_until", flag.data_ptr(), flag.itemsize, condition)
 
 
-def _atomic(name: str) -> Callable[..., Any]:
+def _atomic(name: str, effect: int = 0) -> Callable[..., Any]:
     def model(recorder: Recorder, run: _Run, word: Any, *rest: Any) -> Any:
-        with _updating(recorder, name, atomics.UPDATE, word, *rest[-2:]):
+        with _updating(recorder, name, atomics.UPDATE | effect, word, *rest[-2:]):
             return run()
 
     return model
@@ -233,12 +243,12 @@ MODELS: list[tuple[object, Callable[..., Any]]] = [
     (_C.one_sided.barrier, _barrier),
     (_C.one_sided.put_signal, functools.partial(_pad_signal, sending=True)),
     (_C.one_sided.wait_signal, functools.partial(_pad_signal, sending=False)),
-    (_C.one_sided.put, _copy("put")),
-    (_C.one_sided.get, _copy("get")),
+    (_C.one_sided.put, _put),
+    (_C.one_sided.get, _get),
     (_C.one_sided.signal, _signal),
     (_C.one_sided.put_with_signal, _put_with_signal),
     (_C.one_sided.wait_until, _wait_until),
-    (_C.one_sided.atomic_fetch_add, _atomic("atomic_fetch_add")),
+    (_C.one_sided.atomic_fetch_add, _atomic("atomic_fetch_add", ADDS)),
     (_C.one_sided.atomic_swap, _atomic("atomic_swap")),
     (_C.one_sided.atomic_compare_swap, _atomic("atomic_compare_swap")),
     (_C.bridge.barrier_without_pad, functools.partial(_barrier, pad=False)),

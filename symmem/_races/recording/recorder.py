@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ..._api.tensors import storage_address
 from ..._base import _C, compat, devices
+from ..._runtime import streams
 from ..._runtime.context import context
 from .. import regions
 from ..events import AT_ONCE, Buffer, Event, Label, Program, Touch
@@ -57,7 +58,7 @@ class Recorder:
             self.catch_up()
         if event != "access" and program is None:
             self.before_ordering(event, arguments)
-        self._events.append((event, time.time_ns(), program, *arguments))
+        self._events.append((event, time.time_ns(), program or streams.thread.stream, *arguments))
         self.thread.logged += 1
         if len(self._events) >= _BATCH:
             self.send()

@@ -149,8 +149,8 @@ class _DeviceCall:
         self.launch.note_call(self.name, word, seen)
 
     def copy(self, kind: Copy, dest: ByteRange, source: ByteRange) -> tl.tensor:
-        self.launch.checker.copy(self.name, kind, dest.address, source.address, dest.nbytes)
-        _copy(dest, source)
+        with self.launch.checker.copy(self.name, kind, dest.address, source.address, dest.nbytes):
+            _copy(dest, source)
         self.launch.note_call(self.name, dest)
         return _int32(0)
 
@@ -244,8 +244,8 @@ def get_nbi(dest: tl.tensor, source: tl.tensor, nelems: tl.tensor, pe: tl.tensor
     nbytes = call.nbytes(dest, source, nelems)
     to, there = call.local(dest, "dest", nbytes), call.remote(source, "source", nbytes, pe)
     if nbytes:
-        call.launch.gets.append(Get(to, there, here()))
-        call.launch.checker.copy(call.name, "deferred get", to.address, there.address, nbytes)
+        with call.launch.checker.copy(call.name, "deferred get", to.address, there.address, nbytes):
+            call.launch.gets.append(Get(to, there, here()))
     return _int32(0)
 
 

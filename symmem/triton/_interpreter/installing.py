@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from .. import _rules
-from . import bases, callees, compat, launch, numbers, ptx, spinning
+from . import bases, callees, compat, launch, numbers, polls, ptx, spinning
 from .compat import Method
 
 
@@ -18,6 +18,7 @@ def install() -> None:
     compat.override_source(callees.rewrite, callees.GLOBALS)
     numbers.install()
     ptx.install()
+    compat.override_source(polls.rewrite, polls.GLOBALS)
     compat.override_source(spinning.MarkLoops().visit, spinning.GLOBALS)
     compat.rewrite_before_calls()
     compat.override_builder(bases.OVERRIDES)

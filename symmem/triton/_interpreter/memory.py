@@ -179,6 +179,12 @@ class Memory:
             result[chosen] = pointers[chosen] - np.uint64(first) + np.uint64(there)
         return result
 
+    def real(self, pointer: int) -> int:
+        tag = pointer >> _TAG_SHIFT
+        if not 0 < tag <= len(self._regions):
+            return pointer
+        return pointer - self._origin(tag) + self._regions[tag - 1].start
+
     def to_real(self, pointers: Addresses) -> Addresses:
         real = pointers.copy()
         for tag, chosen in _by_tag(pointers):

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ...._base.errors import SymmemError
-from .. import spinning
+from .. import polls, spinning
 from ..regions import here
 from . import accesses, arithmetic, threads
 from .datatypes import PREDICATE, U32
@@ -136,8 +136,10 @@ class Snippet:
 
     def run(self, lanes: Lanes) -> None:
         places, end = np.zeros(lanes.count, np.intp), len(self._instructions)
-        loop = spinning.history().loop(lambda: self._wanted(lanes, places))
-        with np.errstate(all="ignore"), loop if self._loops else contextlib.nullcontext():
+        with np.errstate(all="ignore"), contextlib.ExitStack() as loop:
+            if self._loops:
+                loop.enter_context(spinning.history().loop(lambda: self._wanted(lanes, places)))
+                loop.enter_context(polls.polling())
             while (first := int(places.min())) < end:
                 if not self._pass(lanes, places, first):
                     self._leave_barrier(lanes, places)

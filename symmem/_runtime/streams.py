@@ -1,0 +1,46 @@
+"""Tells the race check of streams and events, for code that emulates CUDA's on the CPU.
+
+The work itself runs at once, on the calling thread. But the check takes it to come only after the
+stream's earlier work, and after what the host had done when it was queued. Nothing else comes after
+it until that waits for an event.
+
+A stream is named by the words that a report uses for it, such as ``"stream 3"``. ``None`` is the
+host, whose work is complete when it returns.
+"""
+
+import contextlib
+import threading
+from collections.abc import Iterator
+
+from .context import context
+
+
+class _ThreadState(threading.local):
+    #: The stream to which the thread's accesses, kernels and collectives belong. It may be set.
+    stream: str | None = None
+
+
+thread = _ThreadState()
+
+
+@contextlib.contextmanager
+def on(stream: str | None) -> Iterator[None]:
+    outer, thread.stream = thread.stream, stream
+    try:
+        yield
+    finally:
+        thread.stream = outer
+
+
+def record(event: int, stream: str | None) -> None:
+    """Makes the event stand for the stream's work so far, in place of what it stood for."""
+    with on(stream):
+        for observer in context.observers:
+            observer.record_event(event)
+
+
+def wait(event: int, stream: str | None) -> None:
+    """Puts the stream's later work after the event, if that has been recorded."""
+    with on(stream):
+        for observer in context.observers:
+            observer.wait_event(event)

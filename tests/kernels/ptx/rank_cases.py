@@ -1,6 +1,5 @@
 """Barriers, flags and multimem between three ranks."""
 
-import os
 import re
 from unittest import mock
 
@@ -12,6 +11,7 @@ import triton.language as tl
 
 import symmem
 from symmem._runtime import multicast
+from symmem._runtime.context import context
 from tests.races.support import report_of
 
 from .common import asm, once, refused, site, swap_when, sync_threads, thread
@@ -123,7 +123,7 @@ def check_a_wait_that_nothing_ends():
         rf"cas.b32 at {site('swap', swap_when)}, .*setp.ne.b32 missed, seen, 3;.*\(7 from byte 4 of"
     )
     with (
-        mock.patch.dict(os.environ, SYMMEM_TIMEOUT="0.2"),
+        mock.patch.object(type(context.heaps), "timeout", return_value=0.2),
         pytest.raises(symmem.PeerTimeoutError, match=message),
     ):
         _waits[(1,)](words)

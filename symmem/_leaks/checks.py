@@ -76,6 +76,21 @@ def eventually(is_clean: Callable[[], bool]) -> bool:
     return settle(is_clean)
 
 
+def unless_it_clears(
+    held: inventory.Inventory,
+    is_clean: Callable[[], bool],
+    describe: Callable[[reports.Lister], str],
+) -> str:
+    """Returns the report that ``describe`` writes, or "" if ``is_clean()`` eventually holds."""
+    if is_clean():
+        return ""
+    # A collection among very many tensors is slow, and of no use if variables hold them all.
+    is_lasting = held.count_new_ordinary() > _VERY_MANY and not settle(is_clean)
+    if is_lasting and (report := describe(reports.listing_if_all_the_users)):
+        return report
+    return "" if eventually(is_clean) else describe(reports.listing)
+
+
 def _report(device: DeviceLike, excused: set[int]) -> str:
     """Describes the active symmetric allocations, unless they all go by themselves."""
 
@@ -86,9 +101,7 @@ def _report(device: DeviceLike, excused: set[int]) -> str:
     return "" if eventually(is_clean) else _describe(_active(device, excused))
 
 
-def _describe(
-    records: list[AllocationRecord], list_them: Callable[[reports.Records], str] = reports.listing
-) -> str:
+def _describe(records: list[AllocationRecord], list_them: reports.Lister = reports.listing) -> str:
     if not records or not (listing := list_them(records)):
         return ""
     symmetric = sum(record.id > 0 for record in records)
@@ -222,22 +235,12 @@ class LeakCheck(Scope[None]):
             if error is None:
                 self._inventory.update()
                 self.excused |= _ids_of(self._ignore)
-                if report := self._report():
+                if report := unless_it_clears(self._inventory, self._is_clean, self._describe):
                     raise LeakError(report)
         finally:
             self.abandon()
 
-    def _report(self) -> str:
-        if self._is_clean():
-            return ""
-        # A collection among very many tensors is slow, and of no use if variables hold them all.
-        if self._inventory.count_new_ordinary() > _VERY_MANY:
-            settle(self._is_clean)
-            if report := self._describe(reports.listing_if_all_the_users):
-                return report
-        return "" if eventually(self._is_clean) else self._describe(reports.listing)
-
-    def _describe(self, list_them: Callable[[reports.Records], str]) -> str:
+    def _describe(self, list_them: reports.Lister) -> str:
         new = self._inventory.new()
         self.excused |= _compilers_among(new.keys() - self.excused)
         return _describe([new[key]() for key in new if key not in self.excused], list_them)

@@ -15,7 +15,7 @@ from .._base.units import count_of, format_bytes
 from .._runtime import accounting
 from .._runtime.accounting import AllocationRecord
 from . import cycles, reports, trends
-from .checks import LeakError, eventually
+from .checks import LeakError, unless_it_clears
 from .inventory import Inventory
 from .watching import Track, tracks_all
 
@@ -111,11 +111,14 @@ def _report(samples: list[_Sample], inventory: Inventory) -> str:
             in_bytes, in_nodes = trends.of_bytes(records), trends.of_nodes(records, nodes)
         return not (in_bytes.buffers or in_nodes)
 
-    if not (in_bytes.buffers or in_nodes) or eventually(has_settled):
-        return ""
-    if in_bytes.buffers:
-        return _describe_bytes(_only(in_bytes.buffers, records), in_bytes.piled_up)
-    return _describe_nodes(records[-1], _only(in_nodes, nodes))
+    def describe(list_them: reports.Lister) -> str:
+        if in_bytes.buffers:
+            return _describe_bytes(_only(in_bytes.buffers, records), in_bytes.piled_up, list_them)
+        return _describe_nodes(records[-1], _only(in_nodes, nodes), list_them)
+
+    return (
+        unless_it_clears(inventory, has_settled, describe) if in_bytes.buffers or in_nodes else ""
+    )
 
 
 def _only(buffers: set[int], samples: Sequence[dict[int, T]]) -> list[dict[int, T]]:
@@ -130,7 +133,9 @@ def _grew(rises: Sequence[int], words: Callable[[int], str]) -> str:
     )
 
 
-def _describe_bytes(samples: Sequence[_Records], piled_up: set[int]) -> str:
+def _describe_bytes(
+    samples: Sequence[_Records], piled_up: set[int], list_them: reports.Lister
+) -> str:
     credits = _credits(samples, piled_up)
     grown = [record for key, record in samples[-1].items() if sum(credits.get(key, ())) > 0]
 
@@ -140,14 +145,17 @@ def _describe_bytes(samples: Sequence[_Records], piled_up: set[int]) -> str:
     measure = reports.Measure(
         lambda record: sum(credits[record.id]), lambda held: _by_step(rises(held), format_bytes)
     )
-    return (
+    listing = list_them(grown, measure)
+    return listing and (
         f"the memory held by tensors {_grew(rises(grown), format_bytes)}:\n"
-        f"{reports.listing(grown, measure)}\n"
+        f"{listing}\n"
         "If that is a cache or a window that is still filling, raise warmup."
     )
 
 
-def _describe_nodes(records: _Records, nodes: Sequence[dict[int, int]]) -> str:
+def _describe_nodes(
+    records: _Records, nodes: Sequence[dict[int, int]], list_them: reports.Lister
+) -> str:
     """After backward, ``total += loss`` holds no more tensors, but it holds every step's nodes."""
     added = {key: count - nodes[0].get(key, 0) for key, count in nodes[-1].items()}
     rises = _rises(sum(each.values()) for each in nodes)
@@ -155,9 +163,10 @@ def _describe_nodes(records: _Records, nodes: Sequence[dict[int, int]]) -> str:
         lambda record: added[record.id],
         lambda held: count_of(sum(added[record.id] for record in held), "new node"),
     )
-    return (
+    listing = list_them([records[key] for key in added if added[key] > 0], measure)
+    return listing and (
         f"the autograd graphs held by tensors {_grew(rises, lambda n: count_of(n, 'node'))}:\n"
-        f"{reports.listing([records[key] for key in added if added[key] > 0], measure)}\n"
+        f"{listing}\n"
         "Call detach() or item() on what is kept from one step to the next."
     )
 

@@ -232,7 +232,7 @@ class HolderSearch:
             kind = self._kinds[id(cls)] = references.kind_of(cls)
         return kind
 
-    def _held_by(self, holder: object) -> list[Any]:
+    def _held_by(self, holder: Any) -> list[Any]:
         held = gc.get_referents(holder)
         if (kind := self._kind_of(holder)) is _TENSOR:
             held += references.of_tensor(holder)  # There may be very many, so this has no names.

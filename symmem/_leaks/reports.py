@@ -39,6 +39,8 @@ class Measure:
 
 
 _SIZE = Measure()
+#: A function such as ``listing``. It may decline, with "".
+Lister = Callable[..., str]
 
 
 def listing(records: Records, measure: Measure = _SIZE, *, in_error: bool = True) -> str:
@@ -47,11 +49,11 @@ def listing(records: Records, measure: Measure = _SIZE, *, in_error: bool = True
     return "\n".join(f"  {line}" if in_error else line for line in lines)
 
 
-def listing_if_all_the_users(records: Records) -> str:
+def listing_if_all_the_users(records: Records, measure: Measure = _SIZE) -> str:
     """Gives ``listing``, or "" unless the user's variables lead to every allocation."""
 
     def read(found: _Findings) -> list[str]:
-        return found.lines(_SIZE, True) if found.is_all_the_users else []
+        return found.lines(measure, True) if found.is_all_the_users else []
 
     return "\n".join(f"  {line}" for line in _investigate(records, read, False))
 

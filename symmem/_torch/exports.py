@@ -79,7 +79,7 @@ def _install() -> None:
 
         return export
 
-    Tensor.numpy = numpy  # type: ignore[method-assign]
+    Tensor.numpy = numpy  # type: ignore[assignment]
     Tensor.__dlpack__ = noting(to_capsule)  # type: ignore[method-assign]
     torch.to_dlpack = torch.utils.dlpack.to_dlpack = noting(to_dlpack)
     compat.hide_from_compiler(numpy, Tensor.__dlpack__)

@@ -203,17 +203,24 @@ def trace_other_threads(function: TraceFunction) -> None:
     """Acts as if every other thread of Python's had called ``sys.settrace(function)``."""
     own = sys.gettrace()
     if sys.version_info >= (3, 12):
+        # Python 3.12 traces no instructions unless some frame has asked for that beforehand.
+        sys._getframe().f_trace_opcodes = True
         names.look_up("sys._settraceallthreads")(function)
     else:
         _trace_all_threads(function)
     sys.settrace(own)
 
 
-@ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.py_object, ctypes.py_object, ctypes.c_int, ctypes.c_void_p)
 def _start_tracing(function: TraceFunction, frame: FrameType, *_: object) -> int:
     sys.settrace(function)
     function(frame, "line", None)
     return 0
+
+
+_NativeTracer = ctypes.PYFUNCTYPE(
+    ctypes.c_int, ctypes.py_object, ctypes.py_object, ctypes.c_int, ctypes.c_void_p
+)
+_native_tracer = _NativeTracer(_start_tracing)
 
 
 def _trace_all_threads(function: TraceFunction) -> None:
@@ -223,14 +230,14 @@ def _trace_all_threads(function: TraceFunction) -> None:
     def native(name: str, *parameters: Any) -> Callable[..., Any]:
         return ctypes.PYFUNCTYPE(address, *parameters)((name, ctypes.pythonapi))
 
-    set_trace = native("_PyEval_SetTrace", address, type(_start_tracing), ctypes.py_object)
+    set_trace = native("_PyEval_SetTrace", address, _NativeTracer, ctypes.py_object)
     interpreter = native("PyInterpreterState_Get")()
     states: list[int | None] = []
     first = map(native("PyInterpreterState_ThreadHead", address), [interpreter])
     rest = map(native("PyThreadState_Next", address), itertools.takewhile(bool, states))
     listed = map(states.append, itertools.chain(first, rest))
     traced = map(
-        set_trace, filter(None, states), *map(itertools.repeat, (_start_tracing, function))
+        set_trace, filter(None, states), *map(itertools.repeat, (_native_tracer, function))
     )
     # No bytecode runs inside this call, so no thread can end and free its state in the meantime.
     list(itertools.chain(listed, traced))

@@ -15,7 +15,7 @@ from .recorder import Recorder, run_of
 
 #: For each method of ``Tensor``: its name in reports, and what it does to its first operands.
 #: ``torch.tensor([t[0]])`` converts to a number with the modes switched off.
-_METHODS = {
+_METHODS: dict[str, tuple[Any, ...]] = {
     "tolist": ("tolist", READ),
     "__repr__": ("print", READ),
     **{f"__{kind}__": (kind, READ) for kind in ("bool", "int", "float", "complex", "index")},

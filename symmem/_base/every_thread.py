@@ -16,6 +16,8 @@ import torch
 
 from . import compat
 
+_HANDLERS = ("__torch_dispatch__", "__torch_function__")
+
 
 class ThreadSetting:
     """A setting that every thread has from ``start`` to ``stop``.
@@ -41,6 +43,8 @@ class ThreadSetting:
 
 
 _wanted: list[ThreadSetting] = []
+#: This keeps a thread from taking its trace function away just as it is being given a new one.
+_tracing = threading.RLock()
 
 
 class _Held:
@@ -83,13 +87,14 @@ def _update_all() -> None:
     if len(compat.frames_by_thread()) == 1:
         return
     compat.hide_from_compiler(_trace)
-    compat.trace_other_threads(_trace)
-    # A frame that has begun reports to a trace function only if it has one of its own.
-    for thread, innermost in compat.frames_by_thread().items():
-        if thread != threading.get_ident():
-            innermost.f_trace_opcodes = True
-            for frame in _stack_of(innermost):
-                frame.f_trace = frame.f_trace or _trace
+    with _tracing:
+        compat.trace_other_threads(_trace)
+        # A frame that has begun reports to a trace function only if it has one of its own.
+        for thread, innermost in compat.frames_by_thread().items():
+            if thread != threading.get_ident():
+                innermost.f_trace_opcodes = True
+                for frame in _stack_of(innermost):
+                    frame.f_trace = frame.f_trace or _trace
 
 
 def _stack_of(frame: FrameType | None) -> list[FrameType]:
@@ -104,20 +109,24 @@ def _trace(frame: FrameType, *_: object) -> compat.TraceFunction | None:
     stack = _stack_of(frame)
     if any(each.f_code is _update_all.__code__ for each in stack):
         return None  # This thread has updated itself, and will put its own trace function back.
-    # torch takes a mode off its stack while that handles a call.
-    if any(each.f_code.co_name in ("__torch_dispatch__", "__torch_function__") for each in stack):
-        return _trace
-    # At the end of these two, torch puts back the state that the thread had at their start.
-    is_temporary = torch.is_inference_mode_enabled() or compat.backward_pass() != -1
-    update(removing=not is_temporary)
-    if is_temporary:
-        return _trace
-    for each in stack:
-        each.f_trace_opcodes = False
-        if each.f_trace is _trace:
-            each.f_trace = None
-    if sys.gettrace() is _trace:
-        sys.settrace(threading.gettrace())  # A debugger or a coverage tool names its function here.
+    with _tracing:
+        for each in stack:
+            each.f_trace_opcodes = False
+        if any(each.f_code in (update.__code__, _Held.__del__.__code__) for each in stack):
+            return _trace  # The thread is in the middle of changing its settings.
+        # torch takes a mode off its stack while that handles a call.
+        if any(each.f_code.co_name in _HANDLERS for each in stack):
+            return _trace
+        # At the end of these two, torch puts back the state that the thread had at their start.
+        is_temporary = torch.is_inference_mode_enabled() or compat.backward_pass() != -1
+        update(removing=not is_temporary)
+        if is_temporary:
+            return _trace
+        for each in stack:
+            if each.f_trace is _trace:
+                each.f_trace = None
+        if sys.gettrace() is _trace:
+            sys.settrace(threading.gettrace())  # A debugger or a coverage tool names its own here.
     return None
 
 

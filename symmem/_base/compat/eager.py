@@ -204,7 +204,9 @@ def trace_other_threads(function: TraceFunction) -> None:
     own = sys.gettrace()
     if sys.version_info >= (3, 12):
         # Python 3.12 traces no instructions unless some frame has asked for that beforehand.
-        sys._getframe().f_trace_opcodes = True
+        # It must be one that never runs: 3.12.1 crashes in such a frame once tracing has ended.
+        unstarted: Any = (each for each in [None])
+        unstarted.gi_frame.f_trace_opcodes = True
         names.look_up("sys._settraceallthreads")(function)
     else:
         _trace_all_threads(function)

@@ -52,7 +52,7 @@ def active() -> Mask:
 def is_per_thread(value: object) -> bool:
     if not isinstance(value, tl.tensor) or value.shape:
         return False
-    return np.size(getattr(value.handle, "data", None)) > 1  # A block pointer has none.
+    return np.size(getattr(value.handle, "data", 0)) > 1  # A block pointer has none.
 
 
 def has_known_layout(shape: Sequence[int]) -> bool:

@@ -43,8 +43,9 @@ def meet(pads: tl.tensor, rank: tl.constexpr, ranks: tl.constexpr, in_ptx: tl.co
         theirs = tl.load(table + peers).to(tl.pointer_type(tl.uint32))
         own = tl.load(table + rank).to(tl.pointer_type(tl.uint32))
         tl.debug_barrier()
-        swap_when(theirs + channel + rank, 0, 1, "release")
-        swap_when(own + channel + peers, 1, 0, "acquire")
+        if tl.inline_asm_elementwise("mov.u32 $0, %tid.x;", "=r", [], tl.int32, True, 1) < ranks:
+            swap_when(theirs + channel + rank, 0, 1, "release")
+            swap_when(own + channel + peers, 1, 0, "acquire")
         tl.debug_barrier()
     else:
         program_barrier(pads, rank, ranks)

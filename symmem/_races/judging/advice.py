@@ -79,7 +79,7 @@ def _as_known_to(clock: Clock, handover: Handover) -> Handover:
     """Leaves out a fence after the read, if that came too late for the clock."""
     read = handover.read
     if read.reach.since and not clock.covers(read.reach.since):
-        return handover._replace(read=read._replace(reach=Reach(ONE_PROGRAM)))
+        return handover._replace(read=read.with_reach(Reach(ONE_PROGRAM)))
     return handover
 
 

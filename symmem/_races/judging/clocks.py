@@ -70,7 +70,9 @@ class Clock:
                 if (own := self.bases.get(agent)) is None or own[agent] < base[agent]:
                     self.bases = self.bases | {agent: base}
                     news.append(agent)
-        return news + self._add(other.ticks, prunes=bool(news))
+        if other.ticks or news:
+            news += self._add(other.ticks, prunes=bool(news))
+        return news
 
     def merge_flat(self, other: "Clock") -> list[Agent]:
         """Like ``merge``, for a clock that has no bases and must get none."""
@@ -81,12 +83,13 @@ class Clock:
         return news + self._add(other.ticks)
 
     def _add(self, other: _Ticks, *, prunes: bool = False) -> list[Agent]:
+        """Programs come to be covered when a base advances, so only that prunes one with bases."""
         ticks, covers, news = self.ticks, self.covers, []
         for agent, tick in other.items():
             if ticks.get(agent, 0) < tick and not (agent.successor and covers(agent.successor)):
                 ticks[agent] = tick
                 news.append(agent)
-        if news or prunes:
+        if prunes or (news and not self.bases):
             for ended in [each for each in ticks if each.successor and covers(each.successor)]:
                 del ticks[ended]
         return news

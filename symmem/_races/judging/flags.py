@@ -5,6 +5,7 @@ read acquires that if it says so, and otherwise at the next fence. Each holds on
 """
 
 import collections
+from collections.abc import Hashable
 from typing import NamedTuple
 
 from ..events import ACQUIRES, ALL_RANKS, ONE_PROGRAM, PUTS, RELEASES, REPLACES
@@ -36,12 +37,14 @@ class Flags:
         meets = sequence.last.meets(read)
         if sequence.narrow or acquired < ALL_RANKS or not meets:
             reach = Reach(acquired)
-            self.handovers.append(Handover(actor.now(), read._replace(reach=reach), sequence))
+            self.handovers.append(Handover(actor.now(), read.with_reach(reach), sequence))
             if isinstance(actor, ProgramTimeline):
                 actor.reaches.append(reach)
         if not meets:
             return
-        for scope, released in enumerate((sequence.to_rank.get(actor.rank), sequence.to_all)):
+        needs_own = sequence.is_uneven or acquired < ALL_RANKS
+        to_own = sequence.to_rank.get(actor.rank) if needs_own else None
+        for scope, released in enumerate((to_own, sequence.to_all)):
             if released and scope < acquired:
                 actor.acquire(released, order)
             elif released and isinstance(actor, ProgramTimeline):
@@ -64,12 +67,14 @@ class Flags:
             to_own, to_all = actor.released_by_write(place, now, scope)
             past = merged(now, actor.last_put) if write.effect & PUTS else now
             if actor.last_fence.scope >= scope:
-                write = write._replace(reach=actor.last_fence)
+                write = write.with_reach(actor.last_fence)
+        is_uneven = to_own is not to_all
         if arriving is not NOTHING:
             to_own, to_all, past = (merged(each, arriving) for each in (to_own, to_all, past))
         is_narrow = min(write.scope, write.reach.scope) < ALL_RANKS
+        narrow: dict[Hashable, StrongAccess]
         narrow = {(write.label, actor.rank, write.reach.scope): write} if is_narrow else {}
-        own = Sequence(to_all, {actor.rank: to_own}, past, write, dict(narrow))
+        own = Sequence(to_all, {actor.rank: to_own}, is_uneven, past, write, narrow)
         # The words of a block mostly have one past, and then share one sequence.
         sequences: dict[int, tuple[Sequence, Sequence]] = {}
         for word, old, new in words:

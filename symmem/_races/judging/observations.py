@@ -12,7 +12,7 @@ from .accesses import Access
 from .clocks import Clock, Stamp
 from .words import scope_between
 
-_WORD_SIZES = (4, 8, 2, 1, 16)
+_WORD_SIZES = (4, 8, 2, 1)
 
 
 class Observation(NamedTuple):

@@ -30,10 +30,28 @@ class _Layer(Segments[_Latest]):
         self.latest: _Latest = ()
 
 
+class _Layers:
+    """One buffer's layers."""
+
+    __slots__ = ("by_key", "conflicting")
+
+    def __init__(self) -> None:
+        self.by_key: dict[Hashable, _Layer] = {}
+        #: For each sort of access, the layers that conflict with it. A change of layers clears it.
+        self.conflicting: dict[Hashable, list[_Layer]] = {}
+
+    def in_conflict_with(self, access: Access) -> list[_Layer]:
+        sort = access.rank, access.kind, access.scope, access.group
+        if (found := self.conflicting.get(sort)) is None:
+            found = [each for each in self.by_key.values() if conflict(access, each.latest[0])]
+            self.conflicting[sort] = found
+        return found
+
+
 class Shadow:
     def __init__(self) -> None:
         self.observations = Observations()
-        self._buffers: dict[Hashable, dict[Hashable, _Layer]] = {}
+        self._buffers: dict[Hashable, _Layers] = {}
 
     def races_of(
         self, access: Access, regions: list[Region], clock: Clock, own_clock: Clock
@@ -53,10 +71,13 @@ class Shadow:
                         return Race(each, access, first, end)
             return None
 
-        for layer in self._buffers.get(access.buffer[:2], {}).values():
+        if not (regions and (layers := self._buffers.get(access.buffer[:2]))):
+            return
+        lowest = regions[0][0] if len(regions) == 1 else 0
+        for layer in layers.in_conflict_with(access):
+            if not layer.dims and layer.ends[-1] <= lowest:
+                continue  # This is the case of the data's layers, for an access to the signal pad.
             latest = layer.latest
-            if not conflict(access, latest[0]):
-                continue
             known = own_clock if latest[0].rank == access.rank else clock
             if len(latest) > _FEW or has_unordered(latest):
                 for region in regions:
@@ -75,10 +96,13 @@ class Shadow:
                 first += 1
             return (*latest[first:last], access)
 
-        layers = self._buffers.setdefault(access.buffer[:2], {})
+        name = access.buffer[:2]
+        layers = self._buffers.get(name) or self._buffers.setdefault(name, _Layers())
         for start, run, dims in regions:
             key = access.rank, access.kind, access.scope, access.label, access.group, dims
-            layer = layers.get(key) or layers.setdefault(key, _Layer(dims))
+            if (layer := layers.by_key.get(key)) is None:
+                layer = layers.by_key[key] = _Layer(dims)
+                layers.conflicting.clear()
             layer.latest = superseding(layer.latest)
             layer.assign(start, start + run, (access,), superseding)
 
@@ -90,13 +114,14 @@ class Shadow:
 
         left, oldest = 0, {}
         for name, layers in list(self._buffers.items()):
-            for key, layer in list(layers.items()):
-                if matters(layer.latest):
+            layers.conflicting.clear()
+            for key, layer in list(layers.by_key.items()):
+                if keeps := matters(layer.latest):
                     layer.keep(matters)
-                    left += len(layer.starts)
-                else:
-                    del layers[key]
-            serials = [run[0].serial for layer in layers.values() for run in layer.values]
+                if not (keeps and layer.starts):
+                    del layers.by_key[key]
+            serials = [run[0].serial for layer in layers.by_key.values() for run in layer.values]
+            left += len(serials)
             if serials:
                 oldest[name] = min(serials)
             else:

@@ -41,6 +41,9 @@ class StrongAccess(NamedTuple):
     owner: int
     reach: Reach
 
+    def with_reach(self, reach: Reach) -> "StrongAccess":
+        return StrongAccess(*self[:-1], reach)
+
     def meets(self, other: "StrongAccess") -> bool:
         """Whether the scope of each includes the other's actor."""
         needed = scope_between(self.agent.rank, other.agent.rank)
@@ -53,6 +56,8 @@ class Sequence(NamedTuple):
     #: What it releases to every actor, and what to the actors of each writer's rank.
     to_all: Clock
     to_rank: dict[int, Clock]
+    #: Whether ``to_rank`` may have anything that ``to_all`` lacks.
+    is_uneven: bool
     #: All that came before its writes. A reader comes after that on this word, even if relaxed.
     past: Clock
     last: StrongAccess | None
@@ -69,13 +74,14 @@ class Sequence(NamedTuple):
         return Sequence(
             to_all,
             self.to_rank | {rank: merged(self.to_rank.get(rank, NOTHING), update.to_rank[rank])},
+            self.is_uneven or update.is_uneven,
             to_all if releases_all else merged(self.past, update.past),
             update.last,
             self.narrow | update.narrow if update.narrow else self.narrow,
         )
 
 
-_NO_WRITES = Sequence(NOTHING, {}, NOTHING, None, {})
+_NO_WRITES = Sequence(NOTHING, {}, False, NOTHING, None, {})
 
 
 class Value(NamedTuple):

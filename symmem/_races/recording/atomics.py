@@ -6,9 +6,9 @@ operation takes the ticket lock of the process that owns the memory, and notes i
 
 import contextlib
 import ctypes
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from ..._base import _C
 from ..events import (
@@ -34,13 +34,17 @@ SIGNAL_ADD = STORES | RELEASES | ADDS
 SIGNAL_SET = STORES | RELEASES | REPLACES
 #: A put of more bytes than this is data. A poll may wait for it, but it orders nothing else.
 _LONGEST_PUT_OF_FLAGS = 64
+_WORDS: dict[int, Callable[[int], Any]] = {
+    ctypes.sizeof(each): each.from_address
+    for each in (ctypes.c_uint8, ctypes.c_uint16, ctypes.c_uint32, ctypes.c_uint64)
+}
 
 #: What a program's polls last found in each place, if it has done nothing but poll since.
 Polled: TypeAlias = dict[Hashable, list[Change]]
 
 
 def bits_at(address: int, size: int) -> int:
-    return int.from_bytes(ctypes.string_at(address, size), "little")
+    return _WORDS[size](address).value  # type: ignore[no-any-return]
 
 
 @contextlib.contextmanager

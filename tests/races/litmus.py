@@ -329,6 +329,27 @@ def a_loop_that_does_not_poll(t, flags, ones, rank):
         at += 1
 
 
+def overwrite(w):
+    w.t.fill_(2)
+
+
+@litmus(
+    [(True,)],
+    [
+        (False,),
+        f"a barrier after {{load}} and before {__file__}:{overwrite.__code__.co_firstlineno + 1}",
+    ],
+    then=overwrite,
+)
+def a_one_shot_all_reduce(t, flags, ones, rank, meets_again: tl.constexpr):
+    for peer in range(3):
+        nvshmem.signal_op(flags, 1, SIGNAL_ADD, peer)
+    nvshmem.signal_wait_until(flags, CMP_GE, 3)
+    tl.load(nvshmem.ptr(t, (rank + 1) % 3))  # load
+    if meets_again:
+        nvshmem.sync_all()
+
+
 @litmus([()], then=lambda w: w.flags.zero_() if w.rank == 1 else None)
 def the_host_uses_a_flag_that_its_kernel_consumed(t, flags, ones, rank):
     if rank == 0:

@@ -137,6 +137,13 @@ def _complete(transfer: Access) -> str:
     )
 
 
+def awaits(access: Access, other: Access) -> bool:
+    """Whether both are in kernels, and the access follows a wait that the other does not."""
+    wait = access.context.last_wait
+    in_a_kernel = other.context.place.launch is not None
+    return in_a_kernel and wait is not None and wait != other.context.last_wait
+
+
 def in_general(first: Access, second: Access) -> str:
     """``first`` is the access that seems to have been meant to come first."""
     name, site, lasts = first.label
@@ -171,7 +178,7 @@ def in_general(first: Access, second: Access) -> str:
                 f"if {read.label[1]} polls, a wait or an atomic there; if not, a barrier between "
                 f"it and {write.label[1]}"
             )
-    if wait := second.context.last_wait:
+    if (wait := second.context.last_wait) and awaits(second, first):
         return (
             f"the {wait[0]} at {wait[1]} does not order them: before {later}, wait for a signal "
             f"that is sent after {site} and a fence()"

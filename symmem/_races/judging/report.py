@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from ..._base.units import name_ranks
-from ..events import ATOMIC, POLL, READ, WRITE, Label
+from ..events import ATOMIC, READ, WRITE, Label
 from . import advice
 from .accesses import Access, Race
 from .timelines import SyncPoint
@@ -36,6 +36,8 @@ def entry(race: Race, advice_on_flags: str | None) -> str:
     last, is_one_rank = max(filter(None, orders), default=None), first.rank == second.rank
     if not (advice_on_flags or is_one_rank):
         first, second = sorted((first, second), key=lambda each: _intended_place(each, last))
+        if advice.awaits(first, second) and not second.context.last_wait:
+            first, second = second, first
     return "\n    ".join(
         [
             f"  {_bytes(race)}",
@@ -47,15 +49,13 @@ def entry(race: Race, advice_on_flags: str | None) -> str:
 
 
 def _intended_place(access: Access, last: SyncPoint | None) -> tuple[object, ...]:
-    """A program that has waited was meant to be second. Otherwise, ranks mostly run the same code,
-    so the access that is less far into it was meant to be first. Failing that, a line above the
-    last barrier is in a loop's next round. Then a write is first.
+    """Ranks mostly run the same code, so the access that is less far into it was meant to be first.
+    Failing that, a line above the last barrier is in a loop's next round. Then a write is first.
     """
     file, _, line = access.label[1].rpartition(":")
     same, _, other = last.label[1].rpartition(":") if last else ("", "", "")
     is_above = file == same and (len(line), line) < (len(other), other)
-    has_waited = bool(access.context.last_wait or access.kind & POLL)
-    return has_waited, access.context.position, is_above, not access.kind & WRITE
+    return access.context.position, is_above, not access.kind & WRITE
 
 
 def _bytes(race: Race) -> str:
@@ -70,7 +70,7 @@ def _bytes(race: Race) -> str:
 
 def _access(access: Access, *, names_program: bool) -> str:
     (name, site, lasts), (stream, _, program) = access.label, access.context.place
-    details = [name, lasts, names_program and program is not None and f"in program {program}"]
+    details = [name, lasts, f"in program {program}" if names_program and program else ""]
     operation = ", ".join(filter(None, [*details, stream and f"on {stream}"]))
     return f"{_KINDS[access.kind & (ATOMIC | WRITE)]} by rank {access.rank} at {site} ({operation})"
 

@@ -4,6 +4,7 @@ import contextlib
 import gc
 import inspect
 import logging
+import operator
 import random
 import warnings
 
@@ -125,8 +126,9 @@ def rank_main(rank, count, seed):
                 keywords[name] = generator.choice(pool)
         if call.__name__ in ("put_signal", "wait_signal"):
             keywords.setdefault("timeout_ms", 1)  # Nobody will answer.
-            if type(keywords["timeout_ms"]) is int and keywords["timeout_ms"] in (0, 1 << 50):
-                keywords["timeout_ms"] = 1
+            with contextlib.suppress(TypeError, RuntimeError):  # A tensor can be a number too.
+                if 0 <= operator.index(keywords["timeout_ms"]) < 1 << 63:
+                    keywords["timeout_ms"] = 1
         elif call.__name__ in ("barrier", "assert_all_freed"):
             for name in keywords.keys() & {
                 "timeout_ms",

@@ -59,6 +59,11 @@ def is_capturing() -> bool:
     return torch.cuda.is_current_stream_capturing()
 
 
+def synchronize(index: int) -> None:
+    """Waits for all of a GPU's streams. A negative index means the current GPU."""
+    torch.cuda.synchronize(index if index >= 0 else None)
+
+
 def is_on(tensor: torch.Tensor, index: int) -> bool:
     return tensor.is_cuda and tensor.get_device() == index
 

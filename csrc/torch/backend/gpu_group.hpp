@@ -47,7 +47,11 @@ class GpuGroup {
     const std::optional<at::Device> bound = backend_.getBoundDeviceId();
     int device = bound ? bound->index() : -1;
     if (!opts.device_ids.empty()) device = static_cast<int>(opts.device_ids.front());
-    if (device < 0 && (serves_cpu_ || !python_.call<bool>("has_a_device"))) return nullptr;
+    if (device < 0 && serves_cpu_) return nullptr;
+    if (device < 0 && !python_.call<bool>("has_a_device")) {
+      python_.call<void>("before_cpu_barrier");
+      return nullptr;
+    }
     if (WorkPtr work = launch(capi::Kind::barrier, arguments, device, opts.asyncOp, timeout))
       return work;
     return forward(arguments.type(), {}, {}, opts.asyncOp,
@@ -62,7 +66,8 @@ class GpuGroup {
     const bool coalesced = batch_ && to.supportsCoalescing();
     if (coalesced && !std::exchange(batch_->nccl_coalesces, true)) to.startCoalescing();
     const bool is_message = c10d::isP2POp(type);
-    const py::handle group = is_message && !batch_ ? py::handle() : before_nccl(!is_message);
+    const py::handle group =
+        is_message && !batch_ ? py::handle() : before_nccl(!is_message, tensors);
     if (!group) return coalesced ? on_nccl(to) : add_to_batch(on_nccl(to));
     if (!batch_) {
       const WorkPtr work =
@@ -157,9 +162,10 @@ class GpuGroup {
   }
 
   /// The _C.Group in which a call to NCCL must take its turn, or null. `python_` keeps it alive.
-  [[nodiscard]] py::handle before_nccl(bool collective) const {
+  [[nodiscard]] py::handle before_nccl(bool collective, TensorRefs tensors) const {
+    const int device = tensors.empty() ? -1 : tensors.back()->device().index();
     const py::gil_scoped_acquire gil;
-    const py::object group = python_.get().attr("before_nccl")(collective);
+    const py::object group = python_.get().attr("before_nccl")(collective, device);
     return group.is_none() ? py::handle() : py::handle(group);
   }
 

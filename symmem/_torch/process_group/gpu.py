@@ -15,6 +15,13 @@ from ..._bootstrap import consensus
 from ..._runtime.context import context
 from .communicator import Communicator
 
+_FIRST_CALL = "a group's first call on CUDA"
+
+
+def _warn_of_nccl(reason: str) -> None:
+    message = f'"cuda:symmem" sends all calls to NCCL, since {reason}'
+    warnings.warn(message, RuntimeWarning, stacklevel=1)
+
 
 def _nvshmem_runs() -> bool:
     """An earlier world's back end does not count: some ranks may have left it, and others not."""
@@ -42,19 +49,29 @@ class GpuGroup:
         self._nccl_options = nccl_options
         self._lock = threading.Lock()
         self._nccl: object | None = None
-        #: The native group whose route is known, and whether its ranks map each other's memory.
+        #: The native group whose route is known, and whether symmem's kernels serve it.
         self._route: tuple[_C.Group | None, bool] = (None, False)
-        self._had_a_collective = False
-        #: Whether NCCL has been given a call that took no turn, because the route was not known.
-        self._nccl_is_ahead = False
+        self._had_a_kernels_call = False
+        #: NCCL's calls take no turn while the route is not known. This is the GPU on which such a
+        #: call may still be running, and whether a graph can replay one.
+        self._nccl_is_ahead_on: int | None = None
+        self._nccl_was_captured = False
 
     def split(self, part: Communicator, store: dist.Store, name: str) -> "GpuGroup":
         """Makes the CUDA side of a group that has been split from this one."""
         return GpuGroup(part, store, name, self.serves_cpu, self._nccl_options)
 
     def has_a_device(self) -> bool:
-        """Whether the group has used a GPU. Ranks must agree, so a send does not count as a use."""
-        return _nvshmem_runs() or self._had_a_collective
+        """Whether the group has used a GPU. Ranks must agree, so a call that only NCCL serves,
+        such as a send, does not count as a use.
+        """
+        return _nvshmem_runs() or self._had_a_kernels_call
+
+    def before_cpu_barrier(self) -> None:
+        """A barrier comes after the group's earlier calls, even if it does not go to their GPU."""
+        if self._nccl_is_ahead_on is not None:
+            cuda.synchronize(self._nccl_is_ahead_on)
+            self._nccl_is_ahead_on = None
 
     def served(self, index: int) -> _C.Group | None:
         """Returns the native group if symmem's kernels serve it. All its ranks get one answer.
@@ -62,7 +79,7 @@ class GpuGroup:
         The first call in a group of the whole world starts NVSHMEM, on the GPU with this index or
         else the current one. A subgroup cannot.
         """
-        self._had_a_collective = True
+        self._had_a_kernels_call = True
         communicator = self._communicator
         group = communicator.group()
         if self._route[0] is not group:
@@ -83,34 +100,46 @@ class GpuGroup:
                 gpu.check_world()
 
         timeout = self._communicator.native.timeout
-        consensus.gather(group, "a group's first call on CUDA", leave_earlier_world, timeout)
+        consensus.gather(group, _FIRST_CALL, leave_earlier_world, timeout)
         try:
             context.open_heap(torch.device(f"cuda:{index}" if index >= 0 else "cuda"), Settings())
         except (BackendUnavailableError, OutOfMemoryError) as error:
-            message = f'"cuda:symmem" sends all calls to NCCL, since NVSHMEM cannot start: {error}'
-            warnings.warn(message, RuntimeWarning, stacklevel=1)
+            _warn_of_nccl(f"NVSHMEM cannot start: {error}")
             return False
         return True
 
     def _connect(self, group: _C.Group) -> bool:
-        """Collective. Says whether all of the group's ranks have each other's memory mapped."""
+        """Collective. Says whether the kernels can serve the group from now on.
+
+        Its ranks must have each other's memory mapped, and the kernels must be able to follow the
+        calls that NCCL already has. They cannot follow a replay, or wait during a capture.
+        """
         gpu, timeout = context.nvshmem.running, self._communicator.native.timeout
         assert gpu is not None
-        mapped = _C.nvshmem.is_mapped(group, timeout)
-        if mapped and self._nccl_is_ahead and not cuda.is_capturing():
+        if not _C.nvshmem.is_mapped(group, timeout):
+            return False
+        is_ahead = self._nccl_is_ahead_on is not None
+        must_stay = self._nccl_was_captured or (is_ahead and cuda.is_capturing())
+        if any(group.gather(_FIRST_CALL, b"NCCL" if must_stay else b"", timeout)):
+            _warn_of_nccl(
+                "a CUDA graph was captured between this group's first call to NCCL and its first "
+                "collective with NVSHMEM running. Make one before the capture."
+            )
+            return False
+        if is_ahead:
             gpu.session.drain(timeout)
-        self._nccl_is_ahead = False
-        return mapped
+            self._nccl_is_ahead_on = None
+        return True
 
-    def before_nccl(self, collective: bool) -> _C.Group | None:
+    def before_nccl(self, collective: bool, index: int) -> _C.Group | None:
         """Returns the native group in which an NCCL call takes its turn, if kernels serve it."""
-        self._had_a_collective |= collective
         if collective and _nvshmem_runs():
-            return self.served(-1)
-        group, mapped = self._route
+            return self.served(index)
+        group, is_served = self._route
         if group and not group.closed:
-            return group if mapped else None
-        self._nccl_is_ahead = True
+            return group if is_served else None
+        self._nccl_is_ahead_on = index
+        self._nccl_was_captured |= cuda.is_capturing()
         return None
 
     @functools.cached_property
@@ -135,8 +164,8 @@ class GpuGroup:
 
     def flush(self) -> None:
         self._communicator.flush()
-        group, mapped = self._route
-        if group and mapped and not group.closed and (gpu := context.nvshmem.running):
+        group, is_served = self._route
+        if group and is_served and not group.closed and (gpu := context.nvshmem.running):
             gpu.session.drain(self._communicator.native.timeout)
             gpu.session.check_faults()
 

@@ -136,6 +136,7 @@ def install(folder, rank):
     cuda.hold_context = lambda index: None
     cuda.current_stream = current_stream
     cuda.is_capturing = lambda: bool(call("double_is_capturing", current_stream()))
+    cuda.synchronize = lambda index: synchronize()
     cuda.is_on = lambda tensor, index: tensor.is_cpu
     cuda.new_stream = lambda index: types.SimpleNamespace(cuda_stream=call("double_new_stream"))
     if os.environ.get("DOUBLE_RANKS_PER_NVLINK"):  # The driver takes all its GPUs to be linked.

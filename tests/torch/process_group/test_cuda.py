@@ -2,6 +2,7 @@
 
 import os
 import time
+import warnings
 import weakref
 from datetime import timedelta
 
@@ -169,6 +170,43 @@ def test_a_message_between_two_ranks_does_not_change_their_barrier():
         assert rig.log() == []
 
     rig.run(body, 3)
+
+
+def test_a_barrier_on_the_cpu_comes_after_a_call_that_only_nccl_has_seen():
+    def body(rank):
+        group, late = nccl.new_group("cuda:symmem"), torch.zeros(4, dtype=torch.uint8)
+        backend = group._get_backend(torch.device("cuda"))
+        backend.reduce([torch.ones(2)], dist.ReduceOptions()).wait()
+        with rig.new_stream():  # NCCL's kernel is still running.
+            rig.delay(0.3)
+            rig.fill(late, 1)
+        assert backend.barrier().wait()
+        assert (late.tolist(), rig.log()) == ([1] * 4, [])
+
+    rig.run(body, 2)
+
+
+@pytest.mark.parametrize("captured", ["on one rank", "with the first collective", "never"])
+def test_a_group_stays_with_nccl_if_the_kernels_could_not_follow_its_earlier_call(captured):
+    def body(rank):
+        group, tensor = nccl.new_group(BOTH), torch.ones(4)
+
+        def to_nccl():
+            dist.reduce(torch.ones(1), 0, group=group)
+
+        def to_either():
+            dist.all_reduce(tensor, group=group)
+
+        rig.capture(to_nccl) if captured == "on one rank" and rank else to_nccl()
+        symmem.init("cuda")
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            rig.capture(to_either) if captured == "with the first collective" else to_either()
+        told = sum("before the capture" in str(each.message) for each in caught)
+        assert (told, launches(to_either)) == ((0, 1) if captured == "never" else (1, 0))
+        assert tensor.eq(4).all()
+
+    rig.run_audited(body, 2)
 
 
 def test_one_ranks_strides_do_not_change_its_route():

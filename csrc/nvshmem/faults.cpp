@@ -99,6 +99,12 @@ void Faults::check() {
   if (fault_) throw Error(*fault_);
 }
 
+void Faults::record(const Error& error) {
+  const std::scoped_lock lock(mutex_);
+  poll();
+  if (!fault_) announce(error);
+}
+
 void Faults::set_find_dead(FindDead find_dead) {
   const std::scoped_lock lock(mutex_);
   find_dead_ = std::move(find_dead);
@@ -119,8 +125,12 @@ void Faults::poll() {
   // Acquire pairs with the kernel's release of the report.
   if (std::atomic_ref(page_->state).load(std::memory_order_acquire) != StatusPage::kFull) return;
   const bool cancelled = std::atomic_ref(page_->cancelled).load(std::memory_order_relaxed) != 0;
-  fault_ = error_of(page_->report, cancelled, look_for_dead());
-  std::fputs(cat("symmem: ", fault_->what(), "\n").c_str(), stderr);
+  announce(error_of(page_->report, cancelled, look_for_dead()));
+}
+
+void Faults::announce(const Error& fault) {
+  fault_ = fault;
+  std::fputs(cat("symmem: ", fault.what(), "\n").c_str(), stderr);
 }
 
 }  // namespace symmem::nvshmem

@@ -34,6 +34,10 @@ class Faults {
   /// Throws the fault, if there has been one.
   void check();
 
+  /// Takes `error` as the fault, unless a kernel has reported one. Another library's kernel, or an
+  /// assertion in Triton's, stops the device with no report.
+  void record(const Error& error);
+
   /// `dead_rank` calls `find_dead` until that names a rank, and then remembers the answer.
   void set_find_dead(FindDead find_dead);
   [[nodiscard]] std::optional<int> dead_rank();
@@ -41,8 +45,9 @@ class Faults {
  private:
   static void at_exit(int status, void* faults);
 
-  // These two need the mutex.
+  // These three need the mutex.
   void poll();
+  void announce(const Error& fault);
   std::optional<int> look_for_dead();
 
   ForkGuard fork_guard_;

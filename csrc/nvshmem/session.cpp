@@ -213,6 +213,19 @@ void Session::drain(Caller& caller) {
   collective_queued_.store(false, std::memory_order_relaxed);
 }
 
+void Session::drain_at_exit(Caller& caller) {
+  const auto inspect = [this] {
+    if (faults_->dead_rank()) cancel_waits();
+  };
+  try {
+    if (!run_with_timeout([device = device_] { device->synchronize(); }, caller, inspect))
+      throw device_timeout(caller);
+  } catch (const Error& error) {
+    faults_->record(error);
+  }
+  check_faults();
+}
+
 void Session::await(Event event, Caller& caller) {
   constexpr Seconds kYieldFor{1e-3};
   for (const Clock::time_point start = Clock::now(); !device_->has_passed(event);) {

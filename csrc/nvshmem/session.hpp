@@ -104,6 +104,10 @@ class Session {
   /// Waits for every stream, within the caller's timeout.
   void drain(Caller& caller);
 
+  /// The drain at the process's exit. Work that fails or does not end counts as a fault, which this
+  /// throws. A peer's exit is none by itself: it only ends the kernels that are waiting.
+  void drain_at_exit(Caller& caller);
+
   /// Waits for an event, within the caller's timeout.
   void await(Event event, Caller& caller);
 

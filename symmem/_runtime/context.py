@@ -235,7 +235,7 @@ class Context:
         """Every service gets its call, oldest first, even if an earlier one raises."""
         self.peer_monitor.note_exit()
         with contextlib.ExitStack() as calls:
-            calls.callback(self.nvshmem.finish_queued_calls)
+            calls.callback(self.nvshmem.at_exit)
             calls.callback(self.groups.at_exit)
             for service in reversed(list(self._services.values())):
                 calls.callback(service.at_exit)

@@ -108,9 +108,7 @@ def _run(assignment: Assignment) -> object:
         )
     with RaceCheck(implied=True) if assignment.check_races else contextlib.nullcontext():
         result = function(assignment.rank, *arguments)
-    if unended := context.nvshmem.unended:  # No exit handler will run here.
-        context.nvshmem.finish_queued_calls()
-        unended.session.check_faults()
+    context.nvshmem.drain_at_exit()  # No exit handler will run here.
     return result
 
 

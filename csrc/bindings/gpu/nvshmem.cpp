@@ -172,9 +172,14 @@ void bind_nvshmem(py::module_& parent) {
            [](const Session& of, std::uintptr_t stream) {
              return of.device().capture_on(to_stream(stream)).has_value();
            })
-      .def("drain", [](Session& of, double timeout) {
+      .def("drain",
+           [](Session& of, double timeout) {
+             PythonCaller caller{Seconds(timeout)};
+             of.drain(caller);
+           })
+      .def("drain_at_exit", [](Session& of, double timeout) {
         PythonCaller caller{Seconds(timeout)};
-        of.drain(caller);
+        of.drain_at_exit(caller);
       });
 }
 

@@ -79,11 +79,16 @@ class NvshmemStarter:
                 self.running = _StartAttempt(self, device, settings, world, timeout).run(heap_of)
             return self.running
 
-    def finish_queued_calls(self) -> None:
-        """Drains the GPU at exit: peers wait for this rank's kernels, which may find a fault."""
-        if self.unended and not is_ending_in_an_error():
-            with contextlib.suppress(SymmemError):  # The session keeps a kernel's report.
-                self.unended.session.drain(self.unended.timeout)
+    def drain_at_exit(self) -> None:
+        """Waits for the GPU, since peers wait for this rank's kernels, and raises its fault."""
+        if self.unended:
+            self.unended.session.drain_at_exit(self.unended.timeout)
+
+    def at_exit(self) -> None:
+        """A fault has been printed already, and the session's own exit handler sets the status."""
+        if not is_ending_in_an_error():
+            with contextlib.suppress(SymmemError):
+                self.drain_at_exit()
 
     def heap_closed(self, *, together: bool) -> None:
         self.running = None
@@ -280,7 +285,7 @@ class _StartAttempt:
         finally:
             libraries.keep_network_drivers()
         self._starter.unended = _OpenSession(name, self._session, self._timeout)
-        workers.check_at_end(self._session, self._starter.finish_queued_calls)
+        workers.check_at_end(self._starter.drain_at_exit)
         self._session.check_room(_C.nvshmem.WORKSPACE_BYTES)
 
     def _take_workspace(self, hellos: list[_Hello]) -> bytes:

@@ -8,17 +8,16 @@ import os
 import sys
 from collections.abc import Callable
 
-from ..._base import _C, compat
+from ..._base import compat
 from ..._base.errors import SymmemError, is_ending_in_an_error
 
 
-def check_at_end(session: _C.nvshmem.Session, finish_queued_calls: Callable[[], None]) -> None:
+def check_at_end(drain: Callable[[], None]) -> None:
     def check() -> None:
         if is_ending_in_an_error():
             return  # The worker is about to print its traceback, and to fail by itself.
-        finish_queued_calls()
         try:
-            session.check_faults()
+            drain()
         except SymmemError:
             try:
                 sys.stdout.flush()

@@ -9,6 +9,7 @@ import torch.distributed as dist
 
 import symmem
 from symmem import ops
+from symmem._runtime.context import context
 from symmem.testing import RankError
 
 from . import rig
@@ -76,6 +77,47 @@ def test_a_fault_is_printed_unasked_and_the_exit_status_is_not_0():
         output, errors = program.communicate("\n", timeout=120)
     assert (output.split(), program.returncode) == (["True"] * 3, 1), errors
     assert "rank 0 did not answer within 0.2 s" in errors
+
+
+ENDINGS = """
+import multiprocessing, pathlib, sys
+import symmem
+from tests.backends.nvshmem import rig
+
+def work(ending):
+    rig.install(pathlib.Path(sys.argv[1]), 0)
+    symmem.init("cuda", timeout=1)
+    rig.call("double_fault") if ending == "an assertion" else rig.delay(ending)
+
+for ending in ("an assertion", 60, 0.05):
+    worker = multiprocessing.get_context("fork").Process(target=work, args=[ending])
+    worker.start()
+    worker.join()
+    print(worker.exitcode, flush=True)
+work("an assertion")
+"""
+
+
+def test_work_that_fails_without_a_report_or_never_ends_fails_the_exit():
+    command = [sys.executable, "-c", ENDINGS, rig.build()]
+    done = subprocess.run(command, cwd=rig.ROOT, capture_output=True, text=True, timeout=120)
+    assert (done.stdout.split(), done.returncode) == (["1", "1", "0"], 1), done.stderr
+    assert done.stderr.count("waiting for the device") == 2
+    assert "symmem: the work queued on the GPU did not finish within 1 s" in done.stderr
+
+
+def test_a_peer_that_exits_first_does_not_fail_work_that_needs_no_peer():
+    def body(rank):
+        symmem.init("cuda")
+        dist.barrier()
+        if rank == 1:
+            os._exit(0)
+        rig.delay(0.5)
+        context.nvshmem.drain_at_exit()
+        raise RuntimeError("it has drained")
+
+    with pytest.raises(RankError, match="RuntimeError: it has drained"):
+        rig.run(body, 2)
 
 
 @pytest.mark.parametrize("finalized", [False, True])

@@ -322,7 +322,9 @@ def test_a_cuda_fault_on_one_rank_is_an_error_on_all():
             with pytest.raises(symmem.BackendUnavailableError, match="ILLEGAL_ADDRESS"):
                 call()
 
-    rig.run(body, 2)
+    with pytest.raises(RankError, match="while waiting for the device") as raised:
+        rig.run(body, 2)
+    assert list(raised.value.failures) == [1], "a rank whose GPU has failed cannot succeed"
 
 
 def test_a_forked_child_leaves_the_gpu_alone():

@@ -115,8 +115,15 @@ std::optional<int> Faults::dead_rank() {
   return look_for_dead();
 }
 
+std::optional<int> Faults::failed_rank() {
+  const std::scoped_lock lock(mutex_);
+  const std::optional<int> failed = find_dead_ ? find_dead_(/*only_failed=*/true) : std::nullopt;
+  if (failed) dead_ = failed;
+  return failed;
+}
+
 std::optional<int> Faults::look_for_dead() {
-  if (!dead_ && find_dead_) dead_ = find_dead_();
+  if (!dead_ && find_dead_) dead_ = find_dead_(/*only_failed=*/false);
   return dead_;
 }
 

@@ -20,8 +20,9 @@ namespace symmem::nvshmem {
 /// Watches one device's status page. The object lasts until the process exits. Thread-safe.
 class Faults {
  public:
-  /// Names a rank of the world that is known to have died.
-  using FindDead = std::function<std::optional<int>()>;
+  /// Names a rank of the world that is known to have ended. `only_failed` passes over those that
+  /// have exited with status 0 or finalized.
+  using FindDead = std::function<std::optional<int>(bool only_failed)>;
 
   /// Starts a thread that polls `page` until `stop_watching`.
   static std::shared_ptr<Faults> watch(StatusPage& page);
@@ -41,6 +42,8 @@ class Faults {
   /// `dead_rank` calls `find_dead` until that names a rank, and then remembers the answer.
   void set_find_dead(FindDead find_dead);
   [[nodiscard]] std::optional<int> dead_rank();
+  /// Names a rank that has failed. One that has finished has sent all that its peers wait for.
+  [[nodiscard]] std::optional<int> failed_rank();
 
  private:
   static void at_exit(int status, void* faults);

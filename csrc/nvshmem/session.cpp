@@ -122,7 +122,7 @@ void Session::join(const UniqueId& id, int rank, int ranks, Caller& caller) {
   limited_ = calls_.status() == static_cast<int>(InitStatus::limited);
 }
 
-void Session::start(std::shared_ptr<Group> world, std::function<std::optional<int>()> find_dead,
+void Session::start(std::shared_ptr<Group> world, Faults::FindDead find_dead,
                     std::set<int> without_atomics) {
   without_atomics_ = std::move(without_atomics);
   workspace_ = reinterpret_cast<Workspace*>(allocate(kWorkspaceBytes));
@@ -170,7 +170,7 @@ void Session::end() noexcept {
 
 void Session::abandon() noexcept {
   if (!device_ || fork_guard_.inherited()) return;
-  if (faults_->dead_rank()) cancel_waits();
+  if (faults_->failed_rank()) cancel_waits();
   faults_->set_find_dead(nullptr);
   std::shared_ptr<Group> world;  // It outlives the lock: its destructor may run Python.
   const std::scoped_lock lock(mutex_);
@@ -182,8 +182,7 @@ void Session::cancel_waits() const noexcept {
   std::atomic_ref(device_->status_page().cancelled).store(1, std::memory_order_relaxed);
 }
 
-void Session::check_neighbours() {
-  const std::optional<int> dead = faults_->dead_rank();
+void Session::give_up_on(std::optional<int> dead) const {
   if (!dead) return;
   cancel_waits();
   throw Error(ErrorKind::peer_lost, "rank ", *dead,
@@ -192,7 +191,7 @@ void Session::check_neighbours() {
 
 void Session::check_usable() {
   check_faults();
-  check_neighbours();
+  give_up_on(faults_->dead_rank());
   device_->check_health();
   std::unique_lock lock(mutex_);
   const std::shared_ptr<Group> world = world_;
@@ -207,7 +206,7 @@ void Session::see_network_writes(void* word, Stream stream) const {
 }
 
 void Session::drain(Caller& caller) {
-  const auto inspect = [this] { check_neighbours(); };
+  const auto inspect = [this] { give_up_on(faults_->failed_rank()); };
   if (!run_with_timeout([device = device_] { device->synchronize(); }, caller, inspect))
     throw device_timeout(caller);
   collective_queued_.store(false, std::memory_order_relaxed);
@@ -215,7 +214,7 @@ void Session::drain(Caller& caller) {
 
 void Session::drain_at_exit(Caller& caller) {
   const auto inspect = [this] {
-    if (faults_->dead_rank()) cancel_waits();
+    if (faults_->failed_rank()) cancel_waits();
   };
   try {
     if (!run_with_timeout([device = device_] { device->synchronize(); }, caller, inspect))
@@ -236,7 +235,7 @@ void Session::await(Event event, Caller& caller) {
       continue;
     }
     caller.check_interrupt();
-    check_neighbours();
+    give_up_on(faults_->failed_rank());
     std::this_thread::sleep_for(std::chrono::microseconds(200));
   }
 }

@@ -62,7 +62,7 @@ class Session {
 
   /// Collective, once every rank has joined. `find_dead` names a rank that is known to have died.
   /// `without_atomics` has the mapped PEs whose link from this one is known to have no atomics.
-  void start(std::shared_ptr<Group> world, std::function<std::optional<int>()> find_dead,
+  void start(std::shared_ptr<Group> world, Faults::FindDead find_dead,
              std::set<int> without_atomics);
 
   /// Replaces `join` and `start` by giving several ranks a workspace each on this one device. Only
@@ -73,7 +73,7 @@ class Session {
   void end() noexcept;
 
   /// Lets go of the world. A kernel that is still waiting keeps its deadline, unless a rank has
-  /// died. Local; `end` may follow.
+  /// failed. Local; `end` may follow.
   void abandon() noexcept;
 
   [[nodiscard]] bool joined() const noexcept { return joined_; }
@@ -105,7 +105,7 @@ class Session {
   void drain(Caller& caller);
 
   /// The drain at the process's exit. Work that fails or does not end counts as a fault, which this
-  /// throws. A peer's exit is none by itself: it only ends the kernels that are waiting.
+  /// throws. A peer's failure is none by itself: it only ends the kernels that are waiting.
   void drain_at_exit(Caller& caller);
 
   /// Waits for an event, within the caller's timeout.
@@ -138,8 +138,8 @@ class Session {
 
  private:
   void cancel_waits() const noexcept;
-  /// If a rank on this host has died, ends the kernels' waits and throws.
-  void check_neighbours();
+  /// If `dead` names a rank, ends the kernels' waits and throws.
+  void give_up_on(std::optional<int> dead) const;
 
   const NvshmemCalls calls_;
   std::shared_ptr<Device> device_;  // Shared only with a thread that outlasts its deadline.

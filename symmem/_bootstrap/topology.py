@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from typing import NoReturn
 
 from .._base import _C, compat
+from .._base.errors import is_ending_in_an_error
 
 
 @dataclass(eq=False)
@@ -83,6 +84,11 @@ class PeerMonitor:
             os._exit = functools.partial(_report_and_exit, os._exit)
         if self._endpoint:
             self._endpoint.note_exit()
+
+    def note_finalize(self) -> None:
+        """Notes that this process has finished with its peers, who will see it as gone."""
+        if self._endpoint and not is_ending_in_an_error():
+            self._endpoint.note_finalize()
 
     def drop_endpoint(self) -> None:
         """Drops the endpoint. Peers see this process as gone once the heap and groups do so too."""

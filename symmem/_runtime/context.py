@@ -205,6 +205,7 @@ class Context:
             self.heaps.close(heap, together=together)
             if on_gpu:
                 self.nvshmem.heap_closed(together=together)
+        self.peer_monitor.note_finalize()
         self.groups.finalize()
         self.peer_monitor.drop_endpoint()
 

@@ -42,9 +42,11 @@ void join(Session& session, std::string_view id, int rank, int ranks, double tim
 
 void start(Session& session, const GroupOwner& world,
            std::map<int, std::shared_ptr<host::Peer>> neighbours, std::set<int> without_atomics) {
-  auto find_dead = [peers = std::move(neighbours)]() -> std::optional<int> {
+  auto find_dead = [peers = std::move(neighbours)](bool only_failed) -> std::optional<int> {
     for (const auto& [rank, peer] : peers) {
-      if (peer->dead()) return rank;
+      if (!peer->dead()) continue;
+      if (!only_failed || peer->holder_table().exit() != host::HolderTable::Exit::finished)
+        return rank;
     }
     return std::nullopt;
   };

@@ -33,6 +33,12 @@ void bind_host(py::module_& module) {
       .def("notice_deaths", &Endpoint::notice_deaths)
       .def("reset_ticket_lock",
            [](const Endpoint& endpoint) { endpoint.holder_table().ticket_lock().reset(); })
+      .def("note_finalize",
+           [](const Endpoint& endpoint) {
+             using enum host::HolderTable::Exit;
+             const host::HolderTable& table = endpoint.holder_table();
+             if (table.exit() == unknown) table.set_exit(finished);
+           })
       .def("note_exit",
            [](std::shared_ptr<Endpoint> endpoint) {
              // The callback keeps the liveness pipe open until the exit status is known.

@@ -1,7 +1,6 @@
 """Starts NVSHMEM over torch.distributed, in rounds, so that a failure anywhere is raised by all."""
 
 import collections
-import contextlib
 import json
 import secrets
 import threading
@@ -86,9 +85,12 @@ class NvshmemStarter:
 
     def at_exit(self) -> None:
         """A fault has been printed already, and the session's own exit handler sets the status."""
-        if not is_ending_in_an_error():
-            with contextlib.suppress(SymmemError):
-                self.drain_at_exit()
+        if is_ending_in_an_error():
+            return
+        try:
+            self.drain_at_exit()
+        except SymmemError:
+            _C.report_exit(1)  # Peers would otherwise hear the status before that handler has run.
 
     def heap_closed(self, *, together: bool) -> None:
         self.running = None

@@ -106,6 +106,46 @@ def test_work_that_fails_without_a_report_or_never_ends_fails_the_exit():
     assert "symmem: the work queued on the GPU did not finish within 1 s" in done.stderr
 
 
+ONE_ENDS_FIRST = """
+import os, pathlib, sys, torch.distributed as dist, symmem
+from tests.backends.nvshmem import rig
+
+def work(rank, ending):
+    rig.install(pathlib.Path(sys.argv[1]), rank)
+    dist.init_process_group("gloo", f"file://{sys.argv[2]}/{ending}", rank=rank, world_size=2)
+    handle = symmem.rendezvous(tensor := symmem.empty(4, device="cuda"))
+    if rank == 1:
+        handle.wait_signal(1, timeout_ms=100_000)
+        if ending != "faults":
+            with rig.new_stream():
+                rig.delay(2)
+                handle.put_signal(1)
+    dist.barrier()
+    dist.destroy_process_group()
+    if rank == 0 and ending == "finalizes":
+        del tensor
+        symmem.finalize()
+        os._exit(0)
+    if rank == 0 and ending == "faults":
+        rig.call("double_fault")
+    sys.exit()
+
+for ending in ("exits", "finalizes", "faults"):
+    ranks = [os.fork() or work(rank, ending) for rank in range(2)]
+    print(*(os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]) for pid in ranks), flush=True)
+"""
+
+
+def test_only_a_peer_that_fails_ends_the_waits_of_a_rank_that_exits_later(tmp_path):
+    command = [sys.executable, "-c", ONE_ENDS_FIRST, rig.build(), tmp_path]
+    environment = {**os.environ, "GLOO_SOCKET_IFNAME": "lo"}
+    done = subprocess.run(
+        command, cwd=rig.ROOT, env=environment, capture_output=True, text=True, timeout=200
+    )
+    assert done.stdout.splitlines() == ["0 0", "0 0", "1 1"], done.stderr
+    assert "when symmem ended the wait, and rank 0 of the world has exited" in done.stderr
+
+
 def test_a_peer_that_exits_first_does_not_fail_work_that_needs_no_peer():
     def body(rank):
         symmem.init("cuda")

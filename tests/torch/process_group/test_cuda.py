@@ -360,6 +360,24 @@ def test_a_new_world_takes_over_and_the_last_calls_error_is_not_lost():
     assert [text.endswith("not lost") for text in raised.value.failures.values()] == [True] * 2
 
 
+def test_a_rank_may_destroy_its_world_after_a_peer_has_finished():
+    def body(rank):
+        nccl.new_group(BOTH)
+        remake_world(rank, "a")
+        dist.all_reduce(tensor := torch.ones(4))
+        if rank == 0:
+            rig.delay(1)
+        dist.destroy_process_group()
+        assert tensor.eq(2).all()
+        if rank == 1:
+            context.at_exit()
+            os._exit(0)
+        raise RuntimeError("it was destroyed")
+
+    with pytest.raises(RankError, match="RuntimeError: it was destroyed"):
+        rig.run(body, 2)
+
+
 def test_a_group_splits_and_an_early_barrier_chooses_no_gpu():
     def body(rank):
         whole = nccl.new_group(BOTH)

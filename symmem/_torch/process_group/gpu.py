@@ -52,8 +52,8 @@ class GpuGroup:
         #: The native group whose route is known, and whether symmem's kernels serve it.
         self._route: tuple[_C.Group | None, bool] = (None, False)
         self._had_a_kernels_call = False
-        #: NCCL's calls take no turn while the route is not known. This is the GPU on which such a
-        #: call may still be running, and whether a graph can replay one.
+        #: NCCL's calls take no turn while the kernels do not serve the group. This is the GPU on
+        #: which such a call may still be running, and whether a graph can replay one.
         self._nccl_is_ahead_on: int | None = None
         self._nccl_was_captured = False
 
@@ -134,10 +134,10 @@ class GpuGroup:
     def before_nccl(self, collective: bool, index: int) -> _C.Group | None:
         """Returns the native group in which an NCCL call takes its turn, if kernels serve it."""
         if collective and _nvshmem_runs():
-            return self.served(index)
+            self.served(index)
         group, is_served = self._route
-        if group and not group.closed:
-            return group if is_served else None
+        if group and is_served and not group.closed:
+            return group
         self._nccl_is_ahead_on = index
         self._nccl_was_captured |= cuda.is_capturing()
         return None

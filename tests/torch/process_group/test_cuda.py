@@ -205,6 +205,11 @@ def test_a_group_stays_with_nccl_if_the_kernels_could_not_follow_its_earlier_cal
         told = sum("before the capture" in str(each.message) for each in caught)
         assert (told, launches(to_either)) == ((0, 1) if captured == "never" else (1, 0))
         assert tensor.eq(4).all()
+        symmem.finalize()  # A graph of NCCL's calls outlasts this.
+        with warnings.catch_warnings(record=True):
+            warnings.simplefilter("always")
+            assert launches(to_either) == (1 if captured == "never" else 0)
+        assert tensor.eq(8).all()
 
     rig.run_audited(body, 2)
 

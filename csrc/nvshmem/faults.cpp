@@ -99,6 +99,12 @@ void Faults::check() {
   if (fault_) throw Error(*fault_);
 }
 
+void Faults::record(const Error& error) {
+  const std::scoped_lock lock(mutex_);
+  poll();
+  if (!fault_) announce(error);
+}
+
 void Faults::set_find_dead(FindDead find_dead) {
   const std::scoped_lock lock(mutex_);
   find_dead_ = std::move(find_dead);
@@ -109,8 +115,15 @@ std::optional<int> Faults::dead_rank() {
   return look_for_dead();
 }
 
+std::optional<int> Faults::failed_rank() {
+  const std::scoped_lock lock(mutex_);
+  const std::optional<int> failed = find_dead_ ? find_dead_(/*only_failed=*/true) : std::nullopt;
+  if (failed) dead_ = failed;
+  return failed;
+}
+
 std::optional<int> Faults::look_for_dead() {
-  if (!dead_ && find_dead_) dead_ = find_dead_();
+  if (!dead_ && find_dead_) dead_ = find_dead_(/*only_failed=*/false);
   return dead_;
 }
 
@@ -119,8 +132,12 @@ void Faults::poll() {
   // Acquire pairs with the kernel's release of the report.
   if (std::atomic_ref(page_->state).load(std::memory_order_acquire) != StatusPage::kFull) return;
   const bool cancelled = std::atomic_ref(page_->cancelled).load(std::memory_order_relaxed) != 0;
-  fault_ = error_of(page_->report, cancelled, look_for_dead());
-  std::fputs(cat("symmem: ", fault_->what(), "\n").c_str(), stderr);
+  announce(error_of(page_->report, cancelled, look_for_dead()));
+}
+
+void Faults::announce(const Error& fault) {
+  fault_ = fault;
+  std::fputs(cat("symmem: ", fault.what(), "\n").c_str(), stderr);
 }
 
 }  // namespace symmem::nvshmem

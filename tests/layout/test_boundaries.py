@@ -11,7 +11,8 @@ PACKAGES = ("symmem", "_symmem_launch", "_symmem_pytest")
 SOURCES = sorted(path for package in PACKAGES for path in (ROOT / package).rglob("*.py"))
 NATIVE = sorted(path for path in (ROOT / "csrc").rglob("*") if path.is_file())
 
-#: Our own, used from outside their classes; os._exit, which is public; and two of pytest's.
+#: Our own, used from outside their classes; os._exit and NamedTuple._replace, which are public; and
+#: two of pytest's.
 NOT_FOREIGN = {
     "_native",
     "_communicator",
@@ -19,6 +20,7 @@ NOT_FOREIGN = {
     "_is_open",
     "_of_torch",
     "_exit",
+    "_replace",
     "_fixtureinfo",
     "_storage",
 }

@@ -94,7 +94,15 @@ def _update_all() -> None:
             if thread != threading.get_ident():
                 innermost.f_trace_opcodes = True
                 for frame in _stack_of(innermost):
-                    frame.f_trace = frame.f_trace or _trace
+                    frame.f_trace = functools.partial(_trace, displaced=_own_tracer(frame))
+
+
+def _own_tracer(frame: FrameType) -> Any:
+    """The trace function that a debugger or a coverage tool has given the frame, if any."""
+    tracer: Any = frame.f_trace
+    if getattr(tracer, "func", tracer) is not _trace:
+        return tracer
+    return None if tracer is _trace else tracer.keywords["displaced"]
 
 
 def _stack_of(frame: FrameType | None) -> list[FrameType]:
@@ -105,7 +113,9 @@ def _stack_of(frame: FrameType | None) -> list[FrameType]:
     return stack
 
 
-def _trace(frame: FrameType, *_: object) -> compat.TraceFunction | None:
+def _trace(frame: FrameType, *_: object, displaced: object = None) -> compat.TraceFunction | None:
+    """``displaced`` only keeps the frame's own trace function, until that is put back."""
+    again = frame.f_trace or _trace
     stack = _stack_of(frame)
     if any(each.f_code is _update_all.__code__ for each in stack):
         return None  # This thread has updated itself, and will put its own trace function back.
@@ -113,20 +123,22 @@ def _trace(frame: FrameType, *_: object) -> compat.TraceFunction | None:
         for each in stack:
             each.f_trace_opcodes = False
         if any(each.f_code in (update.__code__, _Held.__del__.__code__) for each in stack):
-            return _trace  # The thread is in the middle of changing its settings.
+            return again  # The thread is in the middle of changing its settings.
         # torch takes a mode off its stack while that handles a call.
         if any(each.f_code.co_name in _HANDLERS for each in stack):
-            return _trace
+            return again
         # At the end of these two, torch puts back the state that the thread had at their start.
         is_temporary = torch.is_inference_mode_enabled() or compat.backward_pass() != -1
         update(removing=not is_temporary)
         if is_temporary:
-            return _trace
+            return again
         for each in stack:
-            if each.f_trace is _trace:
-                each.f_trace = None
+            each.f_trace = _own_tracer(each)
         if sys.gettrace() is _trace:
-            sys.settrace(threading.gettrace())  # A debugger or a coverage tool names its own here.
+            # Python cannot read another thread's trace function. A tool that follows threads names
+            # it to `threading`, and pdb, which does not, gives the same one to each frame.
+            of_frames = (each.f_trace for each in stack if each.f_trace)
+            sys.settrace(threading.gettrace() or next(of_frames, None))
     return None
 
 

@@ -62,3 +62,29 @@ def test_a_thread_gives_it_up_as_it_ends():
         assert removed == [thread.ident]
 
     run_ranks(main, 1, backend=None)
+
+
+def test_a_traced_thread_gets_it_at_once_and_keeps_its_debugger():
+    def main(rank):
+        tasks, results, events = queue.SimpleQueue(), queue.SimpleQueue(), []
+
+        def debugger(frame, event, _):
+            events.append((frame.f_code.co_name, event))
+            return debugger
+
+        def serve():
+            results.put(None)
+            results.put(tasks.get() + 1)
+            results.put(sys.gettrace() is debugger)
+
+        (thread := threading.Thread(target=lambda: (sys.settrace(debugger), serve()))).start()
+        results.get()
+        one = torch.ones(1)
+        setting_of(Answers()).start()
+        tasks.put(one)
+        thread.join()
+        assert (results.get(), results.get()) == ("seen", True)
+        assert ("serve", "return") in events
+        assert ("serve", "opcode") not in events
+
+    run_ranks(main, 1, backend=None)

@@ -1,14 +1,17 @@
-"""Notes each export of symmetric CPU memory to NumPy or DLPack. Importing this installs it.
+"""Notes each export of symmetric CPU memory to NumPy or DLPack.
 
 Whoever has an export can touch the memory unseen, so the race check must know them all. torch keeps
-no list of them, and those that are older than a check could not be found afterwards.
+no list of them. A DLPack consumer could not be found afterwards, so importing this wraps the two
+functions that make capsules. An array can, so ``Tensor`` is left alone until a check needs it.
 """
 
 import dataclasses
 import functools
+import gc
 import inspect
+import sys
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -35,11 +38,11 @@ class LiveExports(Service):
         self.listener: Callable[[Export], None] | None = None
 
 
-def _note(name: str, tensor: Tensor) -> None:
+def _note(name: str, tensor: Tensor, site: str = "") -> None:
     live, key = context.service(LiveExports), id(tensor)
     if key not in live.by_id:  # Under a TorchFunctionMode, a method is entered twice.
         held = weakref.ref(tensor, lambda _: live.by_id.pop(key, None))
-        export = live.by_id[key] = Export(name, _C.find_site() or "an unknown line", held)
+        export = live.by_id[key] = Export(name, site or _C.find_site() or "an unknown line", held)
         if listener := live.listener:
             listener(export)
 
@@ -57,32 +60,52 @@ def _is_for_torch() -> bool:
     return False
 
 
-def _install() -> None:
-    to_array, to_capsule, to_dlpack = Tensor.numpy, Tensor.__dlpack__, torch.utils.dlpack.to_dlpack
+def _make_capsule(usual: Callable[..., Any], data: Tensor, *given: Any, **named: Any) -> Any:
+    if not _is_symmetric(data) or _is_for_torch():
+        return usual(data, *given, **named)
+    alias = data.detach().requires_grad_(data.requires_grad)
+    capsule = usual(alias, *given, **named)
+    _note("DLPack", alias)
+    return capsule
 
-    @functools.wraps(to_array)
+
+@functools.cache
+def watch_arrays() -> None:
+    """From now on, exports to NumPy are noted. Those that exist already are not."""
+    usual = Tensor.numpy
+
+    @functools.wraps(usual)
     def numpy(self: Tensor, *given: Any, **named: Any) -> Any:
-        array = to_array(self, *given, **named)
+        array = usual(self, *given, **named)
         if _is_symmetric(base := getattr(array, "base", None)):
             _note("numpy", base)  # type: ignore[arg-type]
         return array
 
-    def noting(usual: Callable[..., Any]) -> Any:
-        @functools.wraps(usual)
-        def export(data: Tensor, *given: Any, **named: Any) -> Any:
-            if not _is_symmetric(data) or _is_for_torch():
-                return usual(data, *given, **named)
-            alias = data.detach().requires_grad_(data.requires_grad)
-            capsule = usual(alias, *given, **named)
-            _note("DLPack", alias)
-            return capsule
-
-        return export
-
+    compat.hide_from_compiler(numpy)
     Tensor.numpy = numpy  # type: ignore[assignment]
-    Tensor.__dlpack__ = noting(to_capsule)  # type: ignore[method-assign]
-    torch.to_dlpack = torch.utils.dlpack.to_dlpack = noting(to_dlpack)
-    compat.hide_from_compiler(numpy, Tensor.__dlpack__)
 
 
-_install()
+def find_arrays(variables: Iterable[object]) -> None:
+    """Calls ``watch_arrays``, and notes the older arrays among these and all other objects."""
+    if watch_arrays.cache_info().currsize:
+        return
+    watch_arrays()
+    ndarray = getattr(sys.modules.get("numpy"), "ndarray", None)
+    if not ndarray or not any(heap.snapshot() for heap in context.heaps.matching("cpu")):
+        return
+    # The collector lists no array, no container of arrays alone, and nothing that is frozen.
+    layer, seen = [sys.modules, *variables, *gc.get_objects()], dict[int, object]()
+    while layer:
+        new = dict(zip(map(id, layer), layer, strict=True))
+        layer = [new[key] for key in new.keys() - seen.keys()]
+        seen |= new
+        arrays: list[Any] = [each for each in layer if issubclass(type(each), ndarray)]
+        bases = [each.base for each in arrays]
+        for tensor in filter(_is_symmetric, bases):
+            _note("numpy", tensor, "a line before the first check")
+        layer = gc.get_referents(*layer) + bases
+
+
+for _name in filter(compat.exists, ("to_capsule", "to_versioned_capsule")):
+    compat.wrap(_name, _make_capsule)
+torch.to_dlpack = torch.utils.dlpack.to_dlpack = compat.or_else("to_capsule", torch.to_dlpack)

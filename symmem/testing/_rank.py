@@ -21,6 +21,7 @@ import torch.distributed as dist
 
 from .._runtime.context import context
 from .._torch.build import BuildTimers
+from .._torch.exports import watch_arrays
 from . import _supervised
 from ._spawner import STACKS_SIGNAL
 from ._worlds import RaceChecks
@@ -101,6 +102,7 @@ def _run(assignment: Assignment) -> object:
     faulthandler.enable(stacks)
     faulthandler.register(STACKS_SIGNAL, stacks)
     torch.seed()  # Otherwise every rank would draw the same numbers.
+    watch_arrays()  # This spares the first race check a search.
     _supervised.attach()  # The server may be older than the caller's supervisor.
 
     function, arguments = pickle.loads(assignment.call)

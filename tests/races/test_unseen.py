@@ -4,6 +4,7 @@ import contextlib
 import io
 import os
 import queue
+import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -144,6 +145,31 @@ def test_threads_and_exports_that_are_older_than_the_check():
             assert report_of(w.t.zero_) is None
 
     run_ranks(main, 2)
+
+
+def test_tensor_is_left_alone_until_the_first_check_which_finds_older_arrays():
+    program = """if True:
+        import gc, pickle, torch
+        before = dict(vars(torch.Tensor))
+        import symmem
+        from symmem._torch.exports import LiveExports, context
+
+        assert dict(vars(torch.Tensor)) == before
+        assert pickle.loads(pickle.dumps(torch.to_dlpack)) is torch.to_dlpack
+        FROZEN = {"rows": (symmem.empty(1, 4).numpy()[0],), "plain": torch.ones(9).numpy()}
+        gc.freeze()
+
+        def main():
+            local, buffer = symmem.empty(5).numpy(), memoryview(symmem.empty(6).numpy())
+            with symmem.testing.assert_no_races():
+                exports = context.service(LiveExports).by_id
+                assert sorted(each.tensor().numel() for each in exports.values()) == [4, 5, 6]
+                del local, buffer, FROZEN["rows"]
+                assert not exports
+
+        main()
+    """
+    subprocess.run([sys.executable, "-c", program], check=True)
 
 
 @contextlib.contextmanager

@@ -13,8 +13,9 @@ import torch
 from torch import Tensor
 
 from ..._base import compat
+from ..._leaks import frames
 from ..._runtime.context import context
-from ..._torch.exports import Export, LiveExports
+from ..._torch.exports import Export, LiveExports, find_arrays
 from ..events import AT_ONCE, READ, UNTIL_WAITED, WHILE_EXPORTED, WRITE, Touch
 from . import selections
 from .recorder import Recorder
@@ -41,6 +42,9 @@ class Exports:
         self._live = context.service(LiveExports)
 
     def open(self) -> None:
+        for name in ("to_capsule", "to_versioned_capsule"):
+            compat.place_of(name)  # This raises if torch has lost it, and exports go unnoted.
+        find_arrays(map(frames.variables_of, frames.running()))
         self._recorder.before_ordering = self._before_ordering
         self._live.listener = self._follow
         for export in list(self._live.by_id.values()):

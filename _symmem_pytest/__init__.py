@@ -4,6 +4,7 @@
 
 import contextlib
 import logging
+import shlex
 from collections.abc import Generator, Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -27,6 +28,8 @@ _RUNNING: "pytest.StashKey[pytest.Item]" = pytest.StashKey()
 _CHILDREN: "pytest.StashKey[ChildRanks]" = pytest.StashKey()
 #: The pairs of sites of the races that a test has had passed over.
 _IGNORED: "pytest.StashKey[set[tuple[str, str]]]" = pytest.StashKey()
+#: Whether a marked test has given its checks nothing to look at.
+_IDLE: "pytest.StashKey[bool]" = pytest.StashKey()
 
 Wrapper = Generator[None, Any, None]
 
@@ -52,7 +55,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         metavar="SITE",
         help=f"{ignores}; it may be repeated",
     )
-    parser.addini("symmem_ignore_races", f"{ignores}; a list of such sites", type="args")
+    parser.addini("symmem_ignore_races", f"{ignores}; a list of such sites", type="linelist")
 
 
 def pytest_configure(config: pytest.Config) -> None:
@@ -67,11 +70,20 @@ def pytest_configure(config: pytest.Config) -> None:
     _configure_ignored_races(config)
 
 
+def _words(line: str) -> list[str]:
+    """Splits a line of a list. A file that a comment there names must not be taken for a site."""
+    words = shlex.shlex(line, posix=True)
+    words.whitespace, words.whitespace_split, words.commenters = " \t,[]", True, "#;"
+    return list(words)
+
+
 def _configure_ignored_races(config: pytest.Config) -> None:
     try:
-        sites = [*config.getini("symmem_ignore_races"), *(config.option.symmem_ignore_races or ())]
+        listed = [site for line in config.getini("symmem_ignore_races") for site in _words(line)]
     except (ValueError, TypeError) as error:
         raise pytest.UsageError(f"symmem_ignore_races must be a list of sites: {error}") from None
+    given = config.option.symmem_ignore_races or ()
+    sites = [*listed, *(site.strip() for each in given for site in each.split(","))]
     config.option.symmem_ignore_races = sites
     if sites:
         from symmem import SymmemError, testing
@@ -107,6 +119,9 @@ def pytest_collection_finish(session: pytest.Session) -> None:
     """An unmarked test may start the workers or the fork server that a marked one will use."""
     if any(map(_is_checked, session.items)):
         _children(session.config)
+        from symmem.testing import _supervised
+
+        _supervised.attach()  # The ranks may be forks of this process.
 
 
 @pytest.hookimpl(hookwrapper=True)
@@ -151,6 +166,11 @@ def pytest_check_the_body(item: pytest.Item) -> None:
         item.stash[_CHECKS].after_body()
     if children := item.config.stash.get(_CHILDREN, None):
         children.after_body(item.stash[_IGNORED])
+        has_own_ranks = item.get_closest_marker("symmem_ranks")
+        if _CHECKS in item.stash and _is_marked(item) and not has_own_ranks:
+            item.stash[_IDLE] = item.stash[_CHECKS].is_idle() and not children.has_checked_ranks
+            if item.stash[_IDLE]:
+                children.refuse_unreached()
 
 
 @pytest.hookimpl(trylast=True)
@@ -180,10 +200,20 @@ def pytest_runtest_makereport(item: pytest.Item) -> Wrapper:
             children.note_failure(is_failure=report is None or report.failed)
     if report and report.when == "teardown" and (ignored := item.stash.get(_IGNORED, None)):
         report.symmem_ignored_races = len(ignored)  # pytest-xdist carries this to its controller.
+    if report and report.when == "call" and report.passed and item.stash.get(_IDLE, False):
+        report.symmem_is_idle = True
 
 
 def pytest_terminal_summary(terminalreporter: Any) -> None:
-    reports = (report for some in terminalreporter.stats.values() for report in some)
+    reports = [report for some in terminalreporter.stats.values() for report in some]
+    if idle := [report.nodeid for report in reports if getattr(report, "symmem_is_idle", False)]:
+        terminalreporter.write_line(
+            f"symmem: nothing was checked in {len(idle)} marked test{'s' * (len(idle) > 1)}, which "
+            f"held no symmetric memory and reached no rank: {', '.join(idle[:3])}"
+            + ", ..."
+            * (len(idle) > 3),
+            yellow=True,
+        )
     if count := sum(getattr(report, "symmem_ignored_races", 0) for report in reports):
         terminalreporter.write_line(f"symmem: ignored {count} race{'s' * (count > 1)}")
 
@@ -193,9 +223,13 @@ def _checks_every_test(config: pytest.Config) -> bool:
     return bool(option.symmem_check_leaks or option.symmem_check_races or option.symmem_stacks)
 
 
-def _is_checked(item: pytest.Item) -> bool:
+def _is_marked(item: pytest.Item) -> bool:
     markers = ("symmem_no_races", "symmem_no_leaks", "symmem_limit")
-    return _checks_every_test(item.config) or any(map(item.get_closest_marker, markers))
+    return any(map(item.get_closest_marker, markers))
+
+
+def _is_checked(item: pytest.Item) -> bool:
+    return _checks_every_test(item.config) or _is_marked(item)
 
 
 def _children(config: pytest.Config) -> "ChildRanks":

@@ -10,7 +10,7 @@ import pytest
 import symmem
 from _symmem_launch.files import CheckOptions
 from symmem._base.units import parse_bytes
-from symmem._leaks.watching import Track, tracks_all
+from symmem._leaks.watching import Track, Watcher, tracks_all
 from symmem.testing import _supervised
 from symmem.testing._checks import FINDINGS, Checks, describe
 
@@ -66,6 +66,17 @@ def orders_for(item: pytest.Item) -> CheckOptions:
 
 class ItemChecks(Checks):
     """One test's checks in the process that runs its body."""
+
+    def __init__(self, options: CheckOptions) -> None:
+        super().__init__(options)
+        self._symmetric = Watcher(ordinary=False, capacity=1)
+        self._open.callback(self._symmetric.close)
+
+    def is_idle(self) -> bool:
+        """Whether there are checks, and this process has held no memory that they track."""
+        options = self._options
+        has_ordinary = options.leaks == "all" or options.limit_counts_all
+        return options.can_fail and not (has_ordinary or self._symmetric.summary().peak_active)
 
     def after_body(self) -> None:
         with _failing():

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from types import ModuleType
 
 
-class _TorchFinder:
+class TorchFinder:
     """Has the other finders locate torch, and extends the loader that they make for it."""
 
     def find_spec(self, name: str, path: object, target: object = None) -> "ModuleSpec | None":
@@ -54,5 +54,5 @@ def _run_the_hidden_sitecustomize() -> None:
 
 
 if __name__ == "sitecustomize":
-    sys.meta_path.insert(0, _TorchFinder())
+    sys.meta_path.insert(0, TorchFinder())
     _run_the_hidden_sitecustomize()

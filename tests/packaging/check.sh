@@ -12,6 +12,7 @@ cd "$place"
 export PYTHONPATH=$place/site
 
 for file in py.typed _C/__init__.pyi; do test -f "site/symmem/$file"; done
+test -f site/_symmem_launch/hook/sitecustomize.py
 if ldd site/symmem/_C.*.so | grep -E 'torch|c10|cuda'; then exit 1; fi
 for python in "$@"; do
   test "$("$python" -c 'import symmem; print(symmem.__path__[0])')" = "$place/site/symmem"

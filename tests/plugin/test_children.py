@@ -276,6 +276,69 @@ def test_a_script_with_an_environment_of_its_own_and_ignored_races(run, pytester
     result.stdout.fnmatch_lines(["symmem: ignored 3 races"])
 
 
+def test_markers_alone_reach_older_servers_and_pools_or_say_that_they_did_not(run, pytester):
+    source = """
+        import multiprocessing, multiprocessing.forkserver, pytest
+        from test_forks import launch
+        from work import exchange, work
+
+        multiprocessing.set_forkserver_preload(["work"])
+        multiprocessing.forkserver.ensure_running()
+        OLD = multiprocessing.get_context("fork").Pool(2)
+
+        @pytest.fixture(scope="module")
+        def pool():
+            with multiprocessing.get_context("fork").Pool(2) as pool:
+                yield pool
+
+        def test_unmarked(pool):
+            pass
+
+        @pytest.mark.symmem_no_races
+        class TestMarked:
+            def test_pool(self, pool, tmp_path):
+                pool.starmap(work, [(rank, tmp_path / "s", "race") for rank in range(2)], 1)
+
+            def test_server(self, tmp_path):
+                launch("forkserver", tmp_path, "race")
+
+            def test_clean(self, tmp_path):
+                launch("forkserver", tmp_path, "")
+
+            def test_old_pool(self, tmp_path):
+                OLD.starmap(work, [(rank, tmp_path / "s", "race") for rank in range(2)], 1)
+
+            def test_idle(self):
+                OLD.terminate()
+
+            def test_own_memory(self):
+                __import__("symmem").empty(1)
+    """
+    pytester.makepyfile(test_forks=FORKS)
+    result, found = run(source, "test_inner.py")
+    expected = {
+        "test_pool": [RACE],
+        "test_server": [RACE],
+        "test_old_pool": ["no rank was reached"],
+    }
+    assert_reports(found, expected)
+    result.stdout.fnmatch_lines(["symmem: nothing was checked in 1 marked test,*::test_idle"])
+
+
+@pytest.mark.parametrize(
+    "typed",
+    [
+        "a.py, b.py:3",
+        '["a.py", "b.py:3"]',
+        "\n  a.py  # but not kernel.py\n  b.py:3 ; TODO: mend",
+    ],
+)
+def test_a_list_of_sites_as_people_type_it(pytester, typed):
+    pytester.makeini(f"[pytest]\nsymmem_ignore_races = {typed}")
+    config = pytester.parseconfigure("--symmem-ignore-race=c.py, d.py")
+    assert config.option.symmem_ignore_races == ["a.py", "b.py:3", "c.py", "d.py"]
+
+
 def test_a_malformed_site(pytester):
     result = pytester.runpytest("--symmem-ignore-race=work.py:twelve")
     assert result.ret == pytest.ExitCode.USAGE_ERROR
@@ -291,7 +354,7 @@ def test_a_process_without_torch_imports_nothing_and_keeps_its_sitecustomize(tmp
     supervisor = Supervisor()
     try:
         assert subprocess.check_output([sys.executable, "-c", program]) == usual
-        assert subprocess.check_output([sys.executable, "-c", finder]) == b"_TorchFinder\n"
+        assert subprocess.check_output([sys.executable, "-c", finder]) == b"TorchFinder\n"
     finally:
         supervisor.close()
     assert os.environ == before

@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
+from symmem._runtime import streams
 from symmem.testing import assert_no_leaks
 from tests.races.support import check, collector, reports
 
@@ -338,12 +339,27 @@ def ddp_waits_for_what_its_hook_returns(w, racy):
     w.t.sum()
 
 
+def ddp_orders_only_the_stream_of_its_backward_pass(w, racy):
+    loss = (ddp := DistributedDataParallel(torch.nn.Linear(8, 8)))(torch.ones(8)).sum()
+    w.t.fill_(1)  # race
+    with streams.on("stream 1"):
+        loss.backward()
+    with streams.on("stream 2" if racy else "stream 1"):
+        w.on(w.next).sum()  # race
+    assert ddp.module.bias.grad is not None
+
+
 @pytest.mark.slow
 @pytest.mark.every_torch
 @pytest.mark.parametrize("backend", ["gloo", "symmem"])
 @pytest.mark.with_dynamo
 def test_ddp(backend):
-    check([ddp_waits_where_it_cannot_be_seen, ddp_waits_for_what_its_hook_returns], backend=backend)
+    cases = [
+        ddp_waits_where_it_cannot_be_seen,
+        ddp_waits_for_what_its_hook_returns,
+        ddp_orders_only_the_stream_of_its_backward_pass,
+    ]
+    check(cases, backend=backend)
 
 
 def test_only_gloo_writes_to_the_other_ranks_of_a_reduce():

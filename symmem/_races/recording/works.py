@@ -25,6 +25,7 @@ from torch import Tensor
 from ..._api.tensors import storage_address
 from ..._base import compat
 from ..._leaks import frames
+from ..._runtime import streams
 from .calls import LoggedCall
 from .patches import Patches
 
@@ -43,6 +44,8 @@ class PendingCall:
     was_called_back: bool = False
     #: Whether the call's end is in the log only for the sake of a callback that is running.
     is_suspended: bool = False
+    #: The stream on which the call began. torch's native code waits for it there.
+    stream: str | None = dataclasses.field(default_factory=lambda: streams.thread.stream)
 
 
 class _Callback(threading.local):
@@ -117,7 +120,7 @@ class Works:
         if self._callback.calls:
             self._suspend(self._callback.calls)
         if self._finishing:
-            self._end_if_finished(self._finishing)
+            self._end_finished()
 
     def end_all(self, first: int) -> None:
         """Ends the calls that were never waited for, when their check ends."""
@@ -139,9 +142,12 @@ class Works:
                     pending.call.resume()
                     pending.is_suspended = False
 
-    def _end_if_finished(self, among: dict[int, PendingCall]) -> None:
+    def _end_finished(self) -> None:
         with self._lock:
-            self._end(p for p in list(among.values()) if p.has_finished and p.has_finished())
+            for pending in list(self._finishing.values()):
+                if pending.has_finished and pending.has_finished():
+                    with streams.on(pending.stream):
+                        self._end([pending])
 
     def _end(self, calls: Iterable[PendingCall], work: object = None) -> None:
         # The lock keeps any thread from seeing a call gone before its end is in the log.

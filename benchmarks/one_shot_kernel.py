@@ -1,6 +1,7 @@
 """A one-shot all-reduce as kernel libraries write it. `races` imports it under the interpreter.
 
 It reaches its peers through a handle's arrays of pointers, between two barriers on the signal pads.
+A second kernel reduces without barriers, as a split-K matmul does, by adding tiles atomically.
 """
 
 from collections.abc import Callable
@@ -87,3 +88,17 @@ def prepare(programs: int, barrier: str, launches: int) -> Callable[[], None]:
             assert out.eq(step * ranks).all()
 
     return work
+
+
+@triton.jit
+def add_tiles(sums: tl.tensor, part: tl.tensor, block: tl.constexpr) -> None:
+    at = tl.program_id(0) * block + tl.arange(0, block)
+    tl.atomic_add(sums + at, tl.load(part + at), scope="sys")
+
+
+def prepare_tiles(programs: int) -> Callable[[], object]:
+    tensor, part = symmem.zeros(programs * BLOCK), torch.ones(programs * BLOCK)
+    handle = symmem.rendezvous(tensor)
+    handle.barrier()
+    sums = handle.get_buffer(0, tensor.shape, tensor.dtype)
+    return lambda: add_tiles[(programs,)](sums, part, BLOCK)

@@ -120,11 +120,15 @@ def kernel(rank: int, rounds: int, clock: Callable[[], float]) -> dict[str, list
     os.environ["TRITON_INTERPRET"] = "1"
     one_shot, found = importlib.import_module("benchmarks.one_shot_kernel"), {}
     for barrier in one_shot.BARRIERS:
-        for count in (4, 128):
-            work = one_shot.prepare(count, barrier, launches=2 if count > 4 else 16)
-            work()
-            found[f"{barrier} | {count}"] = both_ways(work, rounds, clock)
-    return found
+        few = one_shot.prepare(4, barrier, launches=4)
+        few()  # The first launch rewrites the kernel.
+        found[f"all-reduce, {barrier} | 4"] = both_ways(few, rounds, clock)
+        # One launch of this takes seconds, in which disturbances even out.
+        many = one_shot.prepare(128, barrier, launches=1)
+        found[f"all-reduce, {barrier} | 128"] = both_ways(many, 1, clock)
+    tiles = one_shot.prepare_tiles(128)
+    tiles()
+    return found | {"atomic_add of tiles | 128": both_ways(tiles, rounds, clock)}
 
 
 def resident_bytes() -> int:
@@ -157,7 +161,7 @@ def main() -> None:
     options = parser.parse_args()
     launch = functools.partial(run_ranks, backend="symmem", timeout=1800)
 
-    print("| Ranks | Barrier | Programs | Interpreted, ms | Ratio |\n|--:|---|--:|--:|--:|")
+    print("| Ranks | Kernel | Programs | Interpreted, ms | Ratio |\n|--:|---|--:|--:|--:|")
     clock = time.process_time if options.cpu_time else time.perf_counter
     for ranks in (2, 4):
         # Rank 0 also runs the judge.

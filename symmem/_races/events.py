@@ -42,6 +42,8 @@ ONE_PROGRAM, ONE_RANK, ALL_RANKS = 0, 1, 2
 #: combines its operand with whatever the word holds. One that ``POLLS`` is repeated until the word
 #: is right. One that ``PUTS`` is a put of a flag, whose access has been logged already.
 LOADS, STORES, ACQUIRES, RELEASES, REPLACES, ADDS, POLLS, PUTS = (1 << bit for bit in range(8))
+#: These effects mark an operation whose result is dropped, and PTX's ``fence.sc``.
+UNUSED, SEQUENTIAL = 1 << 8, 1 << 9
 #: A word's offset, and its bits before and after.
 Change: TypeAlias = tuple[int, int, int]
 #: What a wait asked for: a comparison such as ">=", a number, and whether the word is signed.

@@ -11,6 +11,11 @@ Copy: TypeAlias = Literal["put", "signalled put", "get", "deferred get"]
 #: PTX's names for strong accesses. "ld" only loads and "st" only stores. The rest update the word:
 #: "red" returns nothing, "cas" and "exch" put in a given value, and "atom" is any other atomic.
 Instruction: TypeAlias = Literal["ld", "st", "red", "atom", "cas", "exch"]
+#: What a read waits for: a comparison such as ">=", a number, and whether the word is signed.
+Condition: TypeAlias = tuple[str, int, bool]
+ANY_VALUE: Condition = ">=", 0, False
+#: The starts and the lengths of runs of bytes, which ascend, and are in one allocation or in none.
+Runs: TypeAlias = tuple[Sequence[int], Sequence[int]]
 
 
 class Strong(NamedTuple):
@@ -23,6 +28,8 @@ class Strong(NamedTuple):
     scope: str
     #: Whether the kernel would repeat it until the word is right.
     polls: bool
+    #: All that the kernel needs of the value that it reads, if that is known.
+    needs: Condition | None
 
 
 class Observer:
@@ -55,9 +62,12 @@ class KernelChecker:
     is_on = False
 
     def access(
-        self, name: str, stores: bool, starts: Sequence[int], lengths: Sequence[int]
-    ) -> None:
-        """Notes runs of bytes, which ascend, and are all in one allocation or in none."""
+        self, name: str, stores: bool, runs: Sequence[Runs], how: Strong | None
+    ) -> AbstractContextManager[None]:
+        """The kernel loads or stores data inside this context. If it does so with a strong access,
+        that orders nothing.
+        """
+        return contextlib.nullcontext()
 
     def atomic(
         self, name: str, words: Sequence[Sequence[int]], size: int, how: Strong
@@ -71,8 +81,7 @@ class KernelChecker:
         """The kernel sends the signal inside this context."""
         return contextlib.nullcontext()
 
-    def waited(self, name: str, word: int, size: int, condition: tuple[str, int, bool]) -> None:
-        """``condition`` is a comparison's symbol, a number, and whether the word is signed."""
+    def waited(self, name: str, word: int, size: int, condition: Condition) -> None: ...
 
     def copy(
         self, name: str, kind: Copy, dest: int, source: int, nbytes: int

@@ -98,11 +98,11 @@ def polls_for(poll, store):
 
 class Execution:
     """`before[at]` has the steps that happen before that one or are it, and `("done", n)` for each
-    put that is complete by then.
+    put that is complete by then. `on_entry[at]` leaves out what the step itself acquires.
     """
 
     def __init__(self, steps):
-        self.steps, self.before = steps, []
+        self.steps, self.before, self.on_entry = steps, [], []
         for at, step in enumerate(steps):
             self.before.append(known := {at})
             for each in range(at):
@@ -113,6 +113,7 @@ class Execution:
                     -1:
                 ]:
                     known |= self.before[each]
+            self.on_entry.append(known.copy())
             for read in self.reads_acquired_at(at):
                 for write in self.observed_by(read):
                     known |= self.released(
@@ -189,7 +190,8 @@ class Execution:
     def is_ordered(self, first, second):
         one, other = self.steps[first], self.steps[second]
         name = ("done", first) if one.kind == "put" else first
-        if name in self.before[second] | self.arrived_before(second):
+        known = self.before[second] if other.kind == "poll" else self.on_entry[second]
+        if name in known | self.arrived_before(second):
             return True
         reads = self.earlier(
             second + (other.kind == "poll"), *LOADS, owner=one.owner, bytes=one.bytes
@@ -198,7 +200,7 @@ class Execution:
             (first < read and polls_for(self.steps[read], one))
             or any(name in self.before[write] for write in self.observed_by(read))
             for read in reads
-            if read in self.before[second]
+            if read in known
         )
 
 

@@ -24,7 +24,8 @@ def litmus(*forms, programs=1, then=None):
         kernel = nvshmem.requires_nvshmem(triton.jit(function))
         lines, first = inspect.getsourcelines(function)
         marks = (re.search(r"  # (\w+)$", line) for line in lines)
-        sites = {mark[1]: f"{__file__}:{n}" for n, mark in enumerate(marks, first) if mark}
+        file = inspect.getsourcefile(function)
+        sites = {mark[1]: f"{file}:{n}" for n, mark in enumerate(marks, first) if mark}
         for arguments, *advice in forms:
 
             def run(w, arguments=arguments):

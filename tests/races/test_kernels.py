@@ -28,7 +28,7 @@ def test_each_case_with_its_race_and_without():
 def test_litmus_tests_get_the_advice_that_fits():
     def main(rank):
         os.environ["TRITON_INTERPRET"] = "1"
-        forms = importlib.import_module("tests.races.litmus").FORMS
+        forms = importlib.import_module("tests.races.idioms").FORMS
         return [(name, report_of(run, World()), advice) for name, (run, advice) in forms.items()]
 
     wrong = [

@@ -5,8 +5,7 @@ from typing import NamedTuple
 
 from ..events import ADD, ATOMIC, POLL, POLLABLE, SET, WRITE, Buffer, Label
 from .clocks import Stamp
-from .timelines import Place, SyncPoint
-from .words import scope_between
+from .timelines import Place, SyncPoint, scope_between
 
 
 class Context(NamedTuple):

@@ -26,8 +26,8 @@ from ..events import (
 from .accesses import Access, Race, needs_only_scope
 from .clocks import Clock, Stamp
 from .flags import Handover
-from .timelines import Reach
-from .words import StrongAccess, scope_between
+from .timelines import Reach, scope_between
+from .words import StrongAccess
 
 #: The search for a chain of flags gives up after it has followed this many.
 _MOST_FOLLOWED = 256
@@ -168,7 +168,9 @@ def in_general(first: Access, second: Access) -> str:
         return (
             "a set can erase an add: add at both lines, give each a word of its own, or order them"
         )
-    if first.rank == second.rank:
+    wait = second.context.last_wait if awaits(second, first) else None
+    in_one_kernel = first.context.place.launch == second.context.place.launch
+    if first.rank == second.rank and not (wait and in_one_kernel):
         return _within_a_rank(first, second)
     for read, write in ((first, second), (second, first)):
         if read.kind & POLL:
@@ -178,10 +180,10 @@ def in_general(first: Access, second: Access) -> str:
                 f"if {read.label[1]} polls, a wait or an atomic there; if not, a barrier between "
                 f"it and {write.label[1]}"
             )
-    if (wait := second.context.last_wait) and awaits(second, first):
+    if wait:
         return (
-            f"the {wait[0]} at {wait[1]} does not order them: before {later}, wait for a signal "
-            f"that is sent after {site} and a fence()"
+            f"the {wait[0].removeprefix('an ')} at {wait[1]} does not order them: before {later}, "
+            f"wait for a signal that is sent after {site} and a fence()"
         )
     moment = f"waiting for the {name} at {site}" if lasts == UNTIL_WAITED else site
     barrier = "barrier_all(), or quiet() and a signal," if lasts == UNTIL_QUIET else "a barrier"

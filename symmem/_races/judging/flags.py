@@ -8,10 +8,10 @@ import collections
 from collections.abc import Hashable
 from typing import NamedTuple
 
-from ..events import ACQUIRES, ALL_RANKS, ONE_PROGRAM, PUTS, RELEASES, REPLACES
+from ..events import ACQUIRES, ALL_RANKS, ONE_PROGRAM, PUTS, RELEASES, REPLACES, UNUSED, Condition
 from .clocks import NOTHING, Clock, Stamp, merged
 from .timelines import ProgramTimeline, Reach, SyncPoint, Timeline
-from .words import Sequence, StrongAccess, WordHistory
+from .words import Sequence, StrongAccess, WordHistory, test_of
 
 _HANDOVERS_REMEMBERED = 4096
 
@@ -24,12 +24,48 @@ class Handover(NamedTuple):
     sequence: Sequence
 
 
+def _any_value(bits: int) -> bool:
+    return True
+
+
 class Flags:
     def __init__(self) -> None:
         #: The latest ones, from which a race's advice is drawn.
         self.handovers = collections.deque[Handover](maxlen=_HANDOVERS_REMEMBERED)
 
     def read(
+        self,
+        actor: Timeline,
+        read: StrongAccess,
+        words: list[tuple[WordHistory, int, int]],
+        size: int,
+        condition: Condition | None,
+        order: SyncPoint,
+    ) -> list[Clock]:
+        """Returns, for each word, what came before the write on which the reader may rely."""
+        stamp, last, pasts = actor.now(), None, []
+        fence = actor.sc_fence if isinstance(actor, ProgramTimeline) else None
+        known = actor.clock
+        # A counter's value says nothing of the reads that it has overwritten.
+        if isinstance(actor, ProgramTimeline) and (not condition or condition[0] in ("==", "!=")):
+            known = merged(known, actor.visible)
+        for word, old, new in words:
+            value = word.values[-1]
+            if old == new or read.effect & UNUSED:
+                satisfies = test_of(condition or ("==", old, False), size)
+                if not satisfies(old):  # A poll that must try again has no use for what it saw.
+                    satisfies = _any_value
+                value = word.earliest(actor.agent, known, satisfies)
+                value.witnesses.setdefault(*stamp)
+            if fence:
+                word.fenced_readers[actor.agent] = fence
+            write = value.sequence.last
+            if write and value.sequence is not last:
+                self._acquire(actor, read, last := value.sequence, order)
+            pasts.append(value.sequence.past if write and write.meets(read) else NOTHING)
+        return pasts
+
+    def _acquire(
         self, actor: Timeline, read: StrongAccess, sequence: Sequence, order: SyncPoint
     ) -> None:
         assert sequence.last
@@ -83,6 +119,8 @@ class Flags:
                 if write.effect & REPLACES:
                     value.witnesses.setdefault(*stamp)
                 continue
+            if isinstance(actor, ProgramTimeline):
+                actor.overwritten |= word.fenced_readers
             if (key := id(value.sequence)) not in sequences:
                 after = own if write.effect & REPLACES else value.sequence.then(own)
                 sequences[key] = value.sequence, after

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from ..events import POLLABLE, Buffer
 from .accesses import Access
 from .clocks import Clock, Stamp
-from .words import scope_between
+from .timelines import scope_between
 
 _WORD_SIZES = (4, 8, 2, 1)
 

@@ -1,7 +1,7 @@
 """Plays the events, which must come in an order in which they could have happened."""
 
 import itertools
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field
 
 from .. import regions
@@ -43,7 +43,7 @@ from .observations import Observation
 from .shadow import Shadow
 from .timelines import ProgramTimeline, Reach, SyncPoint, Timeline
 from .transfers import Transfers
-from .words import StrongAccess, WordHistories, test_of
+from .words import StrongAccess, WordHistories
 
 #: A sweep visits all that is remembered, so it comes after that many events and this many more.
 _EVENTS_BETWEEN_SWEEPS = 1000
@@ -107,8 +107,10 @@ class Replay:
 
     # Each of these methods plays the event of its name.
 
-    def access(self, actor: Timeline, label: Label, touches: list[Touch]) -> None:
-        self._touch(actor, label, touches, actor.now())
+    def access(
+        self, actor: Timeline, label: Label, touches: list[Touch], scope: int = ALL_RANKS
+    ) -> None:
+        self._touch(actor, label, touches, actor.now(), None, scope)
         if isinstance(actor, ProgramTimeline):
             actor.needs_a_fence()
 
@@ -189,35 +191,32 @@ class Replay:
         reach = _REACHES[scope if effect & RELEASES else ONE_PROGRAM]
         strong = StrongAccess(actor.agent, scope, label, effect, buffer[0], reach)
         words = [(self._words.at(buffer, at, size, old), old, new) for at, old, new in changes]
-        seen, stamp = [], actor.now()
+        stamp, offsets = actor.now(), [at for at, _, _ in changes]
+        is_access = buffer[1] != ORDINARY and not effect & PUTS and bool(changes)
+
+        def touch() -> None:
+            touched = regions.of_runs(offsets, [size] * len(changes))
+            kind = _kind_of(effect, changes)
+            self._touch(actor, label, [(kind, buffer, touched)], stamp, None, scope)
+
+        # What an update happens to find does not make up for its own lack of order. A poll's does.
+        if is_access and not effect & POLLS:
+            touch()
         if effect & LOADS:
-            order, last = self._sync_point(actor, label), None
-            for (word, old, new), (at, _, _) in zip(words, changes, strict=True):
-                value = word.values[-1]
-                if old == new:
-                    satisfies = test_of(condition or ("==", old, False), size)
-                    value = word.earliest(actor.agent, actor.clock, satisfies)
-                    value.witnesses.setdefault(*stamp)
-                write = value.sequence.last
-                if write and value.sequence is not last:
-                    self._flags.read(actor, strong, last := value.sequence, order)
-                seen.append((at, value.sequence.past if write and write.meets(strong) else NOTHING))
-        if buffer[1] != ORDINARY and not effect & PUTS and changes:
-            # What an update happens to find does not make up for its own lack of order.
-            if effect & POLLS:
-                self._observe(buffer, size, seen, stamp, scope)
-            touched = regions.of_runs([at for at, _, _ in changes], [size] * len(changes))
-            touch = _kind_of(effect, changes), buffer, touched
-            self._touch(actor, label, [touch], stamp, None, scope)
-            if not effect & POLLS:
-                self._observe(buffer, size, seen, stamp, None)
+            order = self._sync_point(actor, label)
+            pasts = self._flags.read(actor, strong, words, size, condition, order)
+            if is_access:
+                seen = zip(offsets, pasts, strict=True)
+                self._observe(buffer, size, seen, stamp, scope if effect & POLLS else None)
+        if is_access and effect & POLLS:
+            touch()
         if effect & POLLS and isinstance(actor, ProgramTimeline):
             actor.last_wait = label
         if effect & STORES and changes:
             transfers = self._ranks[actor.rank].transfers
             arriving = transfers.arriving_before(actor, buffer[0])
             own_put = NOTHING if effect & PUTS else transfers.signalled_by(actor)
-            place = buffer[:2], changes[0][0], len(changes)
+            place = buffer[:2], *offsets
             self._flags.write(actor, strong, place, words, merged(arriving, own_put))
 
     def launch(self, actor: Timeline, number: int) -> None:
@@ -302,7 +301,7 @@ class Replay:
         self,
         buffer: Buffer,
         size: int,
-        seen: list[tuple[int, Clock]],
+        seen: Iterable[tuple[int, Clock]],
         stamp: Stamp,
         poll_scope: int | None,
     ) -> None:

@@ -3,8 +3,13 @@
 from collections.abc import Collection, Hashable
 from typing import NamedTuple
 
-from ..events import ACQUIRES, ALL_RANKS, ONE_PROGRAM, ONE_RANK, RELEASES, Label
+from ..events import ACQUIRES, ALL_RANKS, ONE_PROGRAM, ONE_RANK, RELEASES, SEQUENTIAL, Label
 from .clocks import NOTHING, Agent, Clock, Stamp, merged
+
+
+def scope_between(rank: int, other: int) -> int:
+    """The narrowest scope that includes two different actors of these ranks."""
+    return ONE_RANK if rank == other else ALL_RANKS
 
 
 class SyncPoint(NamedTuple):
@@ -116,10 +121,29 @@ class Reach:
         self.since: Stamp | None = None
 
 
+class ScFence(NamedTuple):
+    """PTX's ``fence.sc``, with all that came before it."""
+
+    stamp: Stamp
+    scope: int
+    past: Clock
+
+
 class ProgramTimeline(Timeline):
     """A program, whose relaxed accesses order others only with the help of fences."""
 
-    __slots__ = ("copies", "fenced", "last_fence", "last_put", "loaded", "reaches", "releases")
+    __slots__ = (
+        "copies",
+        "fenced",
+        "last_fence",
+        "last_put",
+        "loaded",
+        "overwritten",
+        "reaches",
+        "releases",
+        "sc_fence",
+        "visible",
+    )
 
     def __init__(self, launch: Timeline, place: Place) -> None:
         super().__init__(launch.rank, place)
@@ -139,6 +163,11 @@ class ProgramTimeline(Timeline):
         #: fence before a signal.
         self.copies = Agent(launch.rank)
         self.last_put = NOTHING
+        #: The program's last ``fence.sc``, and those of the readers that have missed its writes.
+        self.sc_fence: ScFence | None = None
+        self.overwritten: dict[Agent, ScFence] = {}
+        #: Its strong reads cannot miss the writes that this covers. That orders no other access.
+        self.visible = NOTHING
 
     def _merge(self, released: Clock) -> list[Agent]:
         if news := self.clock.merge(released):
@@ -152,10 +181,21 @@ class ProgramTimeline(Timeline):
         if effect & ACQUIRES:
             self.acquire_what_was_loaded(scope, label)
         if effect & RELEASES and scope > ONE_PROGRAM:
-            released = self.release()
+            stamp, released = self.now(), self.release()
+            if effect & SEQUENTIAL:
+                self._follow_fences(ScFence(stamp, scope, released))
             self.fenced = released, released if scope == ALL_RANKS else self.fenced[1]
         if effect & RELEASES and scope >= self.last_fence.scope:
             self.last_fence = Reach(scope, label)
+
+    def _follow_fences(self, own: ScFence) -> None:
+        """All ``fence.sc`` are in one order. A reader that missed a write made before this one must
+        have had its own earlier. Any other order among them is chance, and counts for nothing.
+        """
+        self.sc_fence = own
+        for reader, other in list(self.overwritten.items()):
+            if min(own.scope, other.scope) >= scope_between(self.rank, reader.rank):
+                self.visible = merged(self.visible, self.overwritten.pop(reader).past)
 
     def acquire_what_was_loaded(self, scope: int, fence: Label | None = None) -> None:
         for loaded in self.loaded[:scope]:

@@ -10,9 +10,9 @@ import operator
 from collections.abc import Callable, Hashable
 from typing import NamedTuple
 
-from ..events import ALL_RANKS, ONE_RANK, Buffer, Condition, Label
+from ..events import Buffer, Condition, Label
 from .clocks import NOTHING, Agent, Clock, Stamp, all_cover, merged
-from .timelines import Reach
+from .timelines import Reach, ScFence, scope_between
 
 #: A reader that is further behind acquires from the oldest that is left, which may hide a race.
 _VALUES_REMEMBERED = 1024
@@ -25,11 +25,6 @@ _COMPARISONS = {
     ">": operator.gt,
     ">=": operator.ge,
 }
-
-
-def scope_between(rank: int, other: int) -> int:
-    """The narrowest scope that includes two different actors of these ranks."""
-    return ONE_RANK if rank == other else ALL_RANKS
 
 
 class StrongAccess(NamedTuple):
@@ -95,10 +90,12 @@ class Value(NamedTuple):
 
 
 class WordHistory:
-    __slots__ = ("values",)
+    __slots__ = ("fenced_readers", "values")
 
     def __init__(self, bits: int) -> None:
         self.values = [Value(bits, _NO_WRITES, {})]
+        #: The ``fence.sc`` that came before each program's read of the latest value.
+        self.fenced_readers: dict[Agent, ScFence] = {}
 
     def earliest(self, reader: Agent, clock: Clock, satisfies: Callable[[int], bool]) -> Value:
         earliest, oldest = self.values[-1], self.values[0]
@@ -112,6 +109,7 @@ class WordHistory:
     def write(self, bits: int, stamp: Stamp, sequence: Sequence) -> None:
         self.values.append(Value(bits, sequence, {stamp[0]: stamp[1]}))
         del self.values[:-_VALUES_REMEMBERED]
+        self.fenced_readers.clear()
 
 
 def test_of(condition: Condition, size: int) -> Callable[[int], bool]:
@@ -145,8 +143,15 @@ class WordHistories:
                     if all(map(values[at].is_known_to, horizon)):
                         del values[:at]
                         break
+                readers = word.fenced_readers
+                for reader in [each for each in readers if all_cover(horizon, readers[each].stamp)]:
+                    del readers[reader]
                 past = values[-1].sequence.past.stamps()
-                if len(values) == 1 and all(all_cover(horizon, each) for each in past):
+                if (
+                    len(values) == 1
+                    and not readers
+                    and all(all_cover(horizon, each) for each in past)
+                ):
                     del words[offset]
                 else:
                     left += len(values)

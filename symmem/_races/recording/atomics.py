@@ -78,7 +78,8 @@ def logged(
         yield
         for turn, buffer, shift, olds in entered:
             changes = [(at + shift, old, bits_at(at, size)) for at, old in olds]
-            if polled is not None and _repeats(polled, (label, effect, olds[0][0]), changes):
+            poll = label, effect, condition, olds[0][0]
+            if polled is not None and _repeats(polled, poll, changes):
                 continue
             ticket = turn.take_ticket() if turn else None
             arguments = ticket, label, buffer, size, changes, effect, condition, scope
@@ -109,14 +110,19 @@ def log_wait(
         pass
 
 
-def log_turn(recorder: Recorder, address: int, program: Program) -> None:
-    """Has the judge play the events so far before any poll that sees the write that comes next."""
-    turn = _C.races.TicketLockGuard(recorder.heap, address)
-    try:
-        if ticket := turn.take_ticket():
+@contextlib.contextmanager
+def in_turn(recorder: Recorder, places: dict[int, int], program: Program) -> Iterator[None]:
+    """Keeps polls away from the plain write made inside, which they would take for their own. The
+    judge then plays it before those that see it. ``places`` has an address for each owner.
+    """
+    with contextlib.ExitStack() as held:
+        turns = []
+        for _, address in sorted(places.items()):
+            turns.append(turn := _C.races.TicketLockGuard(recorder.heap, address))
+            held.callback(turn.end)
+        yield
+        for ticket in filter(None, (turn.take_ticket() for turn in turns)):
             recorder.log("turn", program, ticket)
-    finally:
-        turn.end()
 
 
 def putting(
@@ -124,7 +130,6 @@ def putting(
 ) -> AbstractContextManager[None]:
     """Logs the put made inside as a write of flags, if it could be one."""
     if not 0 < nbytes <= _LONGEST_PUT_OF_FLAGS or (dest | nbytes) % 4:
-        log_turn(recorder, dest, program)
-        return contextlib.nullcontext()
+        return in_turn(recorder, {0: dest}, program)
     words = [range(dest, dest + nbytes, 4)]
     return logged(recorder, name, words, 4, effect | STORES | REPLACES | PUTS, None, program)

@@ -1,7 +1,6 @@
 """Logs what an interpreted kernel does. Each of its programs is an actor of its own."""
 
 import contextlib
-import functools
 import itertools
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager
@@ -9,12 +8,14 @@ from contextlib import AbstractContextManager
 from torch import Tensor
 
 from ..._base import _C
-from ..._runtime.observers import KernelChecker, Strong
+from ..._runtime.observers import ANY_VALUE, KernelChecker, Runs, Strong
 from .. import regions
 from ..events import (
     ACQUIRES,
+    ADD,
     ADDS,
     ALL_RANKS,
+    ATOMIC,
     LOADS,
     ONE_PROGRAM,
     ONE_RANK,
@@ -23,8 +24,11 @@ from ..events import (
     READ,
     RELEASES,
     REPLACES,
+    SEQUENTIAL,
+    SET,
     STORES,
     UNTIL_QUIET,
+    UNUSED,
     WRITE,
     Condition,
     Program,
@@ -40,7 +44,7 @@ _FLOWS = {"alltoall": "all_to_all", "broadcast": "scatter_list", "reduce": "redu
 #: A cluster has one program, since ``num_ctas`` is 1.
 _SCOPES = {"cta": ONE_PROGRAM, "cluster": ONE_PROGRAM, "gpu": ONE_RANK, "sys": ALL_RANKS}
 _ORDERS = {"relaxed": 0, "acquire": ACQUIRES, "release": RELEASES}
-_ORDERS |= dict.fromkeys(["acquire_release", "sc"], ACQUIRES | RELEASES)
+_ORDERS |= {"acquire_release": ACQUIRES | RELEASES, "sc": ACQUIRES | RELEASES | SEQUENTIAL}
 _INSTRUCTIONS = {
     "ld": LOADS,
     "st": STORES | REPLACES,
@@ -52,9 +56,9 @@ _INSTRUCTIONS = {
 _next_launch = itertools.count().__next__
 
 
-@functools.cache
 def _effect_of(how: Strong) -> int:
     effect = _INSTRUCTIONS[how.instruction] | _ORDERS[how.order]
+    effect |= UNUSED if how.needs is ANY_VALUE else 0
     return effect | POLLS if how.polls and effect & LOADS else effect
 
 
@@ -72,18 +76,22 @@ class KernelRecorder(KernelChecker):
         return self._launch, index
 
     def access(
-        self, name: str, stores: bool, starts: Sequence[int], lengths: Sequence[int]
-    ) -> None:
-        if found := self._recorder.place_of(starts[0]):
-            offsets, program = [start - starts[0] + found[1] for start in starts], self._program()
-            touch = (
-                WRITE | POLLABLE if stores else READ,
-                found[0],
-                regions.of_runs(offsets, lengths),
-            )
-            self._recorder.log_access(name, touch, program=program)
-            if stores:
-                atomics.log_turn(self._recorder, starts[0], program)
+        self, name: str, stores: bool, runs: Sequence[Runs], how: Strong | None
+    ) -> AbstractContextManager[None]:
+        recorder, kind, scope = self._recorder, WRITE | POLLABLE if stores else READ, ALL_RANKS
+        if how:
+            effect, scope = _effect_of(how), _SCOPES[how.scope]
+            kind |= ATOMIC | (SET if effect & REPLACES else ADD if effect & ADDS else 0)
+        touches, places = [], {}
+        for starts, lengths in runs:
+            if found := recorder.place_of(starts[0]):
+                offsets = [start - starts[0] + found[1] for start in starts]
+                touches.append((kind, found[0], regions.of_runs(offsets, lengths)))
+                places[found[0][0]] = starts[0]
+        if not touches:
+            return contextlib.nullcontext()
+        recorder.log("access", program := self._program(), recorder.label(name), touches, scope)
+        return atomics.in_turn(recorder, places, program) if stores else contextlib.nullcontext()
 
     def atomic(
         self, name: str, words: Sequence[Sequence[int]], size: int, how: Strong
@@ -92,7 +100,7 @@ class KernelRecorder(KernelChecker):
         polled = self._polled.setdefault(index, {}) if effect & POLLS else None
         program = (self._launch, index) if effect & POLLS else self._program()
         return atomics.logged(
-            self._recorder, name, words, size, effect, None, program, scope, polled
+            self._recorder, name, words, size, effect, how.needs, program, scope, polled
         )
 
     def signal(self, name: str, flag: int, *, adds: bool) -> AbstractContextManager[None]:

@@ -6,14 +6,17 @@ from contextlib import AbstractContextManager
 
 import numpy as np
 
-from ..._runtime.observers import KernelChecker, Strong
-from . import polls
+from ..._runtime.observers import KernelChecker, Runs, Strong
+from . import needs, polls
 from .compat import Addresses, MemoryOp
 from .memory import Memory, tags_of
 
 #: Allocations begin on pages, so the addresses of one page are in the same one.
 _PAGE_SHIFT = 12
 _FEW_WORDS = 32
+#: A strong access to this many words is to a tile of data, unless it polls. Flags cost the check
+#: far more, since it follows each word's values.
+_TILE_OF_FLOATS, _TILE_OF_INTEGERS = 16, 256
 _UNLOGGED = contextlib.nullcontext()
 
 
@@ -24,18 +27,29 @@ def checked(
     verb, size, stores = operation.verb, operation.itemsize, operation.stores
     if not pointers.size:
         return _UNLOGGED
-    if operation.order:
-        how = Strong(operation.instruction, operation.order, operation.scope, polls.is_polling())
-        return checker.atomic(verb, _words(memory, pointers), size, how)
+    if not operation.order:
+        return checker.access(verb, stores, _runs(memory, pointers, size), None)
+    is_poll = polls.is_polling()
+    how = Strong(
+        operation.instruction, operation.order, operation.scope, is_poll, needs.thread.condition
+    )
+    tile = _TILE_OF_FLOATS if operation.is_float else _TILE_OF_INTEGERS
+    if pointers.size >= tile and not is_poll:
+        runs = _runs(memory, pointers, size)
+        if sum(sum(lengths) for _, lengths in runs) >= tile * size:
+            return checker.access(verb, stores, runs, how)
+    return checker.atomic(verb, _words(memory, pointers), size, how)
+
+
+def _runs(memory: Memory, pointers: Addresses, size: int) -> list[Runs]:
     if pointers.size == 1 or (pointers[1:] - pointers[:-1] == size).all():
-        checker.access(verb, stores, [memory.real(int(pointers[0]))], [pointers.size * size])
-        return _UNLOGGED
+        return [([memory.real(int(pointers[0]))], [pointers.size * size])]
+    runs: list[Runs] = []
     for addresses in _by_allocation(memory, pointers):
         apart = np.diff(addresses) > size
         firsts, lasts = addresses[np.append(True, apart)], addresses[np.append(apart, True)]
-        lengths = lasts - firsts + np.uint64(size)
-        checker.access(verb, stores, firsts.tolist(), lengths.tolist())
-    return _UNLOGGED
+        runs.append((firsts.tolist(), (lasts - firsts + np.uint64(size)).tolist()))
+    return runs
 
 
 def _words(memory: Memory, pointers: Addresses) -> list[list[int]]:

@@ -138,6 +138,7 @@ class MemoryOp(NamedTuple):
     scope: str = "sys"
     #: How a strong access treats its word. A plain access ignores this.
     instruction: Instruction = "ld"
+    is_float: bool = False
 
 
 class Accesses(Protocol):
@@ -167,16 +168,16 @@ _VERBS = {
 _SCOPES = {"CTA": "cta", "GPU": "gpu", "SYSTEM": "sys"}
 
 
-def _operation(name: str, itemsize: int, arguments: dict[str, Any]) -> MemoryOp:
-    verb = _VERBS[name]
+def _operation(name: str, element: tl.dtype, arguments: dict[str, Any]) -> MemoryOp:
+    verb, itemsize = _VERBS[name], max(element.primitive_bitwidth // 8, 1)
     if "sem" not in arguments:
         order = "relaxed" if arguments.get("is_volatile") else None
-        return MemoryOp(verb, itemsize, "store" in name, order)
+        return MemoryOp(verb, itemsize, "store" in name, order, is_float=element.is_floating())
     instruction: Instruction = "cas"
     if "rmwOp" in arguments:
         instruction = "exch" if arguments["rmwOp"].name == "XCHG" else "atom"
     order, scope = arguments["sem"].name.lower(), _SCOPES[arguments["scope"].name]
-    return MemoryOp(verb, itemsize, True, order, scope, instruction)
+    return MemoryOp(verb, itemsize, True, order, scope, instruction, element.is_floating())
 
 
 def _intercepted(name: str, accesses: Accesses) -> Callable[..., Any]:
@@ -196,7 +197,7 @@ def _intercepted(name: str, accesses: Accesses) -> Callable[..., Any]:
             result = method(**named)
             return None if result is None else np.asarray(result.data)
 
-        operation = _operation(name, max(element.primitive_bitwidth // 8, 1), named)
+        operation = _operation(name, element, named)
         accesses.perform(operation, pointers.data, None if mask is None else mask.data, run)
         return result
 

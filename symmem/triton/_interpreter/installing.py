@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from .. import _rules
-from . import bases, callees, compat, launch, numbers, polls, ptx, spinning
+from . import bases, callees, compat, launch, needs, numbers, polls, ptx, spinning
 from .compat import Method
 
 
@@ -20,6 +20,7 @@ def install() -> None:
     ptx.install()
     compat.override_source(polls.rewrite, polls.GLOBALS)
     compat.override_source(spinning.MarkLoops().visit, spinning.GLOBALS)
+    compat.override_source(needs.rewrite, needs.GLOBALS)
     compat.rewrite_before_calls()
     compat.override_builder(bases.OVERRIDES)
     compat.override_launch(_run, _benchmark)

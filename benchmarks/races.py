@@ -116,19 +116,19 @@ def sizes(rank: int, rounds: int) -> dict[int, float]:
     return found
 
 
-def kernel(rank: int, rounds: int, clock: Callable[[], float]) -> dict[str, list[float]]:
+def kernel(rank: int, most: int, rounds: int, clock: Callable[[], float]) -> dict[str, list[float]]:
     os.environ["TRITON_INTERPRET"] = "1"
     one_shot, found = importlib.import_module("benchmarks.one_shot_kernel"), {}
     for barrier in one_shot.BARRIERS:
-        few = one_shot.prepare(4, barrier, launches=4)
+        few = one_shot.prepare(4, barrier, launches=2)
         few()  # The first launch rewrites the kernel.
         found[f"all-reduce, {barrier} | 4"] = both_ways(few, rounds, clock)
         # One launch of this takes seconds, in which disturbances even out.
-        many = one_shot.prepare(128, barrier, launches=1)
-        found[f"all-reduce, {barrier} | 128"] = both_ways(many, 1, clock)
-    tiles = one_shot.prepare_tiles(128)
+        many = one_shot.prepare(most, barrier, launches=1)
+        found[f"all-reduce, {barrier} | {most}"] = both_ways(many, 1, clock)
+    tiles = one_shot.prepare_tiles(most)
     tiles()
-    return found | {"atomic_add of tiles | 128": both_ways(tiles, rounds, clock)}
+    return found | {f"atomic_add of tiles | {most}": both_ways(tiles, rounds, clock)}
 
 
 def resident_bytes() -> int:
@@ -163,9 +163,9 @@ def main() -> None:
 
     print("| Ranks | Kernel | Programs | Interpreted, ms | Ratio |\n|--:|---|--:|--:|--:|")
     clock = time.process_time if options.cpu_time else time.perf_counter
-    for ranks in (2, 4):
+    for ranks, most in ((2, 128), (4, 16)):  # Every waiting program spins, for each peer.
         # Rank 0 also runs the judge.
-        for name, (work, checked) in launch(kernel, ranks, options.rounds, clock)[0].items():
+        for name, (work, checked) in launch(kernel, ranks, most, options.rounds, clock)[0].items():
             print(f"| {ranks} | {name} | {work * 1e3:,.0f} | {ratio(checked, work)} |", flush=True)
     if options.only_kernels:
         return

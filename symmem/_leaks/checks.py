@@ -84,10 +84,22 @@ def unless_it_clears(
     """Returns the report that ``describe`` writes, or "" if ``is_clean()`` eventually holds."""
     if is_clean():
         return ""
-    # A collection among very many tensors is slow, and of no use if variables hold them all.
-    is_lasting = held.count_new_ordinary() > _VERY_MANY and not settle(is_clean)
-    if is_lasting and (report := describe(reports.listing_if_all_the_users)):
-        return report
+    # Among very many tensors each step is slow. The search comes first, which gives torch's workers
+    # time to let go. Its report stands if the user is to blame, or if a collection frees nothing.
+    if (count := held.count_new_ordinary()) > _VERY_MANY:
+        blames_the_user = False
+
+        def list_them(*arguments: Any) -> str:
+            nonlocal blames_the_user
+            listing, blames_the_user = reports.listing_and_blame(*arguments)
+            return listing
+
+        report = describe(list_them)
+        if not blames_the_user:
+            cycles.collect_libraries_garbage(young=False)
+            settle(lambda: held.count_new_ordinary() != count)
+        if held.count_new_ordinary() == count and not is_clean():
+            return report
     return "" if eventually(is_clean) else describe(reports.listing)
 
 
@@ -102,13 +114,13 @@ def _report(device: DeviceLike, excused: set[int]) -> str:
 
 
 def _describe(records: list[AllocationRecord], list_them: reports.Lister = reports.listing) -> str:
-    if not records or not (listing := list_them(records)):
+    if not records:
         return ""
     symmetric = sum(record.id > 0 for record in records)
     counts = [(symmetric, "symmetric allocation"), (len(records) - symmetric, "ordinary tensor")]
     what = " and ".join(count_of(*pair) for pair in counts if pair[0])
     total = format_bytes(sum(record.nbytes for record in records))
-    return f"{what} still active ({total}):\n{listing}"
+    return f"{what} still active ({total}):\n{list_them(records)}"
 
 
 def assert_no_active_allocations(device: DeviceLike = None, *, ignore: Ignored = ()) -> None:
@@ -243,7 +255,9 @@ class LeakCheck(Scope[None]):
     def _describe(self, list_them: reports.Lister) -> str:
         new = self._inventory.new()
         self.excused |= _compilers_among(new.keys() - self.excused)
-        return _describe([new[key]() for key in new if key not in self.excused], list_them)
+        records = [new[key]() for key in new if key not in self.excused]
+        del new  # The search for holders would have to go through it.
+        return _describe(records, list_them)
 
     def abandon(self) -> None:
         self._inventory.close()

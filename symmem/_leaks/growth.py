@@ -146,7 +146,7 @@ def _describe_bytes(
         lambda record: sum(credits[record.id]), lambda held: _by_step(rises(held), format_bytes)
     )
     listing = list_them(grown, measure)
-    return listing and (
+    return (
         f"the memory held by tensors {_grew(rises(grown), format_bytes)}:\n"
         f"{listing}\n"
         "If that is a cache or a window that is still filling, raise warmup."
@@ -164,7 +164,7 @@ def _describe_nodes(
         lambda held: count_of(sum(added[record.id] for record in held), "new node"),
     )
     listing = list_them([records[key] for key in added if added[key] > 0], measure)
-    return listing and (
+    return (
         f"the autograd graphs held by tensors {_grew(rises, lambda n: count_of(n, 'node'))}:\n"
         f"{listing}\n"
         "Call detach() or item() on what is kept from one step to the next."

@@ -30,6 +30,8 @@ UNSEEN = "something that Python cannot see"
 #: Looking these up in their enum would take much of the time for each object.
 _TENSOR, _STORAGE = ObjectKind.TENSOR, ObjectKind.STORAGE
 _PATHS_FOR_A_BUFFER = 4
+#: Of the tensors and storages that no variable leads to, about this many are followed backwards.
+_MOST_UNNAMED = 2000
 _PLUMBING = (dict, list, tuple, types.CellType, collections.OrderedDict, types.TracebackType)
 #: In symmem's own frames, only these are worth a name: a decorated function's result, and a step.
 _OWN_VARIABLES = ("return_value", "step")
@@ -89,8 +91,11 @@ class HolderSearch:
 
     def __init__(self, wanted: Collection[int], with_hooks: bool) -> None:
         self.met_hooks = False
-        #: Whether the user's variables lead to every buffer, so that none can be garbage.
-        self.is_all_the_users = False
+        #: Whether no collection could help: the user's variables lead to every buffer, or a
+        #: cycle of the user's holds one.
+        self.blames_the_user = False
+        #: Whether there were so many that only a sample of the unnamed holders was looked for.
+        self.is_sampled = False
         self._with_hooks = with_hooks
         self._kinds: dict[int, ObjectKind] = {}
         self._objects: list[object] = []
@@ -110,8 +115,8 @@ class HolderSearch:
     def run(self, roots: list[_Root], everything: list[Any], thorough: bool) -> None:
         users, libraries = self._gather_roots(roots)
         self._spread(users)
-        self.is_all_the_users = all(self._arrivals.values())
-        if thorough or not self.is_all_the_users:
+        self.blames_the_user = all(self._arrivals.values())
+        if thorough or not self.blames_the_user:
             self._spread(libraries)
             self._search_unnamed([each for each in everything if id(each) not in self._parents])
         references.keep_destructible(self._nodes)
@@ -288,24 +293,33 @@ class HolderSearch:
     def _search_unnamed(self, rest: list[Any]) -> None:
         parents, below = self._parents, self._below
         self._objects.append(rest)
-        known = {id(thing) for thing in rest}
+        known, kinds = set(map(id, rest)), self._kinds
+        leaf, other = ObjectKind.LEAF, ObjectKind.OTHER
         above: dict[int, list[object]] = collections.defaultdict(list)
         for holder in rest:
-            self._consider(holder, self._kind_of(holder))
-            for held in self._held_by(holder):
-                if id(held) not in parents and self._kind_of(held) is not ObjectKind.LEAF:
+            if (kind := kinds.get(id(type(holder))) or self._kind_of(holder)) is leaf:
+                continue
+            if kind is not other and id(holder) not in self._targets:
+                self._consider(holder, kind)
+            plain = kind is other or kind is _STORAGE
+            for held in gc.get_referents(holder) if plain else self._held_by(holder):
+                if held is None or (key := id(held)) in parents:
+                    continue
+                if (kinds.get(id(type(held))) or self._kind_of(held)) is not leaf:
                     below[id(holder)].append(held)
-                    above[id(held)].append(holder)
-                    if id(held) not in known:
-                        known.add(id(held))
+                    above[key].append(holder)
+                    if key not in known:
+                        known.add(key)
                         rest.append(held)
         targets = [each for each in rest if id(each) in self._targets]
-        nearest_first = [*targets, *(each for each, _ in graphs.reach(targets, above).values())]
+        sample = targets[:: 1 + len(targets) // _MOST_UNNAMED]
+        self.is_sampled = len(sample) < len(targets)
+        nearest_first = [*sample, *(each for each, _ in graphs.reach(sample, above).values())]
         distances = {id(each): -at for at, each in enumerate(reversed(nearest_first))}
 
         # A path starts where nothing else refers to it: in a cycle, or at what native code holds.
         in_cycles, alone = [], []
-        for component in graphs.components(targets, above):
+        for component in graphs.components(sample, above):
             members = set(map(id, component))
             if all(id(holder) in members for each in component for holder in above[id(each)]):
                 if graphs.is_cycle(component, above):
@@ -318,10 +332,10 @@ class HolderSearch:
         for queue in (in_cycles, alone):
             for holder in queue:
                 for held in below.get(id(holder), ()):
-                    if id(held) in distances and id(held) not in parents:
+                    if (self.is_sampled or id(held) in distances) and id(held) not in parents:
                         parents[id(held)] = holder
                         queue.append(held)
-        for target in targets:
+        for target in (each for each in targets if id(each) in parents):
             if not all(self._is_part_of(holder, target) for holder in above[id(target)]):
                 self._arrivals[self._targets[id(target)][0]].append((parents[id(target)], target))
 
@@ -335,7 +349,9 @@ class HolderSearch:
             for hook in self._below[id(table)]
             if id(hook) in members
         ]
-        own = cycles.users_part(cycle, self._below) or cycle
+        users = cycles.users_part(cycle, self._below)
+        self.blames_the_user |= bool(users)
+        own = users or cycle
         telling = [each for each in own if not any(type(each) is cls for cls in _PLUMBING)]
         start = (hooks or telling or own)[0]
         self._cycles[id(start)] = f"{'autograd hook ' if hooks else ''}{paths.noun(start)}"

@@ -15,6 +15,7 @@ import torch
 
 from .._base import compat
 from .._base.errors import BackendUnavailableError
+from .._runtime.accounting import AllocationRecord
 from . import storages
 
 HOOKS = "its hooks"
@@ -38,7 +39,8 @@ HAVE_HOOKS = (ObjectKind.TENSOR, ObjectKind.NODE)
 
 
 def kind_of(cls: type) -> ObjectKind:
-    if any(cls is leaf for leaf in (str, int, float, bytes, bool, type(None), CodeType)):
+    leaves = str, int, float, bytes, bool, type(None), CodeType, AllocationRecord
+    if any(cls is leaf for leaf in leaves):
         return ObjectKind.LEAF
     if issubclass(cls, torch.Tensor):
         return ObjectKind.TENSOR

@@ -21,6 +21,7 @@ _UNSEEN = (
     f"held by {holders.UNSEEN}: native code such as autograd, "
     "an unfinished collective or a DLPack consumer"
 )
+_UNTRACED = "not traced, as there are so many that no variable leads to"
 
 Records = Sequence[AllocationRecord]
 
@@ -39,7 +40,7 @@ class Measure:
 
 
 _SIZE = Measure()
-#: A function such as ``listing``. It may decline, with "".
+#: A function such as ``listing``.
 Lister = Callable[..., str]
 
 
@@ -49,13 +50,14 @@ def listing(records: Records, measure: Measure = _SIZE, *, in_error: bool = True
     return "\n".join(f"  {line}" if in_error else line for line in lines)
 
 
-def listing_if_all_the_users(records: Records, measure: Measure = _SIZE) -> str:
-    """Gives ``listing``, or "" unless the user's variables lead to every allocation."""
+def listing_and_blame(records: Records, measure: Measure = _SIZE) -> tuple[str, bool]:
+    """Gives ``listing``, and whether the user's variables or cycles are known to be at fault."""
 
-    def read(found: _Findings) -> list[str]:
-        return found.lines(measure, True) if found.is_all_the_users else []
+    def read(found: _Findings) -> tuple[list[str], bool]:
+        return found.lines(measure, True), found.blames_the_user
 
-    return "\n".join(f"  {line}" for line in _investigate(records, read, False))
+    lines, blames_the_user = _investigate(records, read, False)
+    return "\n".join(f"  {line}" for line in lines), blames_the_user
 
 
 def holder_of_each(records: Records) -> dict[int, str]:
@@ -108,7 +110,7 @@ class _Findings:
         self._snapshots = snapshots
         self.active = active
         self._search = search
-        self.is_all_the_users = search.is_all_the_users and len(active) == len(records)
+        self.blames_the_user = search.blames_the_user and len(active) == len(records)
         self._works = compat.count_unwaited_works()
         self._unwaited = {
             known.id: f"collective never waited on: {known.unwaited}"
@@ -132,7 +134,7 @@ class _Findings:
             if buffer in self._unwaited:
                 cause = f"held by a {self._unwaited[buffer]}"
             elif buffer in self.active:
-                cause = f"held by {holders.UNSEEN}"
+                cause = _UNTRACED if self._search.is_sampled else f"held by {holders.UNSEEN}"
             else:
                 cause = self._why_inactive(buffer)
             by_cause[cause].append(record)
@@ -150,6 +152,7 @@ class _Findings:
                 return lines
 
         shares = self.shares(measure)
+        shares.sort(key=lambda share: share.cause == _UNTRACED.__str__)
         largest, others = shares[:_HOLDERS_IN_A_SUMMARY], shares[_HOLDERS_IN_A_SUMMARY:]
         lines = [f"{measure.words(share.records)} {share.cause()}" for share in largest]
         if others:
@@ -193,6 +196,8 @@ class _Findings:
         if buffer in self._unwaited:
             advice = "  torch's work registry keeps its tensor until wait_tensor() is called"
             return [[self._unwaited[buffer], advice], *causes]
+        if not causes and self._search.is_sampled:
+            return [[_UNTRACED]]
         if not causes or (snapshot and snapshot.leases > found.leases):
             causes.append([_UNSEEN])
             if self._works:

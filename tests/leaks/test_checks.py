@@ -314,3 +314,23 @@ def test_among_very_many_tensors_a_librarys_garbage_is_still_no_leak(impatient, 
         with pytest.raises(LeakError, match=r"^3 ordinary"), assert_no_leaks(track="all"):
             leak(kept := [], with_garbage)
         kept.clear()
+
+
+def test_very_many_unnamed_holders_are_sampled(monkeypatch):
+    monkeypatch.setattr(symmem._leaks.checks, "_VERY_MANY", 2)
+    monkeypatch.setattr(symmem._leaks.holders, "_MOST_UNNAMED", 10)
+
+    class Loop:
+        def __init__(self, count):
+            self.me, self.tensors = self, [torch.empty(1) for _ in range(count)]
+
+    def report(loops, count):
+        with pytest.raises(LeakError) as caught, assert_no_leaks(track="all"):
+            all(Loop(count) for _ in range(loops))
+        return str(caught.value).splitlines()
+
+    assert "in 50 allocations held by a reference cycle through" in report(1, 50)[1]
+    total, first, second, *_ = report(50, 1)
+    assert total.startswith("50 ordinary tensors")
+    assert "held by a reference cycle through" in first
+    assert "not traced, as there are so many" in second

@@ -1,28 +1,58 @@
 """A barrier between ranks for each program. One source serves GPUs and the interpreter."""
 
+import functools
 from typing import Any
 
 import triton
 import triton.language as tl
 
+from .._base import _C, compat
 from . import _rules
 
+
+@functools.cache
+def _assumed_size() -> int:
+    """A GPU cannot tell a pad's size from its address, so this stands in if none is given.
+
+    It is never above the default, since a tensor may have been allocated before the size rose.
+    """
+    sizes = _C.signal_pad_size(), compat.SymmetricMemory.signal_pad_size
+    return int(min(_rules.DEFAULT_PAD_SIZE, *sizes))
+
+
+def _size(given: Any) -> Any:
+    return _assumed_size() if getattr(given, "value", given) is None else given
+
+
 if _rules.INTERPRETED:
-    from ._interpreter.functions import check_pad as _check_pad
+    from ._interpreter import functions as _functions
+
+    _jit = triton.jit
+
+    def _check_pad(pad: tl.tensor, needed: tl.tensor, size: Any) -> None:
+        _functions.check_pad(pad, needed, _size(size))
+
 else:
+
+    class _KeyedBySize(triton.JITFunction):
+        """Triton's cache must not serve a kernel that another program compiled for another size."""
+
+        @property
+        def cache_key(self) -> str:
+            return f"{super().cache_key}-{_assumed_size()}"
+
+    _jit = _KeyedBySize
 
     @tl.core.extern
     def _check_pad(pad: tl.tensor, needed: tl.tensor, size: Any, _semantic: Any = None) -> None:
-        """A GPU cannot tell a pad's size from its address, so it checks only one that is given."""
-        if getattr(size, "value", size) is not None:
-            # tl.device_assert does nothing unless the kernel is compiled for debugging.
-            _semantic.builder.create_assert(
-                _semantic.less_equal(needed, _semantic.to_tensor(size)).handle,
-                f"program_barrier needs a larger signal pad: {_rules.PAD_ADVICE}",
-            )
+        # tl.device_assert does nothing unless the kernel is compiled for debugging.
+        _semantic.builder.create_assert(
+            _semantic.less_equal(needed, _semantic.to_tensor(_size(size))).handle,
+            f"program_barrier needs a larger signal pad: {_rules.PAD_ADVICE}",
+        )
 
 
-@triton.jit
+@_jit
 def program_barrier(
     signal_pad_ptrs: tl.tensor,
     rank: tl.tensor,
@@ -32,7 +62,8 @@ def program_barrier(
     """Meets the program of the same id on the group's other ranks.
 
     What any of them did before the call is visible to all of them after it. The arguments are a
-    handle's ``signal_pad_ptrs_dev``, ``rank``, ``world_size`` and, optionally, ``signal_pad_size``.
+    handle's ``signal_pad_ptrs_dev``, ``rank``, ``world_size`` and ``signal_pad_size``. The last
+    may be left out if the pad has the default size.
     """
     pads = tl.cast(signal_pad_ptrs, tl.pointer_type(tl.uint64))
     width, height = tl.num_programs(0).to(tl.int64), tl.num_programs(1)

@@ -15,7 +15,12 @@ INTERPRETED: bool = triton.knobs.runtime.interpret
 CMP_EQ, CMP_NE, CMP_GT, CMP_LE, CMP_LT, CMP_GE = map(tl.constexpr, range(6))
 SIGNAL_SET, SIGNAL_ADD = tl.constexpr(9), tl.constexpr(10)
 
-PAD_ADVICE = "launch fewer programs, or call set_signal_pad_size before allocating the tensor"
+#: symmem and torch both start with this many bytes.
+DEFAULT_PAD_SIZE = 9216
+PAD_ADVICE = (
+    "launch fewer programs; or call set_signal_pad_size before allocating the tensor, and pass "
+    "its handle's signal_pad_size to program_barrier"
+)
 
 
 def tensors_in(arguments: Iterable[object]) -> Iterator[torch.Tensor]:

@@ -39,6 +39,15 @@ def test_it_orders_programs_and_can_be_used_again_at_once():
             meeting.meet[(1,)](handle.buffer_ptrs_dev, rank, 3)
         handle.barrier()
 
+        symmem.set_signal_pad_size(2 * handle.signal_pad_size)
+        larger, _ = shared(1)
+        pads = symmem.rendezvous(larger).signal_pad_ptrs_dev
+        with raises(symmem.InvalidArgumentError, f"count on only {handle.signal_pad_size}"):
+            meeting.meet[(programs,)](pads, rank, 3)
+        with raises(symmem.InvalidArgumentError, "count on only 12", "signal_pad_size"):
+            meeting.meet[(2,)](pads, rank, 3, 12)
+        meeting.meet[(2,)](pads, rank, 3, 24)
+
     interpret(body, 3)
 
 
@@ -51,17 +60,26 @@ def test_on_a_gpu_it_releases_and_acquires_at_system_scope_without_nvshmem():
 
         from . import meeting
 
+        symmem.set_signal_pad_size([20000, 1000][rank])
+
         def compiled(kernel, *types, **constants):
             kinds = [*types, *["constexpr"] * len(constants)]
             source = ASTSource(kernel, dict(zip(kernel.arg_names, kinds, strict=True)), constants)
-            return triton.compile(source, target=GPUTarget("cuda", 90, 32)).asm["ptx"]
+            code = triton.compile(source, target=GPUTarget("cuda", 90, 32)).asm
+            return {stage: code[stage] for stage in ("ttir", "ptx")}
 
         return (
             compiled(meeting.add_up_rounds, "*i32", "i64", "i64", *["i32"] * 3, meet_again=False),
-            compiled(meeting.meet, "*i64", rank=1, world_size=2, pad_size=9216),
+            compiled(meeting.meet, "*i64", rank=1, world_size=2, pad_size=20000),
+            meeting.meet.cache_key,
         )
 
-    ((ptx, with_a_size),) = run_ranks(body, 1, backend=None, timeout=500)
+    (usual, given, key), (lowered, _, its_key) = run_ranks(body, 2, backend=None, timeout=500)
+    for each, size in ((usual, 9216), (given, 20000), (lowered, 1000)):
+        assert f"arith.constant {size} : i64" in each["ttir"]
+        assert "__assertfail" in each["ptx"]
+    assert key != its_key
+    ptx = usual["ptx"]
     assert ".target sm_90" in ptx
     assert "nvshmem" not in re.sub(r"//.*|\.file.*", "", ptx)
     assert set(re.findall(r"atom\.\S+", ptx)) == {
@@ -71,5 +89,3 @@ def test_on_a_gpu_it_releases_and_acquires_at_system_scope_without_nvshmem():
     assert re.search(
         r"(?s)st\.global.*bar\.sync.*release\.sys.*acquire\.sys.*bar\.sync.*ld\.global", ptx
     )
-    assert "__assertfail" in with_a_size
-    assert "__assertfail" not in ptx

@@ -375,14 +375,15 @@ def reduce(
 
 
 def check_pad(pad: tl.tensor, needed: tl.tensor, size: object) -> None:
-    """Checks ``program_barrier``'s pad. Its real size is known here, so ``size`` is not needed."""
+    """Checks ``program_barrier``'s pad. A GPU can check only ``size``, not the real one."""
     call, nbytes = "program_barrier", int(compat.array_of(needed).item())
     region, offset = current(call).memory.locate(call, int(compat.array_of(pad).item()))
     if not region.is_pad:
         raise invalid(call, f"needs pointers to signal pads, but was given one to {region.name}")
-    if offset + nbytes > region.nbytes:
+    real, told = region.nbytes - offset, int(compat.array_of(compat.cast(size, tl.int64)).item())
+    if nbytes > min(real, told):
+        has = f"{region.name} has {real}" if nbytes > real else f"it may count on only {told}"
         raise invalid(
             call,
-            f"needs {nbytes} bytes, 4 for each program and rank, but {region.name} has "
-            f"{region.nbytes - offset}: {_rules.PAD_ADVICE}",
+            f"needs {nbytes} bytes, 4 for each program and rank, but {has}: {_rules.PAD_ADVICE}",
         )

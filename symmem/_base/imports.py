@@ -7,7 +7,7 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
-#: Triton imports this only under ``TRITON_INTERPRET``.
+#: Triton imports this only under ``TRITON_INTERPRET``, but torch may import it without.
 TRITON_INTERPRETER = "triton.runtime.interpreter"
 
 

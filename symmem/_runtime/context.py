@@ -161,8 +161,8 @@ class Context:
             for service in list(self._services.values()):
                 service.before_sharing(address, group)
         handle = self.call(_C.rendezvous, address, offset, group)
-        if handle is not None:
-            self.mappings.add(handle, group)
+        if Mappings.is_on and handle is not None:
+            self.mappings.add(handle)
         return handle
 
     def collect(self, device: devices.DeviceLike, timeout: float) -> None:

@@ -2,19 +2,18 @@
 
 The heap forgets a rendezvous with its allocation. These records keep nothing alive and last a
 little longer, so that an address which has gone stale can be named. Making one costs nearly as
-much as the rendezvous, so until Triton's interpreter is loaded only the handle is kept.
+much as the rendezvous, so none is made until a process starts to interpret kernels.
 """
 
 import contextlib
-import sys
 import threading
 from dataclasses import dataclass
+from typing import ClassVar
 
-from .._base import _C, imports
+from .._base import _C
 from .._base.errors import StaleHandleError
 
 _RELEASED_REMEMBERED = 256
-_FIRST_SWEEP = 64
 
 
 @dataclass(eq=False, slots=True)
@@ -30,32 +29,30 @@ class Mapping:
 
 
 class Mappings:
+    #: This belongs to the class, so that it lasts into a forked child, which has a new context.
+    is_on: ClassVar[bool] = False
+
     def __init__(self) -> None:
         #: The keys are the addresses of the arrays, which a later rendezvous may reuse.
         self._by_array: dict[int, Mapping] = {}
         self._all: list[Mapping] = []
         self._prune_at = 2 * _RELEASED_REMEMBERED
-        self._unrecorded: dict[tuple[int, int], _C.Handle] = {}
-        self._sweep_at = _FIRST_SWEEP
         self._lock = threading.RLock()
 
-    def add(self, handle: _C.Handle, group: _C.Group) -> None:
-        self._unrecorded[handle.id, id(group)] = handle
-        if imports.TRITON_INTERPRETER in sys.modules:
-            self._catch_up()
-        elif len(self._unrecorded) >= self._sweep_at:
-            for key, each in self._unrecorded.copy().items():
-                if not each.is_valid:
-                    self._unrecorded.pop(key, None)
-            self._sweep_at = 2 * len(self._unrecorded) + _FIRST_SWEEP
-
-    def _catch_up(self) -> None:
+    def turn_on(self, cpu: _C.Heap) -> None:
+        """Records the rendezvous of the active allocations. The context adds all later ones."""
         with self._lock:
-            while self._unrecorded:
-                with contextlib.suppress(KeyError, StaleHandleError):  # Another thread came first.
-                    _, handle = self._unrecorded.popitem()
-                    if handle.device == "cpu":
-                        self._record(handle)
+            if Mappings.is_on:
+                return
+            Mappings.is_on = True
+            for each in cpu.snapshot():
+                for handle in _C.handles_at(each.address):
+                    self.add(handle)
+
+    def add(self, handle: _C.Handle) -> None:
+        if handle.device == "cpu":
+            with self._lock, contextlib.suppress(StaleHandleError):  # Another thread released it.
+                self._record(handle)
 
     def _record(self, handle: _C.Handle) -> None:
         array = handle.buffers_on_device
@@ -75,9 +72,7 @@ class Mappings:
         self._prune_at = 2 * max(len(self._all), _RELEASED_REMEMBERED)
 
     def with_array_at(self, address: int) -> Mapping | None:
-        self._catch_up()
         return self._by_array.get(address)
 
     def newest_first(self) -> list[Mapping]:
-        self._catch_up()
         return self._all[::-1]

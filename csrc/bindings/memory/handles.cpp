@@ -59,6 +59,16 @@ std::optional<Handle> make_handle(std::uintptr_t storage, std::size_t offset,
   return Handle(lease, joined, *owner.group, storage - number_of(lease.data()) + offset);
 }
 
+/// A handle for each rendezvous that the allocation at `storage` has had. The call is local.
+std::vector<Handle> handles_at(std::uintptr_t storage) {
+  std::vector<Handle> handles;
+  if (const Lease lease = DeviceHeap::find(pointer_to(storage))) {
+    for (const Rendezvous* joined : lease.heap().all_rendezvous(lease))
+      handles.emplace_back(lease, *joined, *joined->group, 0);
+  }
+  return handles;
+}
+
 /// A tensor over a rank's buffer or pad. `offset` is in bytes.
 py::object view(const Handle& handle, bool of_pad, std::size_t rank,
                 const std::vector<std::int64_t>& shape, py::handle torch_dtype,
@@ -123,6 +133,7 @@ void bind_handles(py::module_& module) {
       .def("to_rank", &Handle::to_rank)
       .def("view", view);
   module.def("rendezvous", make_handle);
+  module.def("handles_at", handles_at);
 }
 
 }  // namespace symmem::bindings

@@ -88,6 +88,10 @@ def float_named_by(annotation: object) -> tl.dtype | None:
     return tl.str_to_ty(name, None) if name in tl.dtype.STANDARD_FP_TYPES else None
 
 
+def width_of(dtype: tl.dtype) -> int:
+    return 64 if dtype.is_ptr() else int(dtype.primitive_bitwidth)
+
+
 def shape_of(kind: tl.dtype) -> list[int]:
     """A scalar's is empty."""
     return [int(each) for each in kind.shape] if kind.is_block() else []
@@ -169,7 +173,7 @@ _SCOPES = {"CTA": "cta", "GPU": "gpu", "SYSTEM": "sys"}
 
 
 def _operation(name: str, element: tl.dtype, arguments: dict[str, Any]) -> MemoryOp:
-    verb, itemsize = _VERBS[name], max(element.primitive_bitwidth // 8, 1)
+    verb, itemsize = _VERBS[name], max(width_of(element) // 8, 1)
     if "sem" not in arguments:
         order = "relaxed" if arguments.get("is_volatile") else None
         return MemoryOp(verb, itemsize, "store" in name, order, is_float=element.is_floating())
@@ -188,7 +192,9 @@ def _intercepted(name: str, accesses: Accesses) -> Callable[..., Any]:
     def access(*given: Any, **named: Any) -> Any:
         named.update(zip(parameters, given, strict=False))
         pointers, mask = named[target], named.get("mask")
-        element = pointers.get_element_ty()
+        element = pointers.dtype.scalar.element_ty
+        if element.is_ptr() and "value" in named:  # Memory holds real addresses, with no tags.
+            named["value"] = accesses.to_integers(named["value"], tl.uint64)
         result = None
 
         def run(real: Addresses) -> NDArray[Any] | None:
@@ -205,7 +211,7 @@ def _intercepted(name: str, accesses: Accesses) -> Callable[..., Any]:
 
 
 @contextlib.contextmanager
-def interpreting(grid: tuple[int, ...], accesses: Accesses) -> Iterator[None]:
+def interpreting(grid: tuple[int, ...], num_warps: int, accesses: Accesses) -> Iterator[None]:
     """Makes ``triton.language`` run on NumPy meanwhile, in the whole process."""
     hooks = {name: _intercepted(name, accesses) for name in _VERBS}
     hooks["create_ptr_to_int"] = lambda value, kind: accesses.to_integers(value, kind.scalar)
@@ -215,6 +221,7 @@ def interpreting(grid: tuple[int, ...], accesses: Accesses) -> Iterator[None]:
     vars(_builder).update(hooks)
     try:
         _builder.set_grid_dim(*grid)
+        vars(_builder.options)["num_warps"] = num_warps  # tl.extra.cuda.num_threads reads it.
         yield
     finally:
         for name in hooks:
@@ -310,13 +317,13 @@ def override_folds(reductions: Mapping[str, Method], scans: Mapping[str, Method]
     override_methods(interpreter.ScanOps, scans)
 
 
-def override_tensor(overrides: Mapping[str, Method]) -> None:
-    """Overrides methods that the interpreter gives ``tl.tensor`` while a kernel runs."""
+def override_in_kernels(owner: type, overrides: Mapping[str, Method]) -> None:
+    """Overrides methods only while a kernel is interpreted, since the compiler shares the class."""
 
     def patch(usual: Method, tensor: type, scope: Any) -> None:
         usual(tensor, scope)
         for name, override in overrides.items():
-            scope.set_attr(tensor, name, _overridden(vars(tensor).get(name), override))
+            scope.set_attr(owner, name, _overridden(vars(owner).get(name), override))
 
     interpreter._patch_lang_tensor = _overridden(interpreter._patch_lang_tensor, patch)
 

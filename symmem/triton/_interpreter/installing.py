@@ -4,9 +4,10 @@ import functools
 from typing import Any
 
 import torch
+import triton
 
 from .. import _rules
-from . import bases, callees, compat, launch, needs, numbers, polls, ptx, spinning
+from . import bases, callees, compat, launch, needs, numbers, polls, ptx, regions, spinning
 from .compat import Method
 
 
@@ -24,6 +25,8 @@ def install() -> None:
     compat.rewrite_before_calls()
     compat.override_builder(bases.OVERRIDES)
     compat.override_launch(_run, _benchmark)
+    if triton.knobs.runtime.interpret:  # torch imports the interpreter in programs for GPUs too.
+        regions.record_mappings()
 
 
 def _is_on_the_cpu(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:

@@ -37,7 +37,7 @@ from .compat import Addresses, Value
 from .memory import Memory
 from .numbers import scalars
 from .programs import Programs
-from .regions import ByteRange, Region, here
+from .regions import ByteRange, Region, here, record_mappings
 from .spinning import Progress
 
 #: An error lists this many of the words that a block was reading.
@@ -261,6 +261,7 @@ def launch(
             "TRITON_INTERPRET a process runs one kernel at a time"
         )
     try:
+        record_mappings()
         state.running = RunningKernel(
             sizes, timeout, state.gets, has_nvshmem=has_nvshmem, num_warps=num_warps
         )
@@ -291,7 +292,7 @@ hide_from_compiler(launch)
 
 def _run(running: RunningKernel, grid: tuple[int, ...], program: Callable[[], None]) -> None:
     failures: list[BaseException] = []
-    with compat.interpreting(grid, running):
+    with compat.interpreting(grid, running.num_warps, running):
         try:
             running.programs.run(program, _interrupt_collective)
         except Exception as error:

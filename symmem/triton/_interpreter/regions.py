@@ -19,6 +19,12 @@ _POINTER_SIZE = 8
 _libc = ctypes.CDLL(None)
 
 
+def record_mappings() -> None:
+    """From now on, a peer's address can be looked up, even after its release."""
+    if not context.mappings.is_on:
+        context.mappings.turn_on(context.heaps.of(devices.CPU))
+
+
 def here() -> str:
     """The line of the kernel that is running."""
     return _C.find_site() or "an unknown line"

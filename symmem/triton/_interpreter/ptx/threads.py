@@ -159,7 +159,7 @@ def _load(usual: Method, pointers: tl.tensor, mask: Any, other: Any, *rest: Any)
     return compat.tensor_of(compat.array_of(loaded), loaded.dtype)
 
 
-class _Unshared:
+class Unshared:
     """Stands for an atomic's result, which Triton hands to the other threads at a barrier."""
 
     def __init__(self, call: str) -> None:
@@ -181,12 +181,20 @@ def _write(call: str, usual: Method, pointers: tl.tensor, *rest: Any) -> Any:
     result = usual(pointers, *rest)
     if only() is None or call == "tl.store":
         return result
-    return tl.tensor(_Unshared(call), result.type)
+    return tl.tensor(Unshared(call), result.type)
 
 
 def _by_all(call: str, usual: Method, *arguments: Any, **options: Any) -> Any:
     require_all(call)
     return usual(*arguments, **options)
+
+
+def _in_active_threads(usual: Method, condition: Value, *message: str) -> None:
+    """An assertion or an assumption need not hold for the threads that do not reach it."""
+    data = condition.data
+    if (some := only()) is not None and has_known_layout(data.shape):
+        condition = Value(data[np.flatnonzero(some) % data.size], condition.dtype)
+    usual(condition, *message)
 
 
 def _to_python(usual: Method, tensor: tl.tensor) -> Any:
@@ -198,7 +206,12 @@ _ATOMICS = ("add", "and", "cas", "max", "min", "or", "xchg", "xor")
 
 def install() -> None:
     compat.override_builder(
-        {"create_splat": _splat, "create_barrier": functools.partial(_by_all, "tl.debug_barrier")}
+        {
+            "create_splat": _splat,
+            "create_barrier": functools.partial(_by_all, "tl.debug_barrier"),
+            "create_assert": _in_active_threads,
+            "create_assume": _in_active_threads,
+        }
     )
     compat.override_semantic(
         {
@@ -214,4 +227,6 @@ def install() -> None:
         {"apply": functools.partial(_by_all, "a reduction")},
         {"apply": functools.partial(_by_all, "a scan")},
     )
-    compat.override_tensor(dict.fromkeys(("__bool__", "__index__", "__int__"), _to_python))
+    compat.override_in_kernels(
+        tl.tensor, dict.fromkeys(("__bool__", "__index__", "__int__"), _to_python)
+    )

@@ -34,6 +34,18 @@ def fill(way: tl.constexpr, given, peer, shift, block: tl.constexpr = 4):
         pointers = entry(entry(entry(given, 0), 0), peer).to(INTS) + at
     elif way == "integer of a pointer":
         pointers = (given.to(tl.int64) + 4 * at).to(INTS)
+    elif way == "aligned by a mask":
+        pointers = ((given.to(tl.int64) + 4 * at + 3) & -4).to(INTS)
+    elif way == "aligned by division":
+        pointers = ((given.to(tl.int64) + 4 * at + 3) // 4 * 4).to(INTS)
+    elif way == "counted in elements":
+        pointers = (((given.to(tl.uint64) >> 2) + at) << 2).to(INTS)
+    elif way == "clamped and joined":
+        addresses = tl.maximum(given.to(tl.int64) + 4 * at, 0)
+        pointers = tl.join(addresses, addresses).split()[1].to(INTS)
+    elif way == "low bits added":
+        address = given.to(tl.int64) + 4 * at
+        pointers = ((address & -256) + (address & 255)).to(INTS)
     elif way == "translated":
         own, array = given
         offset = (own + at).to(tl.uint64) - entry(array, 1 - peer)
@@ -76,6 +88,11 @@ def relay(flags, array):
     while tl.atomic_add(flags + tl.program_id(0) + 1, 0) == 0:
         pass
     tl.atomic_xchg(flags + tl.program_id(0), 1)
+
+
+@triton.jit
+def store_a_pointer(table, pointer):
+    tl.store(table.to(tl.pointer_type(INTS)), pointer + 1)
 
 
 @triton.jit

@@ -1,6 +1,7 @@
 """Kernels without ``@requires_nvshmem`` get bounds and deadlines if they reach symmetric memory."""
 
 import functools
+import os
 import sys
 import threading
 
@@ -10,7 +11,7 @@ import torch.distributed as dist
 
 import symmem
 from symmem import InvalidArgumentError, PeerTimeoutError, StaleHandleError
-from symmem.testing import assert_all_freed
+from symmem.testing import assert_all_freed, run_ranks
 from tests.backends.contract.model import paused_collector
 
 from . import support
@@ -41,6 +42,11 @@ def ways_to_a_peer(tensor, handle, peer):
         ("array, as a block", array, None),
         ("array in an array", torch.tensor([inner.data_ptr()]), inner),
         ("integer of a pointer", view, None),
+        ("aligned by a mask", view, None),
+        ("aligned by division", view, None),
+        ("counted in elements", view, None),
+        ("clamped and joined", view, None),
+        ("low bits added", view, None),
         ("translated", (tensor, array), None),
     ]
 
@@ -152,6 +158,8 @@ def test_other_kernels_have_no_bounds_and_no_deadline():
         plain.fill[(1,)]("tensor", torch.from_numpy(whole.numpy()[:2]), 0, 0, unknown_option=1)
         plain.fill[(1,)]("array", torch.tensor([whole.data_ptr()]), 0, 4)
         assert whole.all()
+        plain.store_a_pointer[(1,)](table := torch.tensor([0]), whole)
+        assert table.item() == whole[1:].data_ptr()
         flags = torch.zeros(2, dtype=torch.int32)
         threading.Timer(0.3, flags[1].fill_, [1]).start()
         plain.relay[(1,)](flags, 0)
@@ -214,6 +222,7 @@ def test_only_the_latest_released_mappings_are_remembered():
         array = symmem.rendezvous(kept).buffer_ptrs_dev
         for _ in range(200):
             symmem.rendezvous(symmem.empty(1))
+        assert not context.mappings.newest_first()
         plain = kernels()  # A rendezvous may come before Triton's import.
         for _ in range(1200):
             symmem.rendezvous(symmem.empty(1))
@@ -222,3 +231,36 @@ def test_only_the_latest_released_mappings_are_remembered():
             plain.fill[(1,)]("array", array, 1, 0)
 
     interpret(body, 1)
+
+
+def test_a_program_for_gpus_is_left_alone_though_torch_imports_the_interpreter():
+    from symmem._runtime.context import context
+
+    def body(rank):
+        os.environ["TRITON_INTERPRET"] = "0"
+        import triton
+        import triton.language as tl
+        from triton.runtime import interpreter  # noqa: F401
+
+        owners = [tl, tl.core, tl.math, tl.tensor, tl.constexpr, tl.semantic.TritonSemantic]
+        owners += [triton.JITFunction, triton.runtime.Autotuner]
+        before = [dict(vars(each)) for each in owners]
+        plain, (tensor, site) = kernels(), shared(4, torch.int32)
+        changed = [
+            name
+            for owner, members in zip(owners, before, strict=True)
+            for name, each in vars(owner).items()
+            if members.get(name) is not each
+        ]
+        assert changed == ["_bench"]
+        tuner = triton.autotune([triton.Config({})], key=[])(plain.fill)
+        tuner.nargs, tuner.do_bench = {}, lambda *_, **__: "timed"
+        assert tuner._bench(config=tuner.configs[0]) == "timed"
+        assert not context.mappings.newest_first()
+
+        triton.knobs.runtime.interpret = True
+        array = symmem.rendezvous(tensor).buffer_ptrs_dev
+        with raises(InvalidArgumentError, "buffer_ptrs_dev of", site):
+            triton.jit(plain.entry.fn)[(1,)](array, 1)
+
+    run_ranks(body, 1)

@@ -3,6 +3,7 @@
 ``(address + 4 * i).to(pointer)`` may land in the next allocation, where it looks valid. Its base
 tells which allocation was meant. Bases add and subtract as their integers do, and that of a plain
 offset is 0. So the base of ``own - own_start + peer_start`` is the peer's start.
+An address also keeps its base when it is aligned, clamped, or counted in larger units.
 """
 
 import functools
@@ -15,6 +16,8 @@ from .compat import Addresses, Method, Value
 
 #: The operating system maps memory between these. An offset within an allocation is smaller.
 _LOWEST, _HIGHEST = np.uint64(1 << 36), np.uint64(1 << 48)
+#: An address that is counted in elements or pages is still above this.
+_LOWEST_SCALED = 1 << 32
 _ATTRIBUTE = "symmem.base"
 
 
@@ -35,6 +38,11 @@ def attach(value: Value, bases: Addresses) -> Value:
     return value
 
 
+def masked(result: NDArray[Any], left: Addresses, right: Addresses) -> Addresses:
+    """``&`` keeps its operands' base if it aligns an address, but not if it takes the low bits."""
+    return np.where(own(result), np.where(left, left, right), np.uint64(0))
+
+
 def _is_wide(argument: Any) -> bool:
     return type(argument) is Value and argument.data.itemsize == 8
 
@@ -44,7 +52,28 @@ def _combined(combine: np.ufunc, usual: Method, left: Value, right: Value) -> Va
     return attach(result, combine(of(left), of(right))) if result.data.itemsize == 8 else result
 
 
-def _rearranged(usual: Method, *arguments: Any) -> Value:
+def _and(usual: Method, left: Value, right: Value) -> Value:
+    result = usual(left, right)
+    return attach(result, masked(result.data, of(left), of(right))) if _is_wide(result) else result
+
+
+def _extreme(usual: Method, left: Value, right: Value) -> Value:
+    result = usual(left, right)
+    if not _is_wide(result):
+        return result
+    return attach(result, np.where(result.data == left.data, of(left), of(right)))
+
+
+def _scaled(usual: Method, left: Value, right: Value) -> Value:
+    """The base of ``address // 16 * 16`` is divided and multiplied alike."""
+    result, known = usual(left, right), left.attr.get(_ATTRIBUTE)
+    if known is None or not (is_address := known.view(np.int64) >= _LOWEST_SCALED).any():
+        return result
+    scaled = usual(Value(known.view(left.data.dtype), left.dtype), right).data.astype(np.uint64)
+    return attach(result, np.where(is_address, scaled, own(result.data)))
+
+
+def _rearranged(usual: Method, *arguments: Any) -> Any:
     """The method only moves elements, so applying it to the bases moves them alike."""
     result = usual(*arguments)
     if not any(_is_wide(each) and _ATTRIBUTE in each.attr for each in arguments):
@@ -53,7 +82,11 @@ def _rearranged(usual: Method, *arguments: Any) -> Value:
         Value(of(each).view(each.data.dtype), each.dtype) if _is_wide(each) else each
         for each in arguments
     )
-    return attach(result, usual(*shadows).data.astype(np.uint64))
+    moved = usual(*shadows)
+    pairs = zip(result, moved, strict=True) if isinstance(result, tuple) else [(result, moved)]
+    for each, bases in pairs:
+        attach(each, bases.data.astype(np.uint64))
+    return result
 
 
 def _cast(usual: Method, value: Value, *arguments: Any) -> Value:
@@ -61,10 +94,14 @@ def _cast(usual: Method, value: Value, *arguments: Any) -> Value:
     return attach(result, of(value)) if _ATTRIBUTE in value.attr else result
 
 
-_REARRANGING = ("splat", "broadcast", "expand_dims", "reshape", "trans", "select")
+_REARRANGING = ("splat", "broadcast", "expand_dims", "reshape", "trans", "select", "join", "split")
+_SCALING = ("mul", "sdiv", "udiv", "shl", "lshr", "ashr")
 OVERRIDES: dict[str, Method] = {
     "create_add": functools.partial(_combined, np.add),
     "create_sub": functools.partial(_combined, np.subtract),
+    "create_and": _and,
+    **{f"create_{name}": _extreme for name in ("minsi", "minui", "maxsi", "maxui")},
+    **{f"create_{name}": _scaled for name in _SCALING},
     "create_int_cast": _cast,
     "create_bitcast": _cast,
     **{f"create_{name}": _rearranged for name in _REARRANGING},

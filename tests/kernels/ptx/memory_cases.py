@@ -216,3 +216,23 @@ def check_lanes_wait_for_each_other():
     flags = torch.tensor([0] * 8 + [1], dtype=torch.int32)
     _chain[(1,)](flags)
     assert flags.tolist() == list(range(9, 0, -1))
+
+
+@triton.jit
+def _store_further(words, distance: tl.constexpr):
+    start = words.to(tl.int64)
+    address = start
+    if thread() == 0:
+        address = asm(
+            "add.s64 $0, $1, $2; and.b64 $0, $0, -4;", "=l,l,n", (start, distance), tl.int64
+        )
+    if thread() == 0:
+        asm("st.u32 [$1], 1;", "=r,l", (address,))
+
+
+def check_an_address_keeps_its_base_through_a_constant_a_mask_and_a_branch():
+    words, neighbour = symmem.zeros(4, dtype=torch.int32), symmem.zeros(4, dtype=torch.int32)
+    _store_further[(1,)](words[2:], -3)
+    assert words.tolist() == [0, 1, 0, 0]
+    with refused("which has 16"):
+        _store_further[(1,)](words, neighbour.data_ptr() - words.data_ptr())

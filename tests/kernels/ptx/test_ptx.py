@@ -38,11 +38,11 @@ def run_cases(name):
 def as_a_kernel(number, text, constraints):
     """The snippet as LLVM would place it, among registers of the kinds that it asks for."""
     kinds = [each.strip(" =&") for each in constraints.split(",") if "~" not in each]
-    lines = [f".reg .{REGISTERS[k]} %op{n};" for n, k in enumerate(kinds) if not k.isdigit()]
+    lines = [f".reg .{REGISTERS[k]} %op{n};" for n, k in enumerate(kinds) if k in REGISTERS]
 
     def register(found):
         kind = kinds[int(found[1])]
-        return f"%op{kind if kind.isdigit() else found[1]}"
+        return "0" if kind == "n" else f"%op{kind if kind.isdigit() else found[1]}"
 
     lines.append(re.sub(r"\$(\d+)", register, text.replace("${:uid}", "0")))
     return "\n".join([f".visible .entry snippet_{number}() {{", *lines, "ret;", "}"])

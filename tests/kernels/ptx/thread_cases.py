@@ -173,3 +173,34 @@ def check_what_cannot_be_known_is_refused():
         with refused(message):
             after(_mistakes, which)
     assert after(_mistakes, "none") == [0, 0, 0, 128]
+
+
+@triton.jit
+def _in_a_branch(words):
+    for _ in range(2):
+        if thread() == 0:
+            _unused = tl.atomic_add(words, 1)
+    own = thread()
+    if own < 2:
+        tl.assume(own < 2)
+        add(words + 1, 1)
+    tl.store(words + 2, tl.extra.cuda.num_threads())
+
+
+def check_what_holds_in_a_branch_raises_no_alarm():
+    assert after(_in_a_branch, num_warps=2) == [2, 2, 64, 0]
+
+
+@triton.jit
+def _one_warp_assigns(words, warp):
+    block = tl.zeros([4], tl.int32)
+    if thread() // 32 == warp:
+        block += 1
+    if thread() // 32 == warp:
+        add(words + tl.arange(0, 4), block)
+
+
+def check_a_block_keeps_what_a_branch_assigns_or_raises():
+    assert after(_one_warp_assigns, 0) == [8] * 4
+    with refused("assigns a block in thread 32 but not in thread 0"):
+        after(_one_warp_assigns, 1)

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import triton.language as tl
 
+from ..bases import masked
 from ..numbers.elementwise import extreme_of
 from ..numbers.formats import Array, to_integers
 from .datatypes import (
@@ -44,15 +45,15 @@ def _computed(
 
 
 def _keeping_bases(statement: Statement, kind: DataType, step: Step, choose: Function) -> Step:
-    """Gives a 64-bit result the base that ``choose`` makes of the operands' bases."""
+    """Gives a 64-bit result the base that ``choose`` makes of it and the operands' bases."""
     dest, *operands = statement.operands
     if kind.width != 64 or not isinstance(dest, Register):
         return step
 
     def with_bases(lanes: Lanes, chosen: Chosen) -> None:
-        bases = choose(*(lanes.bases_of(each, chosen) for each in operands))
+        bases = [lanes.bases_of(each, chosen) for each in operands]
         step(lanes, chosen)
-        lanes.bases[dest.slot][chosen] = bases
+        lanes.bases[dest.slot][chosen] = choose(lanes.registers[dest.slot][chosen], *bases)
 
     return with_bases
 
@@ -89,7 +90,7 @@ def _move(statement: Statement) -> Step:
     def copy(lanes: Lanes, chosen: Chosen) -> None:
         write(lanes, chosen, kind.extended(read(lanes, chosen)))
 
-    return _keeping_bases(statement, kind, copy, lambda bases: bases)
+    return _keeping_bases(statement, kind, copy, lambda _, bases: bases)
 
 
 def _part_of(statement: Statement, kind: DataType, vector: Vector) -> DataType:
@@ -130,7 +131,11 @@ BINARY: dict[str, Function] = {
     "max": functools.partial(_extreme, np.fmax),
 }
 LOGIC: dict[str, Function] = {"and": operator.and_, "or": operator.or_, "xor": operator.xor}
-_BASES: dict[str, Function] = {"add": operator.add, "sub": operator.sub}
+_BASES: dict[str, Function] = {
+    "add": lambda _, left, right: left + right,
+    "sub": lambda _, left, right: left - right,
+    "and": masked,
+}
 
 
 def _uniform(function: Function, count: int, types: Sequence[str], statement: Statement) -> Step:
@@ -160,7 +165,7 @@ def _multiply(statement: Statement) -> Step:
         return np.asarray(bits.astype(np.uint64) + (0 if addend is None else result.bits(addend)))
 
     step = _computed(statement, product, result, [kind, kind, *[result] * adds])
-    return _keeping_bases(statement, result, step, lambda *bases: bases[2]) if adds else step
+    return _keeping_bases(statement, result, step, lambda *bases: bases[-1]) if adds else step
 
 
 def _shift(statement: Statement) -> Step:
@@ -295,7 +300,7 @@ def _to_integer(statement: Statement, target: DataType, source: DataType) -> Ste
 
     if source.format is None:
         step = _computed(statement, saturated if saturates else np.asarray, target, [source])
-        return _keeping_bases(statement, target, step, lambda bases: bases)
+        return _keeping_bases(statement, target, step, lambda _, bases: bases)
     to_whole = _TO_WHOLE[statement.require(*_TO_WHOLE)]
     dtype = tl.dtype(limits.dtype.name)
 

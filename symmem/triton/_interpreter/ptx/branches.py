@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 import triton.language as tl
 
-from .. import compat
+from .. import bases, compat
 from ..regions import invalid
 from . import threads
 from .threads import Mask
@@ -31,12 +31,35 @@ def _merged(takes_new: Mask, new: Any, old: Any) -> Any:
     # Triton refuses to change a variable's type, so the old value cannot be in scope.
     if not isinstance(new, tl.tensor) or not isinstance(old, tl.tensor) or new.type != old.type:
         return new
+    for each in (new, old):
+        if isinstance(each.handle, threads.Unshared):
+            return each
     if shape := compat.shape_of(new.type):
         if not threads.has_known_layout(shape):
             threads.refuse_layout("a branch", "assigns a block in only some threads", shape)
         takes_new = takes_new[: shape[0]]
-    data = np.where(takes_new, compat.array_of(new), compat.array_of(old))
-    return compat.tensor_of(data, new.type)
+    merged = compat.tensor_of(np.where(takes_new, *map(compat.array_of, (new, old))), new.type)
+    if new.dtype in (tl.int64, tl.uint64):
+        bases.attach(merged.handle, np.where(takes_new, bases.of(new.handle), bases.of(old.handle)))
+    return merged
+
+
+def _check_kept(value: Any, before: Any) -> None:
+    """A block has one value for each element, which is that of the first thread to hold it."""
+    if isinstance(value, tuple) and isinstance(before, tuple):
+        for each in zip(value, before, strict=False):
+            _check_kept(*each)
+    elif value is not before and isinstance(value, tl.tensor) and isinstance(before, tl.tensor):
+        shape = compat.shape_of(value.type)
+        if not shape or not threads.has_known_layout(shape):
+            return
+        (assigning,) = (active := threads.active()).nonzero()
+        if len(lost := assigning[~active[assigning % shape[0]]]):
+            raise invalid(
+                "a branch",
+                f"assigns a block in thread {lost[0]} but not in thread {lost[0] % shape[0]}, "
+                "which holds the same element. That cannot be interpreted; give it a new name",
+            )
 
 
 class Fork:
@@ -53,6 +76,11 @@ class Fork:
     def _values(self, variables: Variables) -> list[Any]:
         return [variables.get(name) for name in self._names]
 
+    def _checked_values(self, variables: Variables) -> list[Any]:
+        values = self._values(variables)
+        _check_kept(tuple(values), tuple(self._before))
+        return values
+
     def test(self, condition: Any) -> bool:
         """Says whether the active threads disagree. If so, ``leave_behind`` must follow."""
         if not threads.is_per_thread(condition):
@@ -68,19 +96,21 @@ class Fork:
         """Goes on with the threads for which the condition holds."""
         if not self.diverges:
             self.diverges, self._outer = True, threads.only()
-        self._finished.append((self._in_else, self._values(variables)))
+        self._before = self._values(variables)
+        self._finished.append((self._in_else, self._before))
         threads.activate(self._in_body)
         return True
 
     def turn_to_else(self, variables: Variables) -> Sequence[Any]:
         """Returns the variables as they were before the body."""
-        waiting, before = self._finished.pop()
-        self._finished.append((threads.active(), self._values(variables)))
+        values = self._checked_values(variables)
+        waiting, _ = self._finished.pop()
+        self._finished.append((threads.active(), values))
         threads.activate(waiting)
-        return before
+        return self._before
 
     def join(self, variables: Variables) -> Sequence[Any]:
-        values = self._values(variables)
+        values = self._checked_values(variables)
         for finished, theirs in self._finished:
             values = [_merged(finished, *each) for each in zip(theirs, values, strict=True)]
         threads.activate(self._outer)

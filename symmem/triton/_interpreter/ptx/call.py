@@ -15,7 +15,7 @@ from ..launch import current
 from ..numbers.formats import bits_of
 from ..regions import invalid
 from . import threads
-from .datatypes import Bits, join, split
+from .datatypes import TYPES, Bits, join, split
 from .lanes import Lanes
 from .snippet import Snippet
 
@@ -31,6 +31,8 @@ class _Constraint:
     slot: int
     #: The bits that fit in the register.
     mask: np.uint64
+    #: LLVM writes a constant into the text, as a signed number.
+    is_constant: bool
 
 
 @functools.lru_cache(maxsize=1024)
@@ -45,20 +47,16 @@ def _prepared(text: str, constraints: str) -> tuple[Snippet, list[_Constraint], 
             inputs.append(outputs[int(each)])
         elif width := _WIDTHS.get(each.lstrip("=&")):
             side = outputs if each.startswith("=") else inputs
-            side.append(_Constraint(slot, np.uint64((1 << width) - 1)))
+            side.append(_Constraint(slot, np.uint64((1 << width) - 1), each in ("n", "i")))
         else:
             raise invalid(_CALL, f"has the constraint {each!r}, which symmem does not know")
     tied = {slot: int(each) for slot, each in enumerate(operands) if each.isdigit()}
     return Snippet(text, [tied.get(slot, slot) for slot in range(len(operands))]), outputs, inputs
 
 
-def _width(dtype: tl.dtype) -> int:
-    return 64 if dtype.is_ptr() else int(dtype.primitive_bitwidth)
-
-
 def _in_a_register(dtype: tl.dtype, pack: int) -> int:
     """Triton packs elements of less than 32 bits into registers of up to 32."""
-    return min(max(32 // _width(dtype), 1), pack)
+    return min(max(32 // compat.width_of(dtype), 1), pack)
 
 
 def _assigned(
@@ -108,9 +106,12 @@ def _pass_in(lanes: Lanes, registers: Sequence[_Constraint], value: Value, eleme
     elif data.itemsize == 8 and value.dtype.is_int():
         known = np.broadcast_to(bases.of(value), data.shape)
     bits = data.take(elements, mode="wrap").astype(np.uint64)
-    words = join(bits.reshape(lanes.count, len(registers), -1), _width(value.dtype))
+    words = join(bits.reshape(lanes.count, len(registers), -1), compat.width_of(value.dtype))
     for index, register in enumerate(registers):
-        lanes.registers[register.slot] = words[:, index] & register.mask
+        word = words[:, index]
+        if register.is_constant and (signed := TYPES.get(f"s{compat.width_of(value.dtype)}")):
+            word = signed.extended(word)
+        lanes.registers[register.slot] = word & register.mask
         if known is not None:
             lanes.bases[register.slot] = known.take(elements[:, index], mode="wrap")
 
@@ -124,7 +125,7 @@ def _pass_out(
 ) -> Value:
     """``gather`` takes a row of elements for each lane, and returns the result's array."""
     words = np.array([lanes.registers[each.slot] & each.mask for each in registers]).T
-    width, kept_as = _width(dtype), compat.numpy_type(dtype)
+    width, kept_as = compat.width_of(dtype), compat.numpy_type(dtype)
     if width < 64:
         fields = split(words, width, _in_a_register(dtype, pack)).reshape(lanes.count, -1)
         return Value(gather(fields).astype(f"u{kept_as.itemsize}").view(kept_as), dtype)

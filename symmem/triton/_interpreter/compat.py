@@ -9,6 +9,7 @@ import dataclasses
 import functools
 import inspect
 import types
+import weakref
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
@@ -295,9 +296,16 @@ def override_builder(overrides: Mapping[str, Method]) -> None:
 
 
 def override_semantic(overrides: Mapping[str, Method]) -> None:
-    """Overrides the layer above the builder, whose tensors say whether they are scalars."""
-    for name, override in overrides.items():
-        setattr(_semantic, name, _overridden(getattr(_semantic, name), override))
+    """Overrides the layer above the builder, whose tensors say whether they are scalars.
+
+    Triton 3.6 makes an instance for each builtin, so this changes the class.
+    """
+
+    def bound(override: Method, usual: Method, semantic: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return override(functools.partial(usual, semantic), *args, **kwargs)
+
+    methods = {name: functools.partial(bound, each) for name, each in overrides.items()}
+    override_in_kernels(type(_semantic), methods)
 
 
 def skip_overflow_checks() -> None:
@@ -319,11 +327,15 @@ def override_folds(reductions: Mapping[str, Method], scans: Mapping[str, Method]
 
 def override_in_kernels(owner: type, overrides: Mapping[str, Method]) -> None:
     """Overrides methods only while a kernel is interpreted, since the compiler shares the class."""
+    ours: weakref.WeakSet[Any] = weakref.WeakSet()
 
     def patch(usual: Method, tensor: type, scope: Any) -> None:
         usual(tensor, scope)
         for name, override in overrides.items():
-            scope.set_attr(owner, name, _overridden(vars(owner).get(name), override))
+            method = vars(owner).get(name)
+            if method not in ours:  # Triton patches twice: for tl, and for tl.core.
+                ours.add(method := _overridden(method, override))
+                scope.set_attr(owner, name, method)
 
     interpreter._patch_lang_tensor = _overridden(interpreter._patch_lang_tensor, patch)
 

@@ -7,6 +7,7 @@ much as the rendezvous, so none is made until a process starts to interpret kern
 
 import contextlib
 import threading
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -39,13 +40,13 @@ class Mappings:
         self._prune_at = 2 * _RELEASED_REMEMBERED
         self._lock = threading.RLock()
 
-    def turn_on(self, cpu: _C.Heap) -> None:
+    def turn_on(self, heaps: Iterable[_C.Heap]) -> None:
         """Records the rendezvous of the active allocations. The context adds all later ones."""
         with self._lock:
             if Mappings.is_on:
                 return
             Mappings.is_on = True
-            for each in cpu.snapshot():
+            for each in [each for heap in heaps for each in heap.snapshot()]:
                 for handle in _C.handles_at(each.address):
                     self.add(handle)
 

@@ -22,7 +22,7 @@ _libc = ctypes.CDLL(None)
 def record_mappings() -> None:
     """From now on, a peer's address can be looked up, even after its release."""
     if not context.mappings.is_on:
-        context.mappings.turn_on(context.heaps.of(devices.CPU))
+        context.mappings.turn_on(context.heaps.matching(devices.CPU))
 
 
 def here() -> str:

@@ -48,7 +48,7 @@ class DeviceLibrary:
             self.barrier()
         else:
             assert name.endswith("_sum_reduce_block")
-            *addresses, count = map(int, arguments)
+            *addresses, count = (int(each.to(tl.int64)) for each in arguments)
             dest, source = ((at - self.heap.data_ptr()) // self.heap.itemsize for at in addresses)
             algorithm = self.choose(count, in_place=dest == source)
             self.algorithms.append(algorithm.__name__)

@@ -15,7 +15,7 @@ from typing import Any
 import triton.language as tl
 
 from ..._runtime.observers import ANY_VALUE, Condition
-from . import callees, compat
+from . import callees, compat, polls
 
 #: For each comparison of a read with a number, the one that ends the loop. The second is for a
 #: read on the right.
@@ -112,14 +112,14 @@ def _mark_loop(loop: ast.While, before: list[ast.stmt], uses: list[str]) -> None
 
 
 def rewrite(tree: ast.AST) -> None:
-    """This must see the loops as they were written."""
+    """This follows ``spinning.MarkLoops``, which has put each loop in a ``with``."""
     nodes = list(ast.walk(tree))
     updated = (each.target for each in nodes if isinstance(each, ast.AugAssign))
     uses = _names(ast.Load, tree) + _names(ast.Store, *updated)
-    for block in (getattr(node, name, None) for node in nodes for name in ("body", "orelse")):
-        for at, each in enumerate(block if isinstance(block, list) else ()):
-            if isinstance(each, ast.While):
-                _mark_loop(each, block[:at], uses)  # type: ignore[index]
+    for block in [block for node in nodes for block in polls.blocks_of(node)]:
+        for at, each in enumerate(block):
+            if isinstance(each, ast.With) and isinstance(loop := each.body[0], ast.While):
+                _mark_loop(loop, block[:at], uses)
             elif isinstance(each, ast.Expr) and _name_called(each.value) != "load":
                 _mark(each.value)
 

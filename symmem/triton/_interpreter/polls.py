@@ -57,7 +57,7 @@ def _polled(condition: ast.expr) -> ast.expr:
     return ast.copy_location(_call("symmem_polled", _call("symmem_poll"), condition), condition)
 
 
-def _blocks(node: ast.AST) -> list[list[ast.stmt]]:
+def blocks_of(node: ast.AST) -> list[list[ast.stmt]]:
     blocks = (getattr(node, name, None) for name in ("body", "orelse"))
     return [each for each in blocks if isinstance(each, list) and each]
 
@@ -67,10 +67,10 @@ def _inputs(block: list[ast.stmt], deciding: set[str]) -> set[str]:
     found: set[str] = set()
     for each in block:
         if _names(each, ast.Store) & deciding:
-            found = found.union(*(_inputs(inner, deciding) for inner in _blocks(each)))
+            found = found.union(*(_inputs(inner, deciding) for inner in blocks_of(each)))
             if isinstance(each, ast.If | ast.While):
                 found |= _names(each.test, ast.Load)
-            elif not _blocks(each):
+            elif not blocks_of(each):
                 found |= _names(each, ast.Load)
     return found
 
@@ -81,16 +81,16 @@ def _mark(block: list[ast.stmt], places: range, deciding: set[str]) -> None:
             continue
         if isinstance(each, ast.If):
             each.test = _polled(each.test)
-        for inner in _blocks(each):
+        for inner in blocks_of(each):
             _mark(inner, range(len(inner)), deciding)
-        if not _blocks(each):
+        if not blocks_of(each):
             marker = ast.withitem(_call("symmem_polling"))
             block[at] = ast.copy_location(ast.With([marker], [each]), each)
 
 
 def rewrite(tree: ast.AST) -> None:
     """This follows ``spinning.MarkLoops``, which has put each loop in a ``with``."""
-    for block in [block for node in ast.walk(tree) for block in _blocks(node)]:
+    for block in [block for node in ast.walk(tree) for block in blocks_of(node)]:
         for at, loop in enumerate(block):
             if isinstance(loop, ast.With) and isinstance(loop.body[0], ast.While):
                 _mark_loop(loop.body[0], block, at)

@@ -65,18 +65,6 @@ def a_consumer_that_is_far_behind(t, flags, ones, rank):
         tl.load(t + 2)
 
 
-@litmus([()])
-def polls_at_the_moment_of_a_store(t, flags, ones, rank):
-    """These polls are slow, so that many a store would land in the middle of one."""
-    for step in range(32):
-        if rank == step % 2:
-            tl.store(nvshmem.ptr(t, 1 - rank) + step, 1)
-        elif rank < 2:
-            word = t + step + tl.zeros([8192], tl.int32)
-            while tl.max(tl.load(word, volatile=True)) == 0:
-                pass
-
-
 @litmus([(True,)], [(False,), IN_ANY_ORDER], programs=3)
 def the_last_to_arrive_reads(t, flags, ones, rank, counts: tl.constexpr):
     tl.store(t + tl.program_id(0), 1)
@@ -127,6 +115,16 @@ def a_block_of_flags(t, flags, ones, rank):
         while tl.atomic_add(words + 63, 0) == 0:
             pass
         tl.load(flags)
+
+
+@litmus([()])
+def a_writer_reads_the_word_that_is_polled(t, flags, ones, rank):
+    if rank == 0:
+        tl.store(nvshmem.ptr(t, 1), 1)
+        tl.load(nvshmem.ptr(t, 1))
+    elif rank == 1:
+        while tl.load(t, volatile=True) == 0:
+            pass
 
 
 @litmus([()], programs=2)

@@ -3,6 +3,7 @@
 import importlib
 import os
 import re
+import time
 
 from symmem.testing import run_ranks
 from tests.races.support import World, both_ways, lines_in, marked_lines, report_of, reports
@@ -23,6 +24,27 @@ def test_each_case_with_its_race_and_without():
         if racy and name == "sync_all_completes_no_put":
             assert "(put, until it is complete)" in report
             assert "to mend it: quiet() after the put at" in report
+
+
+def test_a_poll_does_not_take_a_peers_store_for_its_own_write():
+    """The delays would put the store between the poll's two looks at the word."""
+
+    def programs():
+        forms = importlib.import_module("tests.races.idioms").FORMS
+        launch = importlib.import_module("symmem.triton._interpreter.launch")
+        usual = launch.RunningKernel.perform
+
+        def perform(self, operation, pointers, mask, run):
+            def late(real):
+                time.sleep(0.05 if operation.stores else 0.03)
+                return run(real)
+
+            usual(self, operation, pointers, mask, late)
+
+        launch.RunningKernel.perform = perform
+        return dict.fromkeys(range(3), forms["a_writer_reads_the_word_that_is_polled", ()][0])
+
+    assert reports(programs, interpret=True) == dict.fromkeys(range(3))
 
 
 def test_litmus_tests_get_the_advice_that_fits():

@@ -21,6 +21,8 @@ from .membership import BackendMembership, Membership, end_at_exit
 
 #: The name of symmem's backend in torch.distributed.
 BACKEND = "symmem"
+#: The names under which a group may have that backend. ``symmem emulate`` adds NCCL's.
+backend_names = {BACKEND}
 
 GroupLike: TypeAlias = dist.ProcessGroup | str | None
 
@@ -52,7 +54,7 @@ def _backend_membership(process_group: dist.ProcessGroup) -> Membership | None:
     """Returns the membership that symmem's backend made, if it serves any device of the group."""
     for entry in dist.get_backend(process_group).split(","):
         device, _, name = entry.strip().rpartition(":")
-        if name == BACKEND:
+        if name in backend_names:
             backend = compat.backend_of(process_group, torch.device(device or "cpu"))
             # TORCH_DISTRIBUTED_DEBUG=DETAIL wraps the backend.
             membership: Membership = getattr(backend, "wrapped_pg", backend).membership

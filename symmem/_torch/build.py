@@ -135,7 +135,9 @@ def _file_name(wanted: BuildTarget) -> str:
         raise BackendUnavailableError(
             f"the {wanted.name} needs torch's C++ headers, but {wanted.header} is missing"
         )
-    build = (torch.version.git_version, torch.version.cuda, torch.version.hip, _flags())
+    # symmem emulate gives a build for the CPU a version of CUDA.
+    cuda = torch.version.cuda if torch.backends.cuda.is_built() else None
+    build = (torch.version.git_version, cuda, torch.version.hip, _flags())
     digest = hashlib.sha256(repr((build, sysconfig.get_config_var("SOABI"))).encode())
     ours = [file for name in SOURCE_FOLDERS for file in (sources() / name).rglob("*.[ch]*")]
     for file in [wanted.header, *sorted(ours)]:

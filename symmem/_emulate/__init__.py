@@ -1,0 +1,32 @@
+"""Runs programs that are written for GPUs on the CPU. docs/emulate.md says what they can rely on."""
+
+_activated: list[tuple[int, bool]] = []
+
+
+def activate(gpus: int, multicast: bool) -> None:
+    """Makes this process see ``gpus`` GPUs, for good. Call it right after ``import torch``.
+
+    A second call changes nothing, since a forked child inherits the first.
+    """
+    if _activated:
+        return
+    _activated.append((gpus, multicast))
+    from . import (
+        card,
+        factories,
+        kernels,
+        limits,
+        memory,
+        nccl,
+        operators,
+        randomness,
+        streams,
+        symmetric,
+        tensors,
+    )
+
+    card.install(gpus)
+    for part in (tensors, factories, randomness, memory, streams, nccl, kernels, operators):
+        part.install()
+    symmetric.install(multicast)
+    limits.install()  # This is last, since it refuses whatever the others have left.

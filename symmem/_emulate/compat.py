@@ -1,0 +1,102 @@
+"""The private names of torch and Triton that emulation reads or replaces.
+
+Emulation stands in for a part of torch, so it needs many more than the rest of symmem does. They
+are all here, and a release that drops one fails with an error that names the version.
+"""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from .._base import compat
+
+_C10D = "torch.distributed.distributed_c10d"
+
+PATHS = {
+    "accelerator": "torch._C._get_accelerator",
+    "blas_workspaces": "torch._C._cuda_clearCublasWorkspaces",
+    "cuda_is_in_bad_fork": "torch.cuda._is_in_bad_fork",
+    "cuda_is_started": "torch.cuda._initialized",
+    "compile_kernel": "torch.cuda._compile_kernel",
+    "DeviceContext": "torch.utils._device.DeviceContext",
+    "device_types": "torch.distributed.ProcessGroup._device_types",
+    "exchange_device": "torch.cuda._exchange_device",
+    "factories": "torch.utils._device._device_constructors",
+    "function_modes": "torch.overrides._get_current_function_mode_stack",
+    "is_functorch_wrapper": "torch._C._functorch.is_functorch_wrapped_tensor",
+    "make_wrapper": "torch.Tensor._make_wrapper_subclass",
+    "maybe_exchange_device": "torch.cuda._maybe_exchange_device",
+    "nccl_is_built": f"{_C10D}._NCCL_AVAILABLE",
+    "NcclBackend": "torch._C._distributed_c10d.ProcessGroupNCCL",
+    "new_group": f"{_C10D}._new_process_group_helper",
+    "nvshmem_is_available": "torch._C._distributed_c10d._is_nvshmem_available",
+    "parse_to": "torch._C._nn._parse_to",
+    "python_kernels": "torch.library._impls",
+    "raw_stream": "torch._C._cuda_getCurrentRawStream",
+    "real_gpu_count": "torch._C._cuda_getDeviceCount",
+    "register_script_builtin": "torch.jit._builtins._register_builtin",
+    "script_builtin": "torch.jit._builtins._find_builtin",
+    "share_cuda_storage": "torch.UntypedStorage._share_cuda_",
+    "sleep": "torch.cuda._sleep",
+    "operator_names": "torch._C._dispatch_get_all_op_names",
+    "has_kernel": "torch._C._dispatch_has_kernel_for_dispatch_key",
+    "key_set": "torch._C.DispatchKeySet",
+    "excluding_keys": "torch._C._ExcludeDispatchKeyGuard",
+    "unwrap_functorch": "torch._C._functorch.get_unwrapped",
+}
+#: Only a build of torch for CUDA has these.
+ONLY_WITH_CUDA = {
+    "blas_workspaces",
+    "NcclBackend",
+    "nvshmem_is_available",
+    "raw_stream",
+    "real_gpu_count",
+}
+
+SYMMETRIC_MEMORY = "torch.distributed._symmetric_memory"
+NVSHMEM_FOR_TRITON = f"{SYMMETRIC_MEMORY}._nvshmem_triton"
+#: The method of Triton's ``Autotuner`` that times one configuration.
+TIME_CONFIGURATION = "_bench"
+
+
+def find(name: str) -> Any:
+    return compat.look_up(PATHS[name])
+
+
+def place_of(name: str) -> tuple[Any, str]:
+    """Returns the module or class that has a declared name, and the name's attribute there."""
+    if name not in ONLY_WITH_CUDA:
+        find(name)
+    owner, _, attribute = PATHS[name].rpartition(".")
+    return compat.look_up(owner), attribute
+
+
+def replace(name: str, value: object) -> None:
+    owner, attribute = place_of(name)
+    setattr(owner, attribute, value)
+
+
+def generator_key(generator: torch.Generator) -> int:
+    """Identifies a generator, whose Python object may differ once it has been through C++."""
+    return int(generator._cdata)  # type: ignore[attr-defined]
+
+
+def inner_tensors(wrapper: Any) -> list[torch.Tensor]:
+    """The tensors inside a DTensor or the like."""
+    inner = (getattr(wrapper, name) for name in wrapper.__tensor_flatten__()[0])
+    return [each for each in inner if isinstance(each, torch.Tensor)]
+
+
+def serve_cuda_too(group: Any, name: str, configuration: str) -> None:
+    """Has the group's CPU backend answer for CUDA, and torch know the group by another name."""
+    kind = torch.distributed.ProcessGroup.BackendType.CUSTOM
+    group._register_backend(torch.device("cuda"), kind, group._get_backend(torch.device("cpu")))
+    world: Any = getattr(*compat.place_of("process_groups"))
+    world.pg_map[group] = name, world.pg_map[group][1]
+    world.pg_backend_config[group] = configuration
+
+
+def bound_arguments(function: Callable[..., Any], args: Any, kwargs: Any) -> dict[str, Any]:
+    return dict(inspect.signature(function).bind(*args, **kwargs).arguments)

@@ -1,0 +1,137 @@
+"""The functions that make a tensor on a device which the program names, or on the default one.
+
+They are wrapped in Python since only there is ``torch.zeros(3)`` known to be the program's wish
+for a tensor on the host, and not torch's own wish for one beside some operand.
+"""
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._base import compat as base
+from . import card, compat, patches, placement, tensors
+from .card import CPU, HOST
+from .patches import Function
+
+#: These take their values, and by default their device, from their first argument.
+_CONVERSIONS = ("tensor", "as_tensor", "asarray")
+#: These are by default on the device of an argument.
+_LIKE = ("empty", "zeros", "ones", "full", "rand", "randn", "randint")
+_METHODS = ("new_empty", "new_empty_strided", "new_zeros", "new_ones", "new_full")
+
+_DeviceContext = compat.find("DeviceContext")
+_function_modes = compat.find("function_modes")
+
+
+def _default_device() -> Any:
+    """Returns the device of ``torch.set_default_device`` or ``with torch.device``, if any."""
+    modes = _function_modes() if base.count_function_modes() else ()
+    return next((each.device for each in modes if isinstance(each, _DeviceContext)), None)
+
+
+def _make(device: Any, usual: Function, /, *args: Any, **kwargs: Any) -> Any:
+    __tracebackhide__ = True
+    pinned = kwargs.pop("pin_memory", False)
+    index = None if device is None or _is_faked() else card.index_of(device)
+    if index is None:
+        made = usual(*args, **kwargs)
+    else:
+        with placement.targeting(index):
+            made = usual(*args, **kwargs | {"device": CPU})
+        if isinstance(made, Tensor):
+            placement.place(made, index)
+    return tensors.pin(made) if pinned else made
+
+
+def _is_faked() -> bool:
+    return base.count_dispatch_modes() > 1 and base.a_mode_traces() and not base.is_making_graph()
+
+
+def _named_or_default(kwargs: dict[str, Any]) -> Any:
+    return _default_device() if kwargs.get("device") is None else kwargs["device"]
+
+
+def _factory(usual: Function, /, *args: Any, **kwargs: Any) -> Any:
+    device = _named_or_default(kwargs)
+    if device is None:
+        given = next(placement.tensors_in([kwargs.get("out"), *args]), None)
+        device = CPU if given is None else given.device
+    return _make(device, usual, *args, **kwargs)
+
+
+def _like(usual: Function, /, *args: Any, **kwargs: Any) -> Any:
+    return _make(kwargs.get("device"), usual, *args, **kwargs)
+
+
+def _convert(usual: Function, /, *args: Any, **kwargs: Any) -> Any:
+    """Makes the tensor where its data is, and then moves it."""
+    if len(args) > 2:  # Only as_tensor takes its device by position.
+        args, kwargs = args[:2], kwargs | {"device": args[2]}
+    device = _named_or_default(kwargs)
+    data = args[0] if args else kwargs.get("data", kwargs.get("obj"))
+    source = placement.label_of(data).index if isinstance(data, Tensor) else HOST
+    index = source if device is None else card.index_of(device)
+    if index is None or _is_faked() or (device is None and getattr(data, "is_meta", False)):
+        return usual(*args, **kwargs)
+    moves = index != source
+    requires_grad = moves and kwargs.get("requires_grad") and kwargs.pop("requires_grad")
+    made = _make(card.device_at(source), usual, *args, **kwargs)
+    made = tensors.move(made, index) if moves else made
+    return made.requires_grad_() if requires_grad else made
+
+
+def _new_tensor(_: Function, tensor: Tensor, data: object, **kwargs: Any) -> Tensor:
+    given = {name: value for name, value in kwargs.items() if value is not None}
+    return torch.tensor(data, **{"dtype": tensor.dtype, "device": tensor.device} | given)
+
+
+def _new(usual: Function, tensor: Tensor, *args: Any, device: object = None) -> Any:
+    index = placement.label_of(tensor).index if device is None else card.index_of(device)
+    return _on(HOST if index is None else index, usual, tensor, *args)
+
+
+def _on(index: int, usual: Function, *args: Any) -> Tensor:
+    with placement.targeting(index):
+        return placement.place(usual(*args), index)
+
+
+class _CudaTensorType(type):
+    """``torch.cuda.FloatTensor`` and its like."""
+
+    def __call__(cls, *args: Any, device: object = None) -> Tensor:
+        return tensors.move(getattr(torch, cls.__name__)(*args), card.gpu(device))
+
+    def __instancecheck__(cls, value: object) -> bool:
+        return isinstance(value, Tensor) and value.type() == f"torch.cuda.{cls.__name__}"
+
+
+def _wrap(module: Any, name: str, wrapper: Function) -> None:
+    """TorchScript knows torch's functions by their identity, so it is told of the new one."""
+    builtin = compat.find("script_builtin")(getattr(module, name))
+    replacement = patches.wrap(module, name, wrapper)
+    if builtin:
+        compat.find("register_script_builtin")(replacement, builtin)
+
+
+def install() -> None:
+    # torch caches this set, so that it goes on holding the functions that it will be shown.
+    factories = compat.find("factories")()
+    for module in (torch, torch.fft):
+        for name in [name for name, value in vars(module).items() if _is_in(value, factories)]:
+            _wrap(module, name, _convert if name in _CONVERSIONS else _factory)
+    for name in (*(f"{each}_like" for each in _LIKE), "normal"):
+        _wrap(torch, name, _like)
+    _wrap(torch, "from_numpy", functools.partial(_on, HOST))
+    for name in _METHODS:
+        tensors.method(name, _like)
+    tensors.method("new_tensor", _new_tensor)
+    tensors.method("new", _new)
+    for name in [name for name in torch.cuda.__all__ if name.endswith("Tensor")]:
+        members = {"__module__": "torch.cuda", "dtype": getattr(torch, name).dtype, "is_cuda": True}
+        setattr(torch.cuda, name, _CudaTensorType(name, (), members))
+
+
+def _is_in(value: object, functions: set[object]) -> bool:
+    return isinstance(value, type(len)) and value in functions

@@ -1,4 +1,4 @@
-"""Runs programs that are written for GPUs on the CPU. docs/emulate.md says what they can rely on."""
+"""Runs programs that are written for GPUs on the CPU. docs/emulate.md is its manual."""
 
 _activated: list[tuple[int, bool]] = []
 
@@ -12,6 +12,7 @@ def activate(gpus: int, multicast: bool) -> None:
         return
     _activated.append((gpus, multicast))
     from . import (
+        autocast,
         card,
         factories,
         kernels,
@@ -26,7 +27,17 @@ def activate(gpus: int, multicast: bool) -> None:
     )
 
     card.install(gpus)
-    for part in (tensors, factories, randomness, memory, streams, nccl, kernels, operators):
+    for part in (
+        tensors,
+        factories,
+        randomness,
+        autocast,
+        memory,
+        streams,
+        nccl,
+        kernels,
+        operators,
+    ):
         part.install()
     symmetric.install(multicast)
     limits.install()  # This is last, since it refuses whatever the others have left.

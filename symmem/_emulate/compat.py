@@ -1,4 +1,4 @@
-"""The private names of torch and Triton that emulation reads or replaces.
+"""The private names of torch that emulation reads or replaces.
 
 Emulation stands in for a part of torch, so it needs many more than the rest of symmem does. They
 are all here, and a release that drops one fails with an error that names the version.
@@ -57,8 +57,6 @@ ONLY_WITH_CUDA = {
 
 SYMMETRIC_MEMORY = "torch.distributed._symmetric_memory"
 NVSHMEM_FOR_TRITON = f"{SYMMETRIC_MEMORY}._nvshmem_triton"
-#: The method of Triton's ``Autotuner`` that times one configuration.
-TIME_CONFIGURATION = "_bench"
 
 
 def find(name: str) -> Any:
@@ -76,6 +74,10 @@ def place_of(name: str) -> tuple[Any, str]:
 def replace(name: str, value: object) -> None:
     owner, attribute = place_of(name)
     setattr(owner, attribute, value)
+
+
+def without_autocast() -> Any:
+    return find("excluding_keys")(find("key_set")(compat.DispatchKey.AutocastCPU))
 
 
 def generator_key(generator: torch.Generator) -> int:

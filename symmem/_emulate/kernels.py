@@ -61,12 +61,9 @@ def _properties(device: int) -> dict[str, int]:
     }
 
 
-def _same_time(*_args: object, **_kwargs: object) -> list[float]:
-    """All configurations tie, so every rank picks the first, and none of them runs on trial."""
-    return [0.0, 0.0, 0.0]
-
-
-def _launch(usual: Function, kernel: Any, args: Any, kwargs: Any, *rest: Any, **options: Any) -> Any:
+def _launch(
+    usual: Function, kernel: Any, args: Any, kwargs: Any, *rest: Any, **options: Any
+) -> Any:
     __tracebackhide__ = True
     for name, value in [*zip(kernel.arg_names, args, strict=False), *kwargs.items()]:
         for tensor in placement.tensors_in([getattr(value, "base", value)]):
@@ -82,7 +79,6 @@ def _patch_triton() -> None:
     import triton.testing
 
     triton.runtime.driver.set_active(_Driver())
-    setattr(triton.runtime.Autotuner, compat.TIME_CONFIGURATION, _same_time)
     for name in [name for name in vars(triton.testing) if name.startswith("do_bench")]:
         what = f"triton.testing.{name}, which measures the time of a GPU"
         setattr(triton.testing, name, patches.refusal(what))
@@ -93,13 +89,6 @@ def _patch_interpreter() -> None:
     from ..triton._interpreter import launch
 
     patches.wrap(launch, "launch", _launch, for_symmem=True)
-
-    def run(_: Function, kernel: Any, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> None:
-        __tracebackhide__ = True
-        if not warmup:
-            launch.launch(kernel, args, kwargs, grid, bounded=False)
-
-    patches.wrap(sys.modules[imports.TRITON_INTERPRETER].InterpretedFunction, "run", run, for_symmem=True)
 
 
 def _patch_torchs_functions() -> None:

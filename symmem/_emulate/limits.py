@@ -1,4 +1,4 @@
-"""What cannot be emulated says so. That includes every function of ``torch.cuda`` not named here."""
+"""What cannot be emulated says so. So does any function of ``torch.cuda`` not named here."""
 
 import contextlib
 import functools

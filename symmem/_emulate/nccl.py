@@ -42,7 +42,9 @@ class ProcessGroupNCCL(metaclass=_IsOurBackend):
             self.config = SimpleNamespace()
             self._timeout = timedelta(minutes=10)
 
-    __new__ = patches.refusal("a ProcessGroupNCCL that init_process_group or new_group did not make")
+    __new__ = patches.refusal(
+        "a ProcessGroupNCCL that init_process_group or new_group did not make"
+    )
 
 
 def _new_group(usual: Function, *args: Any, **kwargs: Any) -> Any:
@@ -70,6 +72,12 @@ def _split_group(usual: Function, parent: dist.ProcessGroup, *args: Any, **kwarg
     return group
 
 
+def _split(usual: Function, *args: Any, **kwargs: Any) -> Any:
+    """torch would copy the parent's options, which only those of its own backends allow."""
+    given = compat.bound_arguments(usual, args, kwargs)
+    return usual(**given | {"pg_options": ProcessGroupNCCL.Options()})
+
+
 def check_operands(name: str, args: Any, tensors: list[Tensor]) -> None:
     """Refuses the host's tensors in an operator of c10d, if the group has only NCCL."""
     if any(map(placement.is_on_host, tensors)) and "barrier" not in name:
@@ -93,3 +101,4 @@ def install() -> None:
     patches.wrap(*compat.place_of("new_group"), _new_group, for_symmem=True)
     patches.export(base.look_up("torch.cuda.nccl"), version=lambda: _VERSION)
     patches.wrap(dist.ProcessGroup, "split_group", _split_group)
+    vars(dist)["split_group"] = patches.wrap(dist.distributed_c10d, "split_group", _split)

@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import functools
-import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -11,6 +10,7 @@ import torch
 from torch import Tensor
 
 from .._base import compat as base
+from .._base.every_thread import ThreadSetting
 from . import card, compat, memory, nccl, patches, placement, randomness, streams, symmetric
 from .card import CPU, HOST
 from .placement import Label, label_on, storage_of, tensors_in, thread
@@ -67,10 +67,11 @@ class DeviceMode(base.TorchDispatchMode):  # type: ignore[misc]
         __tracebackhide__ = True
         kwargs = kwargs or {}
         is_traced = base.count_dispatch_modes() and base.a_mode_traces()
-        if types and not is_traced:
+        has_subclass = any(map(base.dispatches_itself, types))
+        if has_subclass and not is_traced:
             return NotImplemented  # A DTensor or the like comes back as the tensors inside it.
         base.resolve_lazy_values()
-        if is_traced and (types or not base.is_making_graph()):
+        if is_traced and (has_subclass or not base.is_making_graph()):
             return func(*args, **kwargs)  # Fake tensors have devices of their own.
         if not isinstance(func, base.OpOverload):
             index = _first_gpu([label_on(storage_of(each)) for each in tensors_in(args)])
@@ -81,16 +82,21 @@ class DeviceMode(base.TorchDispatchMode):  # type: ignore[misc]
 _mode = DeviceMode()
 
 
-@contextlib.contextmanager
-def on_this_thread() -> Iterator[None]:
-    """Puts the mode on this thread's stack meanwhile, unless it is there."""
+def _push() -> bool:
+    """Puts the mode on this thread's stack, and says whether it was missing."""
     is_missing = not any(each is _mode for each in base.dispatch_modes())
     if is_missing:
         base.push_dispatch_mode(_mode)
+    return is_missing
+
+
+@contextlib.contextmanager
+def _with_the_mode() -> Iterator[None]:
+    was_missing = _push()
     try:
         yield
     finally:
-        if is_missing:
+        if was_missing:
             _withdraw()
 
 
@@ -193,7 +199,7 @@ def _call(func: Any, operator: _Operator, index: int, args: Any, kwargs: dict[st
     if operator.namespace == "symm_mem":
         symmetric.before_operator(operator.name, index)
     if key := _python_kernel(operator, index):
-        with on_this_thread():  # torch has taken the mode off while it handles this call.
+        with _with_the_mode():  # torch has taken the mode off while it handles this call.
             return func.redispatch(_key_set(key), *args, **kwargs)
     run: Callable[[], Any] = functools.partial(func, *args, **kwargs)
     if operator.is_random:
@@ -213,7 +219,11 @@ def _call(func: Any, operator: _Operator, index: int, args: Any, kwargs: dict[st
 def _python_kernel(operator: _Operator, index: int) -> Any:
     """Returns the dispatch key of a kernel that is written in Python, and so must see labels."""
     keys = base.DispatchKey
-    if index != HOST and operator.namespace != "aten" and f"{operator.entry}CUDA" in _python_kernels:
+    if (
+        index != HOST
+        and operator.namespace != "aten"
+        and f"{operator.entry}CUDA" in _python_kernels
+    ):
         return keys.CUDA
     if operator.namespace in _OWN:
         return None
@@ -237,38 +247,22 @@ def _labelled(result: Any, operands: list[Any], index: int, *, is_guess: bool) -
     return result
 
 
-def _with_the_mode(function: Callable[..., Any]) -> Callable[..., Any]:
-    @functools.wraps(function)
-    def run(*args: Any) -> Any:
-        __tracebackhide__ = True
-        with on_this_thread():
-            return function(*args)
-
-    return run
-
-
-def _start(usual: Callable[..., None], started: threading.Thread) -> None:
-    """A thread's own ``run`` is looked up after it has started, so the wrapper removes itself."""
-    own = vars(started).get("run")
-    run = _with_the_mode(started.run)
-
-    def run_once() -> None:
-        del vars(started)["run"]
-        vars(started).update({"run": own} if own else {})
-        run()
-
-    vars(started)["run"] = run_once
-    usual(started)
-
-
 def _attach(usual: Callable[..., Any], future: object, callback: Any) -> Any:
     """A future's callback may run on a thread that Python did not start."""
-    return usual(future, _with_the_mode(callback) if callable(callback) else callback)
+    if not callable(callback):
+        return usual(future, callback)
+
+    @functools.wraps(callback)
+    def run(done: object) -> Any:
+        __tracebackhide__ = True
+        with _with_the_mode():
+            return callback(done)
+
+    return usual(future, run)
 
 
 def install() -> None:
     base.hide_from_compiler(DeviceMode.__torch_dispatch__)
-    base.push_dispatch_mode(_mode)
-    patches.wrap(threading.Thread, "start", _start, for_symmem=True)
+    ThreadSetting(_push, _withdraw).start()
     for name in ("then", "add_done_callback"):
         patches.wrap(base.Future, name, _attach, for_symmem=True)

@@ -52,7 +52,7 @@ def test_only_compat_uses_private_interfaces():
         if (names := list(foreign_private_names(path.read_text())))
     }
     elsewhere = [path for path in found if not path.startswith("symmem/_base/compat/")]
-    assert elsewhere == ["symmem/triton/_interpreter/compat.py"], found
+    assert elsewhere == ["symmem/_emulate/compat.py", "symmem/triton/_interpreter/compat.py"], found
 
 
 @pytest.mark.parametrize(

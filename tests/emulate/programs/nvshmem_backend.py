@@ -1,0 +1,57 @@
+"""torch's symmetric memory on NVSHMEM with multicast, and symmem's own API on "cuda"."""
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.distributed._symmetric_memory as symm_mem
+import torch.distributed._symmetric_memory._nvshmem_triton as nvshmem
+import triton
+from torch.distributed._symmetric_memory._nvshmem_triton import requires_nvshmem
+
+import symmem
+
+assert symm_mem.is_nvshmem_available()
+symm_mem.set_backend("NVSHMEM")
+
+
+def _shared(count, value=0.0):
+    t = symm_mem.empty(count, device="cuda").fill_(value)
+    return t, symm_mem.rendezvous(t, dist.group.WORLD)
+
+
+def allocation_is_collective(rank):
+    with pytest.raises(symmem.AsymmetryError):
+        symm_mem.empty(4 + rank, device="cuda")
+    assert symm_mem.get_backend("cuda") == "NVSHMEM"
+
+
+@requires_nvshmem
+@triton.jit
+def _put(dest, source, count, peer):
+    nvshmem.put(dest, source, count, peer)
+    nvshmem.quiet()
+
+
+def kernels_call_nvshmem(rank):
+    (source, _), (dest, _) = _shared(4, rank), _shared(4, -1)
+    dist.barrier()
+    _put[(1,)](dest, source, 4, 1 - rank)
+    dist.barrier()
+    assert dest.tolist() == [1 - rank] * 4
+    with pytest.raises(symmem.InvalidArgumentError):
+        _put[(1,)](dest, source, 5, 1 - rank)
+
+
+def symmems_own_api_takes_cuda(rank):
+    gpu = torch.device("cuda", rank)
+    t = symmem.full((4,), 1.0, device="cuda")
+    handle = symmem.rendezvous(t)
+    symmem.ops.all_reduce(t)
+    out = torch.empty(4, device=gpu)
+    symmem.get(out, handle, 1 - rank)
+    handle.barrier()
+    assert (out.tolist(), symmem.get_backend("cuda")) == ([2] * 4, "NVSHMEM")
+    views = [t, symmem.empty_like(t), handle.get_buffer(0, (4,), t.dtype), handle]
+    assert [each.device for each in views] == [gpu] * 4
+    assert symmem.empty(1).is_cpu
+    assert symmem.num_active_allocations("cuda") == symmem.num_active_allocations() > 0

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 from . import environment
-from .files import VERDICT_SIGNAL, CheckOptions, Orders, Report, read_report
+from .files import VERDICT_SIGNAL, CheckOptions, Emulation, Orders, Report, read_report
 
 #: How long ranks that were told to end, but were not waited for, get to do so.
 _ENDING_SECONDS = 1.0
@@ -23,7 +23,8 @@ _STILL_RUNNING = "it is still running; wait for it to end, or have it destroy it
 class Supervisor:
     """Every Python process that this one starts before ``close`` is under it."""
 
-    def __init__(self) -> None:
+    def __init__(self, emulation: Emulation | None = None) -> None:
+        self._emulation = emulation
         self.folder = Path(tempfile.mkdtemp(prefix="symmem-checks-"))
         self.order(CheckOptions())
         self._path_before = os.environ.get("PYTHONPATH")
@@ -39,7 +40,7 @@ class Supervisor:
         shutil.rmtree(self.folder, ignore_errors=True)
 
     def order(self, checks: CheckOptions, test: str = "") -> None:
-        Orders(os.getpid(), checks, test).write(self.folder)
+        Orders(os.getpid(), checks, test, self._emulation).write(self.folder)
 
     def running(self) -> list[Report]:
         """The reports of the living ranks whose checks have not ended."""

@@ -26,6 +26,7 @@ from _symmem_launch.files import VERDICT_SIGNAL, Orders, Report, ReportFile
 from .._base import compat, imports
 from .._runtime.context import Service, context
 from . import _worlds
+from ._allocations import Allocations
 from ._checks import FINDINGS, Checks, describe
 from ._scripts import ScriptVariables
 
@@ -41,7 +42,7 @@ class _ReportedChecks:
 
     def __init__(self, folder: Path, orders: Orders) -> None:
         self.orders = orders
-        self.report = Report(dist.get_rank(), orders.test, orders.checks)
+        self.report = Report(dist.get_rank(), os.getpid(), orders.test, orders.checks)
         self._file = ReportFile(folder)
         self._file.write(self.report)
         self._checks = Checks(orders.checks)
@@ -109,24 +110,26 @@ class _Rank(Service):
     def begin(self) -> None:
         self.exit_status = None
         self._script_variables = self._script_variables or ScriptVariables()
-        ordered = _orders()
+        ordered = orders()
         for folder, checks in list(self.open.items()):
             if checks.orders != ordered.get(folder):
                 self.open.pop(folder).finish(lambda: None)
-        for folder, orders in ordered.items():
+        for folder, given in ordered.items():
             if folder not in self.open:
-                self.open[folder] = _ReportedChecks(folder, orders)
+                self.open[folder] = _ReportedChecks(folder, given)
             self.open[folder].begin()
         if self.open:
-            _watch_exits()
+            watch_exits()
 
     def end_world(self) -> None:
+        context.service(Allocations).report()
         for folder, checks in reversed(list(self.open.items())):
             checks.end_races()
             if not checks.hold():
                 self.open.pop(folder).finish(lambda: None)
 
     def finish(self, forget: Callable[[], None], cut_short: str = "") -> None:
+        context.service(Allocations).report()
         for checks in reversed(self.open.values()):
             checks.end_races()
         postponed: list[int] = []
@@ -140,6 +143,7 @@ class _Rank(Service):
                 signal.raise_signal(number)
 
     def abandon(self, why: str) -> None:
+        context.service(Allocations).report()
         while self.open:
             self.open.popitem()[1].abandon(why)
 
@@ -176,7 +180,8 @@ def _forget_test_cases() -> None:
             vars(each).clear()
 
 
-def _orders() -> dict[Path, Orders]:
+def orders() -> dict[Path, Orders]:
+    """What each supervisor above this process asks now, by its folder, outermost first."""
     found = ((folder, Orders.read(folder)) for folder in environment.folders())
     return {folder: each for folder, each in found if each and each.supervisor != os.getpid()}
 
@@ -191,8 +196,8 @@ class _Listener(_worlds.WorldListener):
             rank.end_world()
 
     def world_is_missed(self, why: str) -> None:
-        for folder, orders in _orders().items():
-            _ReportedChecks(folder, orders).abandon(why)
+        for folder, given in orders().items():
+            _ReportedChecks(folder, given).abandon(why)
 
 
 @functools.cache
@@ -225,7 +230,7 @@ def abandon() -> None:
 
 
 @functools.cache
-def _watch_exits() -> None:
+def watch_exits() -> None:
     """Exit handlers are not told the status. Nor do they run at ``os._exit``, with which every
     worker ends that multiprocessing has forked.
     """

@@ -15,6 +15,8 @@ from .errors import BackendUnavailableError
 DLPACK_DEVICE_TYPE = 2
 #: The type of device whose tensors a process group treats as CUDA's.
 TORCH_DEVICE_TYPE = "cuda"
+#: This ends each error that comes from asking for a GPU where there is none.
+EMULATE = "To run code for GPUs without one, use `symmem emulate -- COMMAND`"
 
 
 def cuda_major() -> int | None:

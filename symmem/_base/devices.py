@@ -39,7 +39,7 @@ def for_allocating(device: object) -> torch.device:
         return parsed
     if why := cuda.problem():
         raise BackendUnavailableError(
-            f'device "{parsed}" cannot be used: {why}. `symmem doctor` says more.'
+            f'device "{parsed}" cannot be used: {why}. `symmem doctor` says more. {cuda.EMULATE}'
         )
     current = cuda.current_device()
     if parsed.index is None:

@@ -14,6 +14,7 @@ def activate(gpus: int, multicast: bool) -> None:
     from . import (
         autocast,
         card,
+        driver,
         factories,
         kernels,
         limits,
@@ -27,17 +28,8 @@ def activate(gpus: int, multicast: bool) -> None:
     )
 
     card.install(gpus)
-    for part in (
-        tensors,
-        factories,
-        randomness,
-        autocast,
-        memory,
-        streams,
-        nccl,
-        kernels,
-        operators,
-    ):
+    for_tensors = tensors, factories, randomness, autocast, memory, operators
+    for part in (*for_tensors, streams, nccl, kernels, driver):
         part.install()
     symmetric.install(multicast)
     limits.install()  # This is last, since it refuses whatever the others have left.

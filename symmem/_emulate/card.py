@@ -5,7 +5,7 @@ import dataclasses
 import os
 import threading
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -21,6 +21,8 @@ CPU = Device("cpu")
 
 #: One device for each GPU.
 GPUS: list[torch.device] = []
+#: These are called on a thread whose current GPU has been set.
+on_change: list[Callable[[], None]] = []
 
 
 @dataclasses.dataclass(frozen=True)
@@ -107,6 +109,8 @@ def exchange(index: int) -> int:
     if index < 0:
         return HOST
     before, _thread.current = current(), gpu(index)
+    for callback in on_change:
+        callback()
     return before
 
 

@@ -1,5 +1,6 @@
 """Triton's kernels run in its interpreter, and its driver answers for the emulated GPU."""
 
+import math
 import os
 import sys
 from types import SimpleNamespace
@@ -10,6 +11,9 @@ import torch
 from .._base import imports
 from . import card, compat, patches, placement, streams
 from .patches import Function
+
+#: How long a loop may read the same value from memory that only this process can write.
+_ALONE_SECONDS = 1.0
 
 
 class _Driver:
@@ -71,7 +75,13 @@ def _launch(
                 raise ValueError(
                     f"Pointer argument {name} cannot be accessed from Triton (cpu tensor?)"
                 )
-    return usual(kernel, args, kwargs, *rest, **options)
+    with streams.explaining_timeouts():
+        return usual(kernel, args, kwargs, *rest, **options)
+
+
+def _with_a_deadline(usual: Function, programs: Any, grid: Any, timeout: Function) -> None:
+    """A kernel that touches no symmetric memory has none, but here nothing could end its wait."""
+    usual(programs, grid, lambda: _ALONE_SECONDS if math.isinf(seconds := timeout()) else seconds)
 
 
 def _patch_triton() -> None:
@@ -86,9 +96,10 @@ def _patch_triton() -> None:
 
 
 def _patch_interpreter() -> None:
-    from ..triton._interpreter import launch
+    from ..triton._interpreter import launch, programs
 
     patches.wrap(launch, "launch", _launch, for_symmem=True)
+    patches.wrap(programs.Programs, "__init__", _with_a_deadline, for_symmem=True)
 
 
 def _patch_torchs_functions() -> None:

@@ -4,24 +4,26 @@ The tensors are really on the CPU, so torch gives them all to a group's backend 
 is symmem's too, whatever the program asked for there.
 """
 
+import contextlib
 import weakref
+from collections.abc import Iterator
 from datetime import timedelta
 from types import SimpleNamespace
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
 
 from .._base import compat as base
 from .._runtime.groups import BACKEND, backend_names
-from . import compat, patches, placement
+from . import compat, patches, placement, streams, symmetric
 from .patches import Function
 
 _NAMES = ("nccl", BACKEND)
 _VERSION = (2, 28, 9)
 
-#: The groups that have no backend for the host's tensors, as far as the program knows.
+_ours: weakref.WeakSet[dist.ProcessGroup] = weakref.WeakSet()
+#: Those that have no backend for the host's tensors, as far as the program knows.
 _only_for_gpus: weakref.WeakSet[dist.ProcessGroup] = weakref.WeakSet()
 
 
@@ -60,6 +62,7 @@ def _new_group(usual: Function, *args: Any, **kwargs: Any) -> Any:
     if isinstance(group, dist.ProcessGroup):
         compat.serve_cuda_too(group, name, str(configuration))
         group.bound_device_id = device
+        _ours.add(group)
         if "cpu" not in backends:
             _only_for_gpus.add(group)
     return group, store
@@ -67,8 +70,9 @@ def _new_group(usual: Function, *args: Any, **kwargs: Any) -> Any:
 
 def _split_group(usual: Function, parent: dist.ProcessGroup, *args: Any, **kwargs: Any) -> Any:
     group = usual(parent, *args, **kwargs | {"opts": None, "device_types": None})
-    if group is not None and parent in _only_for_gpus:
-        _only_for_gpus.add(group)
+    for kind in (_ours, _only_for_gpus):
+        if group is not None and parent in kind:
+            kind.add(group)
     return group
 
 
@@ -78,12 +82,32 @@ def _split(usual: Function, *args: Any, **kwargs: Any) -> Any:
     return usual(**given | {"pg_options": ProcessGroupNCCL.Options()})
 
 
-def check_operands(name: str, args: Any, tensors: list[Tensor]) -> None:
-    """Refuses the host's tensors in an operator of c10d, if the group has only NCCL."""
-    if any(map(placement.is_on_host, tensors)) and "barrier" not in name:
-        boxed = next(each for each in args if isinstance(each, torch.ScriptObject))
-        if dist.ProcessGroup.unbox(boxed) in _only_for_gpus:
-            raise RuntimeError("No backend type associated with device type cpu")
+@contextlib.contextmanager
+def calling(name: str, args: Any) -> Iterator[None]:
+    """Is around an operator of c10d. One on the host's tensors is no work for a stream."""
+    boxed = next(each for each in args if isinstance(each, torch.ScriptObject))
+    on_host = "barrier" not in name and any(map(placement.is_on_host, placement.tensors_in(args)))
+    if on_host and dist.ProcessGroup.unbox(boxed) in _only_for_gpus:
+        raise RuntimeError("No backend type associated with device type cpu")
+    with symmetric.on_the_host() if on_host else streams.explaining_timeouts():
+        yield
+
+
+def _barrier(usual: Function, *args: Any, **kwargs: Any) -> Any:
+    """NCCL's barrier is work for the stream, which the host waits for. Gloo's knows no stream."""
+    __tracebackhide__ = True
+    given = compat.bound_arguments(usual, args, kwargs)
+    group = given.get("group") or dist.group.WORLD
+    names_a_gpu = given.get("device_ids") or getattr(group, "bound_device_id", None)
+    if not isinstance(group, dist.ProcessGroup):
+        return usual(*args, **kwargs)
+    if group not in _only_for_gpus and not (names_a_gpu and group in _ours):
+        with symmetric.on_the_host():
+            return usual(*args, **kwargs)
+    work = usual(*args, **kwargs)
+    if work is None:
+        streams.current_stream().synchronize()
+    return work
 
 
 def install() -> None:
@@ -101,4 +125,5 @@ def install() -> None:
     patches.wrap(*compat.place_of("new_group"), _new_group, for_symmem=True)
     patches.export(base.look_up("torch.cuda.nccl"), version=lambda: _VERSION)
     patches.wrap(dist.ProcessGroup, "split_group", _split_group)
-    vars(dist)["split_group"] = patches.wrap(dist.distributed_c10d, "split_group", _split)
+    for name, wrapper in (("split_group", _split), ("barrier", _barrier)):
+        vars(dist)[name] = patches.wrap(dist.distributed_c10d, name, wrapper)

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from .._base import compat as base
 from .._base.every_thread import ThreadSetting
+from .._runtime import streams as checked
 from . import card, compat, memory, nccl, patches, placement, randomness, streams, symmetric
 from .card import CPU, HOST
 from .placement import Label, label_on, storage_of, tensors_in, thread
@@ -82,9 +83,13 @@ class DeviceMode(base.TorchDispatchMode):  # type: ignore[misc]
 _mode = DeviceMode()
 
 
+def mode_is_on() -> bool:
+    return any(each is _mode for each in base.dispatch_modes())
+
+
 def _push() -> bool:
     """Puts the mode on this thread's stack, and says whether it was missing."""
-    is_missing = not any(each is _mode for each in base.dispatch_modes())
+    is_missing = not mode_is_on()
     if is_missing:
         base.push_dispatch_mode(_mode)
     return is_missing
@@ -123,8 +128,6 @@ def _run(func: Any, operator: _Operator, args: Any, kwargs: dict[str, Any]) -> A
         return _run_for_each(func, operator, args, kwargs)
     if index is None:
         index = _common_device(operator, tensors, labels)
-    if operator.namespace == "c10d":
-        nccl.check_operands(operator.name, args, tensors)
     is_guess = index is None
     if index is None:
         in_backward = not tensors and base.backward_pass() != -1
@@ -196,8 +199,20 @@ def _common_device(operator: _Operator, tensors: list[Tensor], labels: list[Labe
 
 def _call(func: Any, operator: _Operator, index: int, args: Any, kwargs: dict[str, Any]) -> Any:
     __tracebackhide__ = True
+    if operator.namespace == "c10d":
+        with nccl.calling(operator.name, args):
+            return func(*args, **kwargs)
     if operator.namespace == "symm_mem":
         symmetric.before_operator(operator.name, index)
+        with streams.explaining_timeouts():
+            return _call_kernel(func, operator, index, args, kwargs)
+    return _call_kernel(func, operator, index, args, kwargs)
+
+
+def _call_kernel(
+    func: Any, operator: _Operator, index: int, args: Any, kwargs: dict[str, Any]
+) -> Any:
+    __tracebackhide__ = True
     if key := _python_kernel(operator, index):
         with _with_the_mode():  # torch has taken the mode off while it handles this call.
             return func.redispatch(_key_set(key), *args, **kwargs)
@@ -252,17 +267,35 @@ def _attach(usual: Callable[..., Any], future: object, callback: Any) -> Any:
     if not callable(callback):
         return usual(future, callback)
 
+    stream = checked.thread.stream
+
     @functools.wraps(callback)
     def run(done: object) -> Any:
         __tracebackhide__ = True
-        with _with_the_mode():
+        with _with_the_mode(), checked.on(stream):
             return callback(done)
 
     return usual(future, run)
 
 
+def _register(
+    usual: Callable[..., None],
+    library: Any,
+    op_name: Any,
+    fn: Any,
+    dispatch_key: str = "",
+    **rest: Any,
+) -> None:
+    """The dispatcher takes every tensor for the CPU's, also in the layers above this mode."""
+    usual(library, op_name, fn, dispatch_key, **rest)
+    if (key := dispatch_key or library.dispatch_key) in ("AutogradCUDA", "AutocastCUDA"):
+        with contextlib.suppress(RuntimeError):  # The operator has such a kernel for the CPU too.
+            usual(library, op_name, fn, key.replace("CUDA", "CPU"), **rest)
+
+
 def install() -> None:
     base.hide_from_compiler(DeviceMode.__torch_dispatch__)
     ThreadSetting(_push, _withdraw).start()
+    patches.wrap(torch.library.Library, "impl", _register)
     for name in ("then", "add_done_callback"):
         patches.wrap(base.Future, name, _attach, for_symmem=True)

@@ -1,26 +1,76 @@
-"""Streams and events. All work runs at once, in program order, whichever stream it is on."""
+"""Streams and events. All work runs at once, in program order, whichever stream it is on.
 
+The race check is told which stream each thread is on and what waits for what, so it judges by the
+order that a GPU would keep. The default streams of a process's GPUs count as one.
+"""
+
+import contextlib
 import itertools
 import threading
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 
+from .._base.errors import PeerTimeoutError
+from .._base.every_thread import ThreadSetting
+from .._runtime import streams as checked
 from . import card, compat, patches
+
+IN_PROGRAM_ORDER = (
+    "symmem emulate runs the work of all streams in program order, so it cannot emulate a wait for "
+    "work that is queued later. If this is one, queue that work first"
+)
 
 _NativeStream: Any = torch.Stream
 _NativeEvent: Any = torch.Event
 #: c10's number for the CUDA type of device.
 _CUDA = 1
+#: As in torch, new streams come in turn from a pool of this size for each GPU and priority.
+_POOL_SIZE = 32
 
-_ids = itertools.count(1)
+_events = itertools.count(1)
+_turns: dict[tuple[int, int], Iterator[int]] = {}
+#: The id of each stream that has been made, by its GPU, its priority and its place in their pool.
+_ids: dict[tuple[int, int, int], int] = {}
+
+
+def name_of(stream_id: int) -> str:
+    return f"stream {stream_id}" if stream_id else "the default stream"
+
+
+def _wait(waiter: str | None, stream_id: int) -> None:
+    checked.wait_for(name_of(stream_id), waiter)
+
+
+def wait_for_all(waiter: str | None) -> None:
+    """Puts the later work of a stream, or of the host, after all the work that has been queued."""
+    for stream_id in (0, *_ids.values()):
+        _wait(waiter, stream_id)
+
+
+@contextlib.contextmanager
+def explaining_timeouts() -> Iterator[None]:
+    try:
+        yield
+    except PeerTimeoutError as error:
+        if _ids and IN_PROGRAM_ORDER not in str(error):
+            error.args = (f"{error}\n{IN_PROGRAM_ORDER}",)
+        raise
+
+
+def _next_in_pool(index: int, priority: int) -> int:
+    turn = next(_turns.setdefault((index, priority), itertools.cycle(range(_POOL_SIZE))))
+    return _ids.setdefault((index, priority, turn), len(_ids) + 1)
 
 
 class Stream(_NativeStream):  # type: ignore[misc]
     priority = 0
 
     def __new__(cls, device: Any = None, priority: int = 0, **known: int) -> "Stream":
-        known = known or {"stream_id": next(_ids), "device_index": card.gpu(device)}
+        if not known:
+            index = card.gpu(device)
+            known = {"stream_id": _next_in_pool(index, priority), "device_index": index}
         made: Stream = super().__new__(cls, **known | {"device_type": _CUDA})
         made.priority = priority
         return made
@@ -63,13 +113,14 @@ class Stream(_NativeStream):  # type: ignore[misc]
         event.wait(self)
 
     def wait_stream(self, stream: "Stream") -> None:
-        self.wait_event(stream.record_event())
+        _wait(name_of(self.stream_id), stream.stream_id)
 
     def synchronize(self) -> None:
-        self.record_event().synchronize()
+        _wait(None, self.stream_id)
 
     def query(self) -> bool:
-        return self.record_event().query()
+        self.synchronize()
+        return True
 
 
 class Event(_NativeEvent):  # type: ignore[misc]
@@ -84,6 +135,7 @@ class Event(_NativeEvent):  # type: ignore[misc]
         external: bool = False,
     ) -> None:
         self._stream: Stream | None = None
+        self._id = next(_events)
 
     def __repr__(self) -> str:
         return f"<torch.cuda.Event of {self._stream}>"
@@ -94,12 +146,13 @@ class Event(_NativeEvent):  # type: ignore[misc]
 
     def record(self, stream: Stream | None = None) -> None:
         self._stream = stream or current_stream()
+        checked.record(self._id, name_of(self._stream.stream_id))
 
     def wait(self, stream: Stream | None = None) -> None:
-        pass
+        checked.wait(self._id, name_of((stream or current_stream()).stream_id))
 
     def synchronize(self) -> None:
-        pass
+        checked.wait(self._id, None)
 
     def query(self) -> bool:
         """The work has run. A program that learns so may rely on it, as after ``synchronize``."""
@@ -132,10 +185,17 @@ def set_stream(stream: Stream | None) -> None:
     if stream is not None:
         card.exchange(stream.device_index)
         _thread.current[stream.device_index] = stream
+        _tell_the_check()
+
+
+def _tell_the_check() -> None:
+    stream = _thread.current.get(card.current())
+    checked.thread.stream = name_of(0 if stream is None else stream.stream_id)
 
 
 def _synchronize(device: Any = None) -> None:
     card.gpu(device)
+    wait_for_all(None)
 
 
 def _is_for_a_gpu(device: Any) -> bool:
@@ -151,6 +211,8 @@ def _make_event(device: Any = None, **options: Any) -> Any:
 
 
 def install() -> None:
+    card.on_change.append(_tell_the_check)
+    ThreadSetting(_tell_the_check, lambda: None).start()
     both = {"current_stream": current_stream, "set_stream": set_stream, "synchronize": _synchronize}
     patches.export(torch.accelerator, **both)
     patches.export(

@@ -4,9 +4,11 @@ It is all in the CPU's heap. That is local, as torch's default back end is, unle
 first chooses NVSHMEM or allocates with ``symmem.empty``: both are collective on a GPU.
 """
 
+import contextlib
 import dataclasses
 import functools
 import os
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -15,11 +17,13 @@ from torch import Tensor
 from .._api import tensors
 from .._api.handle import Handle
 from .._base import compat as base
-from .._base import devices
+from .._base import _C, devices
 from .._base.settings import Settings
+from .._runtime import multicast
+from .._runtime import streams as checked
 from .._runtime.context import context
 from .._torch import bridge
-from . import card, compat, memory, patches, placement
+from . import card, compat, memory, patches, placement, streams
 from .card import CPU, HOST
 from .patches import Function
 from .placement import Label
@@ -33,6 +37,7 @@ class _State:
     #: The back end that the program has chosen for torch's module, and whether it has used it.
     backend: str = "CUDA"
     is_used: bool = False
+    is_on_gpus: bool = False
     #: The device of the latest allocation at each address.
     devices: dict[int, int] = dataclasses.field(default_factory=dict)
 
@@ -65,12 +70,21 @@ def _placed(tensor: Tensor, index: int) -> Tensor:
 
 
 def _allocated(tensor: Tensor, index: int) -> Tensor:
+    _state.is_on_gpus |= index != HOST
     _state.devices[tensors.storage_address(tensor)] = index
     return _placed(tensor, index)
 
 
 def _index_of(handle: Any) -> int:
     return _state.devices.get(handle.buffer_ptrs[handle.rank], card.current())
+
+
+def on_the_host() -> AbstractContextManager[None]:
+    """Makes calls the host's for the race check, so that they order none of the streams' work.
+
+    In a program whose symmetric memory is all on the CPU, the default stream is the only actor.
+    """
+    return checked.on(None) if _state.is_on_gpus else contextlib.nullcontext()
 
 
 def before_operator(name: str, index: int) -> None:
@@ -116,6 +130,7 @@ def _get_backend(usual: Function, device: torch.device) -> Any:
 def _get_mempool_allocator(_: Function, device: torch.device) -> memory.SymmetricAllocator:
     card.gpu(device)
     _prepare_for_torch()
+    _state.is_on_gpus = True
     return memory.SymmetricAllocator()
 
 
@@ -123,14 +138,35 @@ def _has_multicast_support(_: Function, device_type: Any, device_idx: int) -> bo
     return _state.multicast and device_type == torch.autograd.DeviceType.CUDA
 
 
-def _patch_device(kind: Any) -> None:
-    usual = kind.device.__get__
+def _waiting(usual: Function, *args: Any, **kwargs: Any) -> Any:
+    __tracebackhide__ = True
+    with streams.explaining_timeouts():
+        return usual(*args, **kwargs)
+
+
+def _patch_handle(kind: Any) -> None:
+    """torch's handle and symmem's have these members in common."""
+    real_device = kind.device.__get__
 
     def device(handle: Any) -> Any:
         is_real = patches.caller_is_symmem() or not getattr(handle, "is_valid", True)
-        return usual(handle) if is_real else card.device_at(_index_of(handle))
+        return real_device(handle) if is_real else card.device_at(_index_of(handle))
+
+    def multicast_ptr(handle: Any) -> int:
+        if _index_of(handle) == HOST:
+            return 0
+        if isinstance(handle, Handle):
+            return multicast.address_of(handle._native)
+        own = handle.buffer_ptrs[handle.rank]
+        native = _C.bridge.handle_behind(own, handle.buffer_ptrs_dev, handle.offset)
+        assert native is not None
+        return multicast.address_of(native)
 
     kind.device = property(device)
+    if _state.multicast:
+        kind.multicast_ptr = property(multicast_ptr)
+    for name in ("barrier", "put_signal", "wait_signal"):
+        patches.wrap(kind, name, _waiting)
 
 
 def _install_torchs() -> None:
@@ -143,7 +179,7 @@ def _install_torchs() -> None:
     patches.wrap(kind, "get_backend", _get_backend)
     patches.wrap(kind, "get_mempool_allocator", _get_mempool_allocator)
     patches.wrap(kind, "has_multicast_support", _has_multicast_support)
-    _patch_device(kind)
+    _patch_handle(kind)
 
 
 # symmem's own API.
@@ -184,15 +220,23 @@ def _backend_of(usual: Function, device: Any) -> Any:
     return "NVSHMEM" if _index_named(device) != HOST else usual(device)
 
 
+def _by_the_host(usual: Function, *args: Any) -> Any:
+    __tracebackhide__ = True
+    with on_the_host():
+        return usual(*args)
+
+
 def _install_symmems() -> None:
     import symmem
 
     patches.wrap(devices, "parse", _parse, for_symmem=True)
+    for name in ("rendezvous", "collect"):
+        patches.wrap(type(context), name, _by_the_host, for_symmem=True)
     patches.wrap(tensors, "allocate", _allocate, for_symmem=True)
     patches.AS_THE_PROGRAM.update({tensors.empty_like.__code__, tensors.free.__code__})
     for name in ("get_buffer", "get_remote_tensor", "get_signal_pad"):
         patches.wrap(Handle, name, _view, for_symmem=True)
-    _patch_device(Handle)
+    _patch_handle(Handle)
     patches.wrap(symmem, "init", _init)
     patches.wrap(symmem, "get_backend", _backend_of)
     patches.wrap(symmem, "is_nvshmem_available", lambda _: True)

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.overrides import handle_torch_function, has_torch_function
 
 from .._base import compat as base
-from . import card, compat, patches, placement, streams
+from . import card, compat, operators, patches, placement, streams
 from .card import CPU, HOST
 from .patches import Function
 from .placement import Label, label_of, label_on
@@ -121,9 +121,12 @@ def _numpy(usual: Function, tensor: Tensor, *, force: bool = False) -> Any:
 
 
 def _read_by_host(usual: Function, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
-    """These methods read a tensor with no operator that the mode could see."""
+    """These methods read a tensor with no operator that the mode could see.
+
+    Inside an operator, where the mode is off, they stand for a part of its kernel.
+    """
     result = usual(tensor, *args, **kwargs)
-    if (index := label_of(tensor).index) != HOST:
+    if (index := label_of(tensor).index) != HOST and operators.mode_is_on():
         streams.current_stream(index).synchronize()
     return result
 
@@ -194,7 +197,7 @@ def _resize_storage(usual: Function, storage: torch.UntypedStorage, size: int) -
 def _install_storages() -> None:
     storage = torch.UntypedStorage
     _getter(storage, "device", card.device_at, label_on)
-    patches.wrap(storage, "resize_", _resize_storage)
+    patches.wrap(storage, "resize_", _resize_storage, for_symmem=True)
     usual = storage.__new__
     storage.__new__ = staticmethod(functools.partial(_new_storage, usual))  # type: ignore[assignment]
     compat.replace("share_cuda_storage", patches.refusal("sending a CUDA tensor to a process"))
@@ -220,9 +223,11 @@ def install() -> None:
         method(name, wrapper)
     patches.wrap(Tensor, "copy_", _copy)
     for name in ("tolist", "__repr__"):
-        patches.wrap(Tensor, name, _read_by_host)
+        patches.wrap(Tensor, name, _read_by_host, for_symmem=True)
     exporting = functools.partial(_only_on_host, "handing a CUDA tensor to another library")
     patches.wrap(Tensor, "__dlpack__", exporting)
+    vars(torch)["to_dlpack"] = patches.wrap(torch.utils.dlpack, "to_dlpack", exporting)
+    del Tensor.__cuda_array_interface__  # Its reader would take the address for a GPU's.
     patches.wrap(*compat.place_of("parse_to"), _parse_to)
     wrapping = functools.partial(_make_wrapper, compat.find("make_wrapper"))
     compat.replace("make_wrapper", staticmethod(wrapping))

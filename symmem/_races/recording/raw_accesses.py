@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ..._base import compat
+from ..._runtime import streams
 from ..events import READ, WRITE, Touch
 from .patches import Patches
 from .recorder import Recorder, run_of
@@ -74,7 +75,10 @@ class RawAccesses:
     ) -> Any:
         __tracebackhide__ = True
         result = usual(*args, **named)
-        self._recorder.log_access(name, *map(self._recorder.touch_of, kinds, args))
+        touches = list(map(self._recorder.touch_of, kinds, args))
+        self._recorder.log_access(name, *touches)
+        if any(touches) and not self._recorder.thread.operator:
+            streams.wait_for(streams.thread.stream, None)  # The host now has the value.
         return result
 
     def _storage_method(

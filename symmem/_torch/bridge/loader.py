@@ -7,11 +7,11 @@ import threading
 import torch
 
 from ..._api.lifecycle import get_backend
-from ..._base import _C, compat, devices
+from ..._base import _C, compat, cuda, devices
 from ..._base.devices import DeviceLike
 from ..._base.errors import BackendUnavailableError
 from .. import build
-from . import compiled_buffers, hooks, methods, refused_ops
+from . import compiled_buffers, hooks, methods, no_gpu, refused_ops
 
 BACKEND = "SYMMEM"
 _TORCH_BACKENDS = ("CUDA", "NCCL", "NVSHMEM")
@@ -26,7 +26,8 @@ def install(device: DeviceLike) -> None:
             return
         if get_backend(kind) is None:
             raise BackendUnavailableError(
-                f'cannot install on "{kind}": no back end can run here; `symmem doctor` says why'
+                f'cannot install on "{kind}": no back end can run here; `symmem doctor` says why. '
+                + cuda.EMULATE
             )
         choose(kind)
 
@@ -49,6 +50,8 @@ def choose(kind: str) -> None:
         from . import kernels
 
         kernels.register()
+        if not torch.cuda.device_count():
+            no_gpu.point_to_emulation()
     else:
         refused_ops.register()
     # Unedited code names its GPU backend. That must neither displace symmem nor fail for want of a

@@ -25,7 +25,7 @@ def create(options: Any, backend_options: object) -> Any:
             f"the {BACKEND} backend takes CPU and CUDA tensors, not {min(unsupported)}"
         )
     if "cuda" in devices and (why := cuda.problem()):
-        raise BackendUnavailableError(f'"cuda:{BACKEND}" cannot be used: {why}')
+        raise BackendUnavailableError(f'"cuda:{BACKEND}" cannot be used: {why}. {cuda.EMULATE}')
     communicator = Communicator(
         options.store,
         options.group_rank,

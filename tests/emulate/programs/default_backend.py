@@ -93,3 +93,100 @@ def a_leak_is_named_at_the_programs_line(rank):
         kept = symm_mem.empty(4, device="cuda")
     assert site in str(caught.value)
     del kept
+
+
+def _races_in(program):
+    """Returns the race check's report on a program that has a tensor, its handle and a stream."""
+    try:
+        with assert_no_races():
+            t, handle = _shared(4)
+            program(t, handle, torch.cuda.Stream())
+    except RaceError as error:
+        return str(error)
+    return None
+
+
+def a_missing_wait_for_a_stream_is_named(rank):
+    def after(wait):
+        def program(t, handle, side):
+            side.wait_stream(torch.cuda.current_stream())
+            with torch.cuda.stream(side):
+                t.fill_(1)
+            wait(side)
+            t.sum()
+
+        return _races_in(program)
+
+    assert "wait_stream" in after(lambda side: None)
+    assert "wait_stream" in after(lambda side: side.wait_stream(torch.cuda.current_stream()))
+    assert "wait_stream" in after(lambda side: torch.ones(1, device="cuda").item())
+    for wait in (
+        lambda side: torch.cuda.current_stream().wait_stream(side),
+        lambda side: side.record_event().wait(),
+        lambda side: side.record_event().synchronize(),
+        lambda side: side.synchronize(),
+        lambda side: torch.cuda.synchronize(),
+    ):
+        assert after(wait) is None
+
+
+def a_side_stream_follows_only_what_the_host_has_waited_for(rank):
+    def after(step):
+        def program(t, handle, side):
+            step(t)
+            with side:
+                t.fill_(1)
+
+        return _races_in(program)
+
+    assert "wait_stream" in after(lambda t: t.sum())
+    assert "wait_stream" in after(lambda t: t.to("cpu", non_blocking=True))
+    for step in (
+        torch.Tensor.cpu,
+        lambda t: t.tolist(),
+        lambda t: int(t[0]),
+        lambda t: dist.barrier(),
+    ):
+        assert after(step) is None
+
+
+def only_work_on_the_stream_orders_ranks(rank):
+    hosts = dist.new_group(backend="gloo")
+
+    def after(meet):
+        def program(t, handle, side):
+            meet(handle)
+            handle.get_buffer(1 - rank, (4,), t.dtype).sum()
+
+        return _races_in(program)
+
+    assert after(lambda handle: None)  # The rendezvous is the host's, and the fill is still queued.
+    assert after(lambda handle: dist.barrier(hosts))
+    for meet in (
+        lambda handle: handle.barrier(),
+        lambda handle: dist.barrier(),
+        lambda handle: dist.all_reduce(torch.ones(1, device="cuda")),
+        lambda handle: (torch.cuda.synchronize(), dist.barrier(hosts)),
+    ):
+        assert after(meet) is None
+
+
+@triton.jit
+def _wait_for(flag):
+    while tl.atomic_add(flag, 0) == 0:
+        pass
+
+
+def a_wait_for_later_work_says_so(rank):
+    flag, (_, handle) = torch.ones(1, dtype=torch.int32, device="cuda"), _shared(4)
+    with torch.cuda.Stream():
+        _wait_for[(1,)](flag)
+        with pytest.raises(
+            RuntimeError, match="cannot emulate a wait for work that is queued later"
+        ):
+            _wait_for[(1,)](flag.zero_())
+        with pytest.raises(
+            RuntimeError, match="cannot emulate a wait for work that is queued later"
+        ):
+            handle.wait_signal(1 - rank, timeout_ms=10)
+    dist.barrier()

@@ -6,6 +6,7 @@ import torch.distributed as dist
 import torch.distributed._symmetric_memory as symm_mem
 import torch.distributed._symmetric_memory._nvshmem_triton as nvshmem
 import triton
+import triton.language as tl
 from torch.distributed._symmetric_memory._nvshmem_triton import requires_nvshmem
 
 import symmem
@@ -55,3 +56,25 @@ def symmems_own_api_takes_cuda(rank):
     assert [each.device for each in views] == [gpu] * 4
     assert symmem.empty(1).is_cpu
     assert symmem.num_active_allocations("cuda") == symmem.num_active_allocations() > 0
+
+
+@triton.jit
+def _sum_over_ranks(address, out):
+    pointer = address.to(tl.pointer_type(tl.float32))
+    asm: tl.constexpr = "multimem.ld_reduce.relaxed.sys.global.add.f32 $0, [$1];"
+    tl.store(out, tl.inline_asm_elementwise(asm, "=r,l", [pointer], tl.float32, False, 1))
+
+
+def multicast_reaches_all_ranks(rank):
+    (t, handle), out = _shared(4, rank + 1), torch.zeros(1, device="cuda")
+    assert handle.has_multicast_support(torch.autograd.DeviceType.CUDA, rank)
+    handle.barrier()
+    _sum_over_ranks[(1,)](handle.multicast_ptr, out)
+    with pytest.raises(symmem.InvalidArgumentError):
+        _sum_over_ranks[(1,)](handle.multicast_ptr + t.nbytes, out)
+    handle.barrier()
+    assert (
+        torch.ops.symm_mem.multimem_all_reduce_(t, "sum", "0").tolist()
+        == out.tolist() * 4
+        == [3] * 4
+    )

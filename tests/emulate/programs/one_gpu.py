@@ -274,6 +274,15 @@ def operators_that_are_only_for_cuda_run():
         twice(t, CPU)
 
 
+def autograd_kernels_that_are_only_for_cuda_run():
+    library = torch.library.Library("emulated", "FRAGMENT")
+    library.define("thrice(Tensor x) -> Tensor")
+    library.impl("thrice", lambda x: x * 3, "AutogradCUDA")
+    t = torch.ones(1, device=GPU, requires_grad=True)
+    torch.ops.emulated.thrice(t).backward()
+    assert t.grad.item() == 3
+
+
 def compiled_functions_run_uncompiled():
     with pytest.warns(UserWarning, match="torch.compile runs its functions uncompiled"):
         compiled = torch.compile(lambda x: x.sin() + 1, fullgraph=True)

@@ -1,0 +1,66 @@
+"""NVIDIA's ``cuda.bindings``. A stream can wait for a word or write one, and the rest raises."""
+
+import ctypes
+import functools
+import sys
+import time
+from collections.abc import Callable
+from typing import Any
+
+from .._base import _C, imports
+from .._base.errors import PeerTimeoutError
+from .._runtime.context import context
+from . import patches, streams
+
+_DRIVER, _RUNTIME = "cuda.bindings.driver", "cuda.bindings.runtime"
+_POLL_SECONDS = 0.001
+
+
+def _condition(flags: int, wanted: int, bits: int) -> Callable[[int], bool]:
+    """The low bits of ``flags`` are a ``CUstreamWaitValue_flags``: GEQ, EQ, AND or NOR."""
+    mask = (1 << bits) - 1
+    return [
+        lambda value: (value - wanted) & mask <= mask >> 1,
+        lambda value: value == wanted,
+        lambda value: bool(value & wanted),
+        lambda value: bool(~(value | wanted) & mask),
+    ][flags & 3]
+
+
+def _wait_value(kind: Any, stream: Any, addr: Any, value: Any, flags: int) -> tuple[object]:
+    word = kind.from_address(int(addr))
+    holds = _condition(int(flags), int(value), 8 * ctypes.sizeof(kind))
+    # Only a peer can change the word while this rank waits.
+    patience = context.heaps.timeout() if _C.is_in_a_cpu_heap(int(addr)) else 0
+    deadline = time.monotonic() + patience
+    while not holds(word.value):
+        if time.monotonic() >= deadline:
+            raise PeerTimeoutError(
+                f"cuStreamWaitValue at {_C.find_site()} waited for {int(value)}, but the word is "
+                f"still {word.value}\n{streams.IN_PROGRAM_ORDER}"
+            )
+        time.sleep(_POLL_SECONDS)
+    streams.wait_for_all(streams.name_of(int(stream)))
+    return (sys.modules[_DRIVER].CUresult.CUDA_SUCCESS,)
+
+
+def _write_value(kind: Any, stream: Any, addr: Any, value: Any, flags: int) -> tuple[object]:
+    _C.bridge.fence()
+    kind.from_address(int(addr)).value = int(value)
+    return (sys.modules[_DRIVER].CUresult.CUDA_SUCCESS,)
+
+
+def _patch(name: str) -> None:
+    members = vars(sys.modules[name])
+    for each, value in list(members.items()):
+        if each.startswith("cu") and callable(value) and not isinstance(value, type):
+            members[each] = patches.refusal(f"{name}.{each}")
+    if name == _DRIVER:
+        for bits, kind in ((32, ctypes.c_uint32), (64, ctypes.c_uint64)):
+            members[f"cuStreamWaitValue{bits}"] = functools.partial(_wait_value, kind)
+            members[f"cuStreamWriteValue{bits}"] = functools.partial(_write_value, kind)
+
+
+def install() -> None:
+    for name in (_DRIVER, _RUNTIME):
+        imports.after_import(name, functools.partial(_patch, name))

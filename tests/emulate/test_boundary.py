@@ -1,0 +1,60 @@
+"""What emulation needs of torch, and what a process without it sees."""
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import symmem
+from symmem._emulate import activate, compat
+from symmem.testing import run_ranks
+
+pytestmark = pytest.mark.every_torch
+
+
+def test_this_torch_has_every_private_name():
+    absent = set() if torch.version.cuda else compat.ONLY_WITH_CUDA
+    for name in compat.PATHS.keys() - absent:
+        assert compat.find(name) is not None, name
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a GPU")
+def test_after_a_plain_install_asking_for_cuda_points_to_emulation():
+    def body(rank):
+        import torch.distributed._symmetric_memory as symm_mem
+
+        symmem.install()
+        assert not torch.cuda.is_available()
+        assert type(torch.device("cpu")) is torch.device
+        for ask in (
+            lambda: torch.zeros(1, device="cuda"),
+            lambda: torch.zeros(1).cuda(),
+            lambda: torch.cuda.set_device(0),
+            lambda: dist.init_process_group("nccl"),
+            lambda: symm_mem.empty(1, device="cuda"),
+            lambda: symmem.empty(1, device="cuda"),
+            lambda: symmem.install("cuda"),
+        ):
+            with pytest.raises(Exception, match="symmem emulate"):
+                ask()
+
+    run_ranks(body, 1, backend=None)
+
+
+def test_a_stream_waits_for_a_word_through_cudas_bindings():
+    pytest.importorskip("cuda.bindings", reason="only a build of torch for CUDA brings it")
+
+    def body(rank):
+        activate(1, False)
+        from cuda.bindings import driver
+
+        flag, stream = torch.zeros(1, dtype=torch.int32, device="cuda"), torch.cuda.Stream()
+        where, flags = (stream.cuda_stream, flag.data_ptr()), driver.CUstreamWaitValue_flags
+        driver.cuStreamWriteValue32(*where, 2, 0)
+        done = driver.cuStreamWaitValue32(*where, 1, flags.CU_STREAM_WAIT_VALUE_GEQ)
+        assert (done, flag.item()) == ((driver.CUresult.CUDA_SUCCESS,), 2)
+        with pytest.raises(symmem.PeerTimeoutError, match="work that is queued later"):
+            driver.cuStreamWaitValue32(*where, 1, flags.CU_STREAM_WAIT_VALUE_EQ)
+        with pytest.raises(symmem.BackendUnavailableError, match="cuInit"):
+            driver.cuInit(0)
+
+    run_ranks(body, 1, backend=None)

@@ -16,8 +16,8 @@ from torch import Tensor
 
 from .._api import tensors
 from .._api.handle import Handle
-from .._base import compat as base
 from .._base import _C, devices
+from .._base import compat as base
 from .._base.settings import Settings
 from .._runtime import multicast
 from .._runtime import streams as checked

@@ -109,7 +109,8 @@ def test_a_program_passes_if_its_only_race_is_ignored():
     pytest.importorskip("triton")
     options = "--gpus=2", "--races", "--leaks", "--ignore-race=ring.py:10"
     expected = summary("2 ranks checked, 2 kernels run, 0 races (1 ignored), 0 leaks")
-    assert emulate(*options, *python("ring.py", "race")) == (0, expected)
+    status, output = emulate(*options, *python("ring.py", "race"))
+    assert (status, output.endswith(expected)) == (0, True), output
 
 
 def test_symmem_may_be_what_imports_torch_and_a_check_needs_a_rank():

@@ -35,7 +35,8 @@ class CheckOptions:
 
     @staticmethod
     def of(fields: dict[str, Any]) -> "CheckOptions":
-        return CheckOptions(**fields | {"ignored_races": tuple(fields["ignored_races"])})
+        sites = tuple(fields["ignored_races"])
+        return dataclasses.replace(CheckOptions(**fields), ignored_races=sites)
 
     @property
     def can_fail(self) -> bool:

@@ -111,7 +111,7 @@ def _counterparts(running: RunningKernel, verb: str, pointers: Addresses, nbytes
         raise invalid(
             verb,
             f"needs a multicast address, but was given {what}. On the CPU a handle's "
-            "multicast_ptr is 0",
+            "multicast_ptr is 0, except under `symmem emulate --multicast`",
         )
     (region, first), handle = place, place[0].multicast
     if len(np.unique(tags_of(pointers))) > 1:

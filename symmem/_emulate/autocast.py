@@ -94,7 +94,7 @@ def _replace_kernels() -> torch.library.Library:
 
 
 def _set(usual: Function, *args: Any) -> None:
-    device_type, enabled = args if len(args) == 2 else ("cuda", *args)
+    device_type, enabled = args[0] if len(args) == 2 else "cuda", args[-1]
     if enabled:
         _replace_kernels()
     if device_type == "cpu":

@@ -4,8 +4,6 @@ Emulation stands in for a part of torch, so it needs many more than the rest of 
 are all here, and a release that drops one fails with an error that names the version.
 """
 
-import inspect
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -98,7 +96,3 @@ def serve_cuda_too(group: Any, name: str, configuration: str) -> None:
     world: Any = getattr(*compat.place_of("process_groups"))
     world.pg_map[group] = name, world.pg_map[group][1]
     world.pg_backend_config[group] = configuration
-
-
-def bound_arguments(function: Callable[..., Any], args: Any, kwargs: Any) -> dict[str, Any]:
-    return dict(inspect.signature(function).bind(*args, **kwargs).arguments)

@@ -58,6 +58,8 @@ def _factory(usual: Function, /, *args: Any, **kwargs: Any) -> Any:
     if device is None:
         given = next(placement.tensors_in([kwargs.get("out"), *args]), None)
         device = CPU if given is None else given.device
+    if usual.__name__.startswith("sparse"):  # The result would share its arguments' storages.
+        args = tuple(each.to(device) if isinstance(each, Tensor) else each for each in args)
     return _make(device, usual, *args, **kwargs)
 
 
@@ -84,7 +86,8 @@ def _convert(usual: Function, /, *args: Any, **kwargs: Any) -> Any:
 
 def _new_tensor(_: Function, tensor: Tensor, data: object, **kwargs: Any) -> Tensor:
     given = {name: value for name, value in kwargs.items() if value is not None}
-    return torch.tensor(data, **{"dtype": tensor.dtype, "device": tensor.device} | given)
+    defaults: dict[str, Any] = {"dtype": tensor.dtype, "device": tensor.device}
+    return torch.tensor(data, **defaults | given)
 
 
 def _new(usual: Function, tensor: Tensor, *args: Any, device: object = None) -> Any:

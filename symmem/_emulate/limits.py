@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import importlib.machinery
-import inspect
 import re
 import sys
 import warnings
@@ -50,7 +49,7 @@ def _activities(usual: Function, profile: Any, *args: Any, **kwargs: Any) -> Non
 
 
 def _build_extension(usual: Function, *args: Any, **kwargs: Any) -> Any:
-    given = inspect.signature(usual).bind(*args, **kwargs).arguments
+    given = patches.by_name(usual, args, kwargs)
     sources = given.get("sources", [])
     files = [sources] if isinstance(sources, str) else sources
     has_cuda = any(str(each).endswith(_CUDA_SOURCES) for each in files)
@@ -87,7 +86,9 @@ def _say_that_nothing_is_compiled() -> None:
 
 def _install_annotations() -> None:
     """NVTX's ranges are notes for a profiler, and do nothing without one on a GPU either."""
-    quiet = {name: lambda *_args, **_kwargs: 0 for name in torch.cuda.nvtx.__all__}
+    quiet: dict[str, Function] = {
+        name: lambda *_args, **_kwargs: 0 for name in torch.cuda.nvtx.__all__
+    }
     quiet["range"] = contextlib.contextmanager(lambda *_args, **_kwargs: (yield))
     patches.export(torch.cuda.nvtx, **quiet)
 

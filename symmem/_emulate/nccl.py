@@ -51,7 +51,7 @@ class ProcessGroupNCCL(metaclass=_IsOurBackend):
 
 def _new_group(usual: Function, *args: Any, **kwargs: Any) -> Any:
     __tracebackhide__ = True
-    given = compat.bound_arguments(usual, args, kwargs)
+    given = patches.by_name(usual, args, kwargs)
     name, device = given["backend"], given.get("device_id")
     configuration = dist.BackendConfig(name)
     backends = configuration.get_device_backend_map()
@@ -78,7 +78,7 @@ def _split_group(usual: Function, parent: dist.ProcessGroup, *args: Any, **kwarg
 
 def _split(usual: Function, *args: Any, **kwargs: Any) -> Any:
     """torch would copy the parent's options, which only those of its own backends allow."""
-    given = compat.bound_arguments(usual, args, kwargs)
+    given = patches.by_name(usual, args, kwargs)
     return usual(**given | {"pg_options": ProcessGroupNCCL.Options()})
 
 
@@ -96,7 +96,7 @@ def calling(name: str, args: Any) -> Iterator[None]:
 def _barrier(usual: Function, *args: Any, **kwargs: Any) -> Any:
     """NCCL's barrier is work for the stream, which the host waits for. Gloo's knows no stream."""
     __tracebackhide__ = True
-    given = compat.bound_arguments(usual, args, kwargs)
+    given = patches.by_name(usual, args, kwargs)
     group = given.get("group") or dist.group.WORLD
     names_a_gpu = given.get("device_ids") or getattr(group, "bound_device_id", None)
     if not isinstance(group, dist.ProcessGroup):

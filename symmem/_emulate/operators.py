@@ -87,21 +87,19 @@ def mode_is_on() -> bool:
     return any(each is _mode for each in base.dispatch_modes())
 
 
-def _push() -> bool:
-    """Puts the mode on this thread's stack, and says whether it was missing."""
-    is_missing = not mode_is_on()
-    if is_missing:
+def _push() -> None:
+    if not mode_is_on():
         base.push_dispatch_mode(_mode)
-    return is_missing
 
 
 @contextlib.contextmanager
 def _with_the_mode() -> Iterator[None]:
-    was_missing = _push()
+    was_on = mode_is_on()
+    _push()
     try:
         yield
     finally:
-        if was_missing:
+        if not was_on:
             _withdraw()
 
 

@@ -42,6 +42,11 @@ def caller_is_symmem() -> bool:
     return is_ours and caller.f_code not in AS_THE_PROGRAM
 
 
+def by_name(function: Function, args: Any, kwargs: Any) -> dict[str, Any]:
+    """Gives a call's arguments their parameters' names."""
+    return dict(inspect.signature(function).bind(*args, **kwargs).arguments)
+
+
 def wrap(owner: object, name: str, wrapper: Function, *, for_symmem: bool = False) -> Function:
     """``wrapper`` is given the usual function first. Unless asked, symmem's calls go past it."""
     usual = getattr(owner, name)

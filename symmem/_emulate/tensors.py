@@ -199,7 +199,7 @@ def _install_storages() -> None:
     _getter(storage, "device", card.device_at, label_on)
     patches.wrap(storage, "resize_", _resize_storage, for_symmem=True)
     usual = storage.__new__
-    storage.__new__ = staticmethod(functools.partial(_new_storage, usual))  # type: ignore[assignment]
+    storage.__new__ = staticmethod(functools.partial(_new_storage, usual))  # type: ignore[method-assign]
     compat.replace("share_cuda_storage", patches.refusal("sending a CUDA tensor to a process"))
 
 

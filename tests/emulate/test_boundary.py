@@ -40,6 +40,31 @@ def test_after_a_plain_install_asking_for_cuda_points_to_emulation():
     run_ranks(body, 1, backend=None)
 
 
+@pytest.mark.with_dynamo
+def test_the_gates_of_torchs_test_helpers_open():
+    pytest.importorskip("expecttest", reason="torch's test helpers import it")
+
+    def body(rank):
+        activate(2, True)
+        from torch.testing._internal import common_cuda, common_distributed, common_utils
+
+        def gated():
+            return "ran"
+
+        assert common_cuda.SM90OrLater
+        assert not common_cuda.SM100OrLater
+        for gate in (
+            common_utils.requires_cuda,
+            common_utils.requires_cuda_p2p_access(),
+            common_distributed.requires_nccl(),
+            common_distributed.requires_multicast_support(),
+            common_distributed.skip_if_lt_x_gpu(2),
+        ):
+            assert gate(gated)() == "ran"
+
+    run_ranks(body, 1, backend=None)
+
+
 def test_a_stream_waits_for_a_word_through_cudas_bindings():
     pytest.importorskip("cuda.bindings", reason="only a build of torch for CUDA brings it")
 

@@ -101,6 +101,8 @@ def moves_copy_exactly_when_they_would():
     assert host.tolist() == [0, 0]
     assert torch.Tensor(2).copy_(t).device == host.copy_(t).device == CPU
     assert t.copy_(host).device == GPU
+    sparse = torch.sparse_coo_tensor([[0, 1]], host, device=GPU, check_invariants=True)
+    assert (sparse.device, host.device) == (GPU, CPU)
 
 
 def gradients_are_where_their_tensors_are():

@@ -44,3 +44,10 @@ def wait(event: int, stream: str | None) -> None:
     with on(stream):
         for observer in context.observers:
             observer.wait_event(event)
+
+
+def wait_for(awaited: str | None, stream: str | None) -> None:
+    """Puts the stream's later work after the other's work so far. Event 0 is kept for this."""
+    if context.observers and awaited != stream:
+        record(0, awaited)
+        wait(0, stream)

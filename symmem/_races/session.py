@@ -1,23 +1,21 @@
 """One rank's part in the checks that are open, from the start of the outermost to its end."""
 
-import contextlib
 import socket
-from collections.abc import Iterator
 
 import torch.distributed as dist
 
-from .._base import _C, compat, errors
+from .._base import _C, errors
 from .._bootstrap import tcp
 from .._runtime.context import context
-from .events import BOUNDARY, Reply
+from .events import BOUNDARY, UNJUDGED, Reply
 from .judging.server import JudgeServer
 from .link import JudgeLink
 from .recording import calls
 from .recording.hooks import Hooks
-from .recording.operators import AccessMode
 from .recording.recorder import Recorder
 
 _NAME = "assert_no_races"
+_JUDGE = "rank 0, which judges the race check,"
 #: The judge keeps the deadline. A rank's own is this much later, for a judge that is stuck.
 _JUDGES_GRACE = 10.0
 
@@ -47,15 +45,13 @@ class RaceSession:
             raise
         #: For each open check, a number below those of its calls.
         self._first_calls: list[int] = []
-        self._failure: Reply | None = None
+        #: For each open check, the sites that it ignores, and the races that it has passed over.
+        self._ignoring: list[tuple[tuple[str, ...], list[tuple[str, str]]]] = []
+        self._failure: tuple[str, str] | None = None
 
     @property
     def is_over(self) -> bool:
         return not self._first_calls
-
-    @property
-    def has_seen_cuda(self) -> bool:
-        return self._hooks.has_seen_cuda or context.nvshmem.running is not None
 
     @property
     def world_has_grown(self) -> bool:
@@ -63,30 +59,24 @@ class RaceSession:
         size = dist.get_world_size() if dist.is_initialized() else 1
         return self._recorder.world_has_grown or size > self._recorder.size
 
-    @contextlib.contextmanager
-    def watching_this_thread(self) -> Iterator[None]:
-        if any(isinstance(each, AccessMode) for each in compat.dispatch_modes()):
-            yield
-            return
-        mode = AccessMode(self._recorder, self._hooks.works)
-        mode.push(lowest=True)
-        try:
-            yield
-        finally:
-            mode.withdraw()
-
-    def enter(self) -> None:
+    def enter(self, ignore: tuple[str, ...], ignored: list[tuple[str, str]]) -> None:
+        """Races at the sites in ``ignore``, here or in nested checks, are added to ``ignored``."""
         if self._first_calls:
             self._meet(starts=True, waits=True)
+        self._ignoring.append((ignore, ignored))
         self._first_calls.append(calls.next_number())
+        self._hooks.unseen.enter()
 
     def leave(self, *, waits: bool) -> str:
         """Returns the text of the races, if it waits and there are any."""
         __tracebackhide__ = True
         try:
             self._hooks.works.end_all(self._first_calls.pop())
+            for reason in self._hooks.unseen.leave():
+                self._recorder.log("unseen", None, reason)
             return self._meet(starts=False, waits=waits)
         finally:
+            self._ignoring.pop()
             if self.is_over:
                 self._hooks.close()
                 self._recorder.close()
@@ -99,19 +89,28 @@ class RaceSession:
         for link in (self._recorder.link, *(self._server.links if self._server else ())):
             link.socket.close()
         self._hooks.close()
+        self._hooks.unseen.watch_this_child()
 
     def _meet(self, *, starts: bool, waits: bool) -> str:
         __tracebackhide__ = True
-        self._recorder.log(BOUNDARY, None, starts, waits, _C.find_site() or "an unknown line")
+        site = _C.find_site() or "an unknown line"
+        ignore = [each for sites, _ in self._ignoring for each in sites]
+        self._recorder.log(BOUNDARY, None, starts, waits, site, ignore)
         self._recorder.send()
         if not waits:
             return ""
         if self._failure is None:
             self._failure = "SymmemError", "an earlier wait of the race check was interrupted"
-            kind, text = self._failure = self._reply()
+            kind, text, passed_over = self._reply()
+            self._failure = kind, text
+            for _, ignored in self._ignoring:
+                ignored += [pair for pair in passed_over if pair not in ignored]
             if kind in ("", "RaceError"):
                 self._failure = None
                 return text
+            if kind == UNJUDGED:
+                self._failure = None
+                raise errors.SymmemError(text)
         raise getattr(errors, self._failure[0])(self._failure[1])
 
     def _reply(self) -> Reply:
@@ -120,7 +119,7 @@ class RaceSession:
             while not replies:
                 replies = self._recorder.link.receive()
         except TimeoutError:
-            return "PeerTimeoutError", "rank 0, which judges the race check, did not answer in time"
+            return "PeerTimeoutError", f"{_JUDGE} did not answer in time", []
         except OSError:
-            return "PeerLostError", "rank 0, which judges the race check, has exited"
+            return "PeerLostError", f"{_JUDGE} has exited", []
         return replies[0]

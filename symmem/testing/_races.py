@@ -1,8 +1,6 @@
 """The race check. What it needs is imported only when one is opened."""
 
-import contextlib
 import threading
-import warnings
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
@@ -17,14 +15,10 @@ _TOO_EARLY = (
     "the race check began before init_process_group, so it has checked nothing; open "
     "assert_no_races once the process group exists"
 )
-_NOT_CUDA = (
-    "the race check sees symmetric memory on the CPU, and has not checked CUDA tensors; run the "
-    "same test on the CPU with strict=True"
-)
 
 
 class RaceError(AssertionError):
-    """Two ranks touched the same bytes of symmetric memory, with nothing to order them."""
+    """Two ranks, programs or streams touched the same bytes, with nothing to order them."""
 
     __module__ = "symmem.testing"
 
@@ -33,7 +27,6 @@ class _RaceState(Service):
     def __init__(self) -> None:
         self.lock = threading.RLock()
         self.session: RaceSession | None = None
-        self.has_warned_of_cuda = False
 
     def disown(self) -> None:
         if self.session:
@@ -45,10 +38,10 @@ def is_open() -> bool:
 
 
 class RaceCheck(Scope[None]):
-    """A check that is ``implied``, as by an option, only warns if the world is made inside it."""
+    def __init__(self, *, ignore: Iterable[str] = ()) -> None:
+        from .._races.ignoring import checked_sites
 
-    def __init__(self, *, implied: bool = False, ignore: Iterable[str] = ()) -> None:
-        self._implied, self._ignore = implied, tuple(ignore)
+        self._ignore = checked_sites(ignore)
         #: Once the check has closed, the pair of sites of each race that ``ignore`` passed over.
         self.ignored: list[tuple[str, str]] = []
 
@@ -58,14 +51,12 @@ class RaceCheck(Scope[None]):
         self._checks = checks = context.service(_RaceState)
         with checks.lock:
             self._session = checks.session = checks.session or RaceSession()
-            self._session.enter()
-        self._watching = contextlib.ExitStack()
-        self._watching.enter_context(self._session.watching_this_thread())
+            self.ignored = []
+            self._session.enter(self._ignore, self.ignored)
 
     def close(self, error: BaseException | None) -> None:
         __tracebackhide__ = True
         checks, session = self._checks, self._session
-        self._watching.close()
         if checks is not context.service(_RaceState):
             return  # This is a forked child.
         too_early = session.world_has_grown
@@ -79,13 +70,8 @@ class RaceCheck(Scope[None]):
             return
         if races:
             raise RaceError(races)
-        if too_early and not self._implied:
-            raise SymmemError(_TOO_EARLY)
         if too_early:
-            warnings.warn(_TOO_EARLY, stacklevel=3)
-        if session.has_seen_cuda and not checks.has_warned_of_cuda:
-            checks.has_warned_of_cuda = True
-            warnings.warn(_NOT_CUDA, stacklevel=3)
+            raise SymmemError(_TOO_EARLY)
 
 
 def assert_no_races(*, ignore: Iterable[str] = ()) -> Scope[None]:
@@ -93,6 +79,10 @@ def assert_no_races(*, ignore: Iterable[str] = ()) -> Scope[None]:
 
     Raises ``RaceError`` on every rank if two ranks touched the same bytes of symmetric CPU memory,
     at least one writing and not both atomically, with nothing to order them. The verdict does not
-    depend on which was first this time. If the body raises, that exception passes unchanged.
+    depend on which was first this time. Raises ``SymmemError`` if there were accesses that it
+    cannot see, as to CUDA tensors. If the body raises, that exception passes unchanged.
+
+    A race is passed over if either access is at a site in ``ignore``, such as ``"file.py"`` or
+    ``"file.py:12"``, which is matched with the end of the path.
     """
     return RaceCheck(ignore=ignore)

@@ -16,11 +16,12 @@ from ..._api.handle import Handle
 from ..._base import _C, compat
 from ..._base.errors import SymmemError
 from ..._torch.bridge.kernels.one_sided import store_word
-from ..events import ATOMIC, READ, WRITE
+from ..events import ADDS, ATOMIC, POLLABLE, READ, RELEASES, WRITE
 from . import atomics
 from .calls import LoggedCall, LoggedCollective
 from .flows import DataFlow
 from .recorder import Recorder, run_of
+from .unseen import is_on_the_cpu
 
 #: A function that makes the call, with the arguments that its model is also given.
 _Run: TypeAlias = Callable[[], Any]
@@ -47,7 +48,7 @@ def _collective(
     spec, channel = _C.collectives.TABLE[call], _round_of(group)
     given = dict(zip(spec.parameters, arguments, strict=True))
     tensors = [given[name] for name in ("out", "tensor", "splits") if name in given]
-    if not all(isinstance(each, Tensor) and each.is_cpu for each in tensors):
+    if not all(isinstance(each, Tensor) and is_on_the_cpu(each) for each in tensors):
         return run()
     if "splits" in given:
         return _with_splits(recorder, run, spec, channel, *tensors)
@@ -132,19 +133,29 @@ def _log_copy(
     recorder: Recorder, name: str, local: Tensor, hdl: Handle, peer: int, offset: int
 ) -> None:
     if hdl._native.device == "cpu":
-        here, there = (WRITE, READ) if name == "get" else (READ, WRITE)
+        here, there = (WRITE, READ) if name == "get" else (READ, WRITE | POLLABLE)
         buffer = _C.races.counterparts(hdl._native)[peer]
         start = hdl.offset + operator.index(offset) * local.itemsize
         remote = run_of(there, buffer, start, local.nbytes)
         recorder.log_access(name, recorder.touch_of(here, local), remote)
 
 
-def _copy(name: str) -> Callable[..., Any]:
-    def model(recorder: Recorder, run: _Run, *arguments: Any) -> None:
-        run()
-        _log_copy(recorder, name, *arguments)
+def _get(recorder: Recorder, run: _Run, *arguments: Any) -> None:
+    run()
+    _log_copy(recorder, "get", *arguments)
 
-    return model
+
+def _put(recorder: Recorder, run: _Run, src: Any, hdl: Any, peer: Any, offset: Any) -> None:
+    """What is put may be a flag for ``wait_until``."""
+    logged: contextlib.AbstractContextManager[None] = contextlib.nullcontext()
+    with contextlib.suppress(SymmemError, TypeError, AttributeError, IndexError):
+        start, nbytes = hdl.offset + operator.index(offset) * src.itemsize, src.nbytes
+        if hdl._native.device == "cpu" and 0 <= start < start + nbytes <= hdl._native.buffer_size:
+            dest = hdl._native.buffers[peer] + start
+            logged = atomics.putting(recorder, "put", dest, nbytes, RELEASES)
+    with logged:
+        run()
+        _log_copy(recorder, "put", src, hdl, peer, offset)
 
 
 def _updating(
@@ -186,14 +197,14 @@ def _wait_until(
     recorder: Recorder, run: _Run, flag: Tensor, cmp: str, value: int, _: object
 ) -> None:
     run()
-    if flag.is_cpu:
+    if is_on_the_cpu(flag):
         condition = cmp.strip(), operator.index(value), flag.dtype.is_signed
         atomics.log_wait(recorder, "wait_until", flag.data_ptr(), flag.itemsize, condition)
 
 
-def _atomic(name: str) -> Callable[..., Any]:
+def _atomic(name: str, effect: int = 0) -> Callable[..., Any]:
     def model(recorder: Recorder, run: _Run, word: Any, *rest: Any) -> Any:
-        with _updating(recorder, name, atomics.UPDATE, word, *rest[-2:]):
+        with _updating(recorder, name, atomics.UPDATE | effect, word, *rest[-2:]):
             return run()
 
     return model
@@ -232,12 +243,12 @@ MODELS: list[tuple[object, Callable[..., Any]]] = [
     (_C.one_sided.barrier, _barrier),
     (_C.one_sided.put_signal, functools.partial(_pad_signal, sending=True)),
     (_C.one_sided.wait_signal, functools.partial(_pad_signal, sending=False)),
-    (_C.one_sided.put, _copy("put")),
-    (_C.one_sided.get, _copy("get")),
+    (_C.one_sided.put, _put),
+    (_C.one_sided.get, _get),
     (_C.one_sided.signal, _signal),
     (_C.one_sided.put_with_signal, _put_with_signal),
     (_C.one_sided.wait_until, _wait_until),
-    (_C.one_sided.atomic_fetch_add, _atomic("atomic_fetch_add")),
+    (_C.one_sided.atomic_fetch_add, _atomic("atomic_fetch_add", ADDS)),
     (_C.one_sided.atomic_swap, _atomic("atomic_swap")),
     (_C.one_sided.atomic_compare_swap, _atomic("atomic_compare_swap")),
     (_C.bridge.barrier_without_pad, functools.partial(_barrier, pad=False)),

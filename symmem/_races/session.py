@@ -54,6 +54,10 @@ class RaceSession:
         return not self._first_calls
 
     @property
+    def ignored_sites(self) -> list[str]:
+        return [each for sites, _ in self._ignoring for each in sites]
+
+    @property
     def world_has_grown(self) -> bool:
         """Whether the world has gained ranks since the session began."""
         size = dist.get_world_size() if dist.is_initialized() else 1
@@ -94,7 +98,7 @@ class RaceSession:
     def _meet(self, *, starts: bool, waits: bool) -> str:
         __tracebackhide__ = True
         site = _C.find_site() or "an unknown line"
-        ignore = [each for sites, _ in self._ignoring for each in sites]
+        ignore = self.ignored_sites
         self._recorder.log(BOUNDARY, None, starts, waits, site, ignore)
         self._recorder.send()
         if not waits:

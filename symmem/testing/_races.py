@@ -33,8 +33,10 @@ class _RaceState(Service):
             self.session.disown()
 
 
-def is_open() -> bool:
-    return context.service(_RaceState).session is not None
+def ignored_sites() -> list[str] | None:
+    """The sites that the open checks ignore, or ``None`` if no check is open."""
+    session = context.service(_RaceState).session
+    return None if session is None else session.ignored_sites
 
 
 class RaceCheck(Scope[None]):

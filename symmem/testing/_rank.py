@@ -40,7 +40,8 @@ class Assignment:
     environment: dict[str, str]
     directory: str
     path: list[str]
-    check_races: bool
+    #: The sites that the race check ignores, or ``None`` if there is to be none.
+    ignored_races: list[str] | None
     #: Where the rank writes its threads' stacks if it crashes or is about to be timed out.
     stacks_file: str
     #: The pickled function and arguments, which can be read only once ``path`` is in place.
@@ -110,7 +111,8 @@ def _run(assignment: Assignment) -> object:
             world_size=assignment.world_size,
             timeout=timedelta(seconds=assignment.timeout),
         )
-    with RaceChecks() if assignment.check_races else contextlib.nullcontext():
+    sites = assignment.ignored_races
+    with contextlib.nullcontext() if sites is None else RaceChecks(sites):
         result = function(assignment.rank, *arguments)
     if unended := context.nvshmem.unended:  # No exit handler will run here.
         context.nvshmem.finish_queued_calls()

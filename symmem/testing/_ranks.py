@@ -112,7 +112,7 @@ def run_ranks(
     The ranks are forked from a server that has imported torch, so only the first call is slow. They
     get the caller's environment and ``sys.path``, and the variables that torchrun would set. None
     of them, nor anything that they started, outlives the call. Inside ``assert_no_races``, each
-    runs ``fn`` under that check.
+    runs ``fn`` under that check, with its ``ignore``.
 
     Args:
         fn: may be a lambda or a local function. It, ``args`` and the results are pickled.
@@ -161,7 +161,7 @@ def run_ranks(
             own = {"RANK": str(rank), "LOCAL_RANK": str(rank), "MASTER_PORT": str(port)}
             assignment = _rank.Assignment(
                 rank, world_size, backend, seconds, environment | own, os.getcwd(),
-                list(sys.path), _races.is_open(), str(process.stacks_file), call,
+                list(sys.path), _races.ignored_sites(), str(process.stacks_file), call,
             )  # fmt: skip
             with contextlib.suppress(ConnectionError):  # Its outcome will say so.
                 process.channel.send(assignment)

@@ -99,3 +99,15 @@ def test_bad_arguments():
         run_ranks(lambda rank: (each for each in ()), 1)
     with pytest.raises(RankError, match=r"(?i)nonesuch"):
         run_ranks(abs, 1, backend="nonesuch")
+
+
+def test_ranks_take_over_the_callers_race_check_even_in_a_group_of_their_own():
+    def race(rank):
+        dist.init_process_group("gloo")
+        tensor = symmem.zeros(1)
+        symmem.rendezvous(tensor).get_buffer(0, (1,), tensor.dtype).add_(1)
+
+    with symmem.testing.assert_no_races(ignore=["test_run_ranks.py"]):
+        run_ranks(race, 2, backend=None)
+    with symmem.testing.assert_no_races(), pytest.raises(RankError, match="RaceError: 1 race"):
+        run_ranks(race, 2, backend=None)

@@ -21,6 +21,7 @@ from .patches import Function
 
 _NAMES = ("nccl", BACKEND)
 _VERSION = (2, 28, 9)
+_TIMEOUT = timedelta(minutes=10)
 
 _ours: weakref.WeakSet[dist.ProcessGroup] = weakref.WeakSet()
 #: Those that have no backend for the host's tensors, as far as the program knows.
@@ -42,7 +43,7 @@ class ProcessGroupNCCL(metaclass=_IsOurBackend):
         def __init__(self, is_high_priority_stream: bool = False) -> None:
             self.is_high_priority_stream = is_high_priority_stream
             self.config = SimpleNamespace()
-            self._timeout = timedelta(minutes=10)
+            self._timeout = _TIMEOUT
 
     __new__ = patches.refusal(
         "a ProcessGroupNCCL that init_process_group or new_group did not make"
@@ -122,6 +123,8 @@ def install() -> None:
     compat.replace("NcclBackend", ProcessGroupNCCL)
     for module in (dist, dist.distributed_c10d):
         vars(module)["ProcessGroupNCCL"] = ProcessGroupNCCL
+    patches.export(dist.constants, default_pg_nccl_timeout=_TIMEOUT)
+    patches.export(dist.distributed_c10d, default_pg_nccl_timeout=_TIMEOUT)
     patches.wrap(*compat.place_of("new_group"), _new_group, for_symmem=True)
     patches.export(base.look_up("torch.cuda.nccl"), version=lambda: _VERSION)
     patches.wrap(dist.ProcessGroup, "split_group", _split_group)

@@ -4,6 +4,7 @@ import ast
 import functools
 import importlib
 import traceback
+import warnings
 from pathlib import Path
 
 import pytest
@@ -26,7 +27,9 @@ def _run_all(rank, module, ranks, multicast):
     program = importlib.import_module(f"tests.emulate.programs.{module}")
     if ranks > 1:
         torch.cuda.set_device(rank)
-        dist.init_process_group("nccl")
+        with warnings.catch_warnings():
+            warnings.simplefilter("error")
+            dist.init_process_group("nccl")
     failures = {}
     for name in names_in(module):
         try:

@@ -207,6 +207,7 @@ def test_waiting_for_a_signal_has_a_deadline(monkeypatch):
 def test_installing_patches_only_what_the_manual_says_and_needs_a_back_end():
     def unpatched():
         methods = ["empty_strided_p2p", "get_buffer", "get_remote_tensor", "get_signal_pad"]
+        methods += ["get_mempool_allocator"]  # Only its error changes.
         return vars(symm_mem) | {"get": None}, vars(_SymmetricMemory) | dict.fromkeys(methods)
 
     def main(rank):

@@ -120,8 +120,11 @@ def _run(func: Any, operator: _Operator, args: Any, kwargs: dict[str, Any]) -> A
     storages = [storage_of(each) for each in tensors]
     labels = [label_on(each) for each in storages]
     index = thread.target
-    if (asked := kwargs.get("device")) is not None and asked.type == "cuda":
-        index, kwargs = card.index_of(asked), kwargs | {"device": CPU}
+    if asked := next(filter(_is_a_gpu, (*args, *kwargs.values())), None):
+        index = card.index_of(asked)
+        if not _python_kernel(operator, card.gpu(asked)):
+            args = tuple(CPU if _is_a_gpu(each) else each for each in args)
+            kwargs = {name: CPU if _is_a_gpu(each) else each for name, each in kwargs.items()}
     if index is None and operator.name.startswith("_foreach_") and _spans_devices(labels):
         return _run_for_each(func, operator, args, kwargs)
     if index is None:
@@ -139,6 +142,10 @@ def _run(func: Any, operator: _Operator, args: Any, kwargs: dict[str, Any]) -> A
     if operator.name == "_pack_padded_sequence":  # Its batch sizes stay on the host.
         return _labelled(result[0], storages, index, is_guess=is_guess), result[1]
     return _labelled(result, storages, index, is_guess=is_guess)
+
+
+def _is_a_gpu(value: object) -> bool:
+    return type(value) is card.Device and value.type == "cuda"
 
 
 def _copies_to_host(operator: _Operator, index: int, args: Any, kwargs: dict[str, Any]) -> bool:
@@ -294,6 +301,9 @@ def _register(
 def install() -> None:
     base.hide_from_compiler(DeviceMode.__torch_dispatch__)
     ThreadSetting(_push, _withdraw).start()
+    patches.wrap(
+        torch.futures.Future, "__init__", lambda usual, future, devices=None: usual(future)
+    )
     patches.wrap(torch.library.Library, "impl", _register)
     for name in ("then", "add_done_callback"):
         patches.wrap(base.Future, name, _attach, for_symmem=True)

@@ -109,6 +109,24 @@ def _copy(usual: Function, tensor: Tensor, src: Any, *args: Any, **kwargs: Any) 
     return usual(placement.place(tensor, index), src, *args, **kwargs)
 
 
+def _assign(usual: Function, tensor: Tensor, key: object, value: object) -> None:
+    __tracebackhide__ = True
+    usual(placement.place(tensor, label_of(tensor).index), key, value)
+
+
+def _install_grad() -> None:
+    """A scalar on the host may take part in a GPU's work, and autograd brings its gradient back."""
+    usual = base.TensorBase.grad
+
+    def get(tensor: Tensor) -> Tensor | None:
+        grad: Tensor | None = usual.__get__(tensor)
+        if type(grad) is Tensor and not grad.dim() and placement.is_on_host(tensor):
+            placement.place(grad, HOST)
+        return grad
+
+    Tensor.grad = property(get, usual.__set__, usual.__delete__)  # type: ignore[assignment]
+
+
 def _numpy(usual: Function, tensor: Tensor, *, force: bool = False) -> Any:
     if (index := label_of(tensor).index) == HOST:
         return usual(tensor, force=force)
@@ -222,6 +240,8 @@ def install() -> None:
     for name, wrapper in methods.items():
         method(name, wrapper)
     patches.wrap(Tensor, "copy_", _copy)
+    patches.wrap(Tensor, "__setitem__", _assign)
+    _install_grad()
     for name in ("tolist", "__repr__"):
         patches.wrap(Tensor, name, _read_by_host, for_symmem=True)
     exporting = functools.partial(_only_on_host, "handing a CUDA tensor to another library")

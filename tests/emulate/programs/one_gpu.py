@@ -44,6 +44,7 @@ def results_are_where_their_operands_are():
     results += [t.to_sparse().to_dense(), torch.vmap(lambda row: row.to(row.device) + 1)(t)]
     results += [torch.as_tensor(t), torch.tensor([1], device=t.device), nn.Parameter(t)]
     results += [torch.ones(1).type_as(t), torch.ops.aten.ones([1], device=OTHER)]
+    results += [torch.nested.nested_tensor([t, t], device=OTHER)]
     with torch.inference_mode():
         results += [F.linear(t, t), t.to(torch.int32), torch.ones(1).to(t)]
     assert [each.device for each in results] == [OTHER] * len(results)
@@ -100,6 +101,9 @@ def moves_copy_exactly_when_they_would():
     assert t.add_(2).tolist() == [2, 2]
     assert host.tolist() == [0, 0]
     assert torch.Tensor(2).copy_(t).device == host.copy_(t).device == CPU
+    unplaced = torch.Tensor(2)
+    unplaced[:] = t
+    assert unplaced.device == CPU
     assert t.copy_(host).device == GPU
     sparse = torch.sparse_coo_tensor([[0, 1]], host, device=GPU, check_invariants=True)
     assert (sparse.device, host.device) == (GPU, CPU)
@@ -124,6 +128,9 @@ def gradients_are_where_their_tensors_are():
     assert seen == [OTHER, OTHER]
     assert (host.grad.device, t.grad.device) == (CPU, OTHER)
     assert host.grad.tolist() == [0, 2, 4]
+    scale = torch.tensor(2.0, requires_grad=True)
+    (t * scale).sum().backward()
+    assert (scale.grad.device, scale.grad.item()) == (CPU, 6)
 
 
 def saving_and_copying_keep_the_device():
@@ -147,7 +154,7 @@ def other_threads_have_gpus_too():
         assert pool.submit(work).result() == (0, OTHER)
         with _mixing():
             pool.submit(lambda: torch.ones(2).cuda() + torch.ones(2)).result()
-    future = torch.futures.Future()
+    future = torch.futures.Future(devices=[GPU])
     chained = future.then(lambda _: work())
     threading.Thread(target=future.set_result, args=[None]).start()
     assert chained.wait() == (0, OTHER)
@@ -262,18 +269,18 @@ def streams_are_current_within_their_contexts():
 
 def operators_that_are_only_for_cuda_run():
     @torch.library.custom_op("emulated::twice", mutates_args=(), device_types="cuda")
-    def twice(x: torch.Tensor, device: torch.device) -> torch.Tensor:
+    def twice(x: torch.Tensor, *, device: torch.device) -> torch.Tensor:
         assert (x + 1).is_cuda
         return x + x * torch.ones(2, device=device)
 
-    twice.register_autograd(lambda _, grad: (grad * 2, None))
+    twice.register_autograd(lambda _, grad: grad * 2)
     t = torch.ones(2, device=GPU, requires_grad=True)
-    twice(t, GPU).sum().backward()
-    assert (t.grad.tolist(), twice(t, GPU).device) == ([2, 2], GPU)
+    twice(t, device=GPU).sum().backward()
+    assert (t.grad.tolist(), twice(t, device=GPU).device) == ([2, 2], GPU)
     with pytest.raises(NotImplementedError, match="'CPU' backend"):
-        twice(torch.ones(2), CPU)
+        twice(torch.ones(2), device=CPU)
     with _mixing():
-        twice(t, CPU)
+        twice(t, device=CPU)
 
 
 def autograd_kernels_that_are_only_for_cuda_run():

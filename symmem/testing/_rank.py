@@ -114,9 +114,7 @@ def _run(assignment: Assignment) -> object:
     sites = assignment.ignored_races
     with contextlib.nullcontext() if sites is None else RaceChecks(sites):
         result = function(assignment.rank, *arguments)
-    if unended := context.nvshmem.unended:  # No exit handler will run here.
-        context.nvshmem.finish_queued_calls()
-        unended.session.check_faults()
+    context.nvshmem.drain_at_exit()  # No exit handler will run here.
     return result
 
 

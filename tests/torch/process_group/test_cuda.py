@@ -2,6 +2,7 @@
 
 import os
 import time
+import warnings
 import weakref
 from datetime import timedelta
 
@@ -171,6 +172,48 @@ def test_a_message_between_two_ranks_does_not_change_their_barrier():
     rig.run(body, 3)
 
 
+def test_a_barrier_on_the_cpu_comes_after_a_call_that_only_nccl_has_seen():
+    def body(rank):
+        group, late = nccl.new_group("cuda:symmem"), torch.zeros(4, dtype=torch.uint8)
+        backend = group._get_backend(torch.device("cuda"))
+        backend.reduce([torch.ones(2)], dist.ReduceOptions()).wait()
+        with rig.new_stream():  # NCCL's kernel is still running.
+            rig.delay(0.3)
+            rig.fill(late, 1)
+        assert backend.barrier().wait()
+        assert (late.tolist(), rig.log()) == ([1] * 4, [])
+
+    rig.run(body, 2)
+
+
+@pytest.mark.parametrize("captured", ["on one rank", "with the first collective", "never"])
+def test_a_group_stays_with_nccl_if_the_kernels_could_not_follow_its_earlier_call(captured):
+    def body(rank):
+        group, tensor = nccl.new_group(BOTH), torch.ones(4)
+
+        def to_nccl():
+            dist.reduce(torch.ones(1), 0, group=group)
+
+        def to_either():
+            dist.all_reduce(tensor, group=group)
+
+        rig.capture(to_nccl) if captured == "on one rank" and rank else to_nccl()
+        symmem.init("cuda")
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            rig.capture(to_either) if captured == "with the first collective" else to_either()
+        told = sum("before the capture" in str(each.message) for each in caught)
+        assert (told, launches(to_either)) == ((0, 1) if captured == "never" else (1, 0))
+        assert tensor.eq(4).all()
+        symmem.finalize()  # A graph of NCCL's calls outlasts this.
+        with warnings.catch_warnings(record=True):
+            warnings.simplefilter("always")
+            assert launches(to_either) == (1 if captured == "never" else 0)
+        assert tensor.eq(8).all()
+
+    rig.run_audited(body, 2)
+
+
 def test_one_ranks_strides_do_not_change_its_route():
     def body(rank):
         group, whole = nccl.new_group(BOTH), torch.zeros(2, 2)
@@ -320,6 +363,24 @@ def test_a_new_world_takes_over_and_the_last_calls_error_is_not_lost():
     with pytest.raises(RankError) as raised:
         rig.run(body, 2)
     assert [text.endswith("not lost") for text in raised.value.failures.values()] == [True] * 2
+
+
+def test_a_rank_may_destroy_its_world_after_a_peer_has_finished():
+    def body(rank):
+        nccl.new_group(BOTH)
+        remake_world(rank, "a")
+        dist.all_reduce(tensor := torch.ones(4))
+        if rank == 0:
+            rig.delay(1)
+        dist.destroy_process_group()
+        assert tensor.eq(2).all()
+        if rank == 1:
+            context.at_exit()
+            os._exit(0)
+        raise RuntimeError("it was destroyed")
+
+    with pytest.raises(RankError, match="RuntimeError: it was destroyed"):
+        rig.run(body, 2)
 
 
 def test_a_group_splits_and_an_early_barrier_chooses_no_gpu():

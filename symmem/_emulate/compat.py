@@ -89,10 +89,14 @@ def inner_tensors(wrapper: Any) -> list[torch.Tensor]:
     return [each for each in inner if isinstance(each, torch.Tensor)]
 
 
+def backend_of(group: Any) -> Any:
+    return group._get_backend(torch.device("cpu"))
+
+
 def serve_cuda_too(group: Any, name: str, configuration: str) -> None:
     """Has the group's CPU backend answer for CUDA, and torch know the group by another name."""
     kind = torch.distributed.ProcessGroup.BackendType.CUSTOM
-    group._register_backend(torch.device("cuda"), kind, group._get_backend(torch.device("cpu")))
+    group._register_backend(torch.device("cuda"), kind, backend_of(group))
     world: Any = getattr(*compat.place_of("process_groups"))
     world.pg_map[group] = name, world.pg_map[group][1]
     world.pg_backend_config[group] = configuration

@@ -8,9 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from .._base import _C, imports
-from .._base.errors import PeerTimeoutError
-from .._runtime.context import context
-from . import patches, streams
+from . import deadlocks, patches, streams
 
 _DRIVER, _RUNTIME = "cuda.bindings.driver", "cuda.bindings.runtime"
 _POLL_SECONDS = 0.001
@@ -30,16 +28,18 @@ def _condition(flags: int, wanted: int, bits: int) -> Callable[[int], bool]:
 def _wait_value(kind: Any, stream: Any, addr: Any, value: Any, flags: int) -> tuple[object]:
     word = kind.from_address(int(addr))
     holds = _condition(int(flags), int(value), 8 * ctypes.sizeof(kind))
-    # Only a peer can change the word while this rank waits.
-    patience = context.heaps.timeout() if _C.is_in_a_cpu_heap(int(addr)) else 0
-    deadline = time.monotonic() + patience
-    while not holds(word.value):
-        if time.monotonic() >= deadline:
-            raise PeerTimeoutError(
-                f"cuStreamWaitValue at {_C.find_site()} waited for {int(value)}, but the word is "
-                f"still {word.value}\n{streams.IN_PROGRAM_ORDER}"
-            )
-        time.sleep(_POLL_SECONDS)
+
+    def poll() -> bool:
+        if not (is_met := holds(word.value)):
+            time.sleep(_POLL_SECONDS)
+        return is_met
+
+    what = f"cuStreamWaitValue at {_C.find_site()} waited for {int(value)}"
+    deadlocks.wait_until(
+        poll,
+        lambda: f"{what}, but the word was still {word.value}",
+        is_shared=_C.is_in_a_cpu_heap(int(addr)),
+    )
     streams.wait_for_all(streams.name_of(int(stream)))
     return (sys.modules[_DRIVER].CUresult.CUDA_SUCCESS,)
 

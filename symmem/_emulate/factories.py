@@ -100,14 +100,63 @@ def _on(index: int, usual: Function, *args: Any) -> Tensor:
         return placement.place(usual(*args), index)
 
 
-class _CudaTensorType(type):
-    """``torch.cuda.FloatTensor`` and its like."""
+def _normal(usual: Function, /, *args: Any, **kwargs: Any) -> Any:
+    """Given only numbers it is a factory, though one that ignores the default device."""
+    has_operand = any(isinstance(each, Tensor) for each in (*args, *kwargs.values()))
+    device = kwargs.get("device")
+    return _make(CPU if device is None and not has_operand else device, usual, *args, **kwargs)
 
-    def __call__(cls, *args: Any, device: object = None) -> Tensor:
-        return tensors.move(getattr(torch, cls.__name__)(*args), card.gpu(device))
+
+def _construct(usual: Function, /, *args: Any, **kwargs: Any) -> Tensor:
+    """A legacy constructor makes a tensor on the host, unless it is given one to alias."""
+    made: Tensor = usual(*args, **kwargs)
+    is_alias = any(isinstance(each, Tensor) for each in args)
+    return (
+        made if is_alias or not placement.label_of(made).is_guess else placement.place(made, HOST)
+    )
+
+
+def _new_instance(usual: Function, kind: type, /, *args: Any, **kwargs: Any) -> Tensor:
+    """A tensor that has been through a dispatch mode can no longer become one of a subclass."""
+    if kind is Tensor:
+        return _construct(usual, kind, *args, **kwargs)
+    with base.without_torch_dispatch():
+        return usual(kind, *args, **kwargs)  # type: ignore[no-any-return]
+
+
+class _TensorType(type):
+    """``torch.FloatTensor``, ``torch.cuda.FloatTensor`` and their like."""
+
+    #: torch's own type for the CPU, whose constructor cannot be replaced.
+    native: Any
+    is_cuda: bool
+
+    def __call__(cls, *args: Any, **kwargs: Any) -> Tensor:
+        if not cls.is_cuda:
+            return _construct(cls.native, *args, **kwargs)
+        index = card.gpu(kwargs.pop("device", None))
+        return tensors.move(cls.native(*args, **kwargs), index)
 
     def __instancecheck__(cls, value: object) -> bool:
-        return isinstance(value, Tensor) and value.type() == f"torch.cuda.{cls.__name__}"
+        return isinstance(value, Tensor) and value.type() == f"{cls.__module__}.{cls.__name__}"
+
+
+def _set_default_type(usual: Function, kind: Any) -> None:
+    kind = base.look_up(kind) if isinstance(kind, str) else kind
+    if getattr(kind, "is_cuda", False) is True:
+        raise patches.cannot("a default tensor type for CUDA", "call torch.set_default_device")
+    usual(kind.native if isinstance(kind, _TensorType) else kind)
+
+
+def _install_legacy_constructors() -> None:
+    patches.wrap(Tensor, "__new__", _new_instance)
+    for name in [name for name in torch.cuda.__all__ if name.endswith("Tensor")]:
+        native = getattr(torch, name)
+        members = {each: getattr(native, each) for each in ("dtype", "layout", "is_sparse")}
+        for module in (torch, torch.cuda):
+            own = {"__module__": module.__name__, "native": native, "is_cuda": module is torch.cuda}
+            setattr(module, name, _TensorType(name, (), members | own))
+    patches.wrap(torch, "set_default_tensor_type", _set_default_type)
 
 
 def _wrap(module: Any, name: str, wrapper: Function) -> None:
@@ -124,16 +173,15 @@ def install() -> None:
     for module in (torch, torch.fft):
         for name in [name for name, value in vars(module).items() if _is_in(value, factories)]:
             _wrap(module, name, _convert if name in _CONVERSIONS else _factory)
-    for name in (*(f"{each}_like" for each in _LIKE), "normal"):
-        _wrap(torch, name, _like)
+    for name in _LIKE:
+        _wrap(torch, f"{name}_like", _like)
+    _wrap(torch, "normal", _normal)
     _wrap(torch, "from_numpy", functools.partial(_on, HOST))
     for name in _METHODS:
         tensors.method(name, _like)
     tensors.method("new_tensor", _new_tensor)
     tensors.method("new", _new)
-    for name in [name for name in torch.cuda.__all__ if name.endswith("Tensor")]:
-        members = {"__module__": "torch.cuda", "dtype": getattr(torch, name).dtype, "is_cuda": True}
-        setattr(torch.cuda, name, _CudaTensorType(name, (), members))
+    _install_legacy_constructors()
 
 
 def _is_in(value: object, functions: set[object]) -> bool:

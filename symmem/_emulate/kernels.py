@@ -1,6 +1,5 @@
 """Triton's kernels run in its interpreter, and its driver answers for the emulated GPU."""
 
-import math
 import os
 import sys
 from types import SimpleNamespace
@@ -9,11 +8,9 @@ from typing import Any
 import torch
 
 from .._base import imports
-from . import card, compat, patches, placement, streams
+from .._runtime.context import context
+from . import card, compat, deadlocks, patches, placement, streams
 from .patches import Function
-
-#: How long a loop may read the same value from memory that only this process can write.
-_ALONE_SECONDS = 1.0
 
 
 class _Driver:
@@ -80,8 +77,9 @@ def _launch(
 
 
 def _with_a_deadline(usual: Function, programs: Any, grid: Any, timeout: Function) -> None:
-    """A kernel that touches no symmetric memory has none, but here nothing could end its wait."""
-    usual(programs, grid, lambda: _ALONE_SECONDS if math.isinf(seconds := timeout()) else seconds)
+    """Outside emulation, a kernel that touches no symmetric memory has none."""
+    seconds = context.heaps.timeout()
+    usual(programs, grid, lambda: seconds)
 
 
 def _patch_triton() -> None:
@@ -100,6 +98,7 @@ def _patch_interpreter() -> None:
 
     patches.wrap(launch, "launch", _launch, for_symmem=True)
     patches.wrap(programs.Programs, "__init__", _with_a_deadline, for_symmem=True)
+    programs.Programs.watch_stall = deadlocks.Stall
 
 
 def _patch_torchs_functions() -> None:

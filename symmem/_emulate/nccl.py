@@ -50,6 +50,19 @@ class ProcessGroupNCCL(metaclass=_IsOurBackend):
     )
 
 
+def _add_nccls_members(kind: Any) -> None:
+    """torch uses these on any backend that it takes for NCCL's."""
+
+    def lack(_: object, name: str) -> None:
+        raise AttributeError(str(patches.cannot(f"{name} of ProcessGroupNCCL")))
+
+    kind._set_default_timeout = kind.set_timeout
+    kind.uid = property(lambda backend: id(backend.membership))
+    # NCCL needs these around calls that would block each other. Ours do not block.
+    kind._group_start = kind._group_end = lambda _: None
+    kind.__getattr__ = lack
+
+
 def _new_group(usual: Function, *args: Any, **kwargs: Any) -> Any:
     __tracebackhide__ = True
     given = patches.by_name(usual, args, kwargs)
@@ -62,6 +75,7 @@ def _new_group(usual: Function, *args: Any, **kwargs: Any) -> Any:
     group, store = usual(**given | ours)
     if isinstance(group, dist.ProcessGroup):
         compat.serve_cuda_too(group, name, str(configuration))
+        _add_nccls_members(type(compat.backend_of(group)))
         group.bound_device_id = device
         _ours.add(group)
         if "cpu" not in backends:

@@ -18,17 +18,19 @@ from .._api import tensors
 from .._api.handle import Handle
 from .._base import _C, devices
 from .._base import compat as base
+from .._base.errors import PeerTimeoutError, SymmemError
 from .._base.settings import Settings
 from .._runtime import multicast
 from .._runtime import streams as checked
 from .._runtime.context import context
 from .._torch import bridge
-from . import card, compat, memory, patches, placement, streams
+from . import card, compat, deadlocks, memory, patches, placement, streams
 from .card import CPU, HOST
 from .patches import Function
 from .placement import Label
 
 _BACKENDS = ("CUDA", "NCCL", "NVSHMEM")
+_POLL_MILLISECONDS = 50
 
 
 @dataclasses.dataclass
@@ -144,6 +146,36 @@ def _waiting(usual: Function, *args: Any, **kwargs: Any) -> Any:
         return usual(*args, **kwargs)
 
 
+def _native(handle: Any) -> _C.Handle:
+    if isinstance(handle, Handle):
+        return handle._native
+    own = handle.buffer_ptrs[handle.rank]
+    native = _C.bridge.handle_behind(own, handle.buffer_ptrs_dev, handle.offset)
+    assert native is not None
+    return native
+
+
+def _wait_signal(
+    usual: Function, handle: Any, src_rank: int, channel: int = 0, timeout_ms: int = 0
+) -> None:
+    """Waits in short steps until the signal is there, so that a deadlock can be noticed."""
+    __tracebackhide__ = True
+
+    def poll() -> bool:
+        try:
+            _C.races.await_signal(_native(handle), False, src_rank, channel, _POLL_MILLISECONDS)
+        except (SymmemError, TypeError) as error:  # The usual call raises any other in its own way.
+            return not isinstance(error, PeerTimeoutError)
+        return True
+
+    if timeout_ms == 0:
+        what = (
+            f"wait_signal(channel {channel}) at {_C.find_site()} had no signal from rank {src_rank}"
+        )
+        deadlocks.wait_until(poll, lambda: what, is_shared=True)
+    _waiting(usual, handle, src_rank, channel, timeout_ms)
+
+
 def _patch_handle(kind: Any) -> None:
     """torch's handle and symmem's have these members in common."""
     real_device = kind.device.__get__
@@ -153,20 +185,14 @@ def _patch_handle(kind: Any) -> None:
         return real_device(handle) if is_real else card.device_at(_index_of(handle))
 
     def multicast_ptr(handle: Any) -> int:
-        if _index_of(handle) == HOST:
-            return 0
-        if isinstance(handle, Handle):
-            return multicast.address_of(handle._native)
-        own = handle.buffer_ptrs[handle.rank]
-        native = _C.bridge.handle_behind(own, handle.buffer_ptrs_dev, handle.offset)
-        assert native is not None
-        return multicast.address_of(native)
+        return 0 if _index_of(handle) == HOST else multicast.address_of(_native(handle))
 
     kind.device = property(device)
     if _state.multicast:
         kind.multicast_ptr = property(multicast_ptr)
-    for name in ("barrier", "put_signal", "wait_signal"):
+    for name in ("barrier", "put_signal"):
         patches.wrap(kind, name, _waiting)
+    patches.wrap(kind, "wait_signal", _wait_signal)
 
 
 def _install_torchs() -> None:
@@ -237,6 +263,7 @@ def _install_symmems() -> None:
     for name in ("get_buffer", "get_remote_tensor", "get_signal_pad"):
         patches.wrap(Handle, name, _view, for_symmem=True)
     _patch_handle(Handle)
+    patches.wrap(symmem.ops, "wait_until", _waiting)
     patches.wrap(symmem, "init", _init)
     patches.wrap(symmem, "get_backend", _backend_of)
     patches.wrap(symmem, "is_nvshmem_available", lambda _: True)

@@ -195,7 +195,12 @@ class RunningKernel:
 
         handles = (place[0].sharing for place in places if place and polls)
         handle = next(filter(None, handles), None)
-        self.programs.give_way(describe, handle, idle=spins is Progress.STILL_SPINS)
+        is_shared = read.size > len(places) and self.memory.is_guarded
+        is_shared |= any(
+            place[0].is_symmetric if place else self.memory.is_guarded for place in places
+        )
+        idle = spins is Progress.STILL_SPINS
+        self.programs.give_way(describe, handle, idle=idle, is_shared=is_shared)
 
 
 def _with_pointers(memory: Memory, name: str, argument: Any) -> Any:

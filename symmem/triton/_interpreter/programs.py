@@ -12,6 +12,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from typing import ClassVar, Protocol
 
 from ..._base import _C
 from ..._base.errors import PeerLostError, PeerTimeoutError, SymmemError
@@ -43,6 +44,13 @@ class Wait:
     #: The allocation whose sharers might end the wait.
     handle: _C.Handle | None = None
     is_loop: bool = False
+    #: Whether another rank can write what it reads.
+    is_shared: bool = True
+
+
+class StallWatch(Protocol):
+    def why_hopeless(self, state: Callable[[], object], *, is_shared: bool) -> str:
+        """Gives the end of an error, once it is known that nothing can end the waits."""
 
 
 @dataclass(eq=False)
@@ -78,6 +86,9 @@ class _PendingCollective:
 class Programs:
     """Schedules a grid. The launching thread calls ``run``, and programs call the rest."""
 
+    #: This makes a watch for one stall. Emulation sets it, since it knows all that might end one.
+    watch_stall: ClassVar[Callable[[], StallWatch] | None] = None
+
     def __init__(self, grid: tuple[int, ...], timeout: Callable[[], float]) -> None:
         #: This rises whenever a program does something new. While it does, no wait is late.
         self.progress = 0
@@ -93,6 +104,9 @@ class Programs:
         self._collective: _PendingCollective | None = None
         self._failures: list[BaseException] = []
         self._abandoned = False
+        self._watch: StallWatch | None = None
+        #: Whether any wait since the last progress was one that a peer could end.
+        self._awaits_peers = False
 
     @property
     def program(self) -> tuple[int, ...]:
@@ -106,6 +120,7 @@ class Programs:
         """Lets other programs run until ``wait.ready()``, which is then called no more."""
         worker = self._current
         worker.wait = wait
+        self._awaits_peers |= wait.is_shared
         if worker is self._launcher:
             self._run_others()
         else:
@@ -119,12 +134,12 @@ class Programs:
                 worker.error = None  # Otherwise it would be in a cycle with its traceback.
 
     def give_way(
-        self, describe: Callable[[], str], handle: _C.Handle | None, *, idle: bool
+        self, describe: Callable[[], str], handle: _C.Handle | None, *, idle: bool, is_shared: bool
     ) -> None:
         """Yields from a loop that may be spinning. If ``idle``, its last turn was no progress."""
         if idle:
             self.progress = self._progress_before_turn
-        self.wait(Wait(lambda: True, describe, handle, is_loop=True))
+        self.wait(Wait(lambda: True, describe, handle, is_loop=True, is_shared=is_shared))
 
     def collective(self, name: str, call: Callable[[], None]) -> None:
         """Runs ``call``, which blocks until all ranks make it, once no other program can go on."""
@@ -197,6 +212,10 @@ class Programs:
                     yield worker
             if self.progress != before or self._failures:
                 stalled_at, nap, verdict = time.monotonic(), _FIRST_NAP, None
+                self._watch = None
+                self._awaits_peers = any(
+                    each.wait and each.wait.is_shared for each in self._workers
+                )
             elif self._collective and not self._collective.started:
                 self._start_collective(self._collective)
             elif (
@@ -265,9 +284,16 @@ class Programs:
             asked.add(wait.handle.id)
             if lost := _C.one_sided.lost_sharers(wait.handle):
                 return worker, self._error(PeerLostError, worker, f", and {lost}")
-        if stalled_for < timeout or not waits:
+        if waits and not self._collective and Programs.watch_stall:
+            self._watch = self._watch or Programs.watch_stall()
+            hopeless = self._watch.why_hopeless(
+                lambda: [wait.describe() for _, wait in waits], is_shared=self._awaits_peers
+            )
+        else:
+            hopeless = ""
+        if not hopeless and (stalled_for < timeout or not waits):
             return None
-        why = f" after {timeout:g} s"
+        why = hopeless or f" after {timeout:g} s"
         if self._unstarted:
             why += (
                 f". {self._unstarted} programs have not started: as on a GPU, only so many run at "

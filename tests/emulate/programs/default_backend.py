@@ -1,5 +1,8 @@
 """torch's symmetric memory on its default back end, and kernels that use it."""
 
+import threading
+import time
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -172,21 +175,46 @@ def only_work_on_the_stream_orders_ranks(rank):
 
 
 @triton.jit
-def _wait_for(flag):
+def _wait_for(flag, out):
+    tl.store(out, 1)
     while tl.atomic_add(flag, 0) == 0:
         pass
 
 
+def _hopeless(why):
+    return pytest.raises(RuntimeError, match=f"since {why}.* streams in program order")
+
+
 def a_wait_for_later_work_says_so(rank):
-    flag, (_, handle) = torch.ones(1, dtype=torch.int32, device="cuda"), _shared(4)
+    flag, (t, handle) = torch.ones(1, dtype=torch.int32, device="cuda"), _shared(4)
     with torch.cuda.Stream():
-        _wait_for[(1,)](flag)
-        with pytest.raises(
-            RuntimeError, match="cannot emulate a wait for work that is queued later"
-        ):
-            _wait_for[(1,)](flag.zero_())
-        with pytest.raises(
-            RuntimeError, match="cannot emulate a wait for work that is queued later"
-        ):
+        _wait_for[(1,)](flag, t)
+        with _hopeless("no other rank can write there"):
+            _wait_for[(1,)](flag.zero_(), [t, torch.ones(1, device="cuda")][rank])
+        with pytest.raises(RuntimeError, match="streams in program order"):
             handle.wait_signal(1 - rank, timeout_ms=10)
     dist.barrier()
+
+
+def ranks_that_all_wait_for_later_work_say_so(rank):
+    t, handle = _shared(4)
+    waits = [lambda: handle.wait_signal(1), lambda: _wait_for[(2,)](t.view(torch.int32), t[1:])]
+    with _hopeless("every rank is waiting"):
+        waits[rank]()
+    dist.barrier()
+
+
+def a_long_wait_goes_on_while_something_may_end_it(rank):
+    """Rank 0 waits for a peer, which waits for a thread of its own."""
+    t, handle = _shared(4)
+    handle.barrier()
+    if rank == 1:
+        flag = torch.zeros(1, dtype=torch.int32, device="cuda")
+        threading.Thread(target=lambda: (time.sleep(2), flag.fill_(1))).start()
+        _wait_for[(1,)](flag, t)
+        handle.put_signal(0)
+    else:
+        handle.wait_signal(1)
+    handle.barrier()
+    assert handle.get_buffer(1, (1,), t.dtype).item() == 1
+    handle.barrier()

@@ -88,6 +88,35 @@ def mixing_devices_raises():
         t.numpy()
 
 
+def legacy_constructors_make_tensors_on_the_host():
+    class Subclass(torch.Tensor):
+        pass
+
+    t = torch.ones(2, device="cuda")
+    for host in (
+        torch.Tensor([1, 2]),
+        torch.Tensor(2),
+        torch.Tensor(np.ones(2, np.float32)),
+        torch.FloatTensor([1, 2]),
+        torch.LongTensor(2).float(),
+        Subclass([1, 2]),
+        nn.Parameter(torch.Tensor(2)).data,
+        torch.normal(0.0, 1.0, (2,)),
+    ):
+        for fault in (torch.add, torch.Tensor.add_):
+            with _mixing():
+                fault(host, t)
+        assert (host.device, (host.cuda() + t).device) == (CPU, GPU)
+    made = [torch.Tensor(t), torch.cuda.FloatTensor([1]), torch.normal(t, 1.0)]
+    assert [each.device for each in made] == [GPU] * 3
+    assert [isinstance(each, torch.FloatTensor) for each in (t.cpu(), t)] == [True, False]
+    assert t.type(torch.LongTensor).type() == "torch.LongTensor"
+    with pytest.warns(UserWarning, match="deprecated"):
+        torch.set_default_tensor_type(torch.FloatTensor)
+    with _refused("default tensor type"):
+        torch.set_default_tensor_type("torch.cuda.FloatTensor")
+
+
 def moves_copy_exactly_when_they_would():
     host = torch.zeros(2)
     t = host.cuda()

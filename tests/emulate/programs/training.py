@@ -1,6 +1,7 @@
 """NCCL, and what torch builds on it."""
 
 import copy
+from datetime import timedelta
 
 import pytest
 import torch
@@ -25,6 +26,20 @@ def nccl_takes_cuda_tensors_only(rank):
     dist.barrier(device_ids=[rank])
     with pytest.raises(RuntimeError, match="No backend type associated with device type cpu"):
         dist.all_reduce(t.cpu())
+
+
+def torch_may_use_the_backend_as_nccls(rank):
+    c10d, group = dist.distributed_c10d, dist.new_group([0, 1])
+    t = torch.ones(1, device="cuda")
+    dist.all_reduce(t, group=group)
+    assert len({c10d._get_process_group_uid(each) for each in (group, dist.group.WORLD)}) == 2
+    with pytest.raises(AttributeError, match="symmem emulate cannot emulate _comm_ptr"):
+        group._get_backend(t.device)._comm_ptr()
+    c10d._set_pg_timeout(timedelta(seconds=0.1), group)
+    if rank == 0:
+        with pytest.raises(RuntimeError, match=r"0\.1 s"):
+            dist.all_reduce(t, group=group)
+    dist.barrier()
 
 
 def _model_and_its_gradient():

@@ -42,6 +42,15 @@ def a_barrier_orders_only_its_stream(w, racy):
 
 
 @case
+def a_read_beside_the_barriers_stream(w, racy):
+    with streams.on("stream 1"):
+        w.t.fill_(1)  # race
+        w.h.barrier()
+    with streams.on("stream 2" if racy else "stream 1"):
+        w.on(w.next).sum()  # race
+
+
+@case
 def a_collective_on_a_stream(w, racy):
     with streams.on("stream 1"):
         dist.all_reduce(w.t)  # race
@@ -54,3 +63,6 @@ def test_streams_are_actors():
     assert "(add_, on stream 1)" in found["two_streams"]
     assert "wait_stream, so that stream 2 waits for stream 1 before" in found["two_streams"]
     assert "to mend it: synchronize with stream 1 before" in found["the_host"]
+    wait = "to mend it: wait_stream, so that stream 2 waits for stream 1 before"
+    assert f"{wait} the barrier at" in found["a_barrier_orders_only_its_stream"]
+    assert f"{wait} {__file__}" in found["a_read_beside_the_barriers_stream"]

@@ -1,10 +1,23 @@
 """One rank's actors, and the order that streams and launches put among them."""
 
+from collections import deque
 from collections.abc import Hashable, Iterator
+from typing import NamedTuple
 
-from ..events import Actor
-from .clocks import Clock
+from ..events import Actor, Label
+from .clocks import Clock, Stamp
 from .timelines import Place, ProgramTimeline, Timeline
+
+_RELEASES_REMEMBERED = 256
+
+
+class StreamRelease(NamedTuple):
+    """A call or a signal on a stream, which a peer's work may come after."""
+
+    serial: int
+    stream: str
+    stamp: Stamp
+    label: Label
 
 
 class Actors:
@@ -15,6 +28,8 @@ class Actors:
         self._events: dict[Hashable, Timeline] = {}
         #: For each running kernel, the moment of its launch and the programs that have acted.
         self._kernels: dict[int, tuple[Timeline, dict[Hashable, ProgramTimeline]]] = {}
+        #: The latest ones, from which advice on a missing ``wait_stream`` is made.
+        self.releases: deque[StreamRelease] = deque(maxlen=_RELEASES_REMEMBERED)
 
     def named(self, actor: Actor) -> Timeline:
         """Finds the actor of the next event. A stream's work follows the host, which queued it."""
@@ -45,6 +60,13 @@ class Actors:
     def wait(self, on: Timeline, event: Hashable) -> None:
         if recorded := self._events.get(event):
             on.follow(recorded)
+
+    def note_release(self, by: Timeline, serial: int, label: Label) -> None:
+        if by.place.stream is not None:
+            self.releases.append(StreamRelease(serial, by.place.stream, by.now(), label))
+
+    def streams_after(self, stamp: Stamp) -> Iterator[str]:
+        return (name for name, each in self._streams.items() if each.clock.covers(stamp))
 
     def synchronize(self) -> None:
         """Makes the host wait for every stream, and starts to count its position afresh."""

@@ -24,6 +24,7 @@ from ..events import (
     Label,
 )
 from .accesses import Access, Race, needs_only_scope
+from .actors import Actors
 from .clocks import Clock, Stamp
 from .flags import Handover
 from .timelines import Reach
@@ -137,6 +138,25 @@ def _complete(transfer: Access) -> str:
     )
 
 
+def on_streams(race: Race, clock: Clock, earlier: Actors, later: Actors) -> str | None:
+    """The wait that is missing, if the two ranks are ordered, but through another stream."""
+    one, other = race.one, race.other
+    if one.rank == other.rank:
+        return None
+    source, target = one.context.place.stream, other.context.place.stream
+    for each in earlier.releases if source else ():
+        if each.serial > one.serial and each.stream != source and clock.covers(each.stamp):
+            return _wait_for(source, each.stream, f"the {each.label[0]} at {each.label[1]}")
+    informed = (each for each in later.streams_after(one.stamp) if each != target)
+    return next((_wait_for(each, target, other.label[1]) for each in informed), None)
+
+
+def _wait_for(stream: str | None, waiter: str | None, moment: str) -> str:
+    if waiter is None:
+        return f"synchronize with {stream} before {moment}"
+    return f"wait_stream, so that {waiter} waits for {stream} before {moment}"
+
+
 def in_general(first: Access, second: Access) -> str:
     """``first`` is the access that seems to have been meant to come first."""
     name, site, lasts = first.label
@@ -192,6 +212,4 @@ def _within_a_rank(first: Access, second: Access) -> str:
         )
     if one.stream is None:
         return f"the two come from different threads: join the first before {second.label[1]}"
-    if other.stream is None:
-        return f"synchronize with {one.stream} before {second.label[1]}"
-    return f"wait_stream, so that {other.stream} waits for {one.stream} before {second.label[1]}"
+    return _wait_for(one.stream, other.stream, second.label[1])

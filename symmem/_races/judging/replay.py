@@ -127,6 +127,7 @@ class Replay:
     ) -> None:
         """A receive from any source begins twice, the second time when its channel is known."""
         self._touch(actor, label, reads, actor.now(), group)
+        self._ranks[actor.rank].actors.note_release(actor, self._next_serial(), label)
         calls, context, released = self._ranks[actor.rank].calls, _context(actor), actor.release()
         match = self._matcher.begin(channel, members, actor.rank, released)
         calls.setdefault(number, _BegunCall(released, context, group, match))
@@ -214,6 +215,8 @@ class Replay:
         if effect & POLLS and isinstance(actor, ProgramTimeline):
             actor.last_wait = label
         if effect & STORES and changes:
+            if effect & RELEASES and not isinstance(actor, ProgramTimeline):
+                self._ranks[actor.rank].actors.note_release(actor, self._next_serial(), label)
             transfers = self._ranks[actor.rank].transfers
             arriving = transfers.arriving_before(actor, buffer[0])
             own_put = NOTHING if effect & PUTS else transfers.signalled_by(actor)
@@ -293,7 +296,9 @@ class Replay:
         self, access: Access, touched: list[regions.Region], clock: Clock, own_clock: Clock
     ) -> None:
         def explain() -> str:
-            return report.entry(race, advice.on_flags(race, clock, self._flags.handovers))
+            actors = (self._ranks[each.rank].actors for each in (race.one, race.other))
+            on_flags = advice.on_flags(race, clock, self._flags.handovers)
+            return report.entry(race, on_flags or advice.on_streams(race, clock, *actors))
 
         for race in self._shadow.races_of(access, touched, clock, own_clock):
             self._note(race, explain)

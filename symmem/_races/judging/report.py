@@ -30,18 +30,18 @@ def unpaired(call: Label) -> str:
     )
 
 
-def entry(race: Race, advice_on_flags: str | None) -> str:
+def entry(race: Race, special_advice: str | None) -> str:
     first, second = race.one, race.other
     orders = [first.context.orders.get(second.rank), second.context.orders.get(first.rank)]
     last, is_one_rank = max(filter(None, orders), default=None), first.rank == second.rank
-    if not (advice_on_flags or is_one_rank):
+    if not (special_advice or is_one_rank):
         first, second = sorted((first, second), key=lambda each: _intended_place(each, last))
     return "\n    ".join(
         [
             f"  {_bytes(race)}",
             *(_access(each, names_program=is_one_rank) for each in (first, second)),
             *([] if is_one_rank else [_order(last)]),
-            f"to mend it: {advice_on_flags or advice.in_general(first, second)}",
+            f"to mend it: {special_advice or advice.in_general(first, second)}",
         ]
     )
 

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from .._base import _C
 from .._base import compat as base
 from .._runtime.groups import BACKEND, backend_names
 from . import compat, patches, placement, streams, symmetric
@@ -126,6 +127,7 @@ def _barrier(usual: Function, *args: Any, **kwargs: Any) -> Any:
 
 
 def install() -> None:
+    _C.engine.use_ring_order()
     backend_names.update({*_NAMES, dist.Backend.UNDEFINED})
     usual_types = compat.find("device_types").__get__
 

@@ -12,7 +12,18 @@ from torch import Tensor
 from .._base import compat as base
 from .._base.every_thread import ThreadSetting
 from .._runtime import streams as checked
-from . import card, compat, memory, nccl, patches, placement, randomness, streams, symmetric
+from . import (
+    card,
+    compat,
+    memory,
+    nccl,
+    patches,
+    placement,
+    products,
+    randomness,
+    streams,
+    symmetric,
+)
 from .card import CPU, HOST
 from .placement import Label, label_on, storage_of, tensors_in, thread
 
@@ -226,6 +237,8 @@ def _call_kernel(
         run = functools.partial(randomness.draw, func, index, args, kwargs)
     if index == HOST:
         return run()
+    if product := products.OVERLOADS.get(func.name()):
+        run = functools.partial(products.multiply, product, *args, **kwargs)
     try:
         return memory.in_current_pool(index, run)
     except NotImplementedError as error:

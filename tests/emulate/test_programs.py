@@ -20,6 +20,12 @@ def test_training(name):
 
 
 @pytest.mark.with_dynamo
+@pytest.mark.parametrize("name", names_in("three_gpus"))
+def test_three_gpus(name):
+    check("three_gpus", name, ranks=3)
+
+
+@pytest.mark.with_dynamo
 @pytest.mark.parametrize("name", names_in("default_backend"))
 def test_symmetric_memory_on_the_default_back_end(name):
     check("default_backend", name, ranks=2)

@@ -6,6 +6,7 @@
 #include "bindings/python/operands.hpp"
 #include "engine/callback.hpp"
 #include "engine/communicator.hpp"
+#include "engine/ring_order.hpp"
 #include "engine/several_hosts.hpp"
 #include "engine/threads.hpp"
 #include "net/exchange.hpp"
@@ -54,9 +55,16 @@ std::shared_ptr<Work> submit_task(Communicator& communicator, std::string name, 
   return communicator.submit(std::move(name), std::move(run), submission, caller);
 }
 
+/// Whether groups on one host reduce as NCCL does. Emulation sets it before there is any group.
+bool& uses_ring_order() {
+  static bool flag = false;
+  return flag;
+}
+
 void connect_group(Communicator& communicator, const GroupOwner& owner,
                    std::shared_ptr<engine::Messages> messages) {
   std::unique_ptr<engine::Transport> transport = std::make_unique<engine::OneHost>();
+  if (uses_ring_order()) transport = std::make_unique<engine::RingOrder>();
   if (dynamic_cast<net::NetworkExchange*>(owner.group->exchange().get()))
     transport = std::make_unique<engine::SeveralHosts>();
   communicator.connect({owner.group, std::move(transport), std::move(messages)});
@@ -144,6 +152,7 @@ void bind_engine(py::module_& module) {
         communicator.flush(caller);
       });
 
+  submodule.def("use_ring_order", [] { uses_ring_order() = true; });
   submodule.def("wait_for_tasks", [](double seconds) {
     const GilRelease unlocked;
     engine::wait_for_tasks(Seconds(seconds));

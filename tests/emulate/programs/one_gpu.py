@@ -117,6 +117,20 @@ def legacy_constructors_make_tensors_on_the_host():
         torch.set_default_tensor_type("torch.cuda.FloatTensor")
 
 
+def products_may_have_a_wider_result():
+    a, wide = torch.tensor([[256, 1]], dtype=torch.bfloat16, device="cuda"), torch.float32
+    b, out = torch.ones_like(a).T, torch.empty(1, 1, device="cuda")
+    torch.mm(a, b, wide, out=out)
+    results = [out, torch.mm(a, b, out_dtype=wide), torch.bmm(a[None], b[None], wide)]
+    results += [torch.addmm(out, a, b, wide, beta=2), torch.baddbmm(b[0], a[None], b[None], wide)]
+    assert [each.item() for each in results] == [257, 257, 257, 771, 258]
+    assert {(each.dtype, each.device) for each in results} == {(wide, GPU)}
+    with pytest.raises(RuntimeError, match="out_dtype must be"):
+        torch.mm(a, b, torch.float64)
+    with pytest.raises(NotImplementedError):
+        torch.mm(a.cpu(), b.cpu(), wide)
+
+
 def moves_copy_exactly_when_they_would():
     host = torch.zeros(2)
     t = host.cuda()

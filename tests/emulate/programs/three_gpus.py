@@ -1,0 +1,23 @@
+"""What shows only among more than two ranks."""
+
+import torch
+import torch.distributed as dist
+import torch.distributed._functional_collectives as functional
+
+
+def reduce_scatter_rounds_as_nccls_ring_does(rank):
+    torch.manual_seed(0)
+    for dtype in (torch.bfloat16, torch.float32):
+        everyones = torch.randn(3, 3, 100, dtype=dtype, device="cuda")
+        own, pieces = everyones[rank], everyones[:, rank]
+        expected = pieces[(rank + 1) % 3] + pieces[(rank + 2) % 3] + pieces[rank]
+        whole, listed = torch.empty_like(expected), expected.new_empty(100, 2)[:, 0]
+        dist.reduce_scatter_tensor(whole, own.flatten())
+        dist.reduce_scatter(listed, list(own), async_op=True).wait()
+        traceable = functional.reduce_scatter_tensor(own, "sum", 0, dist.group.WORLD)[0]
+        assert [torch.equal(each, expected) for each in (whole, listed, traceable)] == [True] * 3
+        dist.reduce_scatter_tensor(whole, own.flatten(), dist.ReduceOp.AVG)
+        torch.testing.assert_close(whole, pieces.mean(0))
+    out = torch.empty(rank, device="cuda")
+    dist.reduce_scatter(out, [out.new_full((size,), rank) for size in range(3)])
+    assert out.tolist() == [3] * rank

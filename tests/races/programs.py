@@ -32,6 +32,8 @@ MEASURED = {
 }
 #: It has no ranks.
 ALONE = "publish_weights"
+#: It needs emulation, and has a race on purpose. The tutorial's test runs it.
+FOR_GPUS = "test_all_reduce"
 
 
 def run(name, path=None):

@@ -93,6 +93,12 @@ def backend_of(group: Any) -> Any:
     return group._get_backend(torch.device("cpu"))
 
 
+def add_private_methods_of_nccl(kind: Any) -> None:
+    kind._set_default_timeout = kind.set_timeout
+    # NCCL needs these around calls that would block each other. Ours do not block.
+    kind._group_start = kind._group_end = lambda _: None
+
+
 def serve_cuda_too(group: Any, name: str, configuration: str) -> None:
     """Has the group's CPU backend answer for CUDA, and torch know the group by another name."""
     kind = torch.distributed.ProcessGroup.BackendType.CUSTOM

@@ -57,10 +57,8 @@ def _add_nccls_members(kind: Any) -> None:
     def lack(_: object, name: str) -> None:
         raise AttributeError(str(patches.cannot(f"{name} of ProcessGroupNCCL")))
 
-    kind._set_default_timeout = kind.set_timeout
+    compat.add_private_methods_of_nccl(kind)
     kind.uid = property(lambda backend: id(backend.membership))
-    # NCCL needs these around calls that would block each other. Ours do not block.
-    kind._group_start = kind._group_end = lambda _: None
     kind.__getattr__ = lack
 
 

@@ -78,7 +78,7 @@ class _GroupInfo(NamedTuple):
 class Distributed:
     def __init__(self, recorder: Recorder, works: Works, unseen: Unseen) -> None:
         self._recorder, self._works, self._unseen = recorder, works, unseen
-        self._library: torch.library.Library | None = torch.library.Library("c10d", "IMPL")
+        self._library = torch.library.Library("c10d", "IMPL")
         for name in (*_COLLECTIVES, *_MESSAGES):
             if hasattr(torch.ops.c10d, name):
                 operator = getattr(torch.ops.c10d, name).default
@@ -88,7 +88,7 @@ class Distributed:
                 self._library.impl(name, kernel, "BackendSelect", with_keyset=True)
 
     def close(self) -> None:
-        self._library = None  # Dropping the library withdraws its kernels.
+        compat.withdraw_library(self._library)
 
     def kernel(self, name: str, operator: Any, defaults: _Given, keys: Any, *arguments: Any) -> Any:
         def run() -> tuple[Any, dist.Work | None]:

@@ -44,7 +44,7 @@ class RawAccesses:
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
         self._pickling = _Pickling()
-        self._library: torch.library.Library | None = None
+        self._library = torch.library.Library("aten", "IMPL")
 
     def open(self, patches: Patches) -> None:
         for method, (name, *kinds) in _METHODS.items():
@@ -54,7 +54,6 @@ class RawAccesses:
             patches.wrap(torch.UntypedStorage, method, wrapper)
         patches.wrap(Tensor, "__reduce_ex__", self._pickle_tensor)
         patches.wrap(torch.serialization, "location_tag", self._pickle_storage)
-        self._library = torch.library.Library("aten", "IMPL")
         for path, parameters in _NUMBERS.items():
             name, _, overload = path.partition(".")
             operator = getattr(getattr(torch.ops.aten, name), overload)
@@ -63,7 +62,7 @@ class RawAccesses:
                 self._library.impl(operator, kernel, key)
 
     def close(self) -> None:
-        self._library = None  # Dropping the library withdraws its kernels.
+        compat.withdraw_library(self._library)
 
     def composite(self, name: str, operator: Any, read: list[str], *args: Any, **named: Any) -> Any:
         given = dict(zip(compat.parameters_of(operator), args, strict=False))

@@ -5,6 +5,7 @@ is symmem's too, whatever the program asked for there.
 """
 
 import contextlib
+import copy
 import weakref
 from collections.abc import Iterator
 from datetime import timedelta
@@ -83,17 +84,14 @@ def _new_group(usual: Function, *args: Any, **kwargs: Any) -> Any:
 
 
 def _split_group(usual: Function, parent: dist.ProcessGroup, *args: Any, **kwargs: Any) -> Any:
-    group = usual(parent, *args, **kwargs | {"opts": None, "device_types": None})
+    if parent in _ours:  # The options that the program gives are NCCL's.
+        options = copy.copy(compat.backend_of(parent).options)
+        kwargs |= {"opts": options, "device_types": None}
+    group = usual(parent, *args, **kwargs)
     for kind in (_ours, _only_for_gpus):
         if group is not None and parent in kind:
             kind.add(group)
     return group
-
-
-def _split(usual: Function, *args: Any, **kwargs: Any) -> Any:
-    """torch would copy the parent's options, which only those of its own backends allow."""
-    given = patches.by_name(usual, args, kwargs)
-    return usual(**given | {"pg_options": ProcessGroupNCCL.Options()})
 
 
 @contextlib.contextmanager
@@ -142,5 +140,4 @@ def install() -> None:
     patches.wrap(*compat.place_of("new_group"), _new_group, for_symmem=True)
     patches.export(base.look_up("torch.cuda.nccl"), version=lambda: _VERSION)
     patches.wrap(dist.ProcessGroup, "split_group", _split_group)
-    for name, wrapper in (("split_group", _split), ("barrier", _barrier)):
-        vars(dist)[name] = patches.wrap(dist.distributed_c10d, name, wrapper)
+    vars(dist)["barrier"] = patches.wrap(dist.distributed_c10d, "barrier", _barrier)

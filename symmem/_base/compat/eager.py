@@ -1,5 +1,6 @@
 """What symmem asks of tensors, modes, operators, groups and threads through private names."""
 
+import copyreg
 import ctypes
 import functools
 import inspect
@@ -157,6 +158,16 @@ def set_backend_timeout(options: Any, timeout: timedelta) -> None:
     """``options`` is a ``Backend.Options``."""
     names._backend_timeout(options)  # This raises if torch has lost the attribute.
     options._timeout = timeout
+
+
+def let_backend_options_be_copied() -> None:
+    """torch 2.13's ``split_group`` copies a backend's options, as only its own backends allow."""
+
+    def reduce(options: Any) -> Any:
+        state = {name: getattr(options, name) for name in ("global_ranks_in_group", "group_name")}
+        return type(options), (options.backend, names._backend_timeout(options)), (None, state)
+
+    copyreg.pickle(names._BackendOptions, reduce)
 
 
 def symmetric_workspaces() -> list[torch.Tensor]:

@@ -35,6 +35,7 @@ def create(options: Any, backend_options: object) -> Any:
     try:
         module, gpu = native.load_on_all_ranks(communicator), None
         lazy_views.register()
+        compat.let_backend_options_be_copied()
         if "cuda" in devices:
             gpu = GpuGroup(
                 communicator, options.store, options.group_id, "cpu" in devices, backend_options

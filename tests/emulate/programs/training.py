@@ -103,7 +103,10 @@ def every_way_to_ask_for_nccl_works(rank):
             store=dist.PrefixStore(str(at), store), rank=rank, world_size=2, **asked
         )
         groups = [None, dist.new_group([0, 1])]
-        groups += [dist.split_group(split_ranks=[[0, 1]])] if "device_id" in asked else []
+        groups += [
+            dist.split_group(split_ranks=[[0, 1]], pg_options=each)
+            for each in ((None, options) if "device_id" in asked else ())
+        ]
         for group in groups:
             for device in ("cuda", "cpu") if at == 0 else ("cuda",):
                 t = torch.ones(1, device=device)

@@ -399,6 +399,20 @@ def test_a_group_splits_and_an_early_barrier_chooses_no_gpu():
     rig.run_audited(body, 3)
 
 
+def test_torchs_own_function_splits_a_group():
+    def body(rank):
+        whole = nccl.new_group(BOTH)
+        symmem.init("cuda")
+        dist.group.WORLD.bound_device_id = torch.device("cpu", 0)
+        torch.accelerator.is_available = lambda: True
+        torch.accelerator.current_accelerator = lambda: torch.device("cuda")
+        part, tensor = dist.split_group(whole, [[0, 1]]), torch.ones(4)
+        assert launches(lambda: dist.all_reduce(tensor, group=part)) == 1
+        assert tensor.eq(2).all()
+
+    rig.run_audited(body, 2)
+
+
 @pytest.mark.parametrize("op", [Op.SUM, Op.BXOR], ids=["kernel", "nccl"])
 def test_a_work_that_has_been_waited_for_leaves_torchs_registry(op):
     def body(rank):

@@ -1,5 +1,6 @@
 """What torch can do with the backend, and how ranks come to have it."""
 
+import copy
 import functools
 import json
 import os
@@ -66,6 +67,11 @@ def test_operators_options_and_splitting():
         backend = world._get_backend(torch.device("cpu"))
         world.set_timeout(timedelta(seconds=50))
         assert (backend.options.backend, backend.options._timeout.seconds) == ("symmem", 50)
+        copied = copy.deepcopy(backend.options)  # torch 2.13's split_group does this.
+        assert (copied.backend, copied._timeout.seconds) == ("symmem", 50)
+        assert copied.global_ranks_in_group == [0, 1, 2]
+        copied._timeout = timedelta(seconds=1)
+        assert backend.options._timeout.seconds == 50
         before = backend._get_sequence_number_for_group()
         dist.barrier()
         assert backend._get_sequence_number_for_group() == before + 1

@@ -14,6 +14,7 @@ def activate(gpus: int, multicast: bool) -> None:
     from . import (
         autocast,
         card,
+        compiled,
         driver,
         factories,
         kernels,
@@ -29,7 +30,7 @@ def activate(gpus: int, multicast: bool) -> None:
 
     card.install(gpus)
     for_tensors = tensors, factories, randomness, autocast, memory, operators
-    for part in (*for_tensors, streams, nccl, kernels, driver):
+    for part in (*for_tensors, streams, nccl, kernels, driver, compiled):
         part.install()
     symmetric.install(multicast)
     limits.install()  # This is last, since it refuses whatever the others have left.

@@ -6,6 +6,7 @@ import os
 import threading
 import uuid
 from collections.abc import Callable, Iterator
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ from . import compat, patches
 
 #: The index that stands for the CPU, as in ``Tensor.get_device``.
 HOST = -1
+_NVLINKS = 18
 
 Device = torch.device
 CPU = Device("cpu")
@@ -127,6 +129,14 @@ def _device_index(index: int | None, /) -> Iterator[None]:
         exchange(before)
 
 
+def _links(usual: patches.Function, device_type: Any, connection_type: str) -> Any:
+    """Counts the NVLinks between each pair of GPUs, which all go through one switch."""
+    if (device_type, connection_type) != (torch.autograd.DeviceType.CUDA, "nvlink"):
+        return usual(device_type, connection_type)
+    matrix = [[0 if one == other else _NVLINKS for other in GPUS] for one in GPUS]
+    return SimpleNamespace(device_type=device_type, connection_type=connection_type, matrix=matrix)
+
+
 def _hide_real_gpus() -> None:
     """CUDA reads this variable once, when it starts. The program's own value stays as it was."""
     variable = "CUDA_VISIBLE_DEVICES"
@@ -151,6 +161,7 @@ def install(gpus: int) -> None:
     compat.replace("exchange_device", exchange)
     compat.replace("maybe_exchange_device", exchange)
     compat.replace("accelerator", lambda check=None: Device("cuda"))
+    patches.wrap(*compat.place_of("detect_links"), _links)
     patches.export(
         torch.cuda,
         is_available=lambda: True,

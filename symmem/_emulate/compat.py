@@ -4,6 +4,7 @@ Emulation stands in for a part of torch, so it needs many more than the rest of 
 are all here, and a release that drops one fails with an error that names the version.
 """
 
+import inspect
 from typing import Any
 
 import torch
@@ -11,6 +12,9 @@ import torch
 from .._base import compat
 
 _C10D = "torch.distributed.distributed_c10d"
+_EVAL_FRAME = "torch._dynamo.eval_frame"
+SYMMETRIC_MEMORY = "torch.distributed._symmetric_memory"
+NVSHMEM_FOR_TRITON = f"{SYMMETRIC_MEMORY}._nvshmem_triton"
 
 PATHS = {
     "accelerator": "torch._C._get_accelerator",
@@ -21,8 +25,10 @@ PATHS = {
     "DeviceContext": "torch.utils._device.DeviceContext",
     "device_types": "torch.distributed.ProcessGroup._device_types",
     "exchange_device": "torch.cuda._exchange_device",
+    "detect_links": "torch._C._distributed_c10d._detect_dma_connectivity",
     "factories": "torch.utils._device._device_constructors",
     "function_modes": "torch.overrides._get_current_function_mode_stack",
+    "gathers_natively": f"{SYMMETRIC_MEMORY}._should_use_fused_all_gather_matmul_native",
     "is_functorch_wrapper": "torch._C._functorch.is_functorch_wrapped_tensor",
     "make_wrapper": "torch.Tensor._make_wrapper_subclass",
     "maybe_exchange_device": "torch.cuda._maybe_exchange_device",
@@ -52,9 +58,6 @@ ONLY_WITH_CUDA = {
     "raw_stream",
     "real_gpu_count",
 }
-
-SYMMETRIC_MEMORY = "torch.distributed._symmetric_memory"
-NVSHMEM_FOR_TRITON = f"{SYMMETRIC_MEMORY}._nvshmem_triton"
 
 
 def find(name: str) -> Any:
@@ -97,6 +100,17 @@ def add_private_methods_of_nccl(kind: Any) -> None:
     kind._set_default_timeout = kind.set_timeout
     # NCCL needs these around calls that would block each other. Ours do not block.
     kind._group_start = kind._group_end = lambda _: None
+
+
+def inductor_would_compile_the_caller() -> bool:
+    """The innermost of Dynamo's wrappers decides. Only Inductor's has a ``compiler_config``."""
+    frame = inspect.currentframe()
+    while frame:
+        is_dynamos = frame.f_globals.get("__name__") == _EVAL_FRAME
+        if is_dynamos and frame.f_code.co_name in ("compile_wrapper", "_fn"):
+            return getattr(frame.f_locals.get("self"), "compiler_config", None) is not None
+        frame = frame.f_back
+    return False
 
 
 def serve_cuda_too(group: Any, name: str, configuration: str) -> None:

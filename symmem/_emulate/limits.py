@@ -1,11 +1,9 @@
 """What cannot be emulated says so. So does any function of ``torch.cuda`` not named here."""
 
 import contextlib
-import functools
 import importlib.machinery
 import re
 import sys
-import warnings
 from typing import Any
 
 import torch
@@ -74,16 +72,6 @@ def _load_extension(usual: Function, loader: object, spec: Any) -> Any:
         raise ImportError(f"{why} ({error})", name=error.name, path=error.path) from None
 
 
-def _compile(usual: Function, *args: Any, **kwargs: Any) -> Any:
-    _say_that_nothing_is_compiled()
-    return usual(*args, **kwargs)
-
-
-@functools.cache
-def _say_that_nothing_is_compiled() -> None:
-    warnings.warn("under symmem emulate, torch.compile runs its functions uncompiled", stacklevel=4)
-
-
 def _install_annotations() -> None:
     """NVTX's ranges are notes for a profiler, and do nothing without one on a GPU either."""
     quiet: dict[str, Function] = {
@@ -107,6 +95,3 @@ def install() -> None:
     patches.wrap(torch.profiler.profile, "__init__", _activities)
     imports.after_import("torch.utils.cpp_extension", _patch_extensions)
     patches.wrap(importlib.machinery.ExtensionFileLoader, "create_module", _load_extension)
-    # Inductor would write kernels for a GPU, and its code would reach memory past every check.
-    patches.wrap(torch, "compile", _compile)
-    imports.after_import(base.PATHS["dynamo"], lambda: torch.compiler.set_stance("force_eager"))

@@ -15,6 +15,7 @@ from .._runtime import streams as checked
 from . import (
     card,
     compat,
+    compiled,
     memory,
     nccl,
     patches,
@@ -220,8 +221,9 @@ def _call(func: Any, operator: _Operator, index: int, args: Any, kwargs: dict[st
             return func(*args, **kwargs)
     if operator.namespace == "symm_mem":
         symmetric.before_operator(operator.name, index)
+        run = functools.partial(_call_kernel, func, operator, index, kwargs=kwargs)
         with streams.explaining_timeouts():
-            return _call_kernel(func, operator, index, args, kwargs)
+            return compiled.with_symmetric_operands(operator.name, args, run)
     return _call_kernel(func, operator, index, args, kwargs)
 
 

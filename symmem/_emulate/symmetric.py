@@ -8,7 +8,9 @@ import contextlib
 import dataclasses
 import functools
 import os
+import sys
 from contextlib import AbstractContextManager
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -16,7 +18,7 @@ from torch import Tensor
 
 from .._api import tensors
 from .._api.handle import Handle
-from .._base import _C, devices
+from .._base import _C, devices, imports
 from .._base import compat as base
 from .._base.errors import PeerTimeoutError, SymmemError
 from .._base.settings import Settings
@@ -195,6 +197,16 @@ def _patch_handle(kind: Any) -> None:
     patches.wrap(kind, "wait_signal", _wait_signal)
 
 
+def _choose_portable_paths() -> None:
+    """Two of torch's functions have a path through compiled code, and one with the same result."""
+    members = vars(sys.modules[compat.SYMMETRIC_MEMORY])
+    # The native product is one kernel, which waits for copies that are queued after it.
+    compat.replace("gathers_natively", lambda *_: False)
+    if get := members.get("get"):  # It is new in torch 2.14, and a plain copy on this back end.
+        scope = members | {"get_backend": lambda device: "CUDA"}
+        members["get"] = FunctionType(get.__code__, scope, argdefs=get.__defaults__)
+
+
 def _install_torchs() -> None:
     _state.backend = os.environ.get("TORCH_SYMMMEM", _state.backend)
     compat.replace("nvshmem_is_available", lambda: True)
@@ -206,6 +218,7 @@ def _install_torchs() -> None:
     patches.wrap(kind, "get_mempool_allocator", _get_mempool_allocator)
     patches.wrap(kind, "has_multicast_support", _has_multicast_support)
     _patch_handle(kind)
+    imports.after_import(compat.SYMMETRIC_MEMORY, _choose_portable_paths)
 
 
 # symmem's own API.

@@ -2,6 +2,7 @@
 
 import threading
 import time
+import warnings
 
 import pytest
 import torch
@@ -47,6 +48,44 @@ def operators_run_with_their_workspace_and_streams(rank):
         torch.testing.assert_close(each, whole)
     torch.testing.assert_close(scattered, torch.full((2, 4), 3.0, device="cuda"))
     torch.testing.assert_close(reduced, torch.full((4,), 2.0, device="cuda"))
+
+
+def the_native_gather_and_product_gives_its_result(rank):
+    a, b = torch.full((1026, 2), rank + 1.0, device="cuda"), torch.eye(2, device="cuda")
+    with pytest.MonkeyPatch.context() as patch, assert_no_races():
+        patch.setenv("TORCH_SYMM_MEM_ENABLE_NATIVE_ASYNC_TP", "1")
+        gathered, (product,) = torch.ops.symm_mem.fused_all_gather_matmul(a, [b], 0, "0")
+    assert gathered.tolist() == product.tolist() == [[1, 1]] * 1026 + [[2, 2]] * 1026
+
+
+def inductor_puts_operands_into_symmetric_memory(rank):
+    def summed(x):
+        return torch.ops.symm_mem.one_shot_all_reduce(x, "sum", "0")
+
+    def summed_in_place(x):
+        return torch.ops.symm_mem.two_shot_all_reduce_(x, "sum", "0")
+
+    x = torch.full((8,), rank + 1.0, device="cuda")
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        compiled, in_place = torch.compile(summed), torch.compile(summed_in_place)
+        without_inductor = torch.compile(summed, backend="eager")
+        left_out = torch.compile(lambda x: torch.compiler.disable(summed)(x) + 1)
+    with assert_no_leaks(), assert_no_races():
+        total = compiled(x)
+        assert (total.device, total.tolist(), x.tolist()) == (x.device, [3] * 8, [rank + 1] * 8)
+        assert in_place(x) is x
+        assert x.tolist() == [3] * 8
+    for refused in (summed, without_inductor, left_out):
+        with pytest.raises(RuntimeError, match="must be allocated with"):
+            refused(x)
+
+
+def all_gpus_are_linked(rank):
+    cuda = torch.autograd.DeviceType.CUDA
+    links = torch._C._distributed_c10d._detect_dma_connectivity(cuda, "nvlink")
+    assert (links.device_type, links.connection_type) == (cuda, "nvlink")
+    assert [bool(count) for count in links.matrix[rank]] == [gpu != rank for gpu in range(4)]
 
 
 def the_pool_takes_only_what_is_on_the_gpu(rank):

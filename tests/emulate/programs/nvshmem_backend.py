@@ -43,6 +43,19 @@ def kernels_call_nvshmem(rank):
         _put[(1,)](dest, source, 5, 1 - rank)
 
 
+def a_get_reads_a_part_of_a_peers_tensor(rank):
+    (t, handle), out = _shared(4), torch.zeros(2, device="cuda")
+    t.copy_(torch.arange(4) + 10 * rank)
+    get = getattr(symm_mem, "get", symmem.get)  # torch has it from 2.14 on.
+    handle = symmem.rendezvous(t) if get is symmem.get else handle
+    handle.barrier()
+    get(out, handle, 1 - rank, 1)
+    handle.barrier()
+    assert out.tolist() == [11 - 10 * rank, 12 - 10 * rank]
+    with pytest.raises(ValueError, match="peer"):
+        get(out, handle, 2)
+
+
 def symmems_own_api_takes_cuda(rank):
     gpu = torch.device("cuda", rank)
     t = symmem.full((4,), 1.0, device="cuda")

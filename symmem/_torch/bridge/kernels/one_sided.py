@@ -134,7 +134,7 @@ def _words(op: str, input: Tensor, offset: int, val: int, count: int) -> Tensor:
     elif count <= 0:
         problem = f"count must be a positive integer, not {count}"
     elif not 0 <= val < 1 << 32:
-        problem = f"val must be in the range of [0, 4294967295], not {val}"
+        problem = f"val must be in the range of [0, 4294967295] (uint32_t), not {val}"
     elif offset + count > len(input):
         problem = (
             f"offset + count ({offset + count}) exceeded the numel of the input ({len(input)})"

@@ -1,0 +1,77 @@
+"""``torch.compile`` runs its functions uncompiled, and gives them what Inductor would.
+
+Inductor would write kernels for a GPU, and its code would reach memory past every check.
+"""
+
+import functools
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._api.tensors import is_symm_mem_tensor
+from .._base import compat as base
+from .._base import imports
+from . import compat, patches
+from .patches import Function
+
+#: Inductor puts the leading operands of these operators of ``symm_mem`` into symmetric memory.
+#: Each has a letter, which says whether the operator only reads it or also writes it.
+_PLACED = {
+    "one_shot_all_reduce": "r",
+    "one_shot_all_reduce_out": "r",
+    "one_shot_all_reduce_copy": "w",
+    "one_shot_all_reduce_copy_out": "w",
+    "two_shot_all_reduce_": "w",
+    "two_shot_all_reduce_out": "r",
+    "multimem_all_reduce_": "w",
+    "multimem_one_shot_all_reduce": "r",
+    "multimem_one_shot_all_reduce_out": "r",
+    "multimem_one_shot_reduce_out": "r",
+    "reduce_scatter_out": "r",
+    "all_to_all_vdev": "rw",
+    "all_to_all_vdev_2d": "rw",
+    "all_to_all_vdev_2d_offset": "rw",
+    "tile_reduce": "rw",
+    "multi_root_tile_reduce": "rw",
+}
+
+
+def with_symmetric_operands(name: str, args: Any, run: Callable[[Any], Any]) -> Any:
+    """Runs an operator of ``symm_mem``. In a compiled function it takes ordinary tensors too."""
+    __tracebackhide__ = True
+    uses = _PLACED.get(name)
+    if not (uses and compat.inductor_would_compile_the_caller()):
+        return run(args)
+    placed = [_symmetric(each) for each in args[: len(uses)]]
+    result = run((*placed, *args[len(uses) :]))
+    for given, copy, use in zip(args, placed, uses, strict=False):
+        if use == "w" and copy is not given:
+            given.copy_(copy)
+    return args[0] if result is placed[0] else result
+
+
+def _symmetric(operand: Tensor | list[Tensor]) -> Any:
+    if isinstance(operand, list):
+        return [_symmetric(each) for each in operand]
+    if is_symm_mem_tensor(operand):
+        return operand
+    empty = base.look_up(f"{compat.SYMMETRIC_MEMORY}.empty")
+    return empty(operand.shape, dtype=operand.dtype, device=operand.device).copy_(operand)
+
+
+def _compile(usual: Function, *args: Any, **kwargs: Any) -> Any:
+    _say_that_nothing_is_compiled()
+    return usual(*args, **kwargs)
+
+
+@functools.cache
+def _say_that_nothing_is_compiled() -> None:
+    warnings.warn("under symmem emulate, torch.compile runs its functions uncompiled", stacklevel=4)
+
+
+def install() -> None:
+    patches.wrap(torch, "compile", _compile)
+    imports.after_import(base.PATHS["dynamo"], lambda: torch.compiler.set_stance("force_eager"))

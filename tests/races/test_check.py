@@ -320,8 +320,9 @@ def test_nothing_is_left_when_it_is_off():
         with assert_no_races():
             dist.all_reduce(w.t, async_op=True).get_future().wait()
             assert state() != before
+            libraries = [each for each in gc.get_objects() if type(each) is torch.library.Library]
         assert state() == before
-        del w
+        del w, libraries
         assert symmem.num_active_allocations() == 0
 
     run_ranks(main, 2)

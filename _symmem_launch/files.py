@@ -5,6 +5,7 @@ the test that started it. A rank locks its report while it checks. The kernel dr
 the rank ends in any way, so a report that is neither locked nor finished is of a rank that died.
 """
 
+import contextlib
 import dataclasses
 import fcntl
 import json
@@ -51,6 +52,12 @@ class CheckOptions:
 
 
 @dataclasses.dataclass(frozen=True)
+class Emulation:
+    gpus: int
+    multicast: bool
+
+
+@dataclasses.dataclass(frozen=True)
 class Orders:
     """What a supervisor asks of the ranks that start from now on."""
 
@@ -58,7 +65,8 @@ class Orders:
     supervisor: int
     checks: CheckOptions
     #: The test that is running, if the supervisor is pytest.
-    test: str = ""
+    test: str
+    emulation: Emulation | None
 
     def write(self, folder: Path) -> None:
         draft = folder / "orders.new"
@@ -72,7 +80,10 @@ class Orders:
             fields = json.loads((folder / "orders").read_text())
         except FileNotFoundError:
             return None
-        return Orders(**fields | {"checks": CheckOptions.of(fields["checks"])})
+        emulation = fields["emulation"] and Emulation(**fields["emulation"])
+        return Orders(
+            fields["supervisor"], CheckOptions.of(fields["checks"]), fields["test"], emulation
+        )
 
 
 @dataclasses.dataclass
@@ -80,6 +91,7 @@ class Report:
     """The state of one rank's checks."""
 
     rank: int
+    process: int
     test: str
     checks: CheckOptions
     #: A rank is "holding" if its group has ended, and tensors that may yet be dropped are active.
@@ -114,3 +126,25 @@ def read_report(path: Path) -> tuple[Report | None, int | None]:
     pairs = {name: list(map(tuple, fields[name])) for name in ("findings", "ignored")}
     report = Report(**fields | pairs | {"checks": CheckOptions.of(fields["checks"])})
     return report, None if kind == fcntl.F_UNLCK else pid
+
+
+class Tally:
+    """What all the processes under a supervisor have done. One may outlive the folder."""
+
+    def __init__(self, folder: Path) -> None:
+        self._kernels, self._allocated = folder / "kernels", folder / "allocated"
+
+    def add_kernel(self) -> None:
+        """Appending needs no lock, and the count survives a process that is killed."""
+        with contextlib.suppress(FileNotFoundError), self._kernels.open("ab") as file:
+            file.write(b".")
+
+    def kernels(self) -> int:
+        return self._kernels.stat().st_size if self._kernels.exists() else 0
+
+    def note_allocation(self) -> None:
+        with contextlib.suppress(FileNotFoundError):
+            self._allocated.touch()
+
+    def has_allocated(self) -> bool:
+        return self._allocated.exists()

@@ -53,6 +53,9 @@ class Service:
     def disown(self) -> None:
         """A forked child calls this on its parent's instance, whose locks may be held for ever."""
 
+    def hand_over(self) -> None:
+        """A forked child calls this on its parent's instance, once it has a context of its own."""
+
 
 S = TypeVar("S", bound=Service)
 R = TypeVar("R")
@@ -233,9 +236,12 @@ class Context:
         self.groups.disown()
         for service in self._services.values():
             service.disown()
-        self._inherited += [self.groups, self.nvshmem, self._services]
+        parents = self._services
+        self._inherited += [self.groups, self.nvshmem, parents]
         self.peer_monitor.drop_endpoint()
         self._start(forked=True)
+        for service in parents.values():
+            service.hand_over()
 
     def at_exit(self) -> None:
         """Every service gets its call, oldest first, even if an earlier one raises."""

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ..._base import compat
+from ..._runtime import streams
 from ..events import READ, WRITE, Touch
 from .patches import Patches
 from .recorder import Recorder, run_of
@@ -43,7 +44,7 @@ class RawAccesses:
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
         self._pickling = _Pickling()
-        self._library: torch.library.Library | None = None
+        self._library = torch.library.Library("aten", "IMPL")
 
     def open(self, patches: Patches) -> None:
         for method, (name, *kinds) in _METHODS.items():
@@ -53,7 +54,6 @@ class RawAccesses:
             patches.wrap(torch.UntypedStorage, method, wrapper)
         patches.wrap(Tensor, "__reduce_ex__", self._pickle_tensor)
         patches.wrap(torch.serialization, "location_tag", self._pickle_storage)
-        self._library = torch.library.Library("aten", "IMPL")
         for path, parameters in _NUMBERS.items():
             name, _, overload = path.partition(".")
             operator = getattr(getattr(torch.ops.aten, name), overload)
@@ -62,7 +62,7 @@ class RawAccesses:
                 self._library.impl(operator, kernel, key)
 
     def close(self) -> None:
-        self._library = None  # Dropping the library withdraws its kernels.
+        compat.withdraw_library(self._library)
 
     def composite(self, name: str, operator: Any, read: list[str], *args: Any, **named: Any) -> Any:
         given = dict(zip(compat.parameters_of(operator), args, strict=False))
@@ -74,7 +74,10 @@ class RawAccesses:
     ) -> Any:
         __tracebackhide__ = True
         result = usual(*args, **named)
-        self._recorder.log_access(name, *map(self._recorder.touch_of, kinds, args))
+        touches = list(map(self._recorder.touch_of, kinds, args))
+        self._recorder.log_access(name, *touches)
+        if any(touches) and not self._recorder.thread.operator:
+            streams.wait_for(streams.thread.stream, None)  # The host now has the value.
         return result
 
     def _storage_method(

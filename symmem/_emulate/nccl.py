@@ -1,0 +1,143 @@
+"""``"nccl"`` is symmem's backend, under NCCL's name.
+
+The tensors are really on the CPU, so torch gives them all to a group's backend for the CPU. That
+is symmem's too, whatever the program asked for there.
+"""
+
+import contextlib
+import copy
+import weakref
+from collections.abc import Iterator
+from datetime import timedelta
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from .._base import _C
+from .._base import compat as base
+from .._runtime.groups import BACKEND, backend_names
+from . import compat, patches, placement, streams, symmetric
+from .patches import Function
+
+_NAMES = ("nccl", BACKEND)
+_VERSION = (2, 28, 9)
+_TIMEOUT = timedelta(minutes=10)
+
+_ours: weakref.WeakSet[dist.ProcessGroup] = weakref.WeakSet()
+#: Those that have no backend for the host's tensors, as far as the program knows.
+_only_for_gpus: weakref.WeakSet[dist.ProcessGroup] = weakref.WeakSet()
+
+
+class _IsOurBackend(type):
+    def __instancecheck__(cls, backend: object) -> bool:
+        return hasattr(backend, "membership")
+
+
+class ProcessGroupNCCL(metaclass=_IsOurBackend):
+    """Its options tune NCCL's speed, so they are accepted and change nothing."""
+
+    NCCL_CTA_POLICY_DEFAULT, NCCL_CTA_POLICY_EFFICIENCY, NCCL_CTA_POLICY_ZERO = range(3)
+    NCCLConfig = SimpleNamespace
+
+    class Options:
+        def __init__(self, is_high_priority_stream: bool = False) -> None:
+            self.is_high_priority_stream = is_high_priority_stream
+            self.config = SimpleNamespace()
+            self._timeout = _TIMEOUT
+
+    __new__ = patches.refusal(
+        "a ProcessGroupNCCL that init_process_group or new_group did not make"
+    )
+
+
+def _add_nccls_members(kind: Any) -> None:
+    """torch uses these on any backend that it takes for NCCL's."""
+
+    def lack(_: object, name: str) -> None:
+        raise AttributeError(str(patches.cannot(f"{name} of ProcessGroupNCCL")))
+
+    compat.add_private_methods_of_nccl(kind)
+    kind.uid = property(lambda backend: id(backend.membership))
+    kind.__getattr__ = lack
+
+
+def _new_group(usual: Function, *args: Any, **kwargs: Any) -> Any:
+    __tracebackhide__ = True
+    given = patches.by_name(usual, args, kwargs)
+    name, device = given["backend"], given.get("device_id")
+    configuration = dist.BackendConfig(name)
+    backends = configuration.get_device_backend_map()
+    if backends.get("cuda") not in _NAMES and name != BACKEND:
+        return usual(*args, **kwargs)
+    ours = {"backend": dist.Backend(BACKEND), "backend_options": None, "device_id": None}
+    group, store = usual(**given | ours)
+    if isinstance(group, dist.ProcessGroup):
+        compat.serve_cuda_too(group, name, str(configuration))
+        _add_nccls_members(type(compat.backend_of(group)))
+        group.bound_device_id = device
+        _ours.add(group)
+        if "cpu" not in backends:
+            _only_for_gpus.add(group)
+    return group, store
+
+
+def _split_group(usual: Function, parent: dist.ProcessGroup, *args: Any, **kwargs: Any) -> Any:
+    if parent in _ours:  # The options that the program gives are NCCL's.
+        options = copy.copy(compat.backend_of(parent).options)
+        kwargs |= {"opts": options, "device_types": None}
+    group = usual(parent, *args, **kwargs)
+    for kind in (_ours, _only_for_gpus):
+        if group is not None and parent in kind:
+            kind.add(group)
+    return group
+
+
+@contextlib.contextmanager
+def calling(name: str, args: Any) -> Iterator[None]:
+    """Is around an operator of c10d. One on the host's tensors is no work for a stream."""
+    boxed = next(each for each in args if isinstance(each, torch.ScriptObject))
+    on_host = "barrier" not in name and any(map(placement.is_on_host, placement.tensors_in(args)))
+    if on_host and dist.ProcessGroup.unbox(boxed) in _only_for_gpus:
+        raise RuntimeError("No backend type associated with device type cpu")
+    with symmetric.on_the_host() if on_host else streams.explaining_timeouts():
+        yield
+
+
+def _barrier(usual: Function, *args: Any, **kwargs: Any) -> Any:
+    """NCCL's barrier is work for the stream, which the host waits for. Gloo's knows no stream."""
+    __tracebackhide__ = True
+    given = patches.by_name(usual, args, kwargs)
+    group = given.get("group") or dist.group.WORLD
+    names_a_gpu = given.get("device_ids") or getattr(group, "bound_device_id", None)
+    if not isinstance(group, dist.ProcessGroup):
+        return usual(*args, **kwargs)
+    if group not in _only_for_gpus and not (names_a_gpu and group in _ours):
+        with symmetric.on_the_host():
+            return usual(*args, **kwargs)
+    work = usual(*args, **kwargs)
+    if work is None:
+        streams.current_stream().synchronize()
+    return work
+
+
+def install() -> None:
+    _C.engine.use_ring_order()
+    backend_names.update({*_NAMES, dist.Backend.UNDEFINED})
+    usual_types = compat.find("device_types").__get__
+
+    def device_types(group: dist.ProcessGroup) -> Any:
+        return [torch.device("cuda")] if group in _only_for_gpus else usual_types(group)
+
+    compat.replace("device_types", property(device_types))
+    compat.replace("nccl_is_built", True)
+    compat.replace("NcclBackend", ProcessGroupNCCL)
+    for module in (dist, dist.distributed_c10d):
+        vars(module)["ProcessGroupNCCL"] = ProcessGroupNCCL
+    patches.export(dist.constants, default_pg_nccl_timeout=_TIMEOUT)
+    patches.export(dist.distributed_c10d, default_pg_nccl_timeout=_TIMEOUT)
+    patches.wrap(*compat.place_of("new_group"), _new_group, for_symmem=True)
+    patches.export(base.look_up("torch.cuda.nccl"), version=lambda: _VERSION)
+    patches.wrap(dist.ProcessGroup, "split_group", _split_group)
+    vars(dist)["barrier"] = patches.wrap(dist.distributed_c10d, "barrier", _barrier)

@@ -1,6 +1,7 @@
 // One symmetric allocation: its block, its state, and everything that belongs to it.
 #pragma once
 
+#include <atomic>
 #include <cstdint>
 #include <memory>
 #include <string>
@@ -43,12 +44,20 @@ struct Origin {
 };
 
 /// The result of an allocation's rendezvous in one group: where its counterparts are.
-struct Rendezvous {
+struct Rendezvous : std::enable_shared_from_this<Rendezvous> {
+  static Error retired_error();
+  /// Throws that error if the rendezvous has been retired.
+  void check_current() const;
+  /// Also throws if `rank` has gone on without this one, and has revoked its counterpart.
+  void check_reaches(std::size_t rank) const;
+
   std::shared_ptr<Group> group;
 
   std::unique_ptr<Mapping> mapping;
   std::vector<AllocationId> counterparts;       ///< Each rank's id for its own counterpart.
   mutable std::vector<std::size_t> channels{};  ///< The signal channels that the group has used.
+  /// Whether a recovery has replaced the group. It ends waits on other threads, and guards nothing.
+  std::atomic<bool> retired{false};
 };
 
 /// What leak reports say about a Pin: what holds it, and which line of code made it.
@@ -73,11 +82,14 @@ struct Allocation {
   PoolId pool = 0;
   State state = State::active;
   std::size_t leases = 0;
-  std::uint64_t serial = 0;  ///< In a collective heap, the number that all ranks know it by.
-  bool was_cached = false;   ///< Whether it was ever cached, so all ranks have released it.
-  bool was_shared = false;   ///< Whether peers may have its remote key.
-  bool was_lent = false;     ///< Whether it has been sent to a process outside any group.
-  std::vector<std::unique_ptr<Rendezvous>> rendezvous{};
+  std::uint64_t serial = 0;   ///< In a collective heap, the number that all ranks know it by.
+  bool was_cached = false;    ///< Whether it was ever cached, so all ranks have released it.
+  bool was_shared = false;    ///< Whether peers may have its remote key.
+  bool was_lent = false;      ///< Whether it has been sent to a process outside any group.
+  bool pad_is_stale = false;  ///< Whether a retired rendezvous may have left signals in the pad.
+  std::vector<std::shared_ptr<Rendezvous>> rendezvous{};
+  /// Each of these lasts while a Lease keeps it, for a peer view or a call in progress.
+  std::vector<std::weak_ptr<const Rendezvous>> retired{};
   std::vector<PinRecord> pins{};
 
   static constexpr std::size_t kAlignment = 256;

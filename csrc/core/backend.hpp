@@ -24,6 +24,11 @@ struct RemoteKey {
   std::array<std::uint64_t, 4> words{};
 };
 
+/// Some of the processes that may hold this rank's blocks. Only the back end reads it.
+struct SharerSet {
+  std::uint64_t bits = 0;
+};
+
 /// The addresses, on this rank, of a block's counterparts in one group.
 class Mapping {
  public:
@@ -40,6 +45,9 @@ class Mapping {
 
   /// Whether a process in no group has been given a peer's counterpart. See ForkSupport::Holders.
   [[nodiscard]] virtual bool passed_on() const noexcept { return false; }
+
+  /// Whether a rank has moved its counterpart out of this one's reach. See Backend::move.
+  [[nodiscard]] virtual bool revoked_by(std::size_t /*rank*/) const noexcept { return false; }
 
   std::vector<std::byte*> buffers;  ///< By rank; null for a peer that only the network reaches.
   std::vector<std::byte*> pads;     ///< The signal pads, by rank and null in the same places.
@@ -157,6 +165,18 @@ class Backend {
 
   /// Undoes `share` for a block that no peer holds any more, before a pool caches it. Locked.
   virtual void recycle(Block& /*block*/) noexcept {}
+
+  /// Makes the block's earlier remote keys useless to peers that do not hold it yet. Locked.
+  virtual void renew_key(Block& /*block*/) noexcept {}
+
+  /// Whether one of `sharers` holds the block. Locked.
+  [[nodiscard]] virtual bool held_by(const Block& /*block*/, SharerSet /*sharers*/) const noexcept {
+    return false;
+  }
+
+  /// Puts other memory, which nobody else holds, behind a shared block's address. Its holders keep
+  /// the old memory, whose pages are returned once only `excluded` are left. Locked.
+  virtual void move(Block& /*block*/, SharerSet /*excluded*/, bool /*keep_contents*/) {}
 
   /// Returns null unless the back end has a device, whose queued work may outlast a release.
   [[nodiscard]] virtual DeviceQueues* queues() noexcept { return nullptr; }

@@ -21,6 +21,7 @@ std::atomic<PoolId> last_pool_id{0};
 }  // namespace
 
 Lease::~Lease() {
+  rendezvous_.reset();  // A mapping must not outlive its back end, which may close after this.
   if (allocation_) heap_->end_lease(*allocation_);
 }
 
@@ -63,20 +64,32 @@ void Heap::open(std::shared_ptr<Backend> backend, const HeapOptions& options) {
 void Heap::close(bool together) {
   Lock lock(mutex_);
   if (!backend_) return;
-  // Ids rise with serials, so all ranks of a collective heap free in the same order.
-  const std::vector<Allocation*> remaining = registry_.all();
-  if (std::ranges::count(remaining, State::active, &Allocation::state) != 0) {
-    throw Error(ErrorKind::in_use, "symmetric memory is still active on ", device());
-  }
+  check_nothing_active();
   if (ForkSupport* fork_support = backend_->fork_support()) {
     fork_support->abandon_blocks();
     fork_support->notice_exits();
   }
+  const std::vector<Block> blocks = remove_all(together || !options_.collective);
+  registry_.reset_peaks();
+  const std::shared_ptr<Group> world = std::move(world_);
+  const std::shared_ptr<Backend> backend = std::move(backend_);
+  lock.unlock();
+  for (const Block& block : blocks) backend->free(block);
+  if (together) backend->shut_down();
+}
+
+void Heap::check_nothing_active() const {
+  if (std::ranges::count(registry_.all(), State::active, &Allocation::state) == 0) return;
+  throw Error(ErrorKind::in_use, "symmetric memory is still active on ", device());
+}
+
+/// Ends every allocation, and returns the blocks that are to be freed.
+std::vector<Block> Heap::remove_all(bool may_free) {
   std::vector<Block> blocks;
-  for (Allocation* allocation : remaining) {
+  // Ids rise with serials, so all ranks of a collective heap free in the same order.
+  for (Allocation* allocation : registry_.all()) {
     backend_->release(allocation->block, /*keep=*/false);
     // A block that a peer still holds is not freed here. The last holder returns its pages.
-    const bool may_free = together || !options_.collective;
     const bool ours = may_free && backend_->unreachable(allocation->block);
     const Block block = registry_.remove(*allocation);
     if (ours) blocks.push_back(block);
@@ -86,12 +99,7 @@ void Heap::close(bool together) {
   released_by_rank_.clear();
   last_serial_ = 0;
   for (auto& [pool, cache] : caches_) cache = Cache{};
-  registry_.reset_peaks();
-  const std::shared_ptr<Group> world = std::move(world_);
-  const std::shared_ptr<Backend> backend = std::move(backend_);
-  lock.unlock();
-  for (const Block& block : blocks) backend->free(block);
-  if (together) backend->shut_down();
+  return blocks;
 }
 
 std::optional<HeapOptions> Heap::options() const {
@@ -237,11 +245,14 @@ void Heap::end_lease(Allocation& allocation) noexcept {
   if (options_.collective || !reclaim_if_unreachable(allocation)) pending_.push_back(&allocation);
 }
 
+bool Heap::is_being_sent(const Allocation& allocation) noexcept {
+  return std::ranges::count(allocation.pins, PinRecord::HolderKind::message, &PinRecord::holder) !=
+         0;
+}
+
 /// Tells the back end of a release, unless a process that was sent the block has yet to hold it.
 void Heap::release(Allocation& pending) noexcept {
-  const auto sent =
-      std::ranges::count(pending.pins, PinRecord::HolderKind::message, &PinRecord::holder);
-  if (sent == 0) backend_->release(pending.block, keeps(pending));
+  if (!is_being_sent(pending)) backend_->release(pending.block, keeps(pending));
 }
 
 bool Heap::keeps(const Allocation& allocation) const noexcept {

@@ -123,15 +123,15 @@ class Heap {
   /// Returns the site of a released allocation that was at `address`, if that is remembered.
   [[nodiscard]] const char* released_at(const void* address) const;
 
-  /// The allocation's rendezvous in `group`, or null. Valid while the allocation is active.
-  const Rendezvous* find_rendezvous(const Lease& lease, const Group& group) const;
+  /// The allocation's rendezvous in `group`, or null. Keep it no longer than the lease.
+  std::shared_ptr<const Rendezvous> find_rendezvous(const Lease& lease, const Group& group) const;
 
-  /// The allocation's rendezvous in every group. Valid while it is active.
-  std::vector<const Rendezvous*> all_rendezvous(const Lease& lease) const;
+  /// The allocation's rendezvous in every group. Keep them no longer than the lease.
+  std::vector<std::shared_ptr<const Rendezvous>> all_rendezvous(const Lease& lease) const;
 
   /// Joins an allocation with its counterparts. Only the first call for a group is collective.
-  const Rendezvous& rendezvous(const Lease& lease, const std::shared_ptr<Group>& group,
-                               Caller& caller);
+  std::shared_ptr<const Rendezvous> rendezvous(const Lease& lease,
+                                               const std::shared_ptr<Group>& group, Caller& caller);
 
   /// Local. Returns the key with which peers can reach the allocation's block. The key alone makes
   /// nobody a sharer: a collective sends it so that peers can hold the block during that one call.
@@ -141,6 +141,18 @@ class Heap {
   /// outside the pad, or overlaps one that another group uses.
   std::shared_ptr<Group> claim_channel(const Lease& lease, const Rendezvous& rendezvous,
                                        std::int64_t channel);
+
+  /// Ends every rendezvous in `group`, or in all closed groups if that is null. Its handles go
+  /// stale, waits on it fail, and the peers' blocks are let go once no view of them is left.
+  void retire_rendezvous(const Group* group);
+
+  /// Puts all blocks out of the reach of processes that may never release them. Addresses and
+  /// contents stay. Throws `in_use` if that would cut another sharer off.
+  void revoke(SharerSet excluded);
+
+  /// Frees all of a collective heap's blocks without a vote, so that it can serve another world.
+  /// The back end's `free` must be local, and no rank may have an active allocation.
+  void leave_world();
 
   [[nodiscard]] std::size_t active_allocations() const;
 
@@ -170,6 +182,8 @@ class Heap {
   PoolId add_pool();
   void empty_pool(PoolId pool, Cache::PendingAction action) noexcept;
   void run_pending_pool_actions() noexcept;
+  void check_nothing_active() const;
+  std::vector<Block> remove_all(bool may_free);
   Backend& open_backend() const;
   std::size_t block_size(const AllocationRequest& request) const;
   bool fits_but_for_pending(std::size_t size) const noexcept;
@@ -178,6 +192,7 @@ class Heap {
   std::optional<Block> reuse(PoolId pool, std::size_t size) noexcept;
   Allocation& adopt(AllocationRequest&& request, const Block& block);
   Lease lease_if_active(Allocation* allocation);
+  static bool is_being_sent(const Allocation& allocation) noexcept;
   void release(Allocation& pending) noexcept;
   bool keeps(const Allocation& allocation) const noexcept;
   std::optional<Block> reclaim(Allocation& allocation) noexcept;
@@ -188,6 +203,9 @@ class Heap {
 
   // heap_rendezvous.cpp. It needs the mutex.
   RemoteKey share(Allocation& allocation);
+
+  // heap_recovery.cpp. It needs the mutex.
+  bool is_shared_elsewhere(const Allocation& allocation) const;
 
   // heap_forks.cpp. The last two need the mutex.
   void watch_forks();

@@ -49,16 +49,40 @@ void check_no_clash(const Allocation& allocation, const Rendezvous& own, std::si
 }
 
 /// Returns the allocation's rendezvous in `group`, or its first if `group` is null.
-const Rendezvous* rendezvous_in(const Allocation& allocation, const Group* group) {
+std::shared_ptr<const Rendezvous> rendezvous_in(const Allocation& allocation, const Group* group) {
   for (const auto& rendezvous : allocation.rendezvous) {
-    if (!group || rendezvous->group.get() == group) return rendezvous.get();
+    if (!group || rendezvous->group.get() == group) return rendezvous;
   }
   return nullptr;
 }
 
+/// Lists the parts of the signal pad that are to be cleared before a rendezvous. Nothing can reach
+/// the pad before the first, so that is when it is cleared. A retired one may have left signals
+/// anywhere, so the next clears all but the channels that other groups are using.
+std::vector<std::span<std::byte>> parts_to_clear(const Allocation& allocation) {
+  const bool first = allocation.rendezvous.empty();
+  if (!allocation.pad_is_stale && (allocation.block.zeroed || !first)) return {};
+  std::vector<ChannelRange> used;
+  for (const auto& other : allocation.rendezvous) {
+    for (const std::size_t channel : other->channels) used.emplace_back(*other, channel);
+  }
+  std::ranges::sort(used, {}, &ChannelRange::first);
+  const std::span pad(allocation.block.base + allocation.pad_offset(), allocation.pad_size);
+  std::vector<std::span<std::byte>> parts;
+  std::size_t begin = 0;
+  for (const ChannelRange& range : used) {
+    const std::size_t end = range.first * sizeof(std::uint32_t);
+    if (end > begin) parts.push_back(pad.subspan(begin, end - begin));
+    begin = std::max(begin, range.end * sizeof(std::uint32_t));
+  }
+  parts.push_back(pad.subspan(begin));
+  return parts;
+}
+
 }  // namespace
 
-const Rendezvous* Heap::find_rendezvous(const Lease& lease, const Group& group) const {
+std::shared_ptr<const Rendezvous> Heap::find_rendezvous(const Lease& lease,
+                                                        const Group& group) const {
   const Lock lock(mutex_);
   return rendezvous_in(*lease.allocation_, &group);
 }
@@ -69,8 +93,11 @@ SymmetricAddress Heap::place_of(const void* address, const Group* group) {
   const Lock lock(mutex_);
   Allocation* const found = registry_.find_with_pad(byte);
   if (!found || found->state != State::active) return {};
-  return {Lease(*this, *found), static_cast<std::size_t>(byte - found->block.base),
-          rendezvous_in(*found, group), options_.timeout};
+  std::shared_ptr<const Rendezvous> joined = rendezvous_in(*found, group);
+  SymmetricAddress place{Lease(*this, *found), static_cast<std::size_t>(byte - found->block.base),
+                         joined.get(), options_.timeout};
+  place.lease.keep(std::move(joined));
+  return place;
 }
 
 std::optional<Counterpart> Heap::counterpart_at(const void* address) {
@@ -78,27 +105,31 @@ std::optional<Counterpart> Heap::counterpart_at(const void* address) {
   const Lock lock(mutex_);
   for (Allocation* const each : registry_.all()) {
     if (each->state != State::active || each->internal) continue;
-    for (const auto& joined : each->rendezvous) {
+    std::vector<std::shared_ptr<const Rendezvous>> mapped(each->rendezvous.begin(),
+                                                          each->rendezvous.end());
+    for (const auto& retired : each->retired) {
+      if (auto viewed = retired.lock()) mapped.push_back(std::move(viewed));
+    }
+    for (const auto& joined : mapped) {
       const std::vector<std::byte*>& bases = joined->mapping->buffers;
       for (std::size_t rank = 0; rank < bases.size(); ++rank) {
         // The differences wrap around for an address below the range.
         const std::size_t offset = reinterpret_cast<std::uintptr_t>(address) -
                                    reinterpret_cast<std::uintptr_t>(bases[rank]);
         const bool in_pad = offset - each->pad_offset() < each->pad_size;
-        if (bases[rank] && (offset <= each->nbytes || in_pad))
-          return Counterpart{Lease(*this, *each), joined.get(), rank, offset};
+        if (!bases[rank] || (offset > each->nbytes && !in_pad)) continue;
+        Counterpart found{Lease(*this, *each), joined.get(), rank, offset};
+        found.lease.keep(joined);
+        return found;
       }
     }
   }
   return std::nullopt;
 }
 
-std::vector<const Rendezvous*> Heap::all_rendezvous(const Lease& lease) const {
+std::vector<std::shared_ptr<const Rendezvous>> Heap::all_rendezvous(const Lease& lease) const {
   const Lock lock(mutex_);
-  std::vector<const Rendezvous*> all;
-  all.reserve(lease->rendezvous.size());
-  for (const auto& rendezvous : lease->rendezvous) all.push_back(rendezvous.get());
-  return all;
+  return {lease->rendezvous.begin(), lease->rendezvous.end()};
 }
 
 RemoteKey Heap::remote_key(const Lease& lease) {
@@ -111,13 +142,14 @@ RemoteKey Heap::share(Allocation& allocation) {
   return backend_->share(allocation.block, keeps(allocation));
 }
 
-const Rendezvous& Heap::rendezvous(const Lease& lease, const std::shared_ptr<Group>& group,
-                                   Caller& caller) {
-  if (const Rendezvous* known = find_rendezvous(lease, *group)) return *known;
+std::shared_ptr<const Rendezvous> Heap::rendezvous(const Lease& lease,
+                                                   const std::shared_ptr<Group>& group,
+                                                   Caller& caller) {
+  if (auto known = find_rendezvous(lease, *group)) return known;
   Collective collective(
       *group, {.name = "rendezvous", .nbytes = lease->nbytes, .mode = device_type()}, caller);
   // Another thread may have done it while this one waited for the group's lock.
-  if (const Rendezvous* known = find_rendezvous(lease, *group)) return *known;
+  if (auto known = find_rendezvous(lease, *group)) return known;
 
   Allocation& allocation = *lease.allocation_;
   const std::shared_ptr<Backend> backend = this->backend();
@@ -126,11 +158,11 @@ const Rendezvous& Heap::rendezvous(const Lease& lease, const std::shared_ptr<Gro
     Lock lock(mutex_);
     const RemoteKey key = share(allocation);
     block = allocation.block;
-    // Nothing can reach the pad before the first rendezvous, so that is when it is cleared.
-    if (!block.zeroed && allocation.rendezvous.empty()) {
-      lock.unlock();
-      backend->zero(block.base + allocation.pad_offset(), allocation.pad_size, collective.caller());
-    }
+    const std::vector<std::span<std::byte>> parts = parts_to_clear(allocation);
+    allocation.pad_is_stale = false;
+    lock.unlock();
+    for (const std::span<std::byte> part : parts)
+      backend->zero(part.data(), part.size(), collective.caller());
     return RendezvousRecord{allocation.fingerprint(), key};
   });
 
@@ -147,7 +179,7 @@ const Rendezvous& Heap::rendezvous(const Lease& lease, const std::shared_ptr<Gro
     }
     keys.push_back(theirs.key);
   }
-  auto joined = std::make_unique<Rendezvous>();
+  auto joined = std::make_shared<Rendezvous>();
   joined->group = group;
   joined->mapping = collective.attempt([&] {
     return backend->map(block, allocation.pad_offset(), *group, keys, collective.caller());
@@ -162,10 +194,10 @@ const Rendezvous& Heap::rendezvous(const Lease& lease, const std::shared_ptr<Gro
     if (old->group->closed() && old->mapping->buffers == joined->mapping->buffers) {
       old->group = group;
       old->channels.clear();
-      return *old;
+      return old;
     }
   }
-  return *allocation.rendezvous.emplace_back(std::move(joined));
+  return allocation.rendezvous.emplace_back(std::move(joined));
 }
 
 std::shared_ptr<Group> Heap::claim_channel(const Lease& lease, const Rendezvous& rendezvous,

@@ -15,10 +15,13 @@ class Lease {
  public:
   Lease() noexcept = default;
   Lease(Lease&& other) noexcept
-      : heap_(other.heap_), allocation_(std::exchange(other.allocation_, nullptr)) {}
+      : heap_(other.heap_),
+        allocation_(std::exchange(other.allocation_, nullptr)),
+        rendezvous_(std::move(other.rendezvous_)) {}
   Lease& operator=(Lease&& other) noexcept {
     std::swap(heap_, other.heap_);
     std::swap(allocation_, other.allocation_);
+    std::swap(rendezvous_, other.rendezvous_);
     return *this;
   }
   ~Lease();
@@ -31,6 +34,9 @@ class Lease {
   [[nodiscard]] std::byte* data() const noexcept { return allocation_->block.base; }
   [[nodiscard]] Heap& heap() const noexcept { return *heap_; }
 
+  /// Keeps the peers' counterparts too, even if a recovery retires their rendezvous.
+  void keep(std::shared_ptr<const Rendezvous> joined) noexcept { rendezvous_ = std::move(joined); }
+
  private:
   friend class Heap;
   Lease(Heap& heap, Allocation& allocation) noexcept : heap_(&heap), allocation_(&allocation) {
@@ -39,6 +45,7 @@ class Lease {
 
   Heap* heap_ = nullptr;
   Allocation* allocation_ = nullptr;
+  std::shared_ptr<const Rendezvous> rendezvous_;
 };
 
 /// Keeps an allocation's contents, but not the allocation active: once released, it stays pending

@@ -37,7 +37,7 @@ std::size_t Arena::take(std::size_t size) {
 }
 
 void Arena::give_back(std::size_t offset, std::size_t size) {
-  in_use_ -= size;
+  const std::size_t returned = size;
   const auto after = free_.lower_bound(offset);
   const auto before = after == free_.begin() ? free_.end() : std::prev(after);
   const bool joins_after = after != free_.end() && after->first == offset + size;
@@ -51,6 +51,7 @@ void Arena::give_back(std::size_t offset, std::size_t size) {
   } else {
     add_free(offset, size);
   }
+  in_use_ -= returned;
 }
 
 const Arena::Segment& Arena::segment_at(std::size_t offset) const noexcept {

@@ -32,6 +32,10 @@ class Arena {
   void give_back(std::size_t offset, std::size_t size);
 
   [[nodiscard]] const Segment& segment_at(std::size_t offset) const noexcept;
+  [[nodiscard]] std::byte* address_of(std::size_t offset) const noexcept {
+    const Segment& segment = segment_at(offset);
+    return segment.mapped->base() + (offset - segment.offset);
+  }
   /// How many idle segments have been given up so far. That happens when a new one is needed.
   [[nodiscard]] std::uint32_t segments_retired() const noexcept { return retired_; }
   [[nodiscard]] std::size_t bytes_in_use() const noexcept { return in_use_; }

@@ -43,14 +43,14 @@ HostBackend::HostBackend(std::shared_ptr<Endpoint> endpoint, std::size_t machine
 
 std::size_t HostBackend::heap_bytes() const noexcept {
   const std::scoped_lock lock(mutex_);
-  return arena_.bytes_in_use();
+  return arena_.bytes_in_use() - set_aside_;
 }
 
 void HostBackend::make_room(std::size_t size) {
   const std::scoped_lock lock(mutex_);
   // The kernel gives pages only when they are touched, and kills the process if it then has none.
   // So a request that cannot fit is refused here.
-  if (size > machine_bytes_ - arena_.bytes_in_use()) {
+  if (size > machine_bytes_ - (arena_.bytes_in_use() - set_aside_)) {
     throw Error(ErrorKind::out_of_memory, "this process may use ", bytes_text(machine_bytes_));
   }
   if (size >= kAskKernelFrom) {
@@ -73,8 +73,7 @@ Block HostBackend::reserve(std::size_t size) {
     throw;
   }
   const Arena::Segment& segment = arena_.segment_at(offset);
-  Block block{
-      .base = segment.mapped->base() + (offset - segment.offset), .size = size, .zeroed = true};
+  Block block{.base = arena_.address_of(offset), .size = size, .zeroed = true};
   set_location(block, {segment.offset, segment.size(), offset, kNoRow, 0});
   return block;
 }
@@ -87,7 +86,8 @@ void HostBackend::free(const Block& block) noexcept {
   const std::scoped_lock lock(mutex_);
   try {
     arena_.give_back(location_of(block).offset, block.size);
-  } catch (const std::bad_alloc&) {
+    restore_home(block);
+  } catch (const std::exception&) {
     return;  // The pages are back with the kernel; only the addresses are lost.
   }
 }
@@ -120,7 +120,7 @@ std::unique_ptr<Mapping> HostBackend::map(const Block& block, std::size_t pad_of
   auto mapping = std::make_unique<HostMapping>(
       shared ? shared->local_ranks()
              : std::make_shared<const LocalRanks>(LocalRanks{endpoint_, {nullptr}}),
-      own.row);
+      static_cast<std::size_t>(group.rank()), own.row);
   mapping->buffers.reserve(keys.size());
   mapping->pads.reserve(keys.size());
   mapping->holds_.reserve(keys.size() - 1);
@@ -168,6 +168,90 @@ void HostBackend::recycle(Block& block) noexcept {
   Location location = location_of(block);
   location.row = kNoRow;
   set_location(block, location);
+}
+
+void HostBackend::notice_deaths() noexcept {
+  endpoint_->notice_deaths();
+  const std::scoped_lock lock(mutex_);
+  reclaim_revoked_ranges();
+}
+
+void HostBackend::renew_key(Block& block) noexcept {
+  Location location = location_of(block);
+  if (location.row == kNoRow) return;
+  location.generation = holder_table_.renew(location.row);
+  set_location(block, location);
+}
+
+bool HostBackend::held_by(const Block& block, SharerSet sharers) const noexcept {
+  const auto row = row_of(block);
+  return row && (holder_table_.holders(*row) & sharers.bits) != 0;
+}
+
+void HostBackend::move(Block& block, SharerSet excluded, bool keep_contents) {
+  const Location old = location_of(block);
+  holder_table_.revoke(old.row);
+  if (keep_contents) make_room(block.size);
+  const Block fresh = reserve(block.size);
+  // Only the pages that exist are copied, since reading the others would make them.
+  const std::size_t end = old.offset + block.size;
+  for (std::size_t at = old.offset; keep_contents && at < end;) {
+    const auto [from, to] = holder_table_.file().next_pages(at, end);
+    std::memcpy(fresh.base + (from - old.offset), block.base + (from - old.offset), to - from);
+    at = to;
+  }
+  try {
+    const std::scoped_lock lock(mutex_);
+    const auto known = homes_.find(block.base);
+    const std::size_t home = known == homes_.end() ? old.offset : known->second;
+    arena_.segment_at(home).mapped->redirect(block.base, block.size, location_of(fresh).offset);
+    homes_[block.base] = home;
+    revoked_[old.offset] = {block.size, old.row, excluded.bits};
+    set_aside_ += block.size;
+  } catch (const Error&) {
+    free(fresh);
+    throw;
+  }
+  block.cookie = fresh.cookie;
+  holder_table_.release(old.row, /*keep=*/false);
+}
+
+void HostBackend::reclaim_revoked_ranges() noexcept {
+  for (auto entry = revoked_.begin(); entry != revoked_.end();) {
+    auto& [offset, range] = *entry;
+    // An excluded rank that wakes can touch the range, so its pages are returned again at the end.
+    const bool unheld = holder_table_.unheld(range.row);
+    if (unheld || (!range.pages_returned && holder_table_.unheld(range.row, range.excluded))) {
+      holder_table_.file().discard(offset, range.size);
+      range.pages_returned = true;
+    }
+    if (!unheld) {
+      ++entry;
+      continue;
+    }
+    if (!homes_.contains(arena_.address_of(offset))) {
+      try {
+        arena_.give_back(offset, range.size);
+      } catch (const std::bad_alloc&) {
+        return;  // The next call tries again.
+      }
+      set_aside_ -= range.size;
+    }
+    spare_rows_.push_back(range.row);
+    entry = revoked_.erase(entry);
+  }
+}
+
+/// If a block that is being freed has moved, gives its addresses back to their first range.
+void HostBackend::restore_home(const Block& block) {
+  const auto found = homes_.find(block.base);
+  if (found == homes_.end()) return;
+  const std::size_t home = found->second;
+  arena_.segment_at(home).mapped->redirect(block.base, block.size, home);
+  homes_.erase(found);
+  if (revoked_.contains(home)) return;
+  arena_.give_back(home, block.size);
+  set_aside_ -= block.size;
 }
 
 std::uint32_t HostBackend::take_row() {

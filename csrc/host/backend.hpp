@@ -12,8 +12,9 @@ namespace symmem::host {
 /// Keeps a Hold on each peer's counterpart, from the rendezvous until this rank's release.
 class HostMapping final : public Mapping {
  public:
-  HostMapping(std::shared_ptr<const LocalRanks> local_ranks, std::uint32_t own_row) noexcept
-      : local_ranks_(std::move(local_ranks)), own_row_(own_row) {}
+  HostMapping(std::shared_ptr<const LocalRanks> local_ranks, std::size_t own_rank,
+              std::uint32_t own_row) noexcept
+      : local_ranks_(std::move(local_ranks)), own_rank_(own_rank), own_row_(own_row) {}
 
   void let_go() noexcept override {
     for (Hold& hold : holds_) hold.drop();
@@ -22,6 +23,9 @@ class HostMapping final : public Mapping {
     return std::ranges::any_of(holds_, &Hold::passed_on);
   }
   [[nodiscard]] std::vector<int> holders() const override;
+  [[nodiscard]] bool revoked_by(std::size_t rank) const noexcept override {
+    return rank != own_rank_ && holds_[rank < own_rank_ ? rank : rank - 1].revoked();
+  }
 
   /// Returns the process behind a rank of the group, or null for this rank itself.
   [[nodiscard]] const Peer* peer(std::size_t rank) const noexcept {
@@ -47,8 +51,9 @@ class HostMapping final : public Mapping {
   friend class HostBackend;
 
   std::shared_ptr<const LocalRanks> local_ranks_;
+  std::size_t own_rank_;
   std::uint32_t own_row_;
-  std::vector<Hold> holds_;
+  std::vector<Hold> holds_;  // In rank order, without this rank's own place.
 };
 
 class HostBackend final : public Backend, private ForkSupport {
@@ -66,9 +71,12 @@ class HostBackend final : public Backend, private ForkSupport {
   std::unique_ptr<Mapping> map(const Block& block, std::size_t pad_offset, const Group& group,
                                std::span<const RemoteKey> keys, Caller& caller) override;
   void release(Block& block, bool keep) noexcept override;
-  void notice_deaths() noexcept override { endpoint_->notice_deaths(); }
+  void notice_deaths() noexcept override;
   [[nodiscard]] bool unreachable(const Block& block) const noexcept override;
   void recycle(Block& block) noexcept override;
+  void renew_key(Block& block) noexcept override;
+  [[nodiscard]] bool held_by(const Block& block, SharerSet sharers) const noexcept override;
+  void move(Block& block, SharerSet excluded, bool keep_contents) override;
   [[nodiscard]] ForkSupport* fork_support() noexcept override { return this; }
 
  private:
@@ -78,6 +86,18 @@ class HostBackend final : public Backend, private ForkSupport {
   void abandon_blocks() noexcept override { holder_table_.set_closed(); }
   void notice_exits() noexcept override { endpoint_->notice_exits_of_children(); }
   [[nodiscard]] Holders holders(const Block& block) const override;
+
+  /// A range that a block has moved away from, and that somebody still holds.
+  struct RevokedRange {
+    std::size_t size;
+    std::uint32_t row;
+    SlotMask excluded;
+    bool pages_returned = false;
+  };
+
+  // These need the mutex.
+  void reclaim_revoked_ranges() noexcept;
+  void restore_home(const Block& block);
 
   std::uint32_t take_row();
   void give_back_row(std::uint32_t row) noexcept;
@@ -93,6 +113,11 @@ class HostBackend final : public Backend, private ForkSupport {
   Arena arena_;
   std::uint32_t rows_used_ = 0;
   std::vector<std::uint32_t> spare_rows_;
+  std::map<std::size_t, RevokedRange> revoked_;  // By offset.
+  // A block that has moved keeps the addresses of its first range, which is its home. This gives
+  // that range's offset for each such block.
+  std::map<const std::byte*, std::size_t> homes_;
+  std::size_t set_aside_ = 0;  // The bytes of both kinds of range, which back no block.
 };
 
 }  // namespace symmem::host

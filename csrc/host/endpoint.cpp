@@ -75,6 +75,15 @@ void Endpoint::detach_unused_peers() noexcept {
   });
 }
 
+SlotMask Endpoint::slots_of_living(std::span<const EndpointId> ids) {
+  const std::scoped_lock lock(mutex_);
+  SlotMask slots = 0;
+  for (const auto& peer : peers_) {
+    if (std::ranges::count(ids, peer->id()) != 0 && !peer->dead()) slots |= bit(peer->slot());
+  }
+  return slots;
+}
+
 void Endpoint::notice_exits_of_children() noexcept {
   holder_table_.vacate_child_slots();
   const std::scoped_lock lock(mutex_);

@@ -28,6 +28,9 @@ class Endpoint {
   /// peers that nothing refers to any more.
   void notice_deaths() noexcept;
 
+  /// The slots of the peers with these ids, apart from those that are dead or no longer attached.
+  [[nodiscard]] SlotMask slots_of_living(std::span<const EndpointId> ids);
+
   /// Drops the holds of forked children that have ended, in this heap file and in dead peers'.
   void notice_exits_of_children() noexcept;
 

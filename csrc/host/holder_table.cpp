@@ -27,6 +27,7 @@ std::uint32_t HolderTable::open(std::uint32_t row, std::size_t offset, std::size
   opened.offset.store(offset, std::memory_order_relaxed);
   opened.size.store(size, std::memory_order_relaxed);
   opened.returned.store(false, std::memory_order_relaxed);
+  opened.revoked.store(false, std::memory_order_relaxed);
   opened.keep.store(keep, std::memory_order_relaxed);
   const std::uint32_t generation = ++opened.generation;
   opened.holders = bit(kOwner);

@@ -9,6 +9,8 @@
 //    So 0 means that the owner may reuse the range, and a peer that dies half-way leaves its bit.
 //  * While the owner lives, only the owner clears a dead peer's bit. If two survivors did, both
 //    might return the pages, and the slower would wipe the range after the owner had reused it.
+//  * The owner can revoke a row, after a recovery has left out a peer that may never clear its bit.
+//    The block then moves to a new range, and the old range is not used again until the row is 0.
 //
 // Two more kinds of process can hold a block. The owner has never met them, so they have no slot or
 // liveness pipe. Each has a lock on the heap file instead, which the kernel drops when it ends.
@@ -68,13 +70,17 @@ class HolderTable {
     return shared_->rows[row].holders.load();
   }
 
-  /// Whether no process of any kind holds the row's block.
-  [[nodiscard]] bool unheld(std::uint32_t row) const noexcept {
-    return holders(row) == 0 && !held_without_a_slot(row);
+  /// Whether no process of any kind holds the row's block, apart from those in `ignored`.
+  [[nodiscard]] bool unheld(std::uint32_t row, SlotMask ignored = 0) const noexcept {
+    return (holders(row) & ~ignored) == 0 && !held_without_a_slot(row);
   }
   /// The process ids of the forked children that hold the row's block.
   [[nodiscard]] std::vector<int> children(std::uint32_t row) const;
   [[nodiscard]] bool passed_on(std::uint32_t row) const noexcept;
+
+  [[nodiscard]] bool revoked(std::uint32_t row) const noexcept {
+    return shared_->rows[row].revoked;
+  }
 
   /// This count rises whenever the owner gives up a segment, which peers should then unmap too.
   [[nodiscard]] std::uint32_t segments_retired() const noexcept {
@@ -99,6 +105,12 @@ class HolderTable {
   [[nodiscard]] std::uint32_t open(std::uint32_t row, std::size_t offset, std::size_t size,
                                    bool keep) const noexcept;
   void release(std::uint32_t row, bool keep) const noexcept;
+  /// Returns a new generation. A peer that sets its bit too late for a later `holders` to see it
+  /// finds that its own is out of date.
+  [[nodiscard]] std::uint32_t renew(std::uint32_t row) const noexcept {
+    return ++shared_->rows[row].generation;
+  }
+  void revoke(std::uint32_t row) const noexcept { shared_->rows[row].revoked = true; }
   [[nodiscard]] bool pages_returned(std::uint32_t row) const noexcept;
   [[nodiscard]] bool holds_anything(Slot slot) const noexcept;
   void drop_all(Slot dead) const noexcept;
@@ -151,6 +163,7 @@ class HolderTable {
     std::atomic<std::uint32_t> generation;
     std::atomic<bool> keep;
     std::atomic<bool> returned;
+    std::atomic<bool> revoked;
     ChildSlots children;
   };
   struct Layout {

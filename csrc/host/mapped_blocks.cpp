@@ -1,7 +1,5 @@
 #include "host/mapped_blocks.hpp"
 
-#include <map>
-
 #include "core/error.hpp"
 #include "core/process.hpp"
 
@@ -35,12 +33,32 @@ const MappedBlocks* MappedBlocks::find(const void* address) noexcept {
   return std::less<const void*>()(address, next->second->base()) ? nullptr : next->second;
 }
 
+void MappedBlocks::redirect(const std::byte* address, std::size_t size, std::size_t offset) {
+  const auto within = static_cast<std::size_t>(address - base());
+  const std::scoped_lock lock(fork_mutex());
+  range_.redirect(within, size, file_, offset);
+  if (offset == offset_ + within) {
+    redirected_.erase(address);
+  } else {
+    redirected_[address] = {offset, size};
+  }
+}
+
+std::size_t MappedBlocks::offset_of(const std::byte* address) const noexcept {
+  const std::scoped_lock lock(fork_mutex());
+  if (const auto next = redirected_.upper_bound(address); next != redirected_.begin()) {
+    const auto& [begin, extent] = *std::prev(next);
+    const auto within = static_cast<std::size_t>(address - begin);
+    if (within < extent.size) return extent.offset + within;
+  }
+  return offset_ + static_cast<std::size_t>(address - base());
+}
+
 PassedOn MappedBlocks::pass_on(const void* address, std::size_t nbytes) {
   const MappedBlocks* mapped = find(address);
   if (!mapped) throw Error(ErrorKind::invalid_argument, "the tensor is not in symmetric memory");
-  const auto within =
-      static_cast<std::size_t>(static_cast<const std::byte*>(address) - mapped->base());
-  PassedOn passed{mapped->file_.reopen(), mapped->offset_ + within};
+  PassedOn passed{mapped->file_.reopen(),
+                  mapped->offset_of(static_cast<const std::byte*>(address))};
   if (mapped->table_) mapped->table_->note_passing_on();
   // Nobody locks a block's bytes exclusively, so nothing can be in the way.
   std::ignore = passed.file.try_lock(SharedFile::Lock::shared, passed.offset, nbytes);

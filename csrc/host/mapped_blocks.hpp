@@ -1,6 +1,8 @@
 // Every part of a heap file that this process has mapped, whoever owns it, by address.
 #pragma once
 
+#include <map>
+
 #include "host/holder_table.hpp"
 
 namespace symmem::host {
@@ -28,6 +30,9 @@ class MappedBlocks {
   [[nodiscard]] std::byte* base() const noexcept { return range_.base(); }
   [[nodiscard]] std::size_t size() const noexcept { return range_.size(); }
 
+  /// Maps the block at `address` to another offset of the file, or back to its first one.
+  void redirect(const std::byte* address, std::size_t size, std::size_t offset);
+
   /// Whether `address` is in symmetric CPU memory: this process's, a peer's, received or inherited.
   static bool contains(const void* address) noexcept { return find(address) != nullptr; }
 
@@ -39,11 +44,18 @@ class MappedBlocks {
                std::size_t size);
 
   static const MappedBlocks* find(const void* address) noexcept;
+  [[nodiscard]] std::size_t offset_of(const std::byte* address) const noexcept;
+
+  struct Extent {
+    std::size_t offset;
+    std::size_t size;
+  };
 
   const SharedFile& file_;
   const HolderTable* const table_;
   const std::size_t offset_;
   const MappedRange range_;
+  std::map<const std::byte*, Extent> redirected_;  // `fork_mutex()` guards it.
 };
 
 }  // namespace symmem::host

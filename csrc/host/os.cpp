@@ -109,6 +109,15 @@ void SharedFile::discard(std::size_t offset, std::size_t size) const noexcept {
   }
 }
 
+std::pair<std::size_t, std::size_t> SharedFile::next_pages(std::size_t begin,
+                                                           std::size_t end) const noexcept {
+  const off_t data = ::lseek(fd(), static_cast<off_t>(begin), SEEK_DATA);
+  if (data < 0) return {errno == ENXIO ? end : begin, end};
+  // A failure gives -1, which as a size lies past any end.
+  const auto hole = static_cast<std::size_t>(::lseek(fd(), data, SEEK_HOLE));
+  return {std::min(static_cast<std::size_t>(data), end), std::min(hole, end)};
+}
+
 SharedFile SharedFile::reopen() const {
   // A daemon closes the descriptors that it inherits, and their numbers are then used again.
   if (inode_of(descriptor_) != inode_)
@@ -138,6 +147,14 @@ MappedRange::MappedRange(const SharedFile& file, std::size_t offset, std::size_t
 }
 
 MappedRange::~MappedRange() { ::munmap(base_, size_); }
+
+void MappedRange::redirect(std::size_t within, std::size_t size, const SharedFile& file,
+                           std::size_t offset) const {
+  if (::mmap(base_ + within, size, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED, file.fd(),
+             static_cast<off_t>(offset)) == MAP_FAILED) {
+    fail("map ", bytes_text(size), " (see vm.max_map_count)");
+  }
+}
 
 LivenessPipe::LivenessPipe() {
   const std::scoped_lock lock(fork_mutex());

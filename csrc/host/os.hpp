@@ -45,6 +45,11 @@ class SharedFile {
   /// Returns a range's pages to the kernel. It reads as zeros afterwards, in every process.
   void discard(std::size_t offset, std::size_t size) const noexcept;
 
+  /// Finds the first run of pages that the file has between two offsets. If there is none, it
+  /// returns `end` twice.
+  [[nodiscard]] std::pair<std::size_t, std::size_t> next_pages(std::size_t begin,
+                                                               std::size_t end) const noexcept;
+
   /// Opens the file again, as a new open file description. Its locks conflict with every other's,
   /// and the kernel drops them when the last descriptor or mapping made from it has gone.
   [[nodiscard]] SharedFile reopen() const;
@@ -73,6 +78,10 @@ class MappedRange {
 
   [[nodiscard]] std::byte* base() const noexcept { return base_; }
   [[nodiscard]] std::size_t size() const noexcept { return size_; }
+
+  /// Maps the part that begins `within` bytes into the range to another offset of the file.
+  void redirect(std::size_t within, std::size_t size, const SharedFile& file,
+                std::size_t offset) const;
 
  private:
   std::byte* base_;

@@ -48,7 +48,13 @@ Hold::Hold(Peer& peer, EndpointId self, const Location& location)
 
   const std::optional<Slot> slot = peer.holder_table_.slot_of(self);
   if (row_ >= peer.holds_.size()) peer.holds_.resize(row_ + std::size_t{1});
-  if (!slot || !peer.holder_table_.hold(row_, location.generation, *slot)) {
+  bool held = slot && peer.holder_table_.hold(row_, location.generation, *slot);
+  // This process may have been stopped since it found its slot, and the owner have forgotten it.
+  if (held && peer.holder_table_.occupant(*slot) != self) {
+    peer.holder_table_.drop(row_, *slot);
+    held = false;
+  }
+  if (!slot || !held) {
     throw Error(ErrorKind::peer_lost, "a peer gave up its tensor in the middle of the call");
   }
   slot_ = *slot;

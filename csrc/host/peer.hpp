@@ -93,6 +93,7 @@ class Hold {
 
   [[nodiscard]] std::byte* base() const noexcept { return base_; }
   [[nodiscard]] bool passed_on() const noexcept { return peer_.holder_table_.passed_on(row_); }
+  [[nodiscard]] bool revoked() const noexcept { return peer_.holder_table_.revoked(row_); }
 
  private:
   Peer& peer_;

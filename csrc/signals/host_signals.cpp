@@ -7,6 +7,7 @@ namespace symmem::signals {
 HostSignals::HostSignals(const Lease& lease, const Rendezvous& rendezvous, std::int64_t channel,
                          Caller& caller)
     : lease_(lease),
+      rendezvous_(rendezvous),
       mapping_(static_cast<const host::HostMapping&>(*rendezvous.mapping)),
       group_(lease.heap().claim_channel(lease, rendezvous, channel)),
       rank_(static_cast<std::size_t>(group_->rank())),
@@ -37,6 +38,7 @@ void HostSignals::barrier() {
   // On failure, take back the signals that peers have not consumed. Otherwise a late peer would
   // pass a barrier that failed here.
   const auto retract = [&] {
+    if (rendezvous_.retired) return;  // The pads may be serving the next group by now.
     for (std::size_t peer = 0; peer < sent; ++peer) {
       if (peer != rank_) protocol::try_take(word(peer, rank_));
     }
@@ -80,7 +82,10 @@ void HostSignals::retry_until(const char* call, std::size_t peer, const Attempt&
                  ": rank ", culprit, what...);
   };
   bool done = false;
-  const auto ready = [&] { return done = done || attempt(); };
+  const auto ready = [&] {
+    if (!done) rendezvous_.check_reaches(peer);
+    return done = done || attempt();
+  };
   // Read whether the rank has died or released before polling for its answer. In the other order, a
   // rank that answers and then exits between the two reads would be reported as lost.
   const auto check_alive = [&](std::size_t rank, const auto& answered) {

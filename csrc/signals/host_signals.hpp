@@ -31,6 +31,7 @@ class HostSignals {
   void receive(const char* call, std::size_t sender);
 
   const Lease& lease_;
+  const Rendezvous& rendezvous_;
   const host::HostMapping& mapping_;
   const std::shared_ptr<Group> group_;
   const std::size_t rank_;

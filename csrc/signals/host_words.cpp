@@ -34,7 +34,7 @@ Bits update_bits(std::byte* address, const Update& update) {
 /// An allocation's sharers in all its groups, apart from this rank, as ranks of the world.
 struct Sharers {
   explicit Sharers(const Lease& lease) {
-    for (const Rendezvous* rendezvous : lease.heap().all_rendezvous(lease)) {
+    for (const auto& rendezvous : lease.heap().all_rendezvous(lease)) {
       const host::HostMapping& mapping = mapping_of(*rendezvous);
       for (std::size_t rank = 0; rank < mapping.buffers.size(); ++rank) {
         const host::Peer* peer = mapping.peer(rank);
@@ -45,6 +45,7 @@ struct Sharers {
         const bool has_released = mapping.released_by(rank) && !peer->died_holding();
         all.insert(name);
         if (is_dead) dead.insert(name);
+        if (mapping.revoked_by(rank)) revoking.insert(name);
         if (has_released) released.insert(name);
         using enum host::HolderTable::Exit;
         const auto exit = peer->holder_table().exit();
@@ -54,7 +55,7 @@ struct Sharers {
     }
   }
 
-  std::set<int> all, dead, released, lost;
+  std::set<int> all, dead, released, lost, revoking;
 };
 
 std::string text_of(const std::set<int>& ranks) {
@@ -70,12 +71,15 @@ std::uint64_t update_on_host(const SymmetricAddress& word, std::size_t size, std
   const std::uint64_t old = size == sizeof(std::uint64_t)
                                 ? update_bits<std::uint64_t>(address, update)
                                 : update_bits<std::uint32_t>(address, update);
+  word.rendezvous->check_reaches(peer);
   mapping.doorbell(peer).ring();
   return old;
 }
 
 std::string lost_sharers(const Lease& lease) {
   const Sharers sharers(lease);
+  if (!sharers.revoking.empty())
+    return cat(text_of(sharers.revoking), " shrank or reconfigured the group without this rank");
   const std::set<int>& gone = sharers.dead == sharers.all ? sharers.dead : sharers.lost;
   return gone.empty()
              ? ""
@@ -97,6 +101,7 @@ void wait_on_host(const SymmetricAddress& flag, const Condition& condition, Call
   };
   const auto inspect = [&] {
     const std::string lost = lost_sharers(flag.lease);
+    flag.rendezvous->check_current();
     if (!lost.empty() && !ready()) throw failure(ErrorKind::peer_lost, ", and ", lost);
   };
   host::Doorbell& doorbell =

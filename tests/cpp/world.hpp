@@ -25,7 +25,9 @@ struct Rank {
                                       : heap.allocate(std::move(request), caller);
   }
 
-  const Rendezvous& rendezvous(const Lease& lease) { return heap.rendezvous(lease, group, caller); }
+  const Rendezvous& rendezvous(const Lease& lease) {
+    return *heap.rendezvous(lease, group, caller);
+  }
   void barrier() { Collective(*group, {.name = "barrier"}, caller).round(); }
 };
 

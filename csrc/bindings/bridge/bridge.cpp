@@ -118,7 +118,7 @@ std::optional<Handle> handle_behind(std::uintptr_t buffer, std::uintptr_t buffer
                                     std::size_t offset) {
   const Lease lease = DeviceHeap::find(pointer_to(buffer));
   if (!lease) return std::nullopt;
-  for (const Rendezvous* joined : lease.heap().all_rendezvous(lease)) {
+  for (const auto& joined : lease.heap().all_rendezvous(lease)) {
     if (joined->mapping->buffers_on_device == pointer_to(buffers_on_device))
       return Handle(lease, *joined, *joined->group, offset);
   }
@@ -156,9 +156,11 @@ void drop(const capi::HandleInfo* info) noexcept { delete &handle_of(info); }
 
 OwnedException check(const capi::HandleInfo* info, std::size_t pad_size) {
   const Handle& handle = handle_of(info).handle;
-  if (!handle.heap->inherited() && pad_size <= handle.pad_size) return nullptr;
+  const bool is_stale =
+      handle.heap->inherited() || handle.rendezvous(handle_of(info).lease).retired;
+  if (!is_stale && pad_size <= handle.pad_size) return nullptr;
   return attempt([&] {
-    const Lease unless_inherited = handle.lease();
+    const Lease unless_stale = handle.lease();
     throw Error(ErrorKind::invalid_argument, "torch's signal pad size is ", pad_size,
                 " bytes, but the tensor allocated at ", handle.site, " has a pad of ",
                 handle.pad_size, "; call set_signal_pad_size before allocating");

@@ -46,7 +46,7 @@ class SignalWord {
 std::optional<std::pair<Handle, int>> route(std::uintptr_t address, std::int64_t world_rank) {
   const Lease lease = DeviceHeap::find(pointer_to(address));
   if (!lease) return std::nullopt;
-  for (const Rendezvous* joined : lease.heap().all_rendezvous(lease)) {
+  for (const auto& joined : lease.heap().all_rendezvous(lease)) {
     const Group& group = *joined->group;
     if (group.closed()) continue;  // It may have counted its ranks in an earlier world.
     for (int rank = 0; rank < group.size(); ++rank) {

@@ -22,14 +22,26 @@ Handle::Handle(const Lease& lease, const Rendezvous& joined, const Group& group,
       pad_size(lease->pad_size),
       offset(view_offset),
       timeout(timeout_of(*heap)),
-      rendezvous_(&joined) {}
+      rendezvous_(&joined),
+      weak_rendezvous_(joined.weak_from_this()) {}
 
 Lease Handle::lease() const {
-  if (Lease lease = heap->lease(id)) return lease;
+  if (Lease lease = heap->lease(id)) {
+    std::shared_ptr<const Rendezvous> joined = weak_rendezvous_.lock();
+    if (!joined || joined->retired) throw Rendezvous::retired_error();
+    lease.keep(std::move(joined));
+    return lease;
+  }
   throw Error(ErrorKind::stale_handle, "the tensor allocated at ", site,
               heap->inherited()
                   ? " belongs to the parent of this forked process"
                   : " has been released; a handle does not keep it alive, so keep the tensor");
+}
+
+bool Handle::is_valid() const {
+  const Lease lease = heap->lease(id);
+  const std::shared_ptr<const Rendezvous> joined = lease ? weak_rendezvous_.lock() : nullptr;
+  return joined && !joined->retired;
 }
 
 std::size_t Handle::to_rank(py::handle value, const char* name) const {
@@ -55,8 +67,8 @@ std::optional<Handle> make_handle(std::uintptr_t storage, std::size_t offset,
   const Lease lease = DeviceHeap::find(pointer_to(storage));
   if (!lease) return std::nullopt;
   PythonCaller caller(timeout_of(lease.heap()));
-  const Rendezvous& joined = lease.heap().rendezvous(lease, owner.group, caller);
-  return Handle(lease, joined, *owner.group, storage - number_of(lease.data()) + offset);
+  const auto joined = lease.heap().rendezvous(lease, owner.group, caller);
+  return Handle(lease, *joined, *owner.group, storage - number_of(lease.data()) + offset);
 }
 
 /// A tensor over a rank's buffer or pad. `offset` is in bytes.
@@ -75,6 +87,7 @@ py::object view(const Handle& handle, bool of_pad, std::size_t rank,
   }
   const Mapping& mapping = *handle.rendezvous(lease).mapping;
   std::byte* base = (of_pad ? mapping.pads : mapping.buffers).at(rank);
+  handle.rendezvous(lease).check_reaches(rank);
   if (!base) {
     throw Error(ErrorKind::invalid_argument, "rank ", rank, " is reached only over the network, ",
                 "so its memory has no address here; use put and get");
@@ -112,8 +125,7 @@ void bind_handles(py::module_& module) {
       .def_readonly("offset", &Handle::offset)
       .def_property_readonly("site", [](const Handle& of) { return to_str(of.site); })
       .def_property_readonly("device", [](const Handle& of) { return of.heap->device(); })
-      .def_property_readonly(
-          "is_valid", [](const Handle& of) { return static_cast<bool>(of.heap->lease(of.id)); })
+      .def_property_readonly("is_valid", &Handle::is_valid)
       .def_property_readonly("buffers", pointers(&Mapping::buffers))
       .def_property_readonly("pads", pointers(&Mapping::pads))
       .def_property_readonly("buffers_on_device", pointer(&Mapping::buffers_on_device))

@@ -10,8 +10,9 @@ namespace symmem::bindings {
 struct Handle {
   Handle(const Lease& lease, const Rendezvous& joined, const Group& group, std::size_t view_offset);
 
-  /// Throws `stale_handle` unless the allocation is active.
+  /// Throws `stale_handle` unless the allocation is active, and the rendezvous is not retired.
   [[nodiscard]] Lease lease() const;
+  [[nodiscard]] bool is_valid() const;
 
   /// The rendezvous is valid for as long as `proof`, which must come from `lease()`.
   [[nodiscard]] const Rendezvous& rendezvous(const Lease& /*proof*/) const noexcept {
@@ -39,6 +40,7 @@ struct Handle {
 
  private:
   const Rendezvous* rendezvous_;
+  std::weak_ptr<const Rendezvous> weak_rendezvous_;
 };
 
 }  // namespace symmem::bindings

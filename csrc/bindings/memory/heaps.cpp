@@ -149,6 +149,11 @@ void bind_heaps(py::module_& module) {
              PythonCaller caller{Seconds(timeout)};
              heap.collect(world.group, caller);
            })
+      .def("retire_rendezvous",
+           [](DeviceHeap& heap, const GroupOwner* group) {
+             heap.retire_rendezvous(group ? group->group.get() : nullptr);
+           })
+      .def("leave_world", &Heap::leave_world)
       .def("active_allocations", &Heap::active_allocations)
       .def("stats", &Heap::stats)
       .def("snapshot", &Heap::snapshot)

@@ -19,6 +19,7 @@ void bind_host(py::module_& module) {
   module.attr("MAX_PROCESSES_PER_HOST") = host::HolderTable::kSlots;
 
   py::class_<Peer, std::shared_ptr<Peer>>(module, "Peer")
+      .def_property_readonly("id", &Peer::id)
       .def_property_readonly("dead", &Peer::dead);
 
   py::class_<Endpoint, std::shared_ptr<Endpoint>>(module, "Endpoint")
@@ -31,6 +32,11 @@ void bind_host(py::module_& module) {
                              })
       .def("attach", &Endpoint::attach)
       .def("notice_deaths", &Endpoint::notice_deaths)
+      .def("revoke",
+           [](Endpoint& endpoint, DeviceHeap& heap, const std::vector<host::EndpointId>& ids) {
+             const py::gil_scoped_release unlocked;  // Moving blocks can take a while.
+             if (const host::SlotMask slots = endpoint.slots_of_living(ids)) heap.revoke({slots});
+           })
       .def("reset_ticket_lock",
            [](const Endpoint& endpoint) { endpoint.holder_table().ticket_lock().reset(); })
       .def("note_exit",

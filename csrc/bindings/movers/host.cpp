@@ -38,6 +38,8 @@ class HostMover : public Mover {
     std::byte* const remote = copy.joined.mapping->buffers[copy.peer] + copy.start;
     collectives::copy_part(copy.sending ? remote : local.data, copy.sending ? local.data : remote,
                            local.nbytes, local.nbytes);
+    // This comes last, since the peer may revoke its counterpart while this rank is stalled above.
+    copy.joined.check_reaches(copy.peer);
   }
 
   void signal(const PadSignal& signal, Seconds timeout) const override {

@@ -4,12 +4,13 @@ import collections
 import functools
 import json
 import secrets
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch.distributed as dist
 
 from .._base import _C, machine
-from .._base.errors import PeerLostError
+from .._base.errors import PeerLostError, SymmemError
 from . import consensus, tcp
 from .descriptor_channel import DescriptorChannel
 from .store_exchange import StoreExchange
@@ -28,6 +29,20 @@ def _runs(leaders: list[int]) -> list[range]:
         if rank - starts[-1] == _C.MAX_PROCESSES_PER_HOST or host != leaders[starts[-1]]:
             starts.append(rank)
     return list(map(range, starts, [*starts[1:], len(leaders)]))
+
+
+@dataclass(frozen=True)
+class Recovery:
+    """What sets a bootstrap apart if its group replaces another, whose ranks had other numbers."""
+
+    #: The name of the user's call.
+    call: str
+    #: A name that only attempts with these very processes use.
+    job: str
+    #: This function lists the ranks of the new group that are known to have died.
+    find_dead: Callable[[], list[int]]
+    #: An error for all ranks to raise in the first round.
+    refusal: SymmemError | None
 
 
 @dataclass(eq=False)
@@ -49,11 +64,13 @@ class Bootstrap:
     world_ranks: list[int]
     timeout: float
     for_backend: bool = False
+    recovery: Recovery | None = None
 
     def __post_init__(self) -> None:
         rank, world_ranks = self.rank, self.world_ranks
         self._channel = DescriptorChannel(rank)
-        self._exchange = StoreExchange(self.store, rank, len(world_ranks), self.peer_monitor.job())
+        job = self.recovery.job if self.recovery else self.peer_monitor.job()
+        self._exchange = StoreExchange(self.store, rank, len(world_ranks), job)
         self._exchange.find_dead = self._find_dead
         self._first_group = (
             _C.Group.over(rank, world_ranks, self._exchange.all_gather)
@@ -85,12 +102,17 @@ class Bootstrap:
             self._exchange.find_dead = self.topology.dead_ranks
 
     def _find_dead(self) -> list[int]:
+        if self.recovery:
+            return (
+                self.recovery.find_dead() or self.topology.dead_ranks() or self._channel.hung_up()
+            )
         dead = self.peer_monitor.dead_in_world()
         known = [rank for rank, world_rank in enumerate(self.world_ranks) if world_rank in dead]
         return known or self._channel.hung_up()
 
     def _round(self, step: consensus.Step) -> list[bytes]:
-        return consensus.gather(self._first_group, SET_UP, step, self.timeout)
+        call = self.recovery.call if self.recovery else SET_UP
+        return consensus.gather(self._first_group, call, step, self.timeout)
 
     def _connect(self) -> None:
         self._hellos = [json.loads(each) for each in self._round(self._hello)]
@@ -102,6 +124,7 @@ class Bootstrap:
         self._runs = _runs(leaders)
         self._run = next(run for run in self._runs if self.rank in run)
         topology = self.topology
+        topology.name = self._exchange.namespace or secrets.token_hex(16)
         topology.on_one_host = len(self._runs) == 1
         #: How many sequences of calls use the workspace: symmem's own, and the backend's.
         self._sequences = topology.on_one_host + self.for_backend
@@ -129,6 +152,8 @@ class Bootstrap:
         topology.leaders = leaders
 
     def _hello(self) -> bytes:
+        if self.recovery and self.recovery.refusal:
+            raise self.recovery.refusal
         self._channel.listen()
         hello = {
             "address": self._channel.address,

@@ -10,6 +10,7 @@ that gave up. So every rank reaches the same outcome.
 """
 
 import contextlib
+import queue
 import struct
 import threading
 import zlib
@@ -129,6 +130,28 @@ class Round:
             _UNAVAILABLE: BackendUnavailableError,
         }.get(kind, SymmemError)
         raise failure(body.decode(errors="replace") or "the exchange over the store failed")
+
+
+def check_reachable(store: dist.Store, timeout: float) -> None:
+    """Raises if the store's host has gone. A new client would try to connect until its timeout."""
+    answers: queue.SimpleQueue[str] = queue.SimpleQueue()
+
+    def ask() -> None:
+        try:
+            store.check(["symmem/reachable"])
+            answers.put("")
+        except RuntimeError as error:
+            answers.put(f"is unreachable ({str(error).partition(chr(10))[0]})")
+
+    _in_background(ask)
+    advice = "Ranks meet through it, so keep it in a process that outlives them, such as a launcher"
+    try:
+        if problem := answers.get(timeout=min(timeout, 2e6)):
+            raise PeerLostError(f"the process group's store {problem}. {advice}")
+    except queue.Empty:
+        raise PeerTimeoutError(
+            f"the process group's store did not answer within {timeout:g} s. {advice}"
+        ) from None
 
 
 def _in_background(work: Callable[[], None]) -> None:

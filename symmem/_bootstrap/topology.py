@@ -25,6 +25,8 @@ class Topology:
     neighbours: dict[int, _C.Peer] = field(default_factory=dict)
     #: Whether ``group`` runs over shared memory, and can therefore share CPU tensors.
     on_one_host: bool = False
+    #: A random name that all ranks know the group by.
+    name: str = ""
     #: For a group across hosts: the random name under which it uses the store.
     namespace: str | None = None
     #: The native group for the backend's collectives, which are not ordered with ``group``.
@@ -99,6 +101,10 @@ class PeerMonitor:
     def dead_in_world(self) -> set[int]:
         """Returns the world ranks that any open topology knows to have ended."""
         return {each.world_ranks[rank] for each in self._living() for rank in each.dead_ranks()}
+
+    def neighbour_ids(self) -> set[int]:
+        """Returns the endpoints of the processes on this host that are in any open topology."""
+        return {peer.id for each in self._living() for peer in each.neighbours.values()}
 
     def job(self) -> str | None:
         """Returns a name unique to this run of the job: that of its largest group across hosts."""

@@ -128,6 +128,11 @@ class Context:
         """Closes the CUDA heap of a destroyed world, locally, unless it still has a tensor."""
         gpu = self.nvshmem.running
         if gpu and not gpu.is_of_this_world() and not gpu.heap.active_allocations():
+            self.abandon_cuda_heap()
+
+    def abandon_cuda_heap(self) -> None:
+        """Closes the CUDA heap without the other ranks of its world."""
+        if gpu := self.nvshmem.running:
             self.heaps.close(gpu.heap, together=False)
             self.nvshmem.heap_closed(together=False)
 

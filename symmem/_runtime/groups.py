@@ -4,6 +4,7 @@ State is keyed by the ``ProcessGroup`` object and goes with it, since torch reus
 """
 
 import multiprocessing
+import secrets
 import threading
 import weakref
 from functools import partial
@@ -14,7 +15,7 @@ import torch.distributed as dist
 
 from .._base import _C, compat, devices
 from .._base.errors import InvalidArgumentError
-from .._bootstrap.bootstrap import Bootstrap
+from .._bootstrap.bootstrap import Bootstrap, Recovery
 from .._bootstrap.topology import PeerMonitor, Topology
 from .heaps import Heaps
 from .membership import BackendMembership, Membership, end_at_exit
@@ -48,14 +49,26 @@ def process_group_of(group: GroupLike) -> dist.ProcessGroup | None:
     return group
 
 
+def world_ranks_of(process_group: dist.ProcessGroup) -> list[int]:
+    """torch goes on listing the earlier ranks of a world that was shrunk or reconfigured."""
+    if process_group is dist.group.WORLD:
+        return list(range(process_group.size()))
+    return dist.get_process_group_ranks(process_group)
+
+
 def _backend_membership(process_group: dist.ProcessGroup) -> Membership | None:
     """Returns the membership that symmem's backend made, if it serves any device of the group."""
+    # A group that torch has shrunk keeps its parent's list of backends, but has only one of them.
+    present = {device.type for device in compat.devices_of(process_group)}
     for entry in dist.get_backend(process_group).split(","):
         device, _, name = entry.strip().rpartition(":")
-        if name == BACKEND:
-            backend = compat.backend_of(process_group, torch.device(device or "cpu"))
-            # TORCH_DISTRIBUTED_DEBUG=DETAIL wraps the backend.
-            membership: Membership = getattr(backend, "wrapped_pg", backend).membership
+        if name != BACKEND or (device or "cpu") not in present:
+            continue
+        backend = compat.backend_of(process_group, torch.device(device or "cpu"))
+        # TORCH_DISTRIBUTED_DEBUG=DETAIL wraps the backend.
+        backend = getattr(backend, "wrapped_pg", backend)
+        if backend.name() == BACKEND:
+            membership: Membership = backend.membership
             return membership
     return None
 
@@ -109,18 +122,29 @@ class Groups:
             return ours
         if any(process_group is parents for parents in self._inherited):
             raise InvalidArgumentError("group belongs to the parent of this forked process")
-        store, ranks = compat.store_of(process_group), dist.get_process_group_ranks(process_group)
+        store, ranks = compat.store_of(process_group), world_ranks_of(process_group)
         bootstraps = self._bootstraps(store, process_group.rank(), ranks)
-        ours = _backend_membership(process_group) or Membership(bootstraps)
+        ours = _backend_membership(process_group) or Membership(bootstraps, ranks)
         self._process_groups[key] = weakref.ref(process_group, lambda _: self._forget(key))
         return self._by_id.setdefault(key, ours)
 
     def join_for_backend(
-        self, store: dist.Store, rank: int, world_ranks: list[int], timeout: float
+        self,
+        store: dist.Store,
+        rank: int,
+        world_ranks: list[int],
+        timeout: float,
+        recovery: Recovery | None = None,
     ) -> BackendMembership:
         """Collective. The calling backend owns the result, and exposes it as ``membership``."""
         bootstraps = partial(self._bootstraps(store, rank, world_ranks), for_backend=True)
-        ours = BackendMembership(bootstraps, timeout)
+        # Only the first bootstrap is the recovery's. Any other follows symmem.finalize().
+        first = [recovery]
+        ours = BackendMembership(
+            lambda seconds: bootstraps(seconds, recovery=first.pop() if first else None),
+            world_ranks,
+            timeout,
+        )
         ours.connect(timeout)
         self._of_backends.add(ours)
         in_worker = multiprocessing.parent_process() is not None
@@ -128,6 +152,25 @@ class Groups:
             compat.WorkerFinalizer(None, self._at_workers_end, exitpriority=0)
         self._had_a_backend = True
         return ours
+
+    def unconnected(
+        self, store: dist.Store, rank: int, world_ranks: list[int], timeout: float, why: str
+    ) -> BackendMembership:
+        """Local. Makes a membership that refuses every call, and is only good for a recovery."""
+        ours = BackendMembership(self._bootstraps(store, rank, world_ranks), world_ranks, timeout)
+        ours.name = secrets.token_hex(16)
+        ours.abort(why)
+        return ours
+
+    def is_world(self, membership: Membership) -> bool:
+        world = dist.group.WORLD
+        return world is not None and _backend_membership(world) is membership
+
+    def forget(self, membership: Membership) -> None:
+        """Has symmem's next call ask the backend again, which has a new membership by now."""
+        for key, ours in self._by_id.copy().items():
+            if ours is membership:
+                self._forget(key)
 
     def _bootstraps(self, store: dist.Store, rank: int, ranks: list[int]) -> partial[Bootstrap]:
         self.forget_destroyed()  # Destroyed groups may number their ranks for an earlier world.
@@ -161,11 +204,11 @@ class Groups:
     def living_backends(self) -> list[BackendMembership]:
         return [each for each in list(self._of_backends) if not each.has_ended]
 
-    def _all(self) -> set[Membership]:
+    def memberships(self) -> set[Membership]:
         return {*self._by_id.copy().values(), *self._of_backends}
 
     def finalize(self) -> None:
-        for each in self._all():
+        for each in self.memberships():
             each.finalize()
         self._alone = Topology.solo()
 
@@ -181,5 +224,5 @@ class Groups:
 
     def disown(self) -> None:
         """Keeps the parent's groups open, whatever this forked child goes on to drop."""
-        self._inherited += [(each, each.disown()) for each in self._all()]
+        self._inherited += [(each, each.disown()) for each in self.memberships()]
         _C.remember_world(0, None)

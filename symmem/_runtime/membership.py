@@ -29,9 +29,11 @@ _CROSSING_SECONDS = 0.5
 class Membership:
     """Connects this rank to one process group. ``new_bootstrap`` takes a timeout."""
 
-    def __init__(self, new_bootstrap: Callable[[float], Bootstrap]) -> None:
+    def __init__(self, new_bootstrap: Callable[[float], Bootstrap], world_ranks: list[int]) -> None:
+        self.world_ranks = world_ranks
         self.topology: Topology | None = None
         self._new_bootstrap: Callable[[float], Bootstrap] | None = new_bootstrap
+        self._ended_because = DESTROYED
         #: Held during the bootstrap, so that only one thread runs it.
         self._lock = threading.Lock()
 
@@ -46,7 +48,7 @@ class Membership:
 
     def _bootstrap(self, timeout: float) -> Topology:
         if (new_bootstrap := self._new_bootstrap) is None:
-            raise InvalidArgumentError(f"{DESTROYED} or aborted")
+            raise InvalidArgumentError(self._ended_because)
         bootstrap = new_bootstrap(timeout)
         try:
             bootstrap.connect()
@@ -80,8 +82,12 @@ class Membership:
 
     def end(self, why: str = DESTROYED) -> None:
         """Leaves the group for good, without waiting for anybody. Calls in progress fail."""
-        self._new_bootstrap = None
+        self._new_bootstrap, self._ended_because = None, why
         self._disconnect(why)
+
+    def abort(self, why: str) -> None:
+        """Ends the membership, and does not deliver the messages that are on their way."""
+        self.end(why)
 
     def disown(self) -> Topology | None:
         """Ends the membership in a forked child alone, and returns what must never be destroyed."""
@@ -93,8 +99,18 @@ class Membership:
 class BackendMembership(Membership):
     """A membership in a group of symmem's backend, whose ``engine`` uses the same connections."""
 
-    def __init__(self, new_bootstrap: Callable[[float], Bootstrap], timeout: float) -> None:
-        super().__init__(new_bootstrap)
+    def __init__(
+        self, new_bootstrap: Callable[[float], Bootstrap], world_ranks: list[int], timeout: float
+    ) -> None:
+        super().__init__(new_bootstrap, world_ranks)
+        # The next four are for a recovery, and so outlast the membership's end.
+        #: All ranks have the same name, from their first bootstrap.
+        self.name = ""
+        #: The latest topology's native group, and its neighbours' endpoints.
+        self.last_group: _C.Group | None = None
+        self.neighbour_ids: set[int] = set()
+        #: After a recovery has failed, the neighbours whose deaths the next attempt must notice.
+        self.watched: dict[int, _C.Peer] = {}
         self.engine = _C.engine.Communicator(timeout, partial(_reconnect, weakref.ref(self)))
 
     def backend_group(self) -> _C.Group:
@@ -112,6 +128,9 @@ class BackendMembership(Membership):
         assert topology.messages
         self.engine.connect(topology.backend, topology.messages)
         self.topology = topology
+        self.name = self.name or topology.name
+        self.last_group = topology.group
+        self.neighbour_ids = {peer.id for peer in topology.neighbours.values()}
 
     def pause_engine(self) -> None:
         """Disconnects the engine, which keeps the messages that have arrived for later receives."""
@@ -122,12 +141,16 @@ class BackendMembership(Membership):
 
     def finalize(self) -> None:
         self.pause_engine()
+        self.watched = {}
         super().finalize()
 
     def end(self, why: str = DESTROYED, reason: CloseReason = CloseReason.SHUTDOWN) -> None:
-        self._new_bootstrap = None
+        self._new_bootstrap, self._ended_because, self.watched = None, why, {}
         self.engine.disconnect(InvalidArgumentError(why), reason)
         self._disconnect(why)
+
+    def abort(self, why: str) -> None:
+        self.end(why, CloseReason.ABORT)
 
 
 def _reconnect(reference: "weakref.ref[BackendMembership]") -> None:

@@ -22,13 +22,11 @@ class Backend final : public c10d::Backend {
   Backend(const py::object& communicator, const py::object& gpu_group)
       : c10d::Backend(communicator.attr("rank").cast<int>(), communicator.attr("size").cast<int>()),
         communicator_(communicator),
-        engine_(table->communicator_of(communicator.attr("native").ptr())),
         gpu_(gpu_group.is_none() ? nullptr : std::make_unique<GpuGroup>(gpu_group, *this)),
         options_(c10::make_intrusive<Options>(kName)) {
     const Seconds timeout(communicator.attr("native").attr("timeout").cast<double>());
     options_->timeout = std::chrono::round<std::chrono::milliseconds>(timeout);
-    options_->global_ranks_in_group =
-        communicator.attr("world_ranks").cast<std::vector<std::uint64_t>>();
+    follow_communicator();
   }
 
   WorkPtr allreduce(Tensors& tensors, const c10d::AllreduceOptions& opts) override {
@@ -255,11 +253,83 @@ class Backend final : public c10d::Backend {
     return made;
   }
 
+  // A group that serves CUDA says yes too, so that the error is ours and gives the reason.
+  [[nodiscard]] bool supportsShrinking() const override { return true; }
+
+  c10::intrusive_ptr<c10d::Backend> shrink(const std::vector<std::int64_t>& excluded, int flags,
+                                           const c10::intrusive_ptr<Options>& opts) override {
+    check_serves_only_cpu("shrink_group");
+    const py::gil_scoped_acquire gil;
+    const py::object rest = communicator_.get().attr("shrink")(
+        excluded, (flags & kShrinkAbort) != 0, seconds_in((opts ? opts : options_)->timeout));
+    return c10::make_intrusive<Backend>(rest, py::none());
+  }
+
+#ifdef C10D_BACKEND_HAS_RECONFIGURE
+  [[nodiscard]] bool supportsReconfigure() const override { return !gpu_; }
+
+  [[nodiscard]] c10d::ReconfigureHandle get_reconfigure_handle() const override {
+    check_serves_only_cpu("reconfigure");
+    return communicator_.call<std::string>("reconfigure_handle");
+  }
+
+  /// As in Gloo, this returns or throws once the ranks have met, and its Work is complete.
+  WorkPtr reconfigure(const c10d::ReconfigureOptions& opts) override {
+    check_serves_only_cpu("reconfigure");
+    using Handles = std::vector<c10d::ReconfigureHandle>;
+    const Handles handles = std::visit(
+        [](const auto& given) { return Handles(given.begin(), given.end()); }, opts.handles);
+    const py::gil_scoped_acquire gil;
+    communicator_.get().attr("reconfigure")(opts.uuid, handles,
+                                            std::holds_alternative<Handles>(opts.handles),
+                                            seconds_in(opts.timeout.value_or(options_->timeout)));
+    rank_ = communicator_.get().attr("rank").cast<int>();
+    size_ = communicator_.get().attr("size").cast<int>();
+    sequence_ = 0;
+    follow_communicator();
+    return Work::done();
+  }
+#endif
+
   /// Through this, symmem's own calls find the set-up of this backend's group. Needs the GIL.
   [[nodiscard]] py::object membership() const { return communicator_.get().attr("membership"); }
 
  private:
   static constexpr const char* kName = "symmem";
+  static constexpr int kShrinkAbort = 1;  // torch defines SHRINK_ABORT only in Python.
+
+  /// The engine of one membership. A call keeps it, since another thread may reconfigure.
+  struct Engine {
+    explicit Engine(const py::object& object)
+        : owner(object), native(table->communicator_of(object.ptr())) {}
+
+    const PythonObject owner;
+    capi::Communicator* const native;
+  };
+
+  /// Takes the Communicator's present engine and ranks. Needs the GIL.
+  void follow_communicator() {
+    const py::handle communicator = communicator_.get();
+    options_->global_ranks_in_group =
+        communicator.attr("world_ranks").cast<std::vector<std::uint64_t>>();
+    auto other = std::make_shared<const Engine>(communicator.attr("native"));
+    const std::scoped_lock lock(engine_mutex_);
+    engine_.swap(other);
+  }
+
+  [[nodiscard]] std::shared_ptr<const Engine> engine() {
+    const std::scoped_lock lock(engine_mutex_);
+    return engine_;
+  }
+
+  void check_serves_only_cpu(const char* call) const {
+    if (!gpu_) return;
+    throw EngineError(table->usage_error(
+        c10::str(call,
+                 " is for groups of CPU tensors, but this one has \"cuda:symmem\"; drop the "
+                 "symmetric tensors, destroy the group and make a new one")
+            .c_str()));
+  }
 
   static bool is_one_sparse(const Tensors& tensors) {
     return tensors.size() == 1 && tensors[0].is_sparse();
@@ -314,8 +384,8 @@ class Backend final : public c10d::Backend {
     const capi::CollectiveArgs& call = arguments.for_cpu(timeout);
     const TensorRefs ordinary = arguments.ordinary();
     capi::Request* request = nullptr;
-    check(async ? table->submit(engine_, &call, keep(ordinary), &request)
-                : table->run(engine_, &call));
+    check(async ? table->submit(engine()->native, &call, keep(ordinary), &request)
+                : table->run(engine()->native, &call));
     if (!request && arguments.outputs().empty()) return Work::done();
     return c10::make_intrusive<Work>(rank_, arguments.type(), arguments.results(),
                                      ordinary.slice(0, arguments.ordinary_outputs()), request);
@@ -336,14 +406,16 @@ class Backend final : public c10d::Backend {
     const capi::Tensor tensor = describe(*tensors[0], /*written=*/!sending);
     const TensorRefs ordinary = tensor.symmetric ? TensorRefs() : tensors;
     capi::Request* request = nullptr;
-    if (!sending || !table->send_at_once(engine_, &tensor, *peer, tag))
-      check(table->post(engine_, &tensor, sending, peer, tag, keep(ordinary), &request));
+    const std::shared_ptr<const Engine> kept = engine();
+    if (!sending || !table->send_at_once(kept->native, &tensor, *peer, tag))
+      check(table->post(kept->native, &tensor, sending, peer, tag, keep(ordinary), &request));
     if (sending) return c10::make_intrusive<Work>(rank_, type, TensorRefs(), TensorRefs(), request);
     return c10::make_intrusive<Work>(rank_, type, tensors, ordinary, request);
   }
 
   const PythonObject communicator_;
-  capi::Communicator* const engine_;
+  std::mutex engine_mutex_;
+  std::shared_ptr<const Engine> engine_;
   const std::unique_ptr<GpuGroup> gpu_;  // Null unless the group was made with "cuda:symmem".
   const c10::intrusive_ptr<Options> options_;
   std::atomic<std::uint64_t> sequence_{0};  // It counts collectives, and orders nothing.

@@ -26,14 +26,21 @@ def create(options: Any, backend_options: object) -> Any:
         )
     if "cuda" in devices and (why := cuda.problem()):
         raise BackendUnavailableError(f'"cuda:{BACKEND}" cannot be used: {why}')
-    communicator = Communicator(
+    # torch has the option from 2.14.
+    connect = not getattr(options, "enable_reconfigure", False)
+    if "cuda" in devices and not connect:
+        raise BackendUnavailableError(
+            f'enable_reconfigure is for CPU tensors, not "cuda:{BACKEND}"'
+        )
+    communicator = Communicator.create(
         options.store,
         options.group_rank,
         list(options.global_ranks_in_group or range(options.group_size)),
         options.timeout.total_seconds(),
+        connect=connect,
     )
     try:
-        module, gpu = native.load_on_all_ranks(communicator), None
+        module, gpu = native.load_on_all_ranks(communicator) if connect else native.load(), None
         lazy_views.register()
         if "cuda" in devices:
             gpu = GpuGroup(

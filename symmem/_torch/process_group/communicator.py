@@ -1,5 +1,6 @@
 """What the c10d backend asks of Python. The group's life is in _runtime/membership.py."""
 
+import dataclasses
 from functools import partial
 
 import torch
@@ -8,29 +9,50 @@ from torch import Tensor
 
 from ..._base import _C, compat
 from ..._base.errors import InvalidArgumentError
+from ..._runtime import recovery
 from ..._runtime.context import context
 from ..._runtime.groups import BACKEND
-from ..._runtime.membership import DESTROYED, CloseReason
+from ..._runtime.membership import DESTROYED, BackendMembership
 from . import origins, sparse
 from .buffers import BufferPools
+from .plans import Member, plan_reconfigure, plan_shrink
 
 
 class Communicator:
     """One group of the backend. csrc/torch/backend/backend.hpp uses its public members too."""
 
-    def __init__(
-        self, store: dist.Store, rank: int, world_ranks: list[int], timeout: float
-    ) -> None:
-        """Bootstraps the group, which is collective."""
-        origins.watch()
+    def __init__(self, store: dist.Store, rank: int, membership: BackendMembership) -> None:
+        self._store = store
+        self._used_uuids: set[int] = set()
+        self._destroyed = False
+        self._adopt(rank, membership)
+
+    def _adopt(self, rank: int, membership: BackendMembership) -> None:
         self.rank = rank
-        self.size = len(world_ranks)
-        self.world_ranks = world_ranks
+        self.world_ranks = membership.world_ranks
+        self.size = len(self.world_ranks)
         self.buffers = BufferPools(self.size)
-        self.membership = context.groups.join_for_backend(
-            dist.PrefixStore(BACKEND, store), rank, world_ranks, timeout
-        )
-        self.native = self.membership.engine
+        self.membership = membership
+        self.native = membership.engine
+
+    @staticmethod
+    def create(
+        store: dist.Store,
+        rank: int,
+        world_ranks: list[int],
+        timeout: float,
+        *,
+        connect: bool = True,
+    ) -> "Communicator":
+        """Bootstraps the group, collectively. Without ``connect``, ``reconfigure`` does that."""
+        origins.watch()
+        store, groups = dist.PrefixStore(BACKEND, store), context.groups
+        if connect:
+            return Communicator(
+                store, rank, groups.join_for_backend(store, rank, world_ranks, timeout)
+            )
+        why = "the group was made with enable_reconfigure=True; call dist._reconfigure first"
+        return Communicator(store, rank, groups.unconnected(store, rank, world_ranks, timeout, why))
 
     def group(self) -> _C.Group:
         """Returns the native group. The first call after ``symmem.finalize()`` is collective."""
@@ -61,7 +83,37 @@ class Communicator:
         if self.rank not in ranks:
             return None
         members = [self.world_ranks[rank] for rank in ranks]
-        return Communicator(store, ranks.index(self.rank), members, timeout)
+        return Communicator.create(store, ranks.index(self.rank), members, timeout)
+
+    def shrink(self, excluded: list[int], abort: bool, timeout: float) -> "Communicator":
+        """Makes a group of the other ranks, collectively over them. torch then destroys this."""
+        plan = plan_shrink(self.membership, self.rank, excluded, timeout)
+        return Communicator(self._store, plan.rank, self._recover(plan, abort=abort))
+
+    def reconfigure_handle(self) -> str:
+        return self._member().handle()
+
+    def _member(self) -> Member:
+        return Member(self.world_ranks[self.rank], self.membership.name, self.rank)
+
+    def reconfigure(self, uuid: int, handles: list[str], ordered: bool, timeout: float) -> None:
+        """Makes this the group of the handles' owners, collectively over them."""
+        old, members = self.membership, [Member.of(each) for each in handles]
+        plan = plan_reconfigure(
+            old, self._member(), uuid, members if ordered else sorted(members), timeout
+        )
+        if uuid in self._used_uuids:
+            used = InvalidArgumentError(f"uuid {uuid} was already used; pass a new one each time")
+            plan = dataclasses.replace(plan, refusal=used)
+        self._adopt(plan.rank, self._recover(plan, abort=True))
+        self._used_uuids.add(uuid)
+        context.groups.forget(old)
+
+    def _recover(self, plan: recovery.Plan, *, abort: bool) -> BackendMembership:
+        if self._destroyed:
+            raise InvalidArgumentError(DESTROYED)
+        self.buffers.empty_cache()
+        return recovery.replace(self.membership, self._store, plan, None if abort else self.drain)
 
     def set_timeout(self, seconds: float) -> None:
         self.native.timeout = seconds
@@ -74,6 +126,7 @@ class Communicator:
         self.native.drain(InvalidArgumentError(f"{DESTROYED} before all ranks joined the call"))
 
     def shutdown(self) -> None:
+        self._destroyed = True
         try:
             self.drain()
         finally:
@@ -82,7 +135,7 @@ class Communicator:
 
     def abort(self) -> None:
         """Leaves the group at once. Calls in progress fail."""
-        self.membership.end("the group has been aborted", CloseReason.ABORT)
+        self.membership.abort("the group has been aborted")
         self.buffers.empty_cache()
 
 

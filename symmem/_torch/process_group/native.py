@@ -22,7 +22,7 @@ def load_on_all_ranks(communicator: Communicator) -> ModuleType:
         timeout += build.LONGEST_SECONDS
     own = ""
     try:
-        module = _load()
+        module = load()
     except BackendUnavailableError as error:
         own = str(error)
     for rank, problem in enumerate(_gather_text(group, own, timeout)):
@@ -41,12 +41,12 @@ def _gather_text(group: _C.Group, text: str, timeout: float) -> list[str]:
 
 def _must_build() -> bool:
     with contextlib.suppress(BackendUnavailableError):
-        return not (_load.cache_info().currsize or build.is_cached(build.BACKEND))
+        return not (load.cache_info().currsize or build.is_cached(build.BACKEND))
     return False
 
 
 @functools.cache
-def _load() -> ModuleType:
+def load() -> ModuleType:
     spec = importlib.util.spec_from_file_location("symmem_backend", build.library(build.BACKEND))
     assert spec is not None
     assert spec.loader is not None

@@ -56,6 +56,7 @@ struct Rendezvous : std::enable_shared_from_this<Rendezvous> {
   std::unique_ptr<Mapping> mapping;
   std::vector<AllocationId> counterparts;       ///< Each rank's id for its own counterpart.
   mutable std::vector<std::size_t> channels{};  ///< The signal channels that the group has used.
+  bool follows_old_signals = false;  ///< Whether it is newer than the allocation's `old_signals`.
   /// Whether a recovery has replaced the group. It ends waits on other threads, and guards nothing.
   std::atomic<bool> retired{false};
 };
@@ -87,6 +88,7 @@ struct Allocation {
   bool was_shared = false;    ///< Whether peers may have its remote key.
   bool was_lent = false;      ///< Whether it has been sent to a process outside any group.
   bool pad_is_stale = false;  ///< Whether a retired rendezvous may have left signals in the pad.
+  std::vector<std::size_t> old_signals{};  ///< The pad's words that may still have such signals.
   std::vector<std::shared_ptr<Rendezvous>> rendezvous{};
   /// Each of these lasts while a Lease keeps it, for a peer view or a call in progress.
   std::vector<std::weak_ptr<const Rendezvous>> retired{};

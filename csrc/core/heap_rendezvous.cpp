@@ -56,27 +56,36 @@ std::shared_ptr<const Rendezvous> rendezvous_in(const Allocation& allocation, co
   return nullptr;
 }
 
-/// Lists the parts of the signal pad that are to be cleared before a rendezvous. Nothing can reach
-/// the pad before the first, so that is when it is cleared. A retired one may have left signals
-/// anywhere, so the next clears all but the channels that other groups are using.
-std::vector<std::span<std::byte>> parts_to_clear(const Allocation& allocation) {
-  const bool first = allocation.rendezvous.empty();
-  if (!allocation.pad_is_stale && (allocation.block.zeroed || !first)) return {};
-  std::vector<ChannelRange> used;
-  for (const auto& other : allocation.rendezvous) {
-    for (const std::size_t channel : other->channels) used.emplace_back(*other, channel);
+std::span<std::uint32_t> pad_of(const Allocation& allocation) {
+  return {reinterpret_cast<std::uint32_t*>(allocation.block.base + allocation.pad_offset()),
+          allocation.pad_size / sizeof(std::uint32_t)};
+}
+
+/// Says whether the pad is to be cleared before a rendezvous. That is done while nobody can be
+/// using it: before the first, and before the first after a recovery.
+///
+/// If another group has outlived the recovery, a signal in the pad may be one of its own, so the
+/// signals are only noted. `settle_old_signals` deals with each when a group claims its channel.
+bool prepare_pad(Allocation& allocation) {
+  const bool is_stale = std::exchange(allocation.pad_is_stale, false);
+  if (is_stale) allocation.old_signals.clear();
+  if (allocation.rendezvous.empty()) return is_stale || !allocation.block.zeroed;
+  const std::span<std::uint32_t> pad = pad_of(allocation);
+  for (std::size_t word = 0; is_stale && word < pad.size(); ++word) {
+    if (std::atomic_ref(pad[word]).load() != 0) allocation.old_signals.push_back(word);
   }
-  std::ranges::sort(used, {}, &ChannelRange::first);
-  const std::span pad(allocation.block.base + allocation.pad_offset(), allocation.pad_size);
-  std::vector<std::span<std::byte>> parts;
-  std::size_t begin = 0;
-  for (const ChannelRange& range : used) {
-    const std::size_t end = range.first * sizeof(std::uint32_t);
-    if (end > begin) parts.push_back(pad.subspan(begin, end - begin));
-    begin = std::max(begin, range.end * sizeof(std::uint32_t));
-  }
-  parts.push_back(pad.subspan(begin));
-  return parts;
+  return false;
+}
+
+/// A signal that is older than the rendezvous is not meant for it. No new one can be lost with it,
+/// since a sender waits until the word is 0.
+void settle_old_signals(Allocation& allocation, const Rendezvous& claimant, std::size_t channel) {
+  const ChannelRange range(claimant, channel);
+  std::erase_if(allocation.old_signals, [&](std::size_t word) {
+    if (word < range.first || word >= range.end) return false;
+    if (claimant.follows_old_signals) std::atomic_ref(pad_of(allocation)[word]).store(0);
+    return true;
+  });
 }
 
 }  // namespace
@@ -158,11 +167,10 @@ std::shared_ptr<const Rendezvous> Heap::rendezvous(const Lease& lease,
     Lock lock(mutex_);
     const RemoteKey key = share(allocation);
     block = allocation.block;
-    const std::vector<std::span<std::byte>> parts = parts_to_clear(allocation);
-    allocation.pad_is_stale = false;
-    lock.unlock();
-    for (const std::span<std::byte> part : parts)
-      backend->zero(part.data(), part.size(), collective.caller());
+    if (prepare_pad(allocation)) {
+      lock.unlock();
+      backend->zero(block.base + allocation.pad_offset(), allocation.pad_size, collective.caller());
+    }
     return RendezvousRecord{allocation.fingerprint(), key};
   });
 
@@ -188,12 +196,14 @@ std::shared_ptr<const Rendezvous> Heap::rendezvous(const Lease& lease,
     joined->counterparts.push_back(peek<AllocationId>(id));
 
   const Lock lock(mutex_);
+  joined->follows_old_signals = !allocation.old_signals.empty();
   // Reuse the rendezvous of a closed group with the same counterparts. Otherwise a long-lived
   // tensor would collect one for each short-lived group.
   for (const auto& old : allocation.rendezvous) {
     if (old->group->closed() && old->mapping->buffers == joined->mapping->buffers) {
       old->group = group;
       old->channels.clear();
+      old->follows_old_signals = joined->follows_old_signals;
       return old;
     }
   }
@@ -215,6 +225,7 @@ std::shared_ptr<Group> Heap::claim_channel(const Lease& lease, const Rendezvous&
     check_no_clash(*lease.allocation_, rendezvous, index);
     rendezvous.channels.push_back(index);
   }
+  if (!lease->old_signals.empty()) settle_old_signals(*lease.allocation_, rendezvous, index);
   return rendezvous.group;
 }
 

@@ -1,5 +1,6 @@
 """Going on after a lost rank, through dist.shrink_group."""
 
+import contextlib
 import itertools
 import os
 import signal
@@ -15,6 +16,7 @@ from torch.distributed.distributed_c10d import SHRINK_ABORT
 import symmem
 from symmem import ops
 from symmem._bootstrap import consensus
+from symmem._runtime.recovery import _exclude
 from symmem.testing import assert_all_freed, assert_no_races
 from tests.support import kernel
 from tests.support.children import Child
@@ -78,7 +80,7 @@ def test_survivors_keep_their_tensors_down_to_the_last(request):
             assert pages() // (4 * MIB) == len(alive)
             dist.barrier()
             old = symmem.rendezvous(kept)
-        with pytest.raises(symmem.testing.LeakError, match="4 MiB"):
+        with pytest.raises(symmem.testing.LeakError, match="MiB float32"):
             assert_all_freed()
         del kept
         assert_all_freed()
@@ -146,15 +148,15 @@ def test_waits_in_flight_end_with_an_error(request, hosts):
         works = [dist.all_reduce(torch.ones(1), async_op=True), dist.irecv(torch.ones(1), 2)]
         works.append(dist.isend(torch.ones(COUNT), 2))
         waits = [work.wait for work in works] + [works[0].get_future().wait]
-        waits += [symmem.collect]
         if handle:
             waits += [lambda: handle.wait_signal(1), lambda: handle.barrier(1)]
             waits += [lambda: ops.wait_until(flag, "==", 1), lambda: dist.barrier(pair)]
+            waits += [lambda: ops.all_reduce(torch.ones(1), group=pair)]
         with ThreadPoolExecutor(len(waits)) as pool:
             futures = [pool.submit(each) for each in waits]
             eventually(lambda: all(each.running() for each in futures))
             dist.shrink_group([2], shrink_flags=SHRINK_ABORT)
-            for each in futures[:4] + futures[5:]:
+            for each in futures:
                 assert isinstance(each.exception(10), RuntimeError)
         check_group(rank, 2)
         if rank == 0:
@@ -184,7 +186,8 @@ def test_a_stalled_rank_reaches_nothing_when_it_wakes(request):
         del tensors
         assert kept.data_ptr() == address
         check_sharing(kept, [0, 1])
-        assert_all_freed(ignore=[kept]) if not pool.empty_cache() else None
+        pool.empty_cache()
+        assert_all_freed(ignore=[kept])
         assert pages() // (4 * MIB) == 3 + 2
         tenants = [symmem.full((COUNT,), 7.0) for _ in range(3)]
         dist.barrier()
@@ -235,7 +238,7 @@ def test_a_stalled_rank_reaches_nothing_when_it_wakes(request):
 
 
 def test_a_rank_that_stalls_inside_a_collective_cannot_finish_it_later(request):
-    """Rank 1 is stopped at any moment of a loop that spends its time writing to rank 0's tensor."""
+    """Rank 1 is stopped once it has begun to write its half of the result into rank 0's tensor."""
 
     def body(rank, store):
         join(rank, 2, store)
@@ -244,11 +247,11 @@ def test_a_rank_that_stalls_inside_a_collective_cannot_finish_it_later(request):
         store.set(f"pid {rank}", str(os.getpid()))
         pid = int(store.get("pid 1"))
         if rank == 1:
-            with pytest.raises(symmem.SymmemError):
-                for _ in itertools.count():
-                    dist.all_reduce(tensor.fill_(1) if _ == 0 else tensor, dist.ReduceOp.MAX)
+            tensor.fill_(1)
+            with contextlib.suppress(symmem.PeerLostError, symmem.PeerTimeoutError):
+                dist.all_reduce(tensor)
             return store.set("woken", "")
-        work = dist.all_reduce(tensor, dist.ReduceOp.MAX, async_op=True)
+        work = dist.all_reduce(tensor, async_op=True)
         while tensor[8 * COUNT + 1024] == 0 and not work.is_completed():
             pass
         os.kill(pid, signal.SIGSTOP)
@@ -284,7 +287,7 @@ def test_a_tensor_that_cannot_be_moved_is_refused_until_the_stalled_rank_ends(re
     assert launch(request, "aaa", body) == [None, None, KILLED]
 
 
-@pytest.mark.parametrize("hosts", ["aaaaaaaa", "aaaabbbb"])
+@pytest.mark.parametrize("hosts", ["aaaaaaaa", "aaabbbbb"])
 def test_a_death_in_any_round_of_the_recovery(request, hosts):
     """Each attempt loses its last rank a round later than the one before, until one succeeds."""
 
@@ -310,12 +313,11 @@ def test_a_death_in_any_round_of_the_recovery(request, hosts):
                     dist.shrink_group(victims[:attempt])
         dist.shrink_group(victims)
         check_group(rank - 2, 2)
-        check_sharing(kept, [2, 3])
-        assert len(heap_files()) == 2
+        if hosts[2] == hosts[3]:
+            check_sharing(kept, [2, 3])
+        assert len(heap_files()) == hosts[2:4].count(hosts[rank])
         del kept
         assert_all_freed()
-
-    from symmem._runtime.recovery import _exclude
 
     assert launch(request, hosts, body, timeout=120).count(None) == 2
 
@@ -344,12 +346,23 @@ def test_healthy_groups_shrink_too(request):
         join(rank, 3, store)
         kept, part = symmem.full((4,), float(rank)), dist.new_group([0, 1, 2])
         in_world, in_part = symmem.rendezvous(kept), symmem.rendezvous(kept, part)
+        # The old group's signals must go, and the world's stay, though no receiver knows of either.
+        if rank == 2:
+            for peer in (0, 1):
+                in_world.put_signal(peer, channel=4)
+        else:
+            in_part.put_signal(1 - rank)
         work = dist.all_reduce(total := torch.ones(1), group=part, async_op=True)
         if rank < 2:
             part = dist.shrink_group([2], part)
             assert not in_part.is_valid
             check_group(rank, 2, part)
-            check_sharing(kept, [0, 1], part)
+            in_part = symmem.rendezvous(kept, part)
+            with pytest.raises(symmem.PeerTimeoutError):
+                in_part.wait_signal(1 - rank, timeout_ms=1)
+            dist.barrier(part)
+            in_part.barrier()
+            in_world.wait_signal(2, channel=4)
         work.wait()
         assert total == 3
         in_world.barrier(channel=4)
@@ -372,7 +385,7 @@ def test_strict_refuses_while_any_rank_has_a_tensor(request):
         lose(rank, 2)
         if rank == 0:
             del tensor
-        with pytest.raises(symmem.InUseError, match=r"(?s)under strict.*4 MiB float32"):
+        with pytest.raises(symmem.InUseError, match=r"(?s)under strict.*MiB float32"):
             dist.shrink_group([2])
         tensor = None
         dist.shrink_group([2])

@@ -32,6 +32,8 @@ MEASURED = {
 }
 #: It has no ranks.
 ALONE = "publish_weights"
+#: It loses a rank, which a race check cannot outlast.
+UNCHECKED = "lose_a_rank"
 
 
 def run(name, path=None):

@@ -29,7 +29,7 @@ def reports_of(runs, world, **options):
 
 def test_none_is_left_out():
     names = {path.stem for path in (ROOT / "examples").glob("*.py")}
-    assert names == {*programs.SCRIPTS, *programs.MEASURED, programs.ALONE}
+    assert names == {*programs.SCRIPTS, *programs.MEASURED, programs.ALONE, programs.UNCHECKED}
 
 
 @pytest.mark.slow

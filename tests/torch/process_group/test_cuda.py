@@ -385,3 +385,22 @@ def test_the_first_large_call_may_be_captured_after_an_asynchronous_one():
         assert (small.unique().item(), large.unique().item()) == (4, 4)
 
     rig.run_audited(body, 2)
+
+
+def test_only_a_cpu_group_shrinks_and_only_without_cuda_tensors():
+    def body(rank):
+        store = dist.PrefixStore("second world", launcher_store())
+        dist.destroy_process_group()
+        dist.init_process_group("symmem", store=store, rank=rank, world_size=2)
+        group, tensor = nccl.new_group(BOTH), symmem.empty(4, device="cuda")
+        with pytest.raises(symmem.SymmemError, match="is for groups of CPU tensors"):
+            dist.shrink_group([1 - rank], group)
+        with pytest.raises(symmem.InUseError, match=r"(?s)on CUDA.*float32\[4\] on cuda"):
+            dist.shrink_group([1 - rank])
+        dist.barrier()
+        del tensor
+        dist.shrink_group([1 - rank])
+        assert symmem.ops.all_reduce(symmem.full((1,), 3.0)) == 3
+        symmem.testing.assert_all_freed()
+
+    rig.run(body, 2)

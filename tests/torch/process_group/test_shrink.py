@@ -154,7 +154,7 @@ def test_waits_in_flight_end_with_an_error(request, hosts):
             waits += [lambda: ops.all_reduce(torch.ones(1), group=pair)]
         with ThreadPoolExecutor(len(waits)) as pool:
             futures = [pool.submit(each) for each in waits]
-            eventually(lambda: all(each.running() for each in futures))
+            eventually(lambda: all(each.running() or each.done() for each in futures))
             dist.shrink_group([2], shrink_flags=SHRINK_ABORT)
             for each in futures:
                 assert isinstance(each.exception(10), RuntimeError)

@@ -1,5 +1,8 @@
 """Real training programs, which must not notice the change of backend."""
 
+import os
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -64,3 +67,17 @@ def test_the_example_learns():
     assert len(losses) == 6
     assert losses[-1] < losses[0] / 5
     assert lines[-1] == "all symmetric memory was freed"
+
+
+@pytest.mark.slow
+def test_the_example_goes_on_after_losing_a_rank():
+    found_here = {"PYTHONPATH": str(Path(symmem.__file__).parents[1]), "OMP_NUM_THREADS": "1"}
+    command = [sys.executable, ROOT / "examples" / "lose_a_rank.py"]
+    printed = subprocess.check_output(command, env=os.environ | found_here, text=True, timeout=200)
+    first, loss, *_, last, seen, freed = printed.splitlines()
+    assert first.startswith("step 10 on 3 ranks")
+    assert loss == "lost rank 0 after step 15"
+    assert last.startswith("step 40 on 2 ranks")
+    assert float(last.split()[-1]) < float(first.split()[-1]) / 10
+    assert seen == "the survivors have seen [1280, 1280] samples"
+    assert freed == "all symmetric memory was freed"

@@ -49,13 +49,6 @@ def process_group_of(group: GroupLike) -> dist.ProcessGroup | None:
     return group
 
 
-def world_ranks_of(process_group: dist.ProcessGroup) -> list[int]:
-    """torch goes on listing the earlier ranks of a world that was shrunk or reconfigured."""
-    if process_group is dist.group.WORLD:
-        return list(range(process_group.size()))
-    return dist.get_process_group_ranks(process_group)
-
-
 def _backend_membership(process_group: dist.ProcessGroup) -> Membership | None:
     """Returns the membership that symmem's backend made, if it serves any device of the group."""
     # A group that torch has shrunk keeps its parent's list of backends, but has only one of them.
@@ -122,7 +115,7 @@ class Groups:
             return ours
         if any(process_group is parents for parents in self._inherited):
             raise InvalidArgumentError("group belongs to the parent of this forked process")
-        store, ranks = compat.store_of(process_group), world_ranks_of(process_group)
+        store, ranks = compat.store_of(process_group), dist.get_process_group_ranks(process_group)
         bootstraps = self._bootstraps(store, process_group.rank(), ranks)
         ours = _backend_membership(process_group) or Membership(bootstraps, ranks)
         self._process_groups[key] = weakref.ref(process_group, lambda _: self._forget(key))
@@ -166,11 +159,17 @@ class Groups:
         world = dist.group.WORLD
         return world is not None and _backend_membership(world) is membership
 
-    def forget(self, membership: Membership) -> None:
-        """Has symmem's next call ask the backend again, which has a new membership by now."""
+    def note_reconfigured(self, old: Membership, new: Membership) -> None:
+        """A backend has taken a new membership, though its process group is the same object."""
         for key, ours in self._by_id.copy().items():
-            if ours is membership:
+            if ours is old:
                 self._forget(key)
+        for process_group in list(compat.live_process_groups()):
+            if (
+                isinstance(process_group, dist.ProcessGroup)
+                and _backend_membership(process_group) is new
+            ):
+                compat.set_world_ranks(process_group, new.world_ranks)
 
     def _bootstraps(self, store: dist.Store, rank: int, ranks: list[int]) -> partial[Bootstrap]:
         self.forget_destroyed()  # Destroyed groups may number their ranks for an earlier world.

@@ -130,6 +130,45 @@ def live_process_groups() -> dict[dist.ProcessGroup, object]:
     return getattr(*names.place_of("process_groups")).pg_map  # type: ignore[no-any-return]
 
 
+def set_world_ranks(group: dist.ProcessGroup, ranks: list[int]) -> None:
+    """Corrects torch's list of a group's ranks, which a reconfiguration leaves as it was."""
+    numbers = {world_rank: rank for rank, world_rank in enumerate(ranks)}
+    getattr(*names.place_of("process_groups")).pg_group_ranks[group] = numbers
+
+
+@functools.cache
+def mend_shrunk_groups(backend_name: str) -> None:
+    """Wraps the function that puts a shrunk backend into a new group, for that backend alone.
+
+    torch registers any CPU backend there as Gloo, and DDP's logger then reads it as one and
+    crashes. torch also lists the group's ranks by the numbers that they had before.
+    """
+    usual, register = names._make_shrunk_group, names._register_backend
+    set_default, set_name, set_desc = (
+        names._set_default_backend,
+        names._set_group_name,
+        names._set_group_desc,
+    )
+
+    @functools.wraps(usual)
+    def make(backend: Any, world_ranks: list[int], *rest: Any) -> Any:
+        as_gloo = usual(backend, world_ranks, *rest)
+        if backend.name() != backend_name:
+            return as_gloo
+        world_ranks[:] = (
+            backend.options.global_ranks_in_group
+        )  # The caller goes on to use the list.
+        getattr(*names.place_of("process_groups")).pg_backend_config.pop(as_gloo, None)
+        group = dist.ProcessGroup(as_gloo.get_group_store(), backend.rank(), backend.size())
+        register(group, torch.device("cpu"), dist.ProcessGroup.BackendType.CUSTOM, backend)
+        set_default(group, dist.ProcessGroup.BackendType.CUSTOM)
+        set_name(group, as_gloo.group_name)
+        set_desc(group, as_gloo.group_desc)
+        return group
+
+    setattr(*names.place_of("_make_shrunk_group"), make)
+
+
 def backends_being_created() -> dict[str, str]:
     """Returns the backend that ``init_process_group`` or ``new_group`` is making for each device.
 

@@ -15,7 +15,6 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ..._base import _C, compat
-from ..._runtime.groups import world_ranks_of
 from ..events import READ, WRITE
 from .calls import LoggedCall, LoggedCollective
 from .flows import DataFlow
@@ -65,7 +64,7 @@ class _GroupInfo(NamedTuple):
     def of(group: dist.ProcessGroup) -> "_GroupInfo | None":
         """Returns ``None`` for a group that torch.distributed did not make and cannot list."""
         try:
-            return _GroupInfo(group.group_name, tuple(world_ranks_of(group)))
+            return _GroupInfo(group.group_name, tuple(dist.get_process_group_ranks(group)))
         except (KeyError, RuntimeError, ValueError):
             return None
 

@@ -87,6 +87,7 @@ class Communicator:
 
     def shrink(self, excluded: list[int], abort: bool, timeout: float) -> "Communicator":
         """Makes a group of the other ranks, collectively over them. torch then destroys this."""
+        compat.mend_shrunk_groups(BACKEND)
         plan = plan_shrink(self.membership, self.rank, excluded, timeout)
         return Communicator(self._store, plan.rank, self._recover(plan, abort=abort))
 
@@ -107,7 +108,7 @@ class Communicator:
             plan = dataclasses.replace(plan, refusal=used)
         self._adopt(plan.rank, self._recover(plan, abort=True))
         self._used_uuids.add(uuid)
-        context.groups.forget(old)
+        context.groups.note_reconfigured(old, self.membership)
 
     def _recover(self, plan: recovery.Plan, *, abort: bool) -> BackendMembership:
         if self._destroyed:

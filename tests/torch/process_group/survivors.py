@@ -87,6 +87,9 @@ def await_stall(store):
 def check_group(rank, size, group=None):
     """Checks this rank's place, and that collectives and messages work."""
     assert (dist.get_rank(group), dist.get_world_size(group)) == (rank, size)
+    assert (group or dist.group.WORLD).name() == "custom"
+    assert dist.get_process_group_ranks(group)[rank] == dist.get_rank()
+    assert len(dist.get_process_group_ranks(group)) == size
     values = torch.full((3,), rank + 1.0)
     dist.all_reduce(values, group=group, async_op=True).wait()
     assert values.tolist() == [size * (size + 1) / 2] * 3

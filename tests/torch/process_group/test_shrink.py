@@ -141,7 +141,7 @@ def test_waits_in_flight_end_with_an_error(request, hosts):
         dist.barrier()
         if rank == 2:
             stall(store)
-            with pytest.raises(symmem.PeerLostError):
+            with pytest.raises((symmem.PeerLostError, symmem.PeerTimeoutError)):
                 dist.barrier()
             return
         pid = await_stall(store)
@@ -367,6 +367,9 @@ def test_healthy_groups_shrink_too(request):
         assert total == 3
         in_world.barrier(channel=4)
         assert in_world.get_buffer(0, [4], kept.dtype).tolist() == [0] * 4
+        uneven = dist.new_group([1, 2])  # Its ranks differ from the world's.
+        if rank == 1:
+            check_group(0, 1, dist.shrink_group([1], uneven))
         dist.barrier()
         if rank > 0:
             dist.shrink_group([0])

@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ..._base import _C, compat
-from ..._base.errors import InvalidArgumentError
+from ..._base.errors import InvalidArgumentError, PeerLostError, PeerTimeoutError
 from ..._runtime import recovery
 from ..._runtime.context import context
 from ..._runtime.groups import BACKEND
@@ -89,7 +89,13 @@ class Communicator:
         """Makes a group of the other ranks, collectively over them. torch then destroys this."""
         compat.mend_shrunk_groups(BACKEND)
         plan = plan_shrink(self.membership, self.rank, excluded, timeout)
-        return Communicator(self._store, plan.rank, self._recover(plan, abort=abort))
+        try:
+            return Communicator(self._store, plan.rank, self._recover(plan, abort=abort))
+        except (PeerLostError, PeerTimeoutError) as error:
+            raise type(error)(
+                f"{error}\nThe new group, whose numbers count here, was to have the old group's "
+                f"ranks {plan.old_ranks} in that order."
+            ) from None
 
     def reconfigure_handle(self) -> str:
         return self._member().handle()

@@ -3,10 +3,12 @@
 import contextlib
 import itertools
 import os
+import pickle
 import signal
 import socket
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
+from multiprocessing.reduction import ForkingPickler
 
 import pytest
 import torch
@@ -57,6 +59,10 @@ def time_out(store):
         dist.barrier()
     dist.group.WORLD.set_timeout(timedelta(seconds=40))
     return pid
+
+
+def pass_on(tensor):
+    return bytes(ForkingPickler.dumps(tensor))
 
 
 def test_survivors_keep_their_tensors_down_to_the_last(request):
@@ -185,23 +191,28 @@ def test_a_stalled_rank_reaches_nothing_when_it_wakes(request):
         kept = tensors[0]
         del tensors
         assert kept.data_ptr() == address
-        check_sharing(kept, [0, 1])
+        kept += 10
+        check_sharing(kept, [10, 11])
         pool.empty_cache()
         assert_all_freed(ignore=[kept])
         assert pages() // (4 * MIB) == 3 + 2
+        with Child(kept) as child:  # A child finds the block where it has moved to.
+            assert (pickle.loads(child.ask(pass_on)) == 10 + rank).all()
+        dist.barrier()
         tenants = [symmem.full((COUNT,), 7.0) for _ in range(3)]
         dist.barrier()
         if rank == 0:
             os.kill(pid, signal.SIGCONT)
         store.wait(["written"])
         assert all((each == 7).all() for each in tenants)
-        check_sharing(kept, [0, 1])
+        check_sharing(kept, [10, 11])
         del kept, tenants
         store.set(f"checked {rank}", "")
         store.wait(["dropped"])
         assert_all_freed()
         assert pages() < MIB
         assert symmem.memory_stats().heap_bytes == symmem.memory_stats().internal_bytes
+        dist.barrier()
         # Every range serves again, and each address is back on its own.
         for value, each in enumerate([symmem.full((COUNT,), float(value)) for value in range(9)]):
             check_sharing(each, [value] * 2)
@@ -309,7 +320,7 @@ def test_a_death_in_any_round_of_the_recovery(request, hosts):
 
             consensus.gather = gather
             if attempt < len(victims):
-                with pytest.raises(symmem.PeerLostError):
+                with pytest.raises(symmem.PeerLostError, match=r"old group's ranks \[.*2, 3"):
                     dist.shrink_group(victims[:attempt])
         dist.shrink_group(victims)
         check_group(rank - 2, 2)

@@ -25,13 +25,16 @@ template <class Format, Reduction R>
     std::memcpy(&stored, input + at, nbytes);
     return Format::widen(stored);
   };
-  typename Format::Wide total{};
-  if (fold.partial) {
-    std::memcpy(&total, fold.partial + (at * kWider), nbytes * kWider);
-  } else {
-    total = load(fold.inputs.front());
-  }
-  for (const std::byte* input : fold.inputs.subspan(fold.partial ? 0 : 1))
+  const auto load_partial = [&](const std::byte* partial) {
+    typename Format::Wide wide{};
+    std::memcpy(&wide, partial + (at * kWider), nbytes * kWider);
+    return wide;
+  };
+  const bool first_stage = fold.partials.empty();
+  auto total = first_stage ? load(fold.inputs.front()) : load_partial(fold.partials.front());
+  for (const std::byte* partial : fold.partials.subspan(first_stage ? 0 : 1))
+    total = accumulate<R, typename Format::Element>(total, load_partial(partial));
+  for (const std::byte* input : fold.inputs.subspan(first_stage ? 1 : 0))
     total = accumulate<R, typename Format::Element>(total, load(input));
   if (fold.total_inputs == 0) {
     std::memcpy(fold.out + (at * kWider), &total, nbytes * kWider);

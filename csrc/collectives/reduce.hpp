@@ -18,15 +18,15 @@ using Reducer = void (*)(std::span<std::byte* const> outputs,
 /// Returns the fastest reducer that this processor runs, or null for a bitwise reduction of floats.
 Reducer find_reducer(Scalar scalar, Reduction reduction);
 
-/// One stage of a reduction whose inputs are not all in one place. The stages together give the
-/// same bits as a Reducer.
+/// One stage of a reduction whose inputs are not all in one place. It combines `partials` and then
+/// `inputs`, each in their order, by a Reducer's rules.
 struct Fold {
-  /// The accumulators that the previous stage left. Null in the first stage.
-  const std::byte* partial;
+  /// The accumulators that earlier stages left.
+  std::span<const std::byte* const> partials;
   std::span<const std::byte* const> inputs;
   std::size_t nbytes;  ///< Of each input.
   /// In the last stage, the number of inputs of all stages, and `out` gets the result. In any
-  /// other, 0, and it gets the accumulators. It may be `partial` or an input, if that has its size.
+  /// other, 0, and it gets the accumulators. It may be one of the inputs, if that has its size.
   std::size_t total_inputs;
   std::byte* out;
 };

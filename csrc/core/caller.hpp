@@ -68,6 +68,5 @@ class DelegatingCaller : public Caller {
  private:
   Caller& caller_;
 };
-using Deputy = DelegatingCaller;  ///< Only csrc/net uses this name.
 
 }  // namespace symmem

@@ -151,6 +151,7 @@ void Communicator::disconnect(const Error& why, CloseReason reason) {
   const std::shared_ptr<const Connection> connection = std::move(connection_);
   lock.unlock();
   if (!connection) return;
+  if (reason == CloseReason::abort) connection->transport->prepare_to_abort();
   if (reason == CloseReason::pause) {
     std::vector<p2p::Engine::Unexpected> unreceived = connection->messages->take_unreceived();
     const std::scoped_lock again(mutex_);

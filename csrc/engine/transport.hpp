@@ -29,6 +29,9 @@ class Transport {
   virtual void all_to_all(const Invocation& call, const Pieces& outputs, const Pieces& inputs) {
     alltoallv(call, outputs, inputs);
   }
+
+  /// Says that the group is about to be aborted, and so should hardly wait for stalled peers.
+  virtual void prepare_to_abort() noexcept {}
 };
 
 /// The transport of a group whose exchange is shared memory.

@@ -52,7 +52,6 @@ void Engine::send(RequestId request, int peer, std::int64_t tag, Bytes data) {
   check_postable(peer);
   sends_.emplace(request, Send{peer, tag, data});
   state_of(peer).unannounced.push_back(request);
-  fabric_->poll();
   if (fabric_->presence(peer, /*thorough=*/false) != Presence::present) notice_departures();
   if (state_of(peer).unmatched > fabric_->window / 2) read_from(peer);  // It may have sent credit.
   write_to(peer);
@@ -112,6 +111,9 @@ bool Engine::match(RequestId request, int rank, const Packet& packet, bool adopt
   }
   if (fits) {
     receive.room = receive.room.first(packet.nbytes);
+    if (packet.kind == Kind::ready_to_send && !stopped_ && !sender.departure &&
+        fabric_->carries_data(rank))
+      fabric_->receive_data(rank, receive.room, request);
   } else {
     finish(request, too_long(rank, rank_, packet, room));
   }
@@ -191,22 +193,19 @@ bool Engine::serve(Caller& caller) {
 
 void Engine::notice_departures() {
   if (left_) return;
-  fabric_->poll();
   int gone = 0;
   for (int rank = 0; rank < size(); ++rank) {
     if (rank == rank_) continue;
-    Presence presence = fabric_->presence(rank, /*thorough=*/true);
-    if (presence == Presence::present) continue;
+    if (fabric_->presence(rank, /*thorough=*/true) == Presence::present) continue;
     while (read_from(rank)) {  // What it sent before it went is still good.
     }
-    if (!state_of(rank).departure) state_of(rank).departure = presence;
-    presence = state_of(rank).departure.value_or(presence);
-    Error why(ErrorKind::peer_lost, "rank ", rank, " exited or was killed");
-    if (presence == Presence::left) {
-      why = Error(ErrorKind::peer_lost, "rank ", rank, " has left the group");
-    } else if (presence == Presence::gave_up) {
-      why = Error(ErrorKind::peer_timeout, "rank ", rank, " timed out or was interrupted");
-    }
+    // Reading may have started a message's data, which has to end first.
+    const Presence now = fabric_->presence(rank, /*thorough=*/true);
+    if (now == Presence::present) continue;
+    finish_carried();
+    const Presence presence = state_of(rank).departure.value_or(now);
+    state_of(rank).departure = presence;
+    const Error why = absence_of(rank, presence);
     if (stopped_) continue;  // `leave` gives the reason.
     fail_all_with(rank, why);
     // A receive from any rank outlasts a peer's orderly departure, while some peer is left to send.
@@ -244,10 +243,10 @@ void Engine::withdraw(RequestId request, const Error& why) {
   const bool unknown_to_peers = receive != receives_.end() && posted_.erase(receive->second.posted);
   finish(request, why);
   if (unknown_to_peers) return;
-  fail_everything(Error(why.kind(),
-                        "this group takes no more messages; create a new one. Earlier, ",
-                        "a send or receive on rank ", rank_, " timed out or was interrupted"));
-  send_farewell();
+  const Error cause(why.kind(), "this group takes no more messages; create a new one. Earlier, ",
+                    "a send or receive on rank ", rank_, " timed out or was interrupted");
+  send_farewell(cause);
+  fail_everything(cause);
 }
 
 void Engine::withdraw_unmatched_receives(const Error& why) {
@@ -274,8 +273,8 @@ std::vector<int> Engine::dead_ranks() {
 void Engine::leave(const Error& why) {
   const ForegroundCall foreground(*this);
   const std::scoped_lock lock(mutex_);
+  send_farewell(why);
   fail_everything(why);
-  send_farewell();
 }
 
 void Engine::leave_silently(const Error& why) {
@@ -286,14 +285,13 @@ void Engine::leave_silently(const Error& why) {
 
 void Engine::say_farewell() {
   const std::scoped_lock lock(mutex_);
-  send_farewell();
+  if (stopped_) send_farewell(*stopped_);
 }
 
 void Engine::stop_sending(const Error& why) {
   const ForegroundCall foreground(*this);
   const std::scoped_lock lock(mutex_);
-  stop_writing(why);
-  send_farewell();
+  send_farewell(why);
 }
 
 bool Engine::await_last_messages(Caller& caller) {
@@ -329,29 +327,18 @@ void Engine::adopt(std::vector<Unexpected> unreceived) {
   }
 }
 
-void Engine::stop_writing(const Error& why) {
-  if (stopped_) return;
-  stopped_ = why;
-  std::vector<std::vector<std::byte>>& unfinished = unfinished_.emplace();
-  for (const PeerState& to : peers_) {
-    std::vector<std::byte>& rest = unfinished.emplace_back();
-    if (!to.out || to.out->written == 0) continue;
-    for (const Bytes part : to.out->rest()) append(rest, part);
-  }
-}
-
 void Engine::fail_everything(const Error& why) {
   if (std::exchange(left_, true)) return;
-  stop_writing(why);
+  if (!stopped_) stopped_ = why;
+  fabric_->stop_carrying();
   for (int rank = kAnyRank; rank < size(); ++rank) fail_all_with(rank, why);
   unexpected_.clear();
 }
 
-void Engine::send_farewell() {
-  if (!stopped_ || !unfinished_) return;
-  fabric_->leave(stopped_->kind() == ErrorKind::peer_timeout ? Presence::gave_up : Presence::left,
-                 *unfinished_);
-  unfinished_.reset();
+void Engine::send_farewell(const Error& why) {
+  if (!stopped_) stopped_ = why;
+  if (std::exchange(said_farewell_, true)) return;
+  fabric_->leave(stopped_->kind() == ErrorKind::peer_timeout ? Presence::gave_up : Presence::left);
 }
 
 void Engine::finish(RequestId request, std::optional<Error> error) {

@@ -29,7 +29,7 @@ namespace symmem::p2p {
 class Engine {
  public:
   /// The caller's name for a send or a receive, whose memory it keeps until the Completion.
-  using RequestId = std::uint64_t;
+  using RequestId = Fabric::RequestId;
 
   struct Completion {
     RequestId request = 0;
@@ -139,7 +139,7 @@ class Engine {
     // we have yet to give it credit for `owed` of its own.
     std::size_t unmatched = 0;
     std::size_t owed = 0;
-    std::optional<Presence> departure{};  // From its farewell, or else from the fabric.
+    std::optional<Presence> departure{};
   };
 
   [[nodiscard]] PeerState& state_of(int rank) { return peers_[static_cast<std::size_t>(rank)]; }
@@ -151,6 +151,7 @@ class Engine {
 
   // These need the mutex.
   bool advance();
+  bool finish_carried();
   bool read_from(int rank);
   bool write_to(int rank);
   void begin_arrival(int rank);
@@ -161,9 +162,8 @@ class Engine {
   void deliver(RequestId request, const Unexpected& message);
   void notice_departures();
   void fail_all_with(int rank, const Error& why);
-  void stop_writing(const Error& why);
   void fail_everything(const Error& why);
-  void send_farewell();
+  void send_farewell(const Error& why);
   void finish(RequestId request, std::optional<Error> error = std::nullopt);
   [[nodiscard]] bool pending(RequestId request) const;
 
@@ -171,7 +171,9 @@ class Engine {
   const std::unique_ptr<Fabric> fabric_;
   const int rank_;
 
-  std::mutex mutex_;  // Guards what follows, down to the atomics. Never held while waiting.
+  // This guards what follows, down to the atomics. It is held while waiting only as the rank
+  // leaves.
+  std::mutex mutex_;
   std::vector<PeerState> peers_;
   std::unordered_map<RequestId, Send> sends_;
   std::unordered_map<RequestId, Receive> receives_;
@@ -180,8 +182,7 @@ class Engine {
   std::deque<Completion> completions_;
   std::optional<Error> stopped_;  // Why this rank writes no more.
   bool left_ = false;             // Whether it reads no more either.
-  // Between `stop_writing` and the farewell, this has the rest of each peer's half-sent packet.
-  std::optional<std::vector<std::vector<std::byte>>> unfinished_;
+  bool said_farewell_ = false;
 
   // These tell `serve` when to work. It sets `parked_`, and then sleeps unless `calls_ended_` has
   // changed; a ForegroundCall adds to `calls_ended_`, and then reads `parked_`. All are

@@ -15,13 +15,19 @@ constexpr std::size_t kLongestPayload = std::size_t{1} << 20U;
 /// Does what can be done without waiting, and says whether there was anything.
 bool Engine::advance() {
   if (left_) return false;
-  fabric_->poll();
-  bool moved = false;
+  bool moved = finish_carried();
   for (int rank = 0; rank < size(); ++rank) {
     moved = read_from(rank) || moved;
     moved = write_to(rank) || moved;
   }
   return moved;
+}
+
+bool Engine::finish_carried() {
+  bool any = false;
+  for (; const std::optional<RequestId> request = fabric_->take_carried(); any = true)
+    finish(*request);
+  return any;
 }
 
 bool Engine::read_from(int rank) {
@@ -81,6 +87,10 @@ void Engine::end_arrival(int rank) {
   }
   switch (packet.kind) {
     case Kind::clear_to_send:
+      if (fabric_->carries_data(rank)) {
+        if (!stopped_) fabric_->send_data(rank, sends_.at(packet.send).unsent, packet.send);
+        return;
+      }
       sends_.at(packet.send).receive = packet.receive;
       from.cleared.push_back(packet.send);
       return;
@@ -91,9 +101,6 @@ void Engine::end_arrival(int rank) {
     }
     case Kind::credit:
       from.unmatched -= packet.nbytes;
-      return;
-    case Kind::farewell:
-      from.departure = packet.presence;
       return;
     default: {
       // An eager message's receive may have been posted while its payload was on the way.

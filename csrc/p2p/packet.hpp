@@ -9,7 +9,23 @@
 
 namespace symmem::p2p {
 
-enum class Presence : std::uint8_t { present, left, gave_up, dead };
+/// A rank is `cut_off` if its connection was closed, at either end, to give up a transfer.
+enum class Presence : std::uint8_t { present, left, gave_up, cut_off, dead };
+
+/// The error for a wait that needs a rank which is not present.
+inline Error absence_of(int rank, Presence presence) {
+  switch (presence) {
+    case Presence::left:
+      return Error(ErrorKind::peer_lost, "rank ", rank, " has left the group");
+    case Presence::gave_up:
+      return Error(ErrorKind::peer_timeout, "rank ", rank, " timed out or was interrupted");
+    case Presence::cut_off:
+      return Error(ErrorKind::peer_timeout, "the connection to rank ", rank,
+                   " has been closed, since a rank gave up in the middle of a transfer");
+    default:
+      return Error(ErrorKind::peer_lost, "rank ", rank, " exited or was killed");
+  }
+}
 
 /// The header of a packet. Its payload follows, padded to the header's size, which is a cache line.
 struct Packet {
@@ -20,12 +36,10 @@ struct Packet {
     reject,         ///< The reply if that receive has room for only `nbytes`.
     data,           ///< The next bytes of a message that is clear to send.
     credit,         ///< Says that receives have matched a further `nbytes` of eager packets.
-    farewell,       ///< The last packet on a socket: it gives the rank's `presence`.
   };
 
   Kind kind{};
-  Presence presence{};
-  std::uint16_t unused = 0;
+  std::array<std::uint8_t, 3> unused{};
   std::uint32_t length = 0;  ///< The bytes of this packet's payload.
   std::int64_t tag = 0;
   std::uint64_t nbytes = 0;   ///< The bytes of the whole message.

@@ -1,14 +1,7 @@
 #include "p2p/shared_fabric.hpp"
 
-#include <bit>
-
 namespace symmem::p2p {
 namespace {
-
-std::size_t ring_bytes(std::size_t ranks) noexcept {
-  constexpr std::size_t kKiB = 1024;
-  return std::clamp(std::bit_floor(2048 * kKiB / ranks), 32 * kKiB, 256 * kKiB);
-}
 
 /// The part of a rank's share that precedes its rings: its RankStatus, then their Cursors.
 std::size_t front_bytes(std::size_t ranks) noexcept {
@@ -17,7 +10,7 @@ std::size_t front_bytes(std::size_t ranks) noexcept {
 
 /// Each rank's share of the file.
 std::size_t share_bytes(std::size_t ranks) noexcept {
-  return front_bytes(ranks) + (ranks * ring_bytes(ranks));
+  return front_bytes(ranks) + (ranks * Fabric::window_for(ranks));
 }
 
 }  // namespace
@@ -32,7 +25,7 @@ host::SharedFile SharedFabric::create_file(std::size_t ranks) {
 
 SharedFabric::SharedFabric(host::LocalRanks ranks, const host::SharedFile& file, Heap& charged_heap)
     : Fabric(static_cast<int>(std::ranges::find(ranks.peers, nullptr) - ranks.peers.begin()),
-             static_cast<int>(ranks.peers.size()), ring_bytes(ranks.peers.size())),
+             static_cast<int>(ranks.peers.size())),
       ranks_(std::move(ranks)),
       charged_heap_(charged_heap),
       mapped_(file, 0, ranks_.peers.size() * share_bytes(ranks_.peers.size())) {
@@ -64,8 +57,7 @@ Presence SharedFabric::presence(int of, bool thorough) const noexcept {
   return dead && said == Presence::present ? Presence::dead : said;
 }
 
-void SharedFabric::leave(Presence how,
-                         std::span<const std::vector<std::byte>> /*unfinished*/) noexcept {
+void SharedFabric::leave(Presence how) noexcept {
   pair(rank).status->presence = how;
   for (const RingPair& other : pairs_) other.status->doorbell.ring();
 }

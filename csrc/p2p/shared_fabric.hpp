@@ -26,7 +26,7 @@ class SharedFabric final : public Fabric {
     return pair(to).out.has_room(nbytes);
   }
   [[nodiscard]] Presence presence(int of, bool thorough) const noexcept override;
-  void leave(Presence how, std::span<const std::vector<std::byte>> unfinished) noexcept override;
+  void leave(Presence how) noexcept override;
   [[nodiscard]] bool wait(Caller& caller, const std::function<bool()>& ready,
                           const std::function<void()>& inspect) override;
 

@@ -4,6 +4,7 @@
 #include <torch/csrc/Exceptions.h>
 
 #include "torch/backend/backend.hpp"
+#include "torch/backend/gloo.hpp"
 
 namespace symmem::backend {
 namespace {
@@ -76,6 +77,12 @@ PYBIND11_MODULE(symmem_backend, module) {
       .def("perform_nocolor_split", [](const Backend& /*self*/, const py::object& /*device*/) {});
 
   module.def("attach", attach);
+  // The result is for _C.engine.Network, which takes the group over.
+  module.def("share_gloo", [](c10d::Backend& group) {
+    const auto* shared = new capi::Gloo{c10::intrusive_ptr<c10d::Backend>::reclaim_copy(&group)};
+    return std::pair(reinterpret_cast<std::uintptr_t>(&gloo::kTable),
+                     reinterpret_cast<std::uintptr_t>(shared));
+  });
   module.def("create", [](const py::object& communicator, const py::object& gpu_group) {
     return c10::make_intrusive<Backend>(communicator, gpu_group);
   });

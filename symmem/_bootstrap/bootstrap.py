@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 from .._base import _C, machine
 from .._base.errors import PeerLostError, SymmemError
-from . import consensus, tcp
+from . import consensus, gloo
 from .descriptor_channel import DescriptorChannel
 from .store_exchange import StoreExchange
 from .topology import PeerMonitor, Topology
@@ -53,7 +53,7 @@ class Bootstrap:
     2. Ranks on one host send each other their heap files and liveness pipes, a few in each round.
        The first rank of each run adds the workspace, which ``charged_heap`` counts as internal.
     3. On one host, the group moves from the store to shared memory. Across hosts, a group
-       ``for_backend`` opens sockets for torch.distributed's calls. symmem's own stay on the store,
+       ``for_backend`` connects Gloo for torch.distributed's calls. symmem's own stay on the store,
        where a round completes for all ranks or for none, as a collective allocation needs.
     """
 
@@ -145,8 +145,8 @@ class Bootstrap:
         else:
             topology.namespace = self._exchange.namespace
             if self.for_backend:
-                with tcp.connected(self._first_group, SET_UP, 2, self.timeout) as meshes:
-                    self._round(functools.partial(self._join_hosts, *meshes))
+                with gloo.connected(self._first_group, self._round, self.timeout) as network:
+                    self._round(functools.partial(self._join_hosts, network))
         if self.for_backend:
             topology.backend = self._groups[-1]
         topology.leaders = leaders
@@ -211,10 +211,8 @@ class Bootstrap:
                 endpoint, peers, files[-1], self.charged_heap
             )
 
-    def _join_hosts(self, for_collectives: tcp.Mesh, for_messages: tcp.Mesh) -> None:
+    def _join_hosts(self, network: _C.engine.Network) -> None:
         starts = [run.start for run in self._runs]
         here = self.topology.within_host = self._groups.pop()
-        self._groups.append(
-            _C.engine.group_over_sockets(self.rank, self.world_ranks, starts, here, for_collectives)
-        )
-        self.topology.messages = _C.engine.Messages.over_sockets(for_messages)
+        self._groups.append(network.group(self.world_ranks, starts, here))
+        self.topology.messages = network.messages()

@@ -17,11 +17,11 @@ def unavailable(error: OSError) -> BackendUnavailableError:
     return BackendUnavailableError(f"{error}{hint}")
 
 
-def shortage() -> BackendUnavailableError | None:
-    """The error to raise if this process has too few descriptors left to make a connection."""
+def shortage(needed: int = _FOR_A_CONNECTION) -> BackendUnavailableError | None:
+    """The error to raise if this process has fewer descriptors left than are ``needed``."""
     with contextlib.ExitStack() as opened:
         try:
-            for _ in range(_FOR_A_CONNECTION):
+            for _ in range(needed):
                 opened.callback(os.close, os.eventfd(0))
         except OSError as error:
             return unavailable(error)

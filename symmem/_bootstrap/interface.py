@@ -11,20 +11,29 @@ from .._base.errors import BackendUnavailableError
 from . import descriptors
 
 SETTING = "GLOO_SOCKET_IFNAME"
+ADVICE = f"{SETTING} should name an interface that all hosts reach"
 _SIOCGIFADDR = 0x8915
 
 
+def name() -> str:
+    """Returns the first interface that the setting names, or nothing for the host name's."""
+    names = os.environ.get(SETTING, "").replace(",", " ").split()
+    if not names:
+        return ""
+    _address_of(names[0])  # Gloo's own error would not say which interfaces there are.
+    return names[0]
+
+
 def listen() -> socket.socket:
-    """Listens on the first interface that the setting names, or else at the host name's address."""
+    """Listens at that address, for the race check."""
     if os.environ.get("GLOO_DEVICE_TRANSPORT", "").strip().upper() == "TCP_TLS":
         raise BackendUnavailableError(
-            "GLOO_DEVICE_TRANSPORT asks for TLS, but symmem does not encrypt what it sends between "
-            'hosts; unset it, or use the "gloo" backend'
+            "GLOO_DEVICE_TRANSPORT asks for TLS, but the race check does not encrypt what it sends"
         )
     if shortage := descriptors.shortage():  # Later, a shortage would look like a missing address.
         raise shortage
-    if names := os.environ.get(SETTING, "").replace(",", " ").split():
-        return _server_at(_address_of(names[0]))
+    if chosen := name():
+        return _server_at(_address_of(chosen))
     with contextlib.suppress(OSError, UnicodeError):
         for *_, address in socket.getaddrinfo(socket.gethostname(), None, type=socket.SOCK_STREAM):
             with contextlib.suppress(OSError):

@@ -1,7 +1,7 @@
-"""Connects every pair of a group's ranks by TCP.
+"""Connects each of a group's ranks to rank 0 by TCP, for the race check.
 
-Each rank listens until all are connected. A caller first says who it is, with a secret that came
-through the store, so a stranger or a rank of another job is dropped.
+Rank 0 listens until all are connected. A caller first says who it is, with a secret that came
+in a round of the group, so a stranger or a rank of another job is dropped.
 """
 
 import contextlib
@@ -13,104 +13,76 @@ import selectors
 import socket
 import struct
 import time
-from collections.abc import Iterator
 
 from .._base import _C
 from .._base.errors import BackendUnavailableError, PeerTimeoutError
 from . import consensus, interface
 
-#: A connection to each rank, with ``None`` in this rank's own place.
-Mesh = list[socket.socket | None]
-
-_GREETING = struct.Struct("<16sII")  # The listener's secret, the caller's rank, and the mesh.
+_GREETING = struct.Struct("<16sI")  # The listener's secret, and the caller's rank.
 
 # Connections are made in one round and accepted in the next. Before Linux 5.4, only 128 can wait.
 _CALLS_PER_ROUND = 120
 
 
-@contextlib.contextmanager
-def connected(
-    group: _C.Group, name: str, count: int, timeout: float, hub: int | None = None
-) -> Iterator[list[Mesh]]:
-    """Collective. Yields ``count`` meshes, and then closes the sockets that are still in them.
-
-    With a ``hub``, only that rank is connected to the others.
-    """
+def connect_to_rank_0(group: _C.Group, name: str, timeout: float) -> list[socket.socket]:
+    """Collective. Rank 0 gets a connection to each other rank, in order, and they get theirs."""
     with contextlib.ExitStack() as owned:
-        yield _Connector(group, count, timeout, hub, owned).connect(name)
+        connections = _Connector(group, timeout, owned).connect(name)
+        return [socket.socket(fileno=each.detach()) for each in connections]
 
 
 class _Connector:
-    def __init__(
-        self,
-        group: _C.Group,
-        count: int,
-        timeout: float,
-        hub: int | None,
-        owned: contextlib.ExitStack,
-    ) -> None:
+    def __init__(self, group: _C.Group, timeout: float, owned: contextlib.ExitStack) -> None:
         self._group = group
         self._timeout = timeout
-        self._hub = hub
         self._owned = owned
-        self._meshes: list[Mesh] = [[None] * group.size for _ in range(count)]
+        self._connections: dict[int, socket.socket] = {}
         self._secret = secrets.token_bytes(16)
         self._selector = owned.enter_context(selectors.PollSelector())
-        self._addresses: list[tuple[str, int, str]] = []
 
-    def connect(self, name: str) -> list[Mesh]:
+    def connect(self, name: str) -> list[socket.socket]:
         def in_a_round(step: consensus.Step) -> list[bytes]:
             return consensus.gather(self._group, name, step, self._timeout)
 
-        self._addresses = [json.loads(each) for each in in_a_round(self._listen)]
-        # Each rank calls the half of the ranks that follow it in a ring.
-        distances = range(1, self._group.size // 2 + 1)
-        step = _CALLS_PER_ROUND // len(self._meshes)
-        batches = [distances[at : at + step] for at in range(0, len(distances), step)]
+        self._host, self._port, secret = json.loads(in_a_round(self._listen)[0])
+        self._secret = bytes.fromhex(secret)
+        callers, step = range(1, self._group.size), _CALLS_PER_ROUND
+        batches = [callers[at : at + step] for at in range(0, len(callers), step)]
         for previous, batch in itertools.pairwise([range(0), *batches, range(0)]):
-            in_a_round(functools.partial(self._answer_and_call, previous, batch))
-        return self._meshes
+            in_a_round(functools.partial(self._answer_or_call, previous, batch))
+        return [self._connections[rank] for rank in sorted(self._connections)]
 
     def _listen(self) -> bytes:
+        if self._group.rank != 0:
+            return b""
         listener = self._owned.enter_context(interface.listen())
         listener.setblocking(False)
         self._selector.register(listener, selectors.EVENT_READ)
         return json.dumps([*listener.getsockname()[:2], self._secret.hex()]).encode()
 
-    def _answer_and_call(self, answered: range, called: range) -> None:
-        rank, size = self._group.rank, self._group.size
-
-        def calls(caller: int, distance: int) -> bool:  # Of two opposite ranks, one calls.
-            wanted = self._hub in (None, caller, (caller + distance) % size)
-            return wanted and (2 * distance < size or caller < distance)
-
-        callers = [(rank - far) % size for far in answered if calls((rank - far) % size, far)]
+    def _answer_or_call(self, answered: range, calling: range) -> None:
+        if self._group.rank in calling:
+            self._call()
         deadline = time.monotonic() + self._timeout
-        while silent := [each for each in callers if not all(mesh[each] for mesh in self._meshes)]:
+        while self._group.rank == 0 and (silent := set(answered) - self._connections.keys()):
             if time.monotonic() > deadline:
                 raise PeerTimeoutError(
-                    f"rank {silent[0]} did not connect within {self._timeout:g} s"
+                    f"rank {min(silent)} did not connect within {self._timeout:g} s"
                 )
             self._answer()
-        for distance in called:
-            if calls(rank, distance):
-                self._call((rank + distance) % size)
 
-    def _call(self, rank: int) -> None:
-        host, port, secret = self._addresses[rank]
-        for index in range(len(self._meshes)):
-            try:
-                # With half the timeout, the peers are still in the round to hear of a failure.
-                connection = socket.create_connection((host, port), min(self._timeout / 2, 2e6))
-                self._owned.enter_context(connection)
-                connection.sendall(_GREETING.pack(bytes.fromhex(secret), self._group.rank, index))
-            except OSError as error:
-                raise BackendUnavailableError(
-                    f"cannot connect to rank {rank} at {host}: {error}. {interface.SETTING} should "
-                    "name an interface that all hosts reach, and `ulimit -n` should allow "
-                    f"{len(self._meshes)} descriptors for each rank"
-                ) from None
-            self._keep(connection, rank, index)
+    def _call(self) -> None:
+        try:
+            # With half the timeout, the peers are still in the round to hear of a failure.
+            patience = min(self._timeout / 2, 2e6)
+            connection = socket.create_connection((self._host, self._port), patience)
+            self._owned.enter_context(connection)
+            connection.sendall(_GREETING.pack(self._secret, self._group.rank))
+        except OSError as error:
+            raise BackendUnavailableError(
+                f"cannot connect to rank 0 at {self._host}: {error}. {interface.ADVICE}"
+            ) from None
+        self._keep(connection, 0)
 
     def _answer(self) -> None:
         for key, _ in self._selector.select(1):
@@ -133,10 +105,10 @@ class _Connector:
             return
         self._selector.unregister(connection)
         if more and secrets.compare_digest(heard[: len(self._secret)], self._secret):
-            self._keep(connection, *_GREETING.unpack(heard)[1:])
+            self._keep(connection, _GREETING.unpack(heard)[1])
         else:
             connection.close()
 
-    def _keep(self, connection: socket.socket, rank: int, index: int) -> None:
+    def _keep(self, connection: socket.socket, rank: int) -> None:
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        self._meshes[index][rank] = connection
+        self._connections[rank] = connection

@@ -31,8 +31,7 @@ class RaceSession:
         context.peer_monitor.endpoint().reset_ticket_lock()
         sockets: list[socket.socket] = []
         if world.size > 1:
-            with tcp.connected(world, _NAME, 1, timeout, hub=0) as (mesh,):
-                sockets = [socket.socket(fileno=each.detach()) for each in mesh if each]
+            sockets = tcp.connect_to_rank_0(world, _NAME, timeout)
         if world.rank == 0:
             sockets[:0] = socket.socketpair()
         own, *judges = (JudgeLink(each, timeout + _JUDGES_GRACE) for each in sockets)

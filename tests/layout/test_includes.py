@@ -12,7 +12,6 @@ LAYERS = [
     {"engine"},
     {"capi"},
     {"collectives", "p2p", "signals"},
-    {"net"},
     {"host", "nvshmem"},
     {"core"},
 ]

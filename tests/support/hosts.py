@@ -1,4 +1,4 @@
-"""Runs ranks on two hosts: network namespaces of the test's own, joined by a veth pair."""
+"""Runs ranks on several hosts, which are network namespaces of the test's own."""
 
 import contextlib
 import ctypes
@@ -13,49 +13,60 @@ import torch.distributed as dist
 
 from symmem.testing import run_ranks
 
-_INTERFACE = "veth0"
+INTERFACE = "veth0"
 
 
 class NoNamespaces(Exception):
     """This user or machine cannot make network namespaces."""
 
 
-def _ip(*words):
+def ip(*words):
     done = subprocess.run(["ip", *words], capture_output=True, text=True)
     if done.returncode:
         raise NoNamespaces(f"`ip {' '.join(words)}` failed: {done.stderr.strip()}")
 
 
+def enter(name):
+    """Moves this thread into a namespace, and with it the threads that it starts."""
+    with open(f"/run/netns/{name}") as namespace:
+        assert ctypes.CDLL(None).setns(namespace.fileno(), 0) == 0
+
+
 @contextlib.contextmanager
-def two_namespaces():
-    """Yields their names, by the letters "a" and "b". They reach nothing but each other."""
+def namespaces(letters):
+    """Yields their names, by letter. Each has only its loopback interface."""
     if os.geteuid() != 0 or not shutil.which("ip"):
         raise NoNamespaces("network namespaces need root and iproute2")
-    names = {host: f"symmem-{secrets.token_hex(4)}-{host}" for host in "ab"}
+    names = {host: f"symmem-{secrets.token_hex(4)}-{host}" for host in letters}
     with contextlib.ExitStack() as undo:
         for name in names.values():
-            _ip("netns", "add", name)
-            undo.callback(_ip, "netns", "del", name)
-        peer = ("peer", "name", _INTERFACE, "netns", names["b"])
-        _ip("-n", names["a"], "link", "add", _INTERFACE, "type", "veth", *peer)
+            ip("netns", "add", name)
+            undo.callback(ip, "netns", "del", name)
+            ip("-n", name, "link", "set", "lo", "up")
+        yield names
+
+
+@contextlib.contextmanager
+def two_namespaces():
+    """Yields the names of hosts "a" and "b". They reach nothing but each other."""
+    with namespaces("ab") as names:
+        peer = ("peer", "name", INTERFACE, "netns", names["b"])
+        ip("-n", names["a"], "link", "add", INTERFACE, "type", "veth", *peer)
         for number, name in enumerate(names.values(), 1):
-            _ip("-n", name, "address", "add", f"192.0.2.{number}/30", "dev", _INTERFACE)
-            for interface in ("lo", _INTERFACE):
-                _ip("-n", name, "link", "set", interface, "up")
+            ip("-n", name, "address", "add", f"192.0.2.{number}/30", "dev", INTERFACE)
+            ip("-n", name, "link", "set", INTERFACE, "up")
         yield names
 
 
 def run_on_hosts(names, body, hosts, *, group_timeout=60, **options):
     """Runs `body(rank, join)` on the host of each letter in `hosts`, such as "aabb".
 
-    `join()` makes the world. Its store is a file, which both hosts reach and no death ends.
+    `join()` makes the world. Its store is a file, which all hosts reach and no death ends.
     """
 
     def main(rank):
-        # Only this thread moves, and the threads that it starts; a new rank has no others.
-        with open(f"/run/netns/{names[hosts[rank]]}") as namespace:
-            assert ctypes.CDLL(None).setns(namespace.fileno(), 0) == 0
-        os.environ["GLOO_SOCKET_IFNAME"] = _INTERFACE
+        enter(names[hosts[rank]])  # A new rank has no other threads.
+        os.environ["GLOO_SOCKET_IFNAME"] = INTERFACE
 
         def join():
             store, timeout = dist.FileStore(path), timedelta(seconds=group_timeout)

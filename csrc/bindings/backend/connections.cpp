@@ -6,23 +6,58 @@
 #include "bindings/memory/heaps.hpp"
 #include "bindings/python/caller.hpp"
 #include "bindings/python/errors.hpp"
+#include "engine/hosts/exchange.hpp"
+#include "engine/hosts/fabric.hpp"
 #include "engine/messages.hpp"
-#include "net/exchange.hpp"
 #include "p2p/shared_fabric.hpp"
-#include "p2p/socket_fabric.hpp"
 
 namespace symmem::bindings {
 namespace {
 
-/// Takes the descriptors out of Python's sockets. This rank's own place has None.
-net::Sockets adopt(const std::vector<py::object>& given) {
-  net::Sockets sockets;
-  for (const py::object& socket : given) {
-    sockets.push_back(socket.is_none()
-                          ? nullptr
-                          : std::make_unique<net::Socket>(socket.attr("detach")().cast<int>()));
+/// Python's share of a Network, which it gives up at a known time, and without the GIL.
+struct NetworkOwner {
+  std::shared_ptr<engine::Network> network;
+};
+
+NetworkOwner open_network(std::uintptr_t table, std::uintptr_t gloo, int rank, int size) {
+  const auto& functions = *reinterpret_cast<const capi::GlooTable*>(table);
+  if (functions.version != capi::GlooTable::kVersion) {
+    throw Error(ErrorKind::backend_unavailable,
+                "symmem._C is older or newer than its sources; reinstall");
   }
-  return sockets;
+  const py::gil_scoped_release unlocked;
+  return {engine::Network::open(functions, reinterpret_cast<capi::Gloo*>(gloo), rank, size)};
+}
+
+void bind_network(py::module_& module) {
+  using Unlocked = py::call_guard<py::gil_scoped_release>;
+  py::class_<NetworkOwner>(module, "Network")
+      .def(py::init(&open_network))
+      .def(
+          "await_connections",
+          [](const NetworkOwner& of, double seconds) {
+            return of.network->await_connections(Seconds(seconds));
+          },
+          Unlocked())
+      .def("close_in_children",
+           [](const NetworkOwner& of, const std::vector<int>& sockets) {
+             of.network->close_in_children(sockets);
+           })
+      .def("hurry", [](const NetworkOwner& of) { of.network->hurry(); })
+      .def(
+          "release", [](NetworkOwner& of) { of.network.reset(); }, Unlocked())
+      .def("messages",
+           [](const NetworkOwner& of) {
+             return std::make_shared<engine::Messages>(
+                 std::make_unique<engine::NetworkFabric>(of.network));
+           })
+      .def("group", [](const NetworkOwner& of, std::vector<int> world_ranks,
+                       std::vector<int> leaders, const GroupOwner& here) {
+        auto exchange = std::make_shared<engine::NetworkExchange>(
+            std::move(leaders), here.group->exchange(), of.network);
+        return std::make_unique<GroupOwner>(std::make_shared<Group>(
+            of.network->rank(), std::move(world_ranks), std::move(exchange)));
+      });
 }
 
 }  // namespace
@@ -45,27 +80,15 @@ void bind_connections(py::module_& module) {
              return messages.await_last_messages(caller);
            })
       .def_static("ring_file", &p2p::SharedFabric::create_file)
-      .def_static(
-          "over_rings",
-          [](std::shared_ptr<host::Endpoint> endpoint,
-             std::vector<std::shared_ptr<host::Peer>> peers, int fd, DeviceHeap& charged_heap) {
-            return std::make_shared<engine::Messages>(std::make_unique<p2p::SharedFabric>(
-                host::LocalRanks{std::move(endpoint), std::move(peers)},
-                host::SharedFile(host::Descriptor::duplicate(fd)), charged_heap));
-          })
-      .def_static("over_sockets", [](const std::vector<py::object>& sockets) {
-        return std::make_shared<engine::Messages>(
-            std::make_unique<p2p::SocketFabric>(adopt(sockets)));
+      .def_static("over_rings", [](std::shared_ptr<host::Endpoint> endpoint,
+                                   std::vector<std::shared_ptr<host::Peer>> peers, int fd,
+                                   DeviceHeap& charged_heap) {
+        return std::make_shared<engine::Messages>(std::make_unique<p2p::SharedFabric>(
+            host::LocalRanks{std::move(endpoint), std::move(peers)},
+            host::SharedFile(host::Descriptor::duplicate(fd)), charged_heap));
       });
 
-  submodule.def("group_over_sockets",
-                [](int rank, std::vector<int> world_ranks, std::vector<int> leaders,
-                   const GroupOwner& here, const std::vector<py::object>& sockets) {
-                  auto exchange = std::make_shared<net::NetworkExchange>(
-                      std::move(leaders), here.group->exchange(), adopt(sockets));
-                  return std::make_unique<GroupOwner>(
-                      std::make_shared<Group>(rank, std::move(world_ranks), std::move(exchange)));
-                });
+  bind_network(submodule);
 }
 
 }  // namespace symmem::bindings

@@ -6,9 +6,9 @@
 #include "bindings/python/operands.hpp"
 #include "engine/callback.hpp"
 #include "engine/communicator.hpp"
-#include "engine/several_hosts.hpp"
+#include "engine/hosts/exchange.hpp"
+#include "engine/hosts/several_hosts.hpp"
 #include "engine/threads.hpp"
-#include "net/exchange.hpp"
 
 namespace symmem::bindings {
 namespace {
@@ -57,8 +57,9 @@ std::shared_ptr<Work> submit_task(Communicator& communicator, std::string name, 
 void connect_group(Communicator& communicator, const GroupOwner& owner,
                    std::shared_ptr<engine::Messages> messages) {
   std::unique_ptr<engine::Transport> transport = std::make_unique<engine::OneHost>();
-  if (dynamic_cast<net::NetworkExchange*>(owner.group->exchange().get()))
-    transport = std::make_unique<engine::SeveralHosts>();
+  if (const auto across =
+          std::dynamic_pointer_cast<engine::NetworkExchange>(owner.group->exchange()))
+    transport = std::make_unique<engine::SeveralHosts>(across->network());
   communicator.connect({owner.group, std::move(transport), std::move(messages)});
 }
 

@@ -190,6 +190,22 @@ def source_rank(work: dist.Work) -> int:
     return int(names._source_rank(work)())
 
 
+def lazy_gloo(store: dist.Store, rank: int, size: int, interface: str) -> object:
+    """Makes a Gloo group that only sends and receives, and that connects at its first use.
+
+    An empty ``interface`` means the address of the host's name.
+    """
+    options, gloo = names._GlooOptions(), dist.ProcessGroupGloo
+    options._threads = 0  # They would only run collectives.
+    options._timeout = timedelta(days=1)  # The caller keeps the deadlines.
+    options._devices = [
+        gloo.create_device(interface=interface, lazy_init=True)
+        if interface
+        else gloo.create_default_device(lazy_init=True)
+    ]
+    return gloo(store, rank, size, options)
+
+
 def set_backend_timeout(options: Any, timeout: timedelta) -> None:
     """``options`` is a ``Backend.Options``."""
     names._backend_timeout(options)  # This raises if torch has lost the attribute.

@@ -10,6 +10,7 @@ import torch.distributed as dist
 
 from ..._base import compat, cuda
 from ..._base.errors import BackendUnavailableError
+from ..._bootstrap import gloo
 from ..._runtime.groups import BACKEND
 from . import lazy_views, native
 from .communicator import Communicator
@@ -57,4 +58,5 @@ def register() -> None:
     dist.Backend.register_backend(BACKEND, create, True, ["cpu"])
 
 
+gloo.set_loader(native.load_together)
 register()

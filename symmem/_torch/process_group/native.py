@@ -16,8 +16,11 @@ _BYTES_PER_ROUND = 300
 
 
 def load_on_all_ranks(communicator: Communicator) -> ModuleType:
+    return load_together(communicator.group(), communicator.native.timeout)
+
+
+def load_together(group: _C.Group, timeout: float) -> ModuleType:
     """Collective. If one rank cannot build or load the backend, all ranks raise its error."""
-    group, timeout = communicator.group(), communicator.native.timeout
     if any(group.gather(SET_UP, b"!" * _must_build(), timeout)):
         timeout += build.LONGEST_SECONDS
     own = ""

@@ -1,6 +1,5 @@
 #include <random>
 
-#include "engine/several_hosts.hpp"
 #include "network.hpp"
 
 namespace symmem::test {
@@ -12,12 +11,12 @@ using Halves = std::vector<std::uint16_t>;
 
 const engine::ElementType kBFloat16{"bfloat16", 2, engine::ElementType::Kind::bfloat};
 
-/// Numbers of many magnitudes, so that their sum depends on its order and on its accumulator.
+/// Numbers of several magnitudes, whose sum is exact in float32, but not in bfloat16.
 Halves noise(std::size_t count, int rank) {
   std::mt19937 random(static_cast<unsigned>(rank));
   Halves values(count);
   for (std::uint16_t& value : values)
-    value = static_cast<std::uint16_t>((random() & 0x8fffU) | 0x3000U);
+    value = static_cast<std::uint16_t>((random() & 0x83ffU) | 0x3c00U);
   return values;
 }
 
@@ -25,17 +24,16 @@ Operand operand_over(Halves& values) {
   return {reinterpret_cast<std::byte*>(values.data()), 2 * values.size()};
 }
 
-TEST(hosts_of_any_sizes_give_the_bits_of_one_host) {
+TEST(hosts_of_any_sizes_accumulate_in_float32) {
   for (const std::vector<std::size_t>& sizes : {std::vector<std::size_t>{2, 2}, {1, 3, 1, 1}}) {
-    on_hosts(sizes, [](Group& group) {
+    on_hosts(sizes, [](Group& group, engine::Transport& transport) {
       const auto ranks = static_cast<std::size_t>(group.size());
       const auto rank = static_cast<std::size_t>(group.rank());
       const engine::Combiner average(kBFloat16, collectives::Reduction::avg);
-      engine::SeveralHosts transport;
       Caller caller(Seconds(60));
       const Signature signature{.name = "test"};
       const engine::Invocation call{group, signature, caller};
-      for (const std::size_t piece : {0UL, 7UL, 20'001UL}) {
+      for (const std::size_t piece : {0UL, 7UL, 40'001UL}) {
         std::vector<Halves> all;
         std::vector<const std::byte*> inputs;
         for (int each = 0; each < group.size(); ++each)
@@ -69,7 +67,7 @@ TEST(hosts_of_any_sizes_give_the_bits_of_one_host) {
 
 TEST(a_rank_that_closes_its_group_from_another_thread_ends_every_call) {
   for (int trial = 0; trial < 8; ++trial) {
-    on_hosts({2, 2}, [trial](Group& group) {
+    on_hosts({2, 2}, [trial](Group& group, engine::Transport& transport) {
       const auto closer = std::async(std::launch::async, [&] {
         std::this_thread::sleep_for(std::chrono::milliseconds(1 + (3 * trial)));
         if (group.rank() == trial % 4) group.close();
@@ -78,7 +76,7 @@ TEST(a_rank_that_closes_its_group_from_another_thread_ends_every_call) {
       Caller caller(Seconds(60));
       const Signature signature{.name = "test"};
       const auto kind = kind_thrown_by([&] {
-        for (engine::SeveralHosts transport;;) {
+        for (;;) {
           transport.all_reduce({group, signature, caller}, operand_over(values),
                                {kBFloat16, collectives::Reduction::sum});
         }

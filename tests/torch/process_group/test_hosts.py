@@ -6,7 +6,7 @@ import threading
 import time
 import zlib
 from datetime import timedelta
-from pathlib import Path
+from functools import partial
 
 import pytest
 import torch
@@ -14,19 +14,25 @@ import torch.distributed as dist
 
 import symmem
 from symmem.testing import RankError
+from tests.support import traffic, wide_area
+from tests.support.hosts import NoNamespaces, run_on_hosts
 from tests.support.ranks import die, eventually, launcher_store, run_on
 from tests.torch.process_group.programs import reduce_scatter_single
 
 Op = dist.ReduceOp
 
 
+def crc(tensor):
+    return zlib.crc32(tensor.view(torch.uint8).numpy())
+
+
 def count(kind):
     return len(os.listdir(f"/proc/self/{kind}"))
 
 
-def test_reductions_give_the_bits_of_one_host():
+def test_reductions_give_all_ranks_the_same_bits_in_every_run():
     def body(rank):
-        generator, results = torch.Generator().manual_seed(rank), []
+        generator, results = torch.Generator().manual_seed(rank), {}
         for size in (5 * 3, 5 * 30_001):
             noise = torch.randn(size, generator=generator).mul(4).exp()
             noise[rank] = torch.nan
@@ -45,38 +51,83 @@ def test_reductions_give_the_bits_of_one_host():
                     dist.all_reduce(everywhere := values.clone(), op)
                     dist.reduce(at_root := values.clone(), 1, op)
                     reduce_scatter_single(part := values.new_empty(size // 5), values, op)
-                    bits = torch.cat([everywhere, at_root, part]).view(torch.uint8)
-                    results.append(zlib.crc32(bits.numpy()))
+                    assert crc(at_root) == crc(everywhere if rank == 1 else values)
+                    assert crc(part) == crc(everywhere.chunk(5)[rank])
+                    rounded = dtype.is_floating_point and op not in (Op.MIN, Op.MAX)
+                    results[size, str(dtype), str(op), rounded] = crc(everywhere)
+        # No sum within a host may be rounded to 16 bits.
+        for dtype, large in (torch.bfloat16, 256), (torch.float16, 2048):
+            total = torch.full((100_000,), [large, 1, 1, -large, 0.5][rank], dtype=dtype)
+            dist.all_reduce(total)
+            assert total.unique().tolist() == [2.5]
         return results
 
-    one, *several = (run_on(hosts, body) for hosts in ("aaaaa", "aabbc", "abcde"))
-    assert several == [one, one]
+    one, singles, mixed, again = (
+        run_on(hosts, body) for hosts in ("aaaaa", "abcde", "aabbc", "aabbc")
+    )
+    assert one == singles == [one[0]] * 5
+    assert mixed == again == [mixed[0]] * 5
+    assert all(mixed[0][case] == bits for case, bits in one[0].items() if not case[-1])
+
+
+def test_operands_that_take_several_steps_and_are_strided_and_uneven():
+    sizes = [700_001, 0, 3, 300_000, 650_000]
+
+    def body(rank):
+        def pattern(size, times):
+            return torch.empty(size, 2)[:, 0].copy_(torch.arange(size) % 1000 * times)
+
+        whole = 3 * sizes[0]
+        dist.all_reduce(total := pattern(whole, rank + 1))
+        assert torch.equal(total, pattern(whole, 15))
+        dist.reduce(total := pattern(whole, rank + 1), 3)
+        assert torch.equal(total, pattern(whole, 15 if rank == 3 else rank + 1))
+        dist.broadcast(total := pattern(sizes[0], rank + 1), 3)
+        assert torch.equal(total, pattern(sizes[0], 4))
+        inputs = [pattern(size, rank + 1) for size in sizes]
+        dist.reduce_scatter(own := pattern(sizes[rank], 0), inputs)
+        assert torch.equal(own, pattern(sizes[rank], 15))
+        dist.all_gather(inputs, own)
+        assert all(torch.equal(each, pattern(len(each), 15)) for each in inputs)
+
+    run_on("aabbc", body)
 
 
 def test_only_one_copy_of_a_reduction_crosses_in_each_direction(on_hosts):
     def body(rank, join):
-        def sent():
-            lines = Path("/proc/thread-self/net/dev").read_text().splitlines()
-            return int(next(line for line in lines if "veth0" in line).split(":")[1].split()[8])
-
         join()
-        before = sent()
-        dist.barrier()
-        dist.all_reduce(tensor := torch.ones(2 << 20))
-        dist.barrier()
-        return (sent() - before) / tensor.nbytes
+        tensor = torch.ones(2 << 20)
+        return traffic.busiest_bytes(lambda: dist.all_reduce(tensor)) / tensor.nbytes
 
     assert all(1 <= each < 1.2 for each in on_hosts(body, "aabb"))
 
 
-def test_messages_in_flight_share_one_thread():
+def test_no_call_sends_more_bytes_than_gloo_or_needs_more_connections(tmp_path):
+    def body(rank, join):
+        groups, (ours, theirs) = traffic.both_groups(join)
+        assert ours == theirs == 3
+        check = traffic.busiest_bytes(dist.barrier)
+        for call in traffic.CALLS:
+            step = traffic.step(call, 512 << 10)
+            ours, theirs = (traffic.busiest_bytes(partial(step, group)) for group in groups)
+            # On a busy machine, TCP acknowledges more often.
+            assert 0 < ours <= 1.1 * theirs + 2 * check, call
+
+    try:
+        with wide_area.wired_namespaces("abcd", tmp_path) as (names, _):
+            run_on_hosts(names, body, "abcd")
+    except NoNamespaces as why:
+        pytest.skip(str(why))
+
+
+def test_messages_in_flight_share_a_few_threads():
     def body(rank):
         before, tensors = count("task"), torch.arange(2000.0).mul(rank).split(1)
         post = dist.isend if rank else dist.irecv
         if rank:
             dist.barrier()
         works = [post(tensor, 1 - rank, tag=tag) for tag, tensor in enumerate(tensors)]
-        assert count("task") <= before + 1
+        assert count("task") <= before + 5
         if not rank:
             dist.barrier()
         assert all(work.wait() for work in works)
@@ -169,6 +220,50 @@ def test_a_rank_that_stalls_in_a_long_collective_is_the_one_named():
             os.kill(stalling, signal.SIGCONT)
 
     run_on("aabb", body)
+
+
+def test_messages_go_on_after_a_death_in_a_large_collective():
+    def body(rank):
+        tensor = torch.ones(3 << 20)
+        if rank == 2:
+            threading.Timer(0.15, die).start()
+        with pytest.raises(symmem.PeerLostError, match="rank 2 exited or was killed"):  # noqa: PT012
+            while True:
+                dist.all_to_all_single(torch.empty_like(tensor), tensor)
+        works = [dist.irecv(tensor, 1 - rank), dist.isend(torch.full_like(tensor, rank), 1 - rank)]
+        assert all(work.wait() for work in works)
+        assert tensor.unique().tolist() == [1 - rank]
+
+    with pytest.raises(RankError) as raised:
+        run_on("abc", body)
+    assert list(raised.value.failures) == [2], raised.value
+
+
+def test_aborting_leaves_nothing_of_gloo_although_a_peer_is_stopped_in_the_middle_of_a_transfer():
+    def body(rank):
+        store, tensor = launcher_store(), torch.ones(8 << 20)
+        store.set(f"pid{rank}", str(os.getpid()))
+        stalling = int(store.get("pid1"))
+        before = count("fd"), count("task")
+        group = dist.new_group()
+        works = [dist.all_reduce(tensor, Op.MAX, group, async_op=True) for _ in range(1000)]
+        works.append((dist.isend if rank else dist.irecv)(tensor.clone(), 1 - rank, group))
+        if rank == 0:
+            works[0].wait()
+            os.kill(stalling, signal.SIGSTOP)
+            group.abort()
+        try:
+            with pytest.raises(symmem.SymmemError) as raised:
+                works[-2].wait()
+            assert "killed" not in str(raised.value)
+            group.abort()
+            del works, raised
+            eventually(lambda: count("fd") <= before[0] + 1 and count("task") <= before[1])
+        finally:
+            os.kill(stalling, signal.SIGCONT)
+        dist.barrier()
+
+    run_on("ab", body)
 
 
 def test_a_rank_that_leaves_in_the_middle_of_a_message_is_not_taken_for_dead():

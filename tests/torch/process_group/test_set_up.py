@@ -17,9 +17,9 @@ import torch
 import torch.distributed as dist
 
 import symmem
-from symmem._bootstrap import interface, tcp
+from symmem._bootstrap import gloo, interface, tcp
 from symmem._bootstrap.bootstrap import Bootstrap
-from symmem.testing import RankError
+from symmem.testing import RankError, assert_no_races
 from tests.support.ranks import die, eventually, run_on, torchrun
 
 
@@ -37,7 +37,7 @@ def die_at(step):
     elif step == "connecting its host":
         Bootstrap._attach = lambda *_: die()
     else:
-        tcp._Connector._answer_and_call = lambda *_: die()
+        gloo._Connector.connect = lambda *_: die()
 
 
 @pytest.mark.parametrize("victim", [0, 3])
@@ -73,7 +73,7 @@ def test_ctrl_c_ends_the_set_up_on_every_host(on_hosts):
     def body(rank, join):
         join()
         if rank == 1:
-            interface.listen = lambda listen=interface.listen: time.sleep(2) or listen()
+            interface.name = lambda name=interface.name: time.sleep(2) or name()
         else:
             threading.Timer(0.7, os.kill, (os.getpid(), signal.SIGINT)).start()
         with pytest.raises([KeyboardInterrupt, symmem.PeerTimeoutError][rank]):
@@ -88,8 +88,7 @@ def test_ctrl_c_ends_the_set_up_on_every_host(on_hosts):
     ("name", "value", "message"),
     [
         ("GLOO_SOCKET_IFNAME", "eth9", "names 'eth9', which is not an interface.*lo, veth0"),
-        ("GLOO_SOCKET_IFNAME", "lo", "cannot connect to rank 1 at 127.0.0.1.*GLOO_SOCKET_IFNAME"),
-        ("GLOO_DEVICE_TRANSPORT", "tcp_tls", "does not encrypt"),
+        ("GLOO_SOCKET_IFNAME", "lo", "cannot connect to rank 1: .*127.0.0.1.*GLOO_SOCKET_IFNAME"),
     ],
 )
 def test_one_ranks_bad_setting_is_raised_on_all(on_hosts, name, value, message):
@@ -104,6 +103,16 @@ def test_one_ranks_bad_setting_is_raised_on_all(on_hosts, name, value, message):
         eventually(lambda: len(os.listdir("/proc/self/fd")) <= descriptors)
         os.environ["GLOO_SOCKET_IFNAME"] = " veth0 , lo"
         dist.barrier(dist.new_group())
+
+    on_hosts(body, "ab")
+
+
+def test_a_transport_that_gloo_lacks_is_refused_on_all_ranks(on_hosts):
+    def body(rank, join):
+        if rank == 1:
+            os.environ["GLOO_DEVICE_TRANSPORT"] = "NO_SUCH"  # torch reads it only once.
+        with pytest.raises(symmem.BackendUnavailableError, match="GLOO_DEVICE_TRANSPORT"):
+            join()
 
     on_hosts(body, "ab")
 
@@ -124,13 +133,13 @@ def test_hosts_connect_over_ipv6(on_hosts):
     assert counts == [2, 2]
 
 
-def test_strangers_are_dropped_and_many_ranks_connect_in_several_rounds(on_hosts):
+def test_the_race_check_drops_strangers_and_connects_many_ranks_in_several_rounds(on_hosts):
     def body(rank, join):
         strangers = []
 
         def listen(listen=interface.listen):
             listener = listen()
-            for said in (b"", b"GET /", bytes(24), b"x" * 100):
+            for said in (b"", b"GET /", bytes(20), b"x" * 100):
                 strangers.append(socket.create_connection(listener.getsockname()[:2]))
                 strangers[-1].sendall(said)
             strangers[1].close()
@@ -138,7 +147,8 @@ def test_strangers_are_dropped_and_many_ranks_connect_in_several_rounds(on_hosts
 
         interface.listen, tcp._CALLS_PER_ROUND = listen, 2
         join()
-        dist.all_to_all_single(out := torch.zeros(6 << 14), torch.full((6 << 14,), 1.0 * rank))
+        with assert_no_races():
+            dist.all_to_all_single(out := torch.zeros(6 << 14), torch.full((6 << 14,), 1.0 * rank))
         return out.unique().tolist()
 
     assert on_hosts(body, "aababb") == [list(range(6))] * 6

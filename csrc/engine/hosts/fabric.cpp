@@ -1,0 +1,323 @@
+#include "engine/hosts/fabric.hpp"
+
+#include <thread>
+
+#include "engine/threads.hpp"
+
+namespace symmem::engine {
+namespace {
+
+using capi::Outcome;
+using p2p::Presence;
+
+/// The depth of a mailbox. With as many frames on their way, further packets share the next.
+constexpr std::size_t kFramesInFlight = 8;
+constexpr std::size_t kMostWaiterThreads = 4;
+
+}  // namespace
+
+/// All that the fabric's threads share. Every method needs the mutex.
+class NetworkFabric::Streams : public std::enable_shared_from_this<Streams> {
+ public:
+  using Lock = std::unique_lock<std::mutex>;
+
+  struct Job {
+    Transfer transfer;
+    std::optional<RequestId> request{};  ///< A frame has none.
+  };
+
+  /// The transfers of one peer, tag and direction. They end in order, so one thread waits for them.
+  struct Lane {
+    std::deque<Job> jobs{};
+    bool scheduled = false;
+  };
+
+  struct Peer {
+    Mailbox* mailbox = nullptr;  // Null for this rank, which writes straight to `unread`.
+    std::vector<std::byte> unread{};
+    std::size_t taken = 0;
+    std::vector<std::byte> unsent{};
+    Presence said = Presence::present;  // The first byte of its last frame.
+    bool owed_farewell = false;
+    Lane frames{};
+    Lane sends{};
+    Lane receives{};
+  };
+
+  Streams(Network& of, std::size_t window)
+      : network(of),
+        longest_payload_(p2p::footprint(window / 4)),
+        peers_(static_cast<std::size_t>(of.size())) {
+    for (int rank = 0; rank < of.size(); ++rank) {
+      if (rank == of.rank()) continue;
+      peer(rank).mailbox =
+          &of.add_mailbox(rank, Tag::packets, kFramesInFlight, 1 + longest_payload_);
+    }
+  }
+
+  Peer& peer(int rank) noexcept { return peers_[static_cast<std::size_t>(rank)]; }
+
+  /// Moves the frames that have arrived to `unread`. Flow control bounds how many there can be.
+  void collect(Peer& from) noexcept {
+    while (std::optional<Bytes> payload = from.mailbox ? from.mailbox->peek() : std::nullopt) {
+      from.said = take<Presence>(*payload);
+      append(from.unread, *payload);
+      from.mailbox->pop();
+    }
+  }
+
+  /// Sends what is `unsent`, and then any farewell, as far as there are frames to spare.
+  void flush(int rank) noexcept {
+    Peer& to = peer(rank);
+    std::size_t sent = 0;
+    while ((sent < to.unsent.size() || to.owed_farewell) &&
+           to.frames.jobs.size() < kFramesInFlight) {
+      Bytes payload = Bytes(to.unsent).subspan(sent);
+      payload = payload.first(std::min(payload.size(), longest_payload_));
+      sent += payload.size();
+      const bool last = sent == to.unsent.size() && std::exchange(to.owed_farewell, false);
+      const Presence said = last ? farewell_ : Presence::present;
+      const Frame frame = frame_of(std::array{bytes_of(said), payload});
+      to.frames.jobs.push_back({network.send(rank, Tag::packets, frame)});
+    }
+    to.unsent.erase(to.unsent.begin(), to.unsent.begin() + static_cast<std::ptrdiff_t>(sent));
+    // Nobody needs to know that a frame has gone, so a thread is woken only for several.
+    if (to.frames.jobs.size() >= kFramesInFlight / 2) schedule(rank, to.frames);
+  }
+
+  void schedule(int rank, Lane& lane) noexcept {
+    if (std::exchange(lane.scheduled, true)) return;
+    scheduled_.emplace_back(rank, &lane);
+    find_waiter();
+  }
+
+  /// The waiters send the farewells, since this may run as the process exits, when torch's
+  /// thread-local state has gone.
+  void say_farewell(Presence how) noexcept {
+    farewell_ = how;
+    for (int rank = 0; Peer& to : peers_) {
+      to.owed_farewell = to.mailbox != nullptr;
+      schedule(rank++, to.frames);
+    }
+    changed.notify_all();
+  }
+
+  void tick() noexcept {
+    for (Peer& from : peers_) collect(from);
+    find_waiter();  // It may have been impossible to start one.
+  }
+
+  /// Waits until the lanes for which `is_busy` holds have drained, for at most `limit`. Then it
+  /// drops all transfers that are left, and cuts the network.
+  template <class IsBusy>
+  void drain(Lock& lock, Seconds limit, const IsBusy& is_busy) noexcept {
+    if (changed.wait_for(lock, limit, [&] { return std::ranges::none_of(peers_, is_busy); }))
+      return;
+    dropping_ = true;
+    network.cut();
+    while (std::ranges::any_of(peers_, is_busy)) {
+      if (scheduled_.empty()) {
+        changed.wait(lock);
+      } else {
+        serve_next(lock);
+      }
+    }
+  }
+
+  void finish(Lock& lock) noexcept {
+    for (int rank = 0; Peer& to : peers_) schedule(rank++, to.frames);
+    drain(lock, network.patience_left(), [](const Peer& to) { return to.frames.scheduled; });
+    finished_ = true;
+    wanted_.notify_all();
+    changed.wait(lock, [this] { return waiters_ == 0; });
+  }
+
+  Network& network;
+  std::mutex mutex;
+  std::condition_variable changed;
+  std::deque<RequestId> carried;
+
+ private:
+  void find_waiter() noexcept {
+    if (scheduled_.empty()) return;
+    wanted_.notify_one();
+    if (idle_ >= scheduled_.size() || waiters_ == kMostWaiterThreads) return;
+    if (!start_thread([self = shared_from_this()] { self->serve(); })) return;
+    ++waiters_;
+    ++idle_;
+  }
+
+  void serve() noexcept {
+    Lock lock(mutex);
+    const auto has_news = [this] { return finished_ || !scheduled_.empty(); };
+    while (wanted_.wait_for(lock, Seconds(1), has_news) && !scheduled_.empty()) {
+      --idle_;
+      serve_next(lock);
+      ++idle_;
+    }
+    --idle_;
+    --waiters_;
+    changed.notify_all();
+  }
+
+  /// Takes one nap on a lane's oldest transfer. So stalled peers hold up the others only a little.
+  void serve_next(Lock& lock) noexcept {
+    const auto [rank, lane] = scheduled_.front();
+    scheduled_.pop_front();
+    Peer& other = peer(rank);
+    if (lane == &other.frames && !dropping_) flush(rank);
+    if (!lane->jobs.empty() && !dropping_) {
+      Job& job = lane->jobs.front();
+      // A peer's farewell comes after all the data that it will ever send.
+      const bool in_vain = lane == &other.receives && other.said != Presence::present;
+      lock.unlock();
+      const Outcome outcome = network.nap(job.transfer);
+      lock.lock();
+      if (outcome == Outcome::done) {
+        if (job.request) carried.push_back(*job.request);
+        lane->jobs.pop_front();
+      } else if (outcome == Outcome::failed || (in_vain && job.transfer.has_missed_its_end())) {
+        lane->jobs.clear();
+      }
+    }
+    if (dropping_) lane->jobs.clear();
+    if (lane == &other.frames && !dropping_) flush(rank);
+    if (lane->jobs.empty()) {
+      lane->scheduled = false;
+    } else {
+      scheduled_.emplace_back(rank, lane);
+    }
+    if (lane != &other.frames || !lane->scheduled) changed.notify_all();
+  }
+
+  const std::size_t longest_payload_;
+  std::deque<Peer> peers_;
+  std::deque<std::pair<int, Lane*>> scheduled_;  // The lanes that wait for a thread.
+  std::condition_variable wanted_;
+  std::size_t waiters_ = 0;
+  std::size_t idle_ = 0;
+  Presence farewell_ = Presence::present;
+  bool dropping_ = false;
+  bool finished_ = false;
+};
+
+NetworkFabric::NetworkFabric(std::shared_ptr<Network> network)
+    : Fabric(network->rank(), network->size()),
+      network_(std::move(network)),
+      streams_(std::make_shared<Streams>(*network_, window)) {
+  network_->on_tick([streams = streams_] {
+    const std::scoped_lock lock(streams->mutex);
+    streams->tick();
+  });
+}
+
+NetworkFabric::~NetworkFabric() {
+  if (fork_guard_.inherited()) return;
+  stop_carrying();
+  Streams::Lock lock(streams_->mutex);
+  streams_->finish(lock);
+}
+
+std::size_t NetworkFabric::write(int to, Parts packet) noexcept {
+  const std::scoped_lock lock(streams_->mutex);
+  Streams::Peer& peer = streams_->peer(to);
+  std::vector<std::byte>& queue = to == rank ? peer.unread : peer.unsent;
+  if (to == rank && queue.size() > window) return 0;
+  const std::size_t before = queue.size();
+  for (const Bytes part : packet) append(queue, part);
+  const std::size_t count = queue.size() - before;
+  to == rank ? streams_->changed.notify_all() : streams_->flush(to);
+  return count;
+}
+
+std::size_t NetworkFabric::read(int from, std::span<std::byte> room) noexcept {
+  const std::scoped_lock lock(streams_->mutex);
+  Streams::Peer& peer = streams_->peer(from);
+  if (peer.unread.empty()) streams_->collect(peer);
+  const std::size_t count = std::min(room.size(), peer.unread.size() - peer.taken);
+  std::copy_n(peer.unread.data() + peer.taken, count, room.data());
+  peer.taken += count;
+  if (count != 0 && peer.taken == peer.unread.size()) {
+    peer.unread.clear();
+    peer.taken = 0;
+    streams_->changed.notify_all();  // The packets may have been for another thread.
+  }
+  return count;
+}
+
+void NetworkFabric::send_data(int to, Bytes data, RequestId request) noexcept {
+  Transfer transfer = network_->send(to, Tag::message_data, data);
+  const std::scoped_lock lock(streams_->mutex);
+  Streams::Lane& lane = streams_->peer(to).sends;
+  lane.jobs.push_back({std::move(transfer), request});
+  streams_->schedule(to, lane);
+}
+
+void NetworkFabric::receive_data(int from, std::span<std::byte> room, RequestId request) noexcept {
+  const std::scoped_lock lock(streams_->mutex);
+  Streams::Peer& peer = streams_->peer(from);
+  if (peer.said != Presence::present) return;
+  peer.receives.jobs.push_back({network_->receive(from, Tag::message_data, room), request});
+  streams_->schedule(from, peer.receives);
+}
+
+std::optional<p2p::Fabric::RequestId> NetworkFabric::take_carried() noexcept {
+  const std::scoped_lock lock(streams_->mutex);
+  if (streams_->carried.empty()) return std::nullopt;
+  const RequestId oldest = streams_->carried.front();
+  streams_->carried.pop_front();
+  return oldest;
+}
+
+// Data that is under way gets a moment to arrive, since dropping it ends the group's collectives.
+void NetworkFabric::stop_carrying() noexcept {
+  Streams::Lock lock(streams_->mutex);
+  streams_->drain(lock, Seconds(1), [](const Streams::Peer& peer) {
+    return peer.sends.scheduled || peer.receives.scheduled;
+  });
+  streams_->carried.clear();
+}
+
+Presence NetworkFabric::presence(int of, bool /*thorough*/) const noexcept {
+  const Presence connection = network_->presence(of);
+  const std::scoped_lock lock(streams_->mutex);
+  Streams::Peer& peer = streams_->peer(of);
+  if (connection != Presence::present) streams_->collect(peer);
+  if (peer.sends.scheduled || peer.receives.scheduled) return Presence::present;
+  return peer.said == Presence::present ? connection : peer.said;
+}
+
+void NetworkFabric::leave(Presence how) noexcept {
+  const std::scoped_lock lock(streams_->mutex);
+  streams_->say_farewell(how);
+}
+
+bool NetworkFabric::wait(Caller& caller, const std::function<bool()>& ready,
+                         const std::function<void()>& inspect) {
+  constexpr Seconds kYieldFor{200e-6};
+  constexpr Seconds kLongestNap{1e-3};
+  constexpr Seconds kInspectEvery{20e-3};
+  if (ready()) return true;
+  caller.will_block();
+  const Clock::time_point start = Clock::now();
+  while (Clock::now() - start < kYieldFor) {
+    std::this_thread::yield();
+    if (ready()) return true;
+  }
+  for (Clock::time_point inspected{};;) {
+    if (Clock::now() - inspected > kInspectEvery) {
+      caller.check_interrupt();
+      inspect();
+      inspected = Clock::now();
+    }
+    if (ready()) return true;
+    const Seconds left = caller.time_left();
+    if (left <= Seconds::zero()) return false;
+    const Seconds waited = Clock::now() - start;
+    Streams::Lock lock(streams_->mutex);
+    if (streams_->carried.empty())
+      streams_->changed.wait_for(lock, std::min({waited / 16, kLongestNap, left}));
+  }
+}
+
+}  // namespace symmem::engine

@@ -89,9 +89,9 @@ class HostBackend final : public Backend, private ForkSupport {
 
   /// A range that a block has moved away from, and that somebody still holds.
   struct RevokedRange {
-    std::size_t size;
-    std::uint32_t row;
-    SlotMask excluded;
+    std::size_t size = 0;
+    std::uint32_t row = 0;
+    SlotMask excluded = 0;
     bool pages_returned = false;
   };
 

@@ -298,9 +298,11 @@ def test_a_tensor_that_cannot_be_moved_is_refused_until_the_stalled_rank_ends(re
     assert launch(request, "aaa", body) == [None, None, KILLED]
 
 
-@pytest.mark.parametrize("hosts", ["aaaaaaaa", "aaabbbbb"])
-def test_a_death_in_any_round_of_the_recovery(request, hosts):
-    """Each attempt loses its last rank a round later than the one before, until one succeeds."""
+@pytest.mark.parametrize(
+    ("hosts", "fatal_rounds"), [("aaaaaaaa", [1, 2, 3, 4, 5]), ("aaabbbbb", [1, 5, 6, 7, 99])]
+)
+def test_a_death_in_any_round_of_the_recovery(request, hosts, fatal_rounds):
+    """Each attempt loses one more rank, in the given round or else in its last."""
 
     def body(rank, store):
         join(rank, 8, store)
@@ -313,7 +315,7 @@ def test_a_death_in_any_round_of_the_recovery(request, hosts):
             def gather(group, name, *rest, attempt=attempt, rounds=rounds):
                 is_last = name == "shrink_group" and getattr(rest[0], "func", None) is _exclude
                 if [rank] == victims[attempt : attempt + 1] and (
-                    next(rounds) == attempt or is_last
+                    next(rounds) == fatal_rounds[attempt - 1] or is_last
                 ):
                     die()
                 return usual(group, name, *rest)

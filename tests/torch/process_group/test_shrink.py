@@ -358,6 +358,7 @@ def test_healthy_groups_shrink_too(request):
     def body(rank, store):
         join(rank, 3, store)
         kept, part = symmem.full((4,), float(rank)), dist.new_group([0, 1, 2])
+        uneven = dist.new_group([1, 2])  # Its ranks differ from the world's.
         in_world, in_part = symmem.rendezvous(kept), symmem.rendezvous(kept, part)
         # The old group's signals must go, and the world's stay, though no receiver knows of either.
         if rank == 2:
@@ -380,7 +381,6 @@ def test_healthy_groups_shrink_too(request):
         assert total == 3
         in_world.barrier(channel=4)
         assert in_world.get_buffer(0, [4], kept.dtype).tolist() == [0] * 4
-        uneven = dist.new_group([1, 2])  # Its ranks differ from the world's.
         if rank == 1:
             check_group(0, 1, dist.shrink_group([1], uneven))
         dist.barrier()

@@ -35,7 +35,7 @@ class NetworkFabric::Streams : public std::enable_shared_from_this<Streams> {
   struct Peer {
     Mailbox* mailbox = nullptr;  // Null for this rank, which writes straight to `unread`.
     std::vector<std::byte> unread{};
-    std::size_t taken = 0;
+    std::size_t taken = 0;  // Of `unread`, or if that is empty, of the oldest frame's packets.
     std::vector<std::byte> unsent{};
     Presence said = Presence::present;  // The first byte of its last frame.
     bool owed_farewell = false;
@@ -58,12 +58,38 @@ class NetworkFabric::Streams : public std::enable_shared_from_this<Streams> {
   Peer& peer(int rank) noexcept { return peers_[static_cast<std::size_t>(rank)]; }
 
   /// Moves the frames that have arrived to `unread`. Flow control bounds how many there can be.
-  void collect(Peer& from) noexcept {
+  static void collect(Peer& from) noexcept {
     while (std::optional<Bytes> payload = from.mailbox ? from.mailbox->peek() : std::nullopt) {
       from.said = take<Presence>(*payload);
       append(from.unread, *payload);
       from.mailbox->pop();
     }
+  }
+
+  /// Takes the next bytes from `unread`, or else straight from the oldest frame.
+  std::size_t read(Peer& from, std::span<std::byte> room) noexcept {
+    std::optional<Bytes> frame =
+        from.unread.empty() && from.mailbox ? from.mailbox->peek() : std::nullopt;
+    if (frame) from.said = take<Presence>(*frame);
+    const Bytes rest = frame.value_or(Bytes(from.unread)).subspan(from.taken);
+    const std::size_t count = std::min(room.size(), rest.size());
+    std::copy_n(rest.data(), count, room.data());
+    from.taken += count;
+    if (count == rest.size()) {
+      if (frame) from.mailbox->pop();
+      from.unread.clear();
+      from.taken = 0;
+    }
+    if (count != 0) changed.notify_all();  // The packets may have been for another thread.
+    return count;
+  }
+
+  /// Sends a packet in a frame of its own if it can, and otherwise queues it.
+  void write(int rank, Parts packet) noexcept {
+    Peer& to = peer(rank);
+    if (to.unsent.empty() && to.frames.jobs.size() < kFramesInFlight)
+      return send_frame(rank, Presence::present, packet);
+    for (const Bytes part : packet) append(to.unsent, part);
   }
 
   /// Sends what is `unsent`, and then any farewell, as far as there are frames to spare.
@@ -76,13 +102,9 @@ class NetworkFabric::Streams : public std::enable_shared_from_this<Streams> {
       payload = payload.first(std::min(payload.size(), longest_payload_));
       sent += payload.size();
       const bool last = sent == to.unsent.size() && std::exchange(to.owed_farewell, false);
-      const Presence said = last ? farewell_ : Presence::present;
-      const Frame frame = frame_of(std::array{bytes_of(said), payload});
-      to.frames.jobs.push_back({network.send(rank, Tag::packets, frame)});
+      send_frame(rank, last ? farewell_ : Presence::present, std::array{payload});
     }
     to.unsent.erase(to.unsent.begin(), to.unsent.begin() + static_cast<std::ptrdiff_t>(sent));
-    // Nobody needs to know that a frame has gone, so a thread is woken only for several.
-    if (to.frames.jobs.size() >= kFramesInFlight / 2) schedule(rank, to.frames);
   }
 
   void schedule(int rank, Lane& lane) noexcept {
@@ -138,6 +160,15 @@ class NetworkFabric::Streams : public std::enable_shared_from_this<Streams> {
   std::deque<RequestId> carried;
 
  private:
+  void send_frame(int rank, Presence said, Parts packets) noexcept {
+    std::vector parts{bytes_of(said)};
+    parts.insert(parts.end(), packets.begin(), packets.end());
+    Lane& frames = peer(rank).frames;
+    frames.jobs.push_back({network.send(rank, Tag::packets, frame_of(parts))});
+    // Nobody needs to know that a frame has gone, so a thread is woken only for several.
+    if (frames.jobs.size() >= kFramesInFlight / 2) schedule(rank, frames);
+  }
+
   void find_waiter() noexcept {
     if (scheduled_.empty()) return;
     wanted_.notify_one();
@@ -220,29 +251,22 @@ NetworkFabric::~NetworkFabric() {
 
 std::size_t NetworkFabric::write(int to, Parts packet) noexcept {
   const std::scoped_lock lock(streams_->mutex);
-  Streams::Peer& peer = streams_->peer(to);
-  std::vector<std::byte>& queue = to == rank ? peer.unread : peer.unsent;
-  if (to == rank && queue.size() > window) return 0;
-  const std::size_t before = queue.size();
-  for (const Bytes part : packet) append(queue, part);
-  const std::size_t count = queue.size() - before;
-  to == rank ? streams_->changed.notify_all() : streams_->flush(to);
+  if (to == rank) {
+    std::vector<std::byte>& unread = streams_->peer(to).unread;
+    if (unread.size() > window) return 0;
+    for (const Bytes part : packet) append(unread, part);
+    streams_->changed.notify_all();
+  } else {
+    streams_->write(to, packet);
+  }
+  std::size_t count = 0;
+  for (const Bytes part : packet) count += part.size();
   return count;
 }
 
 std::size_t NetworkFabric::read(int from, std::span<std::byte> room) noexcept {
   const std::scoped_lock lock(streams_->mutex);
-  Streams::Peer& peer = streams_->peer(from);
-  if (peer.unread.empty()) streams_->collect(peer);
-  const std::size_t count = std::min(room.size(), peer.unread.size() - peer.taken);
-  std::copy_n(peer.unread.data() + peer.taken, count, room.data());
-  peer.taken += count;
-  if (count != 0 && peer.taken == peer.unread.size()) {
-    peer.unread.clear();
-    peer.taken = 0;
-    streams_->changed.notify_all();  // The packets may have been for another thread.
-  }
-  return count;
+  return streams_->read(streams_->peer(from), room);
 }
 
 void NetworkFabric::send_data(int to, Bytes data, RequestId request) noexcept {
@@ -282,7 +306,7 @@ Presence NetworkFabric::presence(int of, bool /*thorough*/) const noexcept {
   const Presence connection = network_->presence(of);
   const std::scoped_lock lock(streams_->mutex);
   Streams::Peer& peer = streams_->peer(of);
-  if (connection != Presence::present) streams_->collect(peer);
+  if (connection != Presence::present) Streams::collect(peer);
   if (peer.sends.scheduled || peer.receives.scheduled) return Presence::present;
   return peer.said == Presence::present ? connection : peer.said;
 }

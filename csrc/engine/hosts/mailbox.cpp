@@ -34,7 +34,7 @@ Frame frame_of(Parts payload) {
   auto frame = std::make_shared<std::vector<std::byte>>();
   frame->reserve(frame_bytes(length));
   append(*frame, bytes_of(FrameHeader{length, ~length}));
-  for (const Bytes part : payload) append(*frame, part);
+  for (const Bytes part : payload) frame->insert(frame->end(), part.begin(), part.end());
   frame->push_back(kFrameMark);
   return frame;
 }

@@ -26,7 +26,7 @@ struct Fold {
   std::span<const std::byte* const> inputs;
   std::size_t nbytes;  ///< Of each input.
   /// In the last stage, the number of inputs of all stages, and `out` gets the result. In any
-  /// other, 0, and it gets the accumulators. It may be one of the inputs, if that has its size.
+  /// other, 0, and it gets the accumulators. A result may overwrite a partial or an input.
   std::size_t total_inputs;
   std::byte* out;
 };

@@ -18,12 +18,12 @@ from . import hosts
 
 _TUNSETIFF, _TUN_WITHOUT_HEADER = 0x400454CA, 0x1001
 #: With these, TCP sends a whole operand without waiting, so that only a call's own hops count.
-_ROUTE = "initcwnd 200 initrwnd 200 rto_min 2s congctl reno"
+_ROUTE = "initcwnd 1000 initrwnd 1000 rto_min 2s congctl reno"
 _SETTINGS = {
     "tcp_slow_start_after_idle": "0",
     "tcp_early_retrans": "0",
-    "tcp_rmem": "4096 16000000 32000000",
-    "tcp_wmem": "4096 16000000 32000000",
+    "tcp_rmem": "4096 64000000 64000000",
+    "tcp_wmem": "4096 64000000 64000000",
 }
 
 

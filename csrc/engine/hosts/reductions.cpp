@@ -32,7 +32,7 @@ class HostwiseReduction {
         reducer_(combiner.partial_reducer()),
         longest_(longest_range(starts_)),
         width_(std::min(round_up(longest_, 64), widest_slice(call.hosts))),
-        per_host_(width_ * ((2 * reducer_.widening) + 1)),
+        per_host_(2 * width_ * reducer_.widening),
         buffers_(call.collective.attempt(
             [&] { return PrivateCopy(CrossHostCall::kStripBytes + (call.hosts * per_host_)); })) {}
 
@@ -50,10 +50,8 @@ class HostwiseReduction {
     return {at, std::min(width_, starts_[host + 1] - at)};
   }
 
-  /// A buffer for the result of that slice.
-  [[nodiscard]] std::byte* spare(std::size_t host) const noexcept {
-    return buffers_.data() + CrossHostCall::kStripBytes + (host * per_host_);
-  }
+  /// A buffer for the result of that slice, in the place of what this host added to it.
+  [[nodiscard]] std::byte* spare(std::size_t host) const noexcept { return outgoing(host); }
 
   /// All ranks call this in each step. A leader gets the result of its host's slice in `out`.
   void reduce(std::byte* out) const {
@@ -90,7 +88,7 @@ class HostwiseReduction {
   }
 
   [[nodiscard]] std::byte* outgoing(std::size_t host) const noexcept {
-    return spare(host) + width_;
+    return buffers_.data() + CrossHostCall::kStripBytes + (host * per_host_);
   }
   [[nodiscard]] std::byte* incoming(std::size_t host) const noexcept {
     return outgoing(host) + (width_ * reducer_.widening);
@@ -122,7 +120,7 @@ class HostwiseReduction {
   const std::size_t longest_;
   const std::size_t width_;
   const std::size_t per_host_;
-  const PrivateCopy buffers_;  // A strip, and then for each host a spare, outgoing and incoming.
+  const PrivateCopy buffers_;  // A strip, and then for each host its outgoing and incoming.
   std::size_t done_ = 0;
 };
 

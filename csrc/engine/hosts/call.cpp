@@ -20,13 +20,14 @@ Bytes Concatenated::read(std::size_t at, std::size_t length, std::byte* buffer) 
   return {buffer, length};
 }
 
-CrossHostCall::CrossHostCall(const Invocation& invocation)
+CrossHostCall::CrossHostCall(const Invocation& invocation, Scratch& scratch)
     : collective(invocation.group, invocation.signature, invocation.caller),
       exchange(dynamic_cast<NetworkExchange&>(collective.exchange())),
       rank(static_cast<std::size_t>(invocation.group.rank())),
       ranks(static_cast<std::size_t>(invocation.group.size())),
       host(exchange.host_of(invocation.group.rank())),
-      hosts(exchange.hosts()) {}
+      hosts(exchange.hosts()),
+      scratch_(scratch) {}
 
 bool CrossHostCall::fits_round(std::size_t nbytes, std::size_t senders) const noexcept {
   // Between two hosts, no record goes where it is not needed. Between more, the extra bytes should
@@ -35,17 +36,22 @@ bool CrossHostCall::fits_round(std::size_t nbytes, std::size_t senders) const no
   return nbytes * senders <= kStripBytes && nbytes * (hosts - 2) <= kSpareBytes;
 }
 
-Records CrossHostCall::gather(const Concatenated& data) {
-  const PrivateCopy buffer = collective.attempt([&] { return PrivateCopy(data.nbytes()); });
-  return collective.round(data.read(0, data.nbytes(), buffer.data()));
+std::byte* CrossHostCall::reserve(std::size_t nbytes) {
+  strip = collective.attempt([&] { return scratch_.reserve(kStripBytes + nbytes); });
+  return strip + kStripBytes;
 }
 
-void CrossHostCall::spread(std::size_t speaker, const std::byte* data, std::size_t nbytes,
-                           const Operand& out, std::size_t at) const {
+Records CrossHostCall::gather(const Concatenated& data) {
+  return collective.round(data.read(0, data.nbytes(), reserve(data.nbytes())));
+}
+
+void CrossHostCall::spread(std::size_t speaker, const Operand& data, const Operand& out,
+                           std::size_t at) const {
   if (ranks_on(host) == 1) return;
-  for (std::size_t done = 0; done < nbytes; done += kStripBytes) {
-    const std::size_t end = std::min(done + kStripBytes, nbytes);
-    const Bytes own = rank == speaker ? Bytes(data + done, end - done) : Bytes();
+  const Concatenated source(data);
+  for (std::size_t done = 0; done < data.nbytes; done += kStripBytes) {
+    const std::size_t end = std::min(done + kStripBytes, data.nbytes);
+    const Bytes own = rank == speaker ? source.read(done, end - done, strip) : Bytes();
     const Records here = exchange.gather_here(own, static_cast<int>(speaker), collective.caller());
     const std::size_t from = std::clamp(at, done, end);
     if (rank != speaker && from != end)

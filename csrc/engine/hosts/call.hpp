@@ -2,6 +2,7 @@
 #pragma once
 
 #include "engine/hosts/exchange.hpp"
+#include "engine/hosts/scratch.hpp"
 #include "engine/transport.hpp"
 
 namespace symmem::engine {
@@ -25,25 +26,6 @@ class Concatenated {
   std::vector<std::size_t> starts_;
 };
 
-/// The memory that travels for each piece: the piece itself if it is plain, and otherwise a buffer.
-class PackedPieces {
- public:
-  PackedPieces(const Pieces& pieces, std::size_t count) : pieces_(pieces), buffers_(count) {
-    for (std::size_t piece = 0; piece < count; ++piece) {
-      if (!pieces[piece].plain()) buffers_[piece].emplace(pieces[piece].nbytes);
-    }
-  }
-
-  [[nodiscard]] std::span<std::byte> operator[](std::size_t piece) const {
-    const std::optional<PrivateCopy>& buffer = buffers_[piece];
-    return {buffer ? buffer->data() : pieces_[piece].data, pieces_[piece].nbytes};
-  }
-
- private:
-  Pieces pieces_;
-  std::vector<std::optional<PrivateCopy>> buffers_;
-};
-
 /// This rank's part in one collective among several hosts.
 struct CrossHostCall {
   using Send = NetworkExchange::Send;
@@ -52,7 +34,7 @@ struct CrossHostCall {
   /// The most that a rank gives to one round of its host.
   static constexpr std::size_t kStripBytes = collectives::CollectiveContext::kChunkBytes;
 
-  explicit CrossHostCall(const Invocation& invocation);
+  CrossHostCall(const Invocation& invocation, Scratch& scratch);
 
   [[nodiscard]] std::size_t leader(std::size_t of) const noexcept {
     return static_cast<std::size_t>(exchange.leader(of));
@@ -69,8 +51,10 @@ struct CrossHostCall {
   /// A round whose record is the whole of `data`.
   Records gather(const Concatenated& data);
 
-  /// Runs the round, and then `steps`. Allocate for them first, under `collective.attempt`, so that
-  /// a rank without the memory makes all raise.
+  /// Returns a buffer, and sets `strip`. Call it once, before the round, so that a rank without the
+  /// memory makes all raise.
+  [[nodiscard]] std::byte* reserve(std::size_t nbytes);
+
   template <class Steps>
   void after_round(const Steps& steps) {
     collective.round();
@@ -82,9 +66,9 @@ struct CrossHostCall {
       exchange.transfer(sends, receives, collective.caller());
   }
 
-  /// Gives this host's other ranks the `speaker`'s `data`, which is `nbytes` long. Each keeps the
-  /// part from `at`, in `out`.
-  void spread(std::size_t speaker, const std::byte* data, std::size_t nbytes, const Operand& out,
+  /// Gives this host's other ranks the `speaker`'s `data`, of which they know only the size. Each
+  /// keeps the part from `at`, in `out`.
+  void spread(std::size_t speaker, const Operand& data, const Operand& out,
               std::size_t at = 0) const;
 
   Collective collective;
@@ -93,6 +77,10 @@ struct CrossHostCall {
   const std::size_t ranks;
   const std::size_t host;
   const std::size_t hosts;
+  std::byte* strip = nullptr;  ///< A buffer for one strip of an operand that is not plain.
+
+ private:
+  Scratch& scratch_;
 };
 
 }  // namespace symmem::engine

@@ -5,11 +5,85 @@
 #include "engine/hosts/several_hosts.hpp"
 
 namespace symmem::engine {
+namespace {
+
+/// Operands to send to other ranks, and operands to fill from them. Both ends cut each into the
+/// same blocks. If all are plain, all blocks cross at once; otherwise the first block of each does,
+/// then the second, and so on, through buffers.
+class Shipment {
+ public:
+  explicit Shipment(const CrossHostCall& call)
+      : call_(call),
+        block_(std::clamp(std::bit_floor((std::size_t{32} << 20U) / call.ranks),
+                          std::size_t{64} << 10U, std::size_t{2} << 20U)) {}
+
+  void send(const Operand& data, std::vector<int> to) { add({data, true, std::move(to)}); }
+  void receive(const Operand& room, int from) { add({room, false, {from}}); }
+
+  /// The size of the buffer that `move` needs.
+  [[nodiscard]] std::size_t buffer_bytes() const noexcept { return buffer_bytes_; }
+
+  void move(std::byte* buffer) const {
+    const std::size_t step = buffer_bytes_ == 0 ? longest_ : block_;
+    for (std::size_t start = 0; start < longest_; start += step) {
+      std::vector<CrossHostCall::Send> sends;
+      std::vector<CrossHostCall::Receive> receives;
+      for_each_block(start, step, buffer, [&](const Item& item, Operand block, std::byte* memory) {
+        if (item.sending) block.read(memory);
+        for (const int peer : item.peers) {
+          item.sending ? sends.push_back({peer, {memory, block.nbytes}})
+                       : receives.push_back({peer, {memory, block.nbytes}});
+        }
+      });
+      call_.transfer(sends, receives);
+      for_each_block(start, step, buffer, [](const Item& item, Operand block, std::byte* memory) {
+        if (!item.sending) block.write(memory);
+      });
+    }
+  }
+
+ private:
+  struct Item {
+    Operand operand;
+    bool sending;
+    std::vector<int> peers;
+    std::size_t buffer_at = 0;
+  };
+
+  void add(Item item) {
+    if (item.peers.empty()) return;
+    item.buffer_at = buffer_bytes_;
+    if (!item.operand.plain()) buffer_bytes_ += std::min(item.operand.nbytes, block_);
+    longest_ = std::max(longest_, item.operand.nbytes);
+    items_.push_back(std::move(item));
+  }
+
+  /// Calls `visit` for each block in a range of the operands, with the memory that travels for it.
+  template <class Visit>
+  void for_each_block(std::size_t start, std::size_t length, std::byte* buffer,
+                      const Visit& visit) const {
+    for (std::size_t at = start; at < start + length; at += block_) {
+      for (const Item& item : items_) {
+        const Operand block = item.operand.slice(at, block_);
+        if (block.nbytes != 0)
+          visit(item, block, block.plain() ? block.data : buffer + item.buffer_at);
+      }
+    }
+  }
+
+  const CrossHostCall& call_;
+  const std::size_t block_;
+  std::vector<Item> items_;
+  std::size_t longest_ = 0;
+  std::size_t buffer_bytes_ = 0;
+};
+
+}  // namespace
 
 // One rank of each host speaks for it, and the speakers form a binomial tree.
 void SeveralHosts::broadcast(const Invocation& invocation, const Operand& tensor,
                              std::size_t root) {
-  CrossHostCall call(invocation);
+  CrossHostCall call(invocation, scratch_);
   if (call.fits_round(tensor.nbytes, 1)) {
     const Records records = call.gather(Concatenated(call.rank == root ? tensor : Operand{}));
     if (call.rank != root) tensor.write(records[root].data());
@@ -22,31 +96,28 @@ void SeveralHosts::broadcast(const Invocation& invocation, const Operand& tensor
     return of == 0 ? static_cast<int>(root) : call.exchange.leader((top + of) % call.hosts);
   };
   const auto ours = static_cast<std::size_t>(speaker(place));
-  const PackedPieces packed = call.collective.attempt(
-      [&] { return PackedPieces(Pieces(call.rank == ours ? tensor : Operand{}, 1), 1); });
+  Shipment from_parent(call);
+  Shipment to_children(call);
+  if (call.rank == ours) {
+    if (place != 0) from_parent.receive(tensor, speaker(place - std::bit_floor(place)));
+    std::vector<int> children;
+    for (std::size_t far = std::bit_ceil(place + 1); place + far < call.hosts; far *= 2)
+      children.push_back(speaker(place + far));
+    to_children.send(tensor, std::move(children));
+  }
+  std::byte* buffer =
+      call.reserve(std::max(from_parent.buffer_bytes(), to_children.buffer_bytes()));
   call.after_round([&] {
-    if (call.rank == ours) {
-      if (place == 0) {
-        tensor.read(packed[0].data());
-      } else {
-        const int parent = speaker(place - std::bit_floor(place));
-        call.transfer({}, std::array{CrossHostCall::Receive{parent, packed[0]}});
-        tensor.write(packed[0].data());
-      }
-      std::vector<CrossHostCall::Send> sends;
-      for (std::size_t far = std::bit_ceil(place + 1); place + far < call.hosts; far *= 2)
-        sends.push_back({speaker(place + far), packed[0]});
-      call.transfer(sends, {});
-    }
-    call.spread(ours, packed[0].data(), tensor.nbytes, tensor);
+    from_parent.move(buffer);
+    to_children.move(buffer);
+    call.spread(ours, tensor, tensor);
   });
 }
 
 namespace {
 
-/// Fills the outputs that are for the ranks of this host. `strip` is a buffer.
-void gather_within_host(const CrossHostCall& call, const Pieces& outputs, const Operand& tensor,
-                        std::byte* strip) {
+/// Fills the outputs that are for the ranks of this host.
+void gather_within_host(const CrossHostCall& call, const Pieces& outputs, const Operand& tensor) {
   constexpr std::size_t kStrip = CrossHostCall::kStripBytes;
   const std::size_t first = call.leader(call.host);
   const std::size_t count = call.ranks_on(call.host);
@@ -56,7 +127,7 @@ void gather_within_host(const CrossHostCall& call, const Pieces& outputs, const 
   const Concatenated input(tensor);
   for (std::size_t at = 0; at < longest; at += kStrip) {
     const Records here =
-        call.exchange.gather_here(input.read(at, tensor.slice(at, kStrip).nbytes, strip),
+        call.exchange.gather_here(input.read(at, tensor.slice(at, kStrip).nbytes, call.strip),
                                   static_cast<int>(first), call.collective.caller());
     for (std::size_t each = 0; each < count; ++each) {
       if (first + each != call.rank)
@@ -67,44 +138,39 @@ void gather_within_host(const CrossHostCall& call, const Pieces& outputs, const 
 }
 
 /// The leaders send each other their hosts' outputs.
-void swap_outputs(const CrossHostCall& call, const Pieces& outputs, const PackedPieces& packed) {
-  std::vector<CrossHostCall::Send> sends;
-  std::vector<CrossHostCall::Receive> receives;
+Shipment swap_of_outputs(const CrossHostCall& call, const Pieces& outputs) {
+  Shipment shipment(call);
+  if (!call.is_leader()) return shipment;
+  std::vector<int> others;
+  for (std::size_t step = 1; step < call.hosts; ++step)
+    others.push_back(call.exchange.leader((call.host + step) % call.hosts));
   for (std::size_t rank = 0; rank < call.ranks; ++rank) {
-    if (outputs[rank].nbytes == 0) continue;
-    if (const std::size_t host = call.exchange.host_of(static_cast<int>(rank)); host != call.host) {
-      receives.push_back({call.exchange.leader(host), packed[rank]});
-      continue;
-    }
-    outputs[rank].read(packed[rank].data());
-    for (std::size_t step = 1; step < call.hosts; ++step)
-      sends.push_back({call.exchange.leader((call.host + step) % call.hosts), packed[rank]});
+    const std::size_t host = call.exchange.host_of(static_cast<int>(rank));
+    host == call.host ? shipment.send(outputs[rank], others)
+                      : shipment.receive(outputs[rank], call.exchange.leader(host));
   }
-  call.transfer(sends, receives);
+  return shipment;
 }
 
 }  // namespace
 
 void SeveralHosts::all_gather(const Invocation& invocation, const Pieces& outputs,
                               const Operand& tensor) {
-  CrossHostCall call(invocation);
+  CrossHostCall call(invocation, scratch_);
   // A round is an all-gather, so it sends no byte in vain.
   if (outputs.longest() * call.ranks <= CrossHostCall::kStripBytes) {
     const Records records = call.gather(Concatenated(tensor));
     for (std::size_t rank = 0; rank < call.ranks; ++rank) outputs[rank].write(records[rank].data());
     return;
   }
-  const PrivateCopy strip = call.collective.attempt(
-      [&] { return PrivateCopy(tensor.plain() ? 0 : CrossHostCall::kStripBytes); });
-  const PackedPieces packed = call.collective.attempt(
-      [&] { return PackedPieces(call.is_leader() ? outputs : Pieces(Operand{}, 1), call.ranks); });
+  const Shipment swap = swap_of_outputs(call, outputs);
+  std::byte* buffer = call.reserve(swap.buffer_bytes());
   call.after_round([&] {
-    gather_within_host(call, outputs, tensor, strip.data());
-    if (call.is_leader()) swap_outputs(call, outputs, packed);
+    gather_within_host(call, outputs, tensor);
+    swap.move(buffer);
     for (std::size_t rank = 0; rank < call.ranks; ++rank) {
-      if (call.exchange.host_of(static_cast<int>(rank)) == call.host) continue;
-      call.spread(call.leader(call.host), packed[rank].data(), outputs[rank].nbytes, outputs[rank]);
-      if (call.is_leader()) outputs[rank].write(packed[rank].data());
+      if (call.exchange.host_of(static_cast<int>(rank)) != call.host)
+        call.spread(call.leader(call.host), outputs[rank], outputs[rank]);
     }
   });
 }
@@ -159,11 +225,14 @@ std::vector<std::byte> inlined(const CrossHostCall& call, const Pieces& inputs) 
 // A rank with little to send puts it in the round. All else goes straight to its receiver.
 void SeveralHosts::alltoallv(const Invocation& invocation, const Pieces& outputs,
                              const Pieces& inputs) {
-  CrossHostCall call(invocation);
-  const PackedPieces sent =
-      call.collective.attempt([&] { return PackedPieces(inputs, call.ranks); });
-  const PackedPieces received =
-      call.collective.attempt([&] { return PackedPieces(outputs, call.ranks); });
+  CrossHostCall call(invocation, scratch_);
+  // Which pieces will come in the round is not known yet, so there must be room for all.
+  Shipment all(call);
+  for (std::size_t peer = 0; peer < call.ranks; ++peer) {
+    all.send(inputs[peer], {static_cast<int>(peer)});
+    all.receive(outputs[peer], static_cast<int>(peer));
+  }
+  std::byte* buffer = call.reserve(all.buffer_bytes());
   std::uint64_t checksum = 0;
   for (std::size_t peer = 0; peer < call.ranks; ++peer) {
     checksum += checksum_of(call.rank, peer, inputs[peer].nbytes) -
@@ -175,24 +244,18 @@ void SeveralHosts::alltoallv(const Invocation& invocation, const Pieces& outputs
   for (const Bytes record : records) checksum += peek<std::uint64_t>(record);
   if (checksum != 0) explain_sizes(call, outputs, inputs);
 
-  std::vector<CrossHostCall::Send> sends;
-  std::vector<CrossHostCall::Receive> receives;
+  Shipment rest(call);
   for (std::size_t step = 1; step < call.ranks; ++step) {
     const std::size_t peer = (call.rank + step) % call.ranks;
-    if (own.empty() && inputs[peer].nbytes != 0) {
-      inputs[peer].read(sent[peer].data());
-      sends.push_back({static_cast<int>(peer), sent[peer]});
-    }
+    if (own.empty()) rest.send(inputs[peer], {static_cast<int>(peer)});
     if (const Bytes theirs = records[peer].subspan(sizeof checksum); !theirs.empty()) {
       const auto at = peek<std::uint32_t>(theirs.subspan(call.rank * sizeof(std::uint32_t)));
       outputs[peer].write(theirs.data() + at);
-    } else if (outputs[peer].nbytes != 0) {
-      receives.push_back({static_cast<int>(peer), received[peer]});
+    } else {
+      rest.receive(outputs[peer], static_cast<int>(peer));
     }
   }
-  call.collective.or_poison([&] { call.transfer(sends, receives); });
-  for (const CrossHostCall::Receive& each : receives)
-    outputs[static_cast<std::size_t>(each.peer)].write(each.room.data());
+  call.collective.or_poison([&] { rest.move(buffer); });
   outputs[call.rank].copy_from(inputs[call.rank]);
 }
 

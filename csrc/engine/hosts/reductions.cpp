@@ -33,8 +33,7 @@ class HostwiseReduction {
         longest_(longest_range(starts_)),
         width_(std::min(round_up(longest_, 64), widest_slice(call.hosts))),
         per_host_(2 * width_ * reducer_.widening),
-        buffers_(call.collective.attempt(
-            [&] { return PrivateCopy(CrossHostCall::kStripBytes + (call.hosts * per_host_)); })) {}
+        buffers_(call.reserve(call.hosts * per_host_)) {}
 
   /// Runs the round, and then calls `step()` for each step.
   template <class Step>
@@ -88,7 +87,7 @@ class HostwiseReduction {
   }
 
   [[nodiscard]] std::byte* outgoing(std::size_t host) const noexcept {
-    return buffers_.data() + CrossHostCall::kStripBytes + (host * per_host_);
+    return buffers_ + (host * per_host_);
   }
   [[nodiscard]] std::byte* incoming(std::size_t host) const noexcept {
     return outgoing(host) + (width_ * reducer_.widening);
@@ -101,7 +100,7 @@ class HostwiseReduction {
     std::vector<const std::byte*> inputs;
     for (std::size_t done = 0; done < nbytes; done += CrossHostCall::kStripBytes) {
       const std::size_t length = std::min(CrossHostCall::kStripBytes, nbytes - done);
-      const Bytes own = input_.read(at + done, length, buffers_.data());
+      const Bytes own = input_.read(at + done, length, call_.strip);
       const Records here =
           call_.exchange.gather_here(call_.is_leader() ? Bytes() : own,
                                      call_.exchange.leader(call_.host), call_.collective.caller());
@@ -120,7 +119,7 @@ class HostwiseReduction {
   const std::size_t longest_;
   const std::size_t width_;
   const std::size_t per_host_;
-  const PrivateCopy buffers_;  // A strip, and then for each host its outgoing and incoming.
+  std::byte* const buffers_;  // For each host, its outgoing and then its incoming.
   std::size_t done_ = 0;
 };
 
@@ -151,7 +150,7 @@ void reduce_and_share(const CrossHostCall& call, const HostwiseReduction& reduct
   call.transfer(sends, receives);
   for (std::size_t host = 0; host < call.hosts; ++host) {
     if (!root)
-      call.spread(call.leader(call.host), room(host).data(), room(host).size(), part(host));
+      call.spread(call.leader(call.host), {room(host).data(), room(host).size()}, part(host));
     if (collects) part(host).write(room(host).data());
   }
 }
@@ -160,7 +159,7 @@ void reduce_and_share(const CrossHostCall& call, const HostwiseReduction& reduct
 
 void SeveralHosts::all_reduce(const Invocation& invocation, const Operand& tensor,
                               const Combiner& combiner) {
-  CrossHostCall call(invocation);
+  CrossHostCall call(invocation, scratch_);
   const Concatenated input(tensor);
   const std::optional<int> root = invocation.signature.root;
   if (call.fits_round(tensor.nbytes, call.ranks)) {
@@ -177,7 +176,7 @@ void SeveralHosts::all_reduce(const Invocation& invocation, const Operand& tenso
 
 void SeveralHosts::reduce_scatter(const Invocation& invocation, const Operand& out,
                                   const Pieces& inputs, const Combiner& combiner) {
-  CrossHostCall call(invocation);
+  CrossHostCall call(invocation, scratch_);
   const Concatenated input(inputs, call.ranks);
   const std::size_t own = input.start(call.rank);
   if (call.fits_round(input.nbytes(), call.ranks))
@@ -192,7 +191,7 @@ void SeveralHosts::reduce_scatter(const Invocation& invocation, const Operand& o
     const auto [at, nbytes] = reduction.slice(call.host);
     const std::size_t from = std::clamp(own, at, at + nbytes);
     const Operand part = out.slice(std::max(from, own) - own, at + nbytes - from);
-    call.spread(call.leader(call.host), result, nbytes, part, from - at);
+    call.spread(call.leader(call.host), {result, nbytes}, part, from - at);
     if (call.is_leader()) part.write(result + (from - at));
   });
 }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "engine/hosts/network.hpp"
+#include "engine/hosts/scratch.hpp"
 #include "engine/transport.hpp"
 
 namespace symmem::engine {
@@ -31,6 +32,7 @@ class SeveralHosts final : public Transport {
 
  private:
   const std::weak_ptr<Network> network_;
+  Scratch scratch_;
 };
 
 }  // namespace symmem::engine

@@ -89,6 +89,14 @@ def test_operands_that_take_several_steps_and_are_strided_and_uneven():
         assert torch.equal(own, pattern(sizes[rank], 15))
         dist.all_gather(inputs, own)
         assert all(torch.equal(each, pattern(len(each), 15)) for each in inputs)
+        # Only some ranks have strided pieces, and so send them a block at a time.
+        pieces = [pattern(size, rank + 1) for size in sizes]
+        pieces = [each.contiguous() for each in pieces] if rank % 2 else pieces
+        outputs = [pattern(sizes[rank], 0) for _ in sizes]
+        outputs = [each.contiguous() for each in outputs] if rank in (0, 3) else outputs
+        dist.all_to_all(outputs, pieces)
+        for sender, each in enumerate(outputs):
+            assert torch.equal(each, pattern(sizes[rank], sender + 1))
 
     run_on("aabbc", body)
 

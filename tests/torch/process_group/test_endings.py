@@ -149,7 +149,7 @@ def test_a_forked_worker_has_finished_only_if_its_status_is_0(hosts):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("hosts", "status"), [("aaa", 0), ("aaa", 1)])
+@pytest.mark.parametrize(("hosts", "status"), [("aaa", 0), ("aaa", 1), ("aba", 0)])
 def test_an_interpreter_has_finished_only_if_its_status_is_0(tmp_path, hosts, status):
     script = (
         f"import sys, {__name__} as tests; "

@@ -194,7 +194,7 @@ Records NetworkExchange::gather_here(Bytes record, int speaker, Caller& caller) 
 }
 
 void NetworkExchange::transfer(std::span<const Send> sends, std::span<const Receive> receives,
-                               Caller& caller) {
+                               Caller& caller, const std::function<void()>& meanwhile) {
   check_interrupt_now_and_then(caller);
   std::vector<Posted> posted;
   posted.reserve(sends.size() + receives.size());
@@ -213,6 +213,7 @@ void NetworkExchange::transfer(std::span<const Send> sends, std::span<const Rece
                             counts_[static_cast<std::size_t>(peer)].sends++});
         }
       }
+      if (meanwhile) meanwhile();
       DelegatingCaller patient(caller, caller.time_left() + kGrace);
       std::optional<Clock::time_point> death_seen;
       for (Posted& each : posted) await(each, patient, death_seen);

@@ -46,9 +46,10 @@ class NetworkExchange final : public Exchange {
   /// For moving data once a round has shown that the ranks agree: a round of this host alone, and
   /// transfers between any ranks, all at once. Each ends the group if it fails. The `speaker` is
   /// the rank of this host that may be held up by other hosts. The transfers between two ranks must
-  /// be listed in one order by both.
+  /// be listed in one order by both. `meanwhile` runs once they have been posted.
   Records gather_here(Bytes record, int speaker, Caller& caller);
-  void transfer(std::span<const Send> sends, std::span<const Receive> receives, Caller& caller);
+  void transfer(std::span<const Send> sends, std::span<const Receive> receives, Caller& caller,
+                const std::function<void()>& meanwhile = {});
 
  private:
   class LossWatch;

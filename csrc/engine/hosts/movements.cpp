@@ -23,7 +23,9 @@ class Shipment {
   /// The size of the buffer that `move` needs.
   [[nodiscard]] std::size_t buffer_bytes() const noexcept { return buffer_bytes_; }
 
-  void move(std::byte* buffer) const {
+  /// `meanwhile` runs while the first blocks cross.
+  void move(std::byte* buffer, std::function<void()> meanwhile = {}) const {
+    if (longest_ == 0 && meanwhile) meanwhile();
     const std::size_t step = buffer_bytes_ == 0 ? longest_ : block_;
     for (std::size_t start = 0; start < longest_; start += step) {
       std::vector<CrossHostCall::Send> sends;
@@ -35,7 +37,8 @@ class Shipment {
                        : receives.push_back({peer, {memory, block.nbytes}});
         }
       });
-      call_.transfer(sends, receives);
+      call_.exchange.transfer(sends, receives, call_.collective.caller(),
+                              std::exchange(meanwhile, {}));
       for_each_block(start, step, buffer, [](const Item& item, Operand block, std::byte* memory) {
         if (!item.sending) block.write(memory);
       });
@@ -255,8 +258,8 @@ void SeveralHosts::alltoallv(const Invocation& invocation, const Pieces& outputs
       rest.receive(outputs[peer], static_cast<int>(peer));
     }
   }
-  call.collective.or_poison([&] { rest.move(buffer); });
-  outputs[call.rank].copy_from(inputs[call.rank]);
+  const auto copy_own = [&] { outputs[call.rank].copy_from(inputs[call.rank]); };
+  call.collective.or_poison([&] { rest.move(buffer, copy_own); });
 }
 
 }  // namespace symmem::engine

@@ -223,9 +223,39 @@ std::vector<std::byte> inlined(const CrossHostCall& call, const Pieces& inputs) 
   return record;
 }
 
+/// What a rank's record has before any pieces.
+struct Preamble {
+  std::uint64_t checksum = 0;
+  std::uint64_t longest_for_neighbour = 0;  ///< It is 0 if the pieces are in the record.
+};
+
+/// Moves the pieces between this host's ranks that did not come in the round. `longest` has, for
+/// each of those ranks, what its Preamble says.
+void swap_within_host(const CrossHostCall& call, const Pieces& outputs, const Pieces& inputs,
+                      std::span<const std::size_t> longest) {
+  constexpr std::size_t kStrip = CrossHostCall::kStripBytes;
+  const std::size_t first = call.leader(call.host);
+  const std::size_t self = call.rank - first;
+  const std::size_t count = longest.size();
+  for (std::size_t at = 0; at < std::ranges::max(longest); at += kStrip) {
+    for (std::size_t step = 1; step < count; ++step) {
+      const std::size_t from = (self + count - step) % count;
+      const Concatenated strip(at < longest[self]
+                                   ? inputs[first + ((self + step) % count)].slice(at, kStrip)
+                                   : Operand{});
+      const Records here =
+          call.exchange.gather_here(strip.read(0, strip.nbytes(), call.strip),
+                                    static_cast<int>(call.rank), call.collective.caller());
+      outputs[first + from].slice(at, here[from].size()).write(here[from].data());
+    }
+  }
+  outputs[call.rank].copy_from(inputs[call.rank]);
+}
+
 }  // namespace
 
-// A rank with little to send puts it in the round. All else goes straight to its receiver.
+// A rank with little to send puts it in the round. All else goes straight to its receiver, through
+// shared memory if that is on the same host.
 void SeveralHosts::alltoallv(const Invocation& invocation, const Pieces& outputs,
                              const Pieces& inputs) {
   CrossHostCall call(invocation, scratch_);
@@ -236,30 +266,41 @@ void SeveralHosts::alltoallv(const Invocation& invocation, const Pieces& outputs
     all.receive(outputs[peer], static_cast<int>(peer));
   }
   std::byte* buffer = call.reserve(all.buffer_bytes());
-  std::uint64_t checksum = 0;
-  for (std::size_t peer = 0; peer < call.ranks; ++peer) {
-    checksum += checksum_of(call.rank, peer, inputs[peer].nbytes) -
-                checksum_of(peer, call.rank, outputs[peer].nbytes);
-  }
+  const auto is_here = [&](std::size_t peer) {
+    return call.exchange.host_of(static_cast<int>(peer)) == call.host;
+  };
   const std::vector<std::byte> own = inlined(call, inputs);
-  const Records records = call.collective.round(bytes_of(checksum), own);
-  checksum = 0;
-  for (const Bytes record : records) checksum += peek<std::uint64_t>(record);
+  Preamble preamble;
+  for (std::size_t peer = 0; peer < call.ranks; ++peer) {
+    preamble.checksum += checksum_of(call.rank, peer, inputs[peer].nbytes) -
+                         checksum_of(peer, call.rank, outputs[peer].nbytes);
+    if (own.empty() && peer != call.rank && is_here(peer))
+      preamble.longest_for_neighbour =
+          std::max(preamble.longest_for_neighbour, inputs[peer].nbytes);
+  }
+  const Records records = call.collective.round(bytes_of(preamble), own);
+  std::uint64_t checksum = 0;
+  std::vector<std::size_t> longest;
+  for (std::size_t peer = 0; peer < call.ranks; ++peer) {
+    const auto theirs = peek<Preamble>(records[peer]);
+    checksum += theirs.checksum;
+    if (is_here(peer)) longest.push_back(theirs.longest_for_neighbour);
+  }
   if (checksum != 0) explain_sizes(call, outputs, inputs);
 
   Shipment rest(call);
   for (std::size_t step = 1; step < call.ranks; ++step) {
     const std::size_t peer = (call.rank + step) % call.ranks;
-    if (own.empty()) rest.send(inputs[peer], {static_cast<int>(peer)});
-    if (const Bytes theirs = records[peer].subspan(sizeof checksum); !theirs.empty()) {
+    if (own.empty() && !is_here(peer)) rest.send(inputs[peer], {static_cast<int>(peer)});
+    if (const Bytes theirs = records[peer].subspan(sizeof(Preamble)); !theirs.empty()) {
       const auto at = peek<std::uint32_t>(theirs.subspan(call.rank * sizeof(std::uint32_t)));
       outputs[peer].write(theirs.data() + at);
-    } else {
+    } else if (!is_here(peer)) {
       rest.receive(outputs[peer], static_cast<int>(peer));
     }
   }
-  const auto copy_own = [&] { outputs[call.rank].copy_from(inputs[call.rank]); };
-  call.collective.or_poison([&] { rest.move(buffer, copy_own); });
+  call.collective.or_poison(
+      [&] { rest.move(buffer, [&] { swap_within_host(call, outputs, inputs, longest); }); });
 }
 
 }  // namespace symmem::engine

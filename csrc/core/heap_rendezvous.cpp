@@ -49,16 +49,49 @@ void check_no_clash(const Allocation& allocation, const Rendezvous& own, std::si
 }
 
 /// Returns the allocation's rendezvous in `group`, or its first if `group` is null.
-const Rendezvous* rendezvous_in(const Allocation& allocation, const Group* group) {
+std::shared_ptr<const Rendezvous> rendezvous_in(const Allocation& allocation, const Group* group) {
   for (const auto& rendezvous : allocation.rendezvous) {
-    if (!group || rendezvous->group.get() == group) return rendezvous.get();
+    if (!group || rendezvous->group.get() == group) return rendezvous;
   }
   return nullptr;
 }
 
+std::span<std::uint32_t> pad_of(const Allocation& allocation) {
+  return {reinterpret_cast<std::uint32_t*>(allocation.block.base + allocation.pad_offset()),
+          allocation.pad_size / sizeof(std::uint32_t)};
+}
+
+/// Says whether the pad is to be cleared before a rendezvous. That is done while nobody can be
+/// using it: before the first, and before the first after a recovery.
+///
+/// If another group has outlived the recovery, a signal in the pad may be one of its own, so the
+/// signals are only noted. `settle_old_signals` deals with each when a group claims its channel.
+bool prepare_pad(Allocation& allocation) {
+  const bool is_stale = std::exchange(allocation.pad_is_stale, false);
+  if (is_stale) allocation.old_signals.clear();
+  if (allocation.rendezvous.empty()) return is_stale || !allocation.block.zeroed;
+  const std::span<std::uint32_t> pad = pad_of(allocation);
+  for (std::size_t word = 0; is_stale && word < pad.size(); ++word) {
+    if (std::atomic_ref(pad[word]).load() != 0) allocation.old_signals.push_back(word);
+  }
+  return false;
+}
+
+/// A signal that is older than the rendezvous is not meant for it. No new one can be lost with it,
+/// since a sender waits until the word is 0.
+void settle_old_signals(Allocation& allocation, const Rendezvous& claimant, std::size_t channel) {
+  const ChannelRange range(claimant, channel);
+  std::erase_if(allocation.old_signals, [&](std::size_t word) {
+    if (word < range.first || word >= range.end) return false;
+    if (claimant.follows_old_signals) std::atomic_ref(pad_of(allocation)[word]).store(0);
+    return true;
+  });
+}
+
 }  // namespace
 
-const Rendezvous* Heap::find_rendezvous(const Lease& lease, const Group& group) const {
+std::shared_ptr<const Rendezvous> Heap::find_rendezvous(const Lease& lease,
+                                                        const Group& group) const {
   const Lock lock(mutex_);
   return rendezvous_in(*lease.allocation_, &group);
 }
@@ -69,8 +102,11 @@ SymmetricAddress Heap::place_of(const void* address, const Group* group) {
   const Lock lock(mutex_);
   Allocation* const found = registry_.find_with_pad(byte);
   if (!found || found->state != State::active) return {};
-  return {Lease(*this, *found), static_cast<std::size_t>(byte - found->block.base),
-          rendezvous_in(*found, group), options_.timeout};
+  std::shared_ptr<const Rendezvous> joined = rendezvous_in(*found, group);
+  SymmetricAddress place{Lease(*this, *found), static_cast<std::size_t>(byte - found->block.base),
+                         joined.get(), options_.timeout};
+  place.lease.keep(std::move(joined));
+  return place;
 }
 
 std::optional<Counterpart> Heap::counterpart_at(const void* address) {
@@ -78,27 +114,31 @@ std::optional<Counterpart> Heap::counterpart_at(const void* address) {
   const Lock lock(mutex_);
   for (Allocation* const each : registry_.all()) {
     if (each->state != State::active || each->internal) continue;
-    for (const auto& joined : each->rendezvous) {
+    std::vector<std::shared_ptr<const Rendezvous>> mapped(each->rendezvous.begin(),
+                                                          each->rendezvous.end());
+    for (const auto& retired : each->retired) {
+      if (auto viewed = retired.lock()) mapped.push_back(std::move(viewed));
+    }
+    for (const auto& joined : mapped) {
       const std::vector<std::byte*>& bases = joined->mapping->buffers;
       for (std::size_t rank = 0; rank < bases.size(); ++rank) {
         // The differences wrap around for an address below the range.
         const std::size_t offset = reinterpret_cast<std::uintptr_t>(address) -
                                    reinterpret_cast<std::uintptr_t>(bases[rank]);
         const bool in_pad = offset - each->pad_offset() < each->pad_size;
-        if (bases[rank] && (offset <= each->nbytes || in_pad))
-          return Counterpart{Lease(*this, *each), joined.get(), rank, offset};
+        if (!bases[rank] || (offset > each->nbytes && !in_pad)) continue;
+        Counterpart found{Lease(*this, *each), joined.get(), rank, offset};
+        found.lease.keep(joined);
+        return found;
       }
     }
   }
   return std::nullopt;
 }
 
-std::vector<const Rendezvous*> Heap::all_rendezvous(const Lease& lease) const {
+std::vector<std::shared_ptr<const Rendezvous>> Heap::all_rendezvous(const Lease& lease) const {
   const Lock lock(mutex_);
-  std::vector<const Rendezvous*> all;
-  all.reserve(lease->rendezvous.size());
-  for (const auto& rendezvous : lease->rendezvous) all.push_back(rendezvous.get());
-  return all;
+  return {lease->rendezvous.begin(), lease->rendezvous.end()};
 }
 
 RemoteKey Heap::remote_key(const Lease& lease) {
@@ -111,13 +151,14 @@ RemoteKey Heap::share(Allocation& allocation) {
   return backend_->share(allocation.block, keeps(allocation));
 }
 
-const Rendezvous& Heap::rendezvous(const Lease& lease, const std::shared_ptr<Group>& group,
-                                   Caller& caller) {
-  if (const Rendezvous* known = find_rendezvous(lease, *group)) return *known;
+std::shared_ptr<const Rendezvous> Heap::rendezvous(const Lease& lease,
+                                                   const std::shared_ptr<Group>& group,
+                                                   Caller& caller) {
+  if (auto known = find_rendezvous(lease, *group)) return known;
   Collective collective(
       *group, {.name = "rendezvous", .nbytes = lease->nbytes, .mode = device_type()}, caller);
   // Another thread may have done it while this one waited for the group's lock.
-  if (const Rendezvous* known = find_rendezvous(lease, *group)) return *known;
+  if (auto known = find_rendezvous(lease, *group)) return known;
 
   Allocation& allocation = *lease.allocation_;
   const std::shared_ptr<Backend> backend = this->backend();
@@ -126,8 +167,7 @@ const Rendezvous& Heap::rendezvous(const Lease& lease, const std::shared_ptr<Gro
     Lock lock(mutex_);
     const RemoteKey key = share(allocation);
     block = allocation.block;
-    // Nothing can reach the pad before the first rendezvous, so that is when it is cleared.
-    if (!block.zeroed && allocation.rendezvous.empty()) {
+    if (prepare_pad(allocation)) {
       lock.unlock();
       backend->zero(block.base + allocation.pad_offset(), allocation.pad_size, collective.caller());
     }
@@ -147,7 +187,7 @@ const Rendezvous& Heap::rendezvous(const Lease& lease, const std::shared_ptr<Gro
     }
     keys.push_back(theirs.key);
   }
-  auto joined = std::make_unique<Rendezvous>();
+  auto joined = std::make_shared<Rendezvous>();
   joined->group = group;
   joined->mapping = collective.attempt([&] {
     return backend->map(block, allocation.pad_offset(), *group, keys, collective.caller());
@@ -156,16 +196,18 @@ const Rendezvous& Heap::rendezvous(const Lease& lease, const std::shared_ptr<Gro
     joined->counterparts.push_back(peek<AllocationId>(id));
 
   const Lock lock(mutex_);
+  joined->follows_old_signals = !allocation.old_signals.empty();
   // Reuse the rendezvous of a closed group with the same counterparts. Otherwise a long-lived
   // tensor would collect one for each short-lived group.
   for (const auto& old : allocation.rendezvous) {
     if (old->group->closed() && old->mapping->buffers == joined->mapping->buffers) {
       old->group = group;
       old->channels.clear();
-      return *old;
+      old->follows_old_signals = joined->follows_old_signals;
+      return old;
     }
   }
-  return *allocation.rendezvous.emplace_back(std::move(joined));
+  return allocation.rendezvous.emplace_back(std::move(joined));
 }
 
 std::shared_ptr<Group> Heap::claim_channel(const Lease& lease, const Rendezvous& rendezvous,
@@ -183,6 +225,7 @@ std::shared_ptr<Group> Heap::claim_channel(const Lease& lease, const Rendezvous&
     check_no_clash(*lease.allocation_, rendezvous, index);
     rendezvous.channels.push_back(index);
   }
+  if (!lease->old_signals.empty()) settle_old_signals(*lease.allocation_, rendezvous, index);
   return rendezvous.group;
 }
 

@@ -4,13 +4,14 @@ import collections
 import functools
 import json
 import secrets
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch.distributed as dist
 
 from .._base import _C, machine
-from .._base.errors import PeerLostError
-from . import consensus, tcp
+from .._base.errors import PeerLostError, SymmemError
+from . import consensus, gloo
 from .descriptor_channel import DescriptorChannel
 from .store_exchange import StoreExchange
 from .topology import PeerMonitor, Topology
@@ -30,6 +31,20 @@ def _runs(leaders: list[int]) -> list[range]:
     return list(map(range, starts, [*starts[1:], len(leaders)]))
 
 
+@dataclass(frozen=True)
+class Recovery:
+    """What sets a bootstrap apart if its group replaces another, whose ranks had other numbers."""
+
+    #: The name of the user's call.
+    call: str
+    #: A name that only attempts with these very processes use.
+    job: str
+    #: This function lists the ranks of the new group that are known to have died.
+    find_dead: Callable[[], list[int]]
+    #: An error for all ranks to raise in the first round.
+    refusal: SymmemError | None
+
+
 @dataclass(eq=False)
 class Bootstrap:
     """One attempt to connect the ranks that share ``store``, which no other attempt may be using.
@@ -38,7 +53,7 @@ class Bootstrap:
     2. Ranks on one host send each other their heap files and liveness pipes, a few in each round.
        The first rank of each run adds the workspace, which ``charged_heap`` counts as internal.
     3. On one host, the group moves from the store to shared memory. Across hosts, a group
-       ``for_backend`` opens sockets for torch.distributed's calls. symmem's own stay on the store,
+       ``for_backend`` connects Gloo for torch.distributed's calls. symmem's own stay on the store,
        where a round completes for all ranks or for none, as a collective allocation needs.
     """
 
@@ -49,11 +64,13 @@ class Bootstrap:
     world_ranks: list[int]
     timeout: float
     for_backend: bool = False
+    recovery: Recovery | None = None
 
     def __post_init__(self) -> None:
         rank, world_ranks = self.rank, self.world_ranks
         self._channel = DescriptorChannel(rank)
-        self._exchange = StoreExchange(self.store, rank, len(world_ranks), self.peer_monitor.job())
+        job = self.recovery.job if self.recovery else self.peer_monitor.job()
+        self._exchange = StoreExchange(self.store, rank, len(world_ranks), job)
         self._exchange.find_dead = self._find_dead
         self._first_group = (
             _C.Group.over(rank, world_ranks, self._exchange.all_gather)
@@ -85,12 +102,17 @@ class Bootstrap:
             self._exchange.find_dead = self.topology.dead_ranks
 
     def _find_dead(self) -> list[int]:
+        if self.recovery:
+            return (
+                self.recovery.find_dead() or self.topology.dead_ranks() or self._channel.hung_up()
+            )
         dead = self.peer_monitor.dead_in_world()
         known = [rank for rank, world_rank in enumerate(self.world_ranks) if world_rank in dead]
         return known or self._channel.hung_up()
 
     def _round(self, step: consensus.Step) -> list[bytes]:
-        return consensus.gather(self._first_group, SET_UP, step, self.timeout)
+        call = self.recovery.call if self.recovery else SET_UP
+        return consensus.gather(self._first_group, call, step, self.timeout)
 
     def _connect(self) -> None:
         self._hellos = [json.loads(each) for each in self._round(self._hello)]
@@ -102,6 +124,7 @@ class Bootstrap:
         self._runs = _runs(leaders)
         self._run = next(run for run in self._runs if self.rank in run)
         topology = self.topology
+        topology.name = self._exchange.namespace or secrets.token_hex(16)
         topology.on_one_host = len(self._runs) == 1
         #: How many sequences of calls use the workspace: symmem's own, and the backend's.
         self._sequences = topology.on_one_host + self.for_backend
@@ -122,13 +145,15 @@ class Bootstrap:
         else:
             topology.namespace = self._exchange.namespace
             if self.for_backend:
-                with tcp.connected(self._first_group, SET_UP, 2, self.timeout) as meshes:
-                    self._round(functools.partial(self._join_hosts, *meshes))
+                with gloo.connected(self._first_group, self._round, self.timeout) as network:
+                    self._round(functools.partial(self._join_hosts, network))
         if self.for_backend:
             topology.backend = self._groups[-1]
         topology.leaders = leaders
 
     def _hello(self) -> bytes:
+        if self.recovery and self.recovery.refusal:
+            raise self.recovery.refusal
         self._channel.listen()
         hello = {
             "address": self._channel.address,
@@ -186,10 +211,8 @@ class Bootstrap:
                 endpoint, peers, files[-1], self.charged_heap
             )
 
-    def _join_hosts(self, for_collectives: tcp.Mesh, for_messages: tcp.Mesh) -> None:
+    def _join_hosts(self, network: _C.engine.Network) -> None:
         starts = [run.start for run in self._runs]
         here = self.topology.within_host = self._groups.pop()
-        self._groups.append(
-            _C.engine.group_over_sockets(self.rank, self.world_ranks, starts, here, for_collectives)
-        )
-        self.topology.messages = _C.engine.Messages.over_sockets(for_messages)
+        self._groups.append(network.group(self.world_ranks, starts, here))
+        self.topology.messages = network.messages()

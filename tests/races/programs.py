@@ -34,6 +34,8 @@ MEASURED = {
 ALONE = "publish_weights"
 #: It needs emulation, and has a race on purpose. The tutorial's test runs it.
 FOR_GPUS = "test_all_reduce"
+#: It loses a rank, which a race check cannot outlast.
+UNCHECKED = "lose_a_rank"
 
 
 def run(name, path=None):

@@ -133,6 +133,45 @@ def live_process_groups() -> dict[dist.ProcessGroup, object]:
     return getattr(*names.place_of("process_groups")).pg_map  # type: ignore[no-any-return]
 
 
+def set_world_ranks(group: dist.ProcessGroup, ranks: list[int]) -> None:
+    """Corrects torch's list of a group's ranks, which a reconfiguration leaves as it was."""
+    numbers = {world_rank: rank for rank, world_rank in enumerate(ranks)}
+    getattr(*names.place_of("process_groups")).pg_group_ranks[group] = numbers
+
+
+@functools.cache
+def mend_shrunk_groups(backend_name: str) -> None:
+    """Wraps the function that puts a shrunk backend into a new group, for that backend alone.
+
+    torch registers any CPU backend there as Gloo, and DDP's logger then reads it as one and
+    crashes. torch also lists the group's ranks by the numbers that they had before.
+    """
+    usual, register = names._make_shrunk_group, names._register_backend
+    set_default, set_name, set_desc = (
+        names._set_default_backend,
+        names._set_group_name,
+        names._set_group_desc,
+    )
+
+    @functools.wraps(usual)
+    def make(backend: Any, world_ranks: list[int], *rest: Any) -> Any:
+        as_gloo = usual(backend, world_ranks, *rest)
+        if backend.name() != backend_name:
+            return as_gloo
+        world_ranks[:] = (
+            backend.options.global_ranks_in_group
+        )  # The caller goes on to use the list.
+        getattr(*names.place_of("process_groups")).pg_backend_config.pop(as_gloo, None)
+        group = dist.ProcessGroup(as_gloo.get_group_store(), backend.rank(), backend.size())
+        register(group, torch.device("cpu"), dist.ProcessGroup.BackendType.CUSTOM, backend)
+        set_default(group, dist.ProcessGroup.BackendType.CUSTOM)
+        set_name(group, as_gloo.group_name)
+        set_desc(group, as_gloo.group_desc)
+        return group
+
+    setattr(*names.place_of("_make_shrunk_group"), make)
+
+
 def backends_being_created() -> dict[str, str]:
     """Returns the backend that ``init_process_group`` or ``new_group`` is making for each device.
 
@@ -152,6 +191,22 @@ def backends_being_created() -> dict[str, str]:
 def source_rank(work: dist.Work) -> int:
     """Returns a finished receive's sender, in its group. The public method warns of deprecation."""
     return int(names._source_rank(work)())
+
+
+def lazy_gloo(store: dist.Store, rank: int, size: int, interface: str) -> object:
+    """Makes a Gloo group that only sends and receives, and that connects at its first use.
+
+    An empty ``interface`` means the address of the host's name.
+    """
+    options, gloo = names._GlooOptions(), dist.ProcessGroupGloo
+    options._threads = 0  # They would only run collectives.
+    options._timeout = timedelta(days=1)  # The caller keeps the deadlines.
+    options._devices = [
+        gloo.create_device(interface=interface, lazy_init=True)
+        if interface
+        else gloo.create_default_device(lazy_init=True)
+    ]
+    return gloo(store, rank, size, options)
 
 
 def set_backend_timeout(options: Any, timeout: timedelta) -> None:

@@ -10,6 +10,7 @@ import torch.distributed as dist
 
 from ..._base import compat, cuda
 from ..._base.errors import BackendUnavailableError
+from ..._bootstrap import gloo
 from ..._runtime.groups import BACKEND
 from . import lazy_views, native
 from .communicator import Communicator
@@ -26,14 +27,21 @@ def create(options: Any, backend_options: object) -> Any:
         )
     if "cuda" in devices and (why := cuda.problem()):
         raise BackendUnavailableError(f'"cuda:{BACKEND}" cannot be used: {why}. {cuda.EMULATE}')
-    communicator = Communicator(
+    # torch has the option from 2.14.
+    connect = not getattr(options, "enable_reconfigure", False)
+    if "cuda" in devices and not connect:
+        raise BackendUnavailableError(
+            f'enable_reconfigure is for CPU tensors, not "cuda:{BACKEND}"'
+        )
+    communicator = Communicator.create(
         options.store,
         options.group_rank,
         list(options.global_ranks_in_group or range(options.group_size)),
         options.timeout.total_seconds(),
+        connect=connect,
     )
     try:
-        module, gpu = native.load_on_all_ranks(communicator), None
+        module, gpu = native.load_on_all_ranks(communicator) if connect else native.load(), None
         lazy_views.register()
         compat.let_backend_options_be_copied()
         if "cuda" in devices:
@@ -51,4 +59,5 @@ def register() -> None:
     dist.Backend.register_backend(BACKEND, create, True, ["cpu"])
 
 
+gloo.set_loader(native.load_together)
 register()

@@ -16,13 +16,16 @@ _BYTES_PER_ROUND = 300
 
 
 def load_on_all_ranks(communicator: Communicator) -> ModuleType:
+    return load_together(communicator.group(), communicator.native.timeout)
+
+
+def load_together(group: _C.Group, timeout: float) -> ModuleType:
     """Collective. If one rank cannot build or load the backend, all ranks raise its error."""
-    group, timeout = communicator.group(), communicator.native.timeout
     if any(group.gather(SET_UP, b"!" * _must_build(), timeout)):
         timeout += build.LONGEST_SECONDS
     own = ""
     try:
-        module = _load()
+        module = load()
     except BackendUnavailableError as error:
         own = str(error)
     for rank, problem in enumerate(_gather_text(group, own, timeout)):
@@ -41,12 +44,12 @@ def _gather_text(group: _C.Group, text: str, timeout: float) -> list[str]:
 
 def _must_build() -> bool:
     with contextlib.suppress(BackendUnavailableError):
-        return not (_load.cache_info().currsize or build.is_cached(build.BACKEND))
+        return not (load.cache_info().currsize or build.is_cached(build.BACKEND))
     return False
 
 
 @functools.cache
-def _load() -> ModuleType:
+def load() -> ModuleType:
     spec = importlib.util.spec_from_file_location("symmem_backend", build.library(build.BACKEND))
     assert spec is not None
     assert spec.loader is not None

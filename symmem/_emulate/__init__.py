@@ -11,6 +11,7 @@ def activate(gpus: int, multicast: bool) -> None:
     if _activated:
         return
     _activated.append((gpus, multicast))
+    from .._torch.exports import watch_arrays
     from . import (
         autocast,
         card,
@@ -28,6 +29,7 @@ def activate(gpus: int, multicast: bool) -> None:
         tensors,
     )
 
+    watch_arrays()  # This is first, so that the emulated `numpy` is the one that programs call.
     card.install(gpus)
     for_tensors = tensors, factories, randomness, autocast, memory, operators
     for part in (*for_tensors, streams, nccl, kernels, driver, compiled):

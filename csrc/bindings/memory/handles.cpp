@@ -75,7 +75,7 @@ std::optional<Handle> make_handle(std::uintptr_t storage, std::size_t offset,
 std::vector<Handle> handles_at(std::uintptr_t storage) {
   std::vector<Handle> handles;
   if (const Lease lease = DeviceHeap::find(pointer_to(storage))) {
-    for (const Rendezvous* joined : lease.heap().all_rendezvous(lease))
+    for (const auto& joined : lease.heap().all_rendezvous(lease))
       handles.emplace_back(lease, *joined, *joined->group, 0);
   }
   return handles;

@@ -149,7 +149,7 @@ class Replay:
         """
         call = self._ranks[actor.rank].calls.pop(number)
         actor.acquire(call.match.released_by(sources), self._sync_point(actor, label))
-        is_nvshmems = isinstance(actor, ProgramTimeline)
+        is_nvshmems = isinstance(actor, ProgramTimeline) or label[2] == FROM_FIRST_CALL
         for (kind, buffer, touched), enablers in parts:
             access = Access(
                 *(actor.now(), self._next_serial(), actor.rank, kind, ALL_RANKS, label),

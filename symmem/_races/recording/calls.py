@@ -36,7 +36,7 @@ class LoggedCall:
     ) -> None:
         self.number, self.is_message = next_number(), is_message
         self._recorder, self._program = recorder, program
-        self._label = recorder.label(name, UNTIL_WAITED if lasting else AT_ONCE)
+        self.label = recorder.label(name, UNTIL_WAITED if lasting else AT_ONCE)
         self._group = None if is_message else channel
         self._sources: set[int] = set()
         found = [each for each in reads if each]
@@ -50,7 +50,7 @@ class LoggedCall:
         self._recorder.world_has_grown |= max(ranks) >= self._recorder.size
         self._recorder.log(
             *("begin", self._program, self.number, channel, len(set(ranks))),
-            *(self._group, self._label, list(reads)),
+            *(self._group, self.label, list(reads)),
         )
 
     def follows(self, ranks: Iterable[int], *touches: Touch | None) -> None:
@@ -66,7 +66,7 @@ class LoggedCall:
     def end(self) -> None:
         sources = tuple(sorted(self._sources))
         parts = [(touch, enablers or [sources]) for touch, enablers in self.parts]
-        self._recorder.log("end", self._program, self.number, sources, self._label, parts)
+        self._recorder.log("end", self._program, self.number, sources, self.label, parts)
 
     def resume(self) -> None:
         """Begins again after its end, among this rank alone, with the same accesses."""

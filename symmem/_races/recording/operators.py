@@ -12,7 +12,7 @@ from ..._base import _C, compat
 from ..._leaks import storages
 from ..._leaks.modes import ObservingMode
 from ..events import READ, WRITE, Touch
-from . import calls, selections
+from . import calls, nvshmem_operators, selections
 from .distributed import FUNCTIONAL
 from .raw_accesses import touch_of_storage
 from .recorder import Recorder
@@ -100,6 +100,8 @@ class AccessMode(ObservingMode):
     def _look_inside(self, schema: Schema, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         logged, first_call = self.recorder.thread.logged, calls.next_number()
         is_wait = schema.name.startswith(f"{FUNCTIONAL}wait_tensor")
+        if nvshmem_operators.is_emulated(schema.name):
+            nvshmem_operators.log_peers_writes(self.recorder, schema, args, kwargs)
         with self._again(None if schema.strategy is Strategy.INSIDE_OR_SCHEMA else schema.name):
             result = compat.run_on_the_cpu(func, args, kwargs)
         if is_wait:

@@ -17,7 +17,7 @@ from ..._base import _C, compat
 from ..._base.errors import SymmemError
 from ..._torch.bridge.kernels.one_sided import store_word
 from ..events import ADDS, ATOMIC, POLLABLE, READ, RELEASES, WRITE
-from . import atomics
+from . import atomics, nvshmem_operators
 from .calls import LoggedCall, LoggedCollective
 from .flows import DataFlow
 from .recorder import Recorder, run_of
@@ -49,6 +49,8 @@ def _collective(
     given = dict(zip(spec.parameters, arguments, strict=True))
     tensors = [given[name] for name in ("out", "tensor", "splits") if name in given]
     if not all(isinstance(each, Tensor) and is_on_the_cpu(each) for each in tensors):
+        return run()
+    if call == "barrier" and nvshmem_operators.is_emulated(recorder.thread.operator):
         return run()
     if "splits" in given:
         return _with_splits(recorder, run, spec, channel, *tensors)

@@ -1,5 +1,7 @@
 """torch's symmetric memory on NVSHMEM with multicast, and symmem's own API on "cuda"."""
 
+import contextlib
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -10,6 +12,7 @@ import triton.language as tl
 from torch.distributed._symmetric_memory._nvshmem_triton import requires_nvshmem
 
 import symmem
+from symmem.testing import RaceError, assert_no_races
 
 assert symm_mem.is_nvshmem_available()
 symm_mem.set_backend("NVSHMEM")
@@ -41,6 +44,43 @@ def kernels_call_nvshmem(rank):
     assert dest.tolist() == [1 - rank] * 4
     with pytest.raises(symmem.InvalidArgumentError):
         _put[(1,)](dest, source, 5, 1 - rank)
+
+
+def _racing(is_racy, telltale):
+    return pytest.raises(RaceError, match=telltale) if is_racy else contextlib.nullcontext()
+
+
+def torchs_collectives_may_write_before_this_rank_calls_them(rank):
+    (source, _), (out, _) = _shared(4, rank), _shared(4)
+    for call in (
+        lambda: torch.ops.symm_mem.nvshmem_all_to_all(source, out, "0"),
+        lambda: torch.ops.symm_mem.nvshmem_broadcast(out, 1, "0"),
+    ):
+        for is_racy in (False, True):
+            dist.barrier()
+            with _racing(is_racy, "from when any rank calls it"), assert_no_races():
+                out.fill_(-1)
+                if not is_racy:
+                    dist.barrier()
+                call()
+                out.tolist()
+
+
+def torchs_uneven_all_to_all_has_no_barrier_at_either_end(rank):
+    (source, _), (out, _) = _shared(4, rank), _shared(4)
+    splits = symm_mem.empty(2, dtype=torch.int64, device="cuda").fill_(2)
+    told = symm_mem.empty(2, 2, dtype=torch.int64, device="cuda")
+    for missing, telltale in ((None, ""), ("before", "any rank calls it"), ("after", "zero_")):
+        dist.barrier()
+        with _racing(missing, telltale), assert_no_races():
+            told.fill_(-1)
+            if missing != "before":
+                dist.barrier()
+            torch.ops.symm_mem.all_to_all_vdev(source, out, splits, told, "0")
+            assert told.tolist() == [[2, 2], [0, 2]]
+            if missing != "after":
+                dist.barrier()
+            source.zero_()
 
 
 def a_get_reads_a_part_of_a_peers_tensor(rank):

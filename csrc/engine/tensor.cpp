@@ -1,6 +1,7 @@
 #include "engine/tensor.hpp"
 
 #include "core/error.hpp"
+#include "engine/overlap.hpp"
 
 namespace symmem::engine {
 namespace {
@@ -83,17 +84,7 @@ Tensor::Tensor(const Description& description, Lease lease)
   exposable_ = !in_pad && !layout_;
 }
 
-bool Tensor::may_overlap_itself() const {
-  if (!layout_) return false;
-  std::vector<Layout::Axis> axes = layout_->axes;
-  std::ranges::sort(axes, {}, &Layout::Axis::stride);
-  std::size_t extent = layout_->itemsize;
-  for (const Layout::Axis& axis : axes) {
-    if (axis.stride < extent) return true;
-    extent += (axis.size - 1) * axis.stride;
-  }
-  return false;
-}
+bool Tensor::may_overlap_itself() const { return engine::may_overlap_itself(operand()); }
 
 void Tensor::check_writable() const {
   const auto repeats = [](const Layout::Axis& axis) { return axis.stride == 0; };

@@ -3,6 +3,7 @@
 
 #include "engine/hosts/call.hpp"
 #include "engine/hosts/several_hosts.hpp"
+#include "engine/overlap.hpp"
 
 namespace symmem::engine {
 namespace {
@@ -81,6 +82,34 @@ class Shipment {
   std::size_t buffer_bytes_ = 0;
 };
 
+/// The memory that receives a rank's outputs. A rank that `forwards` them to others reads them
+/// back, so if they overlap, as those of `[scratch] * ranks` do, it receives into a private copy.
+class Destination {
+ public:
+  /// Construct it before the round, so that a rank without the memory makes all raise.
+  Destination(CrossHostCall& call, const Pieces& outputs, std::size_t count, bool forwards)
+      : outputs_(outputs) {
+    if (!forwards || !may_overlap(outputs, count)) return;
+    const Concatenated all(outputs, count);
+    const Operand whole =
+        copy_.emplace(call.collective.attempt([&] { return PrivateCopy(all.nbytes()); })).operand();
+    for (std::size_t piece = 0; piece < count; ++piece)
+      copies_.push_back(whole.slice(all.start(piece), outputs[piece].nbytes));
+  }
+
+  [[nodiscard]] Pieces pieces() const { return copy_ ? Pieces(copies_) : outputs_; }
+
+  void fill_outputs() const {
+    for (std::size_t piece = 0; piece < copies_.size(); ++piece)
+      outputs_[piece].write(copies_[piece].data);
+  }
+
+ private:
+  Pieces outputs_;
+  std::optional<PrivateCopy> copy_;
+  std::vector<Operand> copies_;
+};
+
 }  // namespace
 
 // One rank of each host speaks for it, and the speakers form a binomial tree.
@@ -99,22 +128,25 @@ void SeveralHosts::broadcast(const Invocation& invocation, const Operand& tensor
     return of == 0 ? static_cast<int>(root) : call.exchange.leader((top + of) % call.hosts);
   };
   const auto ours = static_cast<std::size_t>(speaker(place));
+  const Destination destination(call, Pieces(tensor, 1), 1, call.rank == ours && place != 0);
+  const Operand data = destination.pieces()[0];
   Shipment from_parent(call);
   Shipment to_children(call);
   if (call.rank == ours) {
-    if (place != 0) from_parent.receive(tensor, speaker(place - std::bit_floor(place)));
+    if (place != 0) from_parent.receive(data, speaker(place - std::bit_floor(place)));
     std::vector<int> children;
     for (std::size_t far = std::bit_ceil(place + 1); place + far < call.hosts; far *= 2)
       children.push_back(speaker(place + far));
-    to_children.send(tensor, std::move(children));
+    to_children.send(data, std::move(children));
   }
   std::byte* buffer =
       call.reserve(std::max(from_parent.buffer_bytes(), to_children.buffer_bytes()));
   call.after_round([&] {
     from_parent.move(buffer);
     to_children.move(buffer);
-    call.spread(ours, tensor, tensor);
+    call.spread(ours, data, data);
   });
+  destination.fill_outputs();
 }
 
 namespace {
@@ -166,16 +198,19 @@ void SeveralHosts::all_gather(const Invocation& invocation, const Pieces& output
     for (std::size_t rank = 0; rank < call.ranks; ++rank) outputs[rank].write(records[rank].data());
     return;
   }
-  const Shipment swap = swap_of_outputs(call, outputs);
+  const Destination destination(call, outputs, call.ranks, call.is_leader());
+  const Pieces pieces = destination.pieces();
+  const Shipment swap = swap_of_outputs(call, pieces);
   std::byte* buffer = call.reserve(swap.buffer_bytes());
   call.after_round([&] {
-    gather_within_host(call, outputs, tensor);
+    gather_within_host(call, pieces, tensor);
     swap.move(buffer);
     for (std::size_t rank = 0; rank < call.ranks; ++rank) {
       if (call.exchange.host_of(static_cast<int>(rank)) != call.host)
-        call.spread(call.leader(call.host), outputs[rank], outputs[rank]);
+        call.spread(call.leader(call.host), pieces[rank], pieces[rank]);
     }
   });
+  destination.fill_outputs();
 }
 
 namespace {

@@ -17,7 +17,7 @@ from symmem.testing import RankError
 from tests.support import traffic, wide_area
 from tests.support.hosts import NoNamespaces, run_on_hosts
 from tests.support.ranks import die, eventually, launcher_store, run_on
-from tests.torch.process_group.programs import reduce_scatter_single
+from tests.torch.process_group.programs import all_gather_single, reduce_scatter_single
 
 Op = dist.ReduceOp
 
@@ -99,6 +99,29 @@ def test_operands_that_take_several_steps_and_are_strided_and_uneven():
             assert torch.equal(each, pattern(sizes[rank], sender + 1))
 
     run_on("aabbc", body)
+
+
+def test_a_leader_whose_outputs_overlap_does_not_spoil_those_of_other_ranks():
+    size = 100_000
+
+    def body(rank):
+        def output(rows):
+            step = size if rank % 2 else 1
+            return torch.empty(rows * size).as_strided((rows, size), (step, 1))
+
+        whole, listed, sent = output(4), list(output(4)), output(4)
+        expected = torch.arange(4.0 * size).view(4, size)
+        dist.all_gather(listed, expected[rank])
+        all_gather_single(whole, expected[rank : rank + 1])
+        dist.broadcast(expected if rank == 1 else sent, 1)
+        if rank % 2:
+            assert torch.equal(torch.stack(listed), expected)
+            assert torch.equal(whole, expected)
+            assert rank == 1 or torch.equal(sent, expected)
+        else:
+            assert torch.equal(listed[3], expected[3])
+
+    run_on("aabb", body)
 
 
 def test_only_one_copy_of_a_reduction_crosses_in_each_direction(on_hosts):

@@ -133,8 +133,10 @@ bool Engine::write_to(int rank) {
     out.written += count;
     if (out.written < footprint(out.payload.size())) continue;
     const Kind kind = out.packet.kind;
-    if (kind == Kind::eager || (kind == Kind::data && sends_.at(out.packet.send).unsent.empty()))
-      finish(out.packet.send);
+    const RequestId request = out.packet.send;
+    const bool is_last =
+        kind == Kind::eager || (kind == Kind::data && sends_.at(request).unsent.empty());
+    if (is_last && !fabric_->finishes_later(rank, request)) finish(request);
     to.out.reset();
   }
   return moved != 0;

@@ -32,8 +32,14 @@ class Fabric {
   virtual std::size_t write(int to, Parts packet) noexcept = 0;
   virtual std::size_t read(int from, std::span<std::byte> room) noexcept = 0;
 
-  /// Whether `write` is certain to take this many bytes.
+  /// Whether `write` is certain to take this many bytes, and they would outlive this process.
   [[nodiscard]] virtual bool has_room(int /*to*/, std::size_t /*nbytes*/) noexcept { return false; }
+
+  /// Whether the packet just written would still be lost if this process died. If so, its send is
+  /// not finished until `take_carried` returns it.
+  [[nodiscard]] virtual bool finishes_later(int /*to*/, RequestId /*request*/) noexcept {
+    return false;
+  }
 
   /// Whether the data of a message that is clear to send goes beside the stream, rather than in
   /// packets. If so, both ends start it, in the same order, and `take_carried` says when it is

@@ -14,6 +14,12 @@ using p2p::Presence;
 constexpr std::size_t kFramesInFlight = 8;
 constexpr std::size_t kMostWaiterThreads = 4;
 
+/// It counts the frames between two ranks, and may wrap.
+using FrameCount = std::uint32_t;
+
+/// Before its packets, a frame has its sender's presence and how many frames that rank has taken.
+constexpr std::size_t kPrefixBytes = sizeof(Presence) + sizeof(FrameCount);
+
 }  // namespace
 
 /// All that the fabric's threads share. Every method needs the mutex.
@@ -24,6 +30,7 @@ class NetworkFabric::Streams : public std::enable_shared_from_this<Streams> {
   struct Job {
     Transfer transfer;
     std::optional<RequestId> request{};  ///< A frame has none.
+    std::size_t end = 0;                 ///< Where a frame ends in the stream of packets.
   };
 
   /// The transfers of one peer, tag and direction. They end in order, so one thread waits for them.
@@ -39,6 +46,13 @@ class NetworkFabric::Streams : public std::enable_shared_from_this<Streams> {
     std::vector<std::byte> unsent{};
     Presence said = Presence::present;  // The first byte of its last frame.
     bool owed_farewell = false;
+    FrameCount frames_sent = 0;
+    FrameCount frames_taken = 0;
+    FrameCount frames_it_took = 0;
+    std::size_t bytes_framed = 0;
+    bool last_left_at_once = true;  // Of the packets that were written to it.
+    /// The sends that wait for their frames to go, each with where it ends in the stream.
+    std::deque<std::pair<RequestId, std::size_t>> leaving{};
     Lane frames{};
     Lane sends{};
     Lane receives{};
@@ -51,18 +65,38 @@ class NetworkFabric::Streams : public std::enable_shared_from_this<Streams> {
     for (int rank = 0; rank < of.size(); ++rank) {
       if (rank == of.rank()) continue;
       peer(rank).mailbox =
-          &of.add_mailbox(rank, Tag::packets, kFramesInFlight, 1 + longest_payload_);
+          &of.add_mailbox(rank, Tag::packets, kFramesInFlight, kPrefixBytes + longest_payload_);
     }
   }
 
   Peer& peer(int rank) noexcept { return peers_[static_cast<std::size_t>(rank)]; }
 
+  static void take_prefix(Peer& from, Bytes& frame) noexcept {
+    from.said = take<Presence>(frame);
+    from.frames_it_took = take<FrameCount>(frame);
+  }
+
+  static void pop(Peer& from) noexcept {
+    from.mailbox->pop();
+    ++from.frames_taken;
+  }
+
+  static bool has_spare_frame(const Peer& to) noexcept {
+    return to.unsent.empty() && to.frames.jobs.size() < kFramesInFlight;
+  }
+
+  /// Whether the next frame is known to have its receive, and no message's data ahead of it.
+  static bool leaves_at_once(const Peer& to) noexcept {
+    return has_spare_frame(to) && to.frames_sent - to.frames_it_took < kFramesInFlight &&
+           !to.sends.scheduled;
+  }
+
   /// Moves the frames that have arrived to `unread`. Flow control bounds how many there can be.
   static void collect(Peer& from) noexcept {
     while (std::optional<Bytes> payload = from.mailbox ? from.mailbox->peek() : std::nullopt) {
-      from.said = take<Presence>(*payload);
+      take_prefix(from, *payload);
       append(from.unread, *payload);
-      from.mailbox->pop();
+      pop(from);
     }
   }
 
@@ -70,13 +104,13 @@ class NetworkFabric::Streams : public std::enable_shared_from_this<Streams> {
   std::size_t read(Peer& from, std::span<std::byte> room) noexcept {
     std::optional<Bytes> frame =
         from.unread.empty() && from.mailbox ? from.mailbox->peek() : std::nullopt;
-    if (frame) from.said = take<Presence>(*frame);
+    if (frame) take_prefix(from, *frame);
     const Bytes rest = frame.value_or(Bytes(from.unread)).subspan(from.taken);
     const std::size_t count = std::min(room.size(), rest.size());
     std::copy_n(rest.data(), count, room.data());
     from.taken += count;
     if (count == rest.size()) {
-      if (frame) from.mailbox->pop();
+      if (frame) pop(from);
       from.unread.clear();
       from.taken = 0;
     }
@@ -87,8 +121,8 @@ class NetworkFabric::Streams : public std::enable_shared_from_this<Streams> {
   /// Sends a packet in a frame of its own if it can, and otherwise queues it.
   void write(int rank, Parts packet) noexcept {
     Peer& to = peer(rank);
-    if (to.unsent.empty() && to.frames.jobs.size() < kFramesInFlight)
-      return send_frame(rank, Presence::present, packet);
+    to.last_left_at_once = leaves_at_once(to);
+    if (has_spare_frame(to)) return send_frame(rank, Presence::present, packet);
     for (const Bytes part : packet) append(to.unsent, part);
   }
 
@@ -161,12 +195,15 @@ class NetworkFabric::Streams : public std::enable_shared_from_this<Streams> {
 
  private:
   void send_frame(int rank, Presence said, Parts packets) noexcept {
-    std::vector parts{bytes_of(said)};
+    Peer& to = peer(rank);
+    std::vector parts{bytes_of(said), bytes_of(to.frames_taken)};
     parts.insert(parts.end(), packets.begin(), packets.end());
-    Lane& frames = peer(rank).frames;
-    frames.jobs.push_back({network.send(rank, Tag::packets, frame_of(parts))});
-    // Nobody needs to know that a frame has gone, so a thread is woken only for several.
-    if (frames.jobs.size() >= kFramesInFlight / 2) schedule(rank, frames);
+    for (const Bytes part : packets) to.bytes_framed += part.size();
+    ++to.frames_sent;
+    to.frames.jobs.push_back(
+        {network.send(rank, Tag::packets, frame_of(parts)), std::nullopt, to.bytes_framed});
+    // Few sends need to know that their frame has gone, so a thread is woken only for several.
+    if (to.frames.jobs.size() >= kFramesInFlight / 2) schedule(rank, to.frames);
   }
 
   void find_waiter() noexcept {
@@ -206,6 +243,9 @@ class NetworkFabric::Streams : public std::enable_shared_from_this<Streams> {
       lock.lock();
       if (outcome == Outcome::done) {
         if (job.request) carried.push_back(*job.request);
+        for (; !other.leaving.empty() && other.leaving.front().second <= job.end;
+             other.leaving.pop_front())
+          carried.push_back(other.leaving.front().first);
         lane->jobs.pop_front();
       } else if (outcome == Outcome::failed || (in_vain && job.transfer.has_missed_its_end())) {
         lane->jobs.clear();
@@ -215,10 +255,11 @@ class NetworkFabric::Streams : public std::enable_shared_from_this<Streams> {
     if (lane == &other.frames && !dropping_) flush(rank);
     if (lane->jobs.empty()) {
       lane->scheduled = false;
+      if (lane == &other.frames) other.leaving.clear();  // Their frames have failed.
     } else {
       scheduled_.emplace_back(rank, lane);
     }
-    if (lane != &other.frames || !lane->scheduled) changed.notify_all();
+    if (lane != &other.frames || !lane->scheduled || !carried.empty()) changed.notify_all();
   }
 
   const std::size_t longest_payload_;
@@ -264,6 +305,21 @@ std::size_t NetworkFabric::write(int to, Parts packet) noexcept {
   return count;
 }
 
+bool NetworkFabric::has_room(int to, std::size_t /*nbytes*/) noexcept {
+  const std::scoped_lock lock(streams_->mutex);
+  return to != rank && Streams::leaves_at_once(streams_->peer(to));
+}
+
+bool NetworkFabric::finishes_later(int to, RequestId request) noexcept {
+  const std::scoped_lock lock(streams_->mutex);
+  Streams::Peer& peer = streams_->peer(to);
+  if (peer.last_left_at_once) return false;
+  if (peer.frames.jobs.empty()) return false;  // A waiter has been quicker.
+  peer.leaving.emplace_back(request, peer.bytes_framed + peer.unsent.size());
+  streams_->schedule(to, peer.frames);
+  return true;
+}
+
 std::size_t NetworkFabric::read(int from, std::span<std::byte> room) noexcept {
   const std::scoped_lock lock(streams_->mutex);
   return streams_->read(streams_->peer(from), room);
@@ -307,7 +363,8 @@ Presence NetworkFabric::presence(int of, bool /*thorough*/) const noexcept {
   const std::scoped_lock lock(streams_->mutex);
   Streams::Peer& peer = streams_->peer(of);
   if (connection != Presence::present) Streams::collect(peer);
-  if (peer.sends.scheduled || peer.receives.scheduled) return Presence::present;
+  if (peer.sends.scheduled || peer.receives.scheduled || !peer.leaving.empty())
+    return Presence::present;
   return peer.said == Presence::present ? connection : peer.said;
 }
 

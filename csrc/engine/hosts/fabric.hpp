@@ -9,6 +9,9 @@ namespace symmem::engine {
 /// Packets travel in frames, to a Mailbox at each peer. The data of a message that is clear to send
 /// is a transfer of its own, from the sender's memory to the receiver's.
 ///
+/// A frame stays in this process until the peer has a receive posted for it. So each frame says how
+/// many its sender has taken. Where that leaves doubt, a send finishes once its frame has gone.
+///
 /// A thread that waits for packets looks at the mailboxes between short naps, since it can block on
 /// only one. While none does, the network's monitor empties them. A few more threads block on the
 /// other transfers for as long as there are any.
@@ -22,9 +25,8 @@ class NetworkFabric final : public p2p::Fabric {
 
   std::size_t write(int to, Parts packet) noexcept override;
   std::size_t read(int from, std::span<std::byte> room) noexcept override;
-  [[nodiscard]] bool has_room(int to, std::size_t /*nbytes*/) noexcept override {
-    return to != rank;
-  }
+  [[nodiscard]] bool has_room(int to, std::size_t nbytes) noexcept override;
+  [[nodiscard]] bool finishes_later(int to, RequestId request) noexcept override;
 
   [[nodiscard]] bool carries_data(int peer) const noexcept override { return peer != rank; }
   void send_data(int to, Bytes data, RequestId request) noexcept override;

@@ -167,6 +167,26 @@ def test_messages_in_flight_share_a_few_threads():
     run_on("ab", body)
 
 
+def test_sends_that_have_finished_arrive_although_their_rank_is_then_killed():
+    def body(rank):
+        store = launcher_store()
+        if rank:
+            for number in range(50):
+                dist.send(torch.tensor([number]), 0)
+            works = [dist.isend(torch.tensor([number]), 0) for number in range(50, 100)]
+            assert all(work.wait() for work in works)
+            store.set("sent", "")
+            die()
+        store.wait(["sent"])
+        for number in range(100):
+            dist.recv(received := torch.tensor([-1]), 1)
+            assert received == number
+
+    with pytest.raises(RankError) as raised:
+        run_on("ab", body)
+    assert list(raised.value.failures) == [1], raised.value
+
+
 def test_groups_that_end_with_a_receive_pending_leave_nothing():
     def body(rank):
         before = count("fd"), count("task")

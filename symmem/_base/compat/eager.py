@@ -136,12 +136,33 @@ def set_world_ranks(group: dist.ProcessGroup, ranks: list[int]) -> None:
     getattr(*names.place_of("process_groups")).pg_group_ranks[group] = numbers
 
 
+def group_count() -> int:
+    """The number by which torch names the next group. It must be the same on all ranks."""
+    return int(getattr(*names.place_of("process_groups")).group_count)
+
+
+def set_group_count(count: int) -> None:
+    getattr(*names.place_of("process_groups")).group_count = count
+
+
+#: For the group that ``shrink_group`` is about to make: its name, and the count to restore.
+_shrunk_groups: list[tuple[str, int]] = []
+
+
+def expect_shrunk_group(backend_name: str, group_name: str) -> None:
+    """A backend calls this last thing in its ``shrink``, with a name that its members agree on."""
+    _mend_shrunk_groups(backend_name)
+    _shrunk_groups[:] = [(group_name, group_count())]
+
+
 @functools.cache
-def mend_shrunk_groups(backend_name: str) -> None:
+def _mend_shrunk_groups(backend_name: str) -> None:
     """Wraps the function that puts a shrunk backend into a new group, for that backend alone.
 
     torch registers any CPU backend there as Gloo, and DDP's logger then reads it as one and
-    crashes. torch also lists the group's ranks by the numbers that they had before.
+    crashes. It lists the group's ranks by the numbers that they had before. It may give two groups
+    one name. And it changes its count of groups, so that later groups would have different names on
+    different ranks, or find the store's keys of earlier ones.
     """
     usual, register = names._make_shrunk_group, names._register_backend
     set_default, set_name, set_desc = (
@@ -151,13 +172,14 @@ def mend_shrunk_groups(backend_name: str) -> None:
     )
 
     @functools.wraps(usual)
-    def make(backend: Any, world_ranks: list[int], *rest: Any) -> Any:
-        as_gloo = usual(backend, world_ranks, *rest)
+    def make(backend: Any, world_ranks: list[int], metadata: dict[str, Any], *rest: Any) -> Any:
         if backend.name() != backend_name:
-            return as_gloo
-        world_ranks[:] = (
-            backend.options.global_ranks_in_group
-        )  # The caller goes on to use the list.
+            return usual(backend, world_ranks, metadata, *rest)
+        # The caller goes on to use the list and the dict.
+        metadata["new_group_name"], count = _shrunk_groups.pop()
+        world_ranks[:] = backend.options.global_ranks_in_group
+        set_group_count(count)
+        as_gloo = usual(backend, world_ranks, metadata, *rest)
         getattr(*names.place_of("process_groups")).pg_backend_config.pop(as_gloo, None)
         group = dist.ProcessGroup(as_gloo.get_group_store(), backend.rank(), backend.size())
         register(group, torch.device("cpu"), dist.ProcessGroup.BackendType.CUSTOM, backend)

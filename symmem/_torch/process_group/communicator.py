@@ -87,15 +87,16 @@ class Communicator:
 
     def shrink(self, excluded: list[int], abort: bool, timeout: float) -> "Communicator":
         """Makes a group of the other ranks, collectively over them. torch then destroys this."""
-        compat.mend_shrunk_groups(BACKEND)
         plan = plan_shrink(self.membership, self.rank, excluded, timeout)
         try:
-            return Communicator(self._store, plan.rank, self._recover(plan, abort=abort))
+            membership = self._recover(plan, abort=abort)
         except (PeerLostError, PeerTimeoutError) as error:
             raise type(error)(
                 f"{error}\nThe new group, whose numbers count here, was to have the old group's "
                 f"ranks {plan.old_ranks} in that order."
             ) from None
+        compat.expect_shrunk_group(BACKEND, membership.name)
+        return Communicator(self._store, plan.rank, membership)
 
     def reconfigure_handle(self) -> str:
         return self._member().handle()

@@ -41,7 +41,10 @@ bool CollectiveContext::begin_direct(const Operand& operand, Exposed exposed,
     const auto theirs = peek<Header>(records_[rank]);
     // A collective heap frees by vote, and does not look at holds. There, a block is safe only from
     // a peer that has a lease on its counterpart, since that peer cannot vote to free it.
-    if (theirs.exposed != own->exposed || theirs.serial != own->serial) return false;
+    if (theirs.exposed != own->exposed || theirs.serial != own->serial) {
+      exposure_.reset();
+      return false;
+    }
     all_mapped = all_mapped && theirs.segments_mapped &&
                  theirs.location.segment_offset == exchange_.last_mapped().segments[rank];
   }
@@ -55,6 +58,7 @@ void CollectiveContext::end_direct() {
   // The holds go before the round, so that a tensor dropped right after the call is freed at once.
   holds_.clear();
   round({}, 0);
+  exposure_.reset();
 }
 
 // A rank that gives up may free its input while a peer is reading it. The peer then reads garbage
@@ -86,13 +90,15 @@ bool CollectiveContext::pull(const Pieces& outputs, const Pieces& inputs) {
 
 /// Returns the header that tells peers where the operand is, or nothing if they cannot reach it.
 std::optional<CollectiveContext::Header> CollectiveContext::expose(const Operand& operand,
-                                                                   Exposed exposed) const {
+                                                                   Exposed exposed) {
   if (!operand.lease) return std::nullopt;
   const Lease& lease = *operand.lease;
   Header header{.exposed = exposed,
                 .segments_mapped = exchange_.last_mapped().unmapped == count_unmapped()};
   try {
-    header.location = std::bit_cast<host::Location>(lease.heap().remote_key(lease));
+    auto [key, exposure] = lease.heap().expose(lease);
+    header.location = std::bit_cast<host::Location>(key);
+    exposure_ = std::move(exposure);
   } catch (const Error&) {
     return std::nullopt;  // The holder table is full.
   }
@@ -147,6 +153,7 @@ bool CollectiveContext::map_new_segments(std::size_t nbytes, Addresses<std::byte
   const auto mapped = [](Bytes record) { return peek<Header>(record).segments_mapped; };
   if (std::ranges::all_of(records_, mapped)) return true;
   holds_.clear();
+  exposure_.reset();
   return false;
 }
 

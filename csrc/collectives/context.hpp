@@ -51,6 +51,11 @@ class CollectiveContext {
 
   /// The group must have more than one rank.
   CollectiveContext(Group& group, const Signature& signature, Caller& caller);
+  CollectiveContext(const CollectiveContext&) = delete;
+  CollectiveContext& operator=(const CollectiveContext&) = delete;
+  ~CollectiveContext() {
+    if (exposure_) exposure_->cut_short = true;
+  }
 
   [[nodiscard]] std::size_t rank() const noexcept { return rank_; }
   [[nodiscard]] std::size_t size() const noexcept { return size_; }
@@ -108,7 +113,7 @@ class CollectiveContext {
     records_ = collective_.round(bytes_of(header), {next_chunk(), chunk_bytes});
   }
   [[nodiscard]] bool any_exposed() const;
-  [[nodiscard]] std::optional<Header> expose(const Operand& operand, Exposed exposed) const;
+  [[nodiscard]] std::optional<Header> expose(const Operand& operand, Exposed exposed);
   [[nodiscard]] std::size_t count_unmapped() const noexcept;
   void hold_peer_operands(Addresses<std::byte>& operands);
   [[nodiscard]] bool map_new_segments(std::size_t nbytes, Addresses<std::byte>& operands);
@@ -119,6 +124,7 @@ class CollectiveContext {
   const std::size_t size_;
   Records records_;
   std::vector<host::Hold> holds_;
+  std::shared_ptr<Exposure> exposure_;  // Set while peers may work on this rank's operand.
 };
 
 }  // namespace symmem::collectives

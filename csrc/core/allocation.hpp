@@ -61,6 +61,12 @@ struct Rendezvous : std::enable_shared_from_this<Rendezvous> {
   std::atomic<bool> retired{false};
 };
 
+/// A collective shares this with the allocation while its peers may be working on the block.
+struct Exposure {
+  /// Whether such a call has failed, so a peer may be stalled in it. It guards no other data.
+  std::atomic<bool> cut_short{false};
+};
+
 /// What leak reports say about a Pin: what holds it, and which line of code made it.
 struct PinRecord {
   /// A `message` is on its way to another process, which must still be able to become a sharer.
@@ -92,6 +98,7 @@ struct Allocation {
   std::vector<std::shared_ptr<Rendezvous>> rendezvous{};
   /// Each of these lasts while a Lease keeps it, for a peer view or a call in progress.
   std::vector<std::weak_ptr<const Rendezvous>> retired{};
+  std::shared_ptr<Exposure> exposure{};  ///< Null until a collective sends the block's key.
   std::vector<PinRecord> pins{};
 
   static constexpr std::size_t kAlignment = 256;

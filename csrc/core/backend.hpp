@@ -24,7 +24,8 @@ struct RemoteKey {
   std::array<std::uint64_t, 4> words{};
 };
 
-/// Some of the processes that may hold this rank's blocks. Only the back end reads it.
+/// Some of the processes that may hold this rank's blocks. Each has a bit, which the back end gave
+/// it.
 struct SharerSet {
   std::uint64_t bits = 0;
 };
@@ -174,9 +175,19 @@ class Backend {
     return false;
   }
 
+  /// Whether any process holds the block, apart from its owner and `sharers`. Locked.
+  [[nodiscard]] virtual bool held_by_others(const Block& /*block*/,
+                                            SharerSet /*sharers*/) const noexcept {
+    return false;
+  }
+
   /// Puts other memory, which nobody else holds, behind a shared block's address. Its holders keep
-  /// the old memory, whose pages are returned once only `excluded` are left. Locked.
-  virtual void move(Block& /*block*/, SharerSet /*excluded*/, bool /*keep_contents*/) {}
+  /// the old memory, whose pages are returned once only `excluded` are left. Returns false if the
+  /// contents were to be kept, but a write to them came too late for the copy. Locked.
+  [[nodiscard]] virtual bool move(Block& /*block*/, SharerSet /*excluded*/,
+                                  bool /*keep_contents*/) {
+    return true;
+  }
 
   /// Returns null unless the back end has a device, whose queued work may outlast a release.
   [[nodiscard]] virtual DeviceQueues* queues() noexcept { return nullptr; }

@@ -134,8 +134,12 @@ class Heap {
                                                const std::shared_ptr<Group>& group, Caller& caller);
 
   /// Local. Returns the key with which peers can reach the allocation's block. The key alone makes
-  /// nobody a sharer: a collective sends it so that peers can hold the block during that one call.
+  /// nobody a sharer.
   RemoteKey remote_key(const Lease& lease);
+
+  /// As `remote_key`, for a collective whose peers hold the block during that one call. The call
+  /// keeps the Exposure until they have finished.
+  std::pair<RemoteKey, std::shared_ptr<Exposure>> expose(const Lease& lease);
 
   /// Notes that a group uses a signal channel, and returns the group. Throws if the channel is
   /// outside the pad, or overlaps one that another group uses.
@@ -146,9 +150,14 @@ class Heap {
   /// stale, waits on it fail, and the peers' blocks are let go once no view of them is left.
   void retire_rendezvous(const Group* group);
 
-  /// Puts all blocks out of the reach of processes that may never release them. Addresses and
-  /// contents stay. Throws `in_use` if that would cut another sharer off.
-  void revoke(SharerSet excluded);
+  /// Throws `in_use` if a retired rendezvous still has a peer view that no longer shows the peer's
+  /// tensor, or any peer view at all if `blocks_may_move`.
+  void check_old_views(bool blocks_may_move) const;
+
+  /// Puts all blocks out of the reach of the `excluded` processes, which may never release them.
+  /// Those that are `staying` in another group lose only the blocks that the old group has used.
+  /// Addresses and contents stay. Throws `in_use` if that would cut another sharer off.
+  void revoke(SharerSet excluded, SharerSet staying);
 
   /// Frees all of a collective heap's blocks without a vote, so that it can serve another world.
   /// The back end's `free` must be local, and no rank may have an active allocation.
@@ -205,7 +214,7 @@ class Heap {
   RemoteKey share(Allocation& allocation);
 
   // heap_recovery.cpp. It needs the mutex.
-  bool is_shared_elsewhere(const Allocation& allocation) const;
+  bool is_shared_elsewhere(const Allocation& allocation, SharerSet left_out) const;
 
   // heap_forks.cpp. The last two need the mutex.
   void watch_forks();

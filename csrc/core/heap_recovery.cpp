@@ -8,6 +8,25 @@
 #include "core/heap.hpp"
 
 namespace symmem {
+namespace {
+
+bool is_in_a_collective(const Allocation& allocation) {
+  return allocation.exposure.use_count() > 1;
+}
+
+/// Whether a rank can reach the allocation through a group that has failed or has been replaced.
+bool was_used_by_old_group(const Allocation& allocation) {
+  return allocation.pad_is_stale || (allocation.exposure && allocation.exposure->cut_short);
+}
+
+bool is_revoked_by_any(const Mapping& mapping) {
+  for (std::size_t rank = 0; rank < mapping.buffers.size(); ++rank) {
+    if (mapping.revoked_by(rank)) return true;
+  }
+  return false;
+}
+
+}  // namespace
 
 Error Rendezvous::retired_error() {
   return Error(ErrorKind::stale_handle,
@@ -42,20 +61,51 @@ void Heap::retire_rendezvous(const Group* group) {
   }
 }
 
-void Heap::revoke(SharerSet excluded) {
+void Heap::check_old_views(bool blocks_may_move) const {
+  std::vector<std::shared_ptr<const Rendezvous>> viewed;  // These outlive the lock.
+  const Lock lock(mutex_);
+  for (const Allocation* allocation : registry_.all()) {
+    for (const auto& retired : allocation->retired) {
+      const auto& joined = viewed.emplace_back(retired.lock());
+      if (!joined || !(blocks_may_move || is_revoked_by_any(*joined->mapping))) continue;
+      throw Error(ErrorKind::in_use, "a peer view of the tensor allocated at ",
+                  allocation->origin.site,
+                  ", or a handle of torch's, is left from the old group. It cannot follow the "
+                  "peer's tensor, which moves out of the reach of a rank that is left out but "
+                  "still running. Drop it, try again, and then take a new one");
+    }
+  }
+}
+
+void Heap::revoke(SharerSet excluded, SharerSet staying) {
   const Lock lock(mutex_);
   if (!backend_) return;
+  backend_->notice_deaths();
+  const SharerSet left_out{excluded.bits | staying.bits};
   const Allocation* immovable = nullptr;
   for (Allocation* allocation : registry_.all()) {
-    // A process to which the tensor is being sent has yet to use its key.
-    if (!is_being_sent(*allocation)) backend_->renew_key(allocation->block);
-    if (!backend_->held_by(allocation->block, excluded)) continue;
+    Block& block = allocation->block;
+    const bool was_used = was_used_by_old_group(*allocation);
+    const SharerSet losing = was_used ? left_out : excluded;
+    if (losing.bits == 0) continue;
+    // The peers in another group's collective, and a process to which the tensor is being sent, may
+    // have yet to use their keys.
+    const bool is_busy = is_in_a_collective(*allocation);
+    if (!is_busy && !is_being_sent(*allocation)) backend_->renew_key(block);
+    if (!backend_->held_by(block, losing) && !(is_busy && was_used)) continue;
     const bool has_contents = allocation->state == State::active || !allocation->pins.empty();
-    if (has_contents && is_shared_elsewhere(*allocation)) {
-      immovable = allocation;
-    } else {
-      backend_->move(allocation->block, excluded, has_contents);
+    if (is_busy || is_shared_elsewhere(*allocation, left_out)) {
+      if (has_contents) immovable = allocation;
+      // A released block can do no harm by staying pending on a rank that is still a peer.
+      if (has_contents || !backend_->held_by(block, excluded)) continue;
     }
+    const bool is_whole = backend_->move(block, losing, has_contents);
+    allocation->exposure.reset();
+    if (is_whole) continue;
+    throw Error(ErrorKind::usage, "the tensor allocated at ", allocation->origin.site,
+                " was written while it was being moved out of the reach of a rank that is left "
+                "out. If the writer was a thread of this process, some of its writes are lost: "
+                "stop it, and write them again. Then repeat this call");
   }
   sweep();
   if (!immovable) return;
@@ -63,12 +113,14 @@ void Heap::revoke(SharerSet excluded) {
               "a rank that is left out is still running, and can write to the tensor allocated at ",
               immovable->origin.site,
               ". That cannot be moved out of its reach, because a forked child, another group or a "
-              "process that was sent it shares it too. End that rank's process, and try again");
+              "process that was sent it shares it too. End that rank's process or drop the tensor, "
+              "and try again");
 }
 
-bool Heap::is_shared_elsewhere(const Allocation& allocation) const {
+bool Heap::is_shared_elsewhere(const Allocation& allocation, SharerSet left_out) const {
   const auto has_peers = [](const auto& joined) { return joined->group->size() > 1; };
   return allocation.was_lent || held_outside_the_world(allocation) ||
+         backend_->held_by_others(allocation.block, left_out) ||
          std::ranges::any_of(allocation.rendezvous, has_peers);
 }
 

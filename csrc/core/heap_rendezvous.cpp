@@ -146,6 +146,13 @@ RemoteKey Heap::remote_key(const Lease& lease) {
   return share(*lease.allocation_);
 }
 
+std::pair<RemoteKey, std::shared_ptr<Exposure>> Heap::expose(const Lease& lease) {
+  const Lock lock(mutex_);
+  Allocation& allocation = *lease.allocation_;
+  if (!allocation.exposure) allocation.exposure = std::make_shared<Exposure>();
+  return {share(allocation), allocation.exposure};
+}
+
 RemoteKey Heap::share(Allocation& allocation) {
   allocation.was_shared = true;
   return backend_->share(allocation.block, keeps(allocation));

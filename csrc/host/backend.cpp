@@ -1,6 +1,7 @@
 #include "host/backend.hpp"
 
 #include <bit>
+#include <string_view>
 
 #include "host/exchange.hpp"
 
@@ -23,6 +24,23 @@ void set_location(Block& block, const Location& location) noexcept {
 std::optional<std::uint32_t> row_of(const Block& block) noexcept {
   const std::uint32_t row = location_of(block).row;
   return row == kNoRow ? std::nullopt : std::optional(row);
+}
+
+/// Hashes a range of the file, which is mapped at `base`. A page of zeros counts as a hole does.
+std::size_t checksum(const SharedFile& file, std::size_t offset, const std::byte* base,
+                     std::size_t size) {
+  const std::hash<std::string_view> hash;
+  const std::size_t page = page_size();
+  const std::size_t of_zeros = hash(std::string(page, '\0'));
+  std::size_t sum = 0;
+  for (std::size_t at = offset; at < offset + size;) {
+    const auto [from, to] = file.next_pages(at, offset + size);
+    for (std::size_t within = from - offset; within < to - offset; within += page) {
+      sum += (hash({reinterpret_cast<const char*>(base + within), page}) - of_zeros) * (within + 1);
+    }
+    at = to;
+  }
+  return sum;
 }
 
 }  // namespace
@@ -188,18 +206,28 @@ bool HostBackend::held_by(const Block& block, SharerSet sharers) const noexcept 
   return row && (holder_table_.holders(*row) & sharers.bits) != 0;
 }
 
-void HostBackend::move(Block& block, SharerSet excluded, bool keep_contents) {
+bool HostBackend::held_by_others(const Block& block, SharerSet sharers) const noexcept {
+  const auto row = row_of(block);
+  return row && !holder_table_.unheld(*row, sharers.bits | bit(HolderTable::kOwner));
+}
+
+bool HostBackend::move(Block& block, SharerSet excluded, bool keep_contents) {
+  const SharedFile& file = holder_table_.file();
   const Location old = location_of(block);
+  const std::size_t kept = keep_contents ? block.size : 0;
   holder_table_.revoke(old.row);
   if (keep_contents) make_room(block.size);
+  const MappedRange old_pages(file, old.offset, block.size);
   const Block fresh = reserve(block.size);
   // Only the pages that exist are copied, since reading the others would make them.
-  const std::size_t end = old.offset + block.size;
-  for (std::size_t at = old.offset; keep_contents && at < end;) {
-    const auto [from, to] = holder_table_.file().next_pages(at, end);
+  for (std::size_t at = old.offset; at < old.offset + kept;) {
+    const auto [from, to] = file.next_pages(at, old.offset + kept);
     std::memcpy(fresh.base + (from - old.offset), block.base + (from - old.offset), to - from);
     at = to;
   }
+  // Other threads write to the old pages until the addresses are redirected, and to the new ones
+  // afterwards. So the new pages are read before that moment, and the old ones after it.
+  const std::size_t copied = checksum(file, location_of(fresh).offset, fresh.base, kept);
   try {
     const std::scoped_lock lock(mutex_);
     const auto known = homes_.find(block.base);
@@ -213,7 +241,9 @@ void HostBackend::move(Block& block, SharerSet excluded, bool keep_contents) {
     throw;
   }
   block.cookie = fresh.cookie;
+  const bool is_whole = checksum(file, old.offset, old_pages.base(), kept) == copied;
   holder_table_.release(old.row, /*keep=*/false);
+  return is_whole;
 }
 
 void HostBackend::reclaim_revoked_ranges() noexcept {

@@ -76,7 +76,8 @@ class HostBackend final : public Backend, private ForkSupport {
   void recycle(Block& block) noexcept override;
   void renew_key(Block& block) noexcept override;
   [[nodiscard]] bool held_by(const Block& block, SharerSet sharers) const noexcept override;
-  void move(Block& block, SharerSet excluded, bool keep_contents) override;
+  [[nodiscard]] bool held_by_others(const Block& block, SharerSet sharers) const noexcept override;
+  [[nodiscard]] bool move(Block& block, SharerSet excluded, bool keep_contents) override;
   [[nodiscard]] ForkSupport* fork_support() noexcept override { return this; }
 
  private:

@@ -3,6 +3,7 @@
 1. Each rank leaves the old group, which ends its waits and frees the peers that wait for it.
 2. The members of the new group bootstrap it, under keys that no other list of members uses.
 3. Each puts its blocks out of the reach of the ranks that were left out but are still running.
+   A peer view cannot follow a block that moves, so they first make sure that none is left.
 
 Every step can be repeated, so after a failure the old membership is good for another attempt.
 """
@@ -14,7 +15,7 @@ from functools import partial
 
 import torch.distributed as dist
 
-from .._base import _C, devices
+from .._base import _C, compat, devices
 from .._base.errors import InUseError, SymmemError
 from .._bootstrap import consensus, store_round
 from .._bootstrap.bootstrap import Recovery
@@ -78,11 +79,15 @@ def replace(
         )
         undo.callback(new.abort, _LEFT)
         assert new.topology
-        step = partial(_exclude, old.neighbour_ids, is_world)
-        consensus.gather(new.topology.group, plan.call, step, plan.timeout)
+        group, left_out = new.topology.group, old.neighbour_ids - new.neighbour_ids
+        group_counts = consensus.gather(group, plan.call, partial(_prepare, left_out), plan.timeout)
+        consensus.gather(group, plan.call, partial(_exclude, left_out, is_world), plan.timeout)
         undo.pop_all()
     watched.clear()
     old.watched = {}
+    if is_world:
+        # torch names a group by this count, and a replacement has made fewer than the survivors.
+        compat.set_group_count(max(map(int, group_counts)))
     new.engine.timeout = plan.group_timeout
     return new
 
@@ -130,11 +135,27 @@ def _leave(old: BackendMembership, unchanged: set[int] | None) -> None:
     context.peer_monitor.endpoint().notice_deaths()
 
 
-def _exclude(neighbour_ids: set[int], is_world: bool) -> None:
-    """A process that is still in one of this rank's groups goes on sharing memory with it."""
-    left_out = neighbour_ids - context.peer_monitor.neighbour_ids()
+def _prepare(left_out: set[int]) -> bytes:
+    """Refuses to go on while a peer view could go stale. Returns torch's count of groups."""
     cpu = context.heaps.of(devices.CPU)
-    context.peer_monitor.endpoint().revoke(cpu, list(left_out))
+    check = partial(context.peer_monitor.endpoint().check_old_views, cpu, list(left_out))
+
+    def passes() -> bool:
+        with contextlib.suppress(InUseError):
+            check()
+            return True
+        return False
+
+    # A wait on another thread counts as a view until it has noticed the end of its group.
+    if not settle(passes):
+        check()
+    return str(compat.group_count()).encode()
+
+
+def _exclude(left_out: set[int], is_world: bool) -> None:
+    staying = left_out & context.peer_monitor.neighbour_ids()
+    cpu = context.heaps.of(devices.CPU)
+    context.peer_monitor.endpoint().revoke(cpu, list(left_out - staying), list(staying))
     for heap in _collective_heaps() if is_world else []:
         if heap is cpu:
             heap.leave_world()

@@ -92,6 +92,8 @@ py::object view(const Handle& handle, bool of_pad, std::size_t rank,
     throw Error(ErrorKind::invalid_argument, "rank ", rank, " is reached only over the network, ",
                 "so its memory has no address here; use put and get");
   }
+  // A view of this rank's own memory must not keep the peers' after a recovery.
+  if (std::cmp_equal(rank, handle.rank)) lease.keep(nullptr);
   return make_tensor(std::move(lease), base + offset, shape, *dtype);
 }
 

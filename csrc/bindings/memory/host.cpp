@@ -14,6 +14,7 @@ namespace symmem::bindings {
 using host::Endpoint;
 using host::Peer;
 using host::SharedMemoryExchange;
+using EndpointIds = std::vector<host::EndpointId>;
 
 void bind_host(py::module_& module) {
   module.attr("MAX_PROCESSES_PER_HOST") = host::HolderTable::kSlots;
@@ -32,10 +33,15 @@ void bind_host(py::module_& module) {
                              })
       .def("attach", &Endpoint::attach)
       .def("notice_deaths", &Endpoint::notice_deaths)
+      .def("check_old_views",
+           [](Endpoint& endpoint, const DeviceHeap& heap, const EndpointIds& left_out) {
+             heap.check_old_views(endpoint.slots_of_living(left_out) != 0);
+           })
       .def("revoke",
-           [](Endpoint& endpoint, DeviceHeap& heap, const std::vector<host::EndpointId>& ids) {
+           [](Endpoint& endpoint, DeviceHeap& heap, const EndpointIds& excluded,
+              const EndpointIds& staying) {
              const py::gil_scoped_release unlocked;  // Moving blocks can take a while.
-             if (const host::SlotMask slots = endpoint.slots_of_living(ids)) heap.revoke({slots});
+             heap.revoke({endpoint.slots_of_living(excluded)}, {endpoint.slots_of_living(staying)});
            })
       .def("reset_ticket_lock",
            [](const Endpoint& endpoint) { endpoint.holder_table().ticket_lock().reset(); })

@@ -115,6 +115,10 @@ def test_a_stalled_rank_can_come_back_and_unchanged_subgroups_live_on(request):
             if rank == 2:
                 stall(store)
                 view.fill_(-1)
+                # The view shows pages that rank 0's tensor has left.
+                with pytest.raises(symmem.InUseError, match="peer view"):
+                    reconfigure(store, uuid + 10, rank, [2])
+                del view
             else:
                 handle, pid = symmem.rendezvous(untouched, pair), await_stall(store)
                 reconfigure(store, uuid, rank, [0, 1])
@@ -126,11 +130,26 @@ def test_a_stalled_rank_can_come_back_and_unchanged_subgroups_live_on(request):
                     os.kill(pid, signal.SIGCONT)
             reconfigure(store, uuid + 1, rank, range(3))
             check_sharing(kept, range(3))
-        del kept, untouched, view
+        del kept, untouched
         assert_all_freed()
         assert kernel.heap_pages() < MIB
 
     assert launch(request, "aaa", body) == [None] * 3
+
+
+def test_a_replacement_makes_new_groups_with_the_survivors(request):
+    def body(rank, store):
+        join(rank, 2, store, enable_reconfigure=True)
+        if rank == 0:
+            reconfigure(store, 0, rank, [0])
+            dist.new_group()
+        reconfigure(store, 1, rank, [1, 0])
+        for backend in ("symmem", "gloo"):
+            group = dist.new_group(backend=backend, timeout=timedelta(seconds=20))
+            dist.all_reduce(total := torch.ones(1), group=group)
+            assert total == 2
+
+    assert launch(request, "aa", body) == [None] * 2
 
 
 def footprint():

@@ -1,14 +1,10 @@
 """Going on after a lost rank, through dist.shrink_group."""
 
-import contextlib
 import itertools
 import os
-import pickle
 import signal
 import socket
 from concurrent.futures import ThreadPoolExecutor
-from datetime import timedelta
-from multiprocessing.reduction import ForkingPickler
 
 import pytest
 import torch
@@ -21,7 +17,6 @@ from symmem._bootstrap import consensus
 from symmem._runtime.recovery import _exclude
 from symmem.testing import assert_all_freed, assert_no_races
 from tests.support import kernel
-from tests.support.children import Child
 from tests.support.kernel import MIB
 from tests.support.ranks import die, eventually
 from tests.torch.process_group.survivors import (
@@ -48,21 +43,6 @@ def lose(rank, victim, group=None):
         die()
     with pytest.raises(symmem.PeerLostError):
         dist.barrier(group)
-
-
-def time_out(store):
-    """Waits for a rank to stall, has a call time out on it, and returns its process id."""
-    pid = await_stall(store)
-    dist.group.WORLD.set_timeout(timedelta(seconds=0.2))
-    # A survivor that is ahead may have left the group already.
-    with pytest.raises((symmem.PeerTimeoutError, symmem.PeerLostError)):
-        dist.barrier()
-    dist.group.WORLD.set_timeout(timedelta(seconds=40))
-    return pid
-
-
-def pass_on(tensor):
-    return bytes(ForkingPickler.dumps(tensor))
 
 
 def test_survivors_keep_their_tensors_down_to_the_last(request):
@@ -127,13 +107,14 @@ def test_a_view_keeps_a_dead_ranks_pages_and_only_while_it_lives(request):
         join(rank, 2, store)
         kept = symmem.full((COUNT,), float(rank))
         view, pages = symmem.rendezvous(kept).get_buffer(1, [COUNT], kept.dtype), watch_pages()
+        own = symmem.rendezvous(kept).get_buffer(0, [COUNT], kept.dtype)
         lose(rank, 1)
         dist.shrink_group([1])
         assert (view == 1).all()
         assert pages() >= 8 * MIB
         del view
         assert pages() < 5 * MIB
-        assert (kept == 0).all()
+        assert (own == 0).all()
 
     assert launch(request, "aa", body) == [None, KILLED]
 
@@ -169,133 +150,6 @@ def test_waits_in_flight_end_with_an_error(request, hosts):
             os.kill(pid, signal.SIGCONT)
 
     assert launch(request, hosts, body) == [None] * 3
-
-
-def test_a_stalled_rank_reaches_nothing_when_it_wakes(request):
-    def body(rank, store):
-        join(rank, 3, store)
-        pool = symmem.MemPool("cpu")
-        with symmem.use_mem_pool(pool):
-            pooled = symmem.full((COUNT,), 1.0)
-        tensors = [symmem.full((COUNT,), float(rank)), symmem.full((COUNT,), 1.0), pooled]
-        tensors.append(symmem.zeros(1, dtype=torch.int64))
-        handles, pages = [symmem.rendezvous(each) for each in tensors], watch_pages()
-        del pooled
-        dist.barrier()
-        if rank == 2:
-            return wake(store, tensors, handles)
-        address = tensors[0].data_ptr()
-        del tensors[1]  # This block is pending on the stalled rank alone.
-        pid = time_out(store)
-        dist.shrink_group([2])
-        kept = tensors[0]
-        del tensors
-        assert kept.data_ptr() == address
-        kept += 10
-        check_sharing(kept, [10, 11])
-        pool.empty_cache()
-        assert_all_freed(ignore=[kept])
-        assert pages() // (4 * MIB) == 3 + 2
-        with Child(kept) as child:  # A child finds the block where it has moved to.
-            assert (pickle.loads(child.ask(pass_on)) == 10 + rank).all()
-        dist.barrier()
-        tenants = [symmem.full((COUNT,), 7.0) for _ in range(3)]
-        dist.barrier()
-        if rank == 0:
-            os.kill(pid, signal.SIGCONT)
-        store.wait(["written"])
-        assert all((each == 7).all() for each in tenants)
-        check_sharing(kept, [10, 11])
-        del kept, tenants
-        store.set(f"checked {rank}", "")
-        store.wait(["dropped"])
-        assert_all_freed()
-        assert pages() < MIB
-        assert symmem.memory_stats().heap_bytes == symmem.memory_stats().internal_bytes
-        dist.barrier()
-        # Every range serves again, and each address is back on its own.
-        for value, each in enumerate([symmem.full((COUNT,), float(value)) for value in range(9)]):
-            check_sharing(each, [value] * 2)
-        return None
-
-    def wake(store, tensors, handles):
-        views = [
-            each.get_buffer(peer, [COUNT], torch.float32) for each in handles[:3] for peer in (0, 1)
-        ]
-        stall(store)
-        for view in views:
-            view.fill_(-1)
-        calls = [
-            lambda: ops.put(torch.ones(1), handles[0], 0),
-            lambda: ops.get(torch.ones(1), handles[1], 1),
-            lambda: ops.atomic_fetch_add(tensors[3], 1, 0),
-            lambda: ops.wait_until(tensors[3], "==", 1),
-            lambda: handles[0].get_buffer(0, [1], torch.float32),
-            lambda: handles[0].put_signal(0),
-            handles[0].barrier,
-        ]
-        for call in calls:
-            with pytest.raises(symmem.PeerLostError, match="or reconfigured the group without"):
-                call()
-        with pytest.raises(symmem.PeerTimeoutError, match="timed out waiting for rank 2"):
-            dist.all_reduce(tensors[0])
-        store.set("written", "")
-        store.wait(["checked 0", "checked 1"])
-        del views, view
-        tensors.clear()
-        store.set("dropped", "")
-
-    assert launch(request, "aaa", body) == [None] * 3
-
-
-def test_a_rank_that_stalls_inside_a_collective_cannot_finish_it_later(request):
-    """Rank 1 is stopped once it has begun to write its half of the result into rank 0's tensor."""
-
-    def body(rank, store):
-        join(rank, 2, store)
-        tensor = symmem.zeros(16 * COUNT)
-        dist.all_reduce(tensor)
-        store.set(f"pid {rank}", str(os.getpid()))
-        pid = int(store.get("pid 1"))
-        if rank == 1:
-            tensor.fill_(1)
-            with contextlib.suppress(symmem.PeerLostError, symmem.PeerTimeoutError):
-                dist.all_reduce(tensor)
-            return store.set("woken", "")
-        work = dist.all_reduce(tensor, async_op=True)
-        while tensor[8 * COUNT + 1024] == 0 and not work.is_completed():
-            pass
-        os.kill(pid, signal.SIGSTOP)
-        dist.shrink_group([1], shrink_flags=SHRINK_ABORT)
-        tensor.fill_(-1)
-        os.kill(pid, signal.SIGCONT)
-        store.wait(["woken"])
-        return bool((tensor == -1).all())
-
-    assert launch(request, "aa", body) == [True, None]
-
-
-def test_a_tensor_that_cannot_be_moved_is_refused_until_the_stalled_rank_ends(request):
-    def body(rank, store):
-        join(rank, 3, store)
-        kept = symmem.full((4,), float(rank))
-        symmem.rendezvous(kept)
-        if rank == 2:
-            stall(store)
-        child = Child(kept) if rank == 0 else None
-        pid = time_out(store)
-        with pytest.raises(symmem.InUseError, match=r"(?s)test_shrink.py:\d+.*End that rank's"):
-            dist.shrink_group([2])
-        if child:
-            os.kill(pid, signal.SIGKILL)
-        store.wait(["done 2"])
-        dist.shrink_group([2])
-        check_sharing(kept, [0, 1])
-        if child:
-            assert child.ask(torch.Tensor.tolist) == kept.tolist()
-            child.kill()
-
-    assert launch(request, "aaa", body) == [None, None, KILLED]
 
 
 @pytest.mark.parametrize(
@@ -364,8 +218,10 @@ def test_healthy_groups_shrink_too(request):
         if rank == 2:
             for peer in (0, 1):
                 in_world.put_signal(peer, channel=4)
+            del kept  # While it holds that, it could go on writing through the old group.
         else:
             in_part.put_signal(1 - rank)
+        dist.barrier()
         work = dist.all_reduce(total := torch.ones(1), group=part, async_op=True)
         if rank < 2:
             part = dist.shrink_group([2], part)
@@ -379,10 +235,13 @@ def test_healthy_groups_shrink_too(request):
             in_world.wait_signal(2, channel=4)
         work.wait()
         assert total == 3
-        in_world.barrier(channel=4)
-        assert in_world.get_buffer(0, [4], kept.dtype).tolist() == [0] * 4
+        if rank == 2:
+            kept = symmem.full((4,), 2.0)
+        else:
+            assert in_world.get_buffer(0, [4], kept.dtype).tolist() == [0] * 4
         if rank == 1:
             check_group(0, 1, dist.shrink_group([1], uneven))
+        check_group(rank, 3, dist.new_group())  # Only some ranks have shrunk a group.
         dist.barrier()
         if rank > 0:
             dist.shrink_group([0])

@@ -17,7 +17,7 @@ from symmem.testing import RankError
 from tests.support import traffic, wide_area
 from tests.support.hosts import NoNamespaces, run_on_hosts
 from tests.support.ranks import die, eventually, launcher_store, run_on
-from tests.torch.process_group.programs import reduce_scatter_single
+from tests.torch.process_group.programs import all_gather_single, reduce_scatter_single
 
 Op = dist.ReduceOp
 
@@ -101,6 +101,29 @@ def test_operands_that_take_several_steps_and_are_strided_and_uneven():
     run_on("aabbc", body)
 
 
+def test_a_leader_whose_outputs_overlap_does_not_spoil_those_of_other_ranks():
+    size = 100_000
+
+    def body(rank):
+        def output(rows):
+            step = size if rank % 2 else 1
+            return torch.empty(rows * size).as_strided((rows, size), (step, 1))
+
+        whole, listed, sent = output(4), list(output(4)), output(4)
+        expected = torch.arange(4.0 * size).view(4, size)
+        dist.all_gather(listed, expected[rank])
+        all_gather_single(whole, expected[rank : rank + 1])
+        dist.broadcast(expected if rank == 1 else sent, 1)
+        if rank % 2:
+            assert torch.equal(torch.stack(listed), expected)
+            assert torch.equal(whole, expected)
+            assert rank == 1 or torch.equal(sent, expected)
+        else:
+            assert torch.equal(listed[3], expected[3])
+
+    run_on("aabb", body)
+
+
 def test_only_one_copy_of_a_reduction_crosses_in_each_direction(on_hosts):
     def body(rank, join):
         join()
@@ -142,6 +165,26 @@ def test_messages_in_flight_share_a_few_threads():
         assert torch.cat(tensors).tolist() == list(range(2000))
 
     run_on("ab", body)
+
+
+def test_sends_that_have_finished_arrive_although_their_rank_is_then_killed():
+    def body(rank):
+        store = launcher_store()
+        if rank:
+            for number in range(50):
+                dist.send(torch.tensor([number]), 0)
+            works = [dist.isend(torch.tensor([number]), 0) for number in range(50, 100)]
+            assert all(work.wait() for work in works)
+            store.set("sent", "")
+            die()
+        store.wait(["sent"])
+        for number in range(100):
+            dist.recv(received := torch.tensor([-1]), 1)
+            assert received == number
+
+    with pytest.raises(RankError) as raised:
+        run_on("ab", body)
+    assert list(raised.value.failures) == [1], raised.value
 
 
 def test_groups_that_end_with_a_receive_pending_leave_nothing():

@@ -202,12 +202,12 @@ void Messages::close_after_sends(const Error& why) {
   }
 }
 
-std::vector<int> Messages::dead_ranks() {
+std::vector<int> Messages::ranks_that_are(p2p::Presence presence) {
   const std::shared_ptr<p2p::Engine> engine = open();
   if (!engine) return {};
-  std::vector<int> dead = engine->dead_ranks();
+  std::vector<int> ranks = engine->ranks_that_are(presence);
   collect(*engine);
-  return dead;
+  return ranks;
 }
 
 void Messages::run_thread() {

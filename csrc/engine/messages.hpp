@@ -71,8 +71,8 @@ class Messages final : public Driver, public std::enable_shared_from_this<Messag
   /// Withdraws the receives, and closes once the sends that a Work still refers to have ended.
   void close_after_sends(const Error& why);
 
-  /// The ranks that have ended without leaving.
-  [[nodiscard]] std::vector<int> dead_ranks();
+  /// As p2p::Engine's. There are none once the messages are closed.
+  [[nodiscard]] std::vector<int> ranks_that_are(p2p::Presence presence);
 
  private:
   using Id = p2p::Engine::RequestId;

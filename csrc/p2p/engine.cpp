@@ -259,15 +259,16 @@ void Engine::withdraw_unmatched_receives(const Error& why) {
   for (const RequestId request : unmatched) finish(request, why);
 }
 
-std::vector<int> Engine::dead_ranks() {
+std::vector<int> Engine::ranks_that_are(Presence presence) {
   const ForegroundCall foreground(*this);
   const std::scoped_lock lock(mutex_);
   notice_departures();
-  std::vector<int> dead;
+  std::vector<int> ranks;
+  if (left_ && presence == Presence::present) return ranks;
   for (int rank = 0; rank < size(); ++rank) {
-    if (state_of(rank).departure == Presence::dead) dead.push_back(rank);
+    if (state_of(rank).departure.value_or(Presence::present) == presence) ranks.push_back(rank);
   }
-  return dead;
+  return ranks;
 }
 
 void Engine::leave(const Error& why) {

@@ -68,8 +68,8 @@ class Engine {
   void withdraw(RequestId request, const Error& why);
   void withdraw_unmatched_receives(const Error& why);
 
-  /// The ranks that have ended without leaving.
-  [[nodiscard]] std::vector<int> dead_ranks();
+  /// The ranks that are known to be so. Once this rank has left, none is known to be present.
+  [[nodiscard]] std::vector<int> ranks_that_are(Presence presence);
 
   /// For a background thread: moves messages along whenever no other thread does. Returns true when
   /// there are completions to take or at the caller's timeout, and false once this rank has left.

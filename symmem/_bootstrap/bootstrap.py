@@ -99,7 +99,7 @@ class Bootstrap:
             self._channel.close()
             self._files.clear()
             self._groups.clear()
-            self._exchange.find_dead = self.topology.dead_ranks
+            self._exchange.find_dead = functools.partial(self.peer_monitor.dead_in, self.topology)
 
     def _find_dead(self) -> list[int]:
         if self.recovery:
@@ -108,7 +108,7 @@ class Bootstrap:
             )
         dead = self.peer_monitor.dead_in_world()
         known = [rank for rank, world_rank in enumerate(self.world_ranks) if world_rank in dead]
-        return known or self._channel.hung_up()
+        return self.peer_monitor.confirm_deaths(self.topology, known) or self._channel.hung_up()
 
     def _round(self, step: consensus.Step) -> list[bytes]:
         call = self.recovery.call if self.recovery else SET_UP

@@ -45,6 +45,11 @@ class Topology:
         messages = None if self.on_one_host else self.messages
         return near or (messages.dead_ranks() if messages else [])
 
+    def connected_ranks(self) -> list[int]:
+        """Across hosts: the ranks whose connections to this one are open."""
+        messages = None if self.on_one_host else self.messages
+        return messages.present_ranks() if messages else []
+
     def close(self) -> None:
         for group in filter(None, [self.group, self.backend, self.within_host]):
             group.close()
@@ -101,6 +106,19 @@ class PeerMonitor:
     def dead_in_world(self) -> set[int]:
         """Returns the world ranks that any open topology knows to have ended."""
         return {each.world_ranks[rank] for each in self._living() for rank in each.dead_ranks()}
+
+    def dead_in(self, topology: Topology) -> list[int]:
+        """Returns the ranks that ``topology`` has seen end, unless another contradicts it."""
+        return self.confirm_deaths(topology, topology.dead_ranks())
+
+    def confirm_deaths(self, topology: Topology, suspects: list[int]) -> list[int]:
+        """Returns those of ``topology``'s ``suspects`` that are connected in no open topology.
+
+        A rank that cuts a group's connections in a large send cannot say so, and seems dead there.
+        """
+        topologies = self._living() if suspects else []
+        alive = {each.world_ranks[rank] for each in topologies for rank in each.connected_ranks()}
+        return [rank for rank in suspects if topology.world_ranks[rank] not in alive]
 
     def neighbour_ids(self) -> set[int]:
         """Returns the endpoints of the processes on this host that are in any open topology."""

@@ -29,6 +29,12 @@ NetworkOwner open_network(std::uintptr_t table, std::uintptr_t gloo, int rank, i
   return {engine::Network::open(functions, reinterpret_cast<capi::Gloo*>(gloo), rank, size)};
 }
 
+template <p2p::Presence Wanted>
+std::vector<int> ranks_that_are(engine::Messages& messages) {
+  const py::gil_scoped_release unlocked;
+  return messages.ranks_that_are(Wanted);
+}
+
 void bind_network(py::module_& module) {
   using Unlocked = py::call_guard<py::gil_scoped_release>;
   py::class_<NetworkOwner>(module, "Network")
@@ -66,7 +72,8 @@ void bind_connections(py::module_& module) {
   py::module_ submodule = module.attr("engine");
 
   py::class_<engine::Messages, std::shared_ptr<engine::Messages>>(submodule, "Messages")
-      .def("dead_ranks", &engine::Messages::dead_ranks, py::call_guard<py::gil_scoped_release>())
+      .def("dead_ranks", ranks_that_are<p2p::Presence::dead>)
+      .def("present_ranks", ranks_that_are<p2p::Presence::present>)
       .def("stop_sending",
            [](engine::Messages& messages, py::handle why) {
              const Error error = as_error(why);

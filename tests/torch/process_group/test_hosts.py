@@ -2,6 +2,7 @@
 
 import os
 import signal
+import subprocess
 import threading
 import time
 import zlib
@@ -15,7 +16,7 @@ import torch.distributed as dist
 import symmem
 from symmem.testing import RankError
 from tests.support import traffic, wide_area
-from tests.support.hosts import NoNamespaces, run_on_hosts
+from tests.support.hosts import INTERFACE, NoNamespaces, run_on_hosts
 from tests.support.ranks import die, eventually, launcher_store, run_on
 from tests.torch.process_group.programs import all_gather_single, reduce_scatter_single
 
@@ -335,6 +336,30 @@ def test_a_rank_that_leaves_in_the_middle_of_a_message_is_not_taken_for_dead():
             dist.destroy_process_group(group)
 
     run_on("ab", body)
+
+
+def test_a_new_group_can_be_made_with_a_rank_that_has_cut_its_connections(on_hosts):
+    def body(rank, join):
+        join()
+        group, tensor = dist.new_group(), torch.full((64 << 20,), rank, dtype=torch.uint8)
+        if rank == 0:
+            slow = f"tc qdisc add dev {INTERFACE} root tbf rate 80mbit burst 64kb latency 50ms"
+            subprocess.run(slow.split(), check=True)
+            work = dist.isend(tensor, 1, group)
+            dist.recv(torch.ones(1), 1)
+            group.abort()
+        else:
+            work = dist.irecv(tensor, 0, group)
+            eventually(lambda: tensor[0] == 0)
+            dist.send(torch.ones(1), 0)
+        with pytest.raises(symmem.SymmemError):
+            work.wait()
+        dist.barrier()
+        if rank == 0:
+            time.sleep(0.3)  # Rank 1 looks for deaths while it waits.
+        dist.barrier(dist.new_group())
+
+    on_hosts(body, "ab")
 
 
 @pytest.mark.parametrize("hosts", ["aa", "ab"])

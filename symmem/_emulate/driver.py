@@ -1,5 +1,6 @@
 """NVIDIA's ``cuda.bindings``. A stream can wait for a word or write one, and the rest raises."""
 
+import contextlib
 import ctypes
 import functools
 import sys
@@ -8,7 +9,9 @@ from collections.abc import Callable
 from typing import Any
 
 from .._base import _C, imports
-from . import deadlocks, patches, streams
+from .._runtime import streams as checked
+from .._runtime.context import context
+from . import card, deadlocks, patches, streams
 
 _DRIVER, _RUNTIME = "cuda.bindings.driver", "cuda.bindings.runtime"
 _POLL_SECONDS = 0.001
@@ -25,9 +28,13 @@ def _condition(flags: int, wanted: int, bits: int) -> Callable[[int], bool]:
     ][flags & 3]
 
 
+def _on(stream: Any) -> contextlib.AbstractContextManager[None]:
+    return checked.on(streams.name_of(int(stream), card.current()))
+
+
 def _wait_value(kind: Any, stream: Any, addr: Any, value: Any, flags: int) -> tuple[object]:
-    word = kind.from_address(int(addr))
-    holds = _condition(int(flags), int(value), 8 * ctypes.sizeof(kind))
+    word, size = kind.from_address(int(addr)), ctypes.sizeof(kind)
+    holds = _condition(int(flags), int(value), 8 * size)
 
     def poll() -> bool:
         if not (is_met := holds(word.value)):
@@ -40,13 +47,23 @@ def _wait_value(kind: Any, stream: Any, addr: Any, value: Any, flags: int) -> tu
         lambda: f"{what}, but the word was still {word.value}",
         is_shared=_C.is_in_a_cpu_heap(int(addr)),
     )
-    streams.wait_for_all(streams.name_of(int(stream)))
+    # The race check knows no tests of bits, so those follow the value that they have found.
+    symbol, number = {0: (">=", int(value)), 1: ("==", int(value))}.get(
+        int(flags) & 3, ("==", word.value)
+    )
+    with _on(stream):
+        for observer in context.observers:
+            observer.stream_waited("cuStreamWaitValue", int(addr), size, (symbol, number, False))
     return (sys.modules[_DRIVER].CUresult.CUDA_SUCCESS,)
 
 
 def _write_value(kind: Any, stream: Any, addr: Any, value: Any, flags: int) -> tuple[object]:
-    _C.bridge.fence()
-    kind.from_address(int(addr)).value = int(value)
+    with _on(stream), contextlib.ExitStack() as observed:
+        for observer in context.observers:
+            write = observer.stream_write("cuStreamWriteValue", int(addr), ctypes.sizeof(kind))
+            observed.enter_context(write)
+        _C.bridge.fence()
+        kind.from_address(int(addr)).value = int(value)
     return (sys.modules[_DRIVER].CUresult.CUDA_SUCCESS,)
 
 

@@ -107,6 +107,15 @@ def _normal(usual: Function, /, *args: Any, **kwargs: Any) -> Any:
     return _make(CPU if device is None and not has_operand else device, usual, *args, **kwargs)
 
 
+def _one_hot(usual: Function, /, input: Tensor, num_classes: int = -1) -> Any:
+    """Given the number of classes, a GPU checks the indices without the host's waiting for it."""
+    placement.thread.checks_on_device = num_classes != -1
+    try:
+        return usual(input, num_classes)
+    finally:
+        placement.thread.checks_on_device = False
+
+
 def _construct(usual: Function, /, *args: Any, **kwargs: Any) -> Tensor:
     """A legacy constructor makes a tensor on the host, unless it is given one to alias."""
     made: Tensor = usual(*args, **kwargs)
@@ -176,6 +185,7 @@ def install() -> None:
     for name in _LIKE:
         _wrap(torch, f"{name}_like", _like)
     _wrap(torch, "normal", _normal)
+    _wrap(torch.nn.functional, "one_hot", _one_hot)
     _wrap(torch, "from_numpy", functools.partial(_on, HOST))
     for name in _METHODS:
         tensors.method(name, _like)

@@ -72,7 +72,7 @@ def _launch(
                 raise ValueError(
                     f"Pointer argument {name} cannot be accessed from Triton (cpu tensor?)"
                 )
-    with streams.explaining_timeouts():
+    with streams.on_the_current_gpu(), streams.explaining_timeouts():
         return usual(kernel, args, kwargs, *rest, **options)
 
 

@@ -17,6 +17,7 @@ import torch.distributed as dist
 
 from .._base import _C
 from .._base import compat as base
+from .._runtime import streams as checked
 from .._runtime.groups import BACKEND, backend_names
 from . import compat, patches, placement, streams, symmetric
 from .patches import Function
@@ -118,7 +119,7 @@ def _barrier(usual: Function, *args: Any, **kwargs: Any) -> Any:
             return usual(*args, **kwargs)
     work = usual(*args, **kwargs)
     if work is None:
-        streams.current_stream().synchronize()
+        checked.wait_for(checked.thread.stream, None)
     return work
 
 

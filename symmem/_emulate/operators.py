@@ -149,7 +149,9 @@ def _run(func: Any, operator: _Operator, args: Any, kwargs: dict[str, Any]) -> A
         thread.latest = index
     result = _call(func, operator, index, args, kwargs)
     source = _first_gpu(labels)
-    if source != HOST and (operator.synchronizes or _copies_to_host(operator, index, args, kwargs)):
+    knows_enough = thread.checks_on_device or kwargs.get("output_size") is not None
+    reads_values = operator.synchronizes and not knows_enough
+    if source != HOST and (reads_values or _copies_to_host(operator, index, args, kwargs)):
         streams.current_stream(source).synchronize()
     if operator.name == "_pack_padded_sequence":  # Its batch sizes stay on the host.
         return _labelled(result[0], storages, index, is_guess=is_guess), result[1]
@@ -241,14 +243,25 @@ def _call_kernel(
         return run()
     if product := products.OVERLOADS.get(func.name()):
         run = functools.partial(products.multiply, product, *args, **kwargs)
+    if func is torch.ops.aten.histc.default and not args[0].is_floating_point():
+        run = functools.partial(_count_integers, *args, **kwargs)
     try:
         return memory.in_current_pool(index, run)
     except NotImplementedError as error:
+        if "not implemented for" in str(error):
+            raise patches.cannot(
+                f"{func.name()} with torch's kernel for the CPU: {error}"
+            ) from None
         if "CPU" not in str(error):
             raise
         raise patches.cannot(
             f"{func.name()}, which has no kernel for these operands but a compiled one for CUDA"
         ) from error
+
+
+def _count_integers(tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    """Only a GPU's ``histc`` takes integers."""
+    return tensor.double().histc(*args, **kwargs).to(tensor.dtype)
 
 
 def _python_kernel(operator: _Operator, index: int) -> Any:

@@ -126,6 +126,8 @@ class _Thread(threading.local):
     target: int | None = None
     #: The device of the latest operator. In a backward pass it is the best guess.
     latest = HOST
+    #: Whether torch's code for the CPU is reading values which that for a GPU leaves there.
+    checks_on_device = False
 
 
 thread = _Thread()

@@ -1,7 +1,9 @@
 """Streams and events. All work runs at once, in program order, whichever stream it is on.
 
 The race check is told which stream each thread is on and what waits for what, so it judges by the
-order that a GPU would keep. The default streams of a process's GPUs count as one.
+order that a GPU would keep. An operator runs on the current stream of its operands' GPU, and the
+check sees only those on symmetric memory. So a thread counts as on the stream of a GPU that has
+some, whichever GPU is current. If several have, their default streams count as one.
 """
 
 import contextlib
@@ -33,20 +35,38 @@ _events = itertools.count(1)
 _turns: dict[tuple[int, int], Iterator[int]] = {}
 #: The id of each stream that has been made, by its GPU, its priority and its place in their pool.
 _ids: dict[tuple[int, int, int], int] = {}
+#: The GPUs on which this process has allocated symmetric memory.
+_symmetric_gpus: list[int] = []
 
 
-def name_of(stream_id: int) -> str:
-    return f"stream {stream_id}" if stream_id else "the default stream"
+def note_symmetric_memory(index: int) -> None:
+    if index != card.HOST and index not in _symmetric_gpus:
+        _symmetric_gpus.append(index)
+        _tell_the_check()
 
 
-def _wait(waiter: str | None, stream_id: int) -> None:
-    checked.wait_for(name_of(stream_id), waiter)
+def has_symmetric_memory() -> bool:
+    return bool(_symmetric_gpus)
 
 
-def wait_for_all(waiter: str | None) -> None:
-    """Puts the later work of a stream, or of the host, after all the work that has been queued."""
-    for stream_id in (0, *_ids.values()):
-        _wait(waiter, stream_id)
+def _is_bystander(index: int) -> bool:
+    """Whether the symmetric memory is on other GPUs than this one."""
+    return bool(_symmetric_gpus) and index not in _symmetric_gpus
+
+
+def name_of(stream_id: int, index: int) -> str:
+    if stream_id:
+        return f"stream {stream_id}"
+    return f"the default stream of cuda:{index}" if _is_bystander(index) else "the default stream"
+
+
+def _name(stream: "Stream") -> str:
+    return name_of(stream.stream_id, stream.device_index)
+
+
+def on_the_current_gpu() -> contextlib.AbstractContextManager[None]:
+    """A kernel is launched there, wherever its operands are."""
+    return checked.on(_name(current_stream()))
 
 
 @contextlib.contextmanager
@@ -113,10 +133,10 @@ class Stream(_NativeStream):  # type: ignore[misc]
         event.wait(self)
 
     def wait_stream(self, stream: "Stream") -> None:
-        _wait(name_of(self.stream_id), stream.stream_id)
+        checked.wait_for(_name(stream), _name(self))
 
     def synchronize(self) -> None:
-        _wait(None, self.stream_id)
+        checked.wait_for(_name(self), None)
 
     def query(self) -> bool:
         self.synchronize()
@@ -146,10 +166,10 @@ class Event(_NativeEvent):  # type: ignore[misc]
 
     def record(self, stream: Stream | None = None) -> None:
         self._stream = stream or current_stream()
-        checked.record(self._id, name_of(self._stream.stream_id))
+        checked.record(self._id, _name(self._stream))
 
     def wait(self, stream: Stream | None = None) -> None:
-        checked.wait(self._id, name_of((stream or current_stream()).stream_id))
+        checked.wait(self._id, _name(stream or current_stream()))
 
     def synchronize(self) -> None:
         checked.wait(self._id, None)
@@ -189,13 +209,15 @@ def set_stream(stream: Stream | None) -> None:
 
 
 def _tell_the_check() -> None:
-    stream = _thread.current.get(card.current())
-    checked.thread.stream = name_of(0 if stream is None else stream.stream_id)
+    index = _symmetric_gpus[-1] if _is_bystander(card.current()) else card.current()
+    stream = _thread.current.get(index)
+    checked.thread.stream = name_of(0 if stream is None else stream.stream_id, index)
 
 
 def _synchronize(device: Any = None) -> None:
-    card.gpu(device)
-    wait_for_all(None)
+    index = card.gpu(device)
+    for stream_id in (0, *(each for place, each in list(_ids.items()) if place[0] == index)):
+        checked.wait_for(name_of(stream_id, index), None)
 
 
 def _is_for_a_gpu(device: Any) -> bool:

@@ -41,7 +41,6 @@ class _State:
     #: The back end that the program has chosen for torch's module, and whether it has used it.
     backend: str = "CUDA"
     is_used: bool = False
-    is_on_gpus: bool = False
     #: The device of the latest allocation at each address.
     devices: dict[int, int] = dataclasses.field(default_factory=dict)
 
@@ -74,7 +73,7 @@ def _placed(tensor: Tensor, index: int) -> Tensor:
 
 
 def _allocated(tensor: Tensor, index: int) -> Tensor:
-    _state.is_on_gpus |= index != HOST
+    streams.note_symmetric_memory(index)
     _state.devices[tensors.storage_address(tensor)] = index
     return _placed(tensor, index)
 
@@ -88,7 +87,7 @@ def on_the_host() -> AbstractContextManager[None]:
 
     In a program whose symmetric memory is all on the CPU, the default stream is the only actor.
     """
-    return checked.on(None) if _state.is_on_gpus else contextlib.nullcontext()
+    return checked.on(None) if streams.has_symmetric_memory() else contextlib.nullcontext()
 
 
 def before_operator(name: str, index: int) -> None:
@@ -132,9 +131,9 @@ def _get_backend(usual: Function, device: torch.device) -> Any:
 
 
 def _get_mempool_allocator(_: Function, device: torch.device) -> memory.SymmetricAllocator:
-    card.gpu(device)
+    index = card.gpu(device)
     _prepare_for_torch()
-    _state.is_on_gpus = True
+    streams.note_symmetric_memory(index)
     return memory.SymmetricAllocator()
 
 

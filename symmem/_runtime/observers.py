@@ -45,6 +45,15 @@ class Observer:
 
     def wait_event(self, event: int) -> None: ...
 
+    def stream_write(self, name: str, word: int, size: int) -> AbstractContextManager[None]:
+        """The thread's stream writes the word inside this context, after its earlier work."""
+        return contextlib.nullcontext()
+
+    def stream_waited(
+        self, name: str, word: int, size: int, condition: tuple[str, int, bool]
+    ) -> None:
+        """The thread's stream has waited for a word, as in ``KernelChecker.waited``."""
+
 
 class KernelChecker:
     """Is told what an interpreted kernel does. The base class, used outside a check, ignores it.

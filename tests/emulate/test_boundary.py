@@ -6,7 +6,7 @@ import torch.distributed as dist
 
 import symmem
 from symmem._emulate import activate, compat
-from symmem.testing import run_ranks
+from symmem.testing import RaceError, assert_no_races, run_ranks
 
 pytestmark = pytest.mark.every_torch
 
@@ -83,3 +83,40 @@ def test_a_stream_waits_for_a_word_through_cudas_bindings():
             driver.cuInit(0)
 
     run_ranks(body, 1, backend=None)
+
+
+def test_a_wait_for_a_word_follows_only_the_write_that_it_needed():
+    pytest.importorskip("cuda.bindings", reason="only a build of torch for CUDA brings it")
+
+    def body(rank):
+        activate(2, False)
+        import torch.distributed._symmetric_memory as symm_mem
+        from cuda.bindings import driver
+
+        torch.cuda.set_device(rank)
+        dist.init_process_group("nccl")
+        t, side = symm_mem.empty(4, device="cuda"), torch.cuda.Stream()
+        handle = symm_mem.rendezvous(t, dist.group.WORLD)
+
+        def hand_over(source, awaited):
+            """The writer signals 1 before it fills the tensor, and 2 after."""
+            local = torch.zeros(1, dtype=torch.int32, device="cuda")
+            sent, received = (handle.signal_pad_ptrs[each] + 1024 for each in (1 - rank, rank))
+            if source == rank:
+                sent = received = local.data_ptr()
+            driver.cuStreamWriteValue32(0, received, 0, 0)
+            dist.barrier()
+            with assert_no_races():
+                driver.cuStreamWriteValue32(0, sent, 1, 0)
+                t.fill_(1)
+                driver.cuStreamWriteValue32(0, sent, 2, 0)
+                driver.cuStreamWaitValue32(side.cuda_stream, received, awaited, 0)
+                with side:
+                    handle.get_buffer(source, (4,), t.dtype).sum()
+
+        for source in (rank, 1 - rank):
+            hand_over(source, 2)
+            with pytest.raises(RaceError, match="fill_"):
+                hand_over(source, 1)
+
+    run_ranks(body, 2, backend=None)

@@ -3,13 +3,15 @@
 import functools
 import sys
 from collections.abc import Callable, Hashable
+from contextlib import AbstractContextManager
 from typing import Any
 
 from ..._base import compat, imports
 from ..._base.every_thread import ThreadSetting
 from ..._runtime.context import context
 from ..._runtime.observers import KernelChecker, Observer
-from . import compiled, own_calls
+from ..events import Condition
+from . import atomics, compiled, own_calls
 from .distributed import Distributed
 from .exports import Exports
 from .kernels import KernelRecorder
@@ -77,6 +79,12 @@ class Hooks(Observer):
 
     def wait_event(self, event: int) -> None:
         self.recorder.log("wait_event", None, event)
+
+    def stream_write(self, name: str, word: int, size: int) -> AbstractContextManager[None]:
+        return atomics.logged(self.recorder, name, [[word]], size, atomics.SIGNAL_SET)
+
+    def stream_waited(self, name: str, word: int, size: int, condition: Condition) -> None:
+        atomics.log_wait(self.recorder, name, word, size, condition)
 
 
 @functools.cache

@@ -192,6 +192,53 @@ def a_side_stream_follows_only_what_the_host_has_waited_for(rank):
         assert after(step) is None
 
 
+def the_host_waits_only_where_it_would(rank):
+    ones, other = torch.ones(2, dtype=torch.int64, device="cuda"), rank + 2
+
+    def after(step):
+        def program(t, handle, side):
+            step()
+            with side:
+                t.sum()
+
+        return _races_in(program)
+
+    for step in (
+        lambda: torch.cuda.synchronize(other),
+        lambda: torch.ones(1, device=other).item(),
+        lambda: torch.cuda.default_stream(other).synchronize(),
+        lambda: ones.repeat_interleave(ones, output_size=2),
+        lambda: torch.nn.functional.one_hot(ones, 2),
+    ):
+        assert "wait_stream" in after(step)
+    assert after(lambda: ones.repeat_interleave(ones)) is None
+    assert after(lambda: torch.nn.functional.one_hot(ones)) is None
+
+
+def work_is_on_the_gpu_of_its_tensors(rank):
+    """These programs lack a ``set_device``, but a kernel goes to the current GPU all the same."""
+
+    def forgets(t, handle, side):
+        with torch.cuda.device(rank + 2):
+            t.fill_(1)
+            torch.cuda.synchronize()
+        with side:
+            t.sum()
+
+    def has_a_stream_elsewhere(t, handle, side):
+        with torch.cuda.Stream(rank + 2):
+            t.fill_(1)
+        t.sum()
+
+    def launches_elsewhere(t, handle, side):
+        with torch.cuda.device(rank + 2):
+            _fetch[(1,)](handle.buffer_ptrs_dev, t, rank)
+
+    assert "wait_stream" in _races_in(forgets)
+    assert _races_in(has_a_stream_elsewhere) is None
+    assert "on the default stream of cuda:" in _races_in(launches_elsewhere)
+
+
 def only_work_on_the_stream_orders_ranks(rank):
     hosts = dist.new_group(backend="gloo")
 

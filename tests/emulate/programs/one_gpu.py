@@ -131,6 +131,11 @@ def products_may_have_a_wider_result():
         torch.mm(a.cpu(), b.cpu(), wide)
 
 
+def integers_have_a_histogram():
+    counts = torch.histc(torch.tensor([1, 2, 2], device=GPU), bins=4, min=0, max=3)
+    assert (counts.tolist(), counts.dtype, counts.device) == ([0, 1, 2, 0], torch.int64, GPU)
+
+
 def moves_copy_exactly_when_they_would():
     host = torch.zeros(2)
     t = host.cuda()
@@ -354,6 +359,7 @@ def what_cannot_be_emulated_says_so():
         ("GPU time", lambda: torch.profiler.profile(activities=[activities.CUDA])),
         ("extension fast", lambda: cpp_extension.load_inline("fast", "", cuda_sources="//")),
         ("aten::_fused_dropout", lambda: torch._fused_dropout(t, 0.5)),
+        ("not implemented for 'Half'", lambda: torch.cdist(t.half(), t.half())),
         ("another library", lambda: np.from_dlpack(t)),
     ]:
         with _refused(what):

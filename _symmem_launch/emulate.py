@@ -20,8 +20,9 @@ _VARIABLES = {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""}
 
 _NO_MEMORY = (
     "nothing allocated symmetric memory. Did the tests skip, or did the command use a Python in "
-    "which symmem is not installed?"
+    "which symmem is not installed, or replace PYTHONPATH?"
 )
+_UNCOMPILED = "torch.compile ran its functions uncompiled, so graph breaks went unchecked"
 _NO_RANKS = "no process called init_process_group, so nothing was checked"
 
 
@@ -84,6 +85,7 @@ def run(arguments: argparse.Namespace) -> int:
         reports = parent.take(lambda _: True, last=True)
         tally = Tally(parent.folder)
         kernels, has_allocated = tally.kernels(), tally.has_allocated()
+        notes = [_UNCOMPILED] if tally.has_uncompiled() else []
 
     problems = []
     if findings := describe(reports):
@@ -92,7 +94,7 @@ def run(arguments: argparse.Namespace) -> int:
         problems.append(_NO_MEMORY)
     elif status == 0 and checks.can_fail and not reports:
         problems.append(_NO_RANKS)
-    for line in (*problems, _summary(reports, checks, kernels)):
+    for line in (*problems, *notes, _summary(reports, checks, kernels)):
         _say(line)
     return status or len(problems)
 
@@ -122,7 +124,8 @@ def _summary(reports: list[Report], checks: CheckOptions, kernels: int) -> str:
     races = sum(map(number_in, {text for report in reports for text in texts(report, "race")}))
     leaks = sum(number_in(text) for report in reports for text in texts(report, "leak"))
     ignored = len({frozenset(pair) for report in reports for pair in report.ignored})
-    of_races = _count(races, "race") + (f" ({ignored} ignored)" if checks.ignored_races else "")
+    of_races = _count(races, "race") if races else "0 races in symmetric memory"
+    of_races += f" ({ignored} ignored)" if checks.ignored_races else ""
     parts = [
         ranks,
         f"{_count(kernels, 'kernel')} run",

@@ -133,6 +133,7 @@ class Tally:
 
     def __init__(self, folder: Path) -> None:
         self._kernels, self._allocated = folder / "kernels", folder / "allocated"
+        self._uncompiled = folder / "uncompiled"
 
     def add_kernel(self) -> None:
         """Appending needs no lock, and the count survives a process that is killed."""
@@ -148,3 +149,10 @@ class Tally:
 
     def has_allocated(self) -> bool:
         return self._allocated.exists()
+
+    def note_uncompiled(self) -> None:
+        with contextlib.suppress(FileNotFoundError):
+            self._uncompiled.touch()
+
+    def has_uncompiled(self) -> bool:
+        return self._uncompiled.exists()

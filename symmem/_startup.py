@@ -17,12 +17,13 @@ _LAUNCH = f"{__package__}.triton._interpreter.launch"
 def obey_supervisors() -> None:
     ordered = _supervised.orders()
     if emulations := {folder: each.emulation for folder, each in ordered.items() if each.emulation}:
-        from . import _emulate
+        from ._emulate import activate, compiled
 
         *_, innermost = emulations.values()
-        _emulate.activate(innermost.gpus, innermost.multicast)
+        activate(innermost.gpus, innermost.multicast)
         tallies = list(map(Tally, emulations))
         context.service(Allocations).watch_for(tallies)
+        compiled.on_first_use += [each.note_uncompiled for each in tallies]
         _supervised.watch_exits()
         imports.after_import(_LAUNCH, lambda: _count_kernels(tallies))
     _supervised.attach()

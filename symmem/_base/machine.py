@@ -38,9 +38,18 @@ def usable_memory(
     return min(limits)
 
 
+def available_memory() -> int:
+    """The kernel's estimate of what this machine can give without swapping, in bytes."""
+    return _memory_info("MemAvailable")
+
+
 def shared_memory_in_use() -> int:
     """The kernel's own count of shared memory on this machine, in bytes."""
+    return _memory_info("Shmem")
+
+
+def _memory_info(name: str) -> int:
     for line in Path("/proc/meminfo").read_text().splitlines():
-        if line.startswith("Shmem:"):
+        if line.startswith(f"{name}:"):
             return int(line.split()[1]) * 1024
-    raise OSError("/proc/meminfo has no Shmem line")
+    raise OSError(f"/proc/meminfo has no {name} line")

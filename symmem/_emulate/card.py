@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import os
 import threading
 import uuid
@@ -11,12 +12,13 @@ from typing import Any
 
 import torch
 
-from .._base import cuda
+from .._base import cuda, machine
 from . import compat, patches
 
 #: The index that stands for the CPU, as in ``Tensor.get_device``.
 HOST = -1
 _NVLINKS = 18
+_MEMORY_OF_AN_H100 = 81_079 << 20
 
 Device = torch.device
 CPU = Device("cpu")
@@ -33,11 +35,11 @@ class Properties:
 
     uuid: uuid.UUID
     pci_bus_id: int
+    total_memory: int
     name: str = "NVIDIA H100 80GB HBM3"
     gcnArchName: str = "NVIDIA H100 80GB HBM3"
     major: int = 9
     minor: int = 0
-    total_memory: int = 81_079 << 20
     multi_processor_count: int = 132
     max_threads_per_multi_processor: int = 2048
     max_threads_per_block: int = 1024
@@ -97,7 +99,13 @@ def device_at(index: int) -> torch.device:
 
 def properties(device: Any = None) -> Properties:
     index = gpu(device)
-    return Properties(uuid.UUID(int=index + 1), pci_bus_id=index + 1)
+    return Properties(uuid.UUID(int=index + 1), pci_bus_id=index + 1, total_memory=_memory())
+
+
+@functools.cache
+def _memory() -> int:
+    """The GPUs share the machine's memory, and programs size their work by what they are told."""
+    return min(_MEMORY_OF_AN_H100, machine.usable_memory() // len(GPUS))
 
 
 def _make_device(*args: Any, **kwargs: Any) -> torch.device:

@@ -21,6 +21,7 @@ PATHS = {
     "blas_workspaces": "torch._C._cuda_clearCublasWorkspaces",
     "cuda_is_in_bad_fork": "torch.cuda._is_in_bad_fork",
     "cuda_is_started": "torch.cuda._initialized",
+    "compiler_back_end": "torch._dynamo.backends.registry.lookup_backend",
     "compile_kernel": "torch.cuda._compile_kernel",
     "DeviceContext": "torch.utils._device.DeviceContext",
     "device_types": "torch.distributed.ProcessGroup._device_types",

@@ -38,6 +38,9 @@ _PLACED = {
     "multi_root_tile_reduce": "rw",
 }
 
+#: These are called when this process first asks for compiled code.
+on_first_use: list[Callable[[], None]] = []
+
 
 def with_symmetric_operands(name: str, args: Any, run: Callable[[Any], Any]) -> Any:
     """Runs an operator of ``symm_mem``. In a compiled function it takes ordinary tensors too."""
@@ -63,12 +66,27 @@ def _symmetric(operand: Tensor | list[Tensor]) -> Any:
 
 
 def _compile(usual: Function, *args: Any, **kwargs: Any) -> Any:
+    backend = kwargs.get("backend") or "inductor"
+    if not _is_torchs(backend):
+        name = getattr(backend, "__name__", backend)
+        raise patches.cannot(f"torch.compile with the back end {name}, which would never be called")
     _say_that_nothing_is_compiled()
     return usual(*args, **kwargs)
 
 
+def _is_torchs(backend: object) -> bool:
+    """torch's own back ends keep a function's meaning. Another may be there to change it."""
+    if isinstance(backend, str):
+        backend = compat.find("compiler_back_end")(backend)
+    while isinstance(backend, functools.partial):
+        backend = backend.func
+    return str(backend.__module__).startswith("torch.")
+
+
 @functools.cache
 def _say_that_nothing_is_compiled() -> None:
+    for callback in on_first_use:
+        callback()
     warnings.warn("under symmem emulate, torch.compile runs its functions uncompiled", stacklevel=4)
 
 

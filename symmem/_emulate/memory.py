@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from .._api.pool import MemPool as SymmetricPool
+from .._base import machine
 from .._torch.capture import use_mem_pool
 from . import card, compat, patches
 from .placement import usage
@@ -85,7 +86,8 @@ def _reset_peak(device: object = None) -> None:
 
 def _free_and_total(device: object = None) -> tuple[int, int]:
     total = card.properties(device).total_memory
-    return total - usage[card.gpu(device)].current, total
+    unused = max(total - usage[card.gpu(device)].current, 0)
+    return min(unused, machine.available_memory() // len(card.GPUS)), total
 
 
 def _nothing_is_cached() -> None:

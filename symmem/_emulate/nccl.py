@@ -6,6 +6,7 @@ is symmem's too, whatever the program asked for there.
 
 import contextlib
 import copy
+import os
 import weakref
 from collections.abc import Iterator
 from datetime import timedelta
@@ -29,6 +30,12 @@ _TIMEOUT = timedelta(minutes=10)
 _ours: weakref.WeakSet[dist.ProcessGroup] = weakref.WeakSet()
 #: Those that have no backend for the host's tensors, as far as the program knows.
 _only_for_gpus: weakref.WeakSet[dist.ProcessGroup] = weakref.WeakSet()
+#: Those for which the program has asked for NCCL, and not for symmem's backend by its own name.
+_as_nccl: weakref.WeakSet[dist.ProcessGroup] = weakref.WeakSet()
+#: The GPUs from which this rank has used each group, in order. NCCL has a communicator for each.
+_gpus_used: weakref.WeakKeyDictionary[dist.ProcessGroup, list[int]] = weakref.WeakKeyDictionary()
+#: These collectives work in place, on one run of memory.
+_IN_PLACE = ("allreduce_", "broadcast_", "reduce_")
 
 
 class _IsOurBackend(type):
@@ -79,6 +86,8 @@ def _new_group(usual: Function, *args: Any, **kwargs: Any) -> Any:
         _add_nccls_members(type(compat.backend_of(group)))
         group.bound_device_id = device
         _ours.add(group)
+        if backends.get("cuda") == "nccl" and name != BACKEND:
+            _as_nccl.add(group)
         if "cpu" not in backends:
             _only_for_gpus.add(group)
     return group, store
@@ -89,10 +98,38 @@ def _split_group(usual: Function, parent: dist.ProcessGroup, *args: Any, **kwarg
         options = copy.copy(compat.backend_of(parent).options)
         kwargs |= {"opts": options, "device_types": None}
     group = usual(parent, *args, **kwargs)
-    for kind in (_ours, _only_for_gpus):
+    for kind in (_ours, _only_for_gpus, _as_nccl):
         if group is not None and parent in kind:
             kind.add(group)
     return group
+
+
+def _claim(group: dist.ProcessGroup, index: int) -> None:
+    """Refuses two ranks on one GPU. The same number may mean another GPU to another process."""
+    used = _gpus_used.setdefault(group, [])
+    if index in used:
+        return
+    scope = [os.environ.get(name) for name in ("GROUP_RANK", "CUDA_VISIBLE_DEVICES")]
+    key, rank = f"symmem/emulate/gpu/{scope}/{len(used)}/{index}", str(dist.get_rank())
+    with contextlib.suppress(dist.DistError):  # The rank that served the store has gone.
+        if (first := base.store_of(group).compare_set(key, "", rank).decode()) != rank:
+            raise RuntimeError(
+                f"Duplicate GPU detected: rank {first} and rank {rank} are both on cuda:{index}, "
+                "which NCCL refuses. Call torch.cuda.set_device on each rank"
+            )
+    used.append(index)
+
+
+def _check_as_nccl_does(name: str, group: dist.ProcessGroup, tensor: torch.Tensor) -> None:
+    if name in _IN_PLACE and type(tensor) is torch.Tensor and tensor.layout is torch.strided:
+        if tensor.dtype is torch.int16:
+            raise TypeError("Input tensor data type is not supported for NCCL process group: Short")
+        with base.without_torch_dispatch():
+            by_stride = tensor.permute(sorted(range(tensor.dim()), key=tensor.stride)[::-1])
+        if not by_stride.is_contiguous():
+            raise ValueError("Tensors must be contiguous")
+    if not (label := placement.label_of(tensor)).is_guess:
+        _claim(group, label.index)
 
 
 @contextlib.contextmanager
@@ -100,8 +137,11 @@ def calling(name: str, args: Any) -> Iterator[None]:
     """Is around an operator of c10d. One on the host's tensors is no work for a stream."""
     boxed = next(each for each in args if isinstance(each, torch.ScriptObject))
     on_host = "barrier" not in name and any(map(placement.is_on_host, placement.tensors_in(args)))
-    if on_host and dist.ProcessGroup.unbox(boxed) in _only_for_gpus:
+    group, first = dist.ProcessGroup.unbox(boxed), next(placement.tensors_in(args), None)
+    if on_host and group in _only_for_gpus:
         raise RuntimeError("No backend type associated with device type cpu")
+    if group in _as_nccl and not (on_host or first is None or "barrier" in name):
+        _check_as_nccl_does(name, group, first)
     with symmetric.on_the_host() if on_host else streams.explaining_timeouts():
         yield
 

@@ -108,7 +108,9 @@ def test_faults_are_reported_and_counted():
 def test_a_program_passes_if_its_only_race_is_ignored():
     pytest.importorskip("triton")
     options = "--gpus=2", "--races", "--leaks", "--ignore-race=ring.py:10"
-    expected = summary("2 ranks checked, 2 kernels run, 0 races (1 ignored), 0 leaks")
+    expected = summary(
+        "2 ranks checked, 2 kernels run, 0 races in symmetric memory (1 ignored), 0 leaks"
+    )
     status, output = emulate(*options, *python("ring.py", "race"))
     assert (status, output.endswith(expected)) == (0, True), output
 
@@ -124,10 +126,14 @@ def test_symmem_may_be_what_imports_torch_and_a_check_needs_a_rank():
             symmem.finalize()
             os._exit(0)
         os.wait()
+        import warnings
+        warnings.simplefilter("ignore")
+        torch.compile(abs, backend="eager")
     """
     status, output = emulate("--multicast", "--races", *python("-c", program))
     assert output.startswith(
         summary("no process called init_process_group, so nothing was checked")
+        + summary("torch.compile ran its functions uncompiled, so graph breaks went unchecked")
     )
     assert status == 1
 

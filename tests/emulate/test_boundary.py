@@ -1,5 +1,7 @@
 """What emulation needs of torch, and what a process without it sees."""
 
+import pickle
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -25,6 +27,10 @@ def test_after_a_plain_install_asking_for_cuda_points_to_emulation():
         symmem.install()
         assert not torch.cuda.is_available()
         assert type(torch.device("cpu")) is torch.device
+        for wrapped in (dist.init_process_group, torch.cuda.set_device):
+            assert pickle.loads(pickle.dumps(wrapped)) is wrapped
+        with pytest.raises(ValueError, match=r"Expected a cuda device, but got: cpu$"):
+            torch.cuda.set_device("cpu")
         for ask in (
             lambda: torch.zeros(1, device="cuda"),
             lambda: torch.zeros(1).cuda(),

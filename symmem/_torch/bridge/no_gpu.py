@@ -13,7 +13,8 @@ import torch.distributed as dist
 
 from ..._base import compat, cuda
 
-_ABOUT_CUDA = ("cuda", "nccl", "nvidia")
+#: torch's errors about a missing GPU have these words, and those about a bad argument do not.
+_ABOUT_CUDA = ("CUDA", "NCCL", "NVIDIA", "_cuda_", "device type cuda")
 
 
 def _advising(usual: Callable[..., Any]) -> Callable[..., Any]:
@@ -24,7 +25,8 @@ def _advising(usual: Callable[..., Any]) -> Callable[..., Any]:
             return usual(*arguments, **keywords)
         except (AssertionError, AttributeError, RuntimeError, ValueError) as error:
             text = str(error)
-            if cuda.EMULATE not in text and any(word in text.lower() for word in _ABOUT_CUDA):
+            is_about_cuda = any(word in text for word in _ABOUT_CUDA)
+            if is_about_cuda and error.args == (text,) and cuda.EMULATE not in text:
                 error.args = (f"{text.rstrip('. ')}. {cuda.EMULATE}",)
             raise
 
@@ -40,4 +42,6 @@ def point_to_emulation() -> None:
         (compat.SymmetricMemory, "get_mempool_allocator"),
     ):
         wrapper = _advising(getattr(owner, name))
+        if inspect.ismodule(owner):  # pickle finds a function through its module.
+            wrapper.__module__ = owner.__name__
         setattr(owner, name, staticmethod(wrapper) if inspect.isclass(owner) else wrapper)

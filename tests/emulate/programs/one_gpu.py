@@ -2,6 +2,7 @@
 
 import copy
 import io
+import os
 import pickle
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -304,6 +305,12 @@ def the_card_is_an_h100():
     assert torch.distributed.is_nccl_available()
 
 
+def the_gpus_have_no_more_memory_than_the_machine():
+    free, total = torch.cuda.mem_get_info()
+    assert 0 < free <= total == torch.cuda.get_device_properties(0).total_memory
+    assert total * 4 <= os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+
+
 def streams_are_current_within_their_contexts():
     default, side = torch.cuda.current_stream(), torch.cuda.Stream(priority=-1)
     for context in (side, torch.cuda.stream(side)):
@@ -345,6 +352,10 @@ def compiled_functions_run_uncompiled():
         compiled = torch.compile(lambda x: x.sin() + 1, fullgraph=True)
     result = compiled(torch.zeros(2, device=GPU))
     assert (result.device, result.tolist()) == (GPU, [1, 1])
+    for backend in ("eager", "aot_eager"):
+        assert torch.compile(torch.neg, backend=backend)(result).tolist() == [-1, -1]
+    with _refused("back end <lambda>"):
+        torch.compile(torch.neg, backend=lambda graph, inputs: graph)
 
 
 def what_cannot_be_emulated_says_so():

@@ -28,6 +28,22 @@ def nccl_takes_cuda_tensors_only(rank):
         dist.all_reduce(t.cpu())
 
 
+def what_nccl_refuses_is_refused(rank):
+    t, group = torch.ones(2, 2, device="cuda"), dist.new_group([0, 1])
+    with pytest.raises(ValueError, match="must be contiguous"):
+        dist.all_reduce(t[:, 0])
+    with pytest.raises(TypeError, match="not supported for NCCL"):
+        dist.broadcast(t.short(), 0)
+    work = dist.all_reduce(t, group=group, async_op=True) if rank == 0 else None
+    dist.barrier()
+    if rank == 1:
+        with pytest.raises(RuntimeError, match="rank 0 and rank 1 are both on cuda:0"):
+            dist.all_reduce(t.to(0), group=group)
+        work = dist.all_reduce(t, group=group, async_op=True)
+    work.wait()
+    assert t.tolist() == [[2, 2], [2, 2]]
+
+
 def torch_may_use_the_backend_as_nccls(rank):
     c10d, group = dist.distributed_c10d, dist.new_group([0, 1])
     t = torch.ones(1, device="cuda")

@@ -13,6 +13,7 @@ def activate(gpus: int, multicast: bool) -> None:
     _activated.append((gpus, multicast))
     from . import (
         autocast,
+        backward,
         card,
         compiled,
         driver,
@@ -30,7 +31,7 @@ def activate(gpus: int, multicast: bool) -> None:
 
     card.install(gpus)
     for_tensors = tensors, factories, randomness, autocast, memory, operators
-    for part in (*for_tensors, streams, nccl, kernels, driver, compiled):
+    for part in (*for_tensors, streams, backward, nccl, kernels, driver, compiled):
         part.install()
     symmetric.install(multicast)
     limits.install()  # This is last, since it refuses whatever the others have left.

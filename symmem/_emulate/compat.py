@@ -23,6 +23,7 @@ PATHS = {
     "cuda_is_started": "torch.cuda._initialized",
     "compiler_back_end": "torch._dynamo.backends.registry.lookup_backend",
     "compile_kernel": "torch.cuda._compile_kernel",
+    "current_node": "torch._C._current_autograd_node",
     "DeviceContext": "torch.utils._device.DeviceContext",
     "device_types": "torch.distributed.ProcessGroup._device_types",
     "exchange_device": "torch.cuda._exchange_device",
@@ -36,6 +37,7 @@ PATHS = {
     "nccl_is_built": f"{_C10D}._NCCL_AVAILABLE",
     "NcclBackend": "torch._C._distributed_c10d.ProcessGroupNCCL",
     "new_group": f"{_C10D}._new_process_group_helper",
+    "next_node_number": "torch._C._autograd._get_sequence_nr",
     "nvshmem_is_available": "torch._C._distributed_c10d._is_nvshmem_available",
     "parse_to": "torch._C._nn._parse_to",
     "python_kernels": "torch.library._impls",
@@ -85,6 +87,10 @@ def without_autocast() -> Any:
 def generator_key(generator: torch.Generator) -> int:
     """Identifies a generator, whose Python object may differ once it has been through C++."""
     return int(generator._cdata)  # type: ignore[attr-defined]
+
+
+def number_of(node: Any) -> int:
+    return int(node._sequence_nr())
 
 
 def inner_tensors(wrapper: Any) -> list[torch.Tensor]:

@@ -203,9 +203,8 @@ def current_stream(device: Any = None) -> Stream:
 
 def set_stream(stream: Stream | None) -> None:
     if stream is not None:
-        card.exchange(stream.device_index)
         _thread.current[stream.device_index] = stream
-        _tell_the_check()
+        card.exchange(stream.device_index)
 
 
 def _tell_the_check() -> None:

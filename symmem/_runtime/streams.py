@@ -10,7 +10,7 @@ host, whose work is complete when it returns.
 
 import contextlib
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from .context import context
 
@@ -21,6 +21,8 @@ class _ThreadState(threading.local):
 
 
 thread = _ThreadState()
+#: The check asks this at each access. It says why the thread's stream may not be a GPU's, if so.
+why_unjudged: Callable[[], str] = str
 
 
 @contextlib.contextmanager

@@ -15,6 +15,7 @@ from torch import Tensor
 from ..._api.handle import Handle
 from ..._base import _C, compat
 from ..._base.errors import SymmemError
+from ..._runtime import streams
 from ..._torch.bridge.kernels.one_sided import store_word
 from ..events import ADDS, ATOMIC, POLLABLE, READ, RELEASES, WRITE
 from . import atomics
@@ -105,6 +106,10 @@ def _barrier(
     kind = ATOMIC | WRITE
     sent = [run_of(kind, each, mine, _PAD_WORD) for each in buffers if pad and each is not own]
     taken = [(first, mine - first), (mine + _PAD_WORD, end - mine - _PAD_WORD)] if pad else []
+    if pad and streams.thread.stream is not None:
+        # Two streams that share a channel may take each other's signals. The rank's own word,
+        # which no peer uses, stands for the channel.
+        recorder.log_access("barrier", run_of(WRITE, own, mine, _PAD_WORD))
     _complete_puts(recorder)
     with LoggedCall(recorder, "barrier", (ranks, buffers[0][1], number), ranks, sent) as call:
         run()

@@ -58,6 +58,9 @@ class Recorder:
             self.catch_up()
         if event != "access" and program is None:
             self.before_ordering(event, arguments)
+        is_access = event == "access" or (event == "begin" and arguments[-1])
+        if is_access and (why := streams.why_unjudged()):
+            self.log("unseen", None, why)
         self._events.append((event, time.time_ns(), program or streams.thread.stream, *arguments))
         self.thread.logged += 1
         if len(self._events) >= _BATCH:

@@ -239,6 +239,39 @@ def work_is_on_the_gpu_of_its_tensors(rank):
     assert "on the default stream of cuda:" in _races_in(launches_elsewhere)
 
 
+def streams_that_overlap_need_a_channel_each(rank):
+    def on(channel):
+        def program(t, handle, side):
+            side.wait_stream(torch.cuda.current_stream())
+            handle.barrier(0)
+            with side:
+                handle.barrier(channel)
+
+        return _races_in(program)
+
+    assert "signal pad" in on(0)
+    assert on(1) is None
+
+
+def a_backward_pass_on_two_streams_gets_no_verdict(rank):
+    def on(stream_of_first):
+        def program(t, handle, side):
+            class Fill(torch.autograd.Function):
+                forward = staticmethod(lambda _, x: x * 2)
+                backward = staticmethod(lambda _, grad: (t.fill_(1), grad)[1])
+
+            leaf = torch.ones(1, device="cuda", requires_grad=True)
+            with stream_of_first(side):
+                first = Fill.apply(leaf)
+            (first + Fill.apply(leaf)).backward()
+
+        return _races_in(program)
+
+    assert on(lambda side: torch.cuda.default_stream()) is None
+    with pytest.raises(RuntimeError, match="a GPU would run on different streams"):
+        on(lambda side: side)
+
+
 def only_work_on_the_stream_orders_ranks(rank):
     hosts = dist.new_group(backend="gloo")
 

@@ -14,6 +14,7 @@ def activate(gpus: int, multicast: bool) -> None:
     from .._torch.exports import watch_arrays
     from . import (
         autocast,
+        backward,
         card,
         compiled,
         driver,
@@ -32,7 +33,7 @@ def activate(gpus: int, multicast: bool) -> None:
     watch_arrays()  # This is first, so that the emulated `numpy` is the one that programs call.
     card.install(gpus)
     for_tensors = tensors, factories, randomness, autocast, memory, operators
-    for part in (*for_tensors, streams, nccl, kernels, driver, compiled):
+    for part in (*for_tensors, streams, backward, nccl, kernels, driver, compiled):
         part.install()
     symmetric.install(multicast)
     limits.install()  # This is last, since it refuses whatever the others have left.

@@ -80,6 +80,11 @@ def _convert(usual: Function, /, *args: Any, **kwargs: Any) -> Any:
     moves = index != source
     requires_grad = moves and kwargs.get("requires_grad") and kwargs.pop("requires_grad")
     made = _make(card.device_at(source), usual, *args, **kwargs)
+    if moves and kwargs.get("copy") is False:
+        raise ValueError(
+            f"can't alias tensor from device '{card.device_at(source)}' "
+            f"to '{card.device_at(index)}'."
+        )
     made = tensors.move(made, index) if moves else made
     return made.requires_grad_() if requires_grad else made
 

@@ -72,6 +72,16 @@ def _load_extension(usual: Function, loader: object, spec: Any) -> Any:
         raise ImportError(f"{why} ({error})", name=error.name, path=error.path) from None
 
 
+def _load_library(usual: Function, ops: object, path: str) -> None:
+    try:
+        usual(ops, path)
+    except OSError as error:
+        if not _CUDA_LIBRARY.search(str(cause := error.__cause__ or error)):
+            raise
+        why = patches.cannot(f"the compiled CUDA extension {path}")
+        raise OSError(f"{why} ({cause})") from None
+
+
 def _install_annotations() -> None:
     """NVTX's ranges are notes for a profiler, and do nothing without one on a GPU either."""
     quiet: dict[str, Function] = {
@@ -95,3 +105,4 @@ def install() -> None:
     patches.wrap(torch.profiler.profile, "__init__", _activities)
     imports.after_import("torch.utils.cpp_extension", _patch_extensions)
     patches.wrap(importlib.machinery.ExtensionFileLoader, "create_module", _load_extension)
+    patches.wrap(type(torch.ops), "load_library", _load_library)

@@ -36,6 +36,7 @@ _as_nccl: weakref.WeakSet[dist.ProcessGroup] = weakref.WeakSet()
 _gpus_used: weakref.WeakKeyDictionary[dist.ProcessGroup, list[int]] = weakref.WeakKeyDictionary()
 #: These collectives work in place, on one run of memory.
 _IN_PLACE = ("allreduce_", "broadcast_", "reduce_")
+_BITWISE = ("BAND", "BOR", "BXOR")
 
 
 class _IsOurBackend(type):
@@ -132,18 +133,53 @@ def _check_as_nccl_does(name: str, group: dist.ProcessGroup, tensor: torch.Tenso
         _claim(group, label.index)
 
 
+def _refuse_bitwise(reduction: str) -> None:
+    if reduction in _BITWISE:
+        raise ValueError(f"Cannot use ReduceOp.{reduction} with NCCL")
+
+
+def check_functional(args: Any) -> None:
+    """A functional collective names its reduction first and its group last."""
+    reduction = args[1].upper() if len(args) > 2 and isinstance(args[1], str) else ""
+    if reduction in _BITWISE and not any(map(placement.is_on_host, placement.tensors_in(args))):
+        given = args[-1]
+        group = dist.ProcessGroup.unbox(given) if isinstance(given, torch.ScriptObject) else given
+        if any(group in (each, each.group_name) for each in _as_nccl):
+            _refuse_bitwise(reduction)
+
+
 @contextlib.contextmanager
 def calling(name: str, args: Any) -> Iterator[None]:
     """Is around an operator of c10d. One on the host's tensors is no work for a stream."""
-    boxed = next(each for each in args if isinstance(each, torch.ScriptObject))
+    boxed, *reductions = (each for each in args if isinstance(each, torch.ScriptObject))
     on_host = "barrier" not in name and any(map(placement.is_on_host, placement.tensors_in(args)))
     group, first = dist.ProcessGroup.unbox(boxed), next(placement.tensors_in(args), None)
     if on_host and group in _only_for_gpus:
         raise RuntimeError("No backend type associated with device type cpu")
     if group in _as_nccl and not (on_host or first is None or "barrier" in name):
+        for reduction in reductions:
+            _refuse_bitwise(dist.ReduceOp.RedOpType(reduction.op()).name)
         _check_as_nccl_does(name, group, first)
     with symmetric.on_the_host() if on_host else streams.explaining_timeouts():
         yield
+
+
+class _BarrierWork(dist.Work):
+    """Passes for the work of a barrier, whose ``wait`` also holds up the host."""
+
+    def __init__(self, work: dist.Work) -> None:
+        super().__init__()
+        self._work = work
+
+    def __getattribute__(self, name: str) -> Any:
+        is_own = name in ("wait", "_work") or name.startswith("__")
+        return super().__getattribute__(name) if is_own else getattr(self._work, name)
+
+    def wait(self, *args: Any, **kwargs: Any) -> bool:
+        __tracebackhide__ = True
+        is_done = self._work.wait(*args, **kwargs)
+        checked.wait_for(checked.thread.stream, None)
+        return is_done
 
 
 def _barrier(usual: Function, *args: Any, **kwargs: Any) -> Any:
@@ -158,9 +194,10 @@ def _barrier(usual: Function, *args: Any, **kwargs: Any) -> Any:
         with symmetric.on_the_host():
             return usual(*args, **kwargs)
     work = usual(*args, **kwargs)
-    if work is None:
-        checked.wait_for(checked.thread.stream, None)
-    return work
+    if work is not None:
+        return _BarrierWork(work)
+    checked.wait_for(checked.thread.stream, None)
+    return None
 
 
 def install() -> None:

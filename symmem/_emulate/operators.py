@@ -24,6 +24,7 @@ from . import (
     randomness,
     streams,
     symmetric,
+    waits,
 )
 from .card import CPU, HOST
 from .placement import Label, label_on, storage_of, tensors_in, thread
@@ -35,12 +36,12 @@ _MIXING = {
     *("_pack_padded_sequence", "_pad_packed_sequence", "lstm", "gru", "rnn_tanh", "rnn_relu"),
     *("type_as", "view_as", "expand_as", "reshape_as"),
 }
-#: These accept indices on the host.
-_INDEXING = {"index", "index_put", "index_put_", "_index_put_impl_", "_unsafe_index"}
 #: The host waits for the GPU in these, since it needs a value or the size of the result.
 _SYNCHRONIZING = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 #: The kernels in these namespaces are torch's or symmem's, and need no labels while they run.
 _OWN = ("aten", "c10d", "_c10d_functional", "symm_mem", "symmem", "profiler", "prims")
+#: torch's allocator for the CPU says this in a plain ``RuntimeError``.
+_NO_MEMORY = "can't allocate memory"
 
 _python_kernels = compat.find("python_kernels")
 _key_set = compat.find("key_set")
@@ -61,7 +62,7 @@ def _describe(func: Any) -> _Operator:
     namespace, _, overload = func.name().partition("::")
     name, tags = overload.partition(".")[0], set(func.tags)
     is_random = torch.Tag.nondeterministic_seeded in tags and "attention" not in name
-    synchronizes = bool(tags & _SYNCHRONIZING) and name != "index"
+    synchronizes = bool(tags & _SYNCHRONIZING)
     return _Operator(namespace, name, is_random, synchronizes, f"{namespace}/{overload}/")
 
 
@@ -148,11 +149,8 @@ def _run(func: Any, operator: _Operator, args: Any, kwargs: dict[str, Any]) -> A
     else:
         thread.latest = index
     result = _call(func, operator, index, args, kwargs)
-    source = _first_gpu(labels)
-    knows_enough = thread.checks_on_device or kwargs.get("output_size") is not None
-    reads_values = operator.synchronizes and not knows_enough
-    if source != HOST and (reads_values or _copies_to_host(operator, index, args, kwargs)):
-        streams.current_stream(source).synchronize()
+    if (awaited := _awaited_gpu(operator, index, labels, args, kwargs)) != HOST:
+        streams.current_stream(awaited).synchronize()
     if operator.name == "_pack_padded_sequence":  # Its batch sizes stay on the host.
         return _labelled(result[0], storages, index, is_guess=is_guess), result[1]
     return _labelled(result, storages, index, is_guess=is_guess)
@@ -162,10 +160,15 @@ def _is_a_gpu(value: object) -> bool:
     return type(value) is card.Device and value.type == "cuda"
 
 
-def _copies_to_host(operator: _Operator, index: int, args: Any, kwargs: dict[str, Any]) -> bool:
-    if index != HOST or operator.name not in ("copy_", "_to_copy", "to"):
-        return False
-    return not (kwargs.get("non_blocking") or (len(args) > 2 and args[2] is True))
+def _awaited_gpu(
+    operator: _Operator, index: int, labels: list[Label], args: Any, kwargs: dict[str, Any]
+) -> int:
+    if operator.namespace == "aten" and operator.name in waits.COPYING:
+        return waits.in_copy(operator.name, index, args, kwargs)
+    if operator.namespace == "aten" and operator.name in waits.INDEXING:
+        return waits.in_indexing(index, args)
+    knows_enough = thread.checks_on_device or kwargs.get("output_size") is not None
+    return _first_gpu(labels) if operator.synchronizes and not knows_enough else HOST
 
 
 def _first_gpu(labels: list[Label]) -> int:
@@ -202,7 +205,9 @@ def _common_device(operator: _Operator, tensors: list[Tensor], labels: list[Labe
     def may_be_on_host(at: int) -> bool:
         is_written = at == 0 and operator.name.endswith("_")
         is_scalar = not tensors[at].dim() and not is_written
-        is_index = operator.name in _INDEXING and at > 0 and not tensors[at].is_floating_point()
+        is_index = (
+            at > 0 and operator.name in waits.INDEXING and not tensors[at].is_floating_point()
+        )
         return is_scalar or is_index or storage_of(tensors[at]) is None
 
     first, *others = dict.fromkeys(
@@ -221,6 +226,8 @@ def _call(func: Any, operator: _Operator, index: int, args: Any, kwargs: dict[st
     if operator.namespace == "c10d":
         with nccl.calling(operator.name, args):
             return func(*args, **kwargs)
+    if operator.namespace == "_c10d_functional":
+        nccl.check_functional(args)
     if operator.namespace == "symm_mem":
         symmetric.before_operator(operator.name, index)
         run = functools.partial(_call_kernel, func, operator, index, kwargs=kwargs)
@@ -241,6 +248,8 @@ def _call_kernel(
         run = functools.partial(randomness.draw, func, index, args, kwargs)
     if index == HOST:
         return run()
+    if operator.namespace == "aten":
+        products.refuse_integers(operator.name, args)
     if product := products.OVERLOADS.get(func.name()):
         run = functools.partial(products.multiply, product, *args, **kwargs)
     if func is torch.ops.aten.histc.default and not args[0].is_floating_point():
@@ -257,6 +266,13 @@ def _call_kernel(
         raise patches.cannot(
             f"{func.name()}, which has no kernel for these operands but a compiled one for CUDA"
         ) from error
+    except RuntimeError as error:
+        if _NO_MEMORY not in str(error):
+            raise
+        raise torch.OutOfMemoryError(
+            f"CUDA out of memory. symmem emulate keeps the tensors of cuda:{index} in this "
+            f"machine's memory, which has run out: {error}"
+        ) from None
 
 
 def _count_integers(tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:

@@ -128,6 +128,8 @@ class _Thread(threading.local):
     latest = HOST
     #: Whether torch's code for the CPU is reading values which that for a GPU leaves there.
     checks_on_device = False
+    #: Whether ``tensor[key] = number`` is under way. torch makes the number a tensor on the host.
+    assigns_a_number = False
 
 
 thread = _Thread()

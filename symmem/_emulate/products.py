@@ -1,4 +1,4 @@
-"""Matrix products with an ``out_dtype``, for which torch has kernels only on GPUs."""
+"""Matrix products on a GPU: they may have an ``out_dtype``, and take no integers."""
 
 from typing import Any
 
@@ -11,6 +11,20 @@ OVERLOADS = {
     for name in ("mm", "bmm", "addmm", "baddbmm")
     for overload in ("dtype", "dtype_out")
 }
+#: These need cuBLAS. The last two arrive whole only in inference mode.
+_ONLY_FOR_FLOATS = {
+    *("mm", "bmm", "addmm", "addbmm", "baddbmm", "mv", "addmv", "dot", "vdot"),
+    *("matmul", "linear"),
+}
+
+
+def refuse_integers(name: str, args: Any) -> None:
+    if name.removesuffix("_") not in _ONLY_FOR_FLOATS:
+        return
+    operands = [each for each in args if isinstance(each, Tensor)]
+    has_work = all(each.layout is torch.strided and each.numel() for each in operands)
+    if has_work and not any(each.is_floating_point() or each.is_complex() for each in operands):
+        raise NotImplementedError(f'"{name}" not implemented for {operands[0].dtype} on a GPU')
 
 
 def multiply(name: str, *args: Any, out: Tensor | None = None, **scalars: Any) -> Tensor:

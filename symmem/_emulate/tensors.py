@@ -111,7 +111,11 @@ def _copy(usual: Function, tensor: Tensor, src: Any, *args: Any, **kwargs: Any) 
 
 def _assign(usual: Function, tensor: Tensor, key: object, value: object) -> None:
     __tracebackhide__ = True
-    usual(placement.place(tensor, label_of(tensor).index), key, value)
+    placement.thread.assigns_a_number = isinstance(value, (int, float, complex))
+    try:
+        usual(placement.place(tensor, label_of(tensor).index), key, value)
+    finally:
+        placement.thread.assigns_a_number = False
 
 
 def _install_grad() -> None:

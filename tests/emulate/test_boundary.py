@@ -1,6 +1,11 @@
 """What emulation needs of torch, and what a process without it sees."""
 
+import ctypes
+import importlib
+import os
 import pickle
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -69,6 +74,49 @@ def test_the_gates_of_torchs_test_helpers_open():
             assert gate(gated)() == "ran"
 
     run_ranks(body, 1, backend=None)
+
+
+def test_cuda_starts_with_the_real_gpus_hidden():
+    """The double reads the variable as CUDA does: from C's environment, at its first call."""
+
+    def body(rank):
+        getenv, seen = ctypes.CDLL(None).getenv, []
+        getenv.restype = ctypes.c_char_p
+        os.environ["CUDA_VISIBLE_DEVICES"] = "2,3"
+        torch.backends.cuda.is_built = lambda: True
+        torch._C._cuda_getDeviceCount = lambda: seen.append(getenv(b"CUDA_VISIBLE_DEVICES"))
+        torch._C._cuda_init = lambda: pytest.fail("a real GPU was started")
+        activate(2, False)
+        assert torch.ones(2, device="cuda:1").sum().item() == 2
+        assert (seen[:1], getenv(b"CUDA_VISIBLE_DEVICES")) == ([b""], b"2,3")
+
+    run_ranks(body, 1, backend=None)
+
+
+def test_a_prebuilt_cuda_extension_is_refused(tmp_path):
+    def build(name, *options):
+        command = ["cc", "-shared", "-o", tmp_path / name, "-x", "c", os.devnull, "-x", "none"]
+        subprocess.run([*command, "-Wl,--no-as-needed", *options], check=True)
+
+    for extension, library in [("fast.so", "libcudart.so.0"), ("other.so", "libother.so.0")]:
+        build(library, f"-Wl,-soname,{library}")
+        build(extension, tmp_path / library)
+        (tmp_path / library).unlink()
+
+    def body(rank, folder):
+        activate(1, False)
+        sys.path.append(folder)
+        for kind, load in [
+            (ImportError, importlib.import_module),
+            (OSError, lambda name: torch.ops.load_library(f"{folder}/{name}.so")),
+        ]:
+            with pytest.raises(kind, match=r"symmem emulate cannot .* CUDA extension .*fast"):
+                load("fast")
+            with pytest.raises(kind) as caught:
+                load("other")
+            assert "symmem emulate" not in str(caught.value)
+
+    run_ranks(body, 1, str(tmp_path), backend=None)
 
 
 def test_a_stream_waits_for_a_word_through_cudas_bindings():

@@ -215,6 +215,47 @@ def the_host_waits_only_where_it_would(rank):
     assert after(lambda: torch.nn.functional.one_hot(ones)) is None
 
 
+def copies_masks_and_barriers_may_hold_up_the_host(rank):
+    host, gpu = torch.ones(2), torch.ones(2, device="cuda")
+    pinned, mask, first = host.pin_memory(), gpu > 0, gpu.long() * 0
+
+    def races_after(step):
+        def program(t, handle, side):
+            step()
+            with side:
+                t.sum()
+
+        return _races_in(program) is not None
+
+    waiting = [
+        host.cuda,
+        lambda: gpu.copy_(pinned),
+        lambda: torch.tensor([1], device="cuda"),
+        lambda: gpu.__setitem__(0, 1),
+        lambda: gpu[mask],
+        lambda: gpu[torch.tensor([0])],
+        lambda: gpu.__setitem__(mask, gpu + 1),
+        lambda: dist.barrier(async_op=True).wait(),
+    ]
+    not_waiting = [
+        lambda: pinned.cuda(non_blocking=True),
+        torch.inference_mode()(lambda: pinned.to("cuda", torch.half, non_blocking=True)),
+        lambda: gpu.copy_(pinned, True),
+        lambda: gpu.copy_(gpu + 1),
+        lambda: gpu.to(rank + 2),
+        lambda: host.to(rank + 2),
+        host[:0].cuda,
+        lambda: gpu.__setitem__(slice(None), 1),
+        lambda: gpu[first],
+        lambda: gpu[host > 0],
+        lambda: gpu.__setitem__(mask, 1),
+        lambda: dist.barrier(async_op=True).get_future().wait(),
+        lambda: dist.all_reduce(gpu, async_op=True).wait(),
+    ]
+    assert [at for at, step in enumerate(waiting) if races_after(step)] == []
+    assert [at for at, step in enumerate(not_waiting) if not races_after(step)] == []
+
+
 def work_is_on_the_gpu_of_its_tensors(rank):
     """These programs lack a ``set_device``, but a kernel goes to the current GPU all the same."""
 
@@ -287,6 +328,7 @@ def only_work_on_the_stream_orders_ranks(rank):
     for meet in (
         lambda handle: handle.barrier(),
         lambda handle: dist.barrier(),
+        lambda handle: dist.barrier(async_op=True).wait(),
         lambda handle: dist.all_reduce(torch.ones(1, device="cuda")),
         lambda handle: (torch.cuda.synchronize(), dist.barrier(hosts)),
     ):

@@ -311,6 +311,38 @@ def the_gpus_have_no_more_memory_than_the_machine():
     assert total * 4 <= os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
 
+def running_out_of_memory_raises_torchs_error():
+    with pytest.raises(torch.OutOfMemoryError, match=r"CUDA out of memory.* cuda:1"):
+        torch.empty(2**60, dtype=torch.uint8, device=OTHER)
+    with pytest.raises(RuntimeError) as caught:
+        torch.empty(2**60, dtype=torch.uint8)
+    assert not isinstance(caught.value, torch.OutOfMemoryError)
+
+
+def matrix_products_take_no_integers():
+    host = torch.ones(2, 2, dtype=torch.int64)
+    for product in (
+        lambda t: t @ t,
+        lambda t: t @ t[0],
+        lambda t: t[0] @ t[0],
+        lambda t: t[None].bmm(t[None]),
+        lambda t: t.clone().addmm_(t, t),
+        torch.inference_mode()(lambda t: t @ t),
+    ):
+        assert product(host.float().cuda()).tolist() == product(host).tolist()
+        with pytest.raises(RuntimeError, match=r"not implemented for torch\.int64"):
+            product(host.cuda())
+
+
+def an_alias_stays_on_its_device():
+    t = torch.ones(2, device=GPU)
+    assert torch.asarray(t, device=GPU, copy=False).data_ptr() == t.data_ptr()
+    for data, device in [(t, CPU), (t, OTHER), (t.cpu(), GPU), (np.ones(2), GPU)]:
+        assert torch.asarray(data, device=device).device == device
+        with pytest.raises(ValueError, match=f"can't alias tensor from device .* to '{device}'"):
+            torch.asarray(data, device=device, copy=False)
+
+
 def streams_are_current_within_their_contexts():
     default, side = torch.cuda.current_stream(), torch.cuda.Stream(priority=-1)
     for context in (side, torch.cuda.stream(side)):

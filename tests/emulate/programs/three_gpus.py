@@ -1,5 +1,6 @@
 """What shows only among more than two ranks."""
 
+import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives as functional
@@ -21,3 +22,17 @@ def reduce_scatter_rounds_as_nccls_ring_does(rank):
     out = torch.empty(rank, device="cuda")
     dist.reduce_scatter(out, [out.new_full((size,), rank) for size in range(3)])
     assert out.tolist() == [3] * rank
+
+
+def nccl_has_no_bitwise_reductions(rank):
+    t, hosts = torch.full((3,), 1 << rank, device="cuda"), dist.new_group(backend="gloo")
+    for name in ("BAND", "BOR", "BXOR"):
+        for reduce in (
+            lambda op: dist.all_reduce(t, getattr(dist.ReduceOp, op)),
+            lambda op: dist.reduce_scatter_tensor(t[:1].clone(), t, getattr(dist.ReduceOp, op)),
+            lambda op: functional.all_reduce(t, op, dist.group.WORLD),
+        ):
+            with pytest.raises(ValueError, match=f"Cannot use ReduceOp.{name} with NCCL"):
+                reduce(name)
+    dist.all_reduce(t, dist.ReduceOp.BOR, hosts)
+    assert t.tolist() == [7] * 3

@@ -13,6 +13,7 @@ from .._base import compat
 
 _C10D = "torch.distributed.distributed_c10d"
 _EVAL_FRAME = "torch._dynamo.eval_frame"
+INDUCTOR_UTILS = "torch._inductor.utils"
 SYMMETRIC_MEMORY = "torch.distributed._symmetric_memory"
 NVSHMEM_FOR_TRITON = f"{SYMMETRIC_MEMORY}._nvshmem_triton"
 
@@ -22,6 +23,7 @@ PATHS = {
     "cuda_is_in_bad_fork": "torch.cuda._is_in_bad_fork",
     "cuda_is_started": "torch.cuda._initialized",
     "compiler_back_end": "torch._dynamo.backends.registry.lookup_backend",
+    "inductors_code": f"{INDUCTOR_UTILS}.run_and_get_code",
     "compile_kernel": "torch.cuda._compile_kernel",
     "current_node": "torch._C._current_autograd_node",
     "DeviceContext": "torch.utils._device.DeviceContext",

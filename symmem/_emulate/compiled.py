@@ -66,12 +66,21 @@ def _symmetric(operand: Tensor | list[Tensor]) -> Any:
 
 
 def _compile(usual: Function, *args: Any, **kwargs: Any) -> Any:
-    backend = kwargs.get("backend") or "inductor"
-    if not _is_torchs(backend):
-        name = getattr(backend, "__name__", backend)
-        raise patches.cannot(f"torch.compile with the back end {name}, which would never be called")
+    _check_back_end(kwargs.get("backend"))
     _say_that_nothing_is_compiled()
     return usual(*args, **kwargs)
+
+
+def _set_stance(usual: Function, stance: str = "default", **options: Any) -> Any:
+    """Every stance is the eager one. torch's test classes ask for the default before each test."""
+    _check_back_end(options.pop("force_backend", None))
+    return usual("force_eager", **options)
+
+
+def _check_back_end(backend: object) -> None:
+    if backend and not _is_torchs(backend):
+        name = getattr(backend, "__name__", backend)
+        raise patches.cannot(f"torch.compile with the back end {name}, which would never be called")
 
 
 def _is_torchs(backend: object) -> bool:
@@ -93,3 +102,6 @@ def _say_that_nothing_is_compiled() -> None:
 def install() -> None:
     patches.wrap(torch, "compile", _compile)
     imports.after_import(base.PATHS["dynamo"], lambda: torch.compiler.set_stance("force_eager"))
+    patches.wrap(torch.compiler, "set_stance", _set_stance)
+    no_code = patches.refusal("the code that Inductor writes for a GPU")
+    imports.after_import(compat.INDUCTOR_UTILS, lambda: compat.replace("inductors_code", no_code))

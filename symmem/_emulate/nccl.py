@@ -151,7 +151,8 @@ def check_functional(args: Any) -> None:
 @contextlib.contextmanager
 def calling(name: str, args: Any) -> Iterator[None]:
     """Is around an operator of c10d. One on the host's tensors is no work for a stream."""
-    boxed, *reductions = (each for each in args if isinstance(each, torch.ScriptObject))
+    objects: list[Any] = [each for each in args if isinstance(each, torch.ScriptObject)]
+    boxed, *reductions = objects
     on_host = "barrier" not in name and any(map(placement.is_on_host, placement.tensors_in(args)))
     group, first = dist.ProcessGroup.unbox(boxed), next(placement.tensors_in(args), None)
     if on_host and group in _only_for_gpus:

@@ -390,6 +390,20 @@ def compiled_functions_run_uncompiled():
         torch.compile(torch.neg, backend=lambda graph, inputs: graph)
 
 
+def no_stance_starts_the_compiler():
+    from torch._inductor.utils import run_and_get_triton_code
+
+    compiled, t = torch.compile(lambda x: x + 2, fullgraph=True), torch.zeros(1, device=GPU)
+    torch.compiler.set_stance("default")
+    assert compiled(t).item() == 2
+    with torch.compiler.set_stance("fail_on_recompile"):
+        assert compiled(t).item() == 2
+    with _refused("back end <lambda>"):
+        torch.compiler.set_stance(force_backend=lambda graph, inputs: graph)
+    with _refused("code that Inductor writes"):
+        run_and_get_triton_code(compiled, t)
+
+
 def what_cannot_be_emulated_says_so():
     from torch.utils import cpp_extension
 

@@ -91,13 +91,37 @@ def explain_chains(links: int) -> tuple[float, float]:
     return in_lists, seconds(symmem.explain)
 
 
-def report_on(count: int) -> float:
-    """The seconds from the end of a body that has leaked so many tensors to its error."""
+def leave_in_a_cycle(tensor: torch.Tensor) -> None:
+    cycle: list[object] = [tensor]
+    cycle.append(cycle)
+
+
+#: What each of these returns is kept in a list.
+HOLDERS: dict[str, Callable[[torch.Tensor], object]] = {
+    "a list": lambda tensor: tensor,
+    "cycles": leave_in_a_cycle,
+    "native code": torch.utils.dlpack.to_dlpack,
+}
+
+
+def report_on(count: int, hold: Callable[[torch.Tensor], object]) -> tuple[float, float]:
+    """The wall-clock and CPU seconds from the end of a body that has leaked to its error."""
+    gc.collect()
     kept = []
-    with contextlib.suppress(LeakError), assert_no_leaks(track="all"):
-        kept += [torch.empty(1) for _ in range(count)]
-        started = time.process_time()
-    return time.process_time() - started
+    try:
+        with assert_no_leaks(track="all"):
+            kept += [hold(torch.empty(1)) for _ in range(count)]
+            wall, cpu = time.monotonic(), time.process_time()
+    except LeakError:
+        return time.monotonic() - wall, time.process_time() - cpu
+    raise AssertionError("the leak was not reported")
+
+
+def print_leak_reports(rounds: int = 3) -> None:
+    print("A report on 100,000 leaked tensors, for which the target is under 3 s:")
+    for name, hold in HOLDERS.items():
+        wall, cpu = min(report_on(100_000, hold) for _ in range(rounds))
+        print(f"  held by {name}: {wall:.2f} s ({cpu:.2f} s of CPU time)")
 
 
 def check_gpt2(rank: int, parallelism: str, rounds: int) -> tuple[float, float]:
@@ -162,8 +186,7 @@ def main() -> None:
     print(f"\nAn empty phase: {1e6 * phase:.0f} us.")
     print(f"explain: {search:.2f} s, among {len(gc.get_objects()):,} Python objects.")
     held.clear()
-    report = min(report_on(100_000) for _ in range(min(rounds, 3)))
-    print(f"A report on 100,000 leaked tensors: {report:.2f} s; the target is under 3 s.")
+    print_leak_reports(min(rounds, 3))
     in_lists, in_graph = explain_chains(100_000)
     print(f"explain through 100,000 lists: {in_lists:.2f} s; autograd nodes: {in_graph:.2f} s.")
 

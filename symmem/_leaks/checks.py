@@ -94,10 +94,11 @@ def unless_it_clears(
             listing, blames_the_user = reports.listing_and_blame(*arguments)
             return listing
 
+        started = time.monotonic()
         report = describe(list_them)
         if not blames_the_user:
             cycles.collect_libraries_garbage(young=False)
-            settle(lambda: held.count_new_ordinary() != count)
+            settle(lambda: held.count_new_ordinary() != count, waited=time.monotonic() - started)
         if held.count_new_ordinary() == count and not is_clean():
             return report
     return "" if eventually(is_clean) else describe(reports.listing)

@@ -16,6 +16,8 @@ import types
 from collections.abc import Callable, Collection, Iterator
 from typing import Any, TypeVar
 
+import torch
+
 from .._base import _C, compat
 from .._base.extension import PACKAGE
 from . import branches, cycles, frames, graphs, paths, references, storages
@@ -293,6 +295,10 @@ class HolderSearch:
     def _search_unnamed(self, rest: list[Any]) -> None:
         parents, below = self._parents, self._below
         self._objects.append(rest)
+        # Among very many, a tensor stands for its storage. That halves the references to follow.
+        if are_many := sum(not each for each in self._arrivals.values()) > _MOST_UNNAMED:
+            rest = [each for each in rest if type(each) is not torch.UntypedStorage]
+            self._objects.append(rest)
         known, kinds = set(map(id, rest)), self._kinds
         leaf, other = ObjectKind.LEAF, ObjectKind.OTHER
         above: dict[int, list[object]] = collections.defaultdict(list)
@@ -302,7 +308,10 @@ class HolderSearch:
             if kind is not other and id(holder) not in self._targets:
                 self._consider(holder, kind)
             plain = kind is other or kind is _STORAGE
-            for held in gc.get_referents(holder) if plain else self._held_by(holder):
+            referents = gc.get_referents(holder) if plain else self._held_by(holder)
+            if are_many and kind is _TENSOR and id(holder) in self._targets:
+                referents.pop()
+            for held in referents:
                 if held is None or (key := id(held)) in parents:
                     continue
                 if (kinds.get(id(type(held))) or self._kind_of(held)) is not leaf:
@@ -313,7 +322,7 @@ class HolderSearch:
                         rest.append(held)
         targets = [each for each in rest if id(each) in self._targets]
         sample = targets[:: 1 + len(targets) // _MOST_UNNAMED]
-        self.is_sampled = len(sample) < len(targets)
+        self.is_sampled = are_many or len(sample) < len(targets)
         nearest_first = [*sample, *(each for each, _ in graphs.reach(sample, above).values())]
         distances = {id(each): -at for at, each in enumerate(reversed(nearest_first))}
 

@@ -9,9 +9,9 @@ from collections.abc import Callable
 SECONDS = 1.0
 
 
-def settle(done: Callable[[], bool]) -> bool:
-    """Waits up to ``SECONDS`` for ``done()`` to be true, and says whether it was."""
-    deadline = time.monotonic() + SECONDS
+def settle(done: Callable[[], bool], *, waited: float = 0.0) -> bool:
+    """Waits up to ``SECONDS``, less those ``waited``, for ``done()``. Says whether it held."""
+    deadline = time.monotonic() + SECONDS - waited
     pause = 1e-4
     while True:
         asked = time.monotonic()

@@ -18,7 +18,7 @@ except ModuleNotFoundError as _error:
     ) from _error
 
 from .._base import imports as _imports
-from . import _rules
+from . import _rules, _takeover
 from ._barrier import program_barrier
 from ._kernel import requires_nvshmem
 from ._rules import CMP_EQ, CMP_GE, CMP_GT, CMP_LE, CMP_LT, CMP_NE, SIGNAL_ADD, SIGNAL_SET
@@ -29,13 +29,7 @@ else:
     from . import _gpu as _functions
 
 
-def _install() -> None:
-    from ._interpreter import installing
-
-    installing.install()
-
-
-_imports.after_import(_imports.TRITON_INTERPRETER, _install)
+_imports.after_import(_imports.TRITON_INTERPRETER, _takeover.take_over)
 
 alltoall = _functions.alltoall
 barrier_all = _functions.barrier_all

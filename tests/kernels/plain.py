@@ -46,6 +46,14 @@ def fill(way: tl.constexpr, given, peer, shift, block: tl.constexpr = 4):
     elif way == "low bits added":
         address = given.to(tl.int64) + 4 * at
         pointers = ((address & -256) + (address & 255)).to(INTS)
+    elif way == "low bits joined":
+        address = given.to(tl.int64) + 4 * at
+        pointers = ((address & -256) | (address & 255) ^ 4 ^ 4).to(INTS)
+    elif way == "from its halves":
+        address = given.to(tl.int64)
+        pointers = (((address >> 32 << 32) | (address & 0xFFFFFFFF)) + 4 * at).to(INTS)
+    elif way == "multiplied from the left":
+        pointers = (4 * (given.to(tl.int64) // 4 + at)).to(INTS)
     elif way == "translated":
         own, array = given
         offset = (own + at).to(tl.uint64) - entry(array, 1 - peer)

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 import symmem
-from symmem import InvalidArgumentError, PeerTimeoutError, StaleHandleError
+from symmem import BackendUnavailableError, InvalidArgumentError, PeerTimeoutError, StaleHandleError
 from symmem.testing import assert_all_freed, run_ranks
 from tests.backends.contract.model import paused_collector
 
@@ -47,6 +47,9 @@ def ways_to_a_peer(tensor, handle, peer):
         ("counted in elements", view, None),
         ("clamped and joined", view, None),
         ("low bits added", view, None),
+        ("low bits joined", view, None),
+        ("from its halves", view, None),
+        ("multiplied from the left", view, None),
         ("translated", (tensor, array), None),
     ]
 
@@ -264,3 +267,19 @@ def test_a_program_for_gpus_is_left_alone_though_torch_imports_the_interpreter()
             triton.jit(plain.entry.fn)[(1,)](array, 1)
 
     run_ranks(body, 1)
+
+
+@pytest.mark.parametrize("missing", ["_tuple_create", "ScanOps"])
+def test_an_unknown_interpreter_raises_only_when_a_kernel_is_interpreted(missing):
+    def main(rank):
+        os.environ["TRITON_INTERPRET"] = "0"
+        from triton.runtime import interpreter
+
+        delattr(interpreter, missing)
+        import symmem.triton  # noqa: F401
+
+        os.environ["TRITON_INTERPRET"] = "1"
+        with raises(BackendUnavailableError, "written for Triton", missing):
+            kernels().fill[(1,)]("tensor", torch.zeros(4, dtype=torch.int32), 0, 0)
+
+    run_ranks(main, 1, backend=None)

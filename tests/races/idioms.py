@@ -15,6 +15,9 @@ TOO_EARLY = (
     "the WAIT does not order them: before {load}, wait for a signal that is sent after {store} and "
     "a fence()"
 )
+SPIN = tl.constexpr(
+    "{.reg .pred p; L: ld.acquire.gpu.u64 $0, [$1]; setp.ge.u64 p, $0, $2; @!p bra L;}"
+)
 
 
 @litmus(
@@ -50,6 +53,49 @@ def a_counter_of_arrivals(t, flags, ones, rank, needed: tl.constexpr, form: tl.c
             tl.load(t + count - 1)
         if form < 3:
             tl.load(t + 1)  # load
+
+
+@triton.jit
+def peek(flag):
+    seen = tl.atomic_add(flag, 0)
+    return seen  # noqa: RET504
+
+
+@triton.jit
+def peek_in_ptx(flag):
+    return tl.inline_asm_elementwise("ld.acquire.gpu.s64 $0, [$1];", "=l,l", [flag], tl.int64, 0, 1)
+
+
+@triton.jit
+def peek_further_down(flag):
+    return peek(flag)
+
+
+@triton.jit
+def arrivals_in_any_form(t, flags, needed, form: tl.constexpr):
+    """With 1 for `needed` it races, unless the form looks at the count that it saw."""
+    me = tl.program_id(0)
+    if me < 2:
+        tl.store(t + me, 1)
+        tl.atomic_add(flags, 1, sem="release")
+    else:
+        if form == "helper":
+            while peek_further_down(flags) < needed:
+                pass
+        elif form == "and":
+            while tl.atomic_add(flags, 0) < needed and me > 0:
+                pass
+        elif form == "not":
+            while (me < 0) | (not (peek(flags) >= needed)):
+                pass
+        elif form == "ptx":
+            while peek_in_ptx(flags) < needed:
+                pass
+        elif form == "loop in ptx":
+            tl.inline_asm_elementwise(SPIN, "=l,l,n", [flags, needed], tl.int64, False, 1)
+        elif form == "looks":
+            me = tl.inline_asm_elementwise(SPIN, "=l,l,n", [flags, needed], tl.int64, False, 1)
+        tl.load(t + me - 1)
 
 
 @litmus([()], programs=2)
@@ -115,6 +161,22 @@ def a_block_of_flags(t, flags, ones, rank):
         while tl.atomic_add(words + 63, 0) == 0:
             pass
         tl.load(flags)
+
+
+@triton.jit
+def many_flags(t, words, sem: tl.constexpr, step):
+    if tl.program_id(0) == 0:
+        tl.store(t, 1)
+        at = tl.arange(0, 256)
+        if sem == "ptx":
+            text: tl.constexpr = "fence.acq_rel.gpu; red.add.u64 [$1], 1;"
+            tl.inline_asm_elementwise(text, "=r,l", [words + at], tl.int32, False, 1)
+        else:
+            tl.atomic_add(words + at, 1 + step * at, sem=sem)
+    else:
+        while tl.atomic_add(words + 255, 0) == 0:
+            pass
+        tl.load(t)
 
 
 @litmus([()])

@@ -5,6 +5,9 @@ import os
 import re
 import time
 
+import torch
+
+import symmem
 from symmem.testing import run_ranks
 from tests.races.support import World, both_ways, lines_in, marked_lines, report_of, reports
 
@@ -59,3 +62,26 @@ def test_litmus_tests_get_the_advice_that_fits():
         if set(re.findall("to mend it: (.*)", report or "")) != advice
     ]
     assert not wrong, "\n\n".join(wrong)
+
+
+def test_a_wait_in_any_form_follows_only_what_it_needs_and_any_number_of_flags_orders():
+    forms = ("helper", "and", "not", "ptx", "loop in ptx")
+    signals = [("relaxed", 0), ("release", 1), (None, 0), ("ptx", 0)]
+
+    def main(rank):
+        os.environ["TRITON_INTERPRET"] = "1"
+        idioms = importlib.import_module("tests.races.idioms")
+
+        def races(kernel, *arguments):
+            t, flags = (symmem.zeros(512, dtype=torch.int64) for _ in range(2))
+            return report_of(kernel, t, flags, *arguments) is not None
+
+        arrivals = idioms.arrivals_in_any_form[(3,)]
+        return (
+            {form: [races(arrivals, n, form) for n in (1, 2)] for form in (*forms, "looks")},
+            [races(idioms.many_flags[(2,)], *each) for each in signals],
+        )
+
+    waits, flags = run_ranks(main, 1)[0]
+    assert waits == {form: [True, False] for form in forms} | {"looks": [False, False]}
+    assert flags == [True, False, False, False]

@@ -14,8 +14,8 @@ from .memory import Memory, tags_of
 #: Allocations begin on pages, so the addresses of one page are in the same one.
 _PAGE_SHIFT = 12
 _FEW_WORDS = 32
-#: A strong access to this many words is to a tile of data, unless it polls. Flags cost the check
-#: far more, since it follows each word's values.
+#: A strong access to this many words is to a tile of data, unless it polls or signals. Flags
+#: cost the check far more, since it follows each word's values.
 _TILE_OF_FLOATS, _TILE_OF_INTEGERS = 16, 256
 _UNLOGGED = contextlib.nullcontext()
 
@@ -34,11 +34,21 @@ def checked(
         operation.instruction, operation.order, operation.scope, is_poll, needs.thread.condition
     )
     tile = _TILE_OF_FLOATS if operation.is_float else _TILE_OF_INTEGERS
-    if pointers.size >= tile and not is_poll:
+    if pointers.size >= tile and not is_poll and not _signals(operation):
         runs = _runs(memory, pointers, size)
         if sum(sum(lengths) for _, lengths in runs) >= tile * size:
             return checker.access(verb, stores, runs, how)
     return checker.atomic(verb, _words(memory, pointers), size, how)
+
+
+def _signals(operation: MemoryOp) -> bool:
+    """Whether it treats integers as flags: it asks for order, or writes one value to them all."""
+    if operation.is_float:
+        return False
+    written = operation.written
+    return operation.asks_for_order or (
+        written is not None and bool((written == written.flat[0]).all())
+    )
 
 
 def _runs(memory: Memory, pointers: Addresses, size: int) -> list[Runs]:

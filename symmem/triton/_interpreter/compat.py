@@ -144,6 +144,10 @@ class MemoryOp(NamedTuple):
     #: How a strong access treats its word. A plain access ignores this.
     instruction: Instruction = "ld"
     is_float: bool = False
+    #: Whether it releases or acquires, other than by Triton's default.
+    asks_for_order: bool = False
+    #: The operands of a strong write.
+    written: NDArray[Any] | None = None
 
 
 class Accesses(Protocol):
@@ -182,7 +186,12 @@ def _operation(name: str, element: tl.dtype, arguments: dict[str, Any]) -> Memor
     if "rmwOp" in arguments:
         instruction = "exch" if arguments["rmwOp"].name == "XCHG" else "atom"
     order, scope = arguments["sem"].name.lower(), _SCOPES[arguments["scope"].name]
-    return MemoryOp(verb, itemsize, True, order, scope, instruction, element.is_floating())
+    operation = MemoryOp(verb, itemsize, True, order, scope, instruction, element.is_floating())
+    written, mask = arguments["val"].data, arguments.get("mask")
+    return operation._replace(
+        asks_for_order=order in ("release", "acquire"),
+        written=written if mask is None or mask.data.shape != written.shape else written[mask.data],
+    )
 
 
 def _intercepted(name: str, accesses: Accesses) -> Callable[..., Any]:
@@ -286,6 +295,11 @@ def _overridden(usual: Any, override: Method) -> Method:
         return override(usual, *arguments, **options)
 
     return method
+
+
+def builder_methods() -> list[str]:
+    """The names of those that make values."""
+    return [name for name in dir(type(_builder)) if name.startswith("create_")]
 
 
 def override_builder(overrides: Mapping[str, Method]) -> None:

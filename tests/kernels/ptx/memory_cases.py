@@ -236,3 +236,24 @@ def check_an_address_keeps_its_base_through_a_constant_a_mask_and_a_branch():
     assert words.tolist() == [0, 1, 0, 0]
     with refused("which has 16"):
         _store_further[(1,)](words, neighbour.data_ptr() - words.data_ptr())
+
+
+@triton.jit
+def _store_rebuilt(words, distance, text: tl.constexpr):
+    asm(text + "st.u32 [$0], 1;", "=l,l,l", (words, tl.cast(distance, tl.int64)), tl.int64)
+
+
+def check_an_address_keeps_its_base_when_it_is_rebuilt():
+    words, neighbour = symmem.zeros(4, dtype=torch.int32), symmem.zeros(4, dtype=torch.int32)
+    for text in (
+        "add.s64 $0, $1, $2; or.b64 $0, $0, 4;",
+        "add.s64 $0, $1, $2; xor.b64 $0, $0, 4;",
+        "add.s64 $0, $1, $2; shr.u64 $0, $0, 2; add.s64 $0, $0, 1; shl.b64 $0, $0, 2;",
+        "add.s64 $0, $1, $2; div.s64 $0, $0, 4; add.s64 $0, $0, 1; mul.lo.s64 $0, 4, $0;",
+        "div.u64 $0, $1, 4; add.s64 $0, $0, 1; mad.lo.s64 $0, $0, 4, $2;",
+        "mad.lo.s64 $0, $2, 1, $1; add.s64 $0, $0, 4;",
+    ):
+        _store_rebuilt[(1,)](words.zero_(), 8, text)
+        assert words.tolist() == [0, 0, 0, 1], text
+        with refused("which has 16"):
+            _store_rebuilt[(1,)](words, neighbour.data_ptr() - words.data_ptr(), text)

@@ -204,3 +204,27 @@ def check_a_block_keeps_what_a_branch_assigns_or_raises():
     assert after(_one_warp_assigns, 0) == [8] * 4
     with refused("assigns a block in thread 32 but not in thread 0"):
         after(_one_warp_assigns, 1)
+
+
+@triton.jit
+def _tickets(words, way: tl.constexpr, takers):
+    at = tl.arange(0, 2)
+    ticket = asm("atom.add.u32 $0, [$1], 1;", "=r,l", (words + at,))
+    if way == "arithmetic":
+        ticket = tl.where(at >= 0, (ticket.to(tl.float32) * 2).to(tl.int32), 0)
+    elif way == "an address":
+        ticket = tl.load((words.to(tl.int64) + ticket % 2 * 4).to(words.dtype)) - 64
+    elif way == "a snippet":
+        ticket = asm("mov.u32 $0, $1;", "=r,r", (ticket,))
+    elif way == "a sum":
+        ticket = tl.sum(ticket) + at * 0
+    tl.store(words + 2 + at, ticket + 5)
+    if thread() < takers:
+        add(words + 2 + at, ticket + 1)
+
+
+def check_a_result_that_differs_among_an_elements_threads_is_not_taken_for_the_first():
+    for way in ("itself", "arithmetic", "an address", "a snippet", "a sum"):
+        assert after(_tickets, way, 2) == [64, 64, 6, 6], way
+        with refused("gave different results to the threads that hold one element"):
+            after(_tickets, way, 3)

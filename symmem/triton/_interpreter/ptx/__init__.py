@@ -6,11 +6,12 @@ number of its thread, ``threads`` and ``branches`` let a kernel's scalars differ
 """
 
 from .. import compat
-from . import branches, call, threads
+from . import branches, call, threads, uneven
 
 __all__ = ["branches", "install"]
 
 
 def install() -> None:
+    compat.override_builder(dict.fromkeys(compat.builder_methods(), uneven.passing_on))
     compat.override_builder({"create_inline_asm": call.run})
     threads.install()

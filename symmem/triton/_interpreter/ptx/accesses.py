@@ -63,14 +63,16 @@ class _Access:
             raise self.statement.error("needs an address in [ ]")
         read, offset = reader(self.statement, operand.base, B64), np.uint64(operand.offset % 2**64)
 
-        def perform(lanes: Lanes, chosen: Chosen, run: _Run) -> None:
+        def perform(lanes: Lanes, chosen: Chosen, run: _Run, written: Bits | None) -> None:
             running = current(self.operation.verb)
             addresses, bases = read(lanes, chosen) + offset, lanes.bases_of(operand.base, chosen)
-            self._perform(running, running.memory.from_integers(addresses, bases), run)
+            self._perform(running, running.memory.from_integers(addresses, bases), run, written)
 
         return perform
 
-    def _perform(self, running: RunningKernel, pointers: Addresses, run: "_Run") -> None:
+    def _perform(
+        self, running: RunningKernel, pointers: Addresses, run: "_Run", written: Bits | None
+    ) -> None:
         verb, size = self.operation.verb, self.operation.itemsize
         nbytes = size * self.count
         if (misaligned := pointers % np.uint64(nbytes)).any():
@@ -86,7 +88,8 @@ class _Access:
             _C.bridge.fence()
             return found
 
-        running.perform(self.operation, words, None, in_order)
+        operation = self.operation._replace(written=None if self.kind.format else written)
+        running.perform(operation, words, None, in_order)
 
     def load(self, words: Addresses) -> Array:
         """A vector moves in one piece, since programs put a flag and its data in one."""
@@ -100,7 +103,7 @@ class _Access:
 
 #: This makes an access and returns what it read. The words' axes are rank, lane and word.
 _Run = Callable[[Addresses], Array | None]
-_Performer = Callable[[Lanes, Chosen, _Run], None]
+_Performer = Callable[[Lanes, Chosen, _Run, Bits | None], None]
 
 
 def _counterparts(running: RunningKernel, verb: str, pointers: Addresses, nbytes: int) -> Addresses:
@@ -154,6 +157,7 @@ def _decode(
         kind = take_type(statement, *types)
     stores, order = instruction != "ld", order and _ORDERS[order]
     operation = MemoryOp(statement.name, kind.width // 8, stores, order, scope, instruction)
+    operation = operation._replace(asks_for_order=order != "relaxed" and kind.format is None)
     return _Access(statement, operation, kind, count, is_multimem)
 
 
@@ -168,7 +172,7 @@ def _load(statement: Statement, reduce: Callable[[DataType, Bits], Bits] | None 
             write(lanes, chosen, reduce(access.kind, bits) if reduce else bits[0])
             return found
 
-        perform(lanes, chosen, run)
+        perform(lanes, chosen, run, None)
 
     return step
 
@@ -177,9 +181,12 @@ def _store(statement: Statement) -> Step:
     access = _decode(statement, "st", ("relaxed", "release"), NUMBERS)
     address, source = statement.expect(2)
     read, perform = access.source(source), access.at(address)
-    return lambda lanes, chosen: perform(
-        lanes, chosen, lambda words: access.store(words, read(lanes, chosen))
-    )
+
+    def step(lanes: Lanes, chosen: Chosen) -> None:
+        bits = read(lanes, chosen)
+        perform(lanes, chosen, lambda words: access.store(words, bits), bits)
+
+    return step
 
 
 def _flushed(values: Array) -> Array:
@@ -248,7 +255,7 @@ def _atomic(statement: Statement, *, returns: bool) -> Step:
             write(lanes, chosen, olds[0].astype(np.uint64))
             return olds
 
-        perform(lanes, chosen, run)
+        perform(lanes, chosen, run, values[-1])
 
     return step
 

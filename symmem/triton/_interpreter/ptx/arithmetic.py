@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import triton.language as tl
 
-from ..bases import masked
+from ..bases import is_scalable, masked, with_bits
 from ..numbers.elementwise import extreme_of
 from ..numbers.formats import Array, to_integers
 from .datatypes import (
@@ -54,6 +54,25 @@ def _keeping_bases(statement: Statement, kind: DataType, step: Step, choose: Fun
         bases = [lanes.bases_of(each, chosen) for each in operands]
         step(lanes, chosen)
         lanes.bases[dest.slot][chosen] = choose(lanes.registers[dest.slot][chosen], *bases)
+
+    return with_bases
+
+
+def _scaling_bases(statement: Statement, kind: DataType, step: Step, scale: Function) -> Step:
+    """Applies ``scale`` to an address's base as to the address. A third operand is added."""
+    dest, *operands = statement.operands
+    if kind.width != 64 or not isinstance(dest, Register):
+        return step
+    reads = [reader(statement, each, kind) for each in operands[:2]]
+
+    def with_bases(lanes: Lanes, chosen: Chosen) -> None:
+        bases = [lanes.bases_of(each, chosen) for each in operands]
+        are_addresses = [is_scalable(each) for each in bases[:2]]
+        values = [read(lanes, chosen) for read in reads]
+        scaled = scale(*map(np.where, are_addresses, bases, values))
+        step(lanes, chosen)
+        known = np.where(are_addresses[0] ^ are_addresses[1], scaled, np.uint64(0))
+        lanes.bases[dest.slot][chosen] = sum(bases[2:], known)
 
     return with_bases
 
@@ -135,6 +154,8 @@ _BASES: dict[str, Function] = {
     "add": lambda _, left, right: left + right,
     "sub": lambda _, left, right: left - right,
     "and": masked,
+    "or": with_bits,
+    "xor": with_bits,
 }
 
 
@@ -144,6 +165,8 @@ def _uniform(function: Function, count: int, types: Sequence[str], statement: St
     if kind.format is not None:
         statement.take("rn")
     step = _computed(statement, function, kind, [kind] * count)
+    if statement.opcode == "div":
+        return _scaling_bases(statement, kind, step, operator.floordiv)
     bases = _BASES.get(statement.opcode)
     return _keeping_bases(statement, kind, step, bases) if bases else step
 
@@ -165,6 +188,8 @@ def _multiply(statement: Statement) -> Step:
         return np.asarray(bits.astype(np.uint64) + (0 if addend is None else result.bits(addend)))
 
     step = _computed(statement, product, result, [kind, kind, *[result] * adds])
+    if half == "lo":
+        return _scaling_bases(statement, kind, step, operator.mul)
     return _keeping_bases(statement, result, step, lambda *bases: bases[-1]) if adds else step
 
 
@@ -172,7 +197,8 @@ def _shift(statement: Statement) -> Step:
     """As in PTX, NumPy shifts every bit out if the amount is too large."""
     kind = take_type(statement, *INTEGERS)
     shift = operator.lshift if statement.opcode == "shl" else operator.rshift
-    return _computed(statement, lambda x, by: shift(x, by.astype(x.dtype)), kind, [kind, U32])
+    step = _computed(statement, lambda x, by: shift(x, by.astype(x.dtype)), kind, [kind, U32])
+    return _scaling_bases(statement, kind, step, shift)
 
 
 def _field_mask(start: Bits, length: Bits) -> Bits:

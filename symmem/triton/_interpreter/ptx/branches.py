@@ -15,7 +15,7 @@ import triton.language as tl
 
 from .. import bases, compat
 from ..regions import invalid
-from . import threads
+from . import threads, uneven
 from .threads import Mask
 
 Variables = Mapping[str, Any]
@@ -41,6 +41,8 @@ def _merged(takes_new: Mask, new: Any, old: Any) -> Any:
     merged = compat.tensor_of(np.where(takes_new, *map(compat.array_of, (new, old))), new.type)
     if new.dtype in (tl.int64, tl.uint64):
         bases.attach(merged.handle, np.where(takes_new, bases.of(new.handle), bases.of(old.handle)))
+    if uneven.is_among((new, old)):
+        uneven.mark(merged)
     return merged
 
 

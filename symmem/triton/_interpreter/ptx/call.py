@@ -14,7 +14,7 @@ from ..compat import Method, Value
 from ..launch import current
 from ..numbers.formats import bits_of
 from ..regions import invalid
-from . import threads
+from . import threads, uneven
 from .datatypes import TYPES, Bits, join, split
 from .lanes import Lanes
 from .snippet import Snippet
@@ -137,6 +137,14 @@ def _pass_out(
     return bases.attach(value, known) if dtype.is_int() else value
 
 
+def _differ(lanes: Lanes, registers: Sequence[_Constraint], elements: Index) -> bool:
+    """Whether two lanes with the same element have different results. ``pack`` is 1."""
+    words = lanes.registers[registers[0].slot] & registers[0].mask
+    one_of_each = np.zeros(elements.max() + 1, np.uint64)
+    one_of_each[elements[:, 0]] = words
+    return bool((one_of_each[elements[:, 0]] != words).any())
+
+
 @dataclass(frozen=True)
 class _Results:
     values: list[Value]
@@ -168,6 +176,14 @@ def run(
     # A per-thread scalar is like a block with an element for each thread.
     size = max((each.data.size for each in arguments), default=1)
     elements, running = _deal(snippet, shape, size, pack)
+    takes_uneven = uneven.is_among(arguments)
+    if takes_uneven and snippet.writes and threads.active()[math.prod(shape) :].any():
+        raise invalid(
+            _CALL,
+            "writes memory with a value from an earlier snippet, which gave different results to "
+            "the threads that hold one element. Only the first thread's is kept; run them in one "
+            "thread for each element, or make them one snippet",
+        )
     lanes = Lanes(snippet.slots, len(elements), running)
     for registers, argument in zip(ins, arguments, strict=True):
         _pass_in(lanes, registers, argument, elements)
@@ -181,6 +197,8 @@ def run(
         data[elements.ravel()[::-1]] = rows.ravel()[::-1]
         return data.reshape(shape)
 
-    return _Results(
-        [_pass_out(lanes, *each, pack, gather) for each in zip(outs, dtypes, strict=True)]
-    )
+    values = [_pass_out(lanes, *each, pack, gather) for each in zip(outs, dtypes, strict=True)]
+    for value, registers in zip(values, outs, strict=True):
+        if takes_uneven or (shape and running is not None and _differ(lanes, registers, elements)):
+            uneven.mark(value)
+    return _Results(values)

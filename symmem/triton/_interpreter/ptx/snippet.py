@@ -15,7 +15,7 @@ import numpy as np
 from ...._base.errors import SymmemError
 from .. import polls, spinning
 from ..regions import here
-from . import accesses, arithmetic, threads
+from . import accesses, arithmetic, threads, waits
 from .datatypes import PREDICATE, U32
 from .lanes import OF_THE_THREAD, Chosen, Lanes, Reader, Step, reader
 from .syntax import Name, Operand, Parser, Statement, Vector
@@ -83,14 +83,14 @@ class _Instruction:
     is_barrier: bool
 
 
-def _decoded(index: int, statement: Statement) -> _Instruction:
+def _decoded(index: int, statement: Statement, need: waits.Need | None) -> _Instruction:
     step: Step = _nothing
     following = index + 1
     if statement.opcode == "bra":
         statement.take("uni")
         following = statement.target()
     elif decode := _DECODERS.get(statement.opcode):
-        step = decode(statement)
+        step = waits.with_need(decode(statement), need) if need else decode(statement)
     else:
         raise statement.unsupported(statement.opcode)
     if statement.modifiers:
@@ -115,7 +115,10 @@ class Snippet:
         #: If so, it matters how many threads run it.
         self.has_atomics = not words.isdisjoint(("atom", "red"))
         self.writes = self.has_atomics or "st" in words
-        self._instructions = [_decoded(*each) for each in enumerate(statements)]
+        needs = waits.find(statements, operands)
+        self._instructions = [
+            _decoded(at, each, needs.get(at)) for at, each in enumerate(statements)
+        ]
         self._operands = operands
         #: The text of each loop, by the index of its first instruction.
         self._loops = {

@@ -25,6 +25,7 @@ from ..compat import Method, Value
 from ..launch import Interpreter, current
 from ..numbers.formats import Array, bits_of
 from ..regions import invalid
+from . import uneven
 from .syntax import WARP_SIZE
 
 Mask = NDArray[np.bool_]
@@ -186,7 +187,7 @@ def _write(call: str, usual: Method, pointers: tl.tensor, *rest: Any) -> Any:
 
 def _by_all(call: str, usual: Method, *arguments: Any, **options: Any) -> Any:
     require_all(call)
-    return usual(*arguments, **options)
+    return uneven.passing_on(usual, *arguments, **options)
 
 
 def _in_active_threads(usual: Method, condition: Value, *message: str) -> None:
@@ -215,7 +216,8 @@ def install() -> None:
     )
     compat.override_semantic(
         {
-            "load": _load,
+            "load": functools.partial(uneven.passing_on, _load),
+            **dict.fromkeys(("cast", "bitcast"), uneven.passing_on),
             "store": functools.partial(_write, "tl.store"),
             **{f"atomic_{op}": functools.partial(_write, f"tl.atomic_{op}") for op in _ATOMICS},
             "dot": functools.partial(_by_all, "tl.dot"),

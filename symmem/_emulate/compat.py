@@ -112,12 +112,15 @@ def add_private_methods_of_nccl(kind: Any) -> None:
 
 
 def inductor_would_compile_the_caller() -> bool:
-    """The innermost of Dynamo's wrappers decides. Only Inductor's has a ``compiler_config``."""
+    """The innermost of Dynamo's wrappers decides. One that disables it has no callback."""
     frame = inspect.currentframe()
     while frame:
         is_dynamos = frame.f_globals.get("__name__") == _EVAL_FRAME
         if is_dynamos and frame.f_code.co_name in ("compile_wrapper", "_fn"):
-            return getattr(frame.f_locals.get("self"), "compiler_config", None) is not None
+            backend: Any = getattr(frame.f_locals.get("self"), "callback", None)
+            while hasattr(backend, "_torchdynamo_orig_backend"):
+                backend = backend._torchdynamo_orig_backend
+            return getattr(backend, "compiler_name", None) == "inductor"
         frame = frame.f_back
     return False
 

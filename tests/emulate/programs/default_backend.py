@@ -69,11 +69,13 @@ def inductor_puts_operands_into_symmetric_memory(rank):
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         compiled, in_place = torch.compile(summed), torch.compile(summed_in_place)
+        whole = torch.compile(summed, fullgraph=True)
         without_inductor = torch.compile(summed, backend="eager")
         left_out = torch.compile(lambda x: torch.compiler.disable(summed)(x) + 1)
     with assert_no_leaks(), assert_no_races():
         total = compiled(x)
         assert (total.device, total.tolist(), x.tolist()) == (x.device, [3] * 8, [rank + 1] * 8)
+        assert whole(x).tolist() == [3] * 8
         assert in_place(x) is x
         assert x.tolist() == [3] * 8
     for refused in (summed, without_inductor, left_out):

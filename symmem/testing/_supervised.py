@@ -29,6 +29,7 @@ from . import _worlds
 from ._allocations import Allocations
 from ._checks import FINDINGS, Checks, describe
 from ._scripts import ScriptVariables
+from ._termination import SigtermRepeater
 
 _KINDS = {"RaceError": "race", "LeakError": "leak", "LimitError": "limit"}
 _IN_SCOPE = (
@@ -255,6 +256,8 @@ def _answers_signals() -> bool:
         for number in (VERDICT_SIGNAL, signal.SIGTERM):
             if signal.getsignal(number) == signal.SIG_DFL:
                 signal.signal(number, _give_verdict)
+        if signal.getsignal(signal.SIGTERM) is _give_verdict:
+            context.service(SigtermRepeater).start()
     return signal.getsignal(VERDICT_SIGNAL) is _give_verdict
 
 

@@ -89,6 +89,21 @@ FORKS = """
         with multiprocessing.get_context("fork").Pool(2) as pool:
             pool.starmap(work, [(rank, tmp_path / "s", faults) for rank in range(2)], 1)
 
+    def miss_sigterm(rank, store):
+        import signal, threading
+        work(rank, store, "leak")
+        threading.Timer(0.1, signal.raise_signal, [signal.SIGTERM]).start()  # On that thread.
+        threading.Event().wait(60)
+
+    def test_a_signal_that_does_not_wake_the_main_thread(tmp_path):
+        start = multiprocessing.get_context("fork").Process
+        ranks = [start(target=miss_sigterm, args=(r, tmp_path / "s")) for r in range(2)]
+        for rank in ranks:
+            rank.start()
+        for rank in ranks:
+            rank.join(30)
+        assert [rank.exitcode for rank in ranks] == [-15, -15]
+
     @pytest.fixture(scope="module")
     def pool():
         with multiprocessing.get_context("fork").Pool(2) as pool:
@@ -221,13 +236,14 @@ def test_however_a_rank_ends(run):
         "test_older_fork_server": [RACE, LEAK],
         "test_limit": ["the limit is 31 B, but the test held"],
         "test_pool[leak]": [LEAK],
+        "test_a_signal_that_does_not_wake_the_main_thread": [LEAK],
         "test_lasting_pool[leak]": [LEAK],
         "test_own_group": [RACE],
         "test_run_ranks": [LEAK],
         "test_never_ends": ["not checked: it was killed"],
     }
     assert_reports(found, expected)
-    result.assert_outcomes(failed=12, passed=8, errors=2)
+    result.assert_outcomes(failed=13, passed=8, errors=2)
 
 
 @pytest.mark.every_torch

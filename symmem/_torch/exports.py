@@ -94,7 +94,10 @@ def find_arrays(variables: Iterable[object]) -> None:
     if not ndarray or not any(heap.snapshot() for heap in context.heaps.matching("cpu")):
         return
     # The collector lists no array, no container of arrays alone, and nothing that is frozen.
-    layer, seen = [sys.modules, *variables, *gc.get_objects()], dict[int, object]()
+    # The order of these steps keeps each list from containing itself, and so from keeping the rest.
+    roots = [sys.modules, *variables]
+    layer = gc.get_objects() + roots
+    seen: dict[int, object] = {}
     while layer:
         new = dict(zip(map(id, layer), layer, strict=True))
         layer = [new[key] for key in new.keys() - seen.keys()]

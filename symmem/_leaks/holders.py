@@ -266,9 +266,13 @@ class HolderSearch:
         leaf, other = ObjectKind.LEAF, ObjectKind.OTHER
         queue = list(roots)
         self._objects.append(queue)
+        are_many = len(self._arrivals) > _MOST_UNNAMED
         for holder in queue:
             plain = (kind := kinds.get(id(type(holder)))) is other or kind is _STORAGE
-            for held in gc.get_referents(holder) if plain else self._held_by(holder):
+            referents = gc.get_referents(holder) if plain else self._held_by(holder)
+            if are_many and kind is _TENSOR and id(holder) in targets:
+                parents.setdefault(id(referents.pop()), holder)  # It stands for its storage.
+            for held in referents:
                 if type(held) is str or held is None:  # Half of all references.
                     continue
                 if (key := id(held)) not in parents:

@@ -116,10 +116,10 @@ class HolderSearch:
 
     def run(self, roots: list[_Root], everything: list[Any], thorough: bool) -> None:
         users, libraries = self._gather_roots(roots)
-        self._spread(users)
+        self._spread(users, thorough)
         self.blames_the_user = all(self._arrivals.values())
         if thorough or not self.blames_the_user:
-            self._spread(libraries)
+            self._spread(libraries, thorough=True)
             self._search_unnamed([each for each in everything if id(each) not in self._parents])
         references.keep_destructible(self._nodes)
 
@@ -261,13 +261,17 @@ class HolderSearch:
                 if (own := _C.locate(thing.buffer_ptrs[thing.rank])) and own.id in self._arrivals:
                     self._targets[id(thing)] = own.id, id(thing)
 
-    def _spread(self, roots: list[object]) -> None:
+    def _spread(self, roots: list[object], thorough: bool) -> None:
+        """Among very many buffers, one holder for each is enough, unless it is ``thorough``."""
         parents, targets, kinds = self._parents, self._targets, self._kinds
         leaf, other = ObjectKind.LEAF, ObjectKind.OTHER
         queue = list(roots)
         self._objects.append(queue)
         are_many = len(self._arrivals) > _MOST_UNNAMED
+        unreached = {buffer for buffer, arrivals in self._arrivals.items() if not arrivals}
         for holder in queue:
+            if are_many and not thorough and not unreached:
+                return
             plain = (kind := kinds.get(id(type(holder)))) is other or kind is _STORAGE
             referents = gc.get_referents(holder) if plain else self._held_by(holder)
             if are_many and kind is _TENSOR and id(holder) in targets:
@@ -284,7 +288,8 @@ class HolderSearch:
                     if kind is not other and key not in targets:
                         self._consider(held, kind)
                 if key in targets:
-                    self._arrivals[targets[key][0]].append((holder, held))
+                    self._arrivals[buffer := targets[key][0]].append((holder, held))
+                    unreached.discard(buffer)
 
     def _references_to(self, buffer: int) -> list[tuple[object, object]]:
         owners, nothing = self._targets, (0,)

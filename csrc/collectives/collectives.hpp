@@ -37,7 +37,8 @@ void all_to_all(const Invocation& invocation, const Pieces& outputs, const Piece
 void alltoallv(const Invocation& invocation, const Pieces& outputs, const Pieces& inputs);
 
 /// This form runs as the next rounds of a call that has begun.
-void alltoallv(CollectiveContext& context, const Pieces& outputs, const Pieces& inputs);
+void alltoallv(CollectiveContext& context, const Pieces& outputs, const Pieces& inputs,
+               Algorithm timed_as = Algorithm::all_to_all);
 
 struct Mismatch {
   std::size_t sender;

@@ -2,9 +2,13 @@
 
 #include <algorithm>
 #include <bit>
+#include <exception>
 
 namespace symmem::collectives {
 namespace {
+
+/// A chunk of a few lines arrives sooner beside its stamp than in a traded cell.
+constexpr std::size_t kTradeAboveBytes = 256;
 
 host::SharedMemoryExchange& shared_memory_of(Collective& collective) {
   if (auto* shared = dynamic_cast<host::SharedMemoryExchange*>(&collective.exchange())) {
@@ -25,16 +29,96 @@ CollectiveContext::CollectiveContext(Group& group, const Signature& signature, C
   if (signature.nbytes.value_or(kBriefBytes + 1) > kBriefBytes) caller.will_block();
 }
 
+void CollectiveContext::choose(Algorithm algorithm, std::size_t nbytes) {
+  // A reduction has to read each byte anyway, so the kernel would save it no copy.
+  const bool only_copies = algorithm >= Algorithm::broadcast;
+  const bool timing = static_cast<bool>(choice_);
+  choice_ = exchange_.staging().tuners.choose(
+      static_cast<int>(algorithm), nbytes,
+      {.to_peer = Stores::streaming,
+       .to_result = only_copies ? Stores::streaming : Stores::plain,
+       .short_chunks = true,
+       .pulled = only_copies});
+  if (choice_ && !timing) started_ = Clock::now();
+}
+
+CollectiveContext::ChunkHeader CollectiveContext::place_chunk(std::size_t nbytes,
+                                                              Readers readers) const noexcept {
+  const host::SharedMemoryExchange::Staging& staging = exchange_.staging();
+  ChunkHeader header{.last_took = staging.last_took.count(),
+                     .last_ended = staging.last_ended.time_since_epoch().count()};
+  if (way().short_chunks && nbytes <= kShortChunkBytes) {
+    // Short chunks take turns in the parts of a cell, so the two cells make a ring of eight.
+    header.at = exchange_.rounds() / 2 * kShortChunkBytes % kChunkBytes;
+  } else if (size_ == 2 && readers == Readers::peers && nbytes > kTradeAboveBytes) {
+    // In round r, each rank stages in its own cell and lends it. In round r + 1, each stages in the
+    // cell that it has just read. In round r + 2, each has read its own cell, and writes it again.
+    header.borrowed = staging.lent_in == exchange_.rounds();
+    header.lent = !header.borrowed;
+  }
+  return header;
+}
+
+std::byte* CollectiveContext::chunk_for(const ChunkHeader& header) const noexcept {
+  if (!header.borrowed) return next_chunk() + header.at;
+  return exchange_.record_of(1 - rank_).data() + host::SharedMemoryExchange::kAlignedAt;
+}
+
+const std::byte* CollectiveContext::staged(std::size_t rank) const {
+  const auto header = peek<ChunkHeader>(records_[rank]);
+  if (!header.borrowed) return records_[rank].data() + sizeof header + header.at;
+  return exchange_.record_of(1 - rank, /*earlier=*/1).data() +
+         host::SharedMemoryExchange::kAlignedAt;
+}
+
+void CollectiveContext::send_chunk(const ChunkHeader& header, std::size_t nbytes) {
+  const bool awaits_arrivals = !std::exchange(has_staged_, true) && choice_;
+  const Clock::time_point before = awaits_arrivals ? Clock::now() : Clock::time_point();
+  records_ =
+      collective_.round(bytes_of(header), {next_chunk(), header.borrowed ? 0 : header.at + nbytes});
+  if (awaits_arrivals) started_ += Clock::now() - before;
+}
+
+void CollectiveContext::note_chunk_headers() {
+  host::SharedMemoryExchange::Staging& staging = exchange_.staging();
+  const bool lent = size_ == 2 && peek<ChunkHeader>(records_[1 - rank_]).lent;
+  staging.lent_in = lent ? std::optional(exchange_.rounds()) : std::nullopt;
+  if (staging.last_took != Clock::duration::zero()) record_last_call();
+}
+
+void CollectiveContext::note_time() noexcept {
+  if (std::uncaught_exceptions() != 0) return;  // The ranks may not have made the same choice.
+  host::SharedMemoryExchange::Staging& staging = exchange_.staging();
+  staging.last_choice = choice_;
+  staging.last_ended = Clock::now();
+  staging.last_took = staging.last_ended - started_;
+}
+
+// A timed call stages at least once, which clears the previous call's time on all ranks. So if all
+// have sent a time, it is that of the same call. Their clocks may differ, so all go by rank 0's.
+void CollectiveContext::record_last_call() {
+  host::SharedMemoryExchange::Staging& staging = exchange_.staging();
+  staging.last_took = {};
+  Clock::duration total{};
+  for (const Bytes record : records_) {
+    const Clock::duration took(peek<ChunkHeader>(record).last_took);
+    if (took == Clock::duration::zero()) return;
+    total += took;
+  }
+  const Clock::duration ended(peek<ChunkHeader>(records_[0]).last_ended);
+  staging.last_choice.record(total / static_cast<Clock::rep>(size_), Clock::time_point(ended));
+}
+
 bool CollectiveContext::any_exposed() const {
-  return std::ranges::any_of(
-      records_, [](Bytes record) { return peek<Header>(record).exposed != Exposed::none; });
+  return std::ranges::any_of(records_,
+                             [](Bytes record) { return peek<Exposed>(record) != Exposed::none; });
 }
 
 bool CollectiveContext::begin_direct(const Operand& operand, Exposed exposed,
                                      Addresses<std::byte>& operands) {
   const std::optional<Header> own = expose(operand, exposed);
   if (!own) return false;
-  round(*own, 0);
+  round(*own);
 
   bool all_mapped = true;
   for (std::size_t rank = 0; rank < size_; ++rank) {
@@ -57,7 +141,7 @@ bool CollectiveContext::begin_direct(const Operand& operand, Exposed exposed,
 void CollectiveContext::end_direct() {
   // The holds go before the round, so that a tensor dropped right after the call is freed at once.
   holds_.clear();
-  round({}, 0);
+  round({});
   exposure_.reset();
 }
 
@@ -68,9 +152,9 @@ bool CollectiveContext::pull(const Pieces& outputs, const Pieces& inputs) {
   bool plain = true;
   for (std::size_t rank = 0; rank < size_; ++rank)
     plain = plain && outputs[rank].plain() && inputs[rank].plain();
-  stage(plain ? size_ * sizeof(host::ForeignMemory) : 0, [&](std::byte* chunk) {
+  stage(plain ? size_ * sizeof(host::ForeignMemory) : 0, Readers::all, [&](std::byte* chunk) {
     for (std::size_t rank = 0; rank < size_; ++rank) {
-      const auto piece = host::ForeignMemory::of(inputs[rank].data, local.endpoint->id());
+      const auto piece = host::ForeignMemory::of(inputs[rank].data, &local.endpoint->id());
       std::memcpy(chunk + (rank * sizeof piece), &piece, sizeof piece);
     }
   });
@@ -84,8 +168,8 @@ bool CollectiveContext::pull(const Pieces& outputs, const Pieces& inputs) {
         records_[peer].subspan(sizeof(Header) + (rank_ * sizeof(host::ForeignMemory))));
     allowed = piece.read({outputs[peer].data, outputs[peer].nbytes}, local.peers[peer]->id());
   }
-  round({}, allowed ? 1 : 0);
-  return exchange_.may_pull() = std::ranges::none_of(records_, is_empty);
+  send_chunk({}, allowed ? 1 : 0);
+  return exchange_.staging().may_pull = std::ranges::none_of(records_, is_empty);
 }
 
 /// Returns the header that tells peers where the operand is, or nothing if they cannot reach it.
@@ -149,7 +233,7 @@ bool CollectiveContext::map_new_segments(std::size_t nbytes, Addresses<std::byte
       holds_.clear();  // If the cause is a peer that gave up, the round below fails and names it.
     }
   }
-  round({.segments_mapped = last.unmapped.has_value()}, 0);
+  round({.segments_mapped = last.unmapped.has_value()});
   const auto mapped = [](Bytes record) { return peek<Header>(record).segments_mapped; };
   if (std::ranges::all_of(records_, mapped)) return true;
   holds_.clear();

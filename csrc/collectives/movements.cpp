@@ -6,8 +6,6 @@
 namespace symmem::collectives {
 namespace {
 
-constexpr std::size_t kChunk = CollectiveContext::kChunkBytes;
-
 bool alone(const Invocation& invocation) { return invocation.group.size() == 1; }
 
 /// A rank that sends each peer a piece of its own divides its chunk into one part for each. This is
@@ -25,8 +23,8 @@ void fill_parts(const CollectiveContext& context, std::byte* chunk, const Pieces
                 std::size_t at, std::size_t part) {
   for (std::size_t peer = 0; peer < context.size(); ++peer) {
     if (peer == context.rank()) continue;
-    inputs[peer].slice(at, part).read(chunk +
-                                      (part_index(context.rank(), peer, context.size()) * part));
+    inputs[peer].slice(at, part).read(
+        chunk + (part_index(context.rank(), peer, context.size()) * part), context.way().to_peer);
   }
 }
 
@@ -34,22 +32,23 @@ void fill_parts(const CollectiveContext& context, std::byte* chunk, const Pieces
 /// at r * `stride` in its `input`.
 bool swap_directly(CollectiveContext& context, const Pieces& outputs, const Operand& input,
                    std::size_t stride) {
-  // Pull from the peers' inputs if those are symmetric, and otherwise push into their outputs.
-  // Pulling is better: it leaves the result in the cache of the rank that will use it.
-  const bool pull = input.lease != nullptr;
+  // Read the peers' inputs if those are symmetric, and otherwise write their outputs.
+  // Reading is better: it leaves the result in the cache of the rank that will use it.
+  const bool reading = input.lease != nullptr;
   Addresses<std::byte> peers;
-  if (!context.begin_direct(pull ? input : outputs.whole(), pull ? Exposed::input : Exposed::output,
-                            peers)) {
+  if (!context.begin_direct(reading ? input : outputs.whole(),
+                            reading ? Exposed::input : Exposed::output, peers)) {
     return false;
   }
   const std::size_t self = context.rank();
   const std::size_t piece = outputs[self].nbytes;
+  const Stores stores = host::stores_for_result(piece * context.size());
   for (std::size_t step = 0; step < context.size(); ++step) {
     const std::size_t peer = (self + step) % context.size();
-    if (pull) {
-      outputs[peer].write(peers[peer] + (self * stride));
+    if (reading) {
+      outputs[peer].write(peers[peer] + (self * stride), stores);
     } else {
-      input.slice(peer * stride, piece).read(peers[peer] + (self * piece));
+      input.slice(peer * stride, piece).read(peers[peer] + (self * piece), stores);
     }
   }
   context.end_direct();
@@ -82,18 +81,24 @@ void broadcast(const Invocation& invocation, const Operand& tensor, std::size_t 
     context.end_direct();
     return;
   }
+  context.choose(Algorithm::broadcast, tensor.nbytes);
+  const host::Way way = context.way();
   const bool sending = context.rank() == root;
-  // The root fills a chunk while the others empty the previous one, so a mid-sized tensor is cut
-  // into several to give that overlap.
-  const std::size_t step = std::clamp(round_up(tensor.nbytes / 16, 64), kChunk / 16, kChunk);
+  if (context.would_pull()) {
+    std::vector<Operand> outputs(context.size());
+    outputs[root] = tensor;
+    const std::vector inputs(context.size(), sending ? tensor : Operand{});
+    if (context.pull(Pieces(outputs), Pieces(inputs))) return;
+  }
+  // The root fills a chunk while the others empty the previous one.
   std::size_t at = 0;
   do {
-    const Operand slice = tensor.slice(at, step);
-    context.stage(sending ? slice.nbytes : 0, [&](std::byte* chunk) {
-      if (sending) slice.read(chunk);
+    const Operand slice = tensor.slice(at, context.chunk_bytes());
+    context.stage(sending ? slice.nbytes : 0, Readers::all, [&](std::byte* chunk) {
+      if (sending) slice.read(chunk, way.to_peer);
     });
-    if (!sending) slice.write(context.staged(root));
-    at += step;
+    if (!sending) slice.write(context.staged(root), way.to_result);
+    at += slice.nbytes;
   } while (at < tensor.nbytes);
 }
 
@@ -101,49 +106,37 @@ void all_gather(const Invocation& invocation, const Pieces& outputs, const Opera
   if (alone(invocation)) return outputs[0].copy_from(tensor);
   CollectiveContext context(invocation.group, invocation.signature, invocation.caller);
   if (swap_directly(context, outputs, tensor, 0)) return;
-  // With more ranks, staging copies each piece in once for all of them.
-  if (context.size() == 2 && context.would_pull(outputs.longest()) &&
-      context.pull(outputs, Pieces(std::array{tensor, tensor}))) {
-    return outputs[context.rank()].copy_from(tensor);
-  }
+  context.choose(Algorithm::all_gather, outputs.longest() * context.size());
+  const host::Way way = context.way();
+  if (context.would_pull() && context.pull(outputs, Pieces(std::vector(context.size(), tensor))))
+    return outputs[context.rank()].copy_from(tensor, way.to_result);
+  const std::size_t step = context.chunk_bytes();
   std::size_t at = 0;
   do {
-    const Operand slice = tensor.slice(at, kChunk);
-    context.stage(slice.nbytes, [&](std::byte* chunk) { slice.read(chunk); });
+    const Operand slice = tensor.slice(at, step);
+    context.stage(slice.nbytes, Readers::peers,
+                  [&](std::byte* chunk) { slice.read(chunk, way.to_peer); });
     // This rank's own piece goes first, while it is still in the cache.
-    outputs[context.rank()].slice(at, kChunk).copy_from(slice);
+    outputs[context.rank()].slice(at, step).copy_from(slice, way.to_result);
     for (std::size_t peer = 0; peer < context.size(); ++peer) {
-      if (peer != context.rank()) outputs[peer].slice(at, kChunk).write(context.staged(peer));
+      if (peer != context.rank())
+        outputs[peer].slice(at, step).write(context.staged(peer), way.to_result);
     }
-    at += kChunk;
+    at += step;
   } while (at < outputs.longest());
 }
 
 void all_to_all(const Invocation& invocation, const Pieces& outputs, const Pieces& inputs) {
   if (alone(invocation)) return outputs[0].copy_from(inputs[0]);
   CollectiveContext context(invocation.group, invocation.signature, invocation.caller);
-  const std::size_t self = context.rank();
-  const std::size_t ranks = context.size();
-  const std::size_t piece = inputs.longest();
-  if (swap_directly(context, outputs, inputs.whole(), piece)) return;
-  const std::size_t part = part_size(piece, kChunk, ranks);
-  std::size_t at = 0;
-  do {
-    context.stage(part * (ranks - 1),
-                  [&](std::byte* chunk) { fill_parts(context, chunk, inputs, at, part); });
-    for (std::size_t peer = 0; peer < ranks; ++peer) {
-      if (peer == self) continue;
-      outputs[peer].slice(at, part).write(context.staged(peer) +
-                                          (part_index(peer, self, ranks) * part));
-    }
-    at += part;
-  } while (at < piece);
-  outputs[self].copy_from(inputs[self]);
+  if (!swap_directly(context, outputs, inputs.whole(), inputs.longest()))
+    alltoallv(context, outputs, inputs);
 }
 
 namespace {
 
-/// What every rank sends and expects, as it stood at the front of their first chunks.
+/// What every rank sends and expects, and the size of the parts in its first chunk. They stand at
+/// the front of that chunk.
 class Sizes {
  public:
   // NOLINTNEXTLINE(*-member-init): only the first `ranks` are used.
@@ -154,21 +147,24 @@ class Sizes {
     }
   }
 
-  [[nodiscard]] Bytes own() const noexcept {
-    return std::as_bytes(std::span(own_).first(2 * ranks_));
+  [[nodiscard]] std::size_t nbytes() const noexcept { return ((2 * ranks_) + 1) * sizeof own_[0]; }
+
+  void write(std::byte* chunk, std::size_t first_part) noexcept {
+    own_[2 * ranks_] = first_part;
+    std::memcpy(chunk, own_.data(), nbytes());
+  }
+
+  [[nodiscard]] std::size_t first_part(const CollectiveContext& context, std::size_t rank) const {
+    return word_from(context, rank, 2 * ranks_);
   }
 
   /// Reads all ranks' sizes from the last round. If they agree, fills in `longest`.
   std::optional<Mismatch> compare(const CollectiveContext& context) {
-    const auto size_from = [&](std::size_t rank, std::size_t index) {
-      return peek<std::uint64_t>(
-          Bytes(context.staged(rank), own().size()).subspan(index * sizeof(std::uint64_t)));
-    };
     for (std::size_t sender = 0; sender < ranks_; ++sender) {
       longest[sender] = 0;
       for (std::size_t receiver = 0; receiver < ranks_; ++receiver) {
-        const std::size_t sent = size_from(sender, 2 * receiver);
-        const std::size_t expected = size_from(receiver, (2 * sender) + 1);
+        const std::size_t sent = word_from(context, sender, 2 * receiver);
+        const std::size_t expected = word_from(context, receiver, (2 * sender) + 1);
         if (sent != expected) return Mismatch{sender, sent, receiver, expected};
         if (sender != receiver) longest[sender] = std::max(longest[sender], sent);
       }
@@ -180,15 +176,23 @@ class Sizes {
   std::array<std::size_t, host::HolderTable::kSlots> longest;
 
  private:
+  [[nodiscard]] std::size_t word_from(const CollectiveContext& context, std::size_t rank,
+                                      std::size_t index) const {
+    if (rank == context.rank()) return own_[index];
+    return peek<std::uint64_t>(
+        Bytes(context.staged(rank), nbytes()).subspan(index * sizeof own_[0]));
+  }
+
   std::size_t ranks_;
-  std::array<std::uint64_t, std::size_t{2} * host::HolderTable::kSlots> own_;
+  std::array<std::uint64_t, (std::size_t{2} * host::HolderTable::kSlots) + 1> own_;
 };
 
 }  // namespace
 
 // The first chunk opens with the sizes that its rank sends and expects, so they are compared in the
-// round that carries the first data, and a small call takes one round. A rank whose pieces may be
-// pulled sends no data in that round.
+// round that carries the first data, and a small call takes one round. For that round, each rank
+// chooses a way by its own pieces, and sends no data if it expects them to be pulled. Afterwards
+// all choose by the longest piece of any rank.
 void alltoallv(const Invocation& invocation, const Pieces& outputs, const Pieces& inputs) {
   if (alone(invocation)) {
     if (inputs[0].nbytes == outputs[0].nbytes) return outputs[0].copy_from(inputs[0]);
@@ -196,16 +200,18 @@ void alltoallv(const Invocation& invocation, const Pieces& outputs, const Pieces
     sizes_differ(collective, {0, inputs[0].nbytes, 0, outputs[0].nbytes}, outputs, inputs);
   }
   CollectiveContext context(invocation.group, invocation.signature, invocation.caller);
-  alltoallv(context, outputs, inputs);
+  alltoallv(context, outputs, inputs,
+            invocation.signature.root ? Algorithm::gather_or_scatter : Algorithm::all_to_all);
 }
 
-void alltoallv(CollectiveContext& context, const Pieces& outputs, const Pieces& inputs) {
+void alltoallv(CollectiveContext& context, const Pieces& outputs, const Pieces& inputs,
+               Algorithm timed_as) {
   const std::size_t self = context.rank();
   const std::size_t ranks = context.size();
   Sizes sizes(outputs, inputs, ranks);
-  const std::size_t data_at = round_up(sizes.own().size(), 64);
+  const std::size_t data_at = round_up(sizes.nbytes(), 64);
   const auto part_of = [&](std::size_t rank) {
-    return part_size(sizes.longest[rank], kChunk - data_at, ranks);
+    return part_size(sizes.longest[rank], context.chunk_bytes(), ranks);
   };
   sizes.longest[self] = 0;
   for (std::size_t peer = 0; peer < ranks; ++peer) {
@@ -215,33 +221,40 @@ void alltoallv(CollectiveContext& context, const Pieces& outputs, const Pieces& 
   // For each rank: how much of each of its pieces has been staged.
   std::array<std::size_t, host::HolderTable::kSlots> done;  // NOLINT(*-member-init)
   std::fill_n(done.begin(), ranks, 0);
-  for (bool first = true, more = true; more; first = false) {
-    const auto step_of = [&](std::size_t rank) {
-      return first && context.would_pull(sizes.longest[rank]) ? 0 : part_of(rank);
-    };
-    const std::size_t own = step_of(self);
-    context.stage(data_at + (own * (ranks - 1)), [&](std::byte* chunk) {
-      if (first) std::ranges::copy(sizes.own(), chunk);
-      fill_parts(context, chunk + data_at, inputs, done[self], own);
-    });
-    if (const std::optional<Mismatch> mismatch = first ? sizes.compare(context) : std::nullopt)
-      sizes_differ(context.collective(), *mismatch, outputs, inputs);
-    more = false;
+  // Empties the last round's chunks, and says whether any rank has more to send.
+  const auto receive = [&](std::size_t parts_at, const auto& part_from) {
+    bool more = false;
     for (std::size_t peer = 0; peer < ranks; ++peer) {
-      const std::size_t step = step_of(peer);
+      const std::size_t part = part_from(peer);
       if (peer != self) {
         outputs[peer]
-            .slice(done[peer], step)
-            .write(context.staged(peer) + data_at + (part_index(peer, self, ranks) * step));
+            .slice(done[peer], part)
+            .write(context.staged(peer) + parts_at + (part_index(peer, self, ranks) * part),
+                   context.way().to_result);
       }
-      more = (done[peer] += step) < sizes.longest[peer] || more;
+      more = (done[peer] += part) < sizes.longest[peer] || more;
     }
-    if (first && context.would_pull(std::ranges::min(std::span(sizes.longest).first(ranks))) &&
-        context.pull(outputs, inputs)) {
-      break;
-    }
+    return more;
+  };
+
+  context.choose(timed_as, sizes.longest[self] * ranks);
+  const std::size_t first_part =
+      context.would_pull() ? 0
+                           : part_size(sizes.longest[self], context.chunk_bytes() - data_at, ranks);
+  context.stage(data_at + (first_part * (ranks - 1)), Readers::peers, [&](std::byte* chunk) {
+    sizes.write(chunk, first_part);
+    fill_parts(context, chunk + data_at, inputs, 0, first_part);
+  });
+  if (const std::optional<Mismatch> mismatch = sizes.compare(context))
+    sizes_differ(context.collective(), *mismatch, outputs, inputs);
+  context.choose(timed_as, std::ranges::max(std::span(sizes.longest).first(ranks)) * ranks);
+  bool more = receive(data_at, [&](std::size_t rank) { return sizes.first_part(context, rank); });
+  if (more && context.would_pull()) more = !context.pull(outputs, inputs);
+  for (const std::size_t part = part_of(self); more; more = receive(0, part_of)) {
+    context.stage(part * (ranks - 1), Readers::peers,
+                  [&](std::byte* chunk) { fill_parts(context, chunk, inputs, done[self], part); });
   }
-  outputs[self].copy_from(inputs[self]);
+  outputs[self].copy_from(inputs[self], context.way().to_result);
 }
 
 }  // namespace symmem::collectives

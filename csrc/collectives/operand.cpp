@@ -89,8 +89,8 @@ void Operand::unpack(const std::byte* from) const {
   });
 }
 
-void Operand::copy_from(const Operand& from) const {
-  if (from.plain()) return write(from.data);
+void Operand::copy_from(const Operand& from, Stores stores) const {
+  if (from.plain()) return write(from.data, stores);
   if (plain()) return from.read(data);
   std::array<std::byte, kBounceBytes> bounce;  // NOLINT(*-member-init)
   for (std::size_t at = 0; at < nbytes; at += kBounceBytes) {

@@ -7,12 +7,12 @@
 #include <vector>
 
 #include "core/lease.hpp"
+#include "host/copy.hpp"
 
 namespace symmem::collectives {
 
-inline void copy_bytes(std::byte* to, const std::byte* from, std::size_t nbytes) {
-  if (nbytes != 0 && to != from) std::memcpy(to, from, nbytes);
-}
+using host::copy_bytes;
+using host::Stores;
 
 /// How the elements of a tensor that is not plain lie in memory, and what their bits mean.
 struct Layout {
@@ -51,14 +51,16 @@ struct Operand {
     return {data, length, nullptr, layout, start + at};
   }
 
-  /// Copies all its elements to, or from, contiguous memory.
-  void read(std::byte* to) const { plain() ? copy_bytes(to, data, nbytes) : pack(to); }
-  void write(const std::byte* from) const {
-    plain() ? copy_bytes(data, from, nbytes) : unpack(from);
+  /// Copies all its elements to, or from, contiguous memory. Only a plain operand can stream.
+  void read(std::byte* to, Stores stores = Stores::plain) const {
+    plain() ? copy_bytes(to, data, nbytes, stores) : pack(to);
+  }
+  void write(const std::byte* from, Stores stores = Stores::plain) const {
+    plain() ? copy_bytes(data, from, nbytes, stores) : unpack(from);
   }
 
   /// `from` has the same size, and is either this very memory or apart from it.
-  void copy_from(const Operand& from) const;
+  void copy_from(const Operand& from, Stores stores = Stores::plain) const;
 
   /// This may also be true of two strided operands that only interleave.
   [[nodiscard]] bool overlaps(const Operand& other) const noexcept;

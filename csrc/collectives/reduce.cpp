@@ -54,16 +54,23 @@ void fold(const Fold& given) {
 }
 
 }  // namespace
+
+Reducer find_reducer(Scalar scalar, Reduction reduction) {
+  return choose_reducer<Float16>(scalar, reduction);
+}
+
 }  // namespace portable
 
 // A network is slower than any instruction set, so there is only the portable form.
 PartialReducer find_partial_reducer(Scalar scalar, Reduction reduction) {
-  return portable::choose(scalar, reduction, []<class Format, Reduction R>() {
-    return PartialReducer{portable::fold<Format, R>, portable::kWidening<Format>};
-  });
+  return portable::choose<portable::Float16, portable::BFloat16>(
+      scalar, reduction, []<class Format, Reduction R>() {
+        return PartialReducer{portable::fold<Format, R>, portable::kWidening<Format>};
+      });
 }
 
 #if defined(__x86_64__)
+// Every processor with AVX2 has F16C too.
 bool avx2::supported() { return __builtin_cpu_supports("avx2"); }
 
 bool avx512::supported() {

@@ -2,22 +2,48 @@
 #if defined(__x86_64__)
 
 // These come first, so that nothing shared with other files is compiled for this instruction set.
+#include <immintrin.h>
+
 #include <cstring>
 #include <type_traits>
 
 #include "collectives/reduce.hpp"
 
 #if defined(__clang__)
-#pragma clang attribute push(__attribute__((target("avx512f,avx512bw,avx512dq,avx512vl"))), \
+#pragma clang attribute push(__attribute__((target("avx512f,avx512bw,avx512dq,avx512vl,prfchw"))), \
                              apply_to = function)
 #else
 #pragma GCC push_options
-#pragma GCC target("avx512f,avx512bw,avx512dq,avx512vl")
+#pragma GCC target("avx512f,avx512bw,avx512dq,avx512vl,prfchw")
 #endif
 
 namespace symmem::collectives::avx512 {
 constexpr std::size_t kVectorBytes = 64;
 #include "collectives/reduce_kernels.inc"
+
+namespace {
+
+struct ConvertedFloat16 {
+  using Element = float;
+  using Stored = Halves;
+  using Wide = Floats;
+  static Wide widen(Stored stored) {
+    return _mm512_maskz_cvtph_ps(0xffff, __builtin_bit_cast(__m256i, stored));
+  }
+  static Stored narrow(Wide wide) {
+    __m256i halves = _mm512_maskz_cvtps_ph(0xffff, wide, _MM_FROUND_TO_NEAREST_INT);
+    halves = _mm256_min_epi16(halves, _mm256_set1_epi16(kPositiveNan16));
+    halves = _mm256_min_epu16(halves, _mm256_set1_epi16(kNegativeNan16));
+    return __builtin_bit_cast(Halves, halves);
+  }
+};
+
+}  // namespace
+
+Reducer find_reducer(Scalar scalar, Reduction reduction) {
+  return choose_reducer<ConvertedFloat16>(scalar, reduction);
+}
+
 }  // namespace symmem::collectives::avx512
 
 #if defined(__clang__)

@@ -41,6 +41,28 @@ struct BFloat16 {
   }
 };
 
+/// Every second bfloat16 of a whole vector: those in the high halves of its words, or the others.
+/// Reducing the two sets apart takes no shuffle between lanes.
+template <bool High>
+struct AlternateBFloat16 {
+  using Element = float;
+  using Stored = UnsignedWords;
+  using Wide = Floats;
+  static Wide widen(Stored stored) {
+    return __builtin_bit_cast(Floats, High ? stored & 0xffff0000 : stored << 16);
+  }
+  static Stored narrow(Wide wide) {
+    return round_to_bfloat16(__builtin_bit_cast(UnsignedWords, wide)) << (High ? 16 : 0);
+  }
+};
+
+/// What a Reducer uses for bfloat16. A Fold cannot, since its accumulators lie in element order.
+struct PairedBFloat16 {
+  using Element = float;
+  using Stored = UnsignedWords;
+};
+
+/// float16 by integer arithmetic, for an instruction set that cannot convert it.
 struct Float16 {
   using Element = float;
   using Stored = Halves;
@@ -73,6 +95,11 @@ struct Float16 {
   }
 };
 
+/// The NaNs to which Float16 rounds. A processor's conversion gives a quiet NaN with its payload,
+/// so a signed minimum with the first and an unsigned one with the second give the same bits.
+[[maybe_unused]] constexpr auto kPositiveNan16 = static_cast<std::int16_t>(0x7e00);
+[[maybe_unused]] constexpr auto kNegativeNan16 = static_cast<std::int16_t>(0xfe00);
+
 template <Reduction R, class Element, class Wide>
 Wide accumulate(Wide total, Wide next) {
   if constexpr (std::is_integral_v<Element> && R != Reduction::min && R != Reduction::max) {
@@ -92,32 +119,55 @@ template <class Format, Reduction R>
 
 /// Reduces `nbytes`, at most one vector's worth, at offset `at`.
 template <class Format, Reduction R>
+[[gnu::always_inline]] inline auto reduced(const std::byte* const* inputs, std::size_t count,
+                                           std::size_t at, std::size_t nbytes) {
+  const auto load = [&](std::size_t input) {
+    typename Format::Stored stored{};
+    std::memcpy(&stored, inputs[input] + at, nbytes);
+    return stored;
+  };
+  if constexpr (std::is_same_v<Format, PairedBFloat16>) {
+    return reduced<AlternateBFloat16<false>, R>(inputs, count, at, nbytes) |
+           reduced<AlternateBFloat16<true>, R>(inputs, count, at, nbytes);
+  } else {
+    auto total = Format::widen(load(0));
+    for (std::size_t input = 1; input < count; ++input)
+      total = accumulate<R, typename Format::Element>(total, Format::widen(load(input)));
+    return finish<Format, R>(total, count);
+  }
+}
+
+template <class Format, Reduction R>
 [[gnu::always_inline]] inline void reduce_vector(std::byte* const* outputs,
                                                  std::size_t output_count,
                                                  const std::byte* const* inputs,
                                                  std::size_t input_count, std::size_t at,
                                                  std::size_t nbytes) {
-  typename Format::Stored stored{};
-  std::memcpy(&stored, inputs[0] + at, nbytes);
-  auto total = Format::widen(stored);
-  for (std::size_t input = 1; input < input_count; ++input) {
-    std::memcpy(&stored, inputs[input] + at, nbytes);
-    total = accumulate<R, typename Format::Element>(total, Format::widen(stored));
-  }
-  stored = finish<Format, R>(total, input_count);
+  const typename Format::Stored stored = reduced<Format, R>(inputs, input_count, at, nbytes);
   for (std::size_t output = 0; output < output_count; ++output) {
     std::memcpy(outputs[output] + at, &stored, nbytes);
   }
 }
 
-/// Two ranks are common enough to have a loop with the pointers in registers.
+constexpr std::size_t kLineBytes = 64;
+
+/// Two ranks are common enough to have a loop with the pointers in registers. It takes whole cache
+/// lines.
 template <class Format, Reduction R, std::size_t Outputs>
 void reduce_pair(std::byte* const* outputs, const std::byte* const* inputs, std::size_t nbytes) {
   constexpr std::size_t kStep = sizeof(typename Format::Stored);
   std::byte* const to[] = {outputs[0], outputs[Outputs - 1]};  // NOLINT(*-avoid-c-arrays)
   const std::byte* const from[] = {inputs[0], inputs[1]};      // NOLINT(*-avoid-c-arrays)
-  for (std::size_t at = 0; at < nbytes; at += kStep) {
-    reduce_vector<Format, R>(to, Outputs, from, 2, at, kStep);
+  // One input lies in another core's cache, from which the processor does not fetch far enough
+  // ahead by itself. With two outputs, both inputs are about to be written.
+  constexpr std::size_t kAhead = 4096;
+  for (std::size_t line = 0; line < nbytes; line += kLineBytes) {
+    if (line + kAhead < nbytes) {
+      for (const std::byte* input : from) __builtin_prefetch(input + line + kAhead, Outputs - 1);
+    }
+#pragma GCC unroll 8
+    for (std::size_t at = 0; at < kLineBytes; at += kStep)
+      reduce_vector<Format, R>(to, Outputs, from, 2, line + at, kStep);
   }
 }
 
@@ -129,9 +179,9 @@ void reduce(std::span<std::byte* const> outputs, std::span<const std::byte* cons
   std::size_t at = 0;
   if constexpr (R == Reduction::sum && std::is_floating_point_v<typename Format::Element>) {
     if (inputs.size() == 2 && outputs.size() <= 2) {
-      if (outputs.size() == 1) reduce_pair<Format, R, 1>(outputs.data(), inputs.data(), whole);
-      if (outputs.size() == 2) reduce_pair<Format, R, 2>(outputs.data(), inputs.data(), whole);
-      at = whole;
+      at = nbytes - (nbytes % kLineBytes);
+      if (outputs.size() == 1) reduce_pair<Format, R, 1>(outputs.data(), inputs.data(), at);
+      if (outputs.size() == 2) reduce_pair<Format, R, 2>(outputs.data(), inputs.data(), at);
     }
   }
   for (; at < whole; at += kStep) {
@@ -161,13 +211,14 @@ auto choose_reduction(Reduction reduction, const Make& make) {
   return make.template operator()<Bits, bxor>();
 }
 
-template <class Make>
+/// `F16` and `BF16` are the formats for the two 16-bit floats.
+template <class F16, class BF16, class Make>
 auto choose(Scalar scalar, Reduction reduction, const Make& make) {
   switch (scalar) {
     case Scalar::f16:
-      return choose_reduction<Float16>(reduction, make);
+      return choose_reduction<F16>(reduction, make);
     case Scalar::bf16:
-      return choose_reduction<BFloat16>(reduction, make);
+      return choose_reduction<BF16>(reduction, make);
     case Scalar::f32:
       return choose_reduction<Native<float>>(reduction, make);
     case Scalar::f64:
@@ -191,9 +242,10 @@ auto choose(Scalar scalar, Reduction reduction, const Make& make) {
   }
 }
 
-}  // namespace
-
-Reducer find_reducer(Scalar scalar, Reduction reduction) {
-  return choose(scalar, reduction,
-                []<class Format, Reduction R>() -> Reducer { return reduce<Format, R>; });
+template <class F16>
+Reducer choose_reducer(Scalar scalar, Reduction reduction) {
+  return choose<F16, PairedBFloat16>(
+      scalar, reduction, []<class Format, Reduction R>() -> Reducer { return reduce<Format, R>; });
 }
+
+}  // namespace

@@ -20,6 +20,8 @@ Addresses<const std::byte> staged_inputs(const CollectiveContext& context, std::
   return inputs;
 }
 
+Readers readers_of(const Operand& own) { return own.plain() ? Readers::peers : Readers::all; }
+
 /// Each rank reduces its share of all operands, and writes the result into all, or into the root's.
 void reduce_directly(CollectiveContext& context, Addresses<std::byte>& operands, std::size_t nbytes,
                      Reducer reducer, std::optional<int> root) {
@@ -33,7 +35,8 @@ void reduce_directly(CollectiveContext& context, Addresses<std::byte>& operands,
 /// Each rank that wants the result reduces the whole chunk.
 void reduce_in_one_round(CollectiveContext& context, const Operand& slice, Reducer reducer,
                          bool wanted) {
-  context.stage(slice.nbytes, [&](std::byte* chunk) { slice.read(chunk); });
+  context.stage(slice.nbytes, readers_of(slice),
+                [&](std::byte* chunk) { slice.read(chunk, context.way().to_peer); });
   if (!wanted) return;
   auto inputs = staged_inputs(context, 0, slice);
   reduce_into(slice, {inputs.data(), context.size()}, reducer);
@@ -43,21 +46,26 @@ void reduce_in_one_round(CollectiveContext& context, const Operand& slice, Reduc
 void reduce_in_two_rounds(CollectiveContext& context, const Operand& slice, Reducer reducer) {
   const Share share(slice.nbytes, context.rank(), context.size());
   const Operand own = slice.slice(share.at, share.size);
-  context.stage(slice.nbytes, [&](std::byte* chunk) {
+  const std::size_t after = share.at + share.size;
+  const Stores stores = context.way().to_peer;
+  context.stage(slice.nbytes, readers_of(slice), [&](std::byte* chunk) {
     if (!slice.plain()) return slice.read(chunk);
-    const std::size_t after = share.at + share.size;
-    slice.slice(0, share.at).read(chunk);
-    slice.slice(after, slice.nbytes).read(chunk + after);
+    slice.slice(0, share.at).read(chunk, stores);
+    slice.slice(after, slice.nbytes).read(chunk + after, stores);
   });
-  const auto inputs = staged_inputs(context, share.at, own);
-  context.stage(share.size, [&](std::byte* chunk) {
-    const std::array outputs{chunk, own.data};
-    reducer({outputs.data(), own.plain() ? 2U : 1U}, {inputs.data(), context.size()}, share.size);
+  auto staged = staged_inputs(context, share.at, own);
+  const std::span inputs(staged.data(), context.size());
+  context.stage(after, Readers::peers, [&](std::byte* chunk) {
+    // Between two ranks, the result can go over the peer's input while each line is at hand.
+    if (own.plain() && chunk + share.at == inputs[context.rank() == 0 ? 1 : 0])
+      return reducer(std::array{chunk + share.at, own.data}, inputs, share.size);
+    reduce_into(own, inputs, reducer);
+    own.read(chunk + share.at, stores);
   });
   for (std::size_t rank = 0; rank < context.size(); ++rank) {
-    if (rank == context.rank() && own.plain()) continue;
+    if (rank == context.rank()) continue;
     const Share theirs(slice.nbytes, rank, context.size());
-    slice.slice(theirs.at, theirs.size).write(context.staged(rank));
+    slice.slice(theirs.at, theirs.size).write(context.staged(rank) + theirs.at);
   }
 }
 
@@ -82,10 +90,11 @@ void all_reduce(const Invocation& invocation, const Operand& tensor, Reducer red
     reduce_directly(context, operands, tensor.nbytes, reducer, root);
     return;
   }
+  context.choose(root ? Algorithm::reduce : Algorithm::all_reduce, tensor.nbytes);
   std::size_t at = 0;
   do {
-    const Operand slice = tensor.slice(at, CollectiveContext::kChunkBytes);
-    if (root || context.size() == 2 || slice.nbytes <= kOneShotBytes) {
+    const Operand slice = tensor.slice(at, context.chunk_bytes());
+    if (root || slice.nbytes <= kOneShotBytes) {
       reduce_in_one_round(context, slice, reducer, !root || *root == invocation.group.rank());
     } else {
       reduce_in_two_rounds(context, slice, reducer);
@@ -110,14 +119,15 @@ void reduce_scatter(const Invocation& invocation, const Operand& out, const Piec
     return;
   }
   const std::size_t longest = inputs.longest();
-  const std::size_t part =
-      std::min(round_up(longest, 64), CollectiveContext::kChunkBytes / ranks / 64 * 64);
+  context.choose(Algorithm::reduce_scatter, longest * ranks);
+  const std::size_t part = std::min(round_up(longest, 64), context.chunk_bytes() / ranks / 64 * 64);
   std::size_t at = 0;
   do {
-    context.stage(part * ranks, [&](std::byte* chunk) {
+    context.stage(part * ranks, readers_of(inputs[self]), [&](std::byte* chunk) {
       for (std::size_t rank = 0; rank < ranks; ++rank) {
         const Operand slice = inputs[rank].slice(at, part);
-        if (rank != self || !slice.plain()) slice.read(chunk + (rank * part));
+        if (rank != self || !slice.plain())
+          slice.read(chunk + (rank * part), context.way().to_peer);
       }
     });
     auto staged = staged_inputs(context, self * part, inputs[self].slice(at, part));

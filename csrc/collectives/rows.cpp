@@ -3,7 +3,6 @@
 #include <numeric>
 
 #include "collectives/collectives.hpp"
-#include "collectives/copy.hpp"
 #include "core/splits.hpp"
 
 namespace symmem::collectives {
@@ -100,11 +99,12 @@ void all_to_all_v(const Invocation& invocation, const RowsOf& out, const RowsOf&
     }
   }
   if (context) {
-    context->stage(data_at + for_others[0].nbytes + for_others[1].nbytes, [&](std::byte* chunk) {
-      std::memcpy(chunk, &own, offsetof(RowCounts, splits) + (ranks * sizeof *splits));
-      for_others[0].read(chunk + data_at);
-      for_others[1].read(chunk + data_at + for_others[0].nbytes);
-    });
+    context->stage(
+        data_at + for_others[0].nbytes + for_others[1].nbytes, Readers::all, [&](std::byte* chunk) {
+          std::memcpy(chunk, &own, offsetof(RowCounts, splits) + (ranks * sizeof *splits));
+          for_others[0].read(chunk + data_at);
+          for_others[1].read(chunk + data_at + for_others[0].nbytes);
+        });
   }
   Matrix matrix(ranks);
   for (std::size_t rank = 0; rank < ranks; ++rank)
@@ -131,9 +131,9 @@ void all_to_all_v(const Invocation& invocation, const RowsOf& out, const RowsOf&
     return;
   }
 
-  // As in movements.cpp, pulling is better than pushing.
-  const bool pull = matrix.all(&RowCounts::input_symmetric);
-  const bool direct = pull || matrix.all(&RowCounts::output_symmetric);
+  // As in movements.cpp, reading the peers' inputs is better than writing their outputs.
+  const bool reading = matrix.all(&RowCounts::input_symmetric);
+  const bool direct = reading || matrix.all(&RowCounts::output_symmetric);
   std::vector<Operand> outputs(ranks);
   std::vector<Operand> inputs(ranks);
   std::array<std::size_t, host::HolderTable::kSlots> on_peer;  // NOLINT(*-member-init)
@@ -141,18 +141,19 @@ void all_to_all_v(const Invocation& invocation, const RowsOf& out, const RowsOf&
     outputs[peer] = output_for(peer);
     inputs[peer] = input_for(peer);
     on_peer[peer] =
-        bytes(pull ? matrix.start_in_input(peer, self) : matrix.start_in_output(self, peer));
+        bytes(reading ? matrix.start_in_input(peer, self) : matrix.start_in_output(self, peer));
   }
   Addresses<std::byte> peers;
-  if (!direct || !context->begin_direct(pull ? input.operand : out.operand,
-                                        pull ? Exposed::input : Exposed::output, peers)) {
+  if (!direct || !context->begin_direct(reading ? input.operand : out.operand,
+                                        reading ? Exposed::input : Exposed::output, peers)) {
     return alltoallv(*context, Pieces(outputs), Pieces(inputs));
   }
   for (std::size_t step = 0; step < ranks; ++step) {
     const std::size_t peer = (self + step) % ranks;
     std::byte* const there = peers[peer] + on_peer[peer];
-    const Operand& here = pull ? outputs[peer] : inputs[peer];
-    copy_part(pull ? here.data : there, pull ? there : here.data, here.nbytes, most);
+    const Operand& here = reading ? outputs[peer] : inputs[peer];
+    const Stores stores = host::stores_for_result(most);
+    reading ? here.write(there, stores) : here.read(there, stores);
   }
   context->end_direct();
 }

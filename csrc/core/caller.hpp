@@ -29,6 +29,9 @@ class Caller {
     return allowed_ - (now - start_);
   }
 
+  /// Gives the waits that follow the whole timeout again.
+  void restart_clock() noexcept { start_ = {}; }
+
   /// Announces that the call may take a while, so that the program's other threads can run.
   virtual void will_block() noexcept {}
 

@@ -151,8 +151,16 @@ Records Collective::propose(Bytes payload) {
 }
 
 void Collective::refuse(const Error& error) {
-  if (std::ranges::any_of(all_gather(std::array{bytes_of(kRefusal)}), is_proposal))
-    throw OrderConflict();
+  // The step that failed may have used up the call's time, as a wait for a stalled GPU does.
+  caller_.restart_clock();
+  Records records;
+  try {
+    records = all_gather(std::array{bytes_of(kRefusal)});
+  } catch (const Error& unheard) {
+    throw Error(unheard.kind(), unheard.what(),
+                "; this rank was about to report that it had failed: ", error.what());
+  }
+  if (std::ranges::any_of(records, is_proposal)) throw OrderConflict();
   explain(kCallsDiffer, cat("failed: ", error.what()), &error);
 }
 

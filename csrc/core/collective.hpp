@@ -62,7 +62,8 @@ class Collective {
   /// instead gets an exception, and the round is repeated until that rank proposes too.
   Records propose(Bytes payload);
 
-  /// Takes this rank's place in the next round, to make all ranks throw because of `error`.
+  /// Takes this rank's place in the next round, to make all ranks throw because of `error`. If
+  /// that round fails, its error quotes this one.
   [[noreturn]] void refuse(const Error& error);
 
   /// Returns `step()`; if that throws an Error, refuses the next round with it.

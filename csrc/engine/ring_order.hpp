@@ -8,13 +8,13 @@
 
 namespace symmem::engine {
 
-class RingOrder final : public Transport {
+class RingOrder final : public OneHost {
  public:
   /// A piece starts at the rank after its owner, and is rounded at each rank on its way round.
   void reduce_scatter(const Invocation& call, const Operand& out, const Pieces& inputs,
                       const Combiner& combiner) override {
     if (combiner.reduction == collectives::Reduction::avg || call.group.size() <= 2)
-      return usual_.reduce_scatter(call, out, inputs, combiner);
+      return OneHost::reduce_scatter(call, out, inputs, combiner);
     const auto ranks = static_cast<std::size_t>(call.group.size());
     std::optional<PrivateCopy> received;
     try {
@@ -23,7 +23,7 @@ class RingOrder final : public Transport {
       Collective(call.group, call.signature, call.caller).refuse(error);
     }
     const Pieces pieces(received->operand(), ranks);
-    usual_.alltoallv(call, pieces, inputs);
+    alltoallv(call, pieces, inputs);
     const std::size_t first = static_cast<std::size_t>(call.group.rank()) + 1;
     std::byte* const total = pieces[first % ranks].data;
     for (std::size_t step = 1; step < ranks; ++step) {
@@ -32,23 +32,6 @@ class RingOrder final : public Transport {
     }
     out.write(total);
   }
-
-  void all_reduce(const Invocation& call, const Operand& tensor,
-                  const Combiner& combiner) override {
-    usual_.all_reduce(call, tensor, combiner);
-  }
-  void broadcast(const Invocation& call, const Operand& tensor, std::size_t root) override {
-    usual_.broadcast(call, tensor, root);
-  }
-  void all_gather(const Invocation& call, const Pieces& outputs, const Operand& tensor) override {
-    usual_.all_gather(call, outputs, tensor);
-  }
-  void alltoallv(const Invocation& call, const Pieces& outputs, const Pieces& inputs) override {
-    usual_.alltoallv(call, outputs, inputs);
-  }
-
- private:
-  OneHost usual_;
 };
 
 }  // namespace symmem::engine

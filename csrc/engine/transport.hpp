@@ -35,7 +35,7 @@ class Transport {
 };
 
 /// The transport of a group whose exchange is shared memory.
-class OneHost final : public Transport {
+class OneHost : public Transport {
  public:
   void all_reduce(const Invocation& call, const Operand& tensor,
                   const Combiner& combiner) override {

@@ -36,16 +36,14 @@ class alignas(64) Doorbell {
   /// timeout. `inspect()` runs before each sleep, and may throw to give up.
   template <class Ready, class Inspect>
   [[nodiscard]] bool wait(Caller& caller, const Ready& ready, const Inspect& inspect) {
-    for (int spin = 0; spin < kSpins; ++spin) {
-      if (ready()) return true;
-      cpu_relax();
-    }
+    if (spin(ready)) return true;
     caller.will_block();
-    const Clock::time_point start = Clock::now();
-    // Yielding is a spin on an idle machine, and lets the awaited rank run on a crowded one.
-    while (Clock::now() - start < kYieldFor) {
-      if (ready()) return true;
+    // Yielding lets the awaited rank run on a crowded machine. If it returns at once, nobody else
+    // wants this core, and spinning sees the change sooner than a system call would.
+    for (Clock::time_point start = Clock::now(), now = start; now - start < kYieldFor;
+         now = Clock::now()) {
       std::this_thread::yield();
+      if (Clock::now() - now < kIdleYield ? spin(ready) : ready()) return true;
     }
     for (Seconds nap = kFirstNap;; nap = std::min(2 * nap, kLongestNap)) {
       caller.check_interrupt();
@@ -61,7 +59,17 @@ class alignas(64) Doorbell {
   }
 
  private:
+  template <class Ready>
+  [[nodiscard]] static bool spin(const Ready& ready) {
+    for (int spins = 0; spins < kSpins; ++spins) {
+      if (ready()) return true;
+      cpu_relax();
+    }
+    return false;
+  }
+
   static constexpr Seconds kYieldFor{500e-6};
+  static constexpr Seconds kIdleYield{1e-6};
   // Each sleep has a time limit, because nobody rings when a peer dies or when a user's own code
   // writes to a signal pad.
   static constexpr Seconds kFirstNap{1e-3};

@@ -80,6 +80,11 @@ std::span<std::byte, SharedMemoryExchange::kRecordBytes> SharedMemoryExchange::n
   return cell(rank_, round_ + 1).record;
 }
 
+std::span<std::byte, SharedMemoryExchange::kRecordBytes> SharedMemoryExchange::record_of(
+    std::size_t rank, std::uint32_t earlier) const noexcept {
+  return cell(rank, round_ - earlier).record;
+}
+
 Records SharedMemoryExchange::all_gather(Parts record, Caller& caller) {
   std::size_t length = 0;
   std::byte* const begin = next_record().data();
@@ -125,6 +130,13 @@ Records SharedMemoryExchange::gather_long(Parts record, Caller& caller) {
 
 /// Stamps this rank's cell, whose record is in place, and waits for every peer's stamp.
 void SharedMemoryExchange::step(std::size_t length, Caller& caller) {
+  // The last rank to arrive then fetches the peers' first two lines while it waits for its own.
+  for (std::size_t rank = 0; rank < peers_.size(); ++rank) {
+    if (rank == rank_) continue;
+    const Cell& theirs = cell(rank, round_ + 1);
+    __builtin_prefetch(&theirs);
+    if (length > kAlignedAt) __builtin_prefetch(&theirs.record[kAlignedAt]);
+  }
   Cell& own = cell(rank_, round_ + 1);
   own.length_word.store(length, std::memory_order_relaxed);
   const std::uint32_t last = std::exchange(own_stamps_[(round_ + 1) % 2], round_ + 1);

@@ -6,6 +6,7 @@
 
 #include "core/exchange.hpp"
 #include "host/endpoint.hpp"
+#include "host/tuner.hpp"
 
 namespace symmem::host {
 
@@ -47,6 +48,13 @@ class SharedMemoryExchange final : public Exchange {
   /// Where this rank's next record goes, for a caller that would compute it in place.
   [[nodiscard]] std::span<std::byte, kRecordBytes> next_record() const noexcept;
 
+  /// The rounds so far. The count may wrap.
+  [[nodiscard]] std::uint32_t rounds() const noexcept { return round_; }
+
+  /// The cell of `rank` for the last round, or for the round that is `earlier` before that.
+  [[nodiscard]] std::span<std::byte, kRecordBytes> record_of(
+      std::size_t rank, std::uint32_t earlier = 0) const noexcept;
+
   [[nodiscard]] const std::shared_ptr<const LocalRanks>& local_ranks() const noexcept {
     return local_ranks_;
   }
@@ -60,8 +68,20 @@ class SharedMemoryExchange final : public Exchange {
   };
   [[nodiscard]] LastMapped& last_mapped() noexcept { return last_mapped_; }
 
-  /// False once the kernel has refused a rank's read of ForeignMemory. The group's lock guards it.
-  [[nodiscard]] bool& may_pull() noexcept { return may_pull_; }
+  /// What collectives have learnt about staging in this group. The group's lock guards it.
+  struct Staging {
+    /// These are in the same state on all ranks.
+    Tuners tuners;
+    /// The last timed call and this rank's time in it, which is zero once the peers have heard it.
+    Tuners::Choice last_choice;
+    Clock::duration last_took{};
+    Clock::time_point last_ended{};
+    /// False once the kernel has refused a rank's read of ForeignMemory.
+    bool may_pull = true;
+    /// In a group of two, the last round in which the peer lent this rank its cell.
+    std::optional<std::uint32_t> lent_in{};
+  };
+  [[nodiscard]] Staging& staging() noexcept { return staging_; }
 
  private:
   struct Cell;
@@ -85,7 +105,7 @@ class SharedMemoryExchange final : public Exchange {
   std::array<std::uint32_t, 2> own_stamps_{};
   std::atomic<bool> abandoned_{false};  // Sequentially consistent, to pair with the Doorbell.
   LastMapped last_mapped_;
-  bool may_pull_ = true;
+  Staging staging_;
   std::vector<Bytes> records_;
   std::vector<std::vector<std::byte>> long_records_;
 };

@@ -183,8 +183,8 @@ bool LivenessPipe::any_broken(std::span<const int> read_ends) noexcept {
   return false;
 }
 
-ForeignMemory ForeignMemory::of(const std::byte* data, const std::uint64_t& token) noexcept {
-  return {static_cast<std::uint64_t>(::getpid()), reinterpret_cast<std::uintptr_t>(&token),
+ForeignMemory ForeignMemory::of(const std::byte* data, const void* token) noexcept {
+  return {static_cast<std::uint64_t>(::getpid()), reinterpret_cast<std::uintptr_t>(token),
           reinterpret_cast<std::uintptr_t>(data)};
 }
 
@@ -193,9 +193,9 @@ bool ForeignMemory::read(std::span<std::byte> to, std::uint64_t token) const noe
   for (std::size_t at = 0; at < to.size(); at += kMostAtOnce) {
     const std::size_t length = std::min(kMostAtOnce, to.size() - at);
     std::uint64_t found = ~token;
-    const std::array<iovec, 2> ours{{{&found, sizeof found}, {&to[at], length}}};
-    const std::array<iovec, 2> theirs{{{reinterpret_cast<void*>(token_address), sizeof found},
-                                       {reinterpret_cast<void*>(address + at), length}}};
+    const std::array<iovec, 2> ours{{{&to[at], length}, {&found, sizeof found}}};
+    const std::array<iovec, 2> theirs{{{reinterpret_cast<void*>(address + at), length},
+                                       {reinterpret_cast<void*>(token_address), sizeof found}}};
     const ssize_t count =
         ::process_vm_readv(static_cast<pid_t>(pid), ours.data(), 2, theirs.data(), 2, 0);
     if (std::cmp_not_equal(count, sizeof found + length) || found != token) return false;

@@ -116,9 +116,11 @@ struct ForeignMemory {
   std::uint64_t token_address;
   std::uint64_t address;
 
-  static ForeignMemory of(const std::byte* data, const std::uint64_t& token) noexcept;
+  static ForeignMemory of(const std::byte* data, const void* token) noexcept;
 
-  /// Has the kernel copy the memory. False if that is not allowed, or if the token differs.
+  /// Has the kernel copy the memory. False if that is not allowed, or if the token differs. The
+  /// token is read last, so an owner that changes it before reusing the memory spoils no copy
+  /// unnoticed.
   [[nodiscard]] bool read(std::span<std::byte> to, std::uint64_t token) const noexcept;
 };
 

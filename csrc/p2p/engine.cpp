@@ -70,8 +70,17 @@ bool Engine::send_at_once(int peer, std::int64_t tag, Bytes data) {
                         .tag = tag,
                         .nbytes = data.size()},
                        data};
-  to.unmatched += fabric_->write(peer, whole.rest());
+  const host::Tuners::Choice choice = choose_way(peer, data.size());
+  const Clock::time_point started = choice ? Clock::now() : Clock::time_point();
+  to.unmatched += fabric_->write(peer, whole.rest(), Outgoing::eager_way(choice.way));
+  if (choice) choice.record_since(started);
   return true;
+}
+
+host::Tuners::Choice Engine::choose_way(int rank, std::size_t nbytes) {
+  if (rank == rank_ || !fabric_->is_shared_memory()) return {};
+  return tuners_.choose(rank, nbytes,
+                        {.to_peer = host::Stores::streaming, .short_chunks = true, .pulled = true});
 }
 
 bool Engine::may_go_eagerly(int rank, std::size_t nbytes) {
@@ -99,7 +108,9 @@ bool Engine::match(RequestId request, int rank, const Packet& packet, bool adopt
   receive.peer = rank;
   const std::size_t room = receive.room.size();
   const bool fits = packet.nbytes <= room;
-  if (packet.kind == Kind::ready_to_send) {
+  if (fits && packet.source.address != 0) {
+    sender.pulls.push_back({packet, request});
+  } else if (packet.kind == Kind::ready_to_send) {
     sender.replies.push_back({.kind = fits ? Kind::clear_to_send : Kind::reject,
                               .nbytes = room,
                               .send = packet.send,
@@ -233,6 +244,7 @@ void Engine::fail_all_with(int rank, const Error& why) {
   state_of(rank).replies.clear();
   state_of(rank).unannounced.clear();
   state_of(rank).cleared.clear();
+  state_of(rank).pulls.clear();
 }
 
 void Engine::withdraw(RequestId request, const Error& why) {
@@ -331,6 +343,7 @@ void Engine::adopt(std::vector<Unexpected> unreceived) {
 void Engine::fail_everything(const Error& why) {
   if (std::exchange(left_, true)) return;
   if (!stopped_) stopped_ = why;
+  pull_token_ = 0;
   fabric_->stop_carrying();
   for (int rank = kAnyRank; rank < size(); ++rank) fail_all_with(rank, why);
   unexpected_.clear();

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <deque>
+#include <list>
 #include <memory>
 #include <mutex>
 #include <optional>
@@ -19,9 +20,12 @@ namespace symmem::p2p {
 ///  * Eager. A small message is sent at once. If no receive is posted for it, it waits in the
 ///    receiver's queue of unexpected messages, up to the fabric's window from each sender.
 ///  * Otherwise the sender says that it is ready to send. Once a receive matches, the receiver
-///    replies that it is clear to send, and the data follows.
+///    replies that it is clear to send, and the data follows. On one host, the sender may instead
+///    ask the receiver to pull the data with one copy by the kernel, and to reply when it has.
 ///
-/// So memory is bounded, and an unmatched message never blocks a matched one.
+/// The sender times its messages to each peer, and chooses their way by that.
+///
+/// Memory is bounded, and an unmatched message never blocks a matched one.
 ///
 /// Messages from one rank with one tag match receives in the order in which both were posted.
 /// Whichever thread waits moves all messages along; `serve` does it while none is waiting.
@@ -101,6 +105,16 @@ class Engine {
     std::int64_t tag;
     Bytes unsent;
     RequestId receive = 0;
+    host::Tuners::Choice choice{};
+    Clock::time_point started{};  // When its first byte was written, if it is timed.
+  };
+
+  /// A matched message that this rank has been asked to pull.
+  struct Pull {
+    Packet announcement;
+    RequestId receive;
+    std::size_t done = 0;
+    Clock::duration took{};
   };
 
   struct Receive {
@@ -114,7 +128,14 @@ class Engine {
   struct Outgoing {
     Packet packet;
     Bytes payload{};
+    host::Way way{};
     std::size_t written = 0;
+
+    /// An eager message goes in short chunks, so that its receiver can start at once. Its sender
+    /// never waits for the receiver, and so could not measure that gain.
+    static host::Way eager_way(host::Way chosen) noexcept {
+      return {.to_peer = chosen.to_peer, .short_chunks = true};
+    }
 
     [[nodiscard]] std::array<Bytes, 3> rest() const noexcept;
   };
@@ -135,6 +156,8 @@ class Engine {
     std::deque<Packet> replies{};
     std::deque<RequestId> unannounced{};
     std::deque<RequestId> cleared{};
+    std::list<Pull> pulls{};
+    bool can_pull = true;  // False once the peer has failed to pull a message of ours.
     // Flow control counts bytes of eager packets. The peer may still hold `unmatched` of ours, and
     // we have yet to give it credit for `owed` of its own.
     std::size_t unmatched = 0;
@@ -153,10 +176,13 @@ class Engine {
   bool advance();
   bool finish_carried();
   bool read_from(int rank);
+  bool pull_from(int rank);
   bool write_to(int rank);
+  void end_write(int rank, const Packet& packet);
   void begin_arrival(int rank);
   void end_arrival(int rank);
   std::optional<Outgoing> next_packet(int rank);
+  [[nodiscard]] host::Tuners::Choice choose_way(int rank, std::size_t nbytes);
   [[nodiscard]] bool may_go_eagerly(int rank, std::size_t nbytes);
   bool match(RequestId request, int rank, const Packet& packet, bool adopted = false);
   void deliver(RequestId request, const Unexpected& message);
@@ -180,9 +206,14 @@ class Engine {
   MatchQueue<RequestId> posted_;
   MatchQueue<Unexpected> unexpected_;
   std::deque<Completion> completions_;
+  host::Tuners tuners_;
   std::optional<Error> stopped_;  // Why this rank writes no more.
   bool left_ = false;             // Whether it reads no more either.
   bool said_farewell_ = false;
+
+  // Peers read this after each pull. It is cleared before this rank gives up its sends, and that is
+  // sequentially consistent, so no pull succeeds from memory that may have been reused.
+  std::atomic<std::uint64_t> pull_token_{host::random_word() | 1U};
 
   // These tell `serve` when to work. It sets `parked_`, and then sleeps unless `calls_ended_` has
   // changed; a ForegroundCall adds to `calls_ended_`, and then reads `parked_`. All are

@@ -18,6 +18,7 @@ bool Engine::advance() {
   bool moved = finish_carried();
   for (int rank = 0; rank < size(); ++rank) {
     moved = read_from(rank) || moved;
+    moved = pull_from(rank) || moved;
     moved = write_to(rank) || moved;
   }
   return moved;
@@ -86,11 +87,16 @@ void Engine::end_arrival(int rank) {
     return;
   }
   switch (packet.kind) {
+    case Kind::pulled:
+      sends_.at(packet.send)
+          .choice.record(std::chrono::nanoseconds(from.in.packet.nanoseconds()), Clock::now());
+      return finish(packet.send);
     case Kind::clear_to_send:
       if (fabric_->carries_data(rank)) {
         if (!stopped_) fabric_->send_data(rank, sends_.at(packet.send).unsent, packet.send);
         return;
       }
+      if (sends_.at(packet.send).choice.way.pulled) from.can_pull = false;
       sends_.at(packet.send).receive = packet.receive;
       from.cleared.push_back(packet.send);
       return;
@@ -112,6 +118,30 @@ void Engine::end_arrival(int rank) {
   }
 }
 
+/// Has the kernel copy the next part of the oldest message that `rank` has asked this one to pull.
+/// If the kernel refuses, or the sender has given up, the reply asks for the data in packets.
+bool Engine::pull_from(int rank) {
+  PeerState& from = state_of(rank);
+  if (from.pulls.empty() || stopped_) return false;
+  Pull& pull = from.pulls.front();
+  const std::span<std::byte> rest = receives_.at(pull.receive).room.subspan(pull.done);
+  const std::span<std::byte> part = rest.first(std::min(rest.size(), kLongestPayload));
+  host::ForeignMemory source = pull.announcement.source;
+  source.address += pull.done;
+  const Clock::time_point start = Clock::now();
+  const bool copied = source.read(part, pull.announcement.token());
+  pull.took += Clock::now() - start;
+  pull.done += part.size();
+  if (copied && part.size() < rest.size()) return true;
+  Packet reply{.kind = copied ? Kind::pulled : Kind::clear_to_send,
+               .send = pull.announcement.send,
+               .receive = pull.receive};
+  reply.nanoseconds() = static_cast<std::uint64_t>(std::chrono::nanoseconds(pull.took).count());
+  from.replies.push_back(reply);
+  from.pulls.pop_front();
+  return true;
+}
+
 std::array<Bytes, 3> Engine::Outgoing::rest() const noexcept {
   static constexpr std::array<std::byte, sizeof(Packet)> kPadding{};
   std::array parts{
@@ -127,19 +157,26 @@ bool Engine::write_to(int rank) {
   std::size_t moved = 0;
   while (moved < kLongestPayload && (to.out || (to.out = next_packet(rank)))) {
     Outgoing& out = *to.out;
-    const std::size_t count = fabric_->write(rank, out.rest());
+    const std::size_t count = fabric_->write(rank, out.rest(), out.way);
     if (count == 0) break;
     moved += count;
     out.written += count;
     if (out.written < footprint(out.payload.size())) continue;
-    const Kind kind = out.packet.kind;
-    const RequestId request = out.packet.send;
-    const bool is_last =
-        kind == Kind::eager || (kind == Kind::data && sends_.at(request).unsent.empty());
-    if (is_last && !fabric_->finishes_later(rank, request)) finish(request);
+    end_write(rank, out.packet);
     to.out.reset();
   }
   return moved != 0;
+}
+
+/// Finishes the request, if any, for which this was the last packet to write.
+void Engine::end_write(int rank, const Packet& packet) {
+  // A pulled message is received only now, so that its send completes even if this rank exits.
+  if (packet.kind == Kind::pulled) return finish(packet.receive);
+  if (packet.kind != Kind::eager && packet.kind != Kind::data) return;
+  const Send& send = sends_.at(packet.send);
+  if (packet.kind == Kind::data && !send.unsent.empty()) return;
+  if (send.choice) send.choice.record_since(send.started);
+  if (!fabric_->finishes_later(rank, packet.send)) finish(packet.send);
 }
 
 std::optional<Engine::Outgoing> Engine::next_packet(int rank) {
@@ -149,22 +186,30 @@ std::optional<Engine::Outgoing> Engine::next_packet(int rank) {
     queue.pop_front();
     return first;
   };
-  const auto carrying = [](Packet packet, Bytes payload) {
+  const auto carrying = [](Packet packet, Send& send, Bytes payload, host::Way way) {
+    if (send.choice && send.started == Clock::time_point()) send.started = Clock::now();
     packet.length = static_cast<std::uint32_t>(payload.size());
-    return Outgoing{packet, payload};
+    return Outgoing{packet, payload, way};
   };
   if (!to.replies.empty()) return Outgoing{take_first(to.replies)};
   if (!to.unannounced.empty()) {
     const RequestId request = take_first(to.unannounced);
-    const Send& send = sends_.at(request);
+    Send& send = sends_.at(request);
+    send.choice = choose_way(rank, send.unsent.size());
     Packet packet{.kind = Kind::ready_to_send,
                   .tag = send.tag,
                   .nbytes = send.unsent.size(),
                   .send = request};
-    if (!may_go_eagerly(rank, packet.nbytes)) return Outgoing{packet};
-    to.unmatched += footprint(packet.nbytes);
-    packet.kind = Kind::eager;
-    return carrying(packet, send.unsent);
+    if (may_go_eagerly(rank, packet.nbytes)) {
+      to.unmatched += footprint(packet.nbytes);
+      packet.kind = Kind::eager;
+      return carrying(packet, send, send.unsent, Outgoing::eager_way(send.choice.way));
+    }
+    if (send.choice.way.pulled && to.can_pull) {
+      packet.source = host::ForeignMemory::of(send.unsent.data(), &pull_token_);
+      packet.token() = pull_token_;
+    }
+    return Outgoing{packet};
   }
   if (to.cleared.empty()) return std::nullopt;
   const RequestId request = to.cleared.front();
@@ -172,7 +217,8 @@ std::optional<Engine::Outgoing> Engine::next_packet(int rank) {
   const Bytes chunk = send.unsent.first(std::min(send.unsent.size(), kLongestPayload));
   send.unsent = send.unsent.subspan(chunk.size());
   if (send.unsent.empty()) to.cleared.pop_front();
-  return carrying({.kind = Kind::data, .send = request, .receive = send.receive}, chunk);
+  return carrying({.kind = Kind::data, .send = request, .receive = send.receive}, send, chunk,
+                  send.choice.way);
 }
 
 }  // namespace symmem::p2p

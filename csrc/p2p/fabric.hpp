@@ -6,6 +6,7 @@
 #include <optional>
 
 #include "core/exchange.hpp"
+#include "host/tuner.hpp"
 #include "p2p/packet.hpp"
 
 namespace symmem::p2p {
@@ -29,8 +30,11 @@ class Fabric {
   virtual ~Fabric() = default;
 
   /// These return the number of bytes that they moved. `packet` is all that is left of one.
-  virtual std::size_t write(int to, Parts packet) noexcept = 0;
+  virtual std::size_t write(int to, Parts packet, host::Way way) noexcept = 0;
   virtual std::size_t read(int from, std::span<std::byte> room) noexcept = 0;
+
+  /// Whether the streams are in shared memory. Otherwise all ways are the same to `write`.
+  [[nodiscard]] virtual bool is_shared_memory() const noexcept { return false; }
 
   /// Whether `write` is certain to take this many bytes, and they would outlive this process.
   [[nodiscard]] virtual bool has_room(int /*to*/, std::size_t /*nbytes*/) noexcept { return false; }

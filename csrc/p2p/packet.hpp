@@ -6,6 +6,7 @@
 
 #include "core/bytes.hpp"
 #include "core/error.hpp"
+#include "host/os.hpp"
 
 namespace symmem::p2p {
 
@@ -34,6 +35,7 @@ struct Packet {
     ready_to_send,  ///< Announces a message, whose data stays with the sender for now.
     clear_to_send,  ///< The reply once a receive has matched it.
     reject,         ///< The reply if that receive has room for only `nbytes`.
+    pulled,         ///< The reply once the receiver has pulled the data.
     data,           ///< The next bytes of a message that is clear to send.
     credit,         ///< Says that receives have matched a further `nbytes` of eager packets.
   };
@@ -45,7 +47,14 @@ struct Packet {
   std::uint64_t nbytes = 0;   ///< The bytes of the whole message.
   std::uint64_t send = 0;     ///< The sender's request.
   std::uint64_t receive = 0;  ///< The receiver's request.
-  std::array<std::uint64_t, 3> padding{};
+  /// A ready-to-send has this if it asks the receiver to pull the data.
+  host::ForeignMemory source{};
+
+  // A header has no room to spare, so these two use fields that their kinds have no other use for.
+  /// In a ready-to-send, the token with which to read `source`.
+  [[nodiscard]] std::uint64_t& token() noexcept { return receive; }
+  /// In the reply to a pull, how long the copy took.
+  [[nodiscard]] std::uint64_t& nanoseconds() noexcept { return nbytes; }
 };
 static_assert(sizeof(Packet) == 64);
 

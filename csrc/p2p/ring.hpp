@@ -7,6 +7,7 @@
 
 #include "core/exchange.hpp"
 #include "host/doorbell.hpp"
+#include "host/tuner.hpp"
 
 namespace symmem::p2p {
 
@@ -31,15 +32,16 @@ class Ring {
     return limit_ - position_ >= nbytes;
   }
 
-  std::size_t write(Parts parts) noexcept {
+  std::size_t write(Parts parts, host::Way way) noexcept {
+    const std::size_t step = way.short_chunks ? short_step() : long_step();
     const std::uint64_t start = position_;
     for (Bytes part : parts) {
       while (!part.empty()) {
         if (!has_room(1)) return publish(cursors_->written) - start;
-        const std::span place = next(part.size());
-        std::memcpy(place.data(), part.data(), place.size());
+        const std::span place = next(std::min(part.size(), step));
+        host::copy_bytes(place.data(), part.data(), place.size(), way.to_peer);
         part = part.subspan(place.size());
-        if (position_ - published_ >= kStep) publish(cursors_->written);
+        if (position_ - published_ >= step) publish(cursors_->written);
       }
     }
     return publish(cursors_->written) - start;
@@ -48,8 +50,8 @@ class Ring {
   std::size_t read(std::span<std::byte> room) noexcept {
     const std::uint64_t start = position_;
     while (!room.empty()) {
-      if (position_ == limit_) limit_ = cursors_->written.load();
-      const std::span place = next(room.size());
+      if (position_ == limit_) look_for_more();
+      const std::span place = next(std::min(room.size(), long_step()));
       if (place.empty()) break;
       std::memcpy(room.data(), place.data(), place.size());
       room = room.subspan(place.size());
@@ -59,13 +61,26 @@ class Ring {
   }
 
  private:
-  /// Each end tells the other of its progress at this interval, so that their copies overlap.
-  static constexpr std::size_t kStep = std::size_t{16} << 10U;
+  /// Each end tells the other of its progress after each step, so that their copies overlap.
+  [[nodiscard]] std::size_t short_step() const noexcept {
+    return std::min(std::size_t{16} << 10U, space_.size() / 2);
+  }
+  [[nodiscard]] std::size_t long_step() const noexcept {
+    return std::max(short_step(), space_.size() / 4);
+  }
+
+  /// A packet's header is read before its payload. Prefetching lets their cache misses overlap.
+  void look_for_more() noexcept {
+    constexpr std::uint64_t kPrefetchBytes = 4096;
+    limit_ = cursors_->written.load();
+    for (std::uint64_t at = position_; at < std::min(limit_, position_ + kPrefetchBytes); at += 64)
+      __builtin_prefetch(&space_[at & (space_.size() - 1)]);
+  }
 
   /// Steps over as much of `wanted` as can be copied at once.
   std::span<std::byte> next(std::size_t wanted) noexcept {
     const std::size_t at = position_ & (space_.size() - 1);
-    const std::size_t count = std::min({wanted, kStep, limit_ - position_, space_.size() - at});
+    const std::size_t count = std::min({wanted, limit_ - position_, space_.size() - at});
     position_ += count;
     return space_.subspan(at, count);
   }

@@ -18,10 +18,13 @@ class SharedFabric final : public Fabric {
   SharedFabric& operator=(const SharedFabric&) = delete;
   ~SharedFabric() override;
 
-  std::size_t write(int to, Parts packet) noexcept override { return pair(to).out.write(packet); }
+  std::size_t write(int to, Parts packet, host::Way way) noexcept override {
+    return pair(to).out.write(packet, way);
+  }
   std::size_t read(int from, std::span<std::byte> room) noexcept override {
     return pair(from).in.read(room);
   }
+  [[nodiscard]] bool is_shared_memory() const noexcept override { return true; }
   [[nodiscard]] bool has_room(int to, std::size_t nbytes) noexcept override {
     return pair(to).out.has_room(nbytes);
   }

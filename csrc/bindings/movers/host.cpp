@@ -2,13 +2,24 @@
 #include "bindings/gpu/gpu.hpp"
 #include "bindings/movers/mover.hpp"
 #include "bindings/python/caller.hpp"
-#include "collectives/copy.hpp"
 #include "engine/arguments.hpp"
+#include "host/tuner.hpp"
 #include "signals/host_signals.hpp"
 #include "signals/host_words.hpp"
 
 namespace symmem::bindings {
 namespace {
+
+/// Each thread finds for itself the faster stores to each peer, since it has a core of its own.
+void put(const collectives::Operand& local, std::byte* remote, int world_rank) {
+  if (local.nbytes < host::Tuners::kFromBytes) return local.read(remote);
+  thread_local host::Tuners tuners;
+  const host::Tuners::Choice choice =
+      tuners.choose(world_rank, local.nbytes, {.to_peer = host::Stores::streaming});
+  const Clock::time_point start = Clock::now();
+  local.read(remote, choice.way.to_peer);
+  choice.record_since(start);
+}
 
 class HostMover : public Mover {
  public:
@@ -34,10 +45,16 @@ class HostMover : public Mover {
     const collectives::Operand& local = copy.local;
     PythonCaller caller(Seconds::zero());
     if (local.nbytes > collectives::kBriefBytes) caller.will_block();
-    // The two ranges may overlap: the peer may be this rank, and the tensor a view of the peer's.
     std::byte* const remote = copy.joined.mapping->buffers[copy.peer] + copy.start;
-    collectives::copy_part(copy.sending ? remote : local.data, copy.sending ? local.data : remote,
-                           local.nbytes, local.nbytes);
+    // The peer may be this rank, or the tensor a view of the peer's.
+    if (local.overlaps({remote, local.nbytes})) {
+      std::memmove(copy.sending ? remote : local.data, copy.sending ? local.data : remote,
+                   local.nbytes);
+    } else if (copy.sending) {
+      put(local, remote, copy.joined.group->world_ranks()[copy.peer]);
+    } else {
+      local.write(remote, host::stores_for_result(local.nbytes));
+    }
     // This comes last, since the peer may revoke its counterpart while this rank is stalled above.
     copy.joined.check_reaches(copy.peer);
   }

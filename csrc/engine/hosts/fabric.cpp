@@ -290,7 +290,7 @@ NetworkFabric::~NetworkFabric() {
   streams_->finish(lock);
 }
 
-std::size_t NetworkFabric::write(int to, Parts packet) noexcept {
+std::size_t NetworkFabric::write(int to, Parts packet, host::Way /*way*/) noexcept {
   const std::scoped_lock lock(streams_->mutex);
   if (to == rank) {
     std::vector<std::byte>& unread = streams_->peer(to).unread;

@@ -23,7 +23,7 @@ class NetworkFabric final : public p2p::Fabric {
   /// Waits for the last frames to go, for as long as the network has patience.
   ~NetworkFabric() override;
 
-  std::size_t write(int to, Parts packet) noexcept override;
+  std::size_t write(int to, Parts packet, host::Way way) noexcept override;
   std::size_t read(int from, std::span<std::byte> room) noexcept override;
   [[nodiscard]] bool has_room(int to, std::size_t nbytes) noexcept override;
   [[nodiscard]] bool finishes_later(int to, RequestId request) noexcept override;

@@ -39,6 +39,38 @@ TEST(every_instruction_set_gives_the_same_bits) {
   }
 }
 
+/// The wider sets convert float16 in hardware, and all Reducers take bfloat16 in pairs. A Fold does
+/// neither.
+TEST(every_16_bit_float_is_reduced_to_the_same_bits_by_every_set) {
+  std::vector<decltype(&collectives::find_reducer)> sets{collectives::portable::find_reducer,
+                                                         collectives::find_reducer};
+#if defined(__x86_64__)
+  if (collectives::avx2::supported()) sets.push_back(collectives::avx2::find_reducer);
+#endif
+  constexpr std::size_t kCount = (1U << 16U) + 3;
+  std::mt19937 random(8);
+  std::vector<std::uint16_t> every(kCount);
+  std::iota(every.begin(), every.end(), 0);
+  std::vector<std::uint16_t> others(kCount);
+  // Of two NaNs, either may give the sign. So these have the top bit of the exponent clear.
+  for (std::uint16_t& each : others) each = static_cast<std::uint16_t>(random() & 0xbfffU);
+  const std::array inputs{reinterpret_cast<const std::byte*>(every.data()),
+                          reinterpret_cast<const std::byte*>(others.data())};
+  for (const Scalar scalar : {Scalar::f16, Scalar::bf16}) {
+    for (const Reduction reduction :
+         {Reduction::sum, Reduction::avg, Reduction::prod, Reduction::min, Reduction::max}) {
+      std::vector<std::byte> expected(2 * kCount);
+      collectives::find_partial_reducer(scalar, reduction)
+          .run({{}, inputs, expected.size(), inputs.size(), expected.data()});
+      for (const auto find : sets) {
+        std::vector<std::byte> out(expected.size());
+        find(scalar, reduction)(std::array{out.data()}, inputs, out.size());
+        CHECK(out == expected);
+      }
+    }
+  }
+}
+
 TEST(all_reduce_stays_inside_its_operands) {
   World(3).run([](Rank& rank) {
     for (const std::size_t count : {0U, 1U, 1001U, 150001U}) {

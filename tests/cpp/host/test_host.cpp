@@ -77,11 +77,18 @@ TEST(closing_a_group_ends_a_wait_on_another_thread) {
   CHECK(waiting.wait_for(std::chrono::seconds(30)) == std::future_status::ready && waiting.get());
 }
 
+TEST(a_token_that_changes_during_the_copy_spoils_it) {
+  const std::uint64_t data = 1;
+  std::uint64_t token = 2;
+  const auto memory = host::ForeignMemory::of(bytes_of(data).data(), &token);
+  CHECK(!memory.read(std::as_writable_bytes(std::span(&token, 1)), 2) && token == data);
+}
+
 TEST(foreign_memory_is_read_only_from_the_process_that_has_the_token) {
   const std::uint64_t token = host::random_word();
   const std::vector<std::byte> data(10'000, std::byte{7});
   std::vector<std::byte> copy(data.size());
-  host::ForeignMemory memory = host::ForeignMemory::of(data.data(), token);
+  host::ForeignMemory memory = host::ForeignMemory::of(data.data(), &token);
   CHECK(memory.read(copy, token) && copy == data);
   CHECK(!memory.read(copy, token + 1));
   memory.address = 4096;

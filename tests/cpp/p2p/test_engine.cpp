@@ -151,6 +151,75 @@ TEST(a_withdrawn_receive_takes_no_message_and_a_short_one_fails_on_both_ends) {
   });
 }
 
+/// Two engines that one thread moves by turns, so that a test can stop between any two steps.
+class Stepped {
+ public:
+  Stepped() {
+    for (Rank& rank : world_.ranks) {
+      engines.emplace_back(
+          std::make_unique<p2p::SharedFabric>(local_ranks_of(rank), file_, rank.heap));
+    }
+  }
+
+  /// Moves one rank's messages as far as they go without the other, and returns any completion.
+  std::optional<Engine::Completion> step(std::size_t rank) {
+    for (int again = 0; again < 3; ++again) {
+      Caller at_once(Seconds::zero());
+      std::ignore = engines[rank].wait(request, at_once);
+    }
+    return engines[rank].take_completion();
+  }
+
+  void announce(Bytes data) { engines[0].send(++request, 1, 0, data); }
+
+  /// Says whether the receiver got the message without any help from the sender.
+  bool transfer(Bytes data, std::span<std::byte> room) {
+    announce(data);
+    engines[1].receive(request, 0, 0, room);
+    std::array<std::optional<Engine::Completion>, 2> done{std::nullopt, step(1)};
+    const bool pulled = done[1].has_value();
+    for (std::size_t rank = 0; !done[0] || !done[1]; rank = 1 - rank) {
+      if (!done.at(rank)) done.at(rank) = step(rank);
+    }
+    CHECK(!done[0]->error && !done[1]->error && std::ranges::equal(data, room));
+    return pulled;
+  }
+
+ private:
+  World world_{2};
+  host::SharedFile file_ = p2p::SharedFabric::create_file(2);
+
+ public:
+  std::deque<Engine> engines;
+  Engine::RequestId request = 0;
+};
+
+TEST(long_messages_arrive_whole_in_every_way) {
+  Stepped pair;
+  int pulled = 0;
+  for (int call = 0; call < 50; ++call) {
+    const std::vector data = message(5 * call, 4);
+    std::vector<std::byte> room(data.size());
+    pulled += pair.transfer(data, room) ? 1 : 0;
+  }
+  CHECK(pulled > 0 && pulled < 50);
+}
+
+TEST(a_message_is_not_pulled_once_its_sender_has_given_it_up) {
+  for (const bool begun : {false, true}) {
+    Stepped pair;
+    const std::vector data = message(0, 4);
+    std::vector<std::byte> room(data.size());
+    // A trial lasts at least two calls, so the message after the first pulled one is offered too.
+    for (int call = 0; !pair.transfer(data, room); ++call) CHECK(call < 50);
+    pair.announce(data);
+    if (begun) pair.engines[1].receive(pair.request, 0, 0, room);  // This pulls the first part.
+    pair.engines[0].leave_silently(Error(ErrorKind::usage, "planted"));
+    if (!begun) pair.engines[1].receive(pair.request, 0, 0, room);
+    CHECK(!pair.step(1));
+  }
+}
+
 TEST(a_rank_that_leaves_in_the_middle_of_traffic_ends_every_request) {
   for (int delay = 0; delay < 3000; delay += 300) {
     with_messages(2, [delay](Rank& rank, Messages& messages) {

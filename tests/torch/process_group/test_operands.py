@@ -117,7 +117,7 @@ def test_large_pieces_are_pulled_or_else_staged(hosts, hindrance):
             values = torch.arange(5 if little else 70_001 + 50_000 * sender) + 7 * sender + receiver
             return values.repeat_interleave(2)[::2] if hindrance == "strided" and last else values
 
-        for _ in range(2):
+        for _ in range(25):  # Enough for the tuners to try pulling.
             outputs = [torch.zeros_like(piece(sender, rank)) for sender in range(size)]
             dist.all_to_all(outputs, [piece(rank, receiver) for receiver in range(size)])
             assert all(torch.equal(out, piece(sender, rank)) for sender, out in enumerate(outputs))

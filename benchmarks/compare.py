@@ -14,16 +14,22 @@ from typing import Any
 
 HERE = Path(__file__).parent
 SIZES = ["4 KiB", "64 KiB", "1 MiB", "16 MiB"]
-PEERS = ["torch", "MPI", "Gloo", "OpenSHMEM"]
+PEERS = ["torch", "MPI", "Gloo", "OpenSHMEM", "float32"]
 
 #: The most that symmem's time should be, as a multiple of a peer's.
 TARGETS = {
     ("empty and drop, 4 KiB", "torch"): 2.5,
-    ("empty and drop, 4 KiB, MemPool", "torch"): 1.25,
+    ("empty and drop, 4 KiB, MemPool", "torch"): 1.0,
     ("empty, rendezvous and drop", "MPI"): 0.1,
     ("handle.barrier()", "MPI"): 1.0,
     ("ops.all_reduce, 4 KiB", "MPI"): 1.0,
     **{(f"ops.all_reduce, {size}", "MPI"): 0.4 for size in SIZES[1:]},
+    **{
+        (f"{module}.all_reduce, {dtype}, {size}", "float32"): 2.0
+        for module in ("ops", "dist")
+        for dtype in ("bfloat16", "float16")
+        for size in SIZES
+    },
     **{(f"dist.all_reduce, {size}", "MPI"): 0.75 for size in SIZES[2:]},
     **{(f"dist.all_reduce, {size}", "Gloo"): 0.05 for size in SIZES[:3]},
     ("dist.all_reduce, 16 MiB", "Gloo"): 0.2,
@@ -109,33 +115,10 @@ def table(times: dict[str, dict[str, float]]) -> Iterator[str]:
             yield f"| {work} | {ours} | {peer} | {theirs} | {ratio:.2g} | {verdict} |"
 
 
-def plot(times: dict[str, dict[str, float]], path: Path) -> None:
-    from matplotlib.figure import Figure
-
-    figure = Figure(figsize=(7, 3.8), layout="constrained")
-    axes = figure.subplots()
-    for label, work, who, colour in [
-        ("Gloo", "dist.all_reduce", "Gloo", "#8a8a8a"),
-        ("Open MPI", "dist.all_reduce", "MPI", "#d9822b"),
-        ("symmem, ordinary tensor", "dist.all_reduce", "symmem", "#6aa5d9"),
-        ("symmem, symmetric tensor", "ops.all_reduce", "symmem", "#14508c"),
-    ]:
-        values = [times.get(f"{work}, {size}", {}).get(who, 0.0) for size in SIZES]
-        if all(values):
-            axes.plot(SIZES, values, "o-", label=label, color=colour)
-    axes.set(yscale="log", ylabel="microseconds (lower is better)")
-    axes.set_title("all_reduce of float32 on 2 ranks, called from Python", loc="left")
-    axes.grid(axis="y", color="#e4e4e4")
-    axes.spines[["top", "right"]].set_visible(False)
-    figure.legend(frameon=False, loc="outside lower center", ncols=4, fontsize="small")
-    figure.savefig(path, dpi=110)
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--samples", type=int, default=21, help="of about 20 ms each (default: 21)")
     parser.add_argument("--only", default="", help="run only the work whose name contains this")
-    parser.add_argument("--plot", type=Path, help="where to draw the all_reduce times")
     arguments = parser.parse_args()
     ENVIRONMENT["BENCH_ONLY"] = arguments.only
 
@@ -149,8 +132,6 @@ def main() -> None:
     print(*table(times), sep="\n")
     grown = ", ".join(f"{who} {mebibytes:.1f} MiB" for who, mebibytes in memory.items())
     print(f"\nA rank's peak memory to start up and all_reduce 16 MiB, beyond the tensor: {grown}")
-    if arguments.plot:
-        plot(times, arguments.plot)
 
 
 if __name__ == "__main__":

@@ -1,17 +1,21 @@
-"""One of the two ranks of latency.py. Rank 0 prints a line of JSON for each call and size."""
+"""One of the two ranks of latency.py. Rank 0 prints a line of JSON for each sample."""
 
 import json
-import statistics
 import sys
+import time
 import timeit
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed as dist
 import torch.testing._internal.distributed.fake_pg
 from mpi4py import MPI
+from placement import PLACEMENTS, Probe, placement_of
 
-import symmem  # noqa: F401
+import symmem
 
 #: The bytes of each size, and how many calls make a sample.
 SIZES = {
@@ -21,7 +25,12 @@ SIZES = {
     "1 MiB": (1 << 20, 20),
     "16 MiB": (16 << 20, 2),
 }
-SAMPLES = 15
+
+#: Each contender makes this many calls before its first sample.
+WARM_UP_CALLS = 100
+
+#: Sampling stops early once every case has this many in each placement.
+ENOUGH_SAMPLES = 31
 
 comm = MPI.COMM_WORLD
 peer = 1 - comm.rank
@@ -32,11 +41,12 @@ def in_turn(send: str, receive: str) -> str:
 
 
 ALL_REDUCE = "dist.all_reduce(whole, group=group)"
+MPI_ALL_REDUCE = "comm.Allreduce(MPI.IN_PLACE, whole_)"
 ASYNC = "dist.all_reduce(whole, group=group, async_op=True)"
 
 #: For each call: the array that it reads, torch's statement, and MPI's.
 CALLS = {
-    "all_reduce": ("whole_", ALL_REDUCE, "comm.Allreduce(MPI.IN_PLACE, whole_)"),
+    "all_reduce": ("whole_", ALL_REDUCE, MPI_ALL_REDUCE),
     "the same, async, then wait": (
         "whole_",
         f"{ASYNC}.wait()",
@@ -74,55 +84,85 @@ EXTRAS = {
 def variables(nbytes: int, group: dist.ProcessGroup) -> dict[str, Any]:
     count = nbytes // 4
     made = {"whole": torch.zeros(count), "out": torch.zeros(count), "half": torch.zeros(count // 2)}
+    made["shared"] = symmem.zeros(count)
     arrays = {f"{name}_": tensor.numpy() for name, tensor in made.items()}
-    return globals() | made | arrays | {"group": group, "ops": torch.ops._c10d_functional}
+    others = {"group": group, "ops": torch.ops._c10d_functional, "symmem": symmem}
+    return globals() | made | arrays | others
 
 
-def medians(steps: dict[str, tuple[str, dict[str, Any]]], calls: int) -> dict[str, float]:
-    """The steps take turns. A sample is the slower rank's, and the first is left out."""
-    timers = {name: timeit.Timer(text, globals=known) for name, (text, known) in steps.items()}
-    samples: dict[str, list[float]] = {name: [] for name in steps}
-    for _ in range(SAMPLES + 1):
-        for name, timer in timers.items():
-            comm.Barrier()
-            samples[name].append(comm.allreduce(timer.timeit(calls) / calls * 1e6, MPI.MAX))
-    return {name: statistics.median(times[1:]) for name, times in samples.items()}
+@dataclass
+class Case:
+    """One cell of a table. Each step is a statement and its variables."""
 
+    table: str
+    call: str
+    size: str
+    calls: int
+    steps: dict[str, tuple[str, dict[str, Any]]]
 
-def say(call: str, size: str, times: dict[str, float]) -> None:
-    if comm.rank == 0:
-        print(json.dumps({"call": call, "size": size, "times": times}), flush=True)
-
-
-def main(store: str, only: str) -> None:
-    dist.init_process_group("symmem", init_method=f"file://{store}", rank=comm.rank, world_size=2)
-    world = dist.group.WORLD
-    # The fake backend copies some outputs, so its cost is taken at the smallest size.
-    small, fake = variables(64, world), variables(64, dist.new_group(backend="fake"))
-    for call, (source, ours, theirs) in CALLS.items():
-        overhead = float("inf")
-        for size, (nbytes, calls) in SIZES.items() if only in call else ():
-            known, write = variables(nbytes, world), f"{source}.fill(0)"
-            steps = {"symmem": f"{write}; {ours}", "MPI": f"{write}; {theirs}", "write": write}
-            times = medians(
-                {n: (s, known) for n, s in steps.items()} | {"torch": (ours, fake)}, calls
-            )
-            # Large calls empty the caches, which would make torch's overhead look larger.
-            overhead = min(overhead, times["torch"]) if nbytes > 64 << 10 else times["torch"]
-            alone = {name: times[name] - times["write"] for name in ("symmem", "MPI")}
-            say(call, size, alone | {"torch": overhead})
-    if only in "barrier":
-        barrier = "dist.barrier(group)"
-        steps = {
-            "symmem": (barrier, small),
-            "torch": (barrier, fake),
-            "MPI": ("comm.Barrier()", small),
+    def __post_init__(self) -> None:
+        self.timers = {
+            name: timeit.Timer(text, globals=known) for name, (text, known) in self.steps.items()
         }
-        say("barrier", "", medians(steps, 500))
+
+    def sample(self, probe: Probe) -> dict[str, Any]:
+        """The steps take turns, between probes. A step's time is that of the slower rank."""
+        times, round_trips = {}, [probe.round_trip()]
+        for name, timer in self.timers.items():
+            timer.timeit(1)  # Lines the ranks up, and brings the buffers into the caches.
+            times[name] = comm.allreduce(timer.timeit(self.calls) / self.calls * 1e6, MPI.MAX)
+            round_trips.append(probe.round_trip())
+        cell = {"table": self.table, "call": self.call, "size": self.size}
+        return cell | {"times": times, "round_trips": round_trips}
+
+
+def cases() -> Iterator[Case]:
+    world = dist.group.WORLD
+    sized = {size: variables(nbytes, world) for size, (nbytes, _) in SIZES.items()}
+    # The fake backend copies some outputs, so its cost is taken at the smallest size.
+    small, fake = sized["64 B"], variables(64, dist.new_group(backend="fake"))
+    for call, (source, ours, theirs) in CALLS.items():
+        write = f"{source}.fill(0)"
+        for size, known in sized.items():
+            texts = {"symmem": f"{write}; {ours}", "MPI": f"{write}; {theirs}", "write": write}
+            steps = {name: (text, known) for name, text in texts.items()}
+            yield Case("backend", call, size, SIZES[size][1], steps | {"torch": (ours, fake)})
+    barrier = "dist.barrier(group)"
+    steps = {"symmem": (barrier, small), "torch": (barrier, fake), "MPI": ("comm.Barrier()", small)}
+    yield Case("backend", "barrier", "64 B", 500, steps)
+    for size, known in sized.items():
+        texts = {
+            "symmem": "shared_.fill(0); symmem.ops.all_reduce(shared)",
+            "MPI": f"whole_.fill(0); {MPI_ALL_REDUCE}",
+            "write": "whole_.fill(0)",
+        }
+        steps = {name: (text, known) for name, text in texts.items()}
+        yield Case("symmetric", "ops.all_reduce, symmetric", size, SIZES[size][1], steps)
     for call, ours in EXTRAS.items():
-        if only in call:
-            steps = {"symmem": (ours, small), "synchronous": (ALL_REDUCE, small)}
-            say(call, "extra", medians(steps, 300) | {"MPI": 0})
+        steps = {"symmem": (ours, small), "synchronous": (ALL_REDUCE, small)}
+        yield Case("extra", call, "64 B", 300, steps)
+
+
+def main(folder: str, only: str, seconds: str, *cores: str) -> None:
+    store = f"file://{folder}/store"
+    dist.init_process_group("symmem", init_method=store, rank=comm.rank, world_size=2)
+    chosen = [case for case in cases() if only in f"{case.call} {case.size}"]
+    if not chosen:
+        sys.exit(f"No call or size contains {only!r}.")
+    for case in chosen:
+        for timer in case.timers.values():
+            timer.timeit(WARM_UP_CALLS)
+    probe = Probe(Path(folder), comm.rank, int(cores[comm.rank]))
+    end = time.monotonic() + float(seconds)
+    counts = {(number, where): 0 for number in range(len(chosen)) for where in PLACEMENTS}
+    while comm.bcast(time.monotonic() < end and min(counts.values()) < ENOUGH_SAMPLES):
+        for number, case in enumerate(chosen):
+            sample = case.sample(probe)
+            if where := placement_of(*sample["round_trips"]):
+                counts[number, where] += 1
+            if comm.rank == 0:
+                print(json.dumps(sample))
+        time.sleep(0.25)  # A hypervisor is likeliest to move cores that are idle.
     dist.destroy_process_group()
 
 

@@ -68,8 +68,6 @@ def collectives() -> Iterator[Work]:
         }
         yield f"write, then ops.all_reduce, {size}", rewritten, made
         yield f"dist.all_reduce, {size}", DIST_ALL_REDUCE | {"MPI": MPI_ALL_REDUCE}, made
-    halves = {"symmem": "symmem.ops.all_reduce(shared)", "Gloo": "dist.all_reduce(plain)"}
-    yield "ops.all_reduce, bfloat16, 1 MiB", halves, buffers(1 << 20, torch.bfloat16)
     made = buffers(1 << 20)
     gathers = {
         "symmem": "symmem.ops.all_gather(wide, shared)",
@@ -83,6 +81,20 @@ def collectives() -> Iterator[Work]:
         "Gloo": "dist.all_to_all_single(out, plain)",
     }
     yield "ops.all_to_all, 1 MiB", swaps, made
+
+
+def narrow_floats() -> Iterator[Work]:
+    """Each is beside the same call on as many bytes of float32."""
+    calls = {
+        "ops": "symmem.ops.all_reduce({}['shared'])",
+        "dist": "dist.all_reduce({}['plain'], group=ours)",
+    }
+    for dtype in ("bfloat16", "float16"):
+        for size, nbytes in list(SIZES.items())[1:]:
+            made = {"narrow": buffers(nbytes, getattr(torch, dtype)), "wide": buffers(nbytes)}
+            for module, call in calls.items():
+                statements = {"symmem": call.format("narrow"), "float32": call.format("wide")}
+                yield f"{module}.all_reduce, {dtype}, {size}", statements, made
 
 
 def training(ours: dist.ProcessGroup) -> Iterator[Work]:
@@ -196,6 +208,7 @@ def main() -> None:
         os.sched_setaffinity(0, {cores[rank % len(cores)]})
         run(allocation())
         run(collectives())
+        run(narrow_floats())
     dist.barrier()
     dist.destroy_process_group()
 

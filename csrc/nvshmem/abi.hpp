@@ -1,5 +1,5 @@
-// The parts of the CUDA driver and of NVSHMEM's host library that symmem calls, declared here so
-// that building needs neither. tests/backends/nvshmem checks all of it against NVIDIA's headers.
+// The parts of the CUDA driver, NVML and NVSHMEM's host library that symmem calls, declared here so
+// that building needs none. tests/backends/nvshmem checks all of it against NVIDIA's headers.
 #pragma once
 
 #include <array>
@@ -98,6 +98,34 @@ constexpr unsigned kHostMemoryMapped = 2;
   X(all_streams_wait, cuCtxWaitEvent, int(Context, Event))
 // clang-format on
 
+using NvmlDevice = struct OpaqueNvmlDevice*;
+
+constexpr int kPeerAtomics = 3;  ///< NVML_P2P_CAPS_INDEX_ATOMICS.
+constexpr int kPeerStatusOk = 0;
+constexpr int kPeerStatusUnknown = 6;
+constexpr int kFabricCompleted = 3;
+
+struct FabricInfo {
+  unsigned version = (2 * 0x1000000) + 36;
+  std::array<unsigned char, 16> cluster{};
+  int status = 0;
+  unsigned clique = 0;
+  unsigned char state = 0;
+  unsigned health = 0;
+};
+
+// clang-format off
+#define SYMMEM_NVML_CALLS(X)                                                                      \
+  X(init, nvmlInit_v2, int())                                                                     \
+  X(error_string, nvmlErrorString, const char*(int))                                              \
+  X(device_at_bus, nvmlDeviceGetHandleByPciBusId_v2, int(const char*, NvmlDevice*))               \
+  X(peer_status, nvmlDeviceGetP2PStatus, int(NvmlDevice, NvmlDevice, int, int*))
+
+// Older drivers lack this, and NVSHMEM then uses no fabric.
+#define SYMMEM_NEWER_NVML_CALLS(X)                                                                \
+  X(fabric_info, nvmlDeviceGetGpuFabricInfoV, int(NvmlDevice, FabricInfo*))
+// clang-format on
+
 using Team = std::int32_t;
 constexpr Team kWorldTeam = 0;
 constexpr Team kSharedTeam = 1;
@@ -184,6 +212,10 @@ using Pointer = Prototype*;
 struct DriverCalls {
   SYMMEM_DRIVER_CALLS(SYMMEM_MEMBER)
   SYMMEM_NEWER_DRIVER_CALLS(SYMMEM_MEMBER)
+};
+struct NvmlCalls {
+  SYMMEM_NVML_CALLS(SYMMEM_MEMBER)
+  SYMMEM_NEWER_NVML_CALLS(SYMMEM_MEMBER)
 };
 struct NvshmemCalls {
   SYMMEM_NVSHMEM_CALLS(SYMMEM_MEMBER)

@@ -55,6 +55,17 @@ DriverCalls open_driver() {
   return calls;
 }
 
+NvmlCalls open_nvml() {
+  const SharedObject object("libnvidia-ml.so.1");
+  NvmlCalls calls;
+  SYMMEM_NVML_CALLS(SYMMEM_FIND)
+  SYMMEM_NEWER_NVML_CALLS(SYMMEM_LOOK_FOR)
+  if (const int result = calls.init(); result != 0)
+    throw Error(ErrorKind::backend_unavailable,
+                "NVML does not start: ", calls.error_string(result));
+  return calls;
+}
+
 }  // namespace
 
 const DriverCalls& driver() {
@@ -93,14 +104,9 @@ DeviceFacts describe_device(int ordinal) {
           attribute(kHasVirtualMemory) != 0 && attribute(kHasRdmaWithVirtualMemory) != 0};
 }
 
-bool link_lacks_atomics(int ordinal, const std::string& bus) {
-  const DriverCalls& cuda = driver();
-  int own = 0;
-  int other = 0;
-  int has_atomics = 1;
-  return cuda.device(&own, ordinal) == 0 && cuda.device_at_bus(&other, bus.c_str()) == 0 &&
-         own != other && cuda.link_attribute(&has_atomics, kLinkHasAtomics, own, other) == 0 &&
-         has_atomics == 0;
+const NvmlCalls& nvml() {
+  static const NvmlCalls calls = open_nvml();
+  return calls;
 }
 
 NvshmemCalls open_nvshmem(const std::string& path) {

@@ -1,5 +1,5 @@
-// The CUDA driver and NVSHMEM's host library, opened at run time. Neither is ever closed, since
-// both keep threads of their own.
+// The CUDA driver, NVML and NVSHMEM's host library, opened at run time. None is ever closed, since
+// they keep threads of their own.
 #pragma once
 
 #include <string>
@@ -25,9 +25,8 @@ struct DeviceFacts {
 
 DeviceFacts describe_device(int ordinal);
 
-/// Whether the link to another GPU of this host is known to have no atomics. The driver knows only
-/// the GPUs that this process can see.
-bool link_lacks_atomics(int ordinal, const std::string& bus);
+/// NVML, initialised. Throws `backend_unavailable` if there is none.
+const NvmlCalls& nvml();
 
 /// Opens NVSHMEM's host library, which starts nothing. Throws `backend_unavailable`.
 NvshmemCalls open_nvshmem(const std::string& path);

@@ -50,6 +50,14 @@ Error device_timeout(const Caller& caller) {
                " s; is it waiting for something that a peer does only after this call?");
 }
 
+/// Waits for every stream. The waiting thread shares the device, since it may be left behind.
+template <class Inspect>
+void synchronize_with_timeout(const std::shared_ptr<Device>& device, Caller& caller,
+                              const Inspect& inspect) {
+  if (!run_with_timeout([device] { device->synchronize(); }, caller, inspect))
+    throw device_timeout(caller);
+}
+
 /// Zeroes the lanes and the locks. The staging area needs no initial value.
 void clear(Workspace& workspace, const Device& device) {
   device.zero(reinterpret_cast<std::byte*>(&workspace.lanes),
@@ -123,7 +131,7 @@ void Session::join(const UniqueId& id, int rank, int ranks, Caller& caller) {
 }
 
 void Session::start(std::shared_ptr<Group> world, Faults::FindDead find_dead,
-                    std::set<int> without_atomics) {
+                    std::map<int, std::string> without_atomics) {
   without_atomics_ = std::move(without_atomics);
   workspace_ = reinterpret_cast<Workspace*>(allocate(kWorkspaceBytes));
   clear(*workspace_, *device_);
@@ -207,8 +215,7 @@ void Session::see_network_writes(void* word, Stream stream) const {
 
 void Session::drain(Caller& caller) {
   const auto inspect = [this] { give_up_on(faults_->failed_rank()); };
-  if (!run_with_timeout([device = device_] { device->synchronize(); }, caller, inspect))
-    throw device_timeout(caller);
+  synchronize_with_timeout(device_, caller, inspect);
   collective_queued_.store(false, std::memory_order_relaxed);
 }
 
@@ -217,10 +224,14 @@ void Session::drain_at_exit(Caller& caller) {
     if (faults_->failed_rank()) cancel_waits();
   };
   try {
-    if (!run_with_timeout([device = device_] { device->synchronize(); }, caller, inspect))
-      throw device_timeout(caller);
+    synchronize_with_timeout(device_, caller, inspect);
   } catch (const Error& error) {
     faults_->record(error);
+  } catch (const std::exception&) {
+    // Python ignores what an exit handler raises, also a KeyboardInterrupt.
+    faults_->record(
+        Error(ErrorKind::usage,
+              "the exit was interrupted before the work queued on the GPU had finished"));
   }
   check_faults();
 }

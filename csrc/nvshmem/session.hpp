@@ -3,6 +3,7 @@
 
 #include <atomic>
 #include <functional>
+#include <map>
 #include <optional>
 
 #include "core/lease.hpp"
@@ -61,9 +62,9 @@ class Session {
   void join(const UniqueId& id, int rank, int ranks, Caller& caller);
 
   /// Collective, once every rank has joined. `find_dead` names a rank that is known to have died.
-  /// `without_atomics` has the mapped PEs whose link from this one is known to have no atomics.
+  /// `without_atomics` says, for each mapped PE that atomics must not be sent to, why not.
   void start(std::shared_ptr<Group> world, Faults::FindDead find_dead,
-             std::set<int> without_atomics);
+             std::map<int, std::string> without_atomics);
 
   /// Replaces `join` and `start` by giving several ranks a workspace each on this one device. Only
   /// symmem's own collective kernel can then be used.
@@ -83,7 +84,9 @@ class Session {
   [[nodiscard]] Workspace& workspace() const noexcept { return *workspace_; }
   [[nodiscard]] bool has_multicast() const noexcept { return has_multicast_; }
   [[nodiscard]] Lanes& lanes() noexcept { return lanes_; }
-  [[nodiscard]] bool has_atomics_to(int pe) const { return !without_atomics_.contains(pe); }
+  [[nodiscard]] const std::map<int, std::string>& without_atomics() const noexcept {
+    return without_atomics_;
+  }
   [[nodiscard]] Modules& modules() noexcept { return modules_; }
   [[nodiscard]] Teams& teams() noexcept { return teams_; }
   [[nodiscard]] Turns& turns() noexcept { return turns_; }
@@ -104,8 +107,9 @@ class Session {
   /// Waits for every stream, within the caller's timeout.
   void drain(Caller& caller);
 
-  /// The drain at the process's exit. Work that fails or does not end counts as a fault, which this
-  /// throws. A peer's failure is none by itself: it only ends the kernels that are waiting.
+  /// The drain at the process's exit. Work that fails, or is not seen to end, counts as a fault,
+  /// which this throws. A peer's failure is none by itself: it only ends the kernels that are
+  /// waiting.
   void drain_at_exit(Caller& caller);
 
   /// Waits for an event, within the caller's timeout.
@@ -153,7 +157,7 @@ class Session {
   bool has_multicast_ = false;
   Workspace* workspace_ = nullptr;
   std::vector<Workspace*> workspaces_;
-  std::set<int> without_atomics_;
+  std::map<int, std::string> without_atomics_;
 
   Modules modules_{*this};
   Lanes lanes_;

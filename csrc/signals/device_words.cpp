@@ -23,10 +23,11 @@ DeviceWord::DeviceWord(const SymmetricAddress& place, nvshmem::Stream stream, co
 }
 
 void DeviceWord::check(std::size_t peer, Update::Kind kind) const {
-  if (networked_ || kind == Update::Kind::set || session_.has_atomics_to(mapping_.pes[peer]))
-    return;
-  throw Error(ErrorKind::backend_unavailable, "the link to the GPU of rank ", peer,
-              " has no atomics, as is usual over PCIe; a signal with op=\"set\" needs none");
+  if (networked_ || kind == Update::Kind::set) return;
+  const auto lacking = session_.without_atomics().find(mapping_.pes[peer]);
+  if (lacking == session_.without_atomics().end()) return;
+  throw Error(ErrorKind::backend_unavailable, "the link to the GPU of rank ", peer, " ",
+              lacking->second, "; a signal with op=\"set\" needs no atomics");
 }
 
 void DeviceWord::update(std::size_t size, std::size_t peer, const Update& update,

@@ -86,6 +86,12 @@ def delay(seconds):
     torch.cuda._sleep(int(seconds * _CYCLES_PER_SECOND))
 
 
+@contextlib.contextmanager
+def stalled():
+    delay(1)  # The blocks only queue work, which takes far less.
+    yield
+
+
 def fill(tensor, byte):
     tensor.view(torch.uint8).fill_(byte)
 
@@ -108,6 +114,7 @@ def gpu(world_sizes, one_card=False, seconds=SECONDS):
         plain_device="cuda",
         new_stream=new_stream,
         delay=delay,
+        stalled=stalled,
         fill=fill,
         capture=capture,
         new_group=lambda backend: dist.new_group(backend=backend),

@@ -8,6 +8,7 @@
 #include "nvshmem/backend.hpp"
 #include "nvshmem/call_info.hpp"
 #include "nvshmem/kernel_sources.hpp"
+#include "nvshmem/links.hpp"
 
 namespace symmem::bindings {
 namespace {
@@ -41,7 +42,8 @@ void join(Session& session, std::string_view id, int rank, int ranks, double tim
 }
 
 void start(Session& session, const GroupOwner& world,
-           std::map<int, std::shared_ptr<host::Peer>> neighbours, std::set<int> without_atomics) {
+           std::map<int, std::shared_ptr<host::Peer>> neighbours,
+           std::map<int, std::string> without_atomics) {
   auto find_dead = [peers = std::move(neighbours)](bool only_failed) -> std::optional<int> {
     for (const auto& [rank, peer] : peers) {
       if (!peer->dead()) continue;
@@ -100,7 +102,12 @@ void bind_libraries(py::module_& module) {
     return version;
   });
 
-  module.def("link_lacks_atomics", nvshmem::link_lacks_atomics);
+  module.def("fabric_of", [](const std::string& bus) {
+    return blocking([&] { return nvshmem::fabric_of(bus); });
+  });
+  module.def("why_no_atomics", [](const std::string& own_bus, const std::string& peer_bus) {
+    return blocking([&] { return nvshmem::why_no_atomics(own_bus, peer_bus); });
+  });
 
   py::class_<nvshmem::DeviceFacts>(module, "DeviceFacts")
       .def(py::init(&nvshmem::describe_device))

@@ -29,7 +29,7 @@ class NvshmemBackend:
     capability: int
     #: This is ``None`` in a world of one without torch.distributed.
     world: "weakref.ref[dist.ProcessGroup] | None"
-    #: The PEs to which NVSHMEM would send atomics over a link that has none.
+    #: The PEs to which NVSHMEM would send atomics over a link that is not known to have them.
     without_atomics: frozenset[int]
 
     def stream(self) -> int:

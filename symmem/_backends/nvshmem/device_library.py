@@ -58,9 +58,12 @@ SIGNATURES = {
     },
 }
 
-# The library's pointers are generic, in address space 0. Triton has no void, and LLVM drops a
-# result that nothing uses.
-_TYPES = {"i32": tl.int32, "i64": tl.int64, "ptr": tl.pointer_type(tl.int8, 0), "void": tl.int32}
+# The library's pointers are generic, in address space 0. From 3.9 Triton names the spaces, and
+# calls that one after its own use for it.
+_SPACES_HAVE_NAMES = isinstance(tl.pointer_type(tl.int8).address_space, str)
+_GENERIC = tl.pointer_type(tl.int8, "descriptor" if _SPACES_HAVE_NAMES else 0)
+# Triton has no void, and LLVM drops a result that nothing uses.
+_TYPES = {"i32": tl.int32, "i64": tl.int64, "ptr": _GENERIC, "void": tl.int32}
 
 
 def _bitcode_for(capability: int) -> Path:
@@ -88,8 +91,9 @@ def check_has_atomics(needed: Any, pe: Any, _semantic: Any = None) -> None:
         # tl.device_assert does nothing unless the kernel is compiled for debugging.
         _semantic.builder.create_assert(
             _semantic.or_(_semantic.not_(_semantic.to_tensor(needed)), elsewhere).handle,
-            f"the link to the GPU of rank {rank} has no atomics, as is usual over PCIe; "
-            "a signal with SIGNAL_SET needs none",
+            f"the link to the GPU of rank {rank} has no atomics, as is usual over PCIe, or neither "
+            "CUDA nor NVML can tell, as CUDA_VISIBLE_DEVICES hides it; a signal with SIGNAL_SET "
+            "needs none",
         )
 
 

@@ -77,10 +77,12 @@ _KERNELS = {"symmem_atomic": (symmem_atomic, 1), "symmem_transfer": (symmem_tran
 def compiled(name: str, capability: int) -> CompiledKernel:
     """Compiles a kernel, which takes seconds unless Triton's cache on disk has it."""
     kernel, warps = _KERNELS[name]
+    options = {"extern_libs": extern_libs(capability), "num_warps": warps}
     return triton.compile(
         ASTSource(kernel, dict.fromkeys(kernel.arg_names, "i64")),
         target=GPUTarget("cuda", capability, 32),
-        options={"extern_libs": extern_libs(capability), "num_warps": warps},
+        # They have no floats, but Triton 3.9 warns the user unless this option is given.
+        options=options | {"enable_fp_fusion": True},
     )
 
 

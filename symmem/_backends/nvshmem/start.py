@@ -40,6 +40,8 @@ class _OpenSession:
 @dataclass(frozen=True)
 class _Hello:
     card: str
+    #: The name of its multi-node NVLink fabric, or an empty string.
+    fabric: str
     #: The cards of its host that this rank is known to reach directly, with atomics.
     linked: list[str]
     release: str
@@ -193,12 +195,10 @@ class _StartAttempt:
         settings = f"{self._options}, early_checks={self._settings.early_checks is not False}"
         host = self._topology.leaders[self._world.rank]
         visible = (_C.nvshmem.DeviceFacts(index).bus for index in range(cuda.device_count()))
-        linked = [
-            f"{host}/{bus}"
-            for bus in visible
-            if not _C.nvshmem.link_lacks_atomics(self._device.index, bus)
-        ]
-        hello = _Hello(f"{host}/{self._facts.bus}", linked, self._library.version, settings, state)
+        own = self._facts.bus
+        linked = [f"{host}/{bus}" for bus in visible if not _C.nvshmem.why_no_atomics(own, bus)]
+        fabric = _C.nvshmem.fabric_of(own)
+        hello = _Hello(f"{host}/{own}", fabric, linked, self._library.version, settings, state)
         return json.dumps(asdict(hello)).encode()
 
     def _check_place(self, pe: int, pes: int) -> None:
@@ -291,15 +291,24 @@ class _StartAttempt:
         self._session.check_room(_C.nvshmem.WORKSPACE_BYTES)
 
     def _take_workspace(self, hellos: list[_Hello]) -> bytes:
-        self._without_atomics = {
-            rank
-            for rank in self._topology.neighbours
-            if _C.nvshmem.link_lacks_atomics(
-                self._device.index, hellos[rank].card.partition("/")[2]
-            )
-        }
+        self._without_atomics = self._links_without_atomics(hellos)
         self._session.start(self._world, self._topology.neighbours, self._without_atomics)
         return b"" if self._session.maps_all else b"networked"
+
+    def _links_without_atomics(self, hellos: list[_Hello]) -> dict[int, str]:
+        """Says why, for each rank whose link would have no atomics if NVSHMEM mapped its memory.
+
+        Outside a fabric it maps only this machine's GPUs. These may belong to ranks that symmem
+        takes for another host's, as in containers, so every rank's bus id is looked up here.
+        """
+        fabric = hellos[self._world.rank].fabric
+        buses = {
+            rank: hello.card.partition("/")[2]
+            for rank, hello in enumerate(hellos)
+            if not fabric or hello.fabric != fabric
+        }
+        why = {bus: _C.nvshmem.why_no_atomics(self._facts.bus, bus) for bus in set(buses.values())}
+        return {rank: why[bus] for rank, bus in buses.items() if why[bus]}
 
     def _open(self, backend: NvshmemBackend, *, networked: bool) -> None:
         # NVSHMEM has no call that says what it holds, so the driver is asked.

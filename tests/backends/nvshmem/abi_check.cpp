@@ -2,6 +2,7 @@
 #include ABI_HEADER
 
 #include <cuda.h>
+#include <nvml.h>
 #include <nvshmem_host.h>
 
 #include <type_traits>
@@ -37,6 +38,8 @@ constexpr bool alike(OurResult (*)(Ours...), TheirResult (*)(Theirs...)) {
 namespace symmem::nvshmem {
 SYMMEM_DRIVER_CALLS(CHECK)
 SYMMEM_NEWER_DRIVER_CALLS(CHECK)
+SYMMEM_NVML_CALLS(CHECK)
+SYMMEM_NEWER_NVML_CALLS(CHECK)
 SYMMEM_NVSHMEM_CALLS(CHECK)
 }  // namespace symmem::nvshmem
 
@@ -58,6 +61,15 @@ static_assert(ours::kStreamNonBlocking == CU_STREAM_NON_BLOCKING);
 static_assert(ours::kEventWithoutTiming == CU_EVENT_DISABLE_TIMING);
 static_assert(ours::kWaitIsExternal == CU_EVENT_WAIT_EXTERNAL);
 static_assert(ours::kHostMemoryMapped == CU_MEMHOSTALLOC_DEVICEMAP);
+
+static_assert(ours::kPeerAtomics == NVML_P2P_CAPS_INDEX_ATOMICS);
+static_assert(ours::kPeerStatusOk == NVML_P2P_STATUS_OK);
+static_assert(ours::kPeerStatusUnknown == NVML_P2P_STATUS_UNKNOWN);
+static_assert(ours::kFabricCompleted == NVML_GPU_FABRIC_STATE_COMPLETED);
+static_assert(ours::FabricInfo{}.version == nvmlGpuFabricInfo_v2);
+static_assert(offsetof(ours::FabricInfo, cluster) == offsetof(nvmlGpuFabricInfo_v2_t, clusterUuid));
+static_assert(offsetof(ours::FabricInfo, clique) == offsetof(nvmlGpuFabricInfo_v2_t, cliqueId));
+static_assert(offsetof(ours::FabricInfo, state) == offsetof(nvmlGpuFabricInfo_v2_t, state));
 
 static_assert(ours::kWorldTeam == NVSHMEM_TEAM_WORLD);
 static_assert(ours::kSharedTeam == NVSHMEM_TEAM_SHARED);

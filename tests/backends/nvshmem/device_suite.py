@@ -86,6 +86,8 @@ class OneSidedContract(WordContract, RowsContract):
         def body(rank):
             out, tensor = (symmem.zeros(rows, 2, device="cuda") for rows in (4, 3))
             splits = torch.tensor(matrix[rank], device=backend.plain_device)
+            nothing = splits * 0
+            ops.all_to_all_v(out, tensor, nothing)  # Loading its kernel waits for the device.
             with provoking(backend):
                 ops.all_to_all_v(out, tensor, splits)
             where = rf"device_suite.py:\d+ wrote nothing: {telltale}"

@@ -30,10 +30,9 @@ def run_to_a_fault(backend, body, world):
 def provoking(backend):
     """Around a call whose kernel will find a fault at once, perhaps before the call has returned.
 
-    The delay lets the call queue all its steps first: on a stopped device, NVSHMEM's would exit.
+    The stall lets the call queue all its steps first: on a stopped device, NVSHMEM's would exit.
     """
-    backend.delay(0.2)
-    with contextlib.suppress(symmem.SymmemError):
+    with backend.stalled(), contextlib.suppress(symmem.SymmemError):
         yield
 
 

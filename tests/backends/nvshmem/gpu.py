@@ -12,6 +12,8 @@ class Gpu(Backend):
     new_stream: Callable
     #: ``delay(seconds)`` keeps the current stream busy.
     delay: Callable
+    #: A context manager, in which the current stream starts no further work.
+    stalled: Callable
     #: ``fill(tensor, byte)`` is queued on the current stream.
     fill: Callable
     #: ``capture(work)`` records a graph, and returns a function that replays it.

@@ -1,5 +1,6 @@
 """The "cuda:symmem" process group, on a GPU and over the double."""
 
+import contextlib
 import functools
 from datetime import timedelta
 
@@ -12,7 +13,7 @@ from symmem.testing import assert_all_freed
 from tests.backends.contract.suite import run
 from tests.torch.process_group.programs import all_gather_single, reduce_scatter_single
 
-from .faults import expect_a_stop, provoking, run_to_a_fault
+from .faults import expect_a_stop, run_to_a_fault
 
 BOTH = "cpu:symmem,cuda:symmem"
 Op = dist.ReduceOp
@@ -114,7 +115,7 @@ class GroupContract:
         def body(rank):
             group = backend.new_group(BOTH)
             tensor = symmem.full((8,), 1.0, device="cuda")
-            with provoking(backend):
+            with contextlib.suppress(symmem.SymmemError):  # Its kernel may find the fault at once.
                 dist.all_reduce(tensor, Op.MAX if rank else Op.SUM, group)
             again = functools.partial(dist.all_reduce, tensor, group=group)
             expect_a_stop(backend, symmem.AsymmetryError, r"\.py:\d+.*sum.*max", again)

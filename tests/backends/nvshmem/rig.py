@@ -28,6 +28,7 @@ from tests.support.ranks import pretend_host
 from .gpu import Gpu
 
 DRIVER = "libcuda.so.1"
+NVML = "libnvidia-ml.so.1"
 VERBS = "libibverbs.so.1"
 
 # These read no element, so they need not wait for the stream.
@@ -64,8 +65,10 @@ def build():
                 *("-o", folder / DRIVER, *(path for path in sources if path.suffix == ".cpp")),
             ]
             subprocess.run(command, check=True)
-            empty = ["-shared", "-xc++", "/dev/null", f"-Wl,-soname,{VERBS}", "-o", folder / VERBS]
-            subprocess.run([command[0], *empty], check=True)
+            # NVML's functions are found through its dependency on the driver.
+            for name, needs in {VERBS: [], NVML: ["-Wl,--no-as-needed", folder / DRIVER]}.items():
+                empty = ["-shared", f"-Wl,-soname,{name}", *needs, "-xc++", "/dev/null"]
+                subprocess.run([command[0], *empty, "-o", folder / name], check=True)
             _lay_out(folder)
             (folder / "old").mkdir(exist_ok=True)
             without = (
@@ -122,9 +125,11 @@ class _InStreamOrder(torch.overrides.TorchFunctionMode):
 def install(folder, rank):
     """Gives this process a "GPU". The product's own loader finds the double's libraries."""
     global _library
+    nvml = folder / NVML
     if os.environ.get("DOUBLE_OLD_DRIVER"):
         folder /= "old"
     _library = ctypes.CDLL(str(folder / DRIVER))
+    ctypes.CDLL(str(nvml))
     sys.path.insert(0, str(folder))
     if torch.version.cuda:  # It has loaded the real ones.
         libraries.already_loaded = lambda name: None
@@ -133,6 +138,9 @@ def install(folder, rank):
     cuda.problem = lambda: None
     cuda.device_count = lambda: 8
     cuda.current_device = lambda: 0 if os.environ.get("DOUBLE_ONE_CARD") else rank
+    if os.environ.get("DOUBLE_HIDDEN_PEERS"):  # As a launcher does with CUDA_VISIBLE_DEVICES.
+        os.environ["DOUBLE_VISIBLE_CARD"] = str(cuda.current_device())
+        cuda.device_count, cuda.current_device = lambda: 1, lambda: 0
     cuda.hold_context = lambda index: None
     cuda.current_stream = current_stream
     cuda.is_capturing = lambda: bool(call("double_is_capturing", current_stream()))
@@ -209,6 +217,15 @@ def delay(seconds):
     call("double_delay", current_stream(), int(seconds * 1e6))
 
 
+@contextlib.contextmanager
+def stalled():
+    hold = call("double_hold", current_stream())
+    try:
+        yield
+    finally:
+        call("double_release", hold)
+
+
 def fill(tensor, byte):
     call("double_fill", current_stream(), tensor.data_ptr(), byte, tensor.nbytes)
 
@@ -267,6 +284,7 @@ def gpu(**environment):
         world_sizes=tuple(range(1, 9)),
         new_stream=new_stream,
         delay=delay,
+        stalled=stalled,
         fill=fill,
         capture=capture,
         new_group=new_group,

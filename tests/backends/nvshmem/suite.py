@@ -92,14 +92,14 @@ class SignalContract:
     def test_a_signals_timeout_stops_the_device(self, backend):
         def body(rank):
             handle = symmem.rendezvous(tensor := zeros(1))
-            backend.delay(0.2)  # As in ``provoking``.
-            if rank == 0:
-                handle.wait_signal(1, channel=3, timeout_ms=50)
-                telltale = r"wait_signal\(channel 3\) at .*suite\.py:\d+ .*rank 1 .* 0\.05 s"
-            else:
-                handle.put_signal(0, channel=2)
-                handle.put_signal(0, channel=2, timeout_ms=50)  # The first is still there.
-                telltale = r"put_signal\(channel 2\)"
+            with provoking(backend):
+                if rank == 0:
+                    telltale = r"wait_signal\(channel 3\) at .*suite\.py:\d+ .*rank 1 .* 0\.05 s"
+                    handle.wait_signal(1, channel=3, timeout_ms=50)
+                else:
+                    telltale = r"put_signal\(channel 2\)"
+                    handle.put_signal(0, channel=2)
+                    handle.put_signal(0, channel=2, timeout_ms=50)  # The first is still there.
             calls = handle.barrier, symmem.collect, lambda: ops.put(tensor, handle, 0)
             expect_a_stop(backend, symmem.PeerTimeoutError, telltale, *calls)
 
@@ -110,7 +110,8 @@ class SignalContract:
         def body(rank):
             handle = symmem.rendezvous(tensor := zeros(1))
             if rank != 0:
-                handle.barrier(timeout_ms=200)
+                with provoking(backend):
+                    handle.barrier(timeout_ms=200)
                 expect_a_stop(backend, symmem.PeerTimeoutError, r"barrier\(channel 0\)")
             del tensor
 

@@ -106,6 +106,28 @@ def test_work_that_fails_without_a_report_or_never_ends_fails_the_exit():
     assert "symmem: the work queued on the GPU did not finish within 1 s" in done.stderr
 
 
+INTERRUPTED = """
+import pathlib, signal, sys
+import symmem
+from tests.backends.nvshmem import rig
+
+rig.install(pathlib.Path(sys.argv[1]), 0)
+symmem.init("cuda")
+rig.delay(60)
+signal.signal(signal.SIGALRM, signal.default_int_handler)
+starter = type(symmem._runtime.context.context.nvshmem)
+drain = starter.drain_at_exit
+starter.drain_at_exit = lambda self: (signal.setitimer(signal.ITIMER_REAL, 0.5), drain(self))
+"""
+
+
+def test_an_interrupt_of_the_exits_wait_fails_the_exit():
+    command = [sys.executable, "-c", INTERRUPTED, rig.build()]
+    done = subprocess.run(command, cwd=rig.ROOT, capture_output=True, text=True, timeout=120)
+    assert done.returncode == 1, done.stderr
+    assert "interrupted before the work queued on the GPU had finished" in done.stderr
+
+
 ONE_ENDS_FIRST = """
 import os, pathlib, sys, torch.distributed as dist, symmem
 from tests.backends.nvshmem import rig

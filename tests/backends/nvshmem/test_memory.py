@@ -12,7 +12,7 @@ from symmem._base import cuda
 from symmem.testing import assert_all_freed
 
 from . import rig
-from .faults import run_to_a_fault
+from .faults import provoking, run_to_a_fault
 
 MIB = 1 << 20
 
@@ -99,11 +99,11 @@ def test_what_waits_behind_a_pools_fence_has_a_deadline():
         symmem.init("cuda", timeout=0.3)
         with symmem.use_mem_pool(symmem.MemPool("cuda")):
             empty()
-            rig.delay(2)
-            tensor = empty()
-            for call in (lambda: symmem.rendezvous(tensor), lambda: empty(MIB)):
-                with pytest.raises(symmem.PeerTimeoutError, match="GPU did not finish"):
-                    call()
+            with rig.stalled():
+                tensor = empty()
+                for call in (lambda: symmem.rendezvous(tensor), lambda: empty(MIB)):
+                    with pytest.raises(symmem.PeerTimeoutError, match="GPU did not finish"):
+                        call()
             rig.synchronize()
             symmem.rendezvous(empty(MIB))
 
@@ -216,8 +216,8 @@ def test_a_pooled_block_forgets_its_network_signals():
             address, tensor = tensor.data_ptr(), None
             handle = symmem.rendezvous(tensor := empty())
         assert tensor.data_ptr() == address
-        rig.delay(0.2)  # The call must queue all its steps before one stops the device.
-        handle.wait_signal(1 - rank, timeout_ms=10)
+        with provoking(rig):
+            handle.wait_signal(1 - rank, timeout_ms=10)
         rig.synchronize()
         with pytest.raises(symmem.PeerTimeoutError):
             handle.barrier()

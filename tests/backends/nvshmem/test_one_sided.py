@@ -7,6 +7,7 @@ import torch
 
 import symmem
 from symmem import ops
+from symmem._runtime.context import context
 from tests.backends.contract.words import settle, shared
 
 from . import rig
@@ -91,8 +92,23 @@ def test_without_triton_only_what_needs_the_device_library_fails():
     backend.launch(body, 2)
 
 
-def test_a_link_without_atomics_takes_only_signals_that_set():
-    backend = rig.gpu(DOUBLE_NO_PEER_ATOMICS=1)
+PCIE, HIDDEN = {"DOUBLE_NO_PEER_ATOMICS": 1}, {"DOUBLE_HIDDEN_PEERS": 1}
+
+
+@pytest.mark.parametrize(
+    ("machine", "why"),
+    [
+        (PCIE, "has no atomics"),
+        (PCIE | HIDDEN, "has no atomics"),
+        (PCIE | HIDDEN | {"DOUBLE_NVML_FAILS": 1}, "failed: Not Supported.*CUDA_VISIBLE_DEVICES"),
+        (PCIE | HIDDEN | {"DOUBLE_NVML_DOES_NOT_KNOW": 1}, "not known to.*NVML does not know"),
+        # Two containers on one machine are two hosts to symmem, and one to NVSHMEM.
+        (PCIE | {"DOUBLE_RANKS_PER_HOST": 1, "DOUBLE_RANKS_PER_NVLINK": 2}, "has no atomics"),
+    ],
+    ids=["visible", "hidden", "nvml fails", "nvml does not know", "containers"],
+)
+def test_a_link_without_atomics_takes_only_signals_that_set(machine, why):
+    backend = rig.gpu(**machine)
 
     def body(rank):
         (flag, _), (data, handle), peer = shared(backend, 1), shared(backend, 1), 1 - rank
@@ -100,11 +116,29 @@ def test_a_link_without_atomics_takes_only_signals_that_set():
             lambda: ops.atomic_fetch_add(flag, 1, peer),
             lambda: ops.put_with_signal(torch.tensor([5]), handle, peer, flag, 1, op="add"),
         ):
-            with pytest.raises(symmem.BackendUnavailableError, match="has no atomics"):
+            with pytest.raises(symmem.BackendUnavailableError, match=f"rank {peer} .*{why}"):
                 call()
+        assert context.nvshmem.running.without_atomics == {peer}  # Triton's kernels go by this.
         ops.signal(flag, 1, peer)
         ops.wait_until(flag, "==", 1)
         assert (ops.atomic_swap(flag, 2, rank).item(), data.item()) == (1, 0)
         settle(backend)
 
     backend.launch(body, 2)
+
+
+@pytest.mark.parametrize(
+    "machine", [HIDDEN, HIDDEN | {"DOUBLE_CGROUP": 1, "DOUBLE_FABRIC": 2}], ids=["nvml", "fabric"]
+)
+def test_nvlink_keeps_its_atomics_when_each_rank_sees_one_gpu(machine):
+    backend = rig.gpu(**machine)
+
+    def body(rank):
+        flag, _ = shared(backend, 1)
+        assert not context.nvshmem.running.without_atomics
+        ops.atomic_fetch_add(flag, 1, 0)
+        ops.signal(flag, 10, 0, "add")
+        settle(backend)
+        return flag.item()
+
+    assert backend.launch(body, 2) == [22, 0]

@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import time
 
 import pytest
 import torch
@@ -15,6 +16,7 @@ from . import rig
 from .faults import run_to_a_fault
 
 MIB = 1 << 20
+STALLED = "GPU did not finish within 3 s"
 NETWORK = {"DOUBLE_RANKS_PER_HOST": 1}
 
 
@@ -170,8 +172,8 @@ def test_without_early_checks_the_network_takes_no_round_and_raises_late():
     def body(rank):
         tensor = ops.all_reduce(ones())
         assert rig.costs(lambda: ops.all_reduce(tensor))["host_rounds"] == 0
-        rig.delay(0.3)  # The call must queue all its steps before one stops the device.
-        ops.all_reduce(tensor, "min" if rank else "sum")
+        with rig.stalled():  # The call must queue all its steps before one stops the device.
+            ops.all_reduce(tensor, "min" if rank else "sum")
         rig.synchronize()
         with pytest.raises(symmem.AsymmetryError, match=r"(?s)sum.*min.*restart the job"):
             ops.all_reduce(tensor)
@@ -197,12 +199,13 @@ def test_a_collective_across_the_network_is_captured_once_it_has_run():
 def test_allocation_waits_for_the_device_only_while_such_a_graph_lives_and_has_a_deadline():
     def body(rank):
         symmem.collect()  # Links the ranks, with time to spare.
-        symmem.init("cuda", timeout=1)
+        symmem.init("cuda", timeout=3)
         kept = [ops.all_reduce(ones())]
         replay = rig.capture(lambda: ops.all_reduce(kept[0]))
         dist.barrier()
-        rig.delay(1.3)
-        with pytest.raises(symmem.PeerTimeoutError, match="GPU did not finish within 1 s"):
+        # Rank 0 waits for rank 1 first, so its GPU's timeout comes after that of the whole call.
+        time.sleep(0.1 * rank)
+        with rig.stalled(), pytest.raises(symmem.PeerTimeoutError, match=STALLED):
             ones()
         assert rig.costs(lambda: kept.append(ones()))["device_syncs"] == 1
         del replay

@@ -1,5 +1,6 @@
 """CUDA tensors in the process group, over the double."""
 
+import contextlib
 import os
 import time
 import warnings
@@ -17,7 +18,6 @@ from symmem._base import cuda
 from symmem._runtime.context import context
 from symmem.testing import RankError
 from tests.backends.nvshmem import nccl, rig
-from tests.backends.nvshmem.faults import provoking
 from tests.backends.nvshmem.group_suite import BOTH, GroupContract, Op, five_collectives
 from tests.support.ranks import eventually, launcher_store
 
@@ -353,7 +353,7 @@ def test_a_new_world_takes_over_and_the_last_calls_error_is_not_lost():
         for name in "ab":
             remake_world(rank, name)
             assert launches(lambda: dist.all_reduce(tensor)) == 1
-        with provoking(rig):
+        with contextlib.suppress(symmem.SymmemError):  # Its kernel may find the fault at once.
             dist.broadcast(tensor, rank)
         with pytest.raises(symmem.AsymmetryError, match="root 1"):
             dist.destroy_process_group()

@@ -1,4 +1,4 @@
-// A stand-in for the CUDA driver, NVRTC and NVSHMEM's host library, in one shared object.
+// A stand-in for the CUDA driver, NVML, NVRTC and NVSHMEM's host library, in one shared object.
 //
 // "Device memory" is host memory, and a stream is a thread. Whatever would end the process, hang or
 // corrupt memory with the real libraries ends the process here, with status 255 and a reason.
@@ -29,6 +29,16 @@ inline long setting(const char* name, long otherwise = 0) {
   const char* text = std::getenv(name);
   return text ? std::atol(text) : otherwise;
 }
+
+/// The card at a PCI bus id, or -1.
+inline int card_at(const char* bus) {
+  unsigned card = 0;
+  return std::sscanf(bus, "0000:%02x:00.0", &card) == 1 ? int(card) : -1;
+}
+
+/// The one card that CUDA sees, as device 0, or -1 if it sees all. With DOUBLE_CGROUP, NVML may not
+/// open the others either.
+inline int only_visible_card() { return int(setting("DOUBLE_VISIBLE_CARD", -1)); }
 
 // driver.cpp
 void require_context();

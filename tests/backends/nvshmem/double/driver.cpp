@@ -3,6 +3,7 @@
 #include <condition_variable>
 #include <cstring>
 #include <deque>
+#include <future>
 #include <memory>
 #include <mutex>
 #include <thread>
@@ -195,7 +196,8 @@ EXPORT int cuGetErrorName(int error, const char** name) {
 }
 
 EXPORT int cuDeviceGet(int* device, int ordinal) {
-  return *device = ordinal, ordinal >= 0 && ordinal < kDevices ? 0 : kInvalidDevice;
+  const int devices = only_visible_card() < 0 ? kDevices : 1;
+  return *device = ordinal, ordinal >= 0 && ordinal < devices ? 0 : kInvalidDevice;
 }
 
 EXPORT int cuDeviceGetAttribute(int* value, int attribute, int) {
@@ -220,13 +222,13 @@ EXPORT int cuDeviceGetName(char* name, int size, int) {
 }
 
 EXPORT int cuDeviceGetPCIBusId(char* id, int size, int device) {
-  return std::snprintf(id, size, "0000:%02x:00.0", device), 0;
+  return std::snprintf(id, size, "0000:%02x:00.0", std::max(device, only_visible_card())), 0;
 }
 
 EXPORT int cuDeviceGetByPCIBusId(int* device, const char* id) {
-  return std::sscanf(id, "0000:%02x:00.0", reinterpret_cast<unsigned*>(device)) == 1
-             ? 0
-             : kInvalidDevice;
+  const int card = card_at(id), only = only_visible_card();
+  if (card < 0 || (only >= 0 && card != only)) return kInvalidDevice;
+  return *device = only < 0 ? card : 0, 0;
 }
 
 EXPORT int cuDeviceGetP2PAttribute(int* value, int attribute, int from, int to) {
@@ -493,6 +495,19 @@ EXPORT long double_catch_up(void* stream) {
 
 EXPORT long double_delay(void* stream, long microseconds) {
   return enqueue(stream, [=] { ::usleep(microseconds); }), 0;
+}
+
+/// Keeps the stream busy until the result is given to double_release.
+EXPORT void* double_hold(void* stream) {
+  auto* const release = new std::promise<void>;
+  enqueue(stream, [released = release->get_future().share()] { released.wait(); });
+  return release;
+}
+
+EXPORT long double_release(std::promise<void>* release) {
+  release->set_value();
+  delete release;
+  return 0;
 }
 
 EXPORT long double_fill(void* stream, void* to, long value, long size) {

@@ -82,6 +82,9 @@ bool is_before_3_9() { return setting("DOUBLE_MINOR_VERSION", 4) < 9; }
 Team& shared(int team) { return reinterpret_cast<Team*>(state.file)[team]; }
 
 bool is_mapped(int pe) {
+  // p2p.cpp: only a fabric reaches a card that neither CUDA nor NVML can open.
+  const long clique = setting("DOUBLE_FABRIC", 1);
+  if (setting("DOUBLE_CGROUP")) return pe / clique == state.pe / clique;
   const long on_host =
       setting("DOUBLE_RANKS_PER_NVLINK", setting("DOUBLE_RANKS_PER_HOST", kMostRanks));
   return pe / on_host == state.pe / on_host;

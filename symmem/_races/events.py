@@ -14,6 +14,9 @@ Event: TypeAlias = tuple[Any, ...]
 Program: TypeAlias = tuple[int, Hashable] | None
 #: A program, the name of a stream, or ``None`` for the host.
 Actor: TypeAlias = Program | str
+#: The number of the thread that opened the check. Another's events stand between two that switch
+#: to it and back.
+FIRST_THREAD = 0
 
 #: One rank's counterpart: its owner and its id there, which name it, then the site of the logging
 #: rank's own counterpart, and the offset of the signal pad.
@@ -46,8 +49,6 @@ LOADS, STORES, ACQUIRES, RELEASES, REPLACES, ADDS, POLLS, PUTS = (1 << bit for b
 UNUSED, SEQUENTIAL = 1 << 8, 1 << 9
 #: A word's offset, and its bits before and after.
 Change: TypeAlias = tuple[int, int, int]
-#: What a wait asked for: a comparison such as ">=", a number, and whether the word is signed.
-Condition: TypeAlias = tuple[str, int, bool]
 #: Which process's ticket lock an atomic operation went through, and its place in that one's order.
 Ticket: TypeAlias = tuple[int, int]
 

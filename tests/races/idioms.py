@@ -5,6 +5,7 @@ The interpreter starts programs in order, so these would all come out right if t
 
 import triton
 import triton.language as tl
+from triton.language import atomic_add as fetch_add
 
 import symmem.triton as nvshmem
 from tests.races.litmus import FORMS, IN_ANY_ORDER, litmus
@@ -72,8 +73,60 @@ def peek_further_down(flag):
 
 
 @triton.jit
+def peek_in_a_branch(flag):
+    if tl.program_id(0) >= 0:
+        return peek(flag)
+    return 0
+
+
+@triton.jit
+def has_reached(flag, needed):
+    return peek(flag) >= needed
+
+
+@triton.jit
+def is_short_of(flag, needed):
+    seen = tl.atomic_add(flag, 0)
+    is_there = seen >= needed
+    return not is_there
+
+
+@triton.jit
+def reads_before_a_branch(flag, needed):
+    seen = peek(flag)
+    if needed > 0:
+        return seen >= needed
+    return True
+
+
+@triton.jit
+def reads_in_each_branch(flag, needed):
+    if needed > 9:
+        seen = peek(flag + 1)
+        return seen >= needed
+    seen = peek(flag) if needed > 0 else peek(flag + 1)
+    if needed > 5:
+        seen = peek(flag + 1)
+    return seen >= needed
+
+
+@triton.jit
+def returns_constants(flag, needed):
+    if peek(flag) >= needed:  # noqa: SIM103
+        return True
+    return False
+
+
+@triton.jit
+def still_missing(flag, depth: tl.constexpr):
+    if depth == 0:
+        return peek(flag)
+    return 2 - still_missing(flag, 0)
+
+
+@triton.jit
 def arrivals_in_any_form(t, flags, needed, form: tl.constexpr):
-    """With 1 for `needed` it races, unless the form looks at the count that it saw."""
+    """With 1 for `needed` it races, unless the form looks at the count or always waits for 2."""
     me = tl.program_id(0)
     if me < 2:
         tl.store(t + me, 1)
@@ -87,6 +140,95 @@ def arrivals_in_any_form(t, flags, needed, form: tl.constexpr):
                 pass
         elif form == "not":
             while (me < 0) | (not (peek(flags) >= needed)):
+                pass
+        elif form == "a helper compares":
+            while not has_reached(flags, needed):
+                pass
+        elif form == "a helper negates":
+            while is_short_of(flags, needed) != 0:
+                pass
+        elif form == "a variable compares":
+            done = peek(flags) >= needed
+            while not done:
+                done = has_reached(flags, needed)
+        elif form == "cast":
+            while peek(flags).to(tl.uint64) < needed:
+                pass
+        elif form == "other casts":
+            while tl.cast(peek(flags).cast(tl.uint64), dtype=tl.int64) < needed:
+                pass
+        elif form == "widened":
+            while peek(flags.to(tl.pointer_type(tl.int32))).to(dtype=tl.uint64) < needed:
+                pass
+        elif form == "widened and signed again":
+            while peek(flags.to(tl.pointer_type(tl.int32))).to(tl.uint64).to(tl.int64) < needed:
+                pass
+        elif form == "bound on the left":
+            seen = peek(flags)
+            while tl.cdiv(needed, 1) > seen:
+                seen = peek(flags)
+        elif form == "least of bounds":
+            while peek(flags) < tl.minimum(min(needed, 5), 7):
+                pass
+        elif form == "tuple":
+            count: tl.int64 = peek(flags)
+            while count < needed:
+                count, _ = peek(flags), 0
+        elif form == "the bound changes in a tuple":
+            bound = 1
+            seen, bound = peek(flags), 2
+            while seen < bound:
+                seen = peek(flags)
+        elif form == "extremes":
+            while triton.language.max(peek(flags + tl.zeros((1, 1), tl.int32)).min(0)) < needed:
+                pass
+        elif form == "branch":
+            while peek_in_a_branch(flags) < needed:
+                pass
+        elif form == "read before a branch":
+            while not reads_before_a_branch(flags, needed):
+                pass
+        elif form == "read in each branch":
+            while not reads_in_each_branch(flags, needed):
+                pass
+        elif form == "constants":
+            while not returns_constants(flags, needed):
+                pass
+        elif form == "sets a variable":
+            done = False
+            while not done:
+                seen = peek(flags)
+                if seen < needed:
+                    pass
+                else:
+                    done = True
+        elif form == "where":
+            tries = 0
+            while tries < 1000:
+                tries = tl.where(peek(flags) >= needed, 1000, tries)
+        elif form == "counts programs":
+            while peek(flags) < tl.num_programs(0) - 3 + needed:
+                pass
+        elif form == "recursion":
+            while still_missing(flags, 1) > 0:
+                pass
+        elif form == "the bound changes":
+            bound = 1
+            seen = peek(flags)
+            bound = 2
+            while seen < bound:
+                seen = peek(flags)
+        elif form == "no bound yet":
+            seen = peek(flags + 1)
+            if form is None:
+                tl.store(t, seen >= form * 2 + unknown)  # noqa: F821
+            while peek(flags) < needed:
+                pass
+        elif form == "method":
+            while flags.atomic_add(0) < needed:
+                pass
+        elif form == "imported":
+            while fetch_add(flags, 0) < needed:
                 pass
         elif form == "ptx":
             while peek_in_ptx(flags) < needed:
@@ -111,6 +253,106 @@ def a_consumer_that_is_far_behind(t, flags, ones, rank):
         tl.load(t + 2)
 
 
+@triton.jit
+def consume(tile):
+    tl.load(tile)
+
+
+@litmus(*([(form,)] for form in ("variable", "direct", "scan", "once", "helper")), programs=2)
+def a_loop_that_works_while_its_condition_holds(t, flags, ones, rank, form: tl.constexpr):
+    if tl.program_id(0) == 0:
+        for at in range(2):
+            tl.store(t + at, 1)
+            tl.atomic_xchg(flags + (at if form == "scan" else 0), at + 1)
+    else:
+        tail = 0
+        if form == "variable":
+            head = peek(flags)
+            while tail < head:
+                tl.load(t + tail)
+                tail += 1
+                head = peek(flags)
+        elif form == "direct":
+            while tail < peek(flags):
+                tl.load(t + tail)
+                tail = tail + 1
+        elif form == "scan":
+            while peek(flags + tail) != 0:
+                tail += 1
+            tl.load(t + tail - 1, mask=tail > 0)
+        elif form == "once":
+            is_due = peek(flags) > 0
+            while is_due:
+                tl.load(t)
+                is_due = False
+        else:
+            is_due = peek(flags) > 0
+            while is_due:
+                consume(t)
+                is_due = False
+
+
+@triton.jit
+def back_off(nanoseconds):
+    text: tl.constexpr = "nanosleep.u32 $1; mov.u32 $0, 0;"
+    tl.inline_asm_elementwise(text, "=r,r", [nanoseconds], tl.int32, False, 1)
+
+
+@triton.jit
+def a_stale_flag(t, flags, form: tl.constexpr):
+    """The flag is 1 from the start. The reader happens to see it cleared, and then set again."""
+    if tl.program_id(0) == 0:
+        tl.atomic_xchg(flags, 0)
+        while tl.atomic_add(flags + 1, 0, sem="relaxed") == 0:
+            pass
+        tl.store(t, 1)
+        tl.atomic_xchg(flags, 1)
+    elif tl.program_id(0) == 1:
+        tries = 0
+        if form == "backs off":
+            while peek(flags) != 1:
+                tries += 1
+                tl.device_assert(tries < 100_000)
+                back_off(tries)
+        elif form == "gives up":
+            while (peek(flags) != 1) & (tries < 100_000):
+                tries += 1
+        elif form == "variable":
+            seen = peek(flags)
+            while seen != 1:
+                flag = flags + 0
+                seen, tries = peek(flag), tries + 1
+                seen = seen.to(tl.int64)
+                back_off(tries)
+        else:
+            while peek(flags) != 1:
+                tl.store(t + 1, 1)
+        tl.load(t)
+    else:
+        tl.atomic_xchg(flags + 1, 1, sem="relaxed")
+
+
+@litmus(*([(form,)] for form in range(4)), programs=2)
+def a_comparison_of_signed_with_unsigned(t, flags, ones, rank, form: tl.constexpr):
+    signed, unsigned = flags.to(tl.pointer_type(tl.int32)), flags.to(tl.pointer_type(tl.uint32))
+    minus_one = tl.full((), -1, tl.int32)
+    all_ones = minus_one.to(tl.uint32)
+    if tl.program_id(0) == 0:
+        tl.store(t, 1)
+        tl.atomic_xchg(signed, -1)
+    else:
+        if form == 0:
+            is_set = peek(unsigned) == minus_one
+        elif form == 1:
+            is_set = peek(signed) == all_ones
+        elif form == 2:
+            is_set = peek(signed).to(tl.uint64) > 100
+        else:
+            is_set = peek(signed).to(tl.uint64) > all_ones
+        if is_set:
+            tl.load(t)
+
+
 @litmus([(True,)], [(False,), IN_ANY_ORDER], programs=3)
 def the_last_to_arrive_reads(t, flags, ones, rank, counts: tl.constexpr):
     tl.store(t + tl.program_id(0), 1)
@@ -121,6 +363,28 @@ def the_last_to_arrive_reads(t, flags, ones, rank, counts: tl.constexpr):
         is_last = tl.program_id(0) == 2
     if is_last:
         tl.load(t + tl.arange(0, 4))
+
+
+@litmus(
+    *([(way,), IN_ANY_ORDER] for way in ("method", "imported", "variable", "helper", "comparison")),
+    programs=2,
+)
+def a_result_that_is_dropped(t, flags, ones, rank, way: tl.constexpr):
+    if tl.program_id(0) == 0:
+        tl.store(t, 1)
+        tl.atomic_add(flags, 1)
+    else:
+        if way == "method":
+            flags.atomic_add(1)
+        elif way == "imported":
+            fetch_add(flags, 1)
+        elif way == "variable":
+            _ = tl.atomic_add(flags, 1)
+        elif way == "helper":
+            peek_further_down(flags)
+        else:
+            has_reached(flags, 1)
+        tl.load(t)
 
 
 @litmus(

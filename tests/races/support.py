@@ -29,6 +29,17 @@ class World:
     def on(self, rank):
         return self.h.get_buffer(rank, self.t.shape, self.t.dtype)
 
+    def unseen_flag(self):
+        """Reads the first flag as the check itself does, which is no access and orders nothing."""
+        from symmem._races.recording.atomics import bits_at
+
+        return bits_at(self.flags.data_ptr(), 8)
+
+
+def unless(racy):
+    if not racy:
+        dist.barrier()
+
 
 def report_of(body, *arguments):
     """The text of the `RaceError`, or None."""

@@ -13,7 +13,7 @@ import torch.distributed as dist
 import symmem
 from symmem import ops
 from symmem.testing import assert_no_leaks, assert_no_races, run_ranks
-from tests.races.support import ACCESS, World, check, collector, report_of, reports
+from tests.races.support import ACCESS, World, check, collector, report_of, reports, unless
 
 INDEX = torch.tensor([1, 3])
 MASK = torch.eye(8, dtype=torch.bool)
@@ -194,11 +194,6 @@ def test_precision_is_to_the_byte():
 CASES, case = collector()
 
 
-def unless(racy):
-    if not racy:
-        dist.barrier()
-
-
 @case
 def backward_reads_what_forward_saved(w, racy):
     loss = backward_through(w.t)
@@ -283,7 +278,7 @@ def a_reused_block_is_a_new_allocation(w, racy):
             old.zero_()  # race
         del old, peers
         ops.signal(w.flags[0], 1, w.next)
-        while ctypes.c_int64.from_address(w.flags.data_ptr()).value == 0:
+        while w.unseen_flag() == 0:
             pass  # The checker does not see this, so nothing has ordered the ranks.
         assert symmem.zeros(8).data_ptr() == address
 

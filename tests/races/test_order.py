@@ -1,6 +1,5 @@
 """What puts one rank's accesses before another's, and what does not."""
 
-import ctypes
 import time
 
 import pytest
@@ -67,10 +66,24 @@ def a_wait_follows_only_the_signal_that_it_needed(w, racy):
         ops.signal(w.flags[0], 1, 1)
         ops.put_with_signal(torch.ones(8), w.h, 1, w.flags[0], 2)  # race
     elif w.rank == 1:
-        while ctypes.c_int64.from_address(w.flags.data_ptr()).value < 2:  # The check cannot see it.
+        while w.unseen_flag() < 2:
             pass
         ops.wait_until(w.flags[0], ">=", 1 if racy else 2)
         w.t.sum()  # race
+
+
+@case
+def a_reader_that_is_far_behind(w, racy):
+    if w.rank == 0:
+        ops.signal(w.flags[0], 1, 1)
+        w.t.fill_(1)  # race
+        for value in range(2, 1100):
+            ops.signal(w.flags[0], value, 1)
+    elif w.rank == 1:
+        while w.unseen_flag() < 1099:
+            time.sleep(0.01)
+        ops.wait_until(w.flags[0], ">=", 1 if racy else 2)
+        w.on(0).sum()  # race
 
 
 @case

@@ -1,6 +1,8 @@
 """Accesses from other threads and through exports are seen. What cannot be fails the check."""
 
 import contextlib
+import ctypes
+import importlib
 import io
 import os
 import queue
@@ -17,16 +19,11 @@ import torch.distributed as dist
 
 import symmem
 from symmem.testing import assert_no_races, run_ranks
-from tests.races.support import ACCESS, World, check, collector, report_of
+from tests.races.support import ACCESS, World, check, collector, report_of, unless
 
 pytestmark = pytest.mark.every_torch
 
 CASES, case = collector()
-
-
-def unless(racy):
-    if not racy:
-        dist.barrier()
 
 
 @case
@@ -150,7 +147,9 @@ def test_threads_and_exports_that_are_older_than_the_check():
 def test_tensor_is_left_alone_until_the_first_check_which_finds_older_arrays():
     program = """if True:
         import gc, pickle, torch
+        from torch.utils.dlpack import to_dlpack as imported_first
         before = dict(vars(torch.Tensor))
+        gc.freeze()
         import symmem
         from symmem._torch.exports import LiveExports, context
 
@@ -161,10 +160,11 @@ def test_tensor_is_left_alone_until_the_first_check_which_finds_older_arrays():
 
         def main():
             local, buffer = symmem.empty(5).numpy(), memoryview(symmem.empty(6).numpy())
+            capsule = imported_first(symmem.empty(7))
             with symmem.testing.assert_no_races():
                 exports = context.service(LiveExports).by_id
-                assert sorted(each.tensor().numel() for each in exports.values()) == [4, 5, 6]
-                del local, buffer, FROZEN["rows"]
+                assert sorted(each.tensor().numel() for each in exports.values()) == [4, 5, 6, 7]
+                del local, buffer, capsule, FROZEN["rows"]
                 assert not exports
 
         main()
@@ -207,6 +207,62 @@ def test_other_processes_and_older_messages_fail_the_check_on_every_rank():
 
         with unjudged("rank 0: the tensor allocated at .* was sent to another process"):
             rank or ForkingPickler.loads(ForkingPickler.dumps(w.t))
+
+    run_ranks(main, 2)
+
+
+def test_a_wait_for_a_write_that_the_judge_has_dropped_fails_the_check():
+    def main(rank):
+        importlib.import_module("symmem._races.judging.words")._VALUES_REMEMBERED = 4
+        w = World()
+
+        def wait_for(start, needed):
+            for value in range(start + 1, start + 10) if rank == 0 else ():
+                symmem.ops.signal(w.flags[0], value, 1)
+            if rank == 1:
+                while w.unseen_flag() < start + 9:
+                    pass
+                symmem.ops.wait_until(w.flags[0], ">=", start + needed)
+
+        assert report_of(wait_for, 0, 8) is None
+        with unjudged("the wait_until at .* was more than 4 writes behind"):
+            wait_for(10, 2)
+
+    run_ranks(main, 2)
+
+
+@pytest.mark.with_dynamo
+def test_ctypes_fails_the_check_if_it_is_given_symmetric_memory():
+    def main(rank):
+        w, plain, memset = World(), torch.zeros(8), ctypes.CDLL(None).memset
+        floats = ctypes.POINTER(ctypes.c_float)
+        older = ctypes.cast(w.t.data_ptr(), floats)
+        ways = [
+            lambda at: ctypes.memmove(plain.data_ptr(), at, 4),
+            lambda at: ctypes.string_at(at, 4),
+            lambda at: ctypes.cast(at, floats)[0],
+            lambda at: (ctypes.c_float * 3).from_address(at)[0],
+            lambda at: memset(ctypes.c_void_p(at), 0, 4),
+            lambda at: ctypes.CDLL(None).memset(ctypes.c_uint64(at), 0, 4),
+        ]
+        for way in ways:
+            with assert_no_races():
+                way(plain.data_ptr())
+            for address in (w.t.data_ptr(), w.h.buffer_ptrs[w.next] + 8):
+                with unjudged(f"ctypes was given symmetric memory, at {__file__}"):
+                    way(address)
+        with unjudged("ctypes"):
+            memset(older, 0, 4)
+
+        theirs = w.h.buffer_ptrs[w.next]
+        undeclared = torch.library.custom_op(
+            "races::undeclared",
+            lambda t: ctypes.memset(theirs, 0, 4) and None,
+            mutates_args=["t"],
+            schema="(Tensor(a!) t) -> ()",
+        )
+        with unjudged("ctypes"):
+            undeclared(w.t)
 
     run_ranks(main, 2)
 

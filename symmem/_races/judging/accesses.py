@@ -8,7 +8,7 @@ from .clocks import Stamp
 from .timelines import Place, SyncPoint, scope_between
 
 
-class Context(NamedTuple):
+class AccessContext(NamedTuple):
     """Where an actor was when it made an access, for reports. ``Timeline`` explains the fields."""
 
     place: Place
@@ -30,7 +30,7 @@ class Access(NamedTuple):
     #: The group, for a collective. A group's collectives run in order, even with no wait between.
     group: Hashable
     buffer: Buffer
-    context: Context
+    context: AccessContext
 
 
 class Race(NamedTuple):

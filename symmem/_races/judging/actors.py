@@ -5,7 +5,8 @@ from collections.abc import Hashable, Iterator
 from typing import NamedTuple
 
 from ..events import Actor, Label
-from .clocks import Clock, Stamp
+from .clocks import Clock, Stamp, all_cover
+from .threads import Threads
 from .timelines import Place, ProgramTimeline, Timeline
 
 _RELEASES_REMEMBERED = 256
@@ -22,8 +23,7 @@ class StreamRelease(NamedTuple):
 
 class Actors:
     def __init__(self, rank: int) -> None:
-        self.host = Timeline(rank, Place())
-        self._streams: dict[str, Timeline] = {}
+        self.threads = Threads(rank)
         #: Where its stream was when each event was last recorded.
         self._events: dict[Hashable, Timeline] = {}
         #: For each running kernel, the moment of its launch and the programs that have acted.
@@ -31,15 +31,22 @@ class Actors:
         #: The latest ones, from which advice on a missing ``wait_stream`` is made.
         self.releases: deque[StreamRelease] = deque(maxlen=_RELEASES_REMEMBERED)
 
+    @property
+    def host(self) -> Timeline:
+        """That of the thread whose event is being played."""
+        return self.threads.current[None]
+
+    def hosts(self) -> list[Timeline]:
+        return [each[None] for each in self.threads.all()]
+
     def named(self, actor: Actor) -> Timeline:
         """Finds the actor of the next event. A stream's work follows the host, which queued it."""
         if actor is None:
             return self.host
         if isinstance(actor, str):
-            if actor not in self._streams:
-                self._streams[actor] = Timeline(self.host.rank, Place(actor))
-            self._streams[actor].follow(self.host.snapshot())
-            return self._streams[actor]
+            stream = self.threads.on(actor)
+            stream.follow(self.host.snapshot())
+            return stream
         launch, programs = self._kernels[actor[0]]
         if (program := programs.get(actor[1])) is None:
             place = Place(launch.place.stream, *actor)
@@ -51,8 +58,7 @@ class Actors:
 
     def land(self, number: int) -> None:
         launch, programs = self._kernels.pop(number)
-        launcher = self.host if launch.place.stream is None else self._streams[launch.place.stream]
-        launcher.join(programs.values())
+        self.threads.on(launch.place.stream).join(programs.values())
 
     def record(self, on: Timeline, event: Hashable) -> None:
         self._events[event] = on.snapshot()
@@ -66,22 +72,18 @@ class Actors:
             self.releases.append(StreamRelease(serial, by.place.stream, by.now(), label))
 
     def streams_after(self, stamp: Stamp) -> Iterator[str]:
-        return (name for name, each in self._streams.items() if each.clock.covers(stamp))
+        streams = self.threads.current.items()
+        return (name for name, each in streams if name and each.clock.covers(stamp))
 
-    def synchronize(self) -> None:
-        """Makes the host wait for every stream, and starts to count its position afresh."""
-        for stream in self._streams.values():
-            self.host.follow(stream.snapshot())
-        for each in (self.host, *self._streams.values()):
-            each.collectives = each.accesses = 0
-
-    def horizon(self) -> Iterator[Clock]:
+    def horizon(self, *, of_all_threads: bool = True) -> Iterator[Clock]:
         """Whatever these actors do next comes after one of these clocks."""
-        yield self.host.clock
+        yield from (each.clock for each in (self.hosts() if of_all_threads else [self.host]))
         yield from (launch.clock for launch, _ in self._kernels.values())
 
     def forget(self) -> int:
-        """Drops the events that the host is past, and returns how many are left."""
-        covers = self.host.clock.covers
-        self._events = {name: each for name, each in self._events.items() if not covers(each.now())}
-        return len(self._events)
+        """Drops the events and channels that the hosts are past, and returns how many are left."""
+        hosts = [each.clock for each in self.hosts()]
+        self._events = {
+            name: each for name, each in self._events.items() if not all_cover(hosts, each.now())
+        }
+        return len(self._events) + self.threads.forget()

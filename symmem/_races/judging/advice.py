@@ -105,7 +105,7 @@ def _flaws(access: StrongAccess, needed: int, order: str | None) -> Iterator[str
         yield _widen(access.reach.fence, needed)
     elif order == "acquire":
         yield f'an atomic with sem="acquire" at {site}, or a fence after it'
-    elif access.effect & LOADS:
+    elif access.effect & LOADS or name == "tl.atomic_store":
         yield f'sem="release" at {site}, or a fence before it'
     else:
         yield f"fence() before the {name} at {site}"

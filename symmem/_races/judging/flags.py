@@ -5,13 +5,14 @@ read acquires that if it says so, and otherwise at the next fence. Each holds on
 """
 
 import collections
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import NamedTuple
 
-from ..events import ACQUIRES, ALL_RANKS, ONE_PROGRAM, PUTS, RELEASES, REPLACES, UNUSED, Condition
+from ..._runtime.observers import ANY_VALUE, EITHER_WAY, Condition
+from ..events import ACQUIRES, ALL_RANKS, ONE_PROGRAM, PUTS, RELEASES, REPLACES, UNUSED
 from .clocks import NOTHING, Clock, Stamp, merged
 from .timelines import ProgramTimeline, Reach, SyncPoint, Timeline
-from .words import Sequence, StrongAccess, WordHistory, test_of
+from .words import ReleaseSequence, StrongAccess, TooFarBehind, WordHistory, test_of
 
 _HANDOVERS_REMEMBERED = 4096
 
@@ -21,15 +22,14 @@ class Handover(NamedTuple):
 
     stamp: Stamp
     read: StrongAccess
-    sequence: Sequence
-
-
-def _any_value(bits: int) -> bool:
-    return True
+    sequence: ReleaseSequence
 
 
 class Flags:
-    def __init__(self) -> None:
+    """``give_up`` is told the actor and the reason, if a read cannot be judged."""
+
+    def __init__(self, give_up: Callable[[Timeline, str], None]) -> None:
+        self._give_up = give_up
         #: The latest ones, from which a race's advice is drawn.
         self.handovers = collections.deque[Handover](maxlen=_HANDOVERS_REMEMBERED)
 
@@ -47,15 +47,20 @@ class Flags:
         fence = actor.sc_fence if isinstance(actor, ProgramTimeline) else None
         known = actor.clock
         # A counter's value says nothing of the reads that it has overwritten.
-        if isinstance(actor, ProgramTimeline) and (not condition or condition[0] in ("==", "!=")):
+        symbol = condition[0] if condition else "=="
+        if isinstance(actor, ProgramTimeline) and symbol.endswith(("==", "!=", EITHER_WAY)):
             known = merged(known, actor.visible)
         for word, old, new in words:
             value = word.values[-1]
             if old == new or read.effect & UNUSED:
-                satisfies = test_of(condition or ("==", old, False), size)
-                if not satisfies(old):  # A poll that must try again has no use for what it saw.
-                    satisfies = _any_value
-                value = word.earliest(actor.agent, known, satisfies)
+                satisfies = test_of(condition or ("==", old, False), size, old)
+                # A poll that must try again has no use for what it saw.
+                needs_any = condition == ANY_VALUE or not satisfies(old)
+                try:
+                    value = word.earliest(actor.agent, known, None if needs_any else satisfies)
+                except TooFarBehind as error:
+                    what = f"the {read.label[0].removeprefix('an ')} at {read.label[1]} {error}"
+                    self._give_up(actor, f"{what}; check fewer steps, or add a barrier")
                 value.witnesses.setdefault(*stamp)
             if fence:
                 word.fenced_readers[actor.agent] = fence
@@ -66,7 +71,7 @@ class Flags:
         return pasts
 
     def _acquire(
-        self, actor: Timeline, read: StrongAccess, sequence: Sequence, order: SyncPoint
+        self, actor: Timeline, read: StrongAccess, sequence: ReleaseSequence, order: SyncPoint
     ) -> None:
         assert sequence.last
         acquired = read.scope if read.effect & ACQUIRES else ONE_PROGRAM
@@ -110,9 +115,9 @@ class Flags:
         is_narrow = min(write.scope, write.reach.scope) < ALL_RANKS
         narrow: dict[Hashable, StrongAccess]
         narrow = {(write.label, actor.rank, write.reach.scope): write} if is_narrow else {}
-        own = Sequence(to_all, {actor.rank: to_own}, is_uneven, past, write, narrow)
+        own = ReleaseSequence(to_all, {actor.rank: to_own}, is_uneven, past, write, narrow)
         # The words of a block mostly have one past, and then share one sequence.
-        sequences: dict[int, tuple[Sequence, Sequence]] = {}
+        sequences: dict[int, tuple[ReleaseSequence, ReleaseSequence]] = {}
         for word, old, new in words:
             value = word.values[-1]
             if old == new:

@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field
 
+from ..._runtime.observers import Condition
 from .. import regions
 from ..events import (
     ACQUIRES,
@@ -27,14 +28,13 @@ from ..events import (
     WRITE,
     Buffer,
     Change,
-    Condition,
     Event,
     Label,
     Ticket,
     Touch,
 )
 from . import advice, report
-from .accesses import Access, Context, Race
+from .accesses import Access, AccessContext, Race
 from .actors import Actors
 from .clocks import NOTHING, Clock, Stamp, merged
 from .flags import Flags
@@ -55,7 +55,9 @@ class _BegunCall:
     """A collective or a message that has begun."""
 
     began: Clock
-    context: Context
+    #: What the rank's other threads had done by then.
+    of_threads: Clock
+    context: AccessContext
     group: Hashable
     match: Match
 
@@ -77,7 +79,7 @@ class Replay:
         self.reasons: dict[str, set[int]] = {}
         self._shadow = Shadow()
         self._words = WordHistories()
-        self._flags = Flags()
+        self._flags = Flags(self.unseen)
         self._matcher = CallMatcher()
         self._next_tickets: dict[int, int] = {}
         self._next_serial = itertools.count().__next__
@@ -99,11 +101,11 @@ class Replay:
 
     def order_all(self, labels: list[Label]) -> None:
         for state in self._ranks:
-            state.actors.synchronize()
-        hosts = [each.actors.host for each in self._ranks]
+            state.actors.threads.synchronize()
+        hosts = [host for each in self._ranks for host in each.actors.hosts()]
         released = merged(*(each.release() for each in hosts))
-        for host, label in zip(hosts, labels, strict=True):
-            host.acquire(released, self._sync_point(host, label))
+        for host in hosts:
+            host.acquire(released, self._sync_point(host, labels[host.rank]))
 
     # Each of these methods plays the event of its name.
 
@@ -116,6 +118,9 @@ class Replay:
 
     def unseen(self, actor: Timeline, reason: str) -> None:
         self.reasons.setdefault(reason, set()).add(actor.rank)
+
+    def threads(self, actor: Timeline, action: str, number: int) -> None:
+        getattr(self._ranks[actor.rank].actors.threads, action)(number)
 
     def begin(
         self,
@@ -130,9 +135,10 @@ class Replay:
         """A receive from any source begins twice, the second time when its channel is known."""
         self._touch(actor, label, reads, actor.now(), group)
         self._ranks[actor.rank].actors.note_release(actor, self._next_serial(), label)
+        of_threads = self._in_rank(actor, NOTHING)
         calls, context, released = self._ranks[actor.rank].calls, _context(actor), actor.release()
         match = self._matcher.begin(channel, members, actor.rank, released)
-        calls.setdefault(number, _BegunCall(released, context, group, match))
+        calls.setdefault(number, _BegunCall(released, of_threads, context, group, match))
         calls[number].match = match
 
     def end(
@@ -149,6 +155,8 @@ class Replay:
         """
         call = self._ranks[actor.rank].calls.pop(number)
         actor.acquire(call.match.released_by(sources), self._sync_point(actor, label))
+        if actor.agent is not call.context.issued[0]:  # Another stream or thread has waited.
+            actor.acquire(call.began, self._sync_point(actor, label))
         is_nvshmems = isinstance(actor, ProgramTimeline) or label[2] == FROM_FIRST_CALL
         for (kind, buffer, touched), enablers in parts:
             access = Access(
@@ -157,9 +165,10 @@ class Replay:
             )
             for ranks in enablers:
                 clock = merged(call.began, call.match.released_by(ranks))
-                self._check(
-                    access, touched, clock, clock if label[2] == UNTIL_WAITED else actor.clock
-                )
+                if label[2] == UNTIL_WAITED:
+                    self._check(access, touched, clock, merged(clock, call.of_threads))
+                else:
+                    self._check(access, touched, clock, self._in_rank(actor, actor.clock))
                 if is_nvshmems and ranks:
                     early = access._replace(label=(*label[:2], FROM_FIRST_CALL))
                     clock = call.match.released_by(ranks)
@@ -288,16 +297,21 @@ class Replay:
             access = Access(stamp, serial, actor.rank, kind, scope, label, group, buffer, context)
             if kind & WRITE:
                 clock = merged(clock, transfers.arriving_before(actor, buffer[0]))
-            self._check(access, touched, clock, clock)
+            self._check(access, touched, clock, self._in_rank(actor, clock))
             self._shadow.add(access, touched, actor.clock)
+
+    def _in_rank(self, actor: Timeline, clock: Clock) -> Clock:
+        return self._ranks[actor.rank].actors.threads.as_one_sequence(clock, actor.place.stream)
 
     def _check(
         self, access: Access, touched: list[regions.Region], clock: Clock, own_clock: Clock
     ) -> None:
         def explain() -> str:
-            actors = (self._ranks[each.rank].actors for each in (race.one, race.other))
+            actors = [self._ranks[each.rank].actors for each in (race.one, race.other)]
             on_flags = advice.on_flags(race, clock, self._flags.handovers)
-            return report.entry(race, on_flags or advice.on_streams(race, clock, *actors))
+            on_streams = advice.on_streams(race, clock, *actors)
+            has_threads = any(each.threads.have_acted for each in actors)
+            return report.entry(race, on_flags or on_streams, has_threads=has_threads)
 
         for race in self._shadow.races_of(access, touched, clock, own_clock):
             self._note(race, explain)
@@ -329,9 +343,9 @@ class Replay:
         self._until_sweep = left + _EVENTS_BETWEEN_SWEEPS
 
 
-def _context(actor: Timeline) -> Context:
+def _context(actor: Timeline) -> AccessContext:
     position = actor.collectives, actor.accesses
-    return Context(actor.place, position, actor.orders, actor.last_wait, actor.now())
+    return AccessContext(actor.place, position, actor.orders, actor.last_wait, actor.now())
 
 
 def _also_as_64_bits(changes: list[Change]) -> list[Change]:

@@ -9,6 +9,10 @@ from .accesses import Access, Race
 from .timelines import SyncPoint
 
 _MOST_LISTED = 10
+_THREADS = (
+    "a rank's threads are ordered only by start, join, futures, locks, queues, events and the "
+    "like; the check cannot see a plain variable, a pipe, or a lock's method bound before it began"
+)
 _KINDS = {READ: "read", WRITE: "write", ATOMIC: "atomic read", ATOMIC | WRITE: "atomic write"}
 
 
@@ -30,7 +34,7 @@ def unpaired(call: Label) -> str:
     )
 
 
-def entry(race: Race, special_advice: str | None) -> str:
+def entry(race: Race, special_advice: str | None, *, has_threads: bool) -> str:
     first, second = race.one, race.other
     orders = [first.context.orders.get(second.rank), second.context.orders.get(first.rank)]
     last, is_one_rank = max(filter(None, orders), default=None), first.rank == second.rank
@@ -44,6 +48,7 @@ def entry(race: Race, special_advice: str | None) -> str:
             *(_access(each, names_program=is_one_rank) for each in (first, second)),
             *([] if is_one_rank else [_order(last)]),
             f"to mend it: {special_advice or advice.in_general(first, second)}",
+            *([_THREADS] if has_threads and not is_one_rank else []),
         ]
     )
 

@@ -67,8 +67,8 @@ class Transfers:
         return Clock(dict([own])) if own else NOTHING
 
     def retire(self, actors: Actors) -> None:
-        """Ends the series of ended programs that all the rank's actors know to be complete."""
-        horizon = list(actors.horizon())
+        """Ends the series of ended programs that the thread's actors know to be complete."""
+        horizon = list(actors.horizon(of_all_threads=False))  # An idle thread would keep them all.
         for program, own in list(self._open.items()):
             if not program.successor:
                 continue

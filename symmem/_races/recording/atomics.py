@@ -11,6 +11,7 @@ from contextlib import AbstractContextManager
 from typing import Any, TypeAlias
 
 from ..._base import _C
+from ..._runtime.observers import Condition
 from ..events import (
     ACQUIRES,
     ADDS,
@@ -23,7 +24,6 @@ from ..events import (
     REPLACES,
     STORES,
     Change,
-    Condition,
     Program,
 )
 from .recorder import Recorder

@@ -5,6 +5,7 @@ from collections.abc import Hashable, Iterable, Sequence
 from types import TracebackType
 from typing import TypeVar
 
+from ..._runtime import streams
 from ..events import AT_ONCE, READ, UNTIL_WAITED, WRITE, Program, Touch
 from .flows import DataFlow
 from .recorder import Recorder
@@ -36,6 +37,8 @@ class LoggedCall:
     ) -> None:
         self.number, self.is_message = next_number(), is_message
         self._recorder, self._program = recorder, program
+        #: The thread that has made the call.
+        self.thread = recorder.this_thread()
         self.label = recorder.label(name, UNTIL_WAITED if lasting else AT_ONCE)
         self._group = None if is_message else channel
         self._sources: set[int] = set()
@@ -61,7 +64,7 @@ class LoggedCall:
     @property
     def matters(self) -> bool:
         """Whether the call's end will touch or order anything."""
-        return bool(self.parts or self._sources - {self._recorder.rank})
+        return bool(self.parts or self._sources - {self._recorder.rank} or streams.thread.stream)
 
     def end(self) -> None:
         sources = tuple(sorted(self._sources))

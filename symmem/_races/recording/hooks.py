@@ -9,16 +9,17 @@ from typing import Any
 from ..._base import compat, imports
 from ..._base.every_thread import ThreadSetting
 from ..._runtime.context import context
-from ..._runtime.observers import KernelChecker, Observer
-from ..events import Condition
+from ..._runtime.observers import Condition, KernelChecker, Observer
 from . import atomics, compiled, own_calls
 from .distributed import Distributed
 from .exports import Exports
+from .foreign import ForeignCode
 from .kernels import KernelRecorder
 from .operators import AccessMode
 from .patches import Patches
 from .raw_accesses import RawAccesses
 from .recorder import Recorder
+from .threads import Threads
 from .unseen import Unseen
 from .works import Works
 
@@ -30,9 +31,15 @@ class Hooks(Observer):
         self.recorder = recorder
         self.unseen = Unseen()
         self._patches = Patches()
-        self.works = Works(self._patches, lambda: self._mode.on_this_thread())
+        #: These go beneath the others, some of which wrap the same methods.
+        self._thread_patches, self._order = Patches(), Threads(recorder)
+        self._order.open(self._thread_patches)
+        self._foreign = ForeignCode(self.unseen, self._patches)
+        self.works = Works(
+            recorder, self._order, self._patches, lambda: self._mode.on_this_thread()
+        )
         recorder.catch_up = self.works.catch_up
-        self._mode: AccessMode = AccessMode(recorder, self.works, self.unseen)
+        self._mode: AccessMode = AccessMode(recorder, self.works, self.unseen, self._foreign)
         self._threads = ThreadSetting(self._mode.put_beneath, self._mode.remove)
         self._distributed = Distributed(recorder, self.works, self.unseen)
         self._exports, self._raw_accesses = Exports(recorder), RawAccesses(recorder)
@@ -48,6 +55,7 @@ class Hooks(Observer):
         try:
             self._raw_accesses.open(self._patches)
             self._exports.open()
+            self._foreign.open()
             self.compiled.open()
             for module in filter(sys.modules.__contains__, compiled.MODULES):
                 self.compiled.hook_into(module)
@@ -65,6 +73,7 @@ class Hooks(Observer):
         self._raw_accesses.close()
         self._distributed.close()
         self._patches.undo()
+        self._thread_patches.undo()
 
     def call(self, run: Callable[[], Any], function: object, arguments: tuple[Any, ...]) -> Any:
         __tracebackhide__ = True

@@ -8,7 +8,7 @@ from contextlib import AbstractContextManager
 from torch import Tensor
 
 from ..._base import _C
-from ..._runtime.observers import ANY_VALUE, KernelChecker, Runs, Strong
+from ..._runtime.observers import ANY_VALUE, Condition, KernelChecker, Runs, Strong
 from .. import regions
 from ..events import (
     ACQUIRES,
@@ -30,7 +30,6 @@ from ..events import (
     UNTIL_QUIET,
     UNUSED,
     WRITE,
-    Condition,
     Program,
     Touch,
 )

@@ -8,12 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..._base import _C, compat
+from ..._base import _C, compat, mode_stack
+from ..._base.arguments import tensors_in
 from ..._leaks import storages
 from ..._leaks.modes import ObservingMode
 from ..events import READ, WRITE, Touch
 from . import calls, nvshmem_operators, selections
 from .distributed import FUNCTIONAL
+from .foreign import ForeignCode
 from .raw_accesses import touch_of_storage
 from .recorder import Recorder
 from .schemas import STATISTICS, Schema, Strategy, schema_of
@@ -27,27 +29,24 @@ _CONTROL_FLOW = ("cond", "while_loop", "map_impl", "scan", "invoke_subgraph")
 class AccessMode(ObservingMode):
     """This mode goes beneath the other modes, where it sees what really runs."""
 
-    def __init__(self, recorder: Recorder, works: Works, unseen: Unseen) -> None:
+    def __init__(
+        self, recorder: Recorder, works: Works, unseen: Unseen, foreign: ForeignCode
+    ) -> None:
         super().__init__()
+        self._foreign = foreign
         self.recorder, self._works, self._unseen = recorder, works, unseen
 
     def put_beneath(self) -> None:
         """Puts this mode on the calling thread's stack. Only the first thread needs ``push``."""
-        self._restack([self])
+        mode_stack.put_lowest(self)
 
     def remove(self) -> None:
-        self._restack([])
-
-    def _restack(self, lowest: list[object]) -> None:
-        # An empty stack switches the dispatcher's key off, and the first mode switches it on.
-        popped = [compat.pop_dispatch_mode(None) for _ in range(compat.count_dispatch_modes())]
-        for mode in (*lowest, *(each for each in reversed(popped) if each is not self)):
-            compat.push_dispatch_mode(mode)
+        mode_stack.remove(self)
 
     @contextlib.contextmanager
     def on_this_thread(self) -> Iterator[None]:
         """Watches a callback, which may run on a thread that Python does not know."""
-        if not self.recorder.is_open or any(each is self for each in compat.dispatch_modes()):
+        if not self.recorder.is_open or mode_stack.has(self):
             yield
             return
         self.put_beneath()
@@ -74,7 +73,7 @@ class AccessMode(ObservingMode):
         if (
             schema.name.startswith("symm_mem.")
             and not traced
-            and any(map(is_on_a_gpu, _tensors_in(args)))
+            and any(map(is_on_a_gpu, tensors_in(args)))
         ):
             self._unseen.note_cuda()  # The memory may be torch's own, which no heap knows.
         result = func(*args, **kwargs)
@@ -102,13 +101,18 @@ class AccessMode(ObservingMode):
         is_wait = schema.name.startswith(f"{FUNCTIONAL}wait_tensor")
         if nvshmem_operators.is_emulated(schema.name):
             nvshmem_operators.log_peers_writes(self.recorder, schema, args, kwargs)
-        with self._again(None if schema.strategy is Strategy.INSIDE_OR_SCHEMA else schema.name):
+        is_custom = schema.strategy is Strategy.INSIDE_OR_SCHEMA
+        operands = tensors_in([args, list(kwargs.values())] if is_custom else [])
+        with (
+            self._again(None if is_custom else schema.name),
+            self._foreign.declaring(operands) as addresses,
+        ):
             result = compat.run_on_the_cpu(func, args, kwargs)
         if is_wait:
-            self._works.waited_for(_tensors_in(args))
+            self._works.waited_for(tensors_in(args))
         elif schema.name.startswith(FUNCTIONAL):
-            self._works.tie(first_call, _tensors_in([result]))
-        elif schema.strategy is Strategy.INSIDE_OR_SCHEMA and self.recorder.thread.logged == logged:
+            self._works.tie(first_call, tensors_in([result]))
+        elif is_custom and (addresses or self.recorder.thread.logged == logged):
             self._log(schema, args, kwargs, None)
         return result
 
@@ -131,7 +135,7 @@ class AccessMode(ObservingMode):
 
     def _log_reads(self, name: str, values: Iterable[object]) -> None:
         recorder = self.recorder
-        recorder.log_access(name, *(recorder.touch_of(READ, each) for each in _tensors_in(values)))
+        recorder.log_access(name, *(recorder.touch_of(READ, each) for each in tensors_in(values)))
 
     def _log(self, schema: Schema, args: Any, kwargs: dict[str, Any], result: object) -> None:
         touch_of, kinds = self.recorder.touch_of, schema.kinds
@@ -142,14 +146,14 @@ class AccessMode(ObservingMode):
         for at, (name, value) in enumerate(given.items()):
             if (kind := kinds[name]) is None or not isinstance(value, (Tensor, list, tuple)):
                 continue
-            for tensor in _tensors_in([value]):
+            for tensor in tensors_in([value]):
                 if touch := touch_of(kind, tensor):
                     touches += self._narrowed(schema, touch, args, kwargs) if at == 0 else [touch]
                 elif tensor.layout is not torch.strided or tensor.is_nested:
                     touches += self._touches_of_parts(kind, tensor)
         if schema.fills_results:  # They are symmetric if a pool is capturing them.
             operands = [touch[1] for touch in touches]
-            made = (touch_of(WRITE, each) for each in _tensors_in([result]))
+            made = (touch_of(WRITE, each) for each in tensors_in([result]))
             touches += [touch for touch in made if touch and touch[1] not in operands]
         self.recorder.log_access(schema.name, *touches)
 
@@ -169,24 +173,16 @@ class AccessMode(ObservingMode):
         """Returns what is touched of the first operand, of which some operators use only a part."""
         kind, buffer, regions = whole
         if schema.view:
-            views = _tensors_in([schema.view(*args, **kwargs)])
+            views = tensors_in([schema.view(*args, **kwargs)])
             return [touch for each in views if (touch := self.recorder.touch_of(kind, each))]
         if (select := selections.SELECTORS.get(schema.name)) and args[0].dim():
             regions = selections.regions_of(*select(*args), regions[0][0])
         return [(kind, buffer, regions)] if regions else []
 
 
-def _tensors_in(values: Iterable[object]) -> Iterator[Tensor]:
-    for value in values:
-        if isinstance(value, Tensor):
-            yield value
-        elif isinstance(value, (list, tuple)):
-            yield from _tensors_in(value)
-
-
 def _is_for_the_cpu(schema: Schema, args: Any, kwargs: dict[str, Any]) -> bool:
     """Whether the dispatcher would choose the operator's kernel for dense CPU tensors."""
-    tensors = list(_tensors_in([args, list(kwargs.values())]))
+    tensors = list(tensors_in([args, list(kwargs.values())]))
     return (bool(tensors) or schema.name.startswith("symmem.")) and all(
         is_on_the_cpu(each)
         and each.layout is torch.strided

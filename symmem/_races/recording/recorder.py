@@ -1,9 +1,10 @@
 """Keeps one rank's log of events, and names memory and code as the events need them."""
 
 import collections
+import contextlib
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -14,7 +15,7 @@ from ..._base import _C, compat, devices
 from ..._runtime import streams
 from ..._runtime.context import context
 from .. import regions
-from ..events import AT_ONCE, Buffer, Event, Label, Program, Touch
+from ..events import AT_ONCE, BOUNDARY, FIRST_THREAD, Buffer, Event, Label, Program, Touch
 from ..link import JudgeLink
 
 _BATCH = 256
@@ -27,10 +28,12 @@ class _ThreadState(threading.local):
     operator: str | None = None
     #: How many events the thread has logged.
     logged = 0
+    #: The number by which the judge knows the thread. It is unset until it is first asked for.
+    number: int | None
 
 
 class Recorder:
-    """All of a rank's threads log here, so the judge sees them as one sequence."""
+    """All of a rank's threads log here, so their events reach the judge in the order of time."""
 
     def __init__(self, rank: int, size: int, link: JudgeLink) -> None:
         self.rank, self.size, self.link = rank, size, link
@@ -43,6 +46,8 @@ class Recorder:
         self.catch_up: Callable[[], None] = lambda: None
         #: This is given each event of the host's that is not an access, before that is logged.
         self.before_ordering: Callable[[str, tuple[Any, ...]], None] = lambda *_: None
+        #: This finds the number of the calling thread, if it has one.
+        self.identify_thread: Callable[[], int | None] = lambda: None
         self.is_open = True
         self._events: collections.deque[Event] = collections.deque()
         self._sending = threading.RLock()
@@ -61,10 +66,39 @@ class Recorder:
         is_access = event == "access" or (event == "begin" and arguments[-1])
         if is_access and (why := streams.why_unjudged()):
             self.log("unseen", None, why)
-        self._events.append((event, time.time_ns(), program or streams.thread.stream, *arguments))
+        self._append((event, time.time_ns(), program or streams.thread.stream, *arguments))
         self.thread.logged += 1
         if len(self._events) >= _BATCH:
             self.send()
+
+    def log_between_threads(self, action: str, number: int) -> None:
+        """``action`` is a method of ``judging.threads.Threads``. The caller may hold any lock."""
+        if self.is_open:
+            if action != "acquire":
+                self.catch_up()
+            self._append(("threads", time.time_ns(), None, action, number))
+
+    def _append(self, event: Event) -> None:
+        if event[0] == BOUNDARY or not (number := self.this_thread()):
+            self._events.append(event)
+            return
+        there, back = (("threads", event[1], None, "switch", to) for to in (number, FIRST_THREAD))
+        self._events.extend((there, event, back))  # No other thread can come between these.
+
+    def this_thread(self) -> int | None:
+        try:
+            return self.thread.number
+        except AttributeError:
+            self.thread.number = None
+            return self.identify_thread()
+
+    @contextlib.contextmanager
+    def as_thread(self, number: int | None) -> Iterator[None]:
+        outer, self.thread.number = self.this_thread(), number
+        try:
+            yield
+        finally:
+            self.thread.number = outer
 
     def log_access(self, name: str, *touches: Touch | None, program: Program = None) -> None:
         if found := [each for each in touches if each]:

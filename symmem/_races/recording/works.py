@@ -28,6 +28,8 @@ from ..._leaks import frames
 from ..._runtime import streams
 from .calls import LoggedCall
 from .patches import Patches
+from .recorder import Recorder
+from .threads import Threads
 
 
 @dataclasses.dataclass(eq=False)
@@ -57,9 +59,14 @@ class _Callback(threading.local):
 
 class Works:
     def __init__(
-        self, patches: Patches, watching: Callable[[], AbstractContextManager[None]]
+        self,
+        recorder: Recorder,
+        threads: Threads,
+        patches: Patches,
+        watching: Callable[[], AbstractContextManager[None]],
     ) -> None:
         """Inside ``watching()``, the calling thread's operators are logged."""
+        self._recorder, self._threads = recorder, threads
         self._patches, self._watching = patches, watching
         self._callback = _Callback()
         self._lock = threading.RLock()
@@ -86,7 +93,7 @@ class Works:
         wrappers: dict[str, Callable[..., Any]] = {
             "wait": self._after_wait,
             "result": self._after_wait,
-            "is_completed": self._after_poll,
+            "is_completed": self._after_is_completed,
             "get_future": self._after_get_future,
         }
         for owner in type(work).__mro__:
@@ -146,7 +153,7 @@ class Works:
         with self._lock:
             for pending in list(self._finishing.values()):
                 if pending.has_finished and pending.has_finished():
-                    with streams.on(pending.stream):
+                    with streams.on(pending.stream), self._recorder.as_thread(pending.call.thread):
                         self._end([pending])
 
     def _end(self, calls: Iterable[PendingCall], work: object = None) -> None:
@@ -167,7 +174,9 @@ class Works:
                         del self._by_storage[address]
 
     def _waited_on(self, waitable: object) -> None:
-        self._end(self._by_waitable.get(waitable, ()), waitable)
+        with self._lock:
+            self._end(calls := self._by_waitable.get(waitable, ()), waitable)
+            self._threads.note_wait(waitable, is_first=bool(calls))
         if not self._callback.calls:
             self._by_waitable.pop(waitable, None)
         if getattr(self._returning, "work", None) is waitable:
@@ -191,8 +200,14 @@ class Works:
     def _after_wait(self, usual: Callable[..., Any], work: Any, *args: Any, **more: Any) -> Any:
         result = usual(work, *args, **more)
         if result is not False:
-            self._waited_on(work)
+            holds_up_the_host = any((*args, *more.values()))  # As in NCCL, a timeout makes it so.
+            with streams.on(None if holds_up_the_host else streams.thread.stream):
+                self._waited_on(work)
         return result
+
+    def _after_is_completed(self, usual: Callable[[Any], bool], work: Any) -> bool:
+        with streams.on(None):  # It is the host that has learned of the end.
+            return self._after_poll(usual, work)
 
     def _after_poll(self, usual: Callable[[Any], bool], waitable: Any) -> bool:
         if done := usual(waitable):
@@ -234,10 +249,12 @@ class Works:
         self._let_finish(each for each in calls if each.has_finished)
         waited_by_python = [each for each in calls if not each.has_finished]
 
+        in_its_thread = self._threads.calling_back()
+
         @functools.wraps(callback)
         def watched(done: object) -> Any:
             __tracebackhide__ = True
-            with self._watching(), self._calling_back(waited_by_python):
+            with in_its_thread(), self._watching(), self._calling_back(waited_by_python):
                 return callback(done)
 
         if (derived := usual(future, watched)) is not None:
@@ -273,4 +290,4 @@ def _test_of(work: dist.Work) -> Callable[[], bool]:
     if type(work) is dist.Work:
         with contextlib.suppress(RuntimeError):  # A message has no future.
             return inspect.unwrap(dist.Work.get_future)(work).done  # type: ignore[no-any-return]
-    return work.is_completed
+    return functools.partial(inspect.unwrap(type(work).is_completed), work)

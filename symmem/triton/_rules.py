@@ -23,6 +23,14 @@ PAD_ADVICE = (
 )
 
 
+def check_barrier_blocks(num_ctas: int) -> None:
+    if num_ctas != 1:
+        raise InvalidArgumentError(
+            "program_barrier needs num_ctas=1, or it would release the writes of only one of a "
+            "program's blocks"
+        )
+
+
 def tensors_in(arguments: Iterable[object]) -> Iterator[torch.Tensor]:
     """The tensors among a launch's arguments."""
     for each in arguments:

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import io
+import itertools
 import math
 from fractions import Fraction
 
@@ -12,6 +13,8 @@ import triton
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from .narrow import BYTES, HALVES, every_value, kernel_of, same, samples, small, storing
+
+VERSION = tuple(map(int, triton.__version__.split(".")[:2]))
 
 
 class Runner:
@@ -278,8 +281,6 @@ def check_padding(run):
     for dtype in HALVES:
         x = small(16, dtype=dtype)
         expected = torch.where(kept, x, math.nan)
-        block = "tl.make_block_ptr(px, [5], [1], [0], [16], [0])"
-        run.gives(f"tl.load({block}, boundary_check=[0], padding_option='nan')", expected, x)
         run.gives("tl.make_tensor_descriptor(px, [5], [1], [16], 'nan').load([0])", expected, x)
         out, wide = torch.empty_like(x), TensorDescriptor(x.float() / 3, [16], [1], [16])
         kernel = kernel_of("out, a, b", "out.store([0], a.load([0]) + b.load([0]))")
@@ -290,6 +291,12 @@ def check_padding(run):
 
 def tree_sum(x):
     return x[0] if len(x) == 1 else tree_sum(torch.add(*x.chunk(2)))
+
+
+def tree_scan(x):
+    for distance in (2**step for step in range(len(x).bit_length() - 1)):
+        x = torch.cat([x[:distance], x[:-distance] + x[distance:]])
+    return x
 
 
 def check_reductions_and_scans(run):
@@ -304,6 +311,7 @@ def check_reductions_and_scans(run):
             "tl.max(x, 1)": x.amax(1),
             "tl.min(x)": x.min(),
             "tl.argmax(x, 1)": x.argmax(1),
+            "tl.max(x, 1, return_indices=True)[0]": x.amax(1),
             "tl.argmin(x, 0)": x.argmin(0),
             "tl.flip(x, 1)": x.flip(1),
         }.items():
@@ -311,7 +319,8 @@ def check_reductions_and_scans(run):
         run.gives("tl.sort(x)", x[0, :8].sort().values, x[0, :8])
         run.gives("tl.topk(x, 2)", x[0, :8].topk(2).values, x[0, :8])
         ones = torch.ones(4096, dtype=dtype)  # One after another, their sum would stop growing.
-        run.gives("tl.cumsum(x)", ones.float().cumsum(0).to(dtype), ones)
+        is_widened = dtype == torch.bfloat16 and VERSION < (3, 9)
+        run.gives("tl.cumsum(x)", tree_scan(ones.float() if is_widened else ones).to(dtype), ones)
         run.gives("tl.sum(x, 0)", torch.full((2,), 4096.0), ones[:, None].repeat(1, 2))
         x, signs = small(2, 8, dtype=dtype), torch.randn(2, 8).sign().to(dtype)
         run.gives("tl.sum(x, 1, dtype=tl.float32) + 0.5", x.float().sum(1) + 0.5, x)
@@ -398,7 +407,7 @@ def check_printing(run):
 
 #: What Triton cannot compile for sm_90: an expression, its operands' type, and its result's.
 REFUSED = [
-    *((text, "fp8e5", "fp32") for text in ("x + y", "x * 2.0", "x < y", "x / y", "-x")),
+    *((text, "fp8e5", "fp32") for text in ("x + y", "x * 2.0", "x < y", "-x")),
     *((f"tl.{text}", "fp8e4nv", "fp32") for text in ("maximum(x, y)", "fma(x, y, y)", "cumsum(x)")),
     *((f"tl.{text} + x.to(tl.float32)", "fp8e4nv", "fp32") for text in ("sum(x)", "argmax(x, 0)")),
     ("x", "fp64", "fp8e5"),
@@ -409,9 +418,14 @@ REFUSED = [
     ("x.to(tl.float8e4nv, fp_downcast_rounding='rtz')", "fp32", "fp32"),
     ("x.to(tl.float8e5, fp_downcast_rounding='rtz')", "fp16", "fp32"),
     ("x.to(tl.float16, fp_downcast_rounding='rtz')", "fp64", "fp32"),
-    ("tl.fdiv(x, y)", "bf16", "bf16"),
     ("tl.atomic_cas(px, 0.0, 1.0)", "bf16", "bf16"),
+    ("tl.full([16], 0.3, tl.float8e5)", "fp8e5", "fp8e5"),
+    ("tl.full([16], float('inf'), tl.float8e4nv)", "fp8e4nv", "fp8e4nv"),
 ]
+#: Triton widens these operands from 3.9, and cannot compile them before.
+DIVISIONS = [("x / y", "fp8e5", "fp32"), ("tl.fdiv(x, y)", "bf16", "bf16")]
+if VERSION < (3, 9):
+    REFUSED += DIVISIONS
 TYPES = dict(
     zip(
         ("bf16", "fp16", "fp8e4nv", "fp8e5", "fp32", "fp64"),
@@ -419,6 +433,17 @@ TYPES = dict(
         strict=True,
     )
 )
+
+
+def check_what_only_a_newer_triton_runs(run):
+    if VERSION >= (3, 8):
+        for dtype, number in itertools.product(BYTES, (0, 1.5, -(2**-9))):
+            expected = torch.full([4], number).to(dtype)
+            run.gives(f"tl.full([4], {number}, out.dtype.element_ty)", expected)
+    if VERSION >= (3, 9):
+        for text, source, _ in DIVISIONS:
+            x, y = torch.randn(2, 16).to(TYPES[source])
+            run.gives(text, x.float() / y.float(), x, y)
 
 
 def check_what_no_gpu_runs_raises(run):

@@ -52,6 +52,17 @@ def fill(way: tl.constexpr, given, peer, shift, block: tl.constexpr = 4):
     elif way == "from its halves":
         address = given.to(tl.int64)
         pointers = (((address >> 32 << 32) | (address & 0xFFFFFFFF)) + 4 * at).to(INTS)
+    elif way == "split after the offset":
+        address = given.to(tl.int64) + 4 * at
+        pointers = ((address >> 32 << 32) | (address & 0xFFFFFFFF)).to(INTS)
+    elif way == "offset in the low half":
+        address = given.to(tl.uint64)
+        low, high = address.to(tl.uint32) + 4 * at, (address >> 32).to(tl.uint32)
+        pointers = ((high.to(tl.uint64) << 32) + low.to(tl.uint32).to(tl.uint64)).to(INTS)
+    elif way == "split and joined in PTX":
+        halves: tl.constexpr = "{.reg .b32 a, b; mov.b64 {a, b}, $1; mov.b64 $0, {a, b};}"
+        address = given.to(tl.int64) + 4 * at
+        pointers = tl.inline_asm_elementwise(halves, "=l,l", [address], tl.int64, True, 1).to(INTS)
     elif way == "multiplied from the left":
         pointers = (4 * (given.to(tl.int64) // 4 + at)).to(INTS)
     elif way == "translated":

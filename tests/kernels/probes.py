@@ -136,3 +136,14 @@ def tuned(out, block: tl.constexpr):
 @triton.jit
 def undecorated(out):
     tl.store(out, nvshmem.my_pe())
+
+
+@triton.jit
+def flicker(word, torn, writes: tl.constexpr):
+    """Stores 0 and -1 to one word in turn, or counts the loads that see anything else."""
+    at = tl.arange(0, 1 << 16)
+    if writes:
+        tl.store(word + 0 * at, -(at % 2))
+    else:
+        seen = tl.load(word + 0 * at, volatile=True)
+        tl.atomic_add(torn, tl.sum(((seen != 0) & (seen != -1)).to(tl.int32)))

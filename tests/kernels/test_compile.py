@@ -48,7 +48,8 @@ def calls_in(text):
 
     def kinds(types):
         # A call on a block is a call for each element. Only a generic pointer is LLVM's plain one.
-        return re.sub(r"tensor<\d+x(.+?>?)>", r"\1", types).replace("!tt.ptr<i8, 0>", "ptr")
+        elements = re.sub(r"tensor<\d+x(.+?>?)>", r"\1", types)
+        return re.sub(r'!tt\.ptr<i8, (0|"descriptor")>', "ptr", elements)
 
     return {(name, kinds(result), kinds(given)) for name, given, result in CALL.findall(text)}
 
@@ -153,6 +154,7 @@ def test_every_function_compiles_and_links(device_library, capability):
 
 
 @pytest.mark.slow
+@pytest.mark.every_torch
 def test_a_wait_acquires_and_loads_through_ptr_stay_wide(device_library):
     def body():
         import triton

@@ -49,6 +49,9 @@ def ways_to_a_peer(tensor, handle, peer):
         ("low bits added", view, None),
         ("low bits joined", view, None),
         ("from its halves", view, None),
+        ("split after the offset", view, None),
+        ("offset in the low half", view, None),
+        ("split and joined in PTX", view, None),
         ("multiplied from the left", view, None),
         ("translated", (tensor, array), None),
     ]

@@ -427,3 +427,18 @@ def test_triton_is_an_extra():
     """
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     assert "symmem.triton needs triton: pip install 'symmem[triton]'" in done.stderr
+
+
+def test_a_peer_never_sees_half_of_an_element():
+    def body(rank):
+        from . import probes
+
+        torn = torch.zeros(1, dtype=torch.int32)
+        handle = symmem.rendezvous(word := shared(1, torch.int16)[0])
+        for _ in range(10):
+            handle.barrier()
+            probes.flicker[(10,)](handle.get_buffer(0, (1,), word.dtype), torn, rank == 0)
+        handle.barrier()
+        return torn.item()
+
+    assert interpret(body, 2) == [0, 0]

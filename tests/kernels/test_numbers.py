@@ -31,6 +31,7 @@ def test_a_kernel_that_requires_nvshmem_agrees_with_torch():
     interpret(body, 1, backend=None)
 
 
+@pytest.mark.every_torch
 def test_after_install_a_plain_kernel_agrees_with_torch():
     def body(rank):
         symmem.install()

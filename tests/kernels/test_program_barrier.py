@@ -1,4 +1,6 @@
 import re
+from traceback import format_exception
+from unittest import mock
 
 import pytest
 import torch
@@ -7,6 +9,14 @@ import symmem
 from symmem.testing import RaceError, assert_no_races, run_ranks
 
 from .support import interpret, line, raises, shared
+
+
+def send_as_a_gpu_does(word):
+    import triton.language as tl
+
+    from symmem.triton._barrier import _SENDING_PTX
+
+    tl.inline_asm_elementwise(_SENDING_PTX, "=&r,l", [word], tl.int32, False, 1)
 
 
 def test_it_orders_programs_and_can_be_used_again_at_once():
@@ -22,6 +32,10 @@ def test_it_orders_programs_and_can_be_used_again_at_once():
                 handle.barrier()  # It shares channel 0 with the first program.
         assert out.tolist() == [9 + 6 * program for program in range(6)]
         assert not handle.get_signal_pad(rank, dtype=torch.int32)[3:].any()
+        with mock.patch("symmem.triton._barrier._send", send_as_a_gpu_does), assert_no_races():
+            meeting.add_up_rounds[(2,)](out.zero_(), *arguments[1:], 2, True)
+            handle.barrier()
+        assert out.tolist() == [9, 15, 0, 0, 0, 0]
         with raises(RaceError, "meeting.py"), assert_no_races():
             meeting.add_up_rounds[(1,)](*arguments, 2, False)
 
@@ -37,6 +51,8 @@ def test_it_orders_programs_and_can_be_used_again_at_once():
             meeting.meet[(programs,)](pads, rank, 3)
         with raises(symmem.InvalidArgumentError, "needs pointers to signal pads"):
             meeting.meet[(1,)](handle.buffer_ptrs_dev, rank, 3)
+        with raises(symmem.InvalidArgumentError, "program_barrier needs num_ctas=1"):
+            meeting.meet[(1,)](pads, rank, 3, num_ctas=2)
         handle.barrier()
 
         symmem.set_signal_pad_size(2 * handle.signal_pad_size)
@@ -62,14 +78,19 @@ def test_on_a_gpu_it_releases_and_acquires_at_system_scope_without_nvshmem():
 
         symmem.set_signal_pad_size([20000, 1000][rank])
 
-        def compiled(kernel, *types, **constants):
+        def compiled(kernel, *types, options=None, **constants):
             kinds = [*types, *["constexpr"] * len(constants)]
             source = ASTSource(kernel, dict(zip(kernel.arg_names, kinds, strict=True)), constants)
-            code = triton.compile(source, target=GPUTarget("cuda", 90, 32)).asm
+            code = triton.compile(source, target=GPUTarget("cuda", 90, 32), options=options).asm
             return {stage: code[stage] for stage in ("ttir", "ptx")}
 
+        with pytest.raises(triton.CompilationError) as refused:
+            compiled(
+                meeting.meet, "*i64", options={"num_ctas": 2}, rank=1, world_size=2, pad_size=8
+            )
+        assert "program_barrier needs num_ctas=1" in "".join(format_exception(refused.value))
         return (
-            compiled(meeting.add_up_rounds, "*i32", "i64", "i64", *["i32"] * 3, meet_again=False),
+            compiled(meeting.add_up_rounds, "*i32", "i64", "i64", *["i32"] * 3, meet_again=True),
             compiled(meeting.meet, "*i64", rank=1, world_size=2, pad_size=20000),
             meeting.meet.cache_key,
         )
@@ -82,10 +103,8 @@ def test_on_a_gpu_it_releases_and_acquires_at_system_scope_without_nvshmem():
     ptx = usual["ptx"]
     assert ".target sm_90" in ptx
     assert "nvshmem" not in re.sub(r"//.*|\.file.*", "", ptx)
-    assert set(re.findall(r"atom\.\S+", ptx)) == {
-        "atom.global.release.sys.cas.b32",
-        "atom.global.acquire.sys.cas.b32",
-    }
+    # PCIe has no atomics, so the only ones take signals from this rank's own pad.
+    assert re.findall(r"\batom\.\S+", ptx) == ["atom.global.acquire.sys.cas.b32"] * 2
     assert re.search(
-        r"(?s)st\.global.*bar\.sync.*release\.sys.*acquire\.sys.*bar\.sync.*ld\.global", ptx
+        r"(?s)st\.global.*bar\.sync.*st\.release\.sys.*acquire\.sys.*bar\.sync.*ld\.global", ptx
     )

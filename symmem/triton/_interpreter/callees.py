@@ -11,7 +11,7 @@ from typing import Any
 import triton.language as tl
 from triton.language.extra.cuda import libdevice
 
-from . import compat
+from . import compat, trees
 
 #: These functions are empty. Triton's compiler puts those of the GPU's vendor in their place.
 _STUBS = "triton.language.extra.libdevice"
@@ -37,4 +37,4 @@ GLOBALS = {"symmem_callee": resolve}
 def rewrite(tree: ast.AST) -> None:
     for node in list(ast.walk(tree)):
         if isinstance(node, ast.Call):
-            node.func = ast.Call(ast.Name("symmem_callee", ast.Load()), [node.func], [])
+            node.func = trees.call("symmem_callee", node.func)

@@ -25,6 +25,10 @@ from ..._runtime.observers import Instruction
 Addresses = NDArray[np.uint64]
 Method = Callable[..., Any]
 
+NEWEST = "3.9"
+#: Whether the compiler puts a barrier of the program's threads beside each atomic with an order.
+ORDERS_AT_A_BARRIER = tuple(map(int, triton.__version__.split(".")[:2])) >= (3, 9)
+
 
 @contextlib.contextmanager
 def naming_the_version() -> Iterator[None]:
@@ -33,8 +37,8 @@ def naming_the_version() -> Iterator[None]:
         yield
     except (AttributeError, ImportError) as error:
         raise BackendUnavailableError(
-            f"symmem.triton is written for Triton 3.6 to 3.8, but this is {triton.__version__}: "
-            f"{error}"
+            f"symmem.triton is written for Triton 3.6 to {NEWEST}, but this is "
+            f"{triton.__version__}: {error}"
         ) from error
 
 
@@ -84,6 +88,12 @@ def common_integer_type(values: list[object]) -> tl.dtype:
     return functools.reduce(_semantic.integer_promote_impl, dtypes, tl.int32)
 
 
+def pointers_and_mask(source: Any, where: Any) -> tuple[Value, NDArray[np.bool_]]:
+    """What a descriptor or a block pointer reaches. Before Triton 3.9, its mask is a bare array."""
+    pointers, mask = source.materialize_pointers(where)
+    return pointers, mask.data if type(mask) is Value else mask
+
+
 def float_named_by(annotation: object) -> tl.dtype | None:
     name = _normalize_ty(annotation)
     return tl.str_to_ty(name, None) if name in tl.dtype.STANDARD_FP_TYPES else None
@@ -98,19 +108,13 @@ def shape_of(kind: tl.dtype) -> list[int]:
     return [int(each) for each in kind.shape] if kind.is_block() else []
 
 
-# These three take real addresses. They are steps of other accesses, so ``Accesses`` sees none.
-
-
-def load(addresses: Addresses, dtype: np.dtype[Any]) -> NDArray[Any]:
-    every, unused = np.ones(addresses.shape, np.bool_), np.zeros(addresses.shape, dtype)
-    return np.asarray(_native.load(addresses, every, unused, dtype))
-
-
-def store(addresses: Addresses, values: NDArray[Any]) -> None:
-    _native.store(addresses, values, np.ones(addresses.shape, np.bool_))
+def override_memory(load: Method, store: Method) -> None:
+    """Replaces the native functions through which the builder loads and stores."""
+    _native.load, _native.store = load, store
 
 
 def compare_and_swap(words: Addresses, expected: NDArray[Any], new: NDArray[Any]) -> NDArray[Any]:
+    """It takes real addresses, and is a step of another access, so ``Accesses`` does not see it."""
     order = _native.MEM_SEMANTIC.ACQUIRE_RELEASE
     return np.asarray(_native.atomic_cas(words, expected, new, order))
 
@@ -144,7 +148,7 @@ class MemoryOp(NamedTuple):
     #: How a strong access treats its word. A plain access ignores this.
     instruction: Instruction = "ld"
     is_float: bool = False
-    #: Whether it releases or acquires, other than by Triton's default.
+    #: Whether it releases or acquires, other than as an update does by Triton's default.
     asks_for_order: bool = False
     #: The operands of a strong write.
     written: NDArray[Any] | None = None
@@ -167,8 +171,8 @@ class Accesses(Protocol):
         """Makes an access through ``run``, which takes real addresses and returns what it read."""
 
 
-#: The builder's methods through which all loads, stores and atomics go.
-_VERBS = {
+#: The builder's methods through which all accesses go, except for those in ``atomics``.
+VERBS = {
     "create_masked_load": "tl.load",
     "create_masked_store": "tl.store",
     "create_atomic_cas": "tl.atomic_cas",
@@ -177,19 +181,35 @@ _VERBS = {
 _SCOPES = {"CTA": "cta", "GPU": "gpu", "SYSTEM": "sys"}
 
 
-def _operation(name: str, element: tl.dtype, arguments: dict[str, Any]) -> MemoryOp:
-    verb, itemsize = _VERBS[name], max(width_of(element) // 8, 1)
+def _plain_operation(verb: str, pointers: Value, *, stores: bool) -> MemoryOp:
+    element = pointers.dtype.scalar.element_ty
+    itemsize = max(width_of(element) // 8, 1)
+    return MemoryOp(verb, itemsize, stores, None, is_float=element.is_floating())
+
+
+def strong_operation(
+    verb: str, instruction: Instruction, pointers: Value, sem: Any, scope: Any
+) -> MemoryOp:
+    """``sem`` and ``scope`` are those that the builder is given."""
+    return _plain_operation(verb, pointers, stores=instruction != "ld")._replace(
+        order=sem.name.lower(),
+        scope=_SCOPES[scope.name],
+        instruction=instruction,
+        asks_for_order=sem.name in ("RELEASE", "ACQUIRE"),
+    )
+
+
+def _operation(name: str, pointers: Value, arguments: dict[str, Any]) -> MemoryOp:
     if "sem" not in arguments:
-        order = "relaxed" if arguments.get("is_volatile") else None
-        return MemoryOp(verb, itemsize, "store" in name, order, is_float=element.is_floating())
+        operation = _plain_operation(VERBS[name], pointers, stores="store" in name)
+        return operation._replace(order="relaxed") if arguments.get("is_volatile") else operation
     instruction: Instruction = "cas"
     if "rmwOp" in arguments:
         instruction = "exch" if arguments["rmwOp"].name == "XCHG" else "atom"
-    order, scope = arguments["sem"].name.lower(), _SCOPES[arguments["scope"].name]
-    operation = MemoryOp(verb, itemsize, True, order, scope, instruction, element.is_floating())
+    sem, scope = arguments["sem"], arguments["scope"]
+    operation = strong_operation(VERBS[name], instruction, pointers, sem, scope)
     written, mask = arguments["val"].data, arguments.get("mask")
     return operation._replace(
-        asks_for_order=order in ("release", "acquire"),
         written=written if mask is None or mask.data.shape != written.shape else written[mask.data],
     )
 
@@ -213,7 +233,7 @@ def _intercepted(name: str, accesses: Accesses) -> Callable[..., Any]:
             result = method(**named)
             return None if result is None else np.asarray(result.data)
 
-        operation = _operation(name, element, named)
+        operation = _operation(name, pointers, named)
         accesses.perform(operation, pointers.data, None if mask is None else mask.data, run)
         return result
 
@@ -223,7 +243,7 @@ def _intercepted(name: str, accesses: Accesses) -> Callable[..., Any]:
 @contextlib.contextmanager
 def interpreting(grid: tuple[int, ...], num_warps: int, accesses: Accesses) -> Iterator[None]:
     """Makes ``triton.language`` run on NumPy meanwhile, in the whole process."""
-    hooks = {name: _intercepted(name, accesses) for name in _VERBS}
+    hooks = {name: _intercepted(name, accesses) for name in VERBS}
     hooks["create_ptr_to_int"] = lambda value, kind: accesses.to_integers(value, kind.scalar)
     hooks["create_int_to_ptr"] = lambda value, kind: accesses.to_pointers(value, kind.scalar)
     # A kernel that only calls NVSHMEM need not import triton.language, but Triton looks for it.

@@ -1,7 +1,6 @@
 """symmem.triton's functions under the interpreter, with NVSHMEM's meaning on one host."""
 
 import ctypes
-import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -13,7 +12,7 @@ import triton.language as tl
 from ..._base import _C
 from ..._base.errors import AsymmetryError, InvalidArgumentError
 from ..._runtime.context import context
-from ..._runtime.observers import Copy
+from ..._runtime.observers import COMPARISONS, Copy
 from .. import _rules
 from . import compat
 from .launch import Get, RunningKernel, current, warn_at, with_nvshmem
@@ -22,10 +21,7 @@ from .ptx import threads
 from .regions import ByteRange, here, invalid
 
 #: The index of each comparison is NVSHMEM's number for it.
-_COMPARISONS = [
-    *(("==", operator.eq), ("!=", operator.ne), (">", operator.gt)),
-    *(("<=", operator.le), ("<", operator.lt), (">=", operator.ge)),
-]
+_SYMBOLS = ("==", "!=", ">", "<=", "<", ">=")
 #: NVSHMEM's teams of the world, of mapped peers and of the host: on one host they are the same.
 _TEAMS = (0, 1, 2)
 #: What torch's docstrings call set and add.
@@ -124,9 +120,9 @@ class _DeviceCall:
         dtype = np.dtype(word_type)
         word = self.symmetric(pointer, "the word", dtype.itemsize, dtype.itemsize)
         handle, number = word.region.shared(self.name), self.integer(cmp, "the comparison")
-        if not 0 <= number < len(_COMPARISONS):
+        if not 0 <= number < len(_SYMBOLS):
             raise invalid(self.name, f"has comparison {number}; expected CMP_EQ (0) to CMP_GE (5)")
-        symbol, compare = _COMPARISONS[number]
+        symbol = _SYMBOLS[number]
         wanted = int(np.uint64(self.integer(value, "the value") % (1 << 64)).astype(dtype))
         seen = 0
 
@@ -135,7 +131,7 @@ class _DeviceCall:
             # Adding 0 is a load that acquires.
             own = word.as_tensor(getattr(torch, word_type))
             seen = int(_C.one_sided.atomic_fetch_add(own, 0, handle.rank, None).item())
-            return bool(compare(seen, wanted))
+            return COMPARISONS[symbol](seen, wanted)
 
         if not ready():
             what = f"{self.name}({symbol} {wanted}) at {here()} failed on rank {handle.rank}"
@@ -377,6 +373,7 @@ def reduce(
 def check_pad(pad: tl.tensor, needed: tl.tensor, size: object) -> None:
     """Checks ``program_barrier``'s pad. A GPU can check only ``size``, not the real one."""
     call, nbytes = "program_barrier", int(compat.array_of(needed).item())
+    _rules.check_barrier_blocks(current(call).num_ctas)
     region, offset = current(call).memory.locate(call, int(compat.array_of(pad).item()))
     if not region.is_pad:
         raise invalid(call, f"needs pointers to signal pads, but was given one to {region.name}")

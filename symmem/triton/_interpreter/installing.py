@@ -7,7 +7,22 @@ import torch
 import triton
 
 from .. import _rules
-from . import bases, callees, compat, launch, needs, numbers, polls, ptx, regions, spinning
+from . import (
+    atomics,
+    bases,
+    callees,
+    comparisons,
+    compat,
+    elements,
+    halves,
+    launch,
+    needs,
+    numbers,
+    polls,
+    ptx,
+    regions,
+    spinning,
+)
 from .compat import Method
 
 
@@ -18,12 +33,15 @@ def install() -> None:
     compat.override_source(ptx.branches.rewrite, ptx.branches.GLOBALS)
     compat.override_source(callees.rewrite, callees.GLOBALS)
     numbers.install()
+    atomics.install()
     ptx.install()
     compat.override_source(polls.rewrite, polls.GLOBALS)
-    compat.override_source(needs.rewrite, needs.GLOBALS)
+    compat.override_source(comparisons.rewrite, needs.GLOBALS)
     compat.override_source(spinning.MarkLoops().visit, spinning.GLOBALS)
     compat.rewrite_before_calls()
+    compat.override_memory(elements.masked_load, elements.store)
     compat.override_builder(bases.OVERRIDES)
+    compat.override_builder(halves.OVERRIDES)
     compat.override_launch(_run, _benchmark)
     if triton.knobs.runtime.interpret:  # torch imports the interpreter in programs for GPUs too.
         regions.record_mappings()

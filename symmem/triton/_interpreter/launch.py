@@ -110,8 +110,9 @@ class RunningKernel:
         *,
         has_nvshmem: bool,
         num_warps: int,
+        num_ctas: int,
     ) -> None:
-        self.grid, self.num_warps = grid, num_warps
+        self.grid, self.num_warps, self.num_ctas = grid, num_warps, num_ctas
         #: For a program in a branch that only some of its threads take, this says which.
         self.active_threads: dict[tuple[int, ...], NDArray[np.bool_] | None] = {}
         self.has_nvshmem = has_nvshmem
@@ -157,7 +158,9 @@ class RunningKernel:
             self.programs.progress += 1
             return
         values = None if read is None else read.tobytes()
-        if spins := self._spins(pointers.tobytes(), values, polls=polls):
+        # Reads of one block under two masks differ, but to alternate between them is no progress.
+        place = pointers.tobytes() + (b"" if mask is None else mask.tobytes())
+        if spins := self._spins(place, values, polls=polls):
             assert read is not None
             if mask is not None and read.shape == pointers.shape:
                 read = read[np.broadcast_to(mask, pointers.shape)]
@@ -180,7 +183,7 @@ class RunningKernel:
     def _give_way(
         self, verb: str, read: NDArray[Any], places: list[Place], spins: Progress, *, polls: bool
     ) -> None:
-        site, wanted = here(), spinning.history().wanted
+        site, (wanted, will_end) = here(), spinning.history().innermost_loop
 
         def describe() -> str:
             words = [
@@ -200,7 +203,7 @@ class RunningKernel:
             place[0].is_symmetric if place else self.memory.is_guarded for place in places
         )
         idle = spins is Progress.STILL_SPINS
-        self.programs.give_way(describe, handle, idle=idle, is_shared=is_shared)
+        self.programs.give_way(describe, handle, idle=idle, is_shared=is_shared, will_end=will_end)
 
 
 def _with_pointers(memory: Memory, name: str, argument: Any) -> Any:
@@ -248,6 +251,7 @@ def launch(
 ) -> None:
     function, constexprs = compat.function_of(kernel)
     num_warps = arguments.extent(kwargs.get("num_warps") or compat.DEFAULT_WARPS, "num_warps")
+    num_ctas = arguments.extent(kwargs.get("num_ctas") or 1, "num_ctas")
     kwargs = {
         name: value
         for name, value in kwargs.items()
@@ -268,7 +272,12 @@ def launch(
     try:
         record_mappings()
         state.running = RunningKernel(
-            sizes, timeout, state.gets, has_nvshmem=has_nvshmem, num_warps=num_warps
+            sizes,
+            timeout,
+            state.gets,
+            has_nvshmem=has_nvshmem,
+            num_warps=num_warps,
+            num_ctas=num_ctas,
         )
         memory, earlier = state.running.memory, {id(each): each for each in state.gets}
         values = {

@@ -2,42 +2,42 @@
 
 A loop that waits until a counter is 3 may happen to see 4, and an atomic whose result is dropped
 may happen to come last. Neither is order that the kernel has earned. Only the source shows that
-nothing else depends on the value, so this knows a few plain forms. Any other read needs what it
-saw.
+nothing else depends on the value, so ``comparisons`` marks the reads of which that is true. Any
+other read needs what it saw.
 """
 
-import ast
-import builtins
 import contextlib
-import copy
 import threading
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import triton.language as tl
 
-from ..._runtime.observers import ANY_VALUE, Condition
-from . import callees, compat, polls
+from ..._runtime.observers import ANY_VALUE, COMPARISONS, EITHER_WAY, Condition
+from . import callees, compat
 
-#: For each comparison of a read with a number, the one that ends the loop. The second is for a
-#: read on the right.
-_ENDS_WHEN = {
-    ast.Eq: ("!=", "!="),
-    ast.NotEq: ("==", "=="),
-    ast.Lt: (">=", "<="),
-    ast.LtE: (">", "<"),
-    ast.Gt: ("<=", ">="),
-    ast.GtE: ("<", ">"),
-}
 OPPOSITES = {"==": "!=", "!=": "==", "<": ">=", ">=": "<", ">": "<=", "<=": ">"}
 _SNIPPET = "inline_asm_elementwise"
+
+
+class _Need(NamedTuple):
+    """A ``Condition``'s comparison. With no symbol, any value does."""
+
+    symbol: str = ""
+    number: int = 0
+    #: The number's type, unless it is a constant.
+    dtype: Any = None
+    #: It holds only if the value is a boolean, since ``~``, ``&`` or ``|`` was applied to it.
+    is_of_a_boolean: bool = False
+    #: The types to which the value is cast first, in turn.
+    casts: tuple[Any, ...] = ()
 
 
 class _ThreadState(threading.local):
     #: What the read that this thread is making needs, if that is known.
     condition: Condition | None = None
-    #: The name of the function that is being called for a loop's test, and the comparison.
-    of_call: tuple[str, tuple[Any, ...]] = "", ()
+    #: The name of the function that is about to begin, and what is needed of its result.
+    of_call: tuple[str, _Need | None] = "", None
     #: What is needed of the running snippet's result, and that result's width.
     of_snippet: tuple[Condition | None, int] = None, 0
 
@@ -56,147 +56,137 @@ def setting(name: str, value: object) -> Iterator[None]:
         setattr(thread, name, outer)
 
 
-def _condition(dtype: Any, symbol: str, number: Any) -> Condition | None:
-    """Returns ``None`` unless a word of an integer type is compared with one integer."""
-    if isinstance(number, tl.constexpr):
-        number = number.value
-    elif isinstance(number, tl.tensor) and (numbers := compat.array_of(number)).size == 1:
-        number = numbers.item()
-    if isinstance(number, int) and isinstance(dtype, tl.dtype) and dtype.is_int():
-        return symbol, number, dtype.is_int_signed()
-    return None
+def _constant(value: Any) -> Any:
+    if isinstance(value, tl.tensor) and (numbers := compat.array_of(value)).size == 1:
+        return numbers.item()
+    return value.value if isinstance(value, tl.constexpr) else value
 
 
-def _needing(function: Any, name: str, *comparison: Any) -> Callable[..., Any]:
-    """Wraps a kernel's function, or ``tl``'s of that name. With no comparison, any value does."""
-    is_helper = compat.is_interpreted(function)
-    if not is_helper and not (_reads(name) and function is getattr(tl, name, None)):
-        return function  # type: ignore[no-any-return]
+# As the kernel runs, these turn the need of an expression into that of its operand. ``None`` is a
+# need that is not known.
 
-    def need(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[str, object]:
+
+def _of_result(function: str) -> _Need | None:
+    """A function takes this as it begins, so that a recursive call does not inherit it."""
+    (called, need), thread.of_call = thread.of_call, ("", None)
+    return need if called == function else None
+
+
+def _of_a_loop(*variables: Callable[[], Any]) -> _Need:
+    """A body whose ``variables`` are all numbers reaches no memory, so it relies on no read."""
+    for each in variables:
+        with contextlib.suppress(NameError):
+            if not _is_a_number(each()):
+                return _Need("==" + EITHER_WAY)
+    return _Need("==")
+
+
+def _is_a_number(value: Any) -> bool:
+    if isinstance(value, tl.tensor):
+        return not value.dtype.is_ptr()
+    return isinstance(value, tl.constexpr | int | float | str | None)
+
+
+def _either_way(need: _Need | None) -> _Need | None:
+    if not need or not need.symbol:
+        return need
+    return need._replace(symbol=need.symbol.removesuffix(EITHER_WAY) + EITHER_WAY)
+
+
+def _compared(need: _Need | None, symbol: str, bound: Any) -> _Need | None:
+    if need and not need.symbol:
+        return need
+    if not isinstance(number := _constant(bound), int):
+        return None
+    dtype = bound.dtype if isinstance(bound, tl.tensor) else None
+    if need and (holds := COMPARISONS.get(need.symbol)):
+        if_false, if_true = holds(0, need.number), holds(1, need.number)
+        if if_false != if_true:
+            return _Need(symbol if if_true else OPPOSITES[symbol], number, dtype)
+    return _Need(symbol + EITHER_WAY, number, dtype)
+
+
+def _of_a_boolean(need: _Need | None) -> _Need | None:
+    return need and need._replace(is_of_a_boolean=True)
+
+
+def _before_cast(need: _Need | None, dtype: Any) -> _Need | None:
+    return need and need._replace(casts=(_constant(dtype), *need.casts))
+
+
+def _of_an_extreme(need: _Need | None) -> _Need | None:
+    return need if need and not need.symbol.startswith(("==", "!=")) else None
+
+
+def _condition(dtype: Any, need: _Need) -> Condition | None:
+    """Returns ``None`` unless the whole of a word of an integer type is compared."""
+    if not need.symbol:
+        return ANY_VALUE
+    kinds = dtype, *need.casts
+    if need.is_of_a_boolean or not all(isinstance(k, tl.dtype) and k.is_int() for k in kinds):
+        return None
+    if any(each.int_bitwidth < dtype.int_bitwidth for each in kinds):
+        return None
+    # Triton compares in the wider of the two types, and in the unsigned one if they are as wide.
+    both = kinds[-1], need.dtype or kinds[-1]
+    common = max(both, key=lambda each: (each.int_bitwidth, each.is_int_unsigned()))
+    if not common.get_int_min_value() <= need.number <= common.get_int_max_value():
+        return None
+    kinds = *kinds, common
+    at = max(at for at, each in enumerate(kinds) if each.int_bitwidth == dtype.int_bitwidth)
+    word, *wider = {each.int_bitwidth: each for each in kinds[at:]}.values()
+    if word.is_int_unsigned() or all(each.is_int_signed() for each in wider):
+        return need.symbol, need.number, word.is_int_signed()
+    # A negative word has become a huge number, as it would at its own width.
+    is_small = common.is_int_unsigned() and need.number <= word.get_int_max_value()
+    return (need.symbol, need.number, False) if is_small else None
+
+
+def _needing(function: Any, name: str, find_need: Callable[[], _Need | None]) -> Any:
+    """Wraps a kernel's function, or one of ``tl``'s reads, which may be imported or a method."""
+    name = function.__name__ if tl.core.is_builtin(function) else name
+    is_helper, need = compat.is_interpreted(function), None
+    if is_helper or _reads(name):
+        # A comparison in a branch that will not be taken may have a number that does not exist.
+        with contextlib.suppress(Exception):
+            need = find_need()
+    if need is None or (not is_helper and name == "load" and not need.symbol):
+        return function
+    owner = getattr(function, "__self__", None)
+    is_method = isinstance(owner, tl.tensor)
+    if not (is_helper or is_method or callees.resolve(function) is getattr(tl, name, None)):
+        return function
+
+    def state(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[str, object]:
         if is_helper:
-            return "of_call", (function.__name__, comparison)
+            return "of_call", (function.__name__, need)
         if name == _SNIPPET:
-            dtype = args[3] if args[3:] else kwargs.get("dtype")
-            dtype = dtype.value if isinstance(dtype, tl.constexpr) else dtype
-            condition = _condition(dtype, *comparison) if comparison else ANY_VALUE
-            return "of_snippet", (condition, getattr(dtype, "primitive_bitwidth", 0))
-        pointer = args[0] if args else kwargs.get("pointer")
+            dtype = _constant(args[3] if args[3:] else kwargs.get("dtype"))
+            return "of_snippet", (_condition(dtype, need), getattr(dtype, "primitive_bitwidth", 0))
+        pointer = owner if is_method else args[0] if args else kwargs.get("pointer")
         element = getattr(getattr(pointer, "dtype", None), "element_ty", None)
-        return "condition", _condition(element, *comparison) if comparison else ANY_VALUE
+        return "condition", _condition(element, need)
 
     def read(*args: Any, **kwargs: Any) -> Any:
-        with setting(*need(args, kwargs)):
+        with setting(*state(args, kwargs)):
             return callees.resolve(function)(*args, **kwargs)
 
     return read
-
-
-def _returned(function: Any, name: str, caller: str) -> Any:
-    """Wraps a function whose result ``caller`` only returns, so that it has the same need."""
-    called, comparison = thread.of_call
-    is_known = called == caller and (comparison or name != "load")
-    return _needing(function, name, *comparison) if is_known else function
 
 
 def _reads(name: str) -> bool:
     return name in ("load", _SNIPPET) or name.startswith("atomic_")
 
 
-def _name_called(node: ast.AST) -> str:
-    """It is empty for Python's builtins, which other rewrites look for."""
-    match node:
-        case ast.Call(func=ast.Attribute(attr=name)):
-            return name
-        case ast.Call(func=ast.Name(id=name)) if not hasattr(builtins, name):
-            return name
-    return ""
-
-
-def _mark(node: Any, *more: ast.expr, wrapper: str = "symmem_needing") -> None:
-    if name := _name_called(node):
-        arguments = [node.func, ast.Constant(name), *copy.deepcopy(more)]
-        node.func = ast.Call(ast.Name(wrapper, ast.Load()), arguments, [])
-
-
-def _names(use: type[ast.expr_context], *nodes: ast.AST) -> list[str]:
-    names = (each for node in nodes for each in ast.walk(node) if isinstance(each, ast.Name))
-    return [each.id for each in names if isinstance(each.ctx, use)]
-
-
-def _sources(
-    variable: str, number: ast.expr, loop: ast.While, before: list[ast.stmt]
-) -> Iterator[ast.expr]:
-    """What is assigned to the variable in the loop and before it, while ``number`` is the same."""
-    inputs = set(_names(ast.Load, number))
-    if inputs.isdisjoint(_names(ast.Store, loop)):
-        for each in [*loop.body, *reversed(before)]:
-            if not inputs.isdisjoint(_names(ast.Store, each)):
-                break
-            if isinstance(each, ast.Assign) and [*map(ast.unparse, each.targets)] == [variable]:
-                yield each.value
-
-
-def _comparisons(test: ast.expr, is_negated: bool) -> Iterator[tuple[ast.Compare, bool]]:
-    """The comparisons that a loop's test is made of. A negated one ends the loop by holding."""
-    match test:
-        case ast.Compare(ops=[_]):
-            yield test, is_negated
-        case ast.UnaryOp(ast.Not() | ast.Invert(), operand):
-            yield from _comparisons(operand, not is_negated)
-        case ast.BoolOp(values=parts):
-            for part in parts:
-                yield from _comparisons(part, is_negated)
-        case ast.BinOp(left, ast.BitAnd() | ast.BitOr(), right):
-            yield from _comparisons(left, is_negated)
-            yield from _comparisons(right, is_negated)
-
-
-def _mark_comparison(
-    test: ast.Compare, is_negated: bool, loop: ast.While, before: list[ast.stmt], uses: list[str]
-) -> None:
-    sides = test.left, test.comparators[0]
-    ends = _ENDS_WHEN.get(type(test.ops[0]), ())
-    symbols = [OPPOSITES[each] if is_negated else each for each in ends]
-    for seen, number, symbol in zip(sides, reversed(sides), symbols, strict=False):
-        if any(isinstance(each, ast.Call | ast.NamedExpr) for each in ast.walk(number)):
-            continue
-        reads: list[Any] = [seen]
-        if isinstance(seen, ast.Name) and uses.count(seen.id) == 1:
-            reads = list(_sources(seen.id, number, loop, before))
-        for read in reads:
-            is_of_every_word = _name_called(read) == "min" and read.args and ">" in symbol
-            _mark(read.args[0] if is_of_every_word else read, ast.Constant(symbol), number)
-
-
-def _mark_result(function: ast.FunctionDef, uses: list[str]) -> None:
-    """Knows ``return read``, and ``name = read`` before the only use of that, ``return name``."""
-    *before, last = function.body
-    if not isinstance(last, ast.Return) or (read := last.value) is None:
-        return
-    if isinstance(read, ast.Name) and uses.count(read.id) == 1:
-        assignments = (each for each in reversed(before) if isinstance(each, ast.Assign))
-        name = [read.id]
-        read = next((a.value for a in assignments if [*map(ast.unparse, a.targets)] == name), read)
-    _mark(read, ast.Constant(function.name), wrapper="symmem_returned")
-
-
-def rewrite(tree: ast.AST) -> None:
-    """This follows ``spinning.MarkLoops``, which has put each loop in a ``with``."""
-    nodes = list(ast.walk(tree))
-    updated = (each.target for each in nodes if isinstance(each, ast.AugAssign))
-    uses = _names(ast.Load, tree) + _names(ast.Store, *updated)
-    for block in [block for node in nodes for block in polls.blocks_of(node)]:
-        for at, each in enumerate(block):
-            if isinstance(each, ast.With) and isinstance(loop := each.body[0], ast.While):
-                for test in _comparisons(loop.test, False):
-                    _mark_comparison(*test, loop, block[:at], uses)
-            elif isinstance(each, ast.Expr):
-                if _reads(name := _name_called(each.value)) and name != "load":
-                    _mark(each.value)
-            elif isinstance(each, ast.FunctionDef):
-                _mark_result(each, uses)
-
-
 #: A rewritten kernel calls these by name.
-GLOBALS = {"symmem_needing": _needing, "symmem_returned": _returned}
+GLOBALS = {
+    "symmem_need": _Need,
+    "symmem_needing": _needing,
+    "symmem_of_result": _of_result,
+    "symmem_of_a_loop": _of_a_loop,
+    "symmem_either_way": _either_way,
+    "symmem_compared": _compared,
+    "symmem_of_a_boolean": _of_a_boolean,
+    "symmem_before_cast": _before_cast,
+    "symmem_of_an_extreme": _of_an_extreme,
+}

@@ -11,6 +11,8 @@ import threading
 from collections.abc import Iterator
 from typing import TypeVar
 
+from .trees import blocks_of, call, names_in
+
 T = TypeVar("T")
 
 
@@ -44,47 +46,41 @@ def _end(outer: int, condition: T) -> T:
     return condition
 
 
-def _names(node: ast.AST, use: type[ast.expr_context]) -> set[str]:
-    names = (each for each in ast.walk(node) if isinstance(each, ast.Name))
-    return {each.id for each in names if isinstance(each.ctx, use)}
-
-
-def _call(name: str, *arguments: ast.expr) -> ast.Call:
-    return ast.Call(ast.Name(name, ast.Load()), list(arguments), [])
-
-
 def _polled(condition: ast.expr) -> ast.expr:
-    return ast.copy_location(_call("symmem_polled", _call("symmem_poll"), condition), condition)
-
-
-def blocks_of(node: ast.AST) -> list[list[ast.stmt]]:
-    blocks = (getattr(node, name, None) for name in ("body", "orelse"))
-    return [each for each in blocks if isinstance(each, list) and each]
+    return ast.copy_location(call("symmem_polled", call("symmem_poll"), condition), condition)
 
 
 def _inputs(block: list[ast.stmt], deciding: set[str]) -> set[str]:
     """The variables from which the block computes those that are ``deciding``."""
     found: set[str] = set()
     for each in block:
-        if _names(each, ast.Store) & deciding:
+        if deciding.intersection(names_in(ast.Store, each)):
             found = found.union(*(_inputs(inner, deciding) for inner in blocks_of(each)))
             if isinstance(each, ast.If | ast.While):
-                found |= _names(each.test, ast.Load)
+                found.update(names_in(ast.Load, each.test))
             elif not blocks_of(each):
-                found |= _names(each, ast.Load)
+                found.update(names_in(ast.Load, each))
     return found
+
+
+def deciding_variables(loop: ast.While) -> set[str]:
+    """Those on which the loop's condition depends."""
+    deciding = set(names_in(ast.Load, loop.test))
+    while more := _inputs(loop.body, deciding) - deciding:
+        deciding |= more
+    return deciding
 
 
 def _mark(block: list[ast.stmt], places: range, deciding: set[str]) -> None:
     for at in places:
-        if not _names(each := block[at], ast.Store) & deciding:
+        if deciding.isdisjoint(names_in(ast.Store, each := block[at])):
             continue
         if isinstance(each, ast.If):
             each.test = _polled(each.test)
         for inner in blocks_of(each):
             _mark(inner, range(len(inner)), deciding)
         if not blocks_of(each):
-            marker = ast.withitem(_call("symmem_polling"))
+            marker = ast.withitem(call("symmem_polling"))
             block[at] = ast.copy_location(ast.With([marker], [each]), each)
 
 
@@ -97,10 +93,8 @@ def rewrite(tree: ast.AST) -> None:
 
 
 def _mark_loop(loop: ast.While, block: list[ast.stmt], at: int) -> None:
-    deciding = _names(loop.test, ast.Load)
-    while more := _inputs(loop.body, deciding) - deciding:
-        deciding |= more
-    _mark(block, range(at), deciding & _names(loop, ast.Store))
+    deciding = deciding_variables(loop)
+    _mark(block, range(at), deciding.intersection(names_in(ast.Store, loop)))
     _mark(loop.body, range(len(loop.body)), deciding)
     loop.test = _polled(loop.test)
 

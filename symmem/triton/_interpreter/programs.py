@@ -46,6 +46,8 @@ class Wait:
     is_loop: bool = False
     #: Whether another rank can write what it reads.
     is_shared: bool = True
+    #: Whether it has a timeout of its own, after which its program goes on.
+    will_end: bool = False
 
 
 class StallWatch(Protocol):
@@ -134,12 +136,22 @@ class Programs:
                 worker.error = None  # Otherwise it would be in a cycle with its traceback.
 
     def give_way(
-        self, describe: Callable[[], str], handle: _C.Handle | None, *, idle: bool, is_shared: bool
+        self,
+        describe: Callable[[], str],
+        handle: _C.Handle | None,
+        *,
+        idle: bool,
+        is_shared: bool,
+        will_end: bool,
     ) -> None:
         """Yields from a loop that may be spinning. If ``idle``, its last turn was no progress."""
         if idle:
             self.progress = self._progress_before_turn
-        self.wait(Wait(lambda: True, describe, handle, is_loop=True, is_shared=is_shared))
+        self.wait(
+            Wait(
+                lambda: True, describe, handle, is_loop=True, is_shared=is_shared, will_end=will_end
+            )
+        )
 
     def collective(self, name: str, call: Callable[[], None]) -> None:
         """Runs ``call``, which blocks until all ranks make it, once no other program can go on."""
@@ -265,7 +277,9 @@ class Programs:
         if len(self._workers) == 1:
             collective.run()  # On this thread, Ctrl-C reaches it.
             return
-        collective.thread = threading.Thread(target=collective.run, daemon=True)
+        collective.thread = threading.Thread(
+            target=collective.run, name="symmem-collective", daemon=True
+        )
         collective.thread.start()
 
     def _judge(self, stalled_for: float) -> tuple[_Worker, Callable[[], Exception]] | None:
@@ -277,6 +291,8 @@ class Programs:
             for each in self._workers
             if each.wait and not (self._collective and self._collective.program == each.program)
         ]
+        if stalled_for < timeout and any(wait.will_end for _, wait in waits):
+            return None
         asked = set()
         for worker, wait in waits:
             if wait.handle is None or wait.handle.id in asked:

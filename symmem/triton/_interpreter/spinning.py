@@ -13,11 +13,11 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from types import FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
 import triton.language as tl
 
-from . import compat
+from . import compat, trees
 
 #: A program lets the others run each time that it has repeated a read, or a poll, this often.
 _READS_IN_A_TURN, _POLLS_IN_A_TURN = 16, 2
@@ -33,12 +33,19 @@ class Progress(enum.Enum):
     STILL_SPINS = enum.auto()
 
 
+class Loop(NamedTuple):
+    #: This gives words for what it is waiting for.
+    wanted: Callable[[], str]
+    #: Whether it has a timeout of its own.
+    will_end: bool
+
+
 class History:
     """What one program has accessed lately."""
 
     def __init__(self) -> None:
-        #: For each ``while`` loop that the program is in, this gives words for what it wants.
-        self._open_loops: list[Callable[[], str]] = []
+        #: The ``while`` loops that the program is in.
+        self._open_loops: list[Loop] = []
         #: This maps a hash of the addresses to a hash of the values read, and the repeats since.
         self._places: dict[int, tuple[int, int]] = {}
 
@@ -54,19 +61,19 @@ class History:
         turn = _POLLS_IN_A_TURN if polls else _READS_IN_A_TURN
         if read is None or repeats % turn or not self._open_loops:
             return Progress.REPEATED
-        return Progress.STILL_SPINS if polls and repeats > turn else Progress.SPINS
+        is_idle = polls and repeats > turn and not all(each.will_end for each in self._open_loops)
+        return Progress.STILL_SPINS if is_idle else Progress.SPINS
 
     @contextlib.contextmanager
-    def loop(self, wanted: Callable[[], str]) -> Iterator[None]:
-        self._open_loops.append(wanted)
+    def loop(self, wanted: Callable[[], str], *, will_end: bool = False) -> Iterator[None]:
+        self._open_loops.append(Loop(wanted, will_end))
         try:
             yield
         finally:
             self._open_loops.pop()
 
     @property
-    def wanted(self) -> Callable[[], str]:
-        """Gives words for what the innermost loop is waiting for."""
+    def innermost_loop(self) -> Loop:
         return self._open_loops[-1]
 
 
@@ -97,7 +104,7 @@ class MarkLoops(ast.NodeTransformer):
         arguments: list[ast.expr] = [
             ast.Constant(each) for each in (ast.unparse(node.test), *names)
         ]
-        marker = ast.withitem(ast.Call(ast.Name("symmem_while", ast.Load()), arguments, []))
+        marker = ast.withitem(trees.call("symmem_while", *arguments))
         return ast.copy_location(ast.With([marker], [node]), node)
 
 

@@ -49,6 +49,13 @@ def check_every_order_and_width():
         assert torch.equal(data, wanted), (load, form)
 
 
+def check_a_vector_of_32_bytes():
+    data, vector = torch.arange(8), "{r0, r1, r2, r3}"
+    text = f"ld.v4.b64 {vector}, [$1]; st.v4.b64 [$1+32], {vector};"
+    once(f"{{.reg .b64 r<4>; {text}}} // wrong before sm_100", data)
+    assert data.tolist() == [0, 1, 2, 3] * 2
+
+
 def check_extension_hints_and_fences():
     data = torch.tensor([-2, 5], dtype=torch.int8)
     assert once("ld.global.nc.L1::no_allocate.L2::128B.s8 $0, [$1];", data) == -2

@@ -90,7 +90,7 @@ def _with_tritons_own(words):
     sync_threads()
     if thread() == 0:
         tl.store(words + thread(), 7)
-        tl.atomic_add(words + 1, 10)
+        tl.atomic_add(words + 1, 10, sem="relaxed")
     if thread() < 2:
         tl.store(words + 2 + tl.arange(0, 2), tl.load(words + tl.arange(0, 2)) + thread())
 
@@ -145,7 +145,7 @@ def _mistakes(words, which: tl.constexpr):
         if which == "block":
             tl.store(block, 1)
         if which == "result":
-            add(words, tl.atomic_add(words + 1, 0))
+            add(words, tl.atomic_add(words + 1, 0, sem="relaxed"))
         if which == "bar":
             sync_threads()
         if which == "barrier":
@@ -179,7 +179,7 @@ def check_what_cannot_be_known_is_refused():
 def _in_a_branch(words):
     for _ in range(2):
         if thread() == 0:
-            _unused = tl.atomic_add(words, 1)
+            _unused = tl.atomic_add(words, 1, sem="relaxed")
     own = thread()
     if own < 2:
         tl.assume(own < 2)

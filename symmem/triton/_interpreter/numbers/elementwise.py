@@ -47,7 +47,7 @@ def _arithmetic(function: Callable[..., Array], usual: Method, *operands: Value)
 
 @np.errstate(all="ignore")
 def _divide(usual: Method, *operands: Value) -> Value:
-    """The operators / and % widen 16-bit floats before they get here, but ``tl.fdiv`` does not."""
+    """Triton widens narrow floats before they get here, but before 3.9 not for ``tl.fdiv``."""
     for each in operands:
         if is_narrow(each.dtype):
             raise refusal(f"a division in {each.dtype}")
@@ -78,7 +78,7 @@ def extreme_of(function: np.ufunc, x: Array, y: Array) -> Array:
 
 
 def _extreme(function: np.ufunc, usual: Method, left: Value, right: Value) -> Value:
-    """Serves floats of every width, as Triton widens bfloat16 first."""
+    """Serves floats of every width, since NumPy leaves the order of the zeros open."""
     return compute(functools.partial(extreme_of, function), left, right)
 
 
@@ -106,9 +106,14 @@ def _float_to_integer(usual: Method, source: Value, target: tl.dtype) -> Value:
 
 
 def _truncate(usual: Method, source: Value, target: tl.dtype) -> Value:
-    if target.scalar.is_fp8():  # Only a constant comes this way.
-        raise refusal(f"a constant of {target.scalar}", "make it in tl.float32, and convert that")
-    return _convert(usual, source, target)
+    """Only a constant comes this way to 8 bits, and the compiler takes only one that is exact."""
+    if not (dtype := target.scalar).is_fp8():
+        return _convert(usual, source, target)
+    constant = Value(formats.encode(source.data, dtype, toward_zero=True), dtype)
+    is_exact = np.array_equal(values_of(constant), source.data, equal_nan=dtype.is_fp8e5())
+    if not is_exact or dtype.is_fp8e4b15():
+        raise refusal(f"this constant of {dtype}", "make it in tl.float32, and convert that")
+    return constant
 
 
 def _is_convertible(source: tl.dtype, target: tl.dtype, toward_zero: bool) -> bool:
@@ -153,12 +158,12 @@ def _padded_load(
 
 
 def _descriptor_load(usual: Method, descriptor: Any, at: Any, *rest: Any, **options: Any) -> Value:
-    where = descriptor.materialize_pointers(at)
+    where = compat.pointers_and_mask(descriptor, at)
     return _padded_load(usual, *where, descriptor.padding, descriptor, at, *rest, **options)
 
 
 def _block_pointer_load(usual: Method, block: Any, axes: Any, padding: Any, *rest: Any) -> Value:
-    where = block.materialize_pointers(axes)
+    where = compat.pointers_and_mask(block, axes)
     return _padded_load(usual, *where, padding, block, axes, padding, *rest)
 
 
@@ -227,7 +232,7 @@ OVERRIDES: dict[str, Method] = {
     "create_fmul": functools.partial(_arithmetic, np.multiply),
     "create_fma": functools.partial(_arithmetic, _fused_multiply_add),
     "create_fneg": _negate,
-    **dict.fromkeys(("create_fdiv", "create_precise_divf", "create_frem"), _divide),
+    **{f"create_{name}": _divide for name in ("fdiv", "precise_divf", "approx_divf", "frem")},
     "create_minnumf": functools.partial(_extreme, np.fmin),
     "create_maxnumf": functools.partial(_extreme, np.fmax),
     "create_minimumf": functools.partial(_extreme, np.minimum),

@@ -92,9 +92,12 @@ def _custom(run: Method, usual: Method, fold: FoldOp, inputs: Sequence[tl.tensor
 
 
 def _min_max(usual: Method, fold: FoldOp, tensor: tl.tensor, **options: Any) -> Any:
-    """NumPy knows float16, and Triton has widened bfloat16 by now."""
+    """NumPy knows float16. From Triton 3.9, bfloat16 comes here too, for its value and index."""
     check_computable("a comparison", tensor.dtype)
-    return usual(fold, tensor, **options)
+    if not tensor.dtype.is_bf16():
+        return usual(fold, tensor, **options)
+    value, index = usual(fold, compat.cast(tensor, tl.float32), **options)
+    return compat.cast(value, tl.bfloat16), index
 
 
 REDUCTIONS: dict[str, Method] = {

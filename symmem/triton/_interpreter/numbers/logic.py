@@ -11,7 +11,7 @@ from typing import Any
 
 import triton.language as tl
 
-from .. import compat
+from .. import compat, trees
 
 
 def _join(is_and: bool, *operands: Callable[[], Any]) -> Any:
@@ -53,11 +53,11 @@ class Rewriter(ast.NodeTransformer):
     def visit_BoolOp(self, node: ast.BoolOp) -> ast.AST:
         self.generic_visit(node)
         is_and = ast.Constant(isinstance(node.op, ast.And))
-        return _call_in_place_of(node, "symmem_join", [is_and, *map(_deferred, node.values)])
+        return _call_in_place_of(node, "symmem_join", [is_and, *map(trees.deferred, node.values)])
 
     def visit_IfExp(self, node: ast.IfExp) -> ast.AST:
         self.generic_visit(node)
-        arguments = [node.test, _deferred(node.body), _deferred(node.orelse)]
+        arguments = [node.test, trees.deferred(node.body), trees.deferred(node.orelse)]
         return _call_in_place_of(node, "symmem_choose", arguments)
 
     def visit_UnaryOp(self, node: ast.UnaryOp) -> ast.AST:
@@ -66,9 +66,5 @@ class Rewriter(ast.NodeTransformer):
         return _call_in_place_of(node, "symmem_not", [node.operand]) if is_not else node
 
 
-def _deferred(node: ast.expr) -> ast.expr:
-    return ast.Lambda(ast.arguments([], [], None, [], [], None, []), node)
-
-
 def _call_in_place_of(node: ast.expr, name: str, arguments: list[ast.expr]) -> ast.AST:
-    return ast.copy_location(ast.Call(ast.Name(name, ast.Load()), arguments, []), node)
+    return ast.copy_location(trees.call(name, *arguments), node)

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 import triton.language as tl
 
-from .. import callees, compat
+from .. import callees, compat, trees
 from ..compat import Method
 from . import formats
 
@@ -121,14 +121,14 @@ def rewrite(tree: ast.AST) -> None:
             case ast.Call(func=ast.Name("min" | "max")):
                 _call_through("symmem_extreme", node)
             case ast.AnnAssign(value=ast.expr() as value) if _is_annotated(node, "float"):
-                node.value = _call("symmem_floats", value)
+                node.value = trees.call("symmem_floats", value)
             case ast.Assign(targets=[target]) if constants.isdisjoint(_names_in(target)):
                 if isinstance(target, ast.Tuple) and isinstance(values := node.value, ast.Tuple):
                     values.elts = [
-                        each if isinstance(each, ast.Starred) else _call("symmem_tensor", each)
+                        each if isinstance(each, ast.Starred) else trees.call("symmem_tensor", each)
                         for each in values.elts
                     ]
-                node.value = _call("symmem_floats", node.value)
+                node.value = trees.call("symmem_floats", node.value)
 
 
 def _is_annotated(node: ast.AnnAssign, word: str) -> bool:
@@ -137,10 +137,6 @@ def _is_annotated(node: ast.AnnAssign, word: str) -> bool:
 
 def _names_in(target: ast.expr) -> set[str]:
     return {each.id for each in ast.walk(target) if isinstance(each, ast.Name)}
-
-
-def _call(name: str, argument: ast.expr) -> ast.expr:
-    return ast.Call(ast.Name(name, ast.Load()), [argument], [])
 
 
 def _call_through(name: str, call: ast.Call) -> None:

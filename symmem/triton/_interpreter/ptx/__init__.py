@@ -14,4 +14,7 @@ __all__ = ["branches", "install"]
 def install() -> None:
     compat.override_builder(dict.fromkeys(compat.builder_methods(), uneven.passing_on))
     compat.override_builder({"create_inline_asm": call.run})
+    # Before Triton 3.9 these are griddepcontrol in inline PTX, which does nothing here either.
+    grid_orders = ("create_grid_dependency_wait", "create_grid_dependency_launch_dependents")
+    compat.override_builder(dict.fromkeys(grid_orders, lambda usual: None))
     threads.install()

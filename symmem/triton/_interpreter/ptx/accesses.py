@@ -3,12 +3,13 @@
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
 from ...._base import _C
 from ...._runtime.observers import Instruction
-from .. import compat
+from .. import compat, elements
 from ..compat import Addresses, MemoryOp
 from ..launch import RunningKernel, current
 from ..memory import tags_of
@@ -91,14 +92,19 @@ class _Access:
         operation = self.operation._replace(written=None if self.kind.format else written)
         running.perform(operation, words, None, in_order)
 
+    def _pieces(self, words: Addresses) -> tuple[Addresses, np.dtype[Any]]:
+        """Up to 16 bytes move in one piece, since programs put a flag and its data in a vector."""
+        size = self.operation.itemsize
+        nbytes = min(size * self.count, 16)
+        return words[..., :: nbytes // size], np.dtype("c16" if nbytes == 16 else f"u{nbytes}")
+
     def load(self, words: Addresses) -> Array:
-        """A vector moves in one piece, since programs put a flag and its data in one."""
-        whole = compat.load(words[..., 0], np.dtype(f"V{self.operation.itemsize * self.count}"))
-        return whole.view(self.kind.unsigned).reshape(words.shape)
+        return elements.load(*self._pieces(words)).view(self.kind.unsigned).reshape(words.shape)
 
     def store(self, words: Addresses, bits: Bits) -> None:
         values = np.broadcast_to(bits, words.shape).astype(self.kind.unsigned, order="C")
-        compat.store(words[..., 0], values.view(f"V{values.itemsize * self.count}"))
+        addresses, piece = self._pieces(words)
+        elements.store(addresses, values.view(piece))
 
 
 #: This makes an access and returns what it read. The words' axes are rank, lane and word.
@@ -215,7 +221,7 @@ def _types_for(update: str) -> Sequence[str]:
 def _update(words: Addresses, kind: DataType, function: Function, operands: Bits) -> Array:
     """Changes each word atomically. Of several lanes on one word, one succeeds in each round."""
     operands, addresses = np.broadcast_to(operands, words.shape).ravel(), words.ravel()
-    olds, left = compat.load(addresses, kind.unsigned), np.arange(words.size)
+    olds, left = elements.load(addresses, kind.unsigned), np.arange(words.size)
     while len(left):
         expected = olds[left]
         new = _combined(function, kind, expected.astype(np.uint64), operands[left])

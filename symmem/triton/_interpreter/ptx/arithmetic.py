@@ -9,6 +9,7 @@ import numpy as np
 import triton.language as tl
 
 from ..bases import is_scalable, masked, with_bits
+from ..halves import joined
 from ..numbers.elementwise import extreme_of
 from ..numbers.formats import Array, to_integers
 from .datatypes import (
@@ -45,8 +46,10 @@ def _computed(
 
 
 def _keeping_bases(statement: Statement, kind: DataType, step: Step, choose: Function) -> Step:
-    """Gives a 64-bit result the base that ``choose`` makes of it and the operands' bases."""
-    dest, *operands = statement.operands
+    """Gives a 64-bit result the base that ``choose`` makes of it and the operands' bases. A vector
+    has its base in its lowest part.
+    """
+    dest, *operands = (at.items[0] if isinstance(at, Vector) else at for at in statement.operands)
     if kind.width != 64 or not isinstance(dest, Register):
         return step
 
@@ -93,7 +96,7 @@ def _move(statement: Statement) -> Step:
             fields = np.stack([read(lanes, chosen) for read in reads], axis=-1)
             write(lanes, chosen, join(part.extended(fields), part.width))
 
-        return pack
+        return _keeping_bases(statement, kind, pack, joined)
     read = reader(statement, source, kind)
     if isinstance(dest, Vector):
         part, writes = _part_of(statement, kind, dest), [writer(statement, d) for d in dest.items]
@@ -103,7 +106,7 @@ def _move(statement: Statement) -> Step:
             for write, field in zip(writes, fields.T, strict=True):
                 write(lanes, chosen, field)
 
-        return unpack
+        return _keeping_bases(statement, kind, unpack, lambda _, bases: bases)
     write = writer(statement, dest)
 
     def copy(lanes: Lanes, chosen: Chosen) -> None:

@@ -85,6 +85,8 @@ class Fork:
 
     def test(self, condition: Any) -> bool:
         """Says whether the active threads disagree. If so, ``leave_behind`` must follow."""
+        if isinstance(condition, tl.condition):
+            condition = condition.condition
         if not threads.is_per_thread(condition):
             self.takes_body = bool(condition)
             self.takes_else = not self.takes_body

@@ -185,6 +185,19 @@ def _write(call: str, usual: Method, pointers: tl.tensor, *rest: Any) -> Any:
     return tl.tensor(Unshared(call), result.type)
 
 
+def _atomic(call: str, usual: Method, *arguments: Any) -> Any:
+    *_, sem, _ = arguments
+    if compat.ORDERS_AT_A_BARRIER and sem != "relaxed":
+        require_all(f'{call} without sem="relaxed"')
+    return _write(call, usual, *arguments)
+
+
+def _poll(usual: Method, *arguments: Any) -> Any:
+    require_all("tl.atomic_poll")
+    *operands, timeout = arguments
+    return _write("tl.atomic_poll", usual, *operands, common("tl.atomic_poll", timeout))
+
+
 def _by_all(call: str, usual: Method, *arguments: Any, **options: Any) -> Any:
     require_all(call)
     return uneven.passing_on(usual, *arguments, **options)
@@ -202,7 +215,7 @@ def _to_python(usual: Method, tensor: tl.tensor) -> Any:
     return usual(common("a range, an index or a conditional expression", tensor))
 
 
-_ATOMICS = ("add", "and", "cas", "max", "min", "or", "xchg", "xor")
+_ATOMICS = ("add", "and", "cas", "load", "max", "min", "or", "store", "xchg", "xor")
 
 
 def install() -> None:
@@ -219,7 +232,8 @@ def install() -> None:
             "load": functools.partial(uneven.passing_on, _load),
             **dict.fromkeys(("cast", "bitcast"), uneven.passing_on),
             "store": functools.partial(_write, "tl.store"),
-            **{f"atomic_{op}": functools.partial(_write, f"tl.atomic_{op}") for op in _ATOMICS},
+            **{f"atomic_{op}": functools.partial(_atomic, f"tl.atomic_{op}") for op in _ATOMICS},
+            "atomic_poll": _poll,
             "dot": functools.partial(_by_all, "tl.dot"),
             "descriptor_load": functools.partial(_by_all, "a descriptor's load"),
             "descriptor_store": functools.partial(_by_all, "a descriptor's store"),

@@ -22,7 +22,10 @@ _NO_MEMORY = (
     "nothing allocated symmetric memory. Did the tests skip, or did the command use a Python in "
     "which symmem is not installed, or replace PYTHONPATH?"
 )
-_UNCOMPILED = "torch.compile ran its functions uncompiled, so graph breaks went unchecked"
+_UNCOMPILED = (
+    "torch.compile ran its functions uncompiled, so graph breaks went unchecked, except under "
+    "fullgraph=True"
+)
 _NO_RANKS = "no process called init_process_group, so nothing was checked"
 
 

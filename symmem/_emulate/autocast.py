@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from .._base import compat as base
+from .._base.arguments import tensors_in
 from . import compat, patches, placement
 from .card import HOST
 from .patches import Function
@@ -62,7 +63,7 @@ def _dtype_for(name: str, tensors: list[Tensor]) -> torch.dtype:
 def _kernel(operator: Any, name: str, usual: Any, keys: Any, *args: Any, **kwargs: Any) -> Any:
     """``name`` is empty if CUDA has no rule for the operator, and ``usual`` if the CPU has none."""
     __tracebackhide__ = True
-    tensors = list(placement.tensors_in([*args, *kwargs.values()]))
+    tensors = list(tensors_in([*args, *kwargs.values()]))
     on_gpu = any(placement.label_of(each).index != HOST for each in tensors)
     if usual and _thread.on_host and not on_gpu:
         return usual.call_boxed(keys, *args, **kwargs)

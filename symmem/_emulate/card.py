@@ -167,7 +167,7 @@ def install(gpus: int) -> None:
     compat.replace("cuda_is_started", True)
     compat.replace("cuda_is_in_bad_fork", lambda: False)
     compat.replace("exchange_device", exchange)
-    compat.replace("maybe_exchange_device", exchange)
+    compat.replace("maybe_exchange_device", patches.twin(exchange))
     compat.replace("accelerator", lambda check=None: Device("cuda"))
     patches.wrap(*compat.place_of("detect_links"), _links)
     patches.export(

@@ -4,15 +4,20 @@ Emulation stands in for a part of torch, so it needs many more than the rest of 
 are all here, and a release that drops one fails with an error that names the version.
 """
 
+import importlib
 import inspect
 from typing import Any
 
 import torch
 
-from .._base import compat
+from .._base import compat, devices
+from .._base.extension import PACKAGE
 
 _C10D = "torch.distributed.distributed_c10d"
 _EVAL_FRAME = "torch._dynamo.eval_frame"
+HIGHER_ORDER = "torch._higher_order_ops."
+#: The names of the functions that torch compiles to run these two operators.
+COND, FLEX_ATTENTION = "_cond_op_wrapper", "_flex_attention_hop_wrapper"
 INDUCTOR_UTILS = "torch._inductor.utils"
 SYMMETRIC_MEMORY = "torch.distributed._symmetric_memory"
 NVSHMEM_FOR_TRITON = f"{SYMMETRIC_MEMORY}._nvshmem_triton"
@@ -20,6 +25,7 @@ NVSHMEM_FOR_TRITON = f"{SYMMETRIC_MEMORY}._nvshmem_triton"
 PATHS = {
     "accelerator": "torch._C._get_accelerator",
     "blas_workspaces": "torch._C._cuda_clearCublasWorkspaces",
+    "cuda_array": "torch.Tensor.__cuda_array_interface__",
     "cuda_is_in_bad_fork": "torch.cuda._is_in_bad_fork",
     "cuda_is_started": "torch.cuda._initialized",
     "compiler_back_end": "torch._dynamo.backends.registry.lookup_backend",
@@ -53,6 +59,14 @@ PATHS = {
     "has_kernel": "torch._C._dispatch_has_kernel_for_dispatch_key",
     "key_set": "torch._C.DispatchKeySet",
     "excluding_keys": "torch._C._ExcludeDispatchKeyGuard",
+    "without_modes": "torch.utils._python_dispatch._disable_current_modes",
+    "forget_trace_rules": "torch._dynamo.trace_rules.clear_lru_cache",
+    "make_fake": "torch._subclasses.fake_tensor.FakeTensor.__new__",
+    "describe_fake": "torch._dynamo.variables.tensor.TensorVariable.specialize",
+    "FrameOutcome": "torch._dynamo.types.ConvertFrameReturn",
+    "FrameStrategy": "torch._dynamo.types.FrameExecStrategy",
+    "skip_frame": "torch._dynamo.types.FrameAction.SKIP",
+    "WholeGraphConverter": "torch._dynamo.convert_frame.ConvertFrameAssert",
     "unwrap_functorch": "torch._C._functorch.get_unwrapped",
 }
 #: Only a build of torch for CUDA has these.
@@ -95,16 +109,6 @@ def number_of(node: Any) -> int:
     return int(node._sequence_nr())
 
 
-def inner_tensors(wrapper: Any) -> list[torch.Tensor]:
-    """The tensors inside a DTensor or the like."""
-    inner = (getattr(wrapper, name) for name in wrapper.__tensor_flatten__()[0])
-    return [each for each in inner if isinstance(each, torch.Tensor)]
-
-
-def backend_of(group: Any) -> Any:
-    return group._get_backend(torch.device("cpu"))
-
-
 def add_private_methods_of_nccl(kind: Any) -> None:
     kind._set_default_timeout = kind.set_timeout
     # NCCL needs these around calls that would block each other. Ours do not block.
@@ -125,10 +129,53 @@ def inductor_would_compile_the_caller() -> bool:
     return False
 
 
+def torch_compiles_for_itself() -> bool:
+    """Whether torch has called ``torch.compile``, as in ``cond``, and not on the program's word."""
+    frame = inspect.currentframe()
+    while frame and frame.f_code.co_filename.startswith(PACKAGE):
+        frame = frame.f_back
+    module = frame.f_globals.get("__name__", "") if frame else ""
+    return bool(module.startswith("torch.") and module != torch.nn.Module.__module__)
+
+
+def dense_attention() -> Any:
+    """The plain kernel of ``flex_attention``. In its package, the operator hides its module."""
+    return importlib.import_module(f"{HIGHER_ORDER}flex_attention").sdpa_dense
+
+
+def is_in_a_higher_order_operator() -> bool:
+    """Whether ``while_loop`` or the like is running, or its backward pass."""
+    frame = inspect.currentframe()
+    while frame and not frame.f_globals.get("__name__", "").startswith(HIGHER_ORDER):
+        frame = frame.f_back
+    return frame is not None
+
+
+def needs_a_whole_graph(callback: object) -> bool:
+    """Whether Dynamo's callback is one for ``fullgraph=True``."""
+    converter = getattr(callback, "_torchdynamo_orig_backend", None)
+    return isinstance(converter, find("WholeGraphConverter"))
+
+
+def guard_of(outcome: Any) -> Any:
+    """The test of a frame's variables under which Dynamo's trace holds, if it has made one.
+
+    It keeps the compiled code alive, with which the globals that it reads would go.
+    """
+    guarded = outcome.guarded_code
+    return guarded and (lambda variables: guarded.guard_manager.check(variables))
+
+
+def run_uncompiled() -> Any:
+    """The answer of a callback that has Dynamo leave this call alone, with all of its callees."""
+    strategy = find("FrameStrategy")(find("skip_frame"), find("skip_frame"))
+    return find("FrameOutcome")(frame_exec_strategy=strategy, apply_to_code=False)
+
+
 def serve_cuda_too(group: Any, name: str, configuration: str) -> None:
     """Has the group's CPU backend answer for CUDA, and torch know the group by another name."""
     kind = torch.distributed.ProcessGroup.BackendType.CUSTOM
-    group._register_backend(torch.device("cuda"), kind, backend_of(group))
+    group._register_backend(torch.device("cuda"), kind, compat.backend_of(group, devices.CPU))
     world: Any = getattr(*compat.place_of("process_groups"))
     world.pg_map[group] = name, world.pg_map[group][1]
     world.pg_backend_config[group] = configuration

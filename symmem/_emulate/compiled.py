@@ -4,6 +4,7 @@ Inductor would write kernels for a GPU, and its code would reach memory past eve
 """
 
 import functools
+import os
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -14,7 +15,7 @@ from torch import Tensor
 from .._api.tensors import is_symm_mem_tensor
 from .._base import compat as base
 from .._base import imports
-from . import compat, patches
+from . import compat, patches, whole_graphs
 from .patches import Function
 
 #: Inductor puts the leading operands of these operators of ``symm_mem`` into symmetric memory.
@@ -68,13 +69,42 @@ def _symmetric(operand: Tensor | list[Tensor]) -> Any:
 def _compile(usual: Function, *args: Any, **kwargs: Any) -> Any:
     _check_back_end(kwargs.get("backend"))
     _say_that_nothing_is_compiled()
+    if compat.torch_compiles_for_itself():
+        if args and not base.a_mode_traces() and (plain := _in_place_of_operator(args[0])):
+            return plain
+        kwargs["fullgraph"] = False
     return usual(*args, **kwargs)
+
+
+def _in_place_of_operator(function: Function) -> Any:
+    """Untraced, a higher-order operator gives no gradient to what its functions close over."""
+    if function.__name__ == compat.COND:
+        return lambda holds, if_true, if_false, given: (if_true if holds else if_false)(*given)
+    if function.__name__ == compat.FLEX_ATTENTION:
+        return compat.dense_attention()
+    if function.__module__.startswith(compat.HIGHER_ORDER) and torch.is_grad_enabled():
+        name = function.__module__.removeprefix(compat.HIGHER_ORDER)
+        raise patches.cannot(f"the gradients of {name}", "call it under torch.no_grad()")
+    return None
 
 
 def _set_stance(usual: Function, stance: str = "default", **options: Any) -> Any:
     """Every stance is the eager one. torch's test classes ask for the default before each test."""
     _check_back_end(options.pop("force_backend", None))
     return usual("force_eager", **options)
+
+
+def _choose_callback(usual: Function, callback: object) -> object:
+    """Dynamo asks this at each call of a compiled function."""
+    if compat.needs_a_whole_graph(callback) and os.environ.get("TORCH_COMPILE_DISABLE") != "1":
+        return whole_graphs.checking(callback)
+    return usual(callback)
+
+
+def _patch_dynamo() -> None:
+    torch.compiler.set_stance("force_eager")
+    patches.wrap(*base.place_of("choose_callback"), _choose_callback, for_symmem=True)
+    whole_graphs.install()
 
 
 def _check_back_end(backend: object) -> None:
@@ -101,7 +131,7 @@ def _say_that_nothing_is_compiled() -> None:
 
 def install() -> None:
     patches.wrap(torch, "compile", _compile)
-    imports.after_import(base.PATHS["dynamo"], lambda: torch.compiler.set_stance("force_eager"))
+    imports.after_import(base.PATHS["dynamo"], _patch_dynamo)
     patches.wrap(torch.compiler, "set_stance", _set_stance)
     no_code = patches.refusal("the code that Inductor writes for a GPU")
     imports.after_import(compat.INDUCTOR_UTILS, lambda: compat.replace("inductors_code", no_code))

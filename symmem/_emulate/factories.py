@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from .._base import compat as base
+from .._base.arguments import tensors_in
 from . import card, compat, patches, placement, tensors
 from .card import CPU, HOST
 from .patches import Function
@@ -56,7 +57,7 @@ def _named_or_default(kwargs: dict[str, Any]) -> Any:
 def _factory(usual: Function, /, *args: Any, **kwargs: Any) -> Any:
     device = _named_or_default(kwargs)
     if device is None:
-        given = next(placement.tensors_in([kwargs.get("out"), *args]), None)
+        given = next(tensors_in([kwargs.get("out"), *args]), None)
         device = CPU if given is None else given.device
     if usual.__name__.startswith("sparse"):  # The result would share its arguments' storages.
         args = tuple(each.to(device) if isinstance(each, Tensor) else each for each in args)

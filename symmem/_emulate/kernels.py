@@ -2,15 +2,20 @@
 
 import os
 import sys
+from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
 import torch
 
 from .._base import imports
+from .._base.arguments import tensors_in
 from .._runtime.context import context
 from . import card, compat, deadlocks, patches, placement, streams
 from .patches import Function
+
+#: Each is called for every kernel that the program launches.
+on_launch: list[Callable[[], None]] = []
 
 
 class _Driver:
@@ -67,11 +72,13 @@ def _launch(
 ) -> Any:
     __tracebackhide__ = True
     for name, value in [*zip(kernel.arg_names, args, strict=False), *kwargs.items()]:
-        for tensor in placement.tensors_in([getattr(value, "base", value)]):
+        for tensor in tensors_in([getattr(value, "base", value)]):
             if placement.is_on_host(tensor) and not placement.label_of(tensor).is_pinned:
                 raise ValueError(
                     f"Pointer argument {name} cannot be accessed from Triton (cpu tensor?)"
                 )
+    for callback in on_launch:
+        callback()
     with streams.on_the_current_gpu(), streams.explaining_timeouts():
         return usual(kernel, args, kwargs, *rest, **options)
 

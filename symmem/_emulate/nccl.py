@@ -18,9 +18,11 @@ import torch.distributed as dist
 
 from .._base import _C
 from .._base import compat as base
+from .._base.arguments import tensors_in
 from .._runtime import streams as checked
 from .._runtime.groups import BACKEND, backend_names
 from . import compat, patches, placement, streams, symmetric
+from .card import CPU
 from .patches import Function
 
 _NAMES = ("nccl", BACKEND)
@@ -84,7 +86,7 @@ def _new_group(usual: Function, *args: Any, **kwargs: Any) -> Any:
     group, store = usual(**given | ours)
     if isinstance(group, dist.ProcessGroup):
         compat.serve_cuda_too(group, name, str(configuration))
-        _add_nccls_members(type(compat.backend_of(group)))
+        _add_nccls_members(type(base.backend_of(group, CPU)))
         group.bound_device_id = device
         _ours.add(group)
         if backends.get("cuda") == "nccl" and name != BACKEND:
@@ -96,7 +98,7 @@ def _new_group(usual: Function, *args: Any, **kwargs: Any) -> Any:
 
 def _split_group(usual: Function, parent: dist.ProcessGroup, *args: Any, **kwargs: Any) -> Any:
     if parent in _ours:  # The options that the program gives are NCCL's.
-        options = copy.copy(compat.backend_of(parent).options)
+        options = copy.copy(base.backend_of(parent, CPU).options)
         kwargs |= {"opts": options, "device_types": None}
     group = usual(parent, *args, **kwargs)
     for kind in (_ours, _only_for_gpus, _as_nccl):
@@ -141,7 +143,7 @@ def _refuse_bitwise(reduction: str) -> None:
 def check_functional(args: Any) -> None:
     """A functional collective names its reduction first and its group last."""
     reduction = args[1].upper() if len(args) > 2 and isinstance(args[1], str) else ""
-    if reduction in _BITWISE and not any(map(placement.is_on_host, placement.tensors_in(args))):
+    if reduction in _BITWISE and not any(map(placement.is_on_host, tensors_in(args))):
         given = args[-1]
         group = dist.ProcessGroup.unbox(given) if isinstance(given, torch.ScriptObject) else given
         if any(group in (each, each.group_name) for each in _as_nccl):
@@ -153,8 +155,8 @@ def calling(name: str, args: Any) -> Iterator[None]:
     """Is around an operator of c10d. One on the host's tensors is no work for a stream."""
     objects: list[Any] = [each for each in args if isinstance(each, torch.ScriptObject)]
     boxed, *reductions = objects
-    on_host = "barrier" not in name and any(map(placement.is_on_host, placement.tensors_in(args)))
-    group, first = dist.ProcessGroup.unbox(boxed), next(placement.tensors_in(args), None)
+    on_host = "barrier" not in name and any(map(placement.is_on_host, tensors_in(args)))
+    group, first = dist.ProcessGroup.unbox(boxed), next(tensors_in(args), None)
     if on_host and group in _only_for_gpus:
         raise RuntimeError("No backend type associated with device type cpu")
     if group in _as_nccl and not (on_host or first is None or "barrier" in name):
@@ -201,6 +203,12 @@ def _barrier(usual: Function, *args: Any, **kwargs: Any) -> Any:
     return None
 
 
+def _barrier_of_group(usual: Function, group: dist.ProcessGroup, *args: Any, **kwargs: Any) -> Any:
+    __tracebackhide__ = True
+    work = usual(group, *args, **kwargs)
+    return _BarrierWork(work) if work is not None and group in _only_for_gpus else work
+
+
 def install() -> None:
     _C.engine.use_ring_order()
     backend_names.update({*_NAMES, dist.Backend.UNDEFINED})
@@ -219,4 +227,5 @@ def install() -> None:
     patches.wrap(*compat.place_of("new_group"), _new_group, for_symmem=True)
     patches.export(base.look_up("torch.cuda.nccl"), version=lambda: _VERSION)
     patches.wrap(dist.ProcessGroup, "split_group", _split_group)
+    patches.wrap(dist.ProcessGroup, "barrier", _barrier_of_group)
     vars(dist)["barrier"] = patches.wrap(dist.distributed_c10d, "barrier", _barrier)

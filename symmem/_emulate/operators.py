@@ -10,6 +10,8 @@ import torch
 from torch import Tensor
 
 from .._base import compat as base
+from .._base import mode_stack
+from .._base.arguments import tensors_in
 from .._base.every_thread import ThreadSetting
 from .._runtime import streams as checked
 from . import (
@@ -27,7 +29,7 @@ from . import (
     waits,
 )
 from .card import CPU, HOST
-from .placement import Label, label_on, storage_of, tensors_in, thread
+from .placement import Label, label_on, storage_of, thread
 
 #: The first operand decides the device of these operators. The others may be anywhere.
 _MIXING = {
@@ -97,7 +99,7 @@ _mode = DeviceMode()
 
 
 def mode_is_on() -> bool:
-    return any(each is _mode for each in base.dispatch_modes())
+    return mode_stack.has(_mode)
 
 
 def _push() -> None:
@@ -113,14 +115,7 @@ def _with_the_mode() -> Iterator[None]:
         yield
     finally:
         if not was_on:
-            _withdraw()
-
-
-def _withdraw() -> None:
-    modes = [base.pop_dispatch_mode(None) for _ in range(base.count_dispatch_modes())]
-    for mode in reversed(modes):
-        if mode is not _mode:
-            base.push_dispatch_mode(mode)
+            mode_stack.remove(_mode)
 
 
 def _run(func: Any, operator: _Operator, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -128,7 +123,10 @@ def _run(func: Any, operator: _Operator, args: Any, kwargs: dict[str, Any]) -> A
     if operator.name == "set_":  # The tensor takes the other storage's label with the storage.
         return func(*args, **kwargs)
     if operator.name == "lift_fresh":  # torch has just made the tensor from Python's values.
-        return _labelled(func(*args, **kwargs), [], HOST, is_guess=True)
+        lifted = _labelled(func(*args, **kwargs), [], HOST, is_guess=True)
+        if (label := placement.label_of(lifted)).is_guess:
+            label.is_lifted = True
+        return lifted
     tensors = list(tensors_in([*args, *kwargs.values()]))
     storages = [storage_of(each) for each in tensors]
     labels = [label_on(each) for each in storages]
@@ -344,7 +342,7 @@ def _register(
 
 def install() -> None:
     base.hide_from_compiler(DeviceMode.__torch_dispatch__)
-    ThreadSetting(_push, _withdraw).start()
+    ThreadSetting(_push, lambda: mode_stack.remove(_mode)).start()
     patches.wrap(
         torch.futures.Future, "__init__", lambda usual, future, devices=None: usual(future)
     )

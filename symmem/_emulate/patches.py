@@ -35,11 +35,12 @@ def refusal(what: str, usual: object = None) -> Any:
 def caller_is_symmem() -> bool:
     """Whether symmem's own code called this function's caller. That code sees the real devices."""
     frame: Any = inspect.currentframe()
-    if (caller := frame.f_back.f_back) is None:
+    # A frame that held itself would keep its callers' variables until the next collection.
+    if (frame := frame.f_back.f_back) is None:
         return False
-    file = caller.f_code.co_filename
+    file = frame.f_code.co_filename
     is_ours = file.startswith(PACKAGE) and not file.startswith(_OURS)
-    return is_ours and caller.f_code not in AS_THE_PROGRAM
+    return is_ours and frame.f_code not in AS_THE_PROGRAM
 
 
 def by_name(function: Function, args: Any, kwargs: Any) -> dict[str, Any]:
@@ -63,6 +64,11 @@ def wrap(owner: object, name: str, wrapper: Function, *, for_symmem: bool = Fals
     is_static = isinstance(inspect.getattr_static(owner, name), staticmethod)
     setattr(owner, name, staticmethod(replacement) if is_static else replacement)
     return replacement
+
+
+def twin(function: Function) -> Function:
+    """The same function for a second name of torch's. Dynamo's tables refuse to list one twice."""
+    return functools.wraps(function)(lambda *args, **kwargs: function(*args, **kwargs))
 
 
 def export(package: Any, **replacements: object) -> None:

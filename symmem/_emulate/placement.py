@@ -12,7 +12,7 @@ import collections
 import contextlib
 import dataclasses
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -43,10 +43,12 @@ usage: collections.defaultdict[int, Usage] = collections.defaultdict(Usage)
 class Label:
     """One storage's device. It lives as long as the storage, whose bytes it counts."""
 
-    __slots__ = ("_nbytes", "_usage", "index", "is_guess", "is_pinned")
+    __slots__ = ("_nbytes", "_usage", "index", "is_guess", "is_lifted", "is_pinned")
 
     def __init__(self, index: int, *, is_guess: bool = False, is_pinned: bool = False) -> None:
         self.index, self.is_guess, self.is_pinned = index, is_guess, is_pinned
+        #: Whether torch has made the tensor from Python's values, as for a list of indices.
+        self.is_lifted = False
         self._usage, self._nbytes = usage[index], 0
 
     def count(self, nbytes: int) -> None:
@@ -73,7 +75,7 @@ def storage_of(tensor: Any) -> torch.UntypedStorage | None:
             tensor = _unwrap_functorch(tensor)
         if hasattr(tensor, "__tensor_flatten__"):
             with contextlib.suppress(AttributeError, IndexError):  # It is still being made.
-                return storage_of(compat.inner_tensors(tensor)[0])
+                return storage_of(base.inner_tensors(tensor)[0])
         if _real_device(tensor).type != "cpu" or tensor.is_mkldnn:
             return None
         if tensor.layout not in (torch.strided, torch.jagged):
@@ -111,14 +113,6 @@ def is_on_host(tensor: Tensor) -> bool:
     storage = storage_of(tensor)
     label = label_on(storage)
     return storage is not None and label.index == HOST and not label.is_guess
-
-
-def tensors_in(values: Iterable[object]) -> Iterator[Tensor]:
-    for value in values:
-        if isinstance(value, Tensor):
-            yield value
-        elif isinstance(value, (list, tuple)):
-            yield from tensors_in(value)
 
 
 class _Thread(threading.local):

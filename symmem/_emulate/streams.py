@@ -235,7 +235,7 @@ def install() -> None:
     card.on_change.append(_tell_the_check)
     ThreadSetting(_tell_the_check, lambda: None).start()
     both = {"current_stream": current_stream, "set_stream": set_stream, "synchronize": _synchronize}
-    patches.export(torch.accelerator, **both)
+    patches.export(torch.accelerator, **{name: patches.twin(each) for name, each in both.items()})
     patches.export(
         torch.cuda,
         **both,

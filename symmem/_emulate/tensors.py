@@ -159,6 +159,11 @@ def _only_on_host(what: str, usual: Function, tensor: Tensor, *args: Any, **kwar
     return usual(tensor, *args, **kwargs)
 
 
+def _no_cuda_array(_: Tensor) -> None:
+    """Its reader would take the address for a GPU's. torch needs the class to keep the name."""
+    raise AttributeError("under symmem emulate, a tensor has no __cuda_array_interface__")
+
+
 def pin(tensor: Tensor) -> Tensor:
     if (index := label_of(tensor).index) != HOST:
         raise RuntimeError(
@@ -251,7 +256,7 @@ def install() -> None:
     exporting = functools.partial(_only_on_host, "handing a CUDA tensor to another library")
     patches.wrap(Tensor, "__dlpack__", exporting)
     vars(torch)["to_dlpack"] = patches.wrap(torch.utils.dlpack, "to_dlpack", exporting)
-    del Tensor.__cuda_array_interface__  # Its reader would take the address for a GPU's.
+    compat.replace("cuda_array", property(_no_cuda_array))
     patches.wrap(*compat.place_of("parse_to"), _parse_to)
     wrapping = functools.partial(_make_wrapper, compat.find("make_wrapper"))
     compat.replace("make_wrapper", staticmethod(wrapping))

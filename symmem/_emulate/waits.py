@@ -33,6 +33,8 @@ def in_indexing(index: int, args: Any) -> int:
     may_be_a_fill = len(args) > 2 and len(indices) == 1 and _fills(*args[2:4])
 
     def waits_for(each: Tensor) -> bool:
+        if label_of(each).is_lifted:  # torch makes a list into a tensor on the GPU.
+            return True
         if each.dtype in (torch.bool, torch.uint8):
             return label_of(each).index != HOST and not may_be_a_fill
         return is_on_host(each)

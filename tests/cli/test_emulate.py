@@ -133,7 +133,10 @@ def test_symmem_may_be_what_imports_torch_and_a_check_needs_a_rank():
     status, output = emulate("--multicast", "--races", *python("-c", program))
     assert output.startswith(
         summary("no process called init_process_group, so nothing was checked")
-        + summary("torch.compile ran its functions uncompiled, so graph breaks went unchecked")
+        + summary(
+            "torch.compile ran its functions uncompiled, so graph breaks went unchecked, except "
+            "under fullgraph=True"
+        )
     )
     assert status == 1
 

@@ -208,8 +208,8 @@ def test_the_report_says_why_a_kernel_stopped_the_device(tmp_path):
     def plant(rank):
         def check(trial):
             handle = symmem.rendezvous(tensor := trial.symmetric(torch.zeros(1)))
-            rig.delay(0.2)
-            handle.wait_signal(trial.left, timeout_ms=1)
+            with rig.stalled():
+                handle.wait_signal(trial.left, timeout_ms=1)
             trial.barrier()
             del tensor
 

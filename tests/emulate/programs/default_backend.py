@@ -1,8 +1,11 @@
 """torch's symmetric memory on its default back end, and kernels that use it."""
 
+import os
 import threading
 import time
 import warnings
+from datetime import timedelta
+from unittest import mock
 
 import pytest
 import torch
@@ -69,7 +72,9 @@ def inductor_puts_operands_into_symmetric_memory(rank):
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         compiled, in_place = torch.compile(summed), torch.compile(summed_in_place)
-        whole = torch.compile(summed, fullgraph=True)
+        whole = mock.patch.dict(os.environ, TORCH_COMPILE_DISABLE="1")(
+            torch.compile(summed, fullgraph=True)
+        )
         without_inductor = torch.compile(summed, backend="eager")
         left_out = torch.compile(lambda x: torch.compiler.disable(summed)(x) + 1)
     with assert_no_leaks(), assert_no_races():
@@ -217,6 +222,11 @@ def the_host_waits_only_where_it_would(rank):
     assert after(lambda: torch.nn.functional.one_hot(ones)) is None
 
 
+def _poll(work):
+    while not work.is_completed():
+        time.sleep(0.001)
+
+
 def copies_masks_and_barriers_may_hold_up_the_host(rank):
     host, gpu = torch.ones(2), torch.ones(2, device="cuda")
     pinned, mask, first = host.pin_memory(), gpu > 0, gpu.long() * 0
@@ -238,8 +248,16 @@ def copies_masks_and_barriers_may_hold_up_the_host(rank):
         lambda: gpu[torch.tensor([0])],
         lambda: gpu.__setitem__(mask, gpu + 1),
         lambda: dist.barrier(async_op=True).wait(),
+        lambda: gpu[[0, 1]],
+        lambda: gpu.__setitem__([0, 1], gpu + 1),
+        lambda: dist.group.WORLD.barrier().wait(),
+        lambda: dist.all_reduce(gpu, async_op=True).wait(timedelta(seconds=60)),
+        lambda: dist.broadcast(gpu, 0, async_op=True).wait(timeout=timedelta(seconds=60)),
+        lambda: _poll(dist.all_reduce(gpu, async_op=True)),
     ]
     not_waiting = [
+        lambda: host[[0, 1]],
+        lambda: gpu[0, None, True],
         lambda: pinned.cuda(non_blocking=True),
         torch.inference_mode()(lambda: pinned.to("cuda", torch.half, non_blocking=True)),
         lambda: gpu.copy_(pinned, True),
@@ -256,6 +274,25 @@ def copies_masks_and_barriers_may_hold_up_the_host(rank):
     ]
     assert [at for at, step in enumerate(waiting) if races_after(step)] == []
     assert [at for at, step in enumerate(not_waiting) if not races_after(step)] == []
+
+
+def two_threads_queue_their_work_in_any_order(rank):
+    def after(wait):
+        def program(t, handle, side):
+            queued = []
+            thread = threading.Thread(target=lambda: queued.append(t.fill_(1).shape))
+            thread.start()
+            while not queued:
+                time.sleep(0.001)
+            wait(thread)
+            handle.barrier()
+            handle.get_buffer(1 - rank, (4,), t.dtype).sum()
+            thread.join()
+
+        return _races_in(program)
+
+    assert "threads are ordered only by" in after(lambda thread: None)
+    assert after(lambda thread: thread.join()) is None
 
 
 def work_is_on_the_gpu_of_its_tensors(rank):

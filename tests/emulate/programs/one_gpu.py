@@ -1,10 +1,12 @@
 """Tensors, modules and the card, in one process."""
 
 import copy
+import gc
 import io
 import os
 import pickle
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -381,7 +383,7 @@ def autograd_kernels_that_are_only_for_cuda_run():
 
 def compiled_functions_run_uncompiled():
     with pytest.warns(UserWarning, match="torch.compile runs its functions uncompiled"):
-        compiled = torch.compile(lambda x: x.sin() + 1, fullgraph=True)
+        compiled = torch.compile(lambda x: x.sin() + 1)
     result = compiled(torch.zeros(2, device=GPU))
     assert (result.device, result.tolist()) == (GPU, [1, 1])
     for backend in ("eager", "aot_eager"):
@@ -390,10 +392,82 @@ def compiled_functions_run_uncompiled():
         torch.compile(torch.neg, backend=lambda graph, inputs: graph)
 
 
+def a_whole_graph_runs_and_is_traced_only_once():
+    from torch._dynamo.utils import counters
+
+    t, module = torch.ones(2, device=GPU), torch.nn.Linear(2, 2, device=GPU)
+    expected = module(t)
+    layer = torch.compile(module, fullgraph=True)
+    whole = torch.compile(lambda x: module(x.cuda()) + torch.zeros(2, device=GPU), fullgraph=True)
+    graphs = counters["stats"]["unique_graphs"]
+    for each in (layer, whole) * 3:
+        torch.testing.assert_close(result := each(t), expected)
+        result.sum().backward()
+    assert counters["stats"]["unique_graphs"] == graphs + 2
+    assert module.bias.grad.tolist() == [6, 6]
+
+
+def a_graph_break_is_found_unless_the_compiler_is_switched_off():
+    @torch.compile(fullgraph=True)
+    def whole(x, branches):
+        return -x if branches and x.is_cuda and x.sum() < 0 else x + 0
+
+    t = torch.ones(1, device=GPU)
+    assert whole(t, False).item() == 1
+    with _refused("fullgraph=True of whole.*TORCH_COMPILE_DISABLE=1.*Data-dependent"):
+        whole(t, True)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TORCH_COMPILE_DISABLE", "1")
+        assert whole(t, True).item() == 1
+
+
+def asking_for_a_device_keeps_no_variable_alive():
+    def ask():
+        t = torch.ones(1, device=GPU)
+        assert t.is_cuda
+        return weakref.ref(t)
+
+    gc.disable()
+    try:
+        assert ask()() is None
+    finally:
+        gc.enable()
+
+
+def a_tensor_lists_its_attributes_but_has_no_cuda_array():
+    for t in (torch.ones(1), torch.ones(1, device=GPU)):
+        assert "shape" in dir(t)
+        assert not hasattr(t, "__cuda_array_interface__")
+
+
+def what_torch_compiles_whole_for_itself_runs():
+    from torch.nn.attention.flex_attention import flex_attention
+
+    t = torch.ones(2, device=GPU, requires_grad=True)
+    chosen = torch.cond(t.sum() > 0, lambda x: x * t * 2, lambda x: x * 3, (t,))
+    assert (chosen.device, chosen.tolist()) == (GPU, [2, 2])
+    chosen.sum().backward()
+    assert (t.grad.device, t.grad.tolist()) == (GPU, [4, 4])
+    q, k, v = torch.randn(3, 1, 2, 8, 16, device=GPU, requires_grad=True)
+    bias = torch.randn(8, 8, device=GPU, requires_grad=True)
+    ours = torch.compile(flex_attention)(q, k, v, lambda score, _b, _h, i, j: score + bias[i, j])
+    usual = torch.nn.functional.scaled_dot_product_attention(q, k, v, bias)
+    torch.testing.assert_close(
+        *((each, torch.autograd.grad(each.sum(), (q, bias))) for each in (ours, usual))
+    )
+
+    def count():
+        return torch.while_loop(lambda x: x.sum() < 5, lambda x: (x + 1,), (t.detach(),))
+
+    assert torch.no_grad()(count)()[0].tolist() == [3, 3]
+    with _refused("the gradients of while_loop"):
+        count()
+
+
 def no_stance_starts_the_compiler():
     from torch._inductor.utils import run_and_get_triton_code
 
-    compiled, t = torch.compile(lambda x: x + 2, fullgraph=True), torch.zeros(1, device=GPU)
+    compiled, t = torch.compile(lambda x: x + 2), torch.zeros(1, device=GPU)
     torch.compiler.set_stance("default")
     assert compiled(t).item() == 2
     with torch.compiler.set_stance("fail_on_recompile"):

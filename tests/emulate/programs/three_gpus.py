@@ -36,3 +36,11 @@ def nccl_has_no_bitwise_reductions(rank):
                 reduce(name)
     dist.all_reduce(t, dist.ReduceOp.BOR, hosts)
     assert t.tolist() == [7] * 3
+
+
+def all_to_all_gives_each_rank_its_pieces(rank):
+    for count in (2, 300_000):
+        everyones = torch.arange(9 * count, device="cuda").view(3, 3, count)
+        out = torch.empty_like(everyones[rank])
+        dist.all_to_all_single(out, everyones[rank])
+        assert torch.equal(out, everyones[:, rank])

@@ -3,7 +3,7 @@
 The experts get uneven numbers of tokens, and some get none.
 
 On CPUs: TRITON_INTERPRET=1 torchrun --nproc-per-node 4 examples/moe_kernels.py
-On GPUs that have each other's memory mapped, leave the variable out.
+On GPUs that NVLink joins, leave the variable out.
 """
 
 import os
@@ -89,6 +89,9 @@ def with_kernels(
     slots, out = torch.empty_like(choices), torch.empty_like(tokens)
 
     handle.barrier()  # Every rank's counts are zero.
+    # Triton does not check that a link has atomics. This raises if one does not.
+    for peer in range(handle.world_size):
+        ops.atomic_fetch_add(counts[:1], 0, peer)
     dispatch[(TOKENS,)](tokens, choices, slots, inbox, counts, EXPERTS_PER_RANK, capacity, WIDTH)
     handle.barrier()  # Every token has arrived.
     for expert, count in enumerate(counts.tolist()):

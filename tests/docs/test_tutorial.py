@@ -12,21 +12,14 @@ from tests.cli.test_emulate import emulate, python
 from tests.support import ROOT
 from tests.support.ranks import torchrun
 
+from .pages import PAGES, TUTORIAL, blocks_of, lines_not_in
+
 pytest_plugins = ["pytester"]
 
 FOR_GPUS = ROOT / "examples/test_all_reduce.py"
 
 
-def blocks_of(page):
-    return re.findall(r"(?s)```(\w+)\n(.*?)```", (ROOT / page).read_text())
-
-
-def for_any_rank(text):
-    """Both ranks have the same fault, and a report names whichever it comes to first."""
-    return re.sub(r"(by|of) rank \d", r"\1 a rank", text)
-
-
-def output_of(pytester, command):
+def output_of(pytester, command, fails):
     program, *arguments = shlex.split(command)
     if program == "torchrun":
         return torchrun(int(arguments[-2]), arguments[-1])
@@ -35,9 +28,12 @@ def output_of(pytester, command):
             shutil.copy(FOR_GPUS, pytester.path)
         at = arguments.index("--")
         status, output = emulate(*arguments[1:at], *python("-m", *arguments[at + 1 :]))
-        assert status == ("RaceError" in output), output
+        assert status == fails, output
         return output
-    return pytester.runpytest(*arguments).stdout.str()
+    assert program == "pytest"
+    result = pytester.runpytest(*arguments)
+    assert result.ret == fails
+    return result.stdout.str()
 
 
 def change(folder, diff):
@@ -52,21 +48,26 @@ def change(folder, diff):
 def test_the_tutorial(pytester, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", os.pathsep.join(map(os.path.abspath, [ROOT, *sys.path])))
     commands = 0
-    for kind, text in blocks_of("docs/tutorial.md"):
+    for block in blocks_of(TUTORIAL):
+        kind, text = block.language, block.text
         if kind == "python":  # Its first line names the file that it is added to.
             path = pytester.path / text.split()[1]
             path.write_text(f"{path.read_text()}\n{text}" if path.exists() else text)
         elif kind == "diff":
             change(pytester.path, text)
         else:
-            command, *shown = for_any_rank(text).removeprefix("$ ").splitlines()
-            output = for_any_rank(output_of(pytester, command).replace(f"{pytester.path}/", ""))
-            assert [line for line in shown if line not in output] == [], output
+            command, _, shown = text.removeprefix("$ ").partition("\n")
+            output = output_of(pytester, command, fails="Error: " in shown)
+            assert lines_not_in(output, shown, pytester.path) == [], output
             commands += 1
     assert commands == 7
 
 
-def test_the_readme_quotes_the_tutorial():
-    (quoted,) = [each for each in blocks_of("README.md") if each[0] == "console"]
-    assert quoted in blocks_of("docs/tutorial.md")
+def test_other_pages_show_only_the_tutorials_sessions():
+    """Only those are run, so any other command with its output would go unchecked."""
+    shown = {each.text for page in PAGES for each in blocks_of(page) if each.language == "console"}
+    assert shown <= {each.text for each in blocks_of(TUTORIAL)}
+
+
+def test_the_example_for_gpus_knows_nothing_of_symmem():
     assert not re.search(r"\bsymmem\b", FOR_GPUS.read_text())

@@ -1,4 +1,4 @@
-"""The guide's tables, against the installed torch and the kernels that exist."""
+"""The manual's tables of torch's names, against the installed torch and the kernels that exist."""
 
 import re
 
@@ -16,7 +16,7 @@ pytestmark = pytest.mark.every_torch
 
 def table(heading):
     """Each name's status. A row that is not "supported" has to say how or why."""
-    section = (ROOT / "docs/porting.md").read_text().split(f"\n### {heading}\n")[1].split("\n#")[0]
+    section = (ROOT / "docs/api.md").read_text().split(f"\n### {heading}\n")[1].split("\n#")[0]
     statuses = {}
     for row in re.findall(r"^\| `.*", section, re.MULTILINE):
         names, status, note = (cell.strip() for cell in row.strip("|").split("|"))

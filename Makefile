@@ -23,7 +23,7 @@ test: .venv/installed build/nvidia
 	python -m pytest -n $(JOBS) -m 'not slow' $(PYTEST_ARGS)
 
 # The rest of the Python suite: whole training runs, torch.compile and the like.
-test-slow: .venv/installed build/nvidia
+test-slow: .venv/installed build/nvidia build/distilgpt2
 	python -m pytest -n $(JOBS) -m slow $(PYTEST_ARGS)
 
 # The C++ tests, under AddressSanitizer with UBSan and under ThreadSanitizer.
@@ -104,8 +104,8 @@ bench: .venv/installed
 	pip install -q mpi4py || true
 	$(PYTHON) -m venv build/impi && build/impi/bin/pip install -q impi-rt || true
 	if command -v oshcc >/dev/null; then pip install -q shmem4py || true; fi
-	python benchmarks/compare.py --plot docs/images/all_reduce.png
-	python benchmarks/latency.py
+	python benchmarks/compare.py
+	python benchmarks/latency.py --plot docs/images/latency.png
 	python benchmarks/one_sided.py
 	python benchmarks/training.py
 	python -m benchmarks.hosts
@@ -138,6 +138,12 @@ clean:
 build/nvidia: tests/backends/nvshmem/requirements.txt .venv/tools
 	$(BIN)/pip install -q --no-deps --upgrade --target $@ -r $<
 	touch $@
+
+# The model that tests/leaks trains. It is fetched here, since the tests reach only loopback.
+build/distilgpt2: .venv/tools
+	hf download distilbert/distilgpt2 config.json model.safetensors tokenizer.json vocab.json \
+	  merges.txt --quiet --local-dir $@.part
+	rm -rf $@ && mv $@.part $@ && touch $@
 
 build/wheel: .venv/tools $(SOURCES) $(shell find symmem _symmem_launch _symmem_pytest -name '*.py')
 	rm -rf dist

@@ -11,7 +11,6 @@ from torch.utils.data import DataLoader
 from symmem._runtime import settling
 from symmem.testing import LeakError, assert_no_growth, run_ranks
 
-MODEL = "distilbert/distilgpt2"
 STEPS = 5 + 3 * 2
 TEXT = "A leak check is worth keeping on only if it passes the training loops that do not leak. "
 
@@ -100,14 +99,9 @@ def check(rank, parallelism, folder):
 
 @pytest.mark.slow
 @pytest.mark.with_dynamo
-def test_clean_steps_pass_and_each_leak_names_its_holder():
-    from huggingface_hub import snapshot_download
-
-    files = ["config.json", "model.safetensors", "tokenizer.json", "vocab.json", "merges.txt"]
-    folder = snapshot_download(MODEL, allow_patterns=files)
-
+def test_clean_steps_pass_and_each_leak_names_its_holder(distilgpt2):
     def both(rank):
-        return [check(rank, parallelism, folder) for parallelism in ("ddp", "fsdp2")]
+        return [check(rank, parallelism, distilgpt2) for parallelism in ("ddp", "fsdp2")]
 
     for (losses, first), (_, second) in zip(
         *run_ranks(both, 2, backend="symmem", timeout=600), strict=True

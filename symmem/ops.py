@@ -93,9 +93,9 @@ def all_to_all_v(
     """Sends ``splits[r]`` rows of ``tensor`` to rank r, and returns the rows received from each.
 
     ``splits`` and the result are int64 tensors on the same device. Rows are taken from the start of
-    ``tensor`` and fill ``out`` from its start, both in rank order; either may have rows to spare.
-    If a rank's ``out`` is too small, nothing is written and all ranks raise: on CUDA, where the
-    counts never visit the host, the device stops and a later call raises.
+    ``tensor`` and fill ``out`` from its start, both in rank order; either may have rows to spare,
+    which are left alone. If a rank's ``out`` is too small, nothing is written and all ranks raise:
+    on CUDA, where the counts never visit the host, the device stops and a later call raises.
     """
     received: _torch.Tensor = _collectives.run("all_to_all_v", group, None, out, tensor, splits)
     return received

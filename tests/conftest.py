@@ -73,14 +73,25 @@ def on_hosts():
         pytest.skip(str(why))
 
 
+def _missing(why):
+    (pytest.fail if os.environ.get("CI") else pytest.skip)(why)
+
+
+@pytest.fixture(scope="session")
+def distilgpt2():
+    """The folder that has the model and its tokenizer."""
+    if not (folder := ROOT / "build" / "distilgpt2").is_dir():
+        _missing("needs: make build/distilgpt2")
+    return str(folder)
+
+
 @pytest.fixture(scope="session")
 def wheels():
     """The folder into which backends/nvshmem/requirements.txt has been installed."""
     folder = Path(os.environ.get("SYMMEM_TEST_NVIDIA") or ROOT / "build" / "nvidia").resolve()
     if not (folder / "nvidia" / "nvshmem").is_dir():
         requirements = ROOT / "tests/backends/nvshmem/requirements.txt"
-        why = f"needs: pip install --no-deps --target {folder} -r {requirements}"
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(why)
+        _missing(f"needs: pip install --no-deps --target {folder} -r {requirements}")
     return folder
 
 

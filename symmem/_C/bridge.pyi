@@ -1,6 +1,8 @@
 # The extension's side of the bridge to torch's symmetric memory; see csrc/bindings/bridge.
 from types import ModuleType
+from typing import Any
 
+from numpy.typing import NDArray
 from torch import Tensor
 
 from . import Group, Handle, Heap
@@ -15,6 +17,10 @@ def contains(address: int, /) -> bool: ...
 def check_bounds(tensor: Tensor, name: str, /) -> None: ...
 def handle_behind(buffer: int, buffers_on_device: int, offset: int, /) -> Handle | None: ...
 def capture_from(heap: Heap, world: Group | None, /) -> None: ...
+def load_elements(addresses: NDArray[Any], mask: NDArray[Any], values: NDArray[Any], /) -> None: ...
+def store_elements(
+    addresses: NDArray[Any], mask: NDArray[Any], values: NDArray[Any], /
+) -> None: ...
 
 # Below, offsets are in bytes from the allocation's start, and ranks are in the group.
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 import torch
 from torch import Tensor
 
-from .._base import _C
+from .._base import _C, compat
 from .._runtime.context import context
 
 
@@ -17,8 +17,8 @@ def _storages(values: Iterable[object]) -> Iterator[torch.UntypedStorage]:
             yield from _storages(value)
         elif not isinstance(value, Tensor):
             continue
-        elif flatten := getattr(value, "__tensor_flatten__", None):
-            yield from _storages(getattr(value, name) for name in flatten()[0])
+        elif hasattr(value, "__tensor_flatten__"):
+            yield from _storages(compat.inner_tensors(value))
         else:
             try:
                 storage = value.untyped_storage()

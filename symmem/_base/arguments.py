@@ -1,8 +1,8 @@
-"""Checks of the arguments that several public calls take."""
+"""Checks the arguments that several public calls take, and finds the tensors among a call's."""
 
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -48,3 +48,12 @@ def tensor(value: object, name: str) -> torch.Tensor:
     if not isinstance(value, torch.Tensor):
         raise TypeError(f"{name} must be a torch.Tensor, not {type(value).__name__}")
     return value
+
+
+def tensors_in(values: Iterable[object]) -> Iterator[torch.Tensor]:
+    """Yields the tensors among the values, also those inside lists and tuples."""
+    for value in values:
+        if isinstance(value, torch.Tensor):
+            yield value
+        elif isinstance(value, (list, tuple)):
+            yield from tensors_in(value)

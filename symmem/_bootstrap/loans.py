@@ -129,7 +129,9 @@ class Lender:
                 self._closing.wait(0.05)
                 continue
             try:
-                threading.Thread(target=self._serve, args=(connection,), daemon=True).start()
+                threading.Thread(
+                    target=self._serve, name="symmem-loan", args=(connection,), daemon=True
+                ).start()
             except RuntimeError:
                 self._serve(connection)
 

@@ -39,7 +39,7 @@ class LeakError(AssertionError):
     __module__ = "symmem.testing"
 
 
-def _tensors_in(ignore: Ignored) -> list[torch.Tensor]:
+def _ignored_tensors(ignore: Ignored) -> list[torch.Tensor]:
     if isinstance(ignore, torch.Tensor):
         return [ignore]
     if not isinstance(ignore, Iterable):
@@ -48,7 +48,7 @@ def _tensors_in(ignore: Ignored) -> list[torch.Tensor]:
 
 
 def _ids_of(ignore: Ignored) -> set[int]:
-    parts = [part for tensor in _tensors_in(ignore) for part in storages.all_parts_of(tensor)]
+    parts = [part for tensor in _ignored_tensors(ignore) for part in storages.all_parts_of(tensor)]
     return {place.buffer for _, storage in parts if (place := storages.identify(storage))}
 
 
@@ -227,7 +227,7 @@ class LeakCheck(Scope[None]):
 
     def __init__(self, track: Track, ignore: Ignored = ()) -> None:
         self._ordinary = tracks_all(track)
-        tensors = _tensors_in(ignore)
+        tensors = _ignored_tensors(ignore)
         self._ignore = tensors if isinstance(ignore, Iterator) else ignore
 
     def open(self) -> None:
@@ -268,7 +268,8 @@ class LeakCheck(Scope[None]):
 def assert_no_leaks(*, track: Track = "symmetric", ignore: Ignored = ()) -> Scope[None]:
     """Context manager and decorator: what the body allocates must be released when it ends.
 
-    The cycle collector is paused meanwhile. The body's own exception passes unchanged.
+    The cycle collector is paused meanwhile. The body's own exception passes unchanged. A decorated
+    function's result is still held when the check runs, and so counts as a leak.
 
     Args:
         track: ``"all"`` adds ordinary tensors, however and on whichever thread they are made.

@@ -36,7 +36,7 @@ def explain(allocation: AllocationRecord | torch.Tensor | Handle | int | None = 
             records = [symmetric[wanted]]
         elif isinstance(allocation, AllocationRecord) and wanted in storages.ordinary_ids():
             records = [allocation]
-    return reports.listing(records, in_error=False) if records else nothing
+    return reports.explanation(records) if records else nothing
 
 
 def _records_of(

@@ -292,14 +292,11 @@ class HolderSearch:
                     unreached.discard(buffer)
 
     def _references_to(self, buffer: int) -> list[tuple[object, object]]:
-        owners, nothing = self._targets, (0,)
-        return [
-            pair for pair in self._arrivals[buffer] if owners.get(id(pair[0]), nothing)[0] != buffer
-        ]
+        return [pair for pair in self._arrivals[buffer] if not self._is_part_of(pair[0], buffer)]
 
-    def _is_part_of(self, holder: object, target: object) -> bool:
+    def _is_part_of(self, holder: object, buffer: int) -> bool:
         """A view's reference to its base or its storage is not another holder."""
-        return self._targets.get(id(holder), (0,))[0] == self._targets[id(target)][0]
+        return self._targets.get(id(holder), (0,))[0] == buffer
 
     def _search_unnamed(self, rest: list[Any]) -> None:
         parents, below = self._parents, self._below
@@ -319,7 +316,7 @@ class HolderSearch:
             plain = kind is other or kind is _STORAGE
             referents = gc.get_referents(holder) if plain else self._held_by(holder)
             if are_many and kind is _TENSOR and id(holder) in self._targets:
-                referents.pop()
+                referents.pop()  # That is its storage.
             for held in referents:
                 if held is None or (key := id(held)) in parents:
                     continue
@@ -354,8 +351,9 @@ class HolderSearch:
                         parents[id(held)] = holder
                         queue.append(held)
         for target in (each for each in targets if id(each) in parents):
-            if not all(self._is_part_of(holder, target) for holder in above[id(target)]):
-                self._arrivals[self._targets[id(target)][0]].append((parents[id(target)], target))
+            buffer = self._targets[id(target)][0]
+            if not all(self._is_part_of(holder, buffer) for holder in above[id(target)]):
+                self._arrivals[buffer].append((parents[id(target)], target))
 
     def _start_in(self, cycle: list[object], above: graphs.Edges) -> object:
         """Chooses the member that says the most about who made the cycle."""

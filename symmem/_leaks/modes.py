@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from .._base import compat
+from .._base import compat, mode_stack
 
 #: If torch drops this class, symmem can still be imported, and only `push` raises.
 _Base: Any = compat.or_else("TorchDispatchMode", object)
@@ -52,7 +52,7 @@ class ObservingMode(_Base):  # type: ignore[misc]
         be gone already, since autograd discards a mode that a hook has pushed.
         """
         above = []
-        if any(each is self for each in compat.dispatch_modes()):
+        if mode_stack.has(self):
             while (top := compat.pop_dispatch_mode(None)) is not self:
                 above.append(top)
         compat.push_dispatch_mode(self)

@@ -44,10 +44,9 @@ _SIZE = Measure()
 Lister = Callable[..., str]
 
 
-def listing(records: Records, measure: Measure = _SIZE, *, in_error: bool = True) -> str:
-    """Lists allocations and holders. Only ``in_error`` is it indented and always summarized."""
-    lines = _investigate(records, lambda found: found.lines(measure, in_error), not in_error)
-    return "\n".join(f"  {line}" if in_error else line for line in lines)
+def listing(records: Records, measure: Measure = _SIZE) -> str:
+    """Lists allocations and holders for an error: indented, and summarized if there are several."""
+    return listing_and_blame(records, measure)[0]
 
 
 def listing_and_blame(records: Records, measure: Measure = _SIZE) -> tuple[str, bool]:
@@ -58,6 +57,11 @@ def listing_and_blame(records: Records, measure: Measure = _SIZE) -> tuple[str, 
 
     lines, blames_the_user = _investigate(records, read, False)
     return "\n".join(f"  {line}" for line in lines), blames_the_user
+
+
+def explanation(records: Records) -> str:
+    """Lists allocations with all of their holders. It summarizes only what is too long to show."""
+    return "\n".join(_investigate(records, lambda found: found.lines(_SIZE, False), True))
 
 
 def holder_of_each(records: Records) -> dict[int, str]:

@@ -93,9 +93,8 @@ def all_parts_of(tensor: torch.Tensor) -> list[Part]:
     """Like ``parts_of``, but it also asks a wrapper such as a DTensor for the tensors inside."""
     tensors = [tensor]
     for each in tensors:
-        if flatten := getattr(each, "__tensor_flatten__", None):
-            inner = (getattr(each, name) for name in flatten()[0])
-            tensors += [part for part in inner if isinstance(part, torch.Tensor)]
+        if hasattr(each, "__tensor_flatten__"):
+            tensors += compat.inner_tensors(each)
     return [part for each in tensors for part in parts_of(each)]
 
 

@@ -1,6 +1,7 @@
 """What watches symmem's calls: the race check, and the journals that follow the uses of tensors."""
 
 import contextlib
+import operator
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, Literal, NamedTuple, TypeAlias
@@ -13,7 +14,17 @@ Copy: TypeAlias = Literal["put", "signalled put", "get", "deferred get"]
 Instruction: TypeAlias = Literal["ld", "st", "red", "atom", "cas", "exch"]
 #: What a read waits for: a comparison such as ">=", a number, and whether the word is signed.
 Condition: TypeAlias = tuple[str, int, bool]
+COMPARISONS: dict[str, Callable[[int, int], bool]] = {
+    "==": operator.eq,
+    "!=": operator.ne,
+    "<": operator.lt,
+    "<=": operator.le,
+    ">": operator.gt,
+    ">=": operator.ge,
+}
 ANY_VALUE: Condition = ">=", 0, False
+#: This ends the comparison of a read that does not wait, but relies on the answer that it gets.
+EITHER_WAY = "?"
 #: The starts and the lengths of runs of bytes, which ascend, and are in one allocation or in none.
 Runs: TypeAlias = tuple[Sequence[int], Sequence[int]]
 
@@ -56,9 +67,7 @@ class Observer:
         """The thread's stream writes the word inside this context, after its earlier work."""
         return contextlib.nullcontext()
 
-    def stream_waited(
-        self, name: str, word: int, size: int, condition: tuple[str, int, bool]
-    ) -> None:
+    def stream_waited(self, name: str, word: int, size: int, condition: Condition) -> None:
         """The thread's stream has waited for a word, as in ``KernelChecker.waited``."""
 
 

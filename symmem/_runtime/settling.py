@@ -22,4 +22,3 @@ def settle(done: Callable[[], bool], *, waited: float = 0.0) -> bool:
         # A slow question is asked less often, so that the threads can have the interpreter.
         time.sleep(min(max(pause, 10 * (now - asked)), deadline - now))
         pause = min(2 * pause, 0.05)
-    return True

@@ -44,6 +44,10 @@ def use_mem_pool(pool: MemPool, *, capture: bool = False) -> Iterator[None]:
     With ``capture``, so does torch: the tensors that it allocates on this thread and that device
     are symmetric. That needs the library that ``install`` does. On CUDA, and with ``strict``,
     each allocation that torch then makes is collective over the world.
+
+    Where contexts nest, the innermost decides on the CPU, but does not suspend a capture on CUDA.
+    There, only this thread may rendezvous a captured tensor while the context is open. torch 2.11
+    aborts if the context lies inside ``torch.cuda.use_mem_pool``.
     """
     capture = parse_switch(capture, "capture")
     with using(pool), contextlib.ExitStack() as capturing:

@@ -109,6 +109,18 @@ def find_arrays(variables: Iterable[object]) -> None:
         layer = gc.get_referents(*layer) + bases
 
 
-for _name in filter(compat.exists, ("to_capsule", "to_versioned_capsule")):
-    compat.wrap(_name, _make_capsule)
-torch.to_dlpack = torch.utils.dlpack.to_dlpack = compat.or_else("to_capsule", torch.to_dlpack)
+def _watch_capsules() -> None:
+    """Also replaces the functions in each module that has imported one, as torch itself has."""
+    names = list(filter(compat.exists, ("to_capsule", "to_versioned_capsule")))
+    usual = {name: getattr(*compat.place_of(name)) for name in names}
+    # The collector lists nothing that is frozen, and sys.modules need not have every module.
+    holders = gc.get_referrers(*usual.values()) + gc.get_referents(*sys.modules.values())
+    modules = [each for each in holders if type(each) is dict and "__spec__" in each]
+    for name in names:
+        compat.wrap(name, _make_capsule)
+        for module in modules:
+            for variable in [key for key, value in module.items() if value is usual[name]]:
+                module[variable] = getattr(*compat.place_of(name))
+
+
+_watch_capsules()

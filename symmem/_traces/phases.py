@@ -135,7 +135,10 @@ def report_peak_memory(phase: str, *, track: Track = "symmetric") -> Scope[PeakM
 
     Every allocation is seen, on any thread, so no peak falls between samples. Phases nest, and
     leave symmem's global peaks alone. The report goes to the logger ``symmem.memory``, or to
-    standard error where logging is not set up.
+    standard error where logging is not set up. Set that logger to ``WARNING`` to silence it.
+
+    A phase resets the peaks of torch's allocator, so ``torch.cuda.max_memory_allocated()`` counts
+    from the latest phase's start. Resetting them inside a phase hides what came before.
 
     Args:
         phase: the name, which also labels what this thread allocates meanwhile.

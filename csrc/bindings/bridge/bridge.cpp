@@ -255,6 +255,7 @@ void bind_bridge(py::module_& module) {
   });
   bridge.def("handle_behind", handle_behind);
   bind_bridge_capture(bridge);
+  bind_bridge_elements(bridge);
   bind_bridge_words(bridge);
 }
 

@@ -20,6 +20,7 @@ capi::DeferredError allocate_captured(bool on_gpu, std::size_t nbytes, void* str
 void note_site() noexcept;
 
 void bind_bridge_capture(py::module_& module);
+void bind_bridge_elements(py::module_& module);
 void bind_bridge_words(py::module_& module);
 
 }  // namespace symmem::bindings

@@ -135,7 +135,12 @@ def in_place_of_inductor(callback: object, backend: str) -> object:
     is_by_name = innermost is names._backend_named("inductor")  # A stance names it in this way.
     if not (is_by_name or isinstance(innermost, names._Inductor)):
         return callback
-    converter = names._with_backend(converter)(names._backend_named(backend))
+    return with_backend(callback, backend)
+
+
+def with_backend(callback: object, backend: str) -> Any:
+    """A copy of Dynamo's callback that compiles with the back end of that name."""
+    converter = names._with_backend(names._inner_backend(callback))(names._backend_named(backend))
     return names._Callback(converter, names._hooks(callback))
 
 

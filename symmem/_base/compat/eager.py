@@ -28,6 +28,12 @@ def dispatches_itself(kind: Any) -> bool:
     return kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
 
 
+def inner_tensors(wrapper: Any) -> list[torch.Tensor]:
+    """The tensors inside a DTensor or the like."""
+    inner = (getattr(wrapper, name) for name in wrapper.__tensor_flatten__()[0])
+    return [each for each in inner if isinstance(each, torch.Tensor)]
+
+
 def is_torchs_handle(kind: type) -> bool:
     """If torch has lost its handle's class, ``install`` fails, so no such handle has our memory."""
     return names.exists("SymmetricMemory") and kind is names.SymmetricMemory

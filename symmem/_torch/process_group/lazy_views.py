@@ -6,13 +6,13 @@ get torch's own treatment.
 """
 
 import functools
-from collections.abc import Iterator
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from ..._base import compat, devices
+from ..._base.arguments import tensors_in
 from ..._runtime.groups import BACKEND
 
 _OPERATORS = (
@@ -38,7 +38,7 @@ def register() -> torch.library.Library:
 
 def _dispatch(operator: Any, key: Any, usual: Any, keys: Any, *args: Any, **keywords: Any) -> Any:
     group = next(each for each in args if isinstance(each, torch.ScriptObject))
-    if all(tensor.is_cpu for tensor in _tensors_in(args)) and _is_ours(group):
+    if all(tensor.is_cpu for tensor in tensors_in(args)) and _is_ours(group):
         return operator.redispatch(keys.remove(key), *args, **keywords)
     return usual.call_boxed(keys, *args, **keywords)
 
@@ -49,11 +49,3 @@ def _is_ours(boxed: torch.ScriptObject) -> bool:
         return bool(backend_of(dist.ProcessGroup.unbox(boxed), devices.CPU).name() == BACKEND)
     except RuntimeError:  # The group has no backend for the CPU.
         return False
-
-
-def _tensors_in(argument: object) -> Iterator[torch.Tensor]:
-    if isinstance(argument, torch.Tensor):
-        yield argument
-    elif isinstance(argument, list | tuple):
-        for each in argument:
-            yield from _tensors_in(each)

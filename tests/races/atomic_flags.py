@@ -3,8 +3,8 @@
 import triton.language as tl
 
 import symmem.triton as nvshmem
-from tests.races.idioms import TOO_EARLY
 from tests.races.litmus import IN_ANY_ORDER, NEEDS_ACQUIRE, NEEDS_RELEASE, litmus
+from tests.races.waits import TOO_EARLY
 
 AN_HOUR = tl.constexpr(3600 * 10**9)
 MAY_POLL = "if {plain} polls, a wait or an atomic there; if not, a barrier between it and {store}"

@@ -54,6 +54,7 @@ def test_litmus_tests_get_the_advice_that_fits():
     def main(rank):
         os.environ["TRITON_INTERPRET"] = "1"
         forms = importlib.import_module("tests.races.idioms").FORMS
+        importlib.import_module("tests.races.waits")
         if hasattr(importlib.import_module("triton.language"), "atomic_poll"):
             importlib.import_module("tests.races.atomic_flags")
         return [(name, report_of(run, World()), advice) for name, (run, advice) in forms.items()]
@@ -70,7 +71,13 @@ def test_a_wait_in_any_form_follows_only_what_it_needs_and_any_number_of_flags_o
     forms = ("helper", "and", "not", "ptx", "loop in ptx", "cast", "method", "imported")
     forms += ("branch", "a helper compares", "a helper negates", "a variable compares")
     forms += ("read before a branch", "read in each branch", "constants", "sets a variable")
-    forms += ("where", "counts programs", "no bound yet", "widened and signed again")
+    forms += (
+        "an arm goes on",
+        "where",
+        "counts programs",
+        "no bound yet",
+        "widened and signed again",
+    )
     forms += ("other casts", "widened", "bound on the left", "least of bounds", "tuple", "extremes")
     always_right = ("looks", "recursion", "the bound changes", "the bound changes in a tuple")
     signals = [("relaxed", 0), ("release", 1), (None, 0), ("ptx", 0)]
@@ -83,7 +90,7 @@ def test_a_wait_in_any_form_follows_only_what_it_needs_and_any_number_of_flags_o
             t, flags = (symmem.zeros(512, dtype=torch.int64) for _ in range(2))
             return report_of(kernel, t, flags, *arguments) is not None
 
-        arrivals = idioms.arrivals_in_any_form[(3,)]
+        arrivals = importlib.import_module("tests.races.waits").arrivals_in_any_form[(3,)]
         return (
             {form: [races(arrivals, n, form) for n in (1, 2)] for form in forms + always_right},
             [races(idioms.many_flags[(2,)], *each) for each in signals],
@@ -95,15 +102,17 @@ def test_a_wait_in_any_form_follows_only_what_it_needs_and_any_number_of_flags_o
 
 
 def test_a_loop_that_only_waits_gets_no_credit_for_its_failed_polls():
+    waits = ["backs off", "gives up", "variable", "in a branch", "in an else", "volatile"]
+
     def main(rank):
         os.environ["TRITON_INTERPRET"] = "1"
-        kernel = importlib.import_module("tests.races.idioms").a_stale_flag[(3,)]
+        kernel = importlib.import_module("tests.races.waits").a_stale_flag[(3,)]
 
         def races(form):
             t, flags = (symmem.zeros(2, dtype=torch.int64) for _ in range(2))
             flags[0] = 1
             return report_of(kernel, t, flags, form) is not None
 
-        return [races(form) for form in ("backs off", "gives up", "variable", "works")]
+        return [form for form in (*waits, "works") if races(form)]
 
-    assert run_ranks(main, 1) == [[True, True, True, False]]
+    assert run_ranks(main, 1) == [waits]

@@ -6,8 +6,8 @@ Each such read is wrapped in code that works out its need, from the functions in
 import ast
 import builtins
 import copy
+from collections.abc import Iterator
 
-from ..._runtime.observers import EITHER_WAY
 from . import polls, trees
 from .definitions import Definitions
 
@@ -71,6 +71,16 @@ def _variant(loop: ast.While) -> set[str]:
     return set(stored)
 
 
+def _is_the_way_out(block: list[ast.stmt], loop: ast.While) -> bool:
+    """Whether nothing but the block can change the loop's condition."""
+    tested = _variables_of(loop.test)
+    inside, in_all = (
+        sum(each in tested for each in trees.names_in(ast.Store, *nodes))
+        for nodes in (block, loop.body)
+    )
+    return 0 < inside == in_all and _can_be_repeated(loop.test)
+
+
 class _Marker:
     """Follows an expression back to the reads that only it uses."""
 
@@ -81,8 +91,15 @@ class _Marker:
         self._moving: set[str] = set()
 
     def mark_condition(self, loop: ast.While) -> None:
+        need = _need_of(loop, self._definitions.variables)
         self._moving = _variant(loop)
-        self.mark(loop.test, _need_of(loop, self._definitions.variables))
+        # A test that bars the loop's only way out is a poll, as if it were the loop's own.
+        for branch in (each for each in ast.walk(loop) if isinstance(each, ast.If)):
+            if _is_the_way_out(branch.body, loop):
+                self._mark_compared(branch.test, need, "==", ast.Constant(0))
+            elif _is_the_way_out(branch.orelse, loop):
+                self.mark(branch.test, need)
+        self.mark(loop.test, need)
         self._moving = set()
 
     def mark(self, node: ast.expr, need: ast.expr) -> None:
@@ -136,17 +153,32 @@ class _Marker:
             self.mark(seen, trees.call("symmem_compared", need, ast.Constant(symbol), number))
 
 
+def _is_a_plain_load(node: ast.AST) -> bool:
+    match node:
+        case ast.Call(keywords=keywords) if _name_called(node) == "load":
+            return all(each.arg != "volatile" for each in keywords)
+    return False
+
+
+def _other_work(block: list[ast.stmt], deciding: set[str]) -> Iterator[ast.AST]:
+    """The parts of a loop's body that are no poll, and no step from a poll to its condition."""
+    for statement in block:
+        if deciding.isdisjoint(trees.names_in(ast.Store, statement)):
+            yield statement
+            continue
+        yield from filter(_is_a_plain_load, ast.walk(statement))
+        for inner in trees.blocks_of(statement):
+            yield from _other_work(inner, deciding)
+        match statement:
+            case ast.Assign([ast.Tuple(targets)], ast.Tuple(values)):
+                for target, value in zip(targets, values, strict=False):
+                    if deciding.isdisjoint(trees.names_in(ast.Store, target)):
+                        yield value
+
+
 def _need_of(loop: ast.While, variables: set[str]) -> ast.expr:
-    """A loop only waits, unless its body uses memory for something other than its condition."""
-    deciding = polls.deciding_variables(loop)
-    work = [
-        each
-        for statement in loop.body
-        for each in ast.walk(statement)
-        if isinstance(each, ast.stmt)
-        and not trees.blocks_of(each)
-        and deciding.isdisjoint(trees.names_in(ast.Store, each))
-    ]
+    """A loop only waits, unless its other work uses memory."""
+    work = list(_other_work(loop.body, polls.deciding_variables(loop)))
     called = {_name_called(node) for each in work for node in ast.walk(each)}
     if any(name.startswith(("load", "store", "atomic_")) for name in called):
         return _need_of_a_branch()
@@ -156,7 +188,7 @@ def _need_of(loop: ast.While, variables: set[str]) -> ast.expr:
 
 
 def _need_of_a_branch() -> ast.expr:
-    return trees.call("symmem_need", ast.Constant("==" + EITHER_WAY))
+    return ast.Name("symmem_of_a_branch", ast.Load())
 
 
 def rewrite(tree: ast.AST) -> None:

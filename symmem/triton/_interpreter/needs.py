@@ -33,6 +33,10 @@ class _Need(NamedTuple):
     casts: tuple[Any, ...] = ()
 
 
+#: Code relies on a test whether it holds or not.
+_OF_A_BRANCH = _Need("==" + EITHER_WAY)
+
+
 class _ThreadState(threading.local):
     #: What the read that this thread is making needs, if that is known.
     condition: Condition | None = None
@@ -77,7 +81,7 @@ def _of_a_loop(*variables: Callable[[], Any]) -> _Need:
     for each in variables:
         with contextlib.suppress(NameError):
             if not _is_a_number(each()):
-                return _Need("==" + EITHER_WAY)
+                return _OF_A_BRANCH
     return _Need("==")
 
 
@@ -183,6 +187,7 @@ GLOBALS = {
     "symmem_need": _Need,
     "symmem_needing": _needing,
     "symmem_of_result": _of_result,
+    "symmem_of_a_branch": _OF_A_BRANCH,
     "symmem_of_a_loop": _of_a_loop,
     "symmem_either_way": _either_way,
     "symmem_compared": _compared,

@@ -122,7 +122,7 @@ def rewrite(tree: ast.AST) -> None:
                 _call_through("symmem_extreme", node)
             case ast.AnnAssign(value=ast.expr() as value) if _is_annotated(node, "float"):
                 node.value = trees.call("symmem_floats", value)
-            case ast.Assign(targets=[target]) if constants.isdisjoint(_names_in(target)):
+            case ast.Assign([target]) if constants.isdisjoint(trees.names_in(ast.Store, target)):
                 if isinstance(target, ast.Tuple) and isinstance(values := node.value, ast.Tuple):
                     values.elts = [
                         each if isinstance(each, ast.Starred) else trees.call("symmem_tensor", each)
@@ -133,10 +133,6 @@ def rewrite(tree: ast.AST) -> None:
 
 def _is_annotated(node: ast.AnnAssign, word: str) -> bool:
     return word in ast.unparse(node.annotation)
-
-
-def _names_in(target: ast.expr) -> set[str]:
-    return {each.id for each in ast.walk(target) if isinstance(each, ast.Name)}
 
 
 def _call_through(name: str, call: ast.Call) -> None:

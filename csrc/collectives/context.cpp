@@ -33,19 +33,21 @@ void CollectiveContext::choose(Algorithm algorithm, std::size_t nbytes) {
   // A reduction has to read each byte anyway, so the kernel would save it no copy.
   const bool only_copies = algorithm >= Algorithm::broadcast;
   const bool timing = static_cast<bool>(choice_);
-  choice_ = exchange_.staging().tuners.choose(
-      static_cast<int>(algorithm), nbytes,
-      {.to_peer = Stores::streaming,
-       .to_result = only_copies ? Stores::streaming : Stores::plain,
-       .short_chunks = true,
-       .pulled = only_copies});
+  host::SharedMemoryExchange::Staging& staging = exchange_.staging();
+  choice_ = staging.tuners.choose(static_cast<int>(algorithm), nbytes,
+                                  {.to_peer = Stores::streaming,
+                                   .to_result = only_copies ? Stores::streaming : Stores::plain,
+                                   .short_chunks = true,
+                                   .pulled = only_copies},
+                                  staging.distance);
   if (choice_ && !timing) started_ = Clock::now();
 }
 
 CollectiveContext::ChunkHeader CollectiveContext::place_chunk(std::size_t nbytes,
                                                               Readers readers) const noexcept {
   const host::SharedMemoryExchange::Staging& staging = exchange_.staging();
-  ChunkHeader header{.last_took = staging.last_took.count(),
+  ChunkHeader header{.distance = staging.rangefinder.distance(),
+                     .last_took = staging.last_took.count(),
                      .last_ended = staging.last_ended.time_since_epoch().count()};
   if (way().short_chunks && nbytes <= kShortChunkBytes) {
     // Short chunks take turns in the parts of a cell, so the two cells make a ring of eight.
@@ -72,11 +74,17 @@ const std::byte* CollectiveContext::staged(std::size_t rank) const {
 }
 
 void CollectiveContext::send_chunk(const ChunkHeader& header, std::size_t nbytes) {
-  const bool awaits_arrivals = !std::exchange(has_staged_, true) && choice_;
-  const Clock::time_point before = awaits_arrivals ? Clock::now() : Clock::time_point();
-  records_ =
-      collective_.round(bytes_of(header), {next_chunk(), header.borrowed ? 0 : header.at + nbytes});
-  if (awaits_arrivals) started_ += Clock::now() - before;
+  const auto send = [&] {
+    const Bytes chunk(next_chunk(), header.borrowed ? 0 : header.at + nbytes);
+    records_ = collective_.round(bytes_of(header), chunk);
+  };
+  if (std::exchange(has_staged_, true) || !choice_) return send();
+
+  const Clock::time_point before = Clock::now();
+  exchange_.beacon(rank_).light(exchange_.rounds());
+  send();
+  exchange_.staging().rangefinder.sample(exchange_.beacon((rank_ + 1) % size_));
+  started_ += Clock::now() - before;
 }
 
 void CollectiveContext::note_chunk_headers() {
@@ -100,11 +108,14 @@ void CollectiveContext::record_last_call() {
   host::SharedMemoryExchange::Staging& staging = exchange_.staging();
   staging.last_took = {};
   Clock::duration total{};
+  host::Distance farthest = host::Distance::near;
   for (const Bytes record : records_) {
-    const Clock::duration took(peek<ChunkHeader>(record).last_took);
-    if (took == Clock::duration::zero()) return;
-    total += took;
+    const auto theirs = peek<ChunkHeader>(record);
+    if (theirs.last_took == 0) return;
+    total += Clock::duration(theirs.last_took);
+    farthest = std::max(farthest, theirs.distance);
   }
+  staging.distance = farthest;
   const Clock::duration ended(peek<ChunkHeader>(records_[0]).last_ended);
   staging.last_choice.record(total / static_cast<Clock::rep>(size_), Clock::time_point(ended));
 }

@@ -62,8 +62,9 @@ enum class Algorithm : std::uint8_t {
 /// chunk's writer has no more use for it.
 ///
 /// The group's tuners choose between pulling and staging, and among the forms of staging. Each rank
-/// times its part in a call, and sends the figure with the next chunk that it stages. So all ranks
-/// give their tuners the same figures, and choose alike without a round of their own.
+/// times its part in a call, and sends the figure with the next chunk that it stages, with its
+/// distance from the next rank. So all ranks give their tuners the same figures, and choose alike
+/// without a round of their own.
 class CollectiveContext {
  public:
   /// The most that one round can stage.
@@ -145,7 +146,9 @@ class CollectiveContext {
     bool borrowed = false;
     /// Whether the peer may put its next chunk where this one is.
     bool lent = false;
-    std::array<std::byte, 13> unused{};
+    /// From this rank to the next.
+    host::Distance distance{};
+    std::array<std::byte, 12> unused{};
     /// Where the chunk begins in the rest of the record.
     std::uint64_t at = 0;
     /// This rank's time in the last timed call, or zero, and its clock at the end of that call.

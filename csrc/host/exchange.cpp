@@ -46,7 +46,7 @@ struct SharedMemoryExchange::Cell {
 };
 
 SharedFile SharedMemoryExchange::create_file(std::size_t ranks, std::size_t exchanges) {
-  static_assert(2 * sizeof(Cell) == kBytesPerRank &&
+  static_assert((2 * sizeof(Cell)) + sizeof(Beacon) == kBytesPerRank &&
                 (offsetof(Cell, record) + kAlignedAt) % 64 == 0);
   const std::size_t bytes = exchanges * bytes_of_exchange(ranks);
   SharedFile file = SharedFile::create("symmem-exchange", bytes);
@@ -73,6 +73,11 @@ SharedMemoryExchange::~SharedMemoryExchange() {
 SharedMemoryExchange::Cell& SharedMemoryExchange::cell(std::size_t rank,
                                                        std::uint32_t round) const noexcept {
   return reinterpret_cast<Cell*>(mapped_.base())[(2 * rank) + (round % 2)];
+}
+
+Beacon& SharedMemoryExchange::beacon(std::size_t rank) const noexcept {
+  std::byte* const after_cells = mapped_.base() + (2 * peers_.size() * sizeof(Cell));
+  return reinterpret_cast<Beacon*>(after_cells)[rank];
 }
 
 std::span<std::byte, SharedMemoryExchange::kRecordBytes> SharedMemoryExchange::next_record()

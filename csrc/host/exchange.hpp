@@ -25,7 +25,7 @@ class SharedMemoryExchange final : public Exchange {
   /// The first 48 bytes of a record share the stamp's cache line, and the rest is aligned.
   static constexpr std::size_t kAlignedAt = 48;
   /// Each rank's share of the file, for one exchange.
-  static constexpr std::size_t kBytesPerRank = 2 * (kRecordBytes + 16);
+  static constexpr std::size_t kBytesPerRank = (2 * (kRecordBytes + 16)) + sizeof(Beacon);
 
   /// Creates a group's workspace, with room for this many independent exchanges.
   static SharedFile create_file(std::size_t ranks, std::size_t exchanges = 1);
@@ -68,10 +68,15 @@ class SharedMemoryExchange final : public Exchange {
   };
   [[nodiscard]] LastMapped& last_mapped() noexcept { return last_mapped_; }
 
+  [[nodiscard]] Beacon& beacon(std::size_t rank) const noexcept;
+
   /// What collectives have learnt about staging in this group. The group's lock guards it.
   struct Staging {
     /// These are in the same state on all ranks.
     Tuners tuners;
+    Distance distance = Distance::near;
+    /// This follows the beacon of the next rank.
+    Rangefinder rangefinder;
     /// The last timed call and this rank's time in it, which is zero once the peers have heard it.
     Tuners::Choice last_choice;
     Clock::duration last_took{};

@@ -79,7 +79,8 @@ void Tuner::record(Way way, Clock::duration took, Clock::time_point now) noexcep
   current.took = stint;
   stints_since_trial_ = 0;
   if (beats(stint, candidates_[best_].took)) {
-    best_ = current_;
+    // The machine may have changed between the two stints, so the loser has another trial at once.
+    candidates_[std::exchange(best_, current_)].took = {};
     previous_stint_ = stint;
   }
   current_ = best_;
@@ -116,11 +117,11 @@ void Tuners::Choice::record(Clock::duration took, Clock::time_point now) const n
   tuner_->record(way, std::min<Clock::duration>(took, std::chrono::hours(1)) * kSteps / steps, now);
 }
 
-Tuner& Tuners::tuner_for(int kind, std::size_t nbytes, Way offered) {
+Tuner& Tuners::tuner_for(int kind, std::size_t nbytes, Way offered, Distance distance) {
   const std::size_t size = std::bit_floor(nbytes);
   if (size < kUncachedBytes) offered.to_result = Stores::plain;
   if (size < kLongTransferBytes) offered.short_chunks = offered.pulled = false;
-  return tuners_.try_emplace({kind, size}, offered).first->second;
+  return tuners_.try_emplace({kind, size, distance}, offered).first->second;
 }
 
 }  // namespace symmem::host

@@ -9,9 +9,11 @@
 #include <array>
 #include <map>
 #include <span>
+#include <tuple>
 
 #include "core/caller.hpp"
 #include "host/copy.hpp"
+#include "host/distance.hpp"
 
 namespace symmem::host {
 
@@ -54,7 +56,7 @@ class Tuner {
 
   struct Candidate {
     Way way;
-    Clock::duration took{};  // A call's time in its latest stint, or zero before the first.
+    Clock::duration took{};  // A call's time in its latest stint, or zero if it is to be tried.
     Clock::time_point measured{};
   };
 
@@ -72,7 +74,8 @@ class Tuner {
   std::array<Clock::duration, kStintCalls> times_{};
 };
 
-/// A Tuner for each kind of transfer and each power of two of its size. Not thread-safe.
+/// A Tuner for each kind of transfer, each power of two of its size, and each distance. So when
+/// cores move, the way that was found for their new distance is taken at once. Not thread-safe.
 class Tuners {
  public:
   /// Smaller transfers are not worth reading the clock for. They take the default way.
@@ -101,14 +104,16 @@ class Tuners {
 
   /// `kind` is the caller's own number. `offered` must be the same for all transfers of that kind;
   /// the options that make no sense at this size are left out here.
-  [[nodiscard]] Choice choose(int kind, std::size_t nbytes, Way offered) {
-    return nbytes < kFromBytes ? Choice() : Choice(tuner_for(kind, nbytes, offered), nbytes);
+  [[nodiscard]] Choice choose(int kind, std::size_t nbytes, Way offered,
+                              Distance distance = Distance::near) {
+    if (nbytes < kFromBytes) return {};
+    return {tuner_for(kind, nbytes, offered, distance), nbytes};
   }
 
  private:
-  Tuner& tuner_for(int kind, std::size_t nbytes, Way offered);
+  Tuner& tuner_for(int kind, std::size_t nbytes, Way offered, Distance distance);
 
-  std::map<std::pair<int, std::size_t>, Tuner> tuners_;
+  std::map<std::tuple<int, std::size_t, Distance>, Tuner> tuners_;
 };
 
 }  // namespace symmem::host

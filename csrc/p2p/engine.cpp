@@ -78,9 +78,12 @@ bool Engine::send_at_once(int peer, std::int64_t tag, Bytes data) {
 }
 
 host::Tuners::Choice Engine::choose_way(int rank, std::size_t nbytes) {
-  if (rank == rank_ || !fabric_->is_shared_memory()) return {};
+  if (rank == rank_ || nbytes < host::Tuners::kFromBytes) return {};
+  const std::optional<host::Distance> distance = fabric_->distance_to(rank);
+  if (!distance) return {};
   return tuners_.choose(rank, nbytes,
-                        {.to_peer = host::Stores::streaming, .short_chunks = true, .pulled = true});
+                        {.to_peer = host::Stores::streaming, .short_chunks = true, .pulled = true},
+                        *distance);
 }
 
 bool Engine::may_go_eagerly(int rank, std::size_t nbytes) {

@@ -33,8 +33,11 @@ class Fabric {
   virtual std::size_t write(int to, Parts packet, host::Way way) noexcept = 0;
   virtual std::size_t read(int from, std::span<std::byte> room) noexcept = 0;
 
-  /// Whether the streams are in shared memory. Otherwise all ways are the same to `write`.
-  [[nodiscard]] virtual bool is_shared_memory() const noexcept { return false; }
+  /// Measures how far off the rank's core is. Gives nothing unless the stream to it is in shared
+  /// memory, and all ways are then the same to `write`.
+  [[nodiscard]] virtual std::optional<host::Distance> distance_to(int /*rank*/) noexcept {
+    return std::nullopt;
+  }
 
   /// Whether `write` is certain to take this many bytes, and they would outlive this process.
   [[nodiscard]] virtual bool has_room(int /*to*/, std::size_t /*nbytes*/) noexcept { return false; }

@@ -24,12 +24,18 @@ class Ring {
   };
 
   /// The size of `space` is a power of two. `far_end` is the doorbell of the rank at the other end.
-  Ring(Cursors& cursors, std::span<std::byte> space, host::Doorbell& far_end) noexcept
-      : cursors_(&cursors), space_(space), far_end_(&far_end) {}
+  Ring(Cursors& cursors, host::Beacon& readers_beacon, std::span<std::byte> space,
+       host::Doorbell& far_end) noexcept
+      : cursors_(&cursors), beacon_(&readers_beacon), space_(space), far_end_(&far_end) {}
 
   [[nodiscard]] bool has_room(std::size_t nbytes) noexcept {
     if (limit_ - position_ < nbytes) limit_ = cursors_->read.load() + space_.size();
     return limit_ - position_ >= nbytes;
+  }
+
+  [[nodiscard]] host::Distance distance_to_reader() noexcept {
+    rangefinder_.sample(*beacon_);
+    return rangefinder_.distance();
   }
 
   std::size_t write(Parts parts, host::Way way) noexcept {
@@ -55,7 +61,7 @@ class Ring {
       if (place.empty()) break;
       std::memcpy(room.data(), place.data(), place.size());
       room = room.subspan(place.size());
-      publish(cursors_->read);
+      beacon_->light(publish(cursors_->read));
     }
     return position_ - start;
   }
@@ -93,8 +99,10 @@ class Ring {
   }
 
   Cursors* cursors_;
+  host::Beacon* beacon_;
   std::span<std::byte> space_;
   host::Doorbell* far_end_;
+  host::Rangefinder rangefinder_;
   std::uint64_t position_ = 0;   // This end's own cursor,
   std::uint64_t published_ = 0;  // what the other end knows of it,
   std::uint64_t limit_ = 0;      // and how far it may go without reading the other end's again.

@@ -3,9 +3,14 @@
 namespace symmem::p2p {
 namespace {
 
-/// The part of a rank's share that precedes its rings: its RankStatus, then their Cursors.
-std::size_t front_bytes(std::size_t ranks) noexcept {
+/// A rank's share opens with its RankStatus and its rings' Cursors. Their Beacons start a new page.
+std::size_t beacons_at(std::size_t ranks) noexcept {
   return round_up((ranks + 1) * sizeof(Ring::Cursors), 4096);
+}
+
+/// The part of a rank's share that precedes its rings.
+std::size_t front_bytes(std::size_t ranks) noexcept {
+  return beacons_at(ranks) + round_up(ranks * sizeof(host::Beacon), 4096);
 }
 
 /// Each rank's share of the file.
@@ -35,8 +40,10 @@ SharedFabric::SharedFabric(host::LocalRanks ranks, const host::SharedFile& file,
   for (std::size_t other = 0; other < count; ++other) {
     auto* status = reinterpret_cast<RankStatus*>(share(other));
     const auto ring = [&](std::size_t from, std::size_t to) {
-      return Ring(reinterpret_cast<Ring::Cursors*>(share(to))[1 + from],
-                  {share(to) + front_bytes(count) + (from * window), window}, status->doorbell);
+      return Ring(
+          reinterpret_cast<Ring::Cursors*>(share(to))[1 + from],
+          reinterpret_cast<host::Beacon*>(share(to) + beacons_at(count)) [from],
+          { share(to) + front_bytes(count) + (from * window), window }, status->doorbell);
     };
     pairs_.push_back({status, ring(self, other), ring(other, self)});
   }

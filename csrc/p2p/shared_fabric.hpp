@@ -24,7 +24,9 @@ class SharedFabric final : public Fabric {
   std::size_t read(int from, std::span<std::byte> room) noexcept override {
     return pair(from).in.read(room);
   }
-  [[nodiscard]] bool is_shared_memory() const noexcept override { return true; }
+  [[nodiscard]] std::optional<host::Distance> distance_to(int to) noexcept override {
+    return pair(to).out.distance_to_reader();
+  }
   [[nodiscard]] bool has_room(int to, std::size_t nbytes) noexcept override {
     return pair(to).out.has_room(nbytes);
   }

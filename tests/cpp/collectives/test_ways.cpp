@@ -93,15 +93,33 @@ TEST(every_way_gives_every_collective_its_result) {
       for (int number = 0; number <= static_cast<int>(Algorithm::all_to_all); ++number) {
         const auto algorithm = static_cast<Algorithm>(number);
         std::vector<host::Way> seen;
-        for (std::size_t call = 0; call < 56; ++call) {
+        const std::size_t ways = algorithm >= Algorithm::broadcast ? 5 : 4;
+        // The distance may change meanwhile, and each one's tuner starts from the first way.
+        for (std::size_t call = 0; call < 200 && (call < 56 || seen.size() < ways); ++call) {
           call_and_check(rank, algorithm, (70'001 / ranks) + call, call, /*strided=*/false);
           const host::Way way = exchange.staging().last_choice.way;
           if (std::ranges::count(seen, way) == 0) seen.push_back(way);
         }
-        CHECK(seen.size() == (algorithm >= Algorithm::broadcast ? 5 : 4));
+        CHECK(seen.size() == ways);
       }
     });
   }
+}
+
+TEST(all_ranks_go_by_the_farthest_distance_that_any_has_measured) {
+  World(3).run([](Rank& rank) {
+    auto& staging = dynamic_cast<host::SharedMemoryExchange&>(*rank.group->exchange()).staging();
+    for (std::size_t turn = 0; turn < 24; ++turn) {
+      const auto far_rank = static_cast<int>(turn / 6);
+      // These lie in the future, so no real sample is due.
+      const std::chrono::nanoseconds load(rank.number == far_rank ? 1000 : 1);
+      for (int sample = 0; sample < 3; ++sample)
+        staging.rangefinder.record(load, Clock::time_point::max());
+      for (std::size_t call = 0; call < 2; ++call)
+        call_and_check(rank, static_cast<Algorithm>(turn % 6), 50'000, call, /*strided=*/false);
+      CHECK(staging.distance == (far_rank < 3 ? host::Distance::far : host::Distance::near));
+    }
+  });
 }
 
 // Two ranks write into each other's cells, which is safe only if each round leaves them as the next

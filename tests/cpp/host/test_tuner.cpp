@@ -8,6 +8,7 @@
 namespace symmem::test {
 namespace {
 
+using host::Distance;
 using host::Stores;
 using host::Way;
 using std::chrono::microseconds;
@@ -20,11 +21,13 @@ class Machine {
  public:
   using Costs = std::function<int(Way)>;
 
+  Distance distance = Distance::near;
+
   /// Returns the mean of the calls' microseconds, without the noise.
   double run(int calls, const Costs& costs, std::size_t nbytes = std::size_t{1} << 20U) {
     double total = 0;
     for (int call = 0; call < calls; ++call) {
-      const host::Tuners::Choice choice = tuners_.choose(0, nbytes, kEveryOption);
+      const host::Tuners::Choice choice = tuners_.choose(0, nbytes, kEveryOption, distance);
       const int cost = costs(choice.way);
       total += cost;
       // One call in twenty is interrupted for longer than any way takes.
@@ -62,7 +65,7 @@ TEST(streaming_to_a_peer_must_win_clearly) {
   CHECK(machine.run(5000, costs) > 99);
 }
 
-TEST(a_tuner_follows_cores_that_move) {
+TEST(a_tuner_follows_cores_that_move_unnoticed) {
   Machine machine;
   machine.run(100, near_cores);
   for (int move = 0; move < 3; ++move) {
@@ -71,6 +74,60 @@ TEST(a_tuner_follows_cores_that_move) {
     CHECK(machine.run(5000, far_cores) < 140 * 1.1);
     machine.run(5000, near_cores);  // Here it has not, so this takes until a trial is due.
   }
+}
+
+TEST(cores_that_are_seen_to_move_get_their_way_at_once) {
+  Machine machine;
+  double near_total = 0;
+  double far_total = 0;
+  constexpr int kMoves = 300;
+  for (int move = 0; move < kMoves; ++move) {
+    machine.distance = Distance::near;
+    near_total += machine.run(20, near_cores);
+    machine.distance = Distance::far;
+    far_total += machine.run(20, far_cores);
+  }
+  CHECK(near_total / kMoves < 115 * 1.05);
+  CHECK(far_total / kMoves < 140 * 1.05);
+}
+
+TEST(a_way_that_won_because_the_machine_sped_up_does_not_stay) {
+  const auto costs = [](Way way) { return way == Way{} ? 100 : 112; };
+  Machine machine;
+  machine.run(100, [&](Way way) { return 2 * costs(way); });
+  bool sped_up = false;
+  while (!sped_up) {
+    machine.run(1, [&](Way way) {
+      sped_up = way.short_chunks && way.to_peer == Stores::plain;
+      return costs(way) * (sped_up ? 1 : 2);
+    });
+  }
+  machine.run(20, costs);
+  CHECK(machine.run(60, costs) < 104);
+}
+
+TEST(a_rangefinder_moves_on_three_samples_in_a_row_and_takes_those_without_a_pause) {
+  host::Rangefinder finder;
+  const Clock::time_point now(std::chrono::hours(1));
+  const auto after = [&](std::initializer_list<int> loads) {
+    for (const int load : loads) finder.record(std::chrono::nanoseconds(load), now);
+    return finder.distance();
+  };
+  CHECK(after({60, 9000, 200, 60}) == Distance::near);
+  CHECK(!finder.is_due(now) && finder.is_due(now + microseconds(500)));
+  CHECK(after({200, 200}) == Distance::near && finder.is_due(now));
+  CHECK(after({200}) == Distance::far && !finder.is_due(now));
+  CHECK(after({30, 30, 200, 30, 30}) == Distance::far);
+  CHECK(after({30}) == Distance::near);
+}
+
+TEST(a_beacon_that_has_not_been_lit_again_says_nothing) {
+  host::Rangefinder finder;
+  host::Beacon beacon{};
+  beacon.light(1);
+  for (int sample = 0; sample < 3; ++sample) finder.record(microseconds(1), {});
+  for (int sample = 0; sample < 100; ++sample) finder.sample(beacon);
+  CHECK(finder.distance() == Distance::far);
 }
 
 TEST(a_pause_during_a_trial_does_not_ban_that_way_for_long) {

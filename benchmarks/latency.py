@@ -88,10 +88,9 @@ def measure(launcher: list[str], options: list[str]) -> dict[tuple[str, Cell], F
         placement.prepare(Path(folder))
         worker = [sys.executable, str(HERE / "latency_worker.py"), folder, *options]
         for row in launch([launcher + worker]):
-            found = placement.placement_of(*row["round_trips"])
             for where in placement.PLACEMENTS:  # Both get the cell, so that they keep its order.
                 rows = samples[where, (row["table"], row["call"], row["size"])]
-                rows += [row] if where == found else []
+                rows += [row] if where == row["placement"] else []
     return {
         key: figures_of(rows) if len(rows) >= FEWEST_SAMPLES else None
         for key, rows in samples.items()

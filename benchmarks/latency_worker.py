@@ -26,7 +26,7 @@ SIZES = {
     "16 MiB": (16 << 20, 2),
 }
 
-#: Each contender makes this many calls before its first sample.
+#: Each contender makes this many calls before its first sample in each placement.
 WARM_UP_CALLS = 100
 
 #: Sampling stops early once every case has this many in each placement.
@@ -105,6 +105,10 @@ class Case:
             name: timeit.Timer(text, globals=known) for name, (text, known) in self.steps.items()
         }
 
+    def warm_up(self) -> None:
+        for timer in self.timers.values():
+            timer.timeit(WARM_UP_CALLS)
+
     def sample(self, probe: Probe) -> dict[str, Any]:
         """The steps take turns, between probes. A step's time is that of the slower rank."""
         times, round_trips = {}, [probe.round_trip()]
@@ -149,19 +153,19 @@ def main(folder: str, only: str, seconds: str, *cores: str) -> None:
     chosen = [case for case in cases() if only in f"{case.call} {case.size}"]
     if not chosen:
         sys.exit(f"No call or size contains {only!r}.")
-    for case in chosen:
-        for timer in case.timers.values():
-            timer.timeit(WARM_UP_CALLS)
     probe = Probe(Path(folder), comm.rank, int(cores[comm.rank]))
     end = time.monotonic() + float(seconds)
     counts = {(number, where): 0 for number in range(len(chosen)) for where in PLACEMENTS}
-    while comm.bcast(time.monotonic() < end and min(counts.values()) < ENOUGH_SAMPLES):
+    while comm.bcast(time.monotonic() < end and min(counts.values()) <= ENOUGH_SAMPLES):
         for number, case in enumerate(chosen):
             sample = case.sample(probe)
-            if where := placement_of(*sample["round_trips"]):
+            if where := comm.bcast(placement_of(*sample["round_trips"])):
                 counts[number, where] += 1
+                if counts[number, where] == 1:
+                    case.warm_up()
+                    where = None
             if comm.rank == 0:
-                print(json.dumps(sample))
+                print(json.dumps(sample | {"placement": where}))
         time.sleep(0.25)  # A hypervisor is likeliest to move cores that are idle.
     dist.destroy_process_group()
 

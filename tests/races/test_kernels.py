@@ -103,6 +103,8 @@ def test_a_wait_in_any_form_follows_only_what_it_needs_and_any_number_of_flags_o
 
 def test_a_loop_that_only_waits_gets_no_credit_for_its_failed_polls():
     waits = ["backs off", "gives up", "variable", "in a branch", "in an else", "volatile"]
+    waits += ["bounded", "times out", "both arms", "conditional", "sleeps"]
+    waits += ["address from a table", "may abort"]
 
     def main(rank):
         os.environ["TRITON_INTERPRET"] = "1"

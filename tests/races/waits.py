@@ -263,7 +263,10 @@ def consume(tile):
 
 @litmus(
     *([(form,)] for form in ("variable", "direct", "scan", "once", "helper")),
-    *([(form,)] for form in ("in a test", "decides", "beside the condition", "in an arm")),
+    *(
+        [(form,)]
+        for form in ("in a test", "decides", "beside the condition", "in an arm", "on the way")
+    ),
     programs=2,
 )
 def a_loop_that_works_while_its_condition_holds(t, flags, ones, rank, form: tl.constexpr):
@@ -293,11 +296,17 @@ def a_loop_that_works_while_its_condition_holds(t, flags, ones, rank, form: tl.c
                 tl.load(t)
                 is_due = False
         elif form == "in a test":
-            is_due = peek(flags) > 0
+            is_due, tries = peek(flags) > 0, 0
             while is_due:
                 if tl.load(t) == 1:
                     tail += 1
-                is_due = False
+                is_due, tries = (peek(flags) > 0) & (tries < 1), tries + 1
+        elif form == "on the way":
+            seen = 0
+            while seen < 1:
+                seen = peek(flags)
+                if seen >= 2:
+                    tl.load(t + 1)
         elif form == "in an arm":
             while tail == 0:
                 if peek(flags) == 0:
@@ -308,11 +317,11 @@ def a_loop_that_works_while_its_condition_holds(t, flags, ones, rank, form: tl.c
         elif form == "decides":
             is_due = peek(flags) > 0
             while is_due:
-                is_due = tl.load(t) != 1
+                is_due = tl.load(t, volatile=False) != 1
         elif form == "beside the condition":
             is_due = peek(flags) > 0
             while is_due:
-                _, is_due = consume(t), False
+                _, is_due, tail = consume(t), (peek(flags) > 0) & (tail < 1), tail + 1
         else:
             is_due = peek(flags) > 0
             while is_due:
@@ -367,6 +376,45 @@ def a_stale_flag(t, flags, form: tl.constexpr):
                     back_off(1)
                 else:
                     done = True
+        elif form == "bounded":
+            done = False
+            while tl.condition(not done and tries < 100_000):
+                if peek(flags) == 1:
+                    done = True
+                tries += 1
+        elif form == "times out":
+            waiting = 1
+            while (waiting != 0) & (tries >= 0):
+                if peek(flags) == 1:  # noqa: SIM114
+                    waiting = 0
+                elif tries > 100_000:
+                    waiting = 0
+                tries += 1
+        elif form == "both arms":
+            waiting = True
+            while waiting:
+                if peek(flags) != 1:  # noqa: SIM108
+                    waiting = True
+                else:
+                    waiting = False
+        elif form == "conditional":
+            done = 0
+            while done == 0:
+                done = 1 if peek(flags) == 1 else 0
+        elif form == "sleeps":
+            seen = 0
+            while seen != 1:
+                seen = peek(flags)
+                if seen != 1:
+                    back_off(1)
+        elif form == "address from a table":
+            seen = 0
+            while seen != 1:
+                seen = peek(flags + tl.load(t + 1))
+        elif form == "may abort":
+            while peek(flags) != 1:
+                if tl.load(t + 1, volatile=True) != 0:
+                    tl.device_assert(False)
         elif form == "volatile":
             seen = tl.load(flags, volatile=True)
             while seen != 1:

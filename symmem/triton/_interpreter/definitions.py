@@ -45,6 +45,12 @@ class Definitions:
         """The values that are assigned and never read."""
         return [each for each, uses in self._uses.items() if not uses]
 
+    def disregard(self, node: ast.expr) -> None:
+        """Forgets the node's uses of each value that has others."""
+        names = set(ast.walk(node))
+        for value, uses in self._uses.items():
+            self._uses[value] = {k: v for k, v in uses.items() if k not in names} or uses
+
     def only_for(self, use: ast.Name, steady: set[str]) -> list[ast.expr]:
         """The values that only this use reads, and since which none of ``steady`` has changed."""
         return [

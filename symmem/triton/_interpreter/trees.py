@@ -2,6 +2,18 @@
 
 import ast
 
+SYMBOLS: dict[type, str] = {
+    ast.Eq: "==",
+    ast.NotEq: "!=",
+    ast.Lt: "<",
+    ast.LtE: "<=",
+    ast.Gt: ">",
+    ast.GtE: ">=",
+}
+CASTS, EXTREMES = ("to", "cast"), ("min", "max")
+_PURE = {"num_programs", "program_id", "n_pes", "my_pe", "cdiv", "minimum", "maximum", "where"}
+_PURE |= {*CASTS, *EXTREMES, "pointer_type", "condition"}
+
 
 def call(name: str, *arguments: ast.expr) -> ast.Call:
     """A call of the global function with that name."""
@@ -23,3 +35,28 @@ def blocks_of(node: ast.AST) -> list[list[ast.stmt]]:
     """The node's body and its ``else``, where it has them."""
     blocks = (getattr(node, name, None) for name in ("body", "orelse"))
     return [each for each in blocks if isinstance(each, list) and each]
+
+
+def variables_of(node: ast.AST) -> set[str]:
+    """Those that are needed to evaluate the node. A deferred one need not have a value yet."""
+    if isinstance(node, ast.Name):
+        return {node.id}
+    children = () if isinstance(node, ast.Lambda) else ast.iter_child_nodes(node)
+    return {name for each in children for name in variables_of(each)}
+
+
+def name_called(node: ast.AST) -> str:
+    match node:
+        case ast.Call(func=ast.Attribute(attr=name) | ast.Name(id=name)):
+            return name
+    return ""
+
+
+def is_pure(node: ast.AST) -> bool:
+    """Whether it calls a function that is known to use no memory."""
+    return name_called(node) in _PURE
+
+
+def can_be_repeated(node: ast.expr) -> bool:
+    parts = (each for each in ast.walk(node) if isinstance(each, ast.Call | ast.NamedExpr))
+    return all(map(is_pure, parts))

@@ -13,7 +13,7 @@ from .._base.devices import DeviceLike
 from .._base.errors import InUseError, InvalidArgumentError, SymmemError
 from .._bootstrap import consensus
 from .._runtime.context import context
-from .._runtime.settling import settle
+from .._runtime.settling import settle_or_collect
 from . import tracing
 
 
@@ -208,7 +208,8 @@ def free(tensor: torch.Tensor) -> None:
         raise InvalidArgumentError(
             f"tensor is a view; pass the tensor that was allocated at {allocation.site}"
         )
-    if not settle(lambda: _other_holder(tensor) is None) and (holder := _other_holder(tensor)):
+    is_alone = settle_or_collect(lambda: _other_holder(tensor) is None)
+    if not is_alone and (holder := _other_holder(tensor)):
         raise InUseError(
             f"cannot free the tensor allocated at {allocation.site}: {holder} holds it"
         )

@@ -26,7 +26,7 @@ from .heaps import Heaps
 from .mappings import Mappings
 from .membership import pause_engines
 from .observers import Observer
-from .settling import settle
+from .settling import settle_or_collect
 
 
 class Service:
@@ -193,7 +193,7 @@ class Context:
         """Closes every heap and group, as ``symmem.finalize`` describes."""
         for service in list(self._services.values()):
             service.drop_buffers()
-        settle(lambda: accounting.count_active(self.heaps.matching()) == 0)
+        settle_or_collect(lambda: accounting.count_active(self.heaps.matching()) == 0)
         held = accounting.describe(accounting.active(self.heaps.matching()))
         timeout = self.heaps.timeout()
         world, reports = self._reports_of_all(held, timeout) or (None, {"this rank": held})

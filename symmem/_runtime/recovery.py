@@ -22,7 +22,7 @@ from .._bootstrap.bootstrap import Recovery
 from . import accounting
 from .context import context
 from .membership import BackendMembership, Membership
-from .settling import settle
+from .settling import settle_or_collect
 
 _LEFT = "this rank has left the group, to shrink or reconfigure it"
 
@@ -106,7 +106,7 @@ def _refusal_for_heaps(call: str) -> InUseError | None:
             if each.state == "active" or each.works or each.graphs or each.children
         ]
 
-    if settle(lambda: not held()):
+    if settle_or_collect(lambda: not held()):
         return None
     return InUseError(
         f"{call} cannot change the world while there are symmetric tensors on CUDA or under "
@@ -147,7 +147,7 @@ def _prepare(left_out: set[int]) -> bytes:
         return False
 
     # A wait on another thread counts as a view until it has noticed the end of its group.
-    if not settle(passes):
+    if not settle_or_collect(passes):
         check()
     return str(compat.group_count()).encode()
 

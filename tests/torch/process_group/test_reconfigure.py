@@ -160,7 +160,6 @@ def footprint():
         "descriptors": len(kernel.descriptors()),
         "slots": len(heap_files()),
         "mappings": kernel.mappings(),
-        "threads": len(kernel.thread_names()),
         "internal": symmem.memory_stats().internal_bytes,
         "shared MiB": kernel.heap_pages() // MIB,
     }, kernel.private_bytes()
@@ -172,7 +171,7 @@ def replace_again_and_again(rank, size, rounds, open_store, sharers):
     def member(uuids):
         store = open_store()
         join(rank, size, store, enable_reconfigure=True)
-        kept, seen = symmem.full((MIB // 4,), float(rank)), []
+        kept, seen, threads = symmem.full((MIB // 4,), float(rank)), [], []
         gc.freeze()
         for uuid in uuids:
             reconfigure(store, uuid, rank, range(size))
@@ -183,6 +182,9 @@ def replace_again_and_again(rank, size, rounds, open_store, sharers):
             assert total == size
             if rank == 0 and uuid in (rounds // 5, rounds - 1):
                 seen.append(footprint())
+                # A thread of the last group's, or an idle one of the pool's, may yet have to end.
+                threads.append(len(kernel.thread_names()))
+                eventually(lambda: len(kernel.thread_names()) <= threads[0], seconds=5)
             dist.barrier()
             if rank == size - 1:
                 die()

@@ -23,8 +23,10 @@ COMPARISONS: dict[str, Callable[[int, int], bool]] = {
     ">=": operator.ge,
 }
 ANY_VALUE: Condition = ">=", 0, False
-#: This ends the comparison of a read that does not wait, but relies on the answer that it gets.
+#: This ends the comparison of a read that relies on the answer that it gets, true or false.
 EITHER_WAY = "?"
+#: The name of a wait, and which attempt of it this is. Any attempt could have been the first.
+Attempt: TypeAlias = tuple[Hashable, int]
 #: The starts and the lengths of runs of bytes, which ascend, and are in one allocation or in none.
 Runs: TypeAlias = tuple[Sequence[int], Sequence[int]]
 
@@ -41,6 +43,8 @@ class Strong(NamedTuple):
     polls: bool
     #: All that the kernel needs of the value that it reads, if that is known.
     needs: Condition | None
+    #: The attempt of which it is a part, if it is in a loop.
+    attempt: Attempt | None
 
 
 class Observer:

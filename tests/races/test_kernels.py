@@ -1,6 +1,7 @@
 """Interpreted Triton kernels: their accesses, their own ordering, and NVSHMEM's completion."""
 
 import importlib
+import inspect
 import os
 import re
 import time
@@ -10,6 +11,8 @@ import torch
 import symmem
 from symmem.testing import run_ranks
 from tests.races.support import World, both_ways, lines_in, marked_lines, report_of, reports
+
+FORM = re.compile(r'form == "(.*?)"')
 
 
 def test_each_case_with_its_race_and_without():
@@ -101,20 +104,23 @@ def test_a_wait_in_any_form_follows_only_what_it_needs_and_any_number_of_flags_o
     assert flags == [True, False, False, False]
 
 
-def test_a_loop_that_only_waits_gets_no_credit_for_its_failed_polls():
-    waits = ["backs off", "gives up", "variable", "in a branch", "in an else", "volatile"]
-    waits += ["bounded", "times out", "both arms", "conditional", "sleeps"]
-    waits += ["address from a table", "may abort"]
-
+def test_a_failed_attempt_counts_only_if_the_loop_remembers_it():
     def main(rank):
         os.environ["TRITON_INTERPRET"] = "1"
-        kernel = importlib.import_module("tests.races.waits").a_stale_flag[(3,)]
+        attempts = importlib.import_module("tests.races.attempts")
 
-        def races(form):
-            t, flags = (symmem.zeros(2, dtype=torch.int64) for _ in range(2))
-            flags[0] = 1
-            return report_of(kernel, t, flags, form) is not None
+        def races(wait, form):
+            t, flags = (symmem.zeros(4, dtype=torch.int64) for _ in range(2))
+            flags[:2] = 1
+            return report_of(attempts.a_stale_flag[(3,)], t, flags, wait, form) is not None
 
-        return [form for form in (*waits, "works") if races(form)]
+        return [
+            {form: races(wait, form) for form in FORM.findall(inspect.getsource(wait.fn))}
+            for wait in (attempts.too_trusting, attempts.careful)
+        ]
 
-    assert run_ranks(main, 1) == [waits]
+    too_trusting, careful = run_ranks(main, 1)[0]
+    assert too_trusting
+    assert [form for form, races in too_trusting.items() if not races] == []
+    assert careful
+    assert [form for form, races in careful.items() if races] == []

@@ -8,13 +8,15 @@ import collections
 from collections.abc import Callable, Hashable
 from typing import NamedTuple
 
-from ..._runtime.observers import ANY_VALUE, EITHER_WAY, Condition
-from ..events import ACQUIRES, ALL_RANKS, ONE_PROGRAM, PUTS, RELEASES, REPLACES, UNUSED
+from ..._runtime.observers import ANY_VALUE, EITHER_WAY, Attempt, Condition
+from ..events import ACQUIRES, ALL_RANKS, ONE_PROGRAM, POLLS, PUTS, RELEASES, REPLACES, UNUSED
 from .clocks import NOTHING, Clock, Stamp, merged
-from .timelines import ProgramTimeline, Reach, SyncPoint, Timeline
-from .words import ReleaseSequence, StrongAccess, TooFarBehind, WordHistory, test_of
+from .timelines import ProgramTimeline, Reach, Released, SyncPoint, Timeline
+from .waits import Credit, Waits
+from .words import ReleaseSequence, StrongAccess, TooFarBehind, Value, WordHistory, test_of
 
 _HANDOVERS_REMEMBERED = 4096
+_NOTHING_RELEASED: Released = None, None
 
 
 class Handover(NamedTuple):
@@ -30,6 +32,7 @@ class Flags:
 
     def __init__(self, give_up: Callable[[Timeline, str], None]) -> None:
         self._give_up = give_up
+        self.waits = Waits()
         #: The latest ones, from which a race's advice is drawn.
         self.handovers = collections.deque[Handover](maxlen=_HANDOVERS_REMEMBERED)
 
@@ -41,40 +44,57 @@ class Flags:
         size: int,
         condition: Condition | None,
         order: SyncPoint,
+        attempt: Attempt | None,
     ) -> list[Clock]:
         """Returns, for each word, what came before the write on which the reader may rely."""
-        stamp, last, pasts = actor.now(), None, []
+        wait, number = self.waits.enter(actor, attempt), attempt[1] if attempt else 0
+        # A loop's other reads may move on through memory, so each takes the place of its last.
+        places: list[Hashable] = [word if read.effect & POLLS else read.label for word, *_ in words]
+        later = wait.take_back(set(places), number) if wait else []
+        stamp, known = actor.now(), _known_to(actor, read, condition)
         fence = actor.sc_fence if isinstance(actor, ProgramTimeline) else None
-        known = actor.clock
-        # A counter's value says nothing of the reads that it has overwritten.
-        symbol = condition[0] if condition else "=="
-        if isinstance(actor, ProgramTimeline) and symbol.endswith(("==", "!=", EITHER_WAY)):
-            known = merged(known, actor.visible)
-        for word, old, new in words:
-            value = word.values[-1]
+        scope = read.scope if read.effect & ACQUIRES else ONE_PROGRAM
+        last, released, pasts = None, _NOTHING_RELEASED, []
+        for place, (word, old, new) in zip(places, words, strict=True):
+            value, witnesses = word.values[-1], {}
             if old == new or read.effect & UNUSED:
-                satisfies = test_of(condition or ("==", old, False), size, old)
-                # A poll that must try again has no use for what it saw.
-                needs_any = condition == ANY_VALUE or not satisfies(old)
-                try:
-                    value = word.earliest(actor.agent, known, None if needs_any else satisfies)
-                except TooFarBehind as error:
-                    what = f"the {read.label[0].removeprefix('an ')} at {read.label[1]} {error}"
-                    self._give_up(actor, f"{what}; check fewer steps, or add a barrier")
-                value.witnesses.setdefault(*stamp)
+                value = self._relied_on(actor, read, word, known, _needs(condition, size, old))
+                witnesses = value.witnesses
             if fence:
                 word.fenced_readers[actor.agent] = fence
+            if value.sequence is not last:
+                released = self._found(actor, read, scope, last := value.sequence)
+                actor.take(released, scope, order)
+            if wait:
+                wait.add(place, Credit(witnesses, stamp, released, scope, order, number))
+            witnesses.setdefault(*stamp)
             write = value.sequence.last
-            if write and value.sequence is not last:
-                self._acquire(actor, read, last := value.sequence, order)
             pasts.append(value.sequence.past if write and write.meets(read) else NOTHING)
+        if wait:
+            wait.grant(later)
         return pasts
 
-    def _acquire(
-        self, actor: Timeline, read: StrongAccess, sequence: ReleaseSequence, order: SyncPoint
-    ) -> None:
-        assert sequence.last
-        acquired = read.scope if read.effect & ACQUIRES else ONE_PROGRAM
+    def _relied_on(
+        self,
+        actor: Timeline,
+        read: StrongAccess,
+        word: WordHistory,
+        known: Clock,
+        satisfies: Callable[[int], bool] | None,
+    ) -> Value:
+        try:
+            return word.earliest(actor.agent, known, satisfies)
+        except TooFarBehind as error:
+            what = f"the {read.label[0].removeprefix('an ')} at {read.label[1]} {error}"
+            self._give_up(actor, f"{what}; check fewer steps, or add a barrier")
+            return word.values[-1]
+
+    def _found(
+        self, actor: Timeline, read: StrongAccess, acquired: int, sequence: ReleaseSequence
+    ) -> Released:
+        """What the sequence releases to this read. A handover that may fall short is noted."""
+        if not sequence.last:
+            return _NOTHING_RELEASED
         meets = sequence.last.meets(read)
         if sequence.narrow or acquired < ALL_RANKS or not meets:
             reach = Reach(acquired)
@@ -82,15 +102,9 @@ class Flags:
             if isinstance(actor, ProgramTimeline):
                 actor.reaches.append(reach)
         if not meets:
-            return
+            return _NOTHING_RELEASED
         needs_own = sequence.is_uneven or acquired < ALL_RANKS
-        to_own = sequence.to_rank.get(actor.rank) if needs_own else None
-        for scope, released in enumerate((to_own, sequence.to_all)):
-            if released and scope < acquired:
-                actor.acquire(released, order)
-            elif released and isinstance(actor, ProgramTimeline):
-                actor.loaded[scope].setdefault(released, order)
-                actor.needs_a_fence()
+        return sequence.to_rank.get(actor.rank) if needs_own else None, sequence.to_all
 
     def write(
         self,
@@ -130,3 +144,19 @@ class Flags:
                 after = own if write.effect & REPLACES else value.sequence.then(own)
                 sequences[key] = value.sequence, after
             word.write(new, stamp, sequences[key][1])
+
+
+def _known_to(actor: Timeline, read: StrongAccess, condition: Condition | None) -> Clock:
+    """The writes that the read cannot miss."""
+    symbol = condition[0] if condition else "=="
+    is_a_wait = read.effect & POLLS or not symbol.endswith(EITHER_WAY)
+    # A counter's value says nothing of the reads that it has overwritten.
+    if not isinstance(actor, ProgramTimeline) or (is_a_wait and symbol.startswith(("<", ">"))):
+        return actor.clock
+    return merged(actor.clock, actor.visible)
+
+
+def _needs(condition: Condition | None, size: int, seen: int) -> Callable[[int], bool] | None:
+    """Says which values would have done. ``None`` is any, as for a poll that must try again."""
+    satisfies = test_of(condition or ("==", seen, False), size, seen)
+    return satisfies if condition != ANY_VALUE and satisfies(seen) else None

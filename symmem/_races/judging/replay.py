@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field
 
-from ..._runtime.observers import Condition
+from ..._runtime.observers import Attempt, Condition
 from .. import regions
 from ..events import (
     ACQUIRES,
@@ -192,6 +192,7 @@ class Replay:
         effect: int,
         condition: Condition | None,
         scope: int,
+        attempt: Attempt | None = None,
     ) -> None:
         """Plays one operation on words of ``size`` bytes, or a wait for a ``condition``."""
         if effect & PUTS:
@@ -214,7 +215,7 @@ class Replay:
             touch()
         if effect & LOADS:
             order = self._sync_point(actor, label)
-            pasts = self._flags.read(actor, strong, words, size, condition, order)
+            pasts = self._flags.read(actor, strong, words, size, condition, order, attempt)
             if is_access:
                 seen = zip(offsets, pasts, strict=True)
                 self._observe(buffer, size, seen, stamp, scope if effect & POLLS else None)
@@ -222,6 +223,8 @@ class Replay:
             touch()
         if effect & POLLS and isinstance(actor, ProgramTimeline):
             actor.last_wait = label
+        if not (attempt and effect & LOADS) or any(old != new for _, old, new in changes):
+            self._flags.waits.end(actor)
         if effect & STORES and changes:
             if effect & RELEASES and not isinstance(actor, ProgramTimeline):
                 self._ranks[actor.rank].actors.note_release(actor, self._next_serial(), label)
@@ -267,18 +270,21 @@ class Replay:
 
     def memory_fence(self, actor: ProgramTimeline, label: Label, effect: int, scope: int) -> None:
         actor.fence(label, effect, scope)
+        if effect & ACQUIRES and (wait := self._flags.waits.of(actor)):
+            wait.note_fence(scope)
 
     def fence(self, actor: ProgramTimeline, label: Label, completes: bool) -> None:
         """Plays NVSHMEM's ``fence``, or its ``quiet``. Both include a fence of the widest scope."""
-        actor.fence(label, ACQUIRES, ALL_RANKS)
-        transfers = self._ranks[actor.rank].transfers
-        transfers.quiet(actor) if completes else transfers.fence(actor)
+        self.memory_fence(actor, label, ACQUIRES, ALL_RANKS)
+        transfers, wait = self._ranks[actor.rank].transfers, self._flags.waits.of(actor)
+        for clock in (actor.clock, wait.clock) if wait else (actor.clock,):
+            transfers.quiet(clock) if completes else transfers.fence(clock)
         actor.fence(label, RELEASES, ALL_RANKS)
 
     def quiet(self, actor: Timeline) -> None:
         """Plays the ``quiet`` with which a call on the host begins."""
         state = self._ranks[actor.rank]
-        state.transfers.quiet(actor)
+        state.transfers.quiet(actor.clock)
         state.transfers.retire(state.actors)
 
     def _touch(
@@ -339,6 +345,7 @@ class Replay:
         for state in self._ranks:
             horizon += [*state.actors.horizon(), *(call.began for call in state.calls.values())]
         left = self._shadow.forget(horizon) + self._words.forget(horizon)
+        left += self._flags.waits.forget()
         left += sum(state.actors.forget() + len(state.calls) for state in self._ranks)
         self._until_sweep = left + _EVENTS_BETWEEN_SWEEPS
 

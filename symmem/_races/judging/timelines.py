@@ -1,10 +1,13 @@
 """The actors that run the user's code: a rank's host, its streams, and its kernels' programs."""
 
 from collections.abc import Collection, Hashable
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 from ..events import ACQUIRES, ALL_RANKS, ONE_PROGRAM, ONE_RANK, RELEASES, SEQUENTIAL, Label
 from .clocks import NOTHING, Agent, Clock, Stamp, merged
+
+#: What a strong read has found released: by its own rank's actors, and to all.
+Released: TypeAlias = tuple[Clock | None, Clock | None]
 
 
 def scope_between(rank: int, other: int) -> int:
@@ -66,6 +69,11 @@ class Timeline:
     def acquire(self, released: Clock, order: SyncPoint) -> None:
         if released is not NOTHING and (news := self._merge(released)):
             self.orders = self.orders | {agent.rank: order for agent in news}
+
+    def take(self, released: Released, scope: int, order: SyncPoint) -> None:
+        """Acquires what a read has found, as far as its ``scope`` reaches."""
+        for each in filter(None, released[:scope]):
+            self.acquire(each, order)
 
     def _merge(self, released: Clock) -> list[Agent]:
         return self.clock.merge_flat(released)
@@ -173,6 +181,14 @@ class ProgramTimeline(Timeline):
         if news := self.clock.merge(released):
             self.needs_a_fence()
         return news
+
+    def take(self, released: Released, scope: int, order: SyncPoint) -> None:
+        """The rest is left for a fence."""
+        super().take(released, scope, order)
+        for loaded, each in zip(self.loaded[scope:], released[scope:], strict=True):
+            if each:
+                loaded.setdefault(each, order)
+                self.needs_a_fence()
 
     def needs_a_fence(self) -> None:
         self.last_fence = _NO_FENCE

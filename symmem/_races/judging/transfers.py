@@ -46,14 +46,14 @@ class Transfers:
             self._awaiting_signal[by.agent] = stamp
         return stamp
 
-    def fence(self, by: Timeline) -> None:
-        for series, count in self._issued_before(by):
-            by.clock.ticks[series.fenced] = count
+    def fence(self, clock: Clock) -> None:
+        for series, count in self._issued_before(clock):
+            clock.ticks[series.fenced] = count
             self._fenced.setdefault(series.target, {})[series.fenced] = series
 
-    def quiet(self, by: Timeline) -> None:
-        for series, count in self._issued_before(by):
-            by.clock.ticks[series.complete] = count
+    def quiet(self, clock: Clock) -> None:
+        for series, count in self._issued_before(clock):
+            clock.ticks[series.complete] = count
 
     def arriving_before(self, by: Timeline, target: int) -> Clock:
         """The puts that arrive before a write to ``target`` does."""
@@ -80,9 +80,9 @@ class Transfers:
             if not own:
                 del self._open[program]
 
-    def _issued_before(self, by: Timeline) -> Iterator[tuple[_Series, int]]:
+    def _issued_before(self, clock: Clock) -> Iterator[tuple[_Series, int]]:
         for program, own in self._open.items():
-            has_ended, tick = by.clock.covers(program.successor), by.clock.tick_of(program)
+            has_ended, tick = clock.covers(program.successor), clock.tick_of(program)
             if has_ended or tick:
                 for series in own.values():
                     issued = series.issued

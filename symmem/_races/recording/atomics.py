@@ -11,7 +11,7 @@ from contextlib import AbstractContextManager
 from typing import Any, TypeAlias
 
 from ..._base import _C
-from ..._runtime.observers import Condition
+from ..._runtime.observers import Attempt, Condition
 from ..events import (
     ACQUIRES,
     ADDS,
@@ -39,8 +39,9 @@ _WORDS: dict[int, Callable[[int], Any]] = {
     for each in (ctypes.c_uint8, ctypes.c_uint16, ctypes.c_uint32, ctypes.c_uint64)
 }
 
-#: What a program's polls last found in each place, if it has done nothing but poll since.
-Polled: TypeAlias = dict[Hashable, list[Change]]
+#: What is in each place that a program has polled, and which polls have found that. The program
+#: has done nothing but poll since.
+Polled: TypeAlias = dict[Hashable, tuple[list[Change], set[Hashable]]]
 
 
 def bits_at(address: int, size: int) -> int:
@@ -58,6 +59,7 @@ def logged(
     program: Program = None,
     scope: int = ALL_RANKS,
     polled: Polled | None = None,
+    attempt: Attempt | None = None,
 ) -> Iterator[None]:
     """Logs the operation made inside. ``words`` has the ascending addresses in each allocation.
     A poll that finds nothing new is left out, so that a spinning loop does not keep the judge busy.
@@ -78,23 +80,33 @@ def logged(
         yield
         for turn, buffer, shift, olds in entered:
             changes = [(at + shift, old, bits_at(at, size)) for at, old in olds]
-            poll = label, effect, condition, olds[0][0]
-            if polled is not None and _repeats(polled, poll, changes):
+            place, poll = (
+                (olds[0][0], len(olds)),
+                (label, effect, condition, attempt and attempt[0]),
+            )
+            if polled is not None and _repeats(polled, place, poll, changes):
                 continue
             ticket = turn.take_ticket() if turn else None
-            arguments = ticket, label, buffer, size, changes, effect, condition, scope
+            arguments = ticket, label, buffer, size, changes, effect, condition, scope, attempt
             recorder.log("atomic", program, *arguments)
     finally:
         for turn in turns.values():
             turn.end()
 
 
-def _repeats(polled: Polled, place: Hashable, changes: list[Change]) -> bool:
+def _repeats(polled: Polled, place: Hashable, poll: Hashable, changes: list[Change]) -> bool:
+    """News in one place may change what the others' values mean, so they are all logged again."""
     if any(old != new for _, old, new in changes):
         polled.clear()
         return False
-    last, polled[place] = polled.get(place), changes
-    return last == changes
+    last, polls = polled.setdefault(place, (changes, set()))
+    if last != changes:
+        for _, others in polled.values():
+            others.clear()
+        polled[place] = changes, polls
+    is_repeat = poll in polls
+    polls.add(poll)
+    return is_repeat
 
 
 def log_wait(

@@ -1,5 +1,6 @@
 """Logs what an interpreted kernel does. Each of its programs is an actor of its own."""
 
+import collections
 import contextlib
 import itertools
 from collections.abc import Callable, Hashable, Iterator, Sequence
@@ -67,12 +68,18 @@ class KernelRecorder(KernelChecker):
     def __init__(self, recorder: Recorder, program: Callable[[], Hashable]) -> None:
         self._recorder, self._index, self._launch = recorder, program, _next_launch()
         self._polled: dict[Hashable, atomics.Polled] = {}
+        #: How often each program has moved data. Memory then carries something to its next attempt.
+        self._writes = collections.Counter[Hashable]()
         recorder.log("launch", None, self._launch)
 
     def _program(self) -> Program:
         """Names the program that is running, for an event that is not a poll."""
         self._polled.pop(index := self._index(), None)
         return self._launch, index
+
+    def _writing(self) -> Program:
+        self._writes[self._index()] += 1
+        return self._program()
 
     def access(
         self, name: str, stores: bool, runs: Sequence[Runs], how: Strong | None
@@ -81,6 +88,8 @@ class KernelRecorder(KernelChecker):
         if how:
             effect, scope = _effect_of(how), _SCOPES[how.scope]
             kind |= ATOMIC | (SET if effect & REPLACES else ADD if effect & ADDS else 0)
+        if stores:
+            self._writes[self._index()] += 1
         touches, places = [], {}
         for starts, lengths in runs:
             if found := recorder.place_of(starts[0]):
@@ -98,8 +107,9 @@ class KernelRecorder(KernelChecker):
         effect, scope, index = _effect_of(how), _SCOPES[how.scope], self._index()
         polled = self._polled.setdefault(index, {}) if effect & POLLS else None
         program = (self._launch, index) if effect & POLLS else self._program()
+        attempt = how.attempt and ((how.attempt[0], self._writes[index]), how.attempt[1])
         return atomics.logged(
-            self._recorder, name, words, size, effect, how.needs, program, scope, polled
+            self._recorder, name, words, size, effect, how.needs, program, scope, polled, attempt
         )
 
     def signal(self, name: str, flag: int, *, adds: bool) -> AbstractContextManager[None]:
@@ -112,7 +122,7 @@ class KernelRecorder(KernelChecker):
     def copy(
         self, name: str, kind: str, dest: int, source: int, nbytes: int
     ) -> AbstractContextManager[None]:
-        recorder, program, is_put = self._recorder, self._program(), kind.endswith("put")
+        recorder, program, is_put = self._recorder, self._writing(), kind.endswith("put")
         read = self._touch(READ, source, nbytes)
         write = self._touch(WRITE | POLLABLE * is_put, dest, nbytes)
         if kind == "deferred get":
@@ -157,7 +167,7 @@ class KernelRecorder(KernelChecker):
         recorder, flow = self._recorder, DataFlow(_C.collectives.TABLE["barrier"])
         if dest is not None and source is not None:
             flow = DataFlow(_C.collectives.TABLE[_FLOWS[name]], [dest], [source], root)
-        world, program = range(recorder.size), self._program()
+        world, program = range(recorder.size), self._writing()
         with LoggedCollective(recorder, name, "kernels", world, [flow], program=program) as call:
             yield
             call.receives(piecemeal=True)

@@ -5,9 +5,10 @@ import itertools
 from contextlib import AbstractContextManager
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ..._runtime.observers import KernelChecker, Runs, Strong
-from . import needs, polls
+from . import attempts, needs, polls
 from .compat import Addresses, MemoryOp
 from .memory import Memory, tags_of
 
@@ -21,18 +22,23 @@ _UNLOGGED = contextlib.nullcontext()
 
 
 def checked(
-    checker: KernelChecker, memory: Memory, operation: MemoryOp, pointers: Addresses
+    checker: KernelChecker,
+    memory: Memory,
+    operation: MemoryOp,
+    pointers: Addresses,
+    threads: NDArray[np.bool_] | None,
 ) -> AbstractContextManager[None]:
-    """Logs the operation made inside. ``pointers`` are tagged, and exclude those masked out."""
+    """Logs the operation made inside. ``pointers`` are tagged, and exclude those masked out.
+    ``threads`` are the program's active ones, unless all are.
+    """
     verb, size, stores = operation.verb, operation.itemsize, operation.stores
     if not pointers.size:
         return _UNLOGGED
     if not operation.order:
         return checker.access(verb, stores, _runs(memory, pointers, size), None)
     is_poll = polls.is_polling()
-    how = Strong(
-        operation.instruction, operation.order, operation.scope, is_poll, needs.thread.condition
-    )
+    purpose = is_poll, needs.thread.condition, attempts.current(threads)
+    how = Strong(operation.instruction, operation.order, operation.scope, *purpose)
     tile = _TILE_OF_FLOATS if operation.is_float else _TILE_OF_INTEGERS
     if pointers.size >= tile and not is_poll and not _signals(operation):
         runs = _runs(memory, pointers, size)

@@ -1,7 +1,6 @@
 """Reaching definitions: which of a function's assignments each use of a variable may see."""
 
 import ast
-from collections.abc import Iterator
 from typing import TypeAlias
 
 from . import trees
@@ -16,15 +15,6 @@ def _joined(*paths: _Reaching) -> _Reaching:
         for value, since in path.items():
             joined[value] = since.union(joined.get(value, ()))
     return joined
-
-
-def _assigned(target: ast.expr, value: ast.expr) -> Iterator[tuple[str, ast.expr]]:
-    match target, value:
-        case ast.Name(variable), _:
-            yield variable, value
-        case ast.Tuple(targets), ast.Tuple(values) if len(targets) == len(values):
-            for each in zip(targets, values, strict=True):
-                yield from _assigned(*each)
 
 
 class Definitions:
@@ -67,7 +57,7 @@ class Definitions:
     def _statement(self, statement: ast.stmt, reaching: _Reaching) -> _Reaching:
         match statement:
             case ast.Assign([target], value) | ast.AnnAssign(target, _, ast.expr() as value):
-                return self._assignment(target, value, self._evaluate(value, reaching))
+                return self._assignment(statement, target, self._evaluate(value, reaching))
             case ast.If(test, body, orelse):
                 reaching = self._evaluate(test, reaching)
                 return _joined(self._block(body, reaching), self._block(orelse, reaching))
@@ -87,9 +77,9 @@ class Definitions:
                 return {}
         return self._evaluate(statement, reaching)
 
-    def _assignment(self, target: ast.expr, value: ast.expr, reaching: _Reaching) -> _Reaching:
+    def _assignment(self, statement: ast.stmt, target: ast.expr, reaching: _Reaching) -> _Reaching:
         stored, reaching = set(trees.names_in(ast.Store, target)), self._evaluate(target, reaching)
-        for variable, part in _assigned(target, value):
+        for variable, part in trees.assignments(statement):
             reaching = {k: v for k, v in reaching.items() if self._holders[k] != variable}
             self._holders[part] = variable
             self._uses.setdefault(part, {})

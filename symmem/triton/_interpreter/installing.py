@@ -9,6 +9,7 @@ import triton
 from .. import _rules
 from . import (
     atomics,
+    attempts,
     bases,
     callees,
     comparisons,
@@ -38,6 +39,7 @@ def install() -> None:
     compat.override_source(polls.rewrite, polls.GLOBALS)
     compat.override_source(comparisons.rewrite, needs.GLOBALS)
     compat.override_source(spinning.MarkLoops().visit, spinning.GLOBALS)
+    compat.override_source(attempts.rewrite, attempts.GLOBALS)
     compat.rewrite_before_calls()
     compat.override_memory(elements.masked_load, elements.store)
     compat.override_builder(bases.OVERRIDES)

@@ -149,7 +149,8 @@ class RunningKernel:
         used = self.memory.check_access(operation.verb, used, operation.itemsize)
         real = self.memory.to_real(pointers)
         if self.checker.is_on:
-            with checked(self.checker, self.memory, operation, used):
+            threads = self.active_threads.get(self.programs.program)
+            with checked(self.checker, self.memory, operation, used, threads):
                 read = run(real)
         else:
             read = run(real)

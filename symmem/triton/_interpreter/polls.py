@@ -11,7 +11,7 @@ import threading
 from collections.abc import Iterator
 from typing import TypeVar
 
-from .trees import blocks_of, call, names_in
+from .trees import all_blocks, blocks_of, call, names_in
 
 T = TypeVar("T")
 
@@ -85,18 +85,19 @@ def _mark(block: list[ast.stmt], places: range, deciding: set[str]) -> None:
 
 
 def rewrite(tree: ast.AST) -> None:
-    """This follows ``spinning.MarkLoops``, which has put each loop in a ``with``."""
-    for block in [block for node in ast.walk(tree) for block in blocks_of(node)]:
-        for at, loop in enumerate(block):
-            if isinstance(loop, ast.With) and isinstance(loop.body[0], ast.While):
-                _mark_loop(loop.body[0], block, at)
-
-
-def _mark_loop(loop: ast.While, block: list[ast.stmt], at: int) -> None:
-    deciding = deciding_variables(loop)
-    _mark(block, range(at), deciding.intersection(names_in(ast.Store, loop)))
-    _mark(loop.body, range(len(loop.body)), deciding)
-    loop.test = _polled(loop.test)
+    """This follows ``attempts.rewrite``, which has put each loop at the end of a ``with``, and
+    ``spinning.MarkLoops``, which has put it in another.
+    """
+    for block in all_blocks(tree):
+        for at, wait in enumerate(block):
+            match wait:
+                case ast.With(body=[*_, ast.With(body=[ast.While() as loop])]):
+                    deciding = deciding_variables(loop)
+                    tried = deciding.intersection(names_in(ast.Store, loop))
+                    _mark(block, range(at), tried)
+                    _mark(wait.body, range(len(wait.body) - 1), tried)
+                    _mark(loop.body, range(len(loop.body)), deciding)
+                    loop.test = _polled(loop.test)
 
 
 #: A rewritten kernel calls these by name.

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ...._base.errors import SymmemError
-from .. import polls, spinning
+from .. import attempts, polls, spinning
 from ..regions import here
 from . import accesses, arithmetic, threads, waits
 from .datatypes import PREDICATE, U32
@@ -116,6 +116,7 @@ class Snippet:
         self.has_atomics = not words.isdisjoint(("atom", "red"))
         self.writes = self.has_atomics or "st" in words
         needs = waits.find(statements, operands)
+        self._is_one_wait = waits.is_one_wait(statements)
         self._instructions = [
             _decoded(at, each, needs.get(at)) for at, each in enumerate(statements)
         ]
@@ -143,7 +144,10 @@ class Snippet:
             if self._loops:
                 loop.enter_context(spinning.history().loop(lambda: self._wanted(lanes, places)))
                 loop.enter_context(polls.polling())
+                loop.enter_context(attempts.waiting())
             while (first := int(places.min())) < end:
+                if self._is_one_wait:
+                    attempts.begin()
                 if not self._pass(lanes, places, first):
                     self._leave_barrier(lanes, places)
 

@@ -16,6 +16,8 @@ Need = Callable[[Lanes, Chosen], Condition | None]
 
 _SYMBOLS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
 _SYMBOLS |= {"lo": "<", "ls": "<=", "hi": ">", "hs": ">="}
+_WITHOUT_RESULT = ("st", "red", "nanosleep", "bar", "barrier")
+_OPPOSITES = {"==": "!=", "!=": "==", "<": ">=", ">=": "<", ">": "<=", "<=": ">"}
 
 
 def _slots_in(operands: Sequence[Operand | None]) -> Iterator[int]:
@@ -83,7 +85,7 @@ def _in_a_loop(
         ):
             if slots.count(holds) != 2 * sum(_is_tested(each, holds) for each in statements):
                 return None
-            symbol = symbol if is_negated else needs.OPPOSITES[symbol]
+            symbol = symbol if is_negated else _OPPOSITES[symbol]
             read = reader(test, number, kind)
             return functools.partial(_of_a_loop, symbol, read, kind, slot in operands)
     return None
@@ -92,6 +94,27 @@ def _in_a_loop(
 def _is_tested(statement: Statement, predicate: int) -> bool:
     """Whether the statement is a branch on that predicate."""
     return statement.opcode == "bra" and predicate in _slots_in([statement.guard])
+
+
+def is_one_wait(statements: Sequence[Statement]) -> bool:
+    """Whether all its reads are in one loop, whose passes leave each other no register."""
+    jumps = {at: each.target() for at, each in enumerate(statements) if each.opcode == "bra"}
+    backward = [range(to, at + 1) for at, to in jumps.items() if to <= at]
+    if len(backward) != 1 or any(to in backward[0][1:] for to in jumps.values()):
+        return False
+    used: set[int] = set()
+    fresh: set[int] = set()
+    for at, each in enumerate(statements):
+        if at in backward[0]:
+            count = each.opcode not in _WITHOUT_RESULT
+            used |= {*_slots_in([*each.operands[count:], each.guard])} - fresh
+            results = {*_slots_in(each.operands[:count])} - fresh
+            if results and (each.guard or results & used):
+                return False
+            fresh |= results
+        elif each.opcode in ("ld", "atom"):
+            return False
+    return True
 
 
 def with_need(step: Step, need: Need) -> Step:

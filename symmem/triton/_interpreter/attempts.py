@@ -1,0 +1,114 @@
+"""Numbers the attempts of a kernel's waits, so that the race check can take back those that failed.
+
+A loop that waits for a flag may happen to see it cleared and then set. Had it come sooner, a stale
+flag would have let it through. So an attempt that leaves the loop's variables as they were counts
+for nothing once the next is made, whatever the kernel computes from the values.
+"""
+
+import ast
+import contextlib
+import inspect
+import itertools
+import threading
+from collections.abc import Iterator
+from types import FrameType
+from typing import Any
+
+import numpy as np
+import triton.language as tl
+from numpy.typing import NDArray
+
+from ..._runtime.observers import Attempt
+from . import compat, loops, trees
+
+_next_name = itertools.count().__next__
+
+
+class _Wait:
+    def __init__(self, carried: tuple[str, ...]) -> None:
+        self.name, self.number, self.carried = _next_name(), 0, carried
+        self.kernel: FrameType | None = None
+        #: What the carried variables held at the last read. Triton keeps only those that were set
+        #: before the loop.
+        self.state: dict[str, Any] = {}
+
+    def variables(self) -> dict[str, Any]:
+        scope = self.kernel.f_locals if self.kernel else {}
+        return {name: scope[name] for name in self.carried if name in scope}
+
+
+class _ThreadState(threading.local):
+    wait: _Wait | None = None
+
+
+_thread = _ThreadState()
+
+
+@contextlib.contextmanager
+def waiting(*carried: str) -> Iterator[None]:
+    """Encloses a loop, and the first attempt if that is made before it."""
+    outer, _thread.wait = _thread.wait, _Wait(carried)
+    try:
+        yield
+    finally:
+        _thread.wait = outer
+
+
+def begin() -> None:
+    """The caller is about to test its loop's condition."""
+    wait = _thread.wait
+    assert wait
+    if not wait.number and wait.carried:
+        wait.kernel = getattr(inspect.currentframe(), "f_back", None)
+        wait.state = wait.variables()
+    wait.number += 1
+
+
+def current(threads: NDArray[np.bool_] | None) -> Attempt | None:
+    """Names a read's attempt. If the loop has come to know something, it is in a new wait."""
+    if not (wait := _thread.wait):
+        return None
+    if wait.state:
+        last, now = wait.state, wait.variables()
+        wait.state = {name: now.get(name) for name in last}
+        if not all(_is_unchanged(last[name], wait.state[name], threads) for name in last):
+            wait.name = _next_name()
+    return wait.name, wait.number
+
+
+def _is_unchanged(old: Any, new: Any, threads: NDArray[np.bool_] | None) -> bool:
+    if old is new:
+        return True
+    old, new = compat.tensor_if_number(old), compat.tensor_if_number(new)
+    if not all(isinstance(x, tl.tensor) and type(x.handle) is compat.Value for x in (old, new)):
+        return False
+    if old.type != new.type:
+        return False
+    same = compat.array_of(old) == compat.array_of(new)
+    # A scalar may have an element for each thread, and some threads may have left the loop.
+    return bool((same if new.shape or threads is None else same | ~threads).all())
+
+
+def rewrite(tree: ast.AST) -> None:
+    """It must see the source as written."""
+    found = [
+        (block, loops.first_attempt(loop, block[:at]), at, sorted(loops.carried(loop, tree)))
+        for block in trees.all_blocks(tree)
+        for at, loop in enumerate(block)
+        if isinstance(loop, ast.While)
+    ]
+    for block, first, at, carried in reversed(found):
+        loop = block[at]
+        assert isinstance(loop, ast.While)
+        loop.body.append(_beginning(loop))
+        marker = ast.withitem(trees.call("symmem_waiting", *map(ast.Constant, carried)))
+        body = [*block[first:at], _beginning(loop), loop]
+        block[first : at + 1] = [ast.copy_location(ast.With([marker], body), loop)]
+
+
+def _beginning(loop: ast.While) -> ast.stmt:
+    return ast.copy_location(ast.Expr(trees.call("symmem_attempt")), loop)
+
+
+#: A rewritten kernel calls these by name.
+GLOBALS = {"symmem_waiting": waiting, "symmem_attempt": begin}

@@ -114,3 +114,15 @@ def only_atomics_may_meet(t, flags, ones, rank, loads: tl.constexpr, stores: tl.
             tl.atomic_store(nvshmem.ptr(t, 0), 1, sem="relaxed", scope="sys")  # store
         else:
             tl.store(nvshmem.ptr(t, 0), 1)  # overwrite
+
+
+@litmus([()], programs=2)
+def a_tile_of_float_flags(t, flags, ones, rank):
+    floats = flags.to(tl.pointer_type(tl.float32))
+    if tl.program_id(0) == 0:
+        tl.store(t, 1)
+        tl.atomic_store(floats + tl.arange(0, 16), tl.full((16,), 1.0, tl.float32))
+    else:
+        while tl.atomic_load(floats + 15) == 0:
+            pass
+        tl.load(t)

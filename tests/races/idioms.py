@@ -72,6 +72,9 @@ def many_flags(t, words, sem: tl.constexpr, step):
         if sem == "ptx":
             text: tl.constexpr = "fence.acq_rel.gpu; red.add.u64 [$1], 1;"
             tl.inline_asm_elementwise(text, "=r,l", [words + at], tl.int32, False, 1)
+        elif sem == "floats":
+            floats: tl.constexpr = "st.release.gpu.f64 [$1], 0d3FF0000000000000;"
+            tl.inline_asm_elementwise(floats, "=r,l", [words + at], tl.int32, False, 1)
         else:
             tl.atomic_add(words + at, 1 + step * at, sem=sem)
     else:

@@ -83,7 +83,7 @@ def test_a_wait_in_any_form_follows_only_what_it_needs_and_any_number_of_flags_o
     )
     forms += ("other casts", "widened", "bound on the left", "least of bounds", "tuple", "extremes")
     always_right = ("looks", "recursion", "the bound changes", "the bound changes in a tuple")
-    signals = [("relaxed", 0), ("release", 1), (None, 0), ("ptx", 0)]
+    signals = [("relaxed", 0), ("release", 1), (None, 0), ("ptx", 0), ("floats", 0)]
 
     def main(rank):
         os.environ["TRITON_INTERPRET"] = "1"
@@ -101,7 +101,7 @@ def test_a_wait_in_any_form_follows_only_what_it_needs_and_any_number_of_flags_o
 
     waits, flags = run_ranks(main, 1)[0]
     assert waits == {form: [form in forms, False] for form in forms + always_right}
-    assert flags == [True, False, False, False]
+    assert flags == [True, False, False, False, False]
 
 
 def test_a_failed_attempt_counts_only_if_the_loop_remembers_it():

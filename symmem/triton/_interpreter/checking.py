@@ -48,10 +48,8 @@ def checked(
 
 
 def _signals(operation: MemoryOp) -> bool:
-    """Whether it treats integers as flags: it asks for order, or writes one value to them all."""
-    if operation.is_float:
-        return False
-    written = operation.written
+    """Whether it treats words as flags: it asks for order, or writes one integer to them all."""
+    written = None if operation.is_float else operation.written
     return operation.asks_for_order or (
         written is not None and bool((written == written.flat[0]).all())
     )

@@ -153,6 +153,10 @@ class MemoryOp(NamedTuple):
     #: The operands of a strong write.
     written: NDArray[Any] | None = None
 
+    def asking_for_order(self, *, of_floats: bool) -> "MemoryOp":
+        """Floats that are added up are data, whatever order is asked for."""
+        return self._replace(asks_for_order=not (of_floats and self.instruction in ("red", "atom")))
+
 
 class Accesses(Protocol):
     def to_integers(self, pointers: Value, dtype: tl.dtype) -> Value:
@@ -191,12 +195,12 @@ def strong_operation(
     verb: str, instruction: Instruction, pointers: Value, sem: Any, scope: Any
 ) -> MemoryOp:
     """``sem`` and ``scope`` are those that the builder is given."""
-    return _plain_operation(verb, pointers, stores=instruction != "ld")._replace(
-        order=sem.name.lower(),
-        scope=_SCOPES[scope.name],
-        instruction=instruction,
-        asks_for_order=sem.name in ("RELEASE", "ACQUIRE"),
+    operation = _plain_operation(verb, pointers, stores=instruction != "ld")._replace(
+        order=sem.name.lower(), scope=_SCOPES[scope.name], instruction=instruction
     )
+    if sem.name in ("RELEASE", "ACQUIRE"):
+        return operation.asking_for_order(of_floats=operation.is_float)
+    return operation
 
 
 def _operation(name: str, pointers: Value, arguments: dict[str, Any]) -> MemoryOp:

@@ -163,7 +163,8 @@ def _decode(
         kind = take_type(statement, *types)
     stores, order = instruction != "ld", order and _ORDERS[order]
     operation = MemoryOp(statement.name, kind.width // 8, stores, order, scope, instruction)
-    operation = operation._replace(asks_for_order=order != "relaxed" and kind.format is None)
+    if order != "relaxed":
+        operation = operation.asking_for_order(of_floats=kind.format is not None)
     return _Access(statement, operation, kind, count, is_multimem)
 
 

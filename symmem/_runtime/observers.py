@@ -23,7 +23,7 @@ COMPARISONS: dict[str, Callable[[int, int], bool]] = {
     ">=": operator.ge,
 }
 ANY_VALUE: Condition = ">=", 0, False
-#: This ends the comparison of a read that relies on the answer that it gets, true or false.
+#: This ends the comparison of a read that does not wait, but relies on the answer that it gets.
 EITHER_WAY = "?"
 #: The name of a wait, and which attempt of it this is. Any attempt could have been the first.
 Attempt: TypeAlias = tuple[Hashable, int]

@@ -147,3 +147,13 @@ def flicker(word, torn, writes: tl.constexpr):
     else:
         seen = tl.load(word + 0 * at, volatile=True)
         tl.atomic_add(torn, tl.sum(((seen != 0) & (seen != -1)).to(tl.int32)))
+
+
+@triton.jit
+def wait_for_any(words, count):
+    if tl.program_id(0) == 0:
+        total = tl.zeros((), tl.int64)
+        while total == 0:
+            for at in range(count):
+                total += tl.load(words + at, volatile=True)
+    tl.atomic_add(words, 1)

@@ -267,6 +267,17 @@ def test_programs_wait_for_later_ones_and_every_wait_has_a_deadline(how, mark):
     interpret(body, 1)
 
 
+def test_a_wait_that_goes_round_very_many_words_lets_other_programs_run():
+    def body(rank):
+        from . import probes
+
+        words, _ = shared(1500)
+        probes.wait_for_any[(2,)](words, len(words))
+        assert words[0] == 2
+
+    interpret(body, 1)
+
+
 def test_only_loops_that_spin_have_a_deadline():
     def body(rank):
         from . import probes

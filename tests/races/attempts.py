@@ -11,6 +11,7 @@ from tests.races.waits import peek
 
 #: The flags' places. `STALE` and `ALSO_STALE` are cleared and set in turn, and `CLEARED` says so.
 STALE, ALSO_STALE, CLEARED, GO = (tl.constexpr(each) for each in range(4))
+HAS_ATOMIC_POLL = tl.constexpr(hasattr(tl, "atomic_poll"))
 MASKED = tl.constexpr("L: ld.acquire.gpu.b64 $0, [$1]; and.b64 $0, $0, 1; setp.ne.b64 p, $0, $2;")
 
 
@@ -43,13 +44,19 @@ def fence():
 
 
 @triton.jit
+def clock():
+    return asm("mov.u64 $0, %globaltimer;", "=l", (), tl.int64)
+
+
+@triton.jit
 def is_odd(number):
     return number % 2 == 1
 
 
 @triton.jit
 def spin_in_ptx(flag, wanted, rest: tl.constexpr = "@p bra L;"):
-    asm("{.reg .pred p, q;" + MASKED + rest + "}", "=l,l,l", (flag, wanted.to(tl.int64)), tl.int64)
+    text: tl.constexpr = "{.reg .pred p, q; .reg .u32 n; mov.u32 n, 0;" + MASKED + rest + "E:}"
+    asm(text, "=l,l,l", (flag, wanted.to(tl.int64)), tl.int64)
 
 
 @triton.jit
@@ -135,11 +142,26 @@ def too_trusting(t, flags, form: tl.constexpr):
             pass
     elif form == "masked, with a first try":
         seen = peek(flags) >> 0
-        delay = 1
+        delay = 1 + tl.sum(tl.zeros((2,), tl.int32))
         while seen.to(tl.int8) * 2 != 2 and tries != 100_000:
             back_off(delay)
             tries, delay = tries + 1, tl.minimum(2 * delay + tries, 1000)
             seen = peek(flags) >> 0
+    elif form == "masked, and sleeps now and then":
+        while peek(flags) & 1 == 0:
+            tries += 1
+            if tries == 2:
+                back_off(tries)
+                tries = 0
+    elif form == "has a deadline":
+        start, now = clock(), clock()
+        while (peek(flags) != 1) & (now - start < 10**11):
+            now = clock()
+    elif form == "tries before a branch":
+        seen = peek(flags)
+        if tries == 0:
+            while seen != 1:
+                seen = peek(flags)
     elif form == "passed on":
         while not is_odd(peek(flags)):
             pass
@@ -188,11 +210,15 @@ def too_trusting(t, flags, form: tl.constexpr):
             while not done:
                 if asm("ld.acquire.gpu.b64 $0, [$1];", "=l,l", (flags + thread(),), tl.int64) & 1:
                     done = True
+    elif form == "ptx that gives up":
+        spin_in_ptx(
+            flags, tries + 1, "add.u32 n, n, 1; setp.eq.u32 q, n, 99999; @q bra E; @p bra L;"
+        )
     elif form == "ptx":
         spin_in_ptx(flags, tries + 1)
     else:
         tl.static_assert(form == "ptx that sleeps")
-        spin_in_ptx(flags, tries + 1, "@!p bra E; nanosleep.u32 8; bra L; E:")
+        spin_in_ptx(flags, tries + 1, "@!p bra E; nanosleep.u32 8; bra L;")
 
 
 @triton.jit
@@ -213,7 +239,7 @@ def careful(t, flags, form: tl.constexpr):
     elif form == "phases":
         phase = 0
         while phase < 2:
-            if phase == 0:
+            if phase < 1:
                 if peek(flags) == 0:
                     phase += 1
             elif peek(flags) == 1:
@@ -221,7 +247,7 @@ def careful(t, flags, form: tl.constexpr):
     elif form == "counts what it saw":
         seen, clear = 0, 0
         while seen != 1:
-            seen = peek(flags)
+            seen = peek(flags) & 1
             if seen == 0:
                 clear += 1
         tl.device_assert(clear > 0)
@@ -245,15 +271,35 @@ def careful(t, flags, form: tl.constexpr):
             fence()
             count += peek(flags)
     elif form == "an outer loop saw it":
-        while peek(flags) == 0:
-            while peek(flags) & 1 == 0:
-                pass
+        done = False
+        while not done:
+            if peek(flags) == 0:
+                while peek(flags) & 1 == 0:
+                    pass
+                done = True
     elif form == "one thread saw it":
         if thread() < 2:
             flag = flags + CLEARED + thread()
             while asm("ld.acquire.gpu.b64 $0, [$1];", "=l,l", (flag,), tl.int64) & 1 == 0:
                 pass
         spin_in_ptx(flags, zero + 1)
+    elif form == "walks over flags":
+        at = CLEARED
+        while at <= GO:
+            tl.device_assert(peek(flags + at) >= 3 - at)
+            at += 1
+        spin_in_ptx(flags, zero + 1)
+    elif form == "looks while it waits for another":
+        while peek(flags + GO) & 1 == 0:
+            tl.device_assert(peek(flags + CLEARED) == 1)
+        spin_in_ptx(flags, zero + 1)
+    elif form == "polls for each value":
+        while zero < 2:
+            if HAS_ATOMIC_POLL:
+                tl.atomic_poll(flags, zero)
+            else:
+                spin_in_ptx(flags, zero)
+            zero += 1
     elif form == "two snippets":
         spin_in_ptx(flags, zero)
         spin_in_ptx(flags, zero + 1)

@@ -48,14 +48,13 @@ class Flags:
     ) -> list[Clock]:
         """Returns, for each word, what came before the write on which the reader may rely."""
         wait, number = self.waits.enter(actor, attempt), attempt[1] if attempt else 0
-        # A loop's other reads may move on through memory, so each takes the place of its last.
-        places: list[Hashable] = [word if read.effect & POLLS else read.label for word, *_ in words]
-        later = wait.take_back(set(places), number) if wait else []
-        stamp, known = actor.now(), _known_to(actor, read, condition)
+        polling = wait if read.effect & POLLS else None
+        later = polling.take_back({word for word, _, _ in words}, number) if polling else []
+        stamp, known = actor.now(), _known_to(actor, condition)
         fence = actor.sc_fence if isinstance(actor, ProgramTimeline) else None
         scope = read.scope if read.effect & ACQUIRES else ONE_PROGRAM
         last, released, pasts = None, _NOTHING_RELEASED, []
-        for place, (word, old, new) in zip(places, words, strict=True):
+        for word, old, new in words:
             value, witnesses = word.values[-1], {}
             if old == new or read.effect & UNUSED:
                 value = self._relied_on(actor, read, word, known, _needs(condition, size, old))
@@ -65,13 +64,15 @@ class Flags:
             if value.sequence is not last:
                 released = self._found(actor, read, scope, last := value.sequence)
                 actor.take(released, scope, order)
-            if wait:
-                wait.add(place, Credit(witnesses, stamp, released, scope, order, number))
+                if wait and not polling:
+                    wait.without.take(released, scope, order)
+            if polling:
+                polling.add(word, Credit(witnesses, stamp, released, scope, order, number))
             witnesses.setdefault(*stamp)
             write = value.sequence.last
             pasts.append(value.sequence.past if write and write.meets(read) else NOTHING)
-        if wait:
-            wait.grant(later)
+        if polling:
+            polling.grant(later)
         return pasts
 
     def _relied_on(
@@ -146,14 +147,13 @@ class Flags:
             word.write(new, stamp, sequences[key][1])
 
 
-def _known_to(actor: Timeline, read: StrongAccess, condition: Condition | None) -> Clock:
-    """The writes that the read cannot miss."""
+def _known_to(actor: Timeline, condition: Condition | None) -> Clock:
+    """The writes that a read cannot miss."""
     symbol = condition[0] if condition else "=="
-    is_a_wait = read.effect & POLLS or not symbol.endswith(EITHER_WAY)
     # A counter's value says nothing of the reads that it has overwritten.
-    if not isinstance(actor, ProgramTimeline) or (is_a_wait and symbol.startswith(("<", ">"))):
-        return actor.clock
-    return merged(actor.clock, actor.visible)
+    if isinstance(actor, ProgramTimeline) and symbol.endswith(("==", "!=", EITHER_WAY)):
+        return merged(actor.clock, actor.visible)
+    return actor.clock
 
 
 def _needs(condition: Condition | None, size: int, seen: int) -> Callable[[int], bool] | None:

@@ -277,7 +277,7 @@ class Replay:
         """Plays NVSHMEM's ``fence``, or its ``quiet``. Both include a fence of the widest scope."""
         self.memory_fence(actor, label, ACQUIRES, ALL_RANKS)
         transfers, wait = self._ranks[actor.rank].transfers, self._flags.waits.of(actor)
-        for clock in (actor.clock, wait.clock) if wait else (actor.clock,):
+        for clock in (actor.clock, wait.without.clock) if wait else (actor.clock,):
             transfers.quiet(clock) if completes else transfers.fence(clock)
         actor.fence(label, RELEASES, ALL_RANKS)
 

@@ -1,5 +1,6 @@
 """The actors that run the user's code: a rank's host, its streams, and its kernels' programs."""
 
+import copy
 from collections.abc import Collection, Hashable
 from typing import NamedTuple, TypeAlias
 
@@ -97,10 +98,10 @@ class Timeline:
 
     def snapshot(self) -> "Timeline":
         """Returns an actor that stays where this one is now, and can stand in for it."""
-        copy = Timeline(self.rank, self.place)
-        copy.agent, copy.clock = self.agent, self.release()
-        copy.take_place_of(self)
-        return copy
+        other = Timeline(self.rank, self.place)
+        other.agent, other.clock = self.agent, self.release()
+        other.take_place_of(self)
+        return other
 
     def join(self, programs: Collection["ProgramTimeline"]) -> None:
         """Waits for a kernel's end, which acquires what its programs have only loaded."""
@@ -189,6 +190,19 @@ class ProgramTimeline(Timeline):
             if each:
                 loaded.setdefault(each, order)
                 self.needs_a_fence()
+
+    def fork(self) -> "ProgramTimeline":
+        """Returns a copy that acquires apart from this program from now on."""
+        other = copy.copy(self)
+        other.go_back_to(self)
+        other.reaches = []
+        return other
+
+    def go_back_to(self, fork: "ProgramTimeline") -> None:
+        """Knows of the other actors only what the fork does."""
+        self.clock, own = fork.clock.copy(), self.now()
+        self.clock.ticks.update([own])
+        self.orders, self.loaded = fork.orders, (fork.loaded[0].copy(), fork.loaded[1].copy())
 
     def needs_a_fence(self) -> None:
         self.last_fence = _NO_FENCE

@@ -1,6 +1,6 @@
 """Takes back what a program learnt from the failed attempts of a wait.
 
-The same program could have left those attempts out, so it may rely only on each word's last read.
+The same program could have left those attempts out, so it may rely only on each word's last poll.
 """
 
 import itertools
@@ -8,14 +8,14 @@ from collections.abc import Collection, Hashable, Iterable
 from dataclasses import dataclass
 
 from ..._runtime.observers import Attempt
-from ..events import ONE_PROGRAM
 from .clocks import Agent, Stamp
 from .timelines import ProgramTimeline, Released, SyncPoint, Timeline
+from .words import WordHistory
 
 
 @dataclass(slots=True)
 class Credit:
-    """What the read of one word gave its program."""
+    """What the poll of one word gave its program."""
 
     #: Those of the value on which it relies.
     witnesses: dict[Agent, int]
@@ -30,45 +30,35 @@ class Credit:
 class Wait:
     def __init__(self, program: ProgramTimeline, name: Hashable) -> None:
         self._program, self.name = program, name
-        #: What the program would know without the wait's reads.
-        self.clock, self._orders = program.clock.copy(), program.orders
-        self._loaded, self._fenced = [each.copy() for each in program.loaded], ONE_PROGRAM
-        #: The reads that stand, by place, in the order in which an attempt comes to the places.
-        self._credits: dict[Hashable, list[Credit]] = {}
+        #: The program as it would be without the wait's polls.
+        self.without = program.fork()
+        #: The polls that stand, in the order in which an attempt comes to their words.
+        self._credits: dict[WordHistory, list[Credit]] = {}
         self._witnessed: list[dict[Agent, int]] = []
 
-    def take_back(self, places: Collection[Hashable], attempt: int) -> list[Credit]:
-        """Forgets earlier attempts' reads of these places, and for now all that followed them.
+    def take_back(self, words: Collection[WordHistory], attempt: int) -> list[Credit]:
+        """Forgets earlier attempts' polls of these words, and for now all that followed them.
 
         Returns the latter, which must be granted again once the new read has been judged.
         """
-        if all(each.attempt == attempt for at in places for each in self._credits.get(at, ())):
+        if all(credits[0].attempt == attempt for at in words if (credits := self._credits.get(at))):
             return []
-        self._restore()
+        self._program.go_back_to(self.without)
+        while self._witnessed:
+            del self._witnessed.pop()[self._program.agent]
         earlier: list[Credit] = []
         later: list[Credit] = []
         is_past = False
-        for place, credits in self._credits.items():
-            if place in places:
+        for word, credits in self._credits.items():
+            if word in words:
                 credits[:], is_past = (each for each in credits if each.attempt == attempt), True
             for each in credits:
                 (later if is_past and each.attempt != attempt else earlier).append(each)
         self.grant(earlier)
         return later
 
-    def _restore(self) -> None:
-        program = self._program
-        program.clock, own = self.clock.copy(), program.now()
-        program.clock.ticks.update([own])
-        program.orders = self._orders
-        program.loaded = self._loaded[0].copy(), self._loaded[1].copy()
-        if self._fenced:
-            program.acquire_what_was_loaded(self._fenced)
-        while self._witnessed:
-            del self._witnessed.pop()[program.agent]
-
-    def add(self, place: Hashable, credit: Credit) -> None:
-        self._credits.setdefault(place, []).append(credit)
+    def add(self, word: WordHistory, credit: Credit) -> None:
+        self._credits.setdefault(word, []).append(credit)
         self._witness(credit)
 
     def grant(self, credits: Iterable[Credit]) -> None:
@@ -84,7 +74,7 @@ class Wait:
             self._witnessed.append(credit.witnesses)
 
     def note_fence(self, scope: int) -> None:
-        self._fenced = max(self._fenced, scope)
+        self.without.acquire_what_was_loaded(scope)
         for each in itertools.chain.from_iterable(self._credits.values()):
             each.scope = max(each.scope, scope)
 

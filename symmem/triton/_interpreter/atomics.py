@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 from ..._base import _C
 from ..._runtime.context import context
 from ..._runtime.observers import ANY_VALUE
-from . import compat, elements, needs, polls, spinning
+from . import attempts, compat, elements, needs, polls, spinning
 from .compat import Addresses, MemoryOp, Method, Value
 from .elements import Mask
 from .launch import Interpreter, RunningKernel
@@ -80,7 +80,7 @@ def _poll(
 
     # An element that times out acquires nothing, so a timed poll acquires only at its end.
     attempt = operation._replace(order="relaxed") if is_timed else operation
-    with contextlib.nullcontext() if is_ignored else polls.polling():
+    with contextlib.nullcontext() if is_ignored else polls.polling(), attempts.waiting():
         is_late = time.monotonic_ns() >= deadline
         look(attempt, ~matched)  # A poll that succeeds at once is no spin, however often it runs.
         with spinning.history().loop(wanted, will_end=is_timed):

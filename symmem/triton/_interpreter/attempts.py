@@ -2,7 +2,8 @@
 
 A loop that waits for a flag may happen to see it cleared and then set. Had it come sooner, a stale
 flag would have let it through. So an attempt that leaves the loop's variables as they were counts
-for nothing once the next is made, whatever the kernel computes from the values.
+for nothing once the next is made. Unlike ``needs``, this does not have to know what the kernel
+computes from the values.
 """
 
 import ast
@@ -19,14 +20,14 @@ import triton.language as tl
 from numpy.typing import NDArray
 
 from ..._runtime.observers import Attempt
-from . import compat, loops, trees
+from . import carried, compat, trees
 
 _next_name = itertools.count().__next__
 
 
 class _Wait:
-    def __init__(self, carried: tuple[str, ...]) -> None:
-        self.name, self.number, self.carried = _next_name(), 0, carried
+    def __init__(self, names: tuple[str, ...]) -> None:
+        self.name, self.number, self.carried = _next_name(), 0, names
         self.kernel: FrameType | None = None
         #: What the carried variables held at the last read. Triton keeps only those that were set
         #: before the loop.
@@ -45,9 +46,9 @@ _thread = _ThreadState()
 
 
 @contextlib.contextmanager
-def waiting(*carried: str) -> Iterator[None]:
-    """Encloses a loop, and the first attempt if that is made before it."""
-    outer, _thread.wait = _thread.wait, _Wait(carried)
+def waiting(*names: str) -> Iterator[None]:
+    """Encloses a loop that carries these variables, and any first attempt before it."""
+    outer, _thread.wait = _thread.wait, _Wait(names)
     try:
         yield
     finally:
@@ -92,16 +93,16 @@ def _is_unchanged(old: Any, new: Any, threads: NDArray[np.bool_] | None) -> bool
 def rewrite(tree: ast.AST) -> None:
     """It must see the source as written."""
     found = [
-        (block, loops.first_attempt(loop, block[:at]), at, sorted(loops.carried(loop, tree)))
+        (block, carried.first_attempt(loop, block[:at]), at, sorted(carried.variables(loop)))
         for block in trees.all_blocks(tree)
         for at, loop in enumerate(block)
         if isinstance(loop, ast.While)
     ]
-    for block, first, at, carried in reversed(found):
+    for block, first, at, names in reversed(found):
         loop = block[at]
         assert isinstance(loop, ast.While)
         loop.body.append(_beginning(loop))
-        marker = ast.withitem(trees.call("symmem_waiting", *map(ast.Constant, carried)))
+        marker = ast.withitem(trees.call("symmem_waiting", *map(ast.Constant, names)))
         body = [*block[first:at], _beginning(loop), loop]
         block[first : at + 1] = [ast.copy_location(ast.With([marker], body), loop)]
 

@@ -35,6 +35,18 @@ class _Marker:
     def __init__(self, definitions: Definitions) -> None:
         self._definitions = definitions
         self._marked: set[ast.expr] = set()
+        #: The variables that may differ between the turns of the loop that is being marked.
+        self._moving: set[str] = set()
+
+    def mark_condition(self, loop: ast.While) -> None:
+        need = _need_of(loop, self._definitions.variables)
+        self._moving = loops.variant(loop)
+        for test in loops.idle_tests(loop, self._definitions.variables):
+            self._definitions.disregard(test)
+        for test, outcome in loops.ways_out(loop):
+            self._mark_compared(test, need, "==" if outcome else "!=", ast.Constant(0))
+        self.mark(loop.test, need)
+        self._moving = set()
 
     def mark(self, node: ast.expr, need: ast.expr) -> None:
         """``need`` is code that gives the node's need. A node keeps the first that it gets."""
@@ -50,10 +62,15 @@ class _Marker:
             case ast.UnaryOp(ast.Not(), operand):
                 self._mark_compared(operand, need, "==", ast.Constant(0))
             case ast.UnaryOp(ast.Invert(), operand):
-                self.mark(operand, trees.call("symmem_of_a_boolean", need))
+                negated = trees.call("symmem_compared", need, ast.Constant("=="), ast.Constant(0))
+                self.mark(operand, trees.call("symmem_of_a_boolean", negated))
             case ast.BoolOp(values=parts):
                 for part in parts:
                     self.mark(part, need)
+            case ast.IfExp(test, ast.Constant(0 | 1 as one), ast.Constant(0 | 1 as other)) if (
+                one != other
+            ):
+                self._mark_compared(test, need, "!=" if one else "==", ast.Constant(0))
             case ast.IfExp(body=body, orelse=orelse):
                 for part in (body, orelse):
                     self.mark(part, need)
@@ -77,6 +94,9 @@ class _Marker:
             case [test, *_] if name == "condition":
                 self.mark(test, need)
             case _:
+                # A read whose address or bound moves on is not tried again.
+                if self._moving & (trees.variables_of(call) | trees.variables_of(need)):
+                    need = trees.call("symmem_either_way", need)
                 arguments = call.func, ast.Constant(name), trees.deferred(copy.deepcopy(need))
                 call.func = trees.call("symmem_needing", *arguments)
 
@@ -85,19 +105,34 @@ class _Marker:
             self.mark(seen, trees.call("symmem_compared", need, ast.Constant(symbol), number))
 
 
+def _need_of(loop: ast.While, variables: set[str]) -> ast.expr:
+    """A loop only waits, unless its other work uses memory."""
+    if (work := loops.other_work(loop)) is None:
+        return _need_of_a_branch()
+    called = {trees.name_called(node) for each in work for node in ast.walk(each)}
+    if any(name.startswith(("load", "store", "atomic_")) for name in called):
+        return _need_of_a_branch()
+    used = sorted(variables.intersection(trees.names_in(ast.Load, *work)))
+    values = (trees.deferred(ast.Name(each, ast.Load())) for each in used)
+    return trees.call("symmem_of_a_loop", *values)
+
+
+def _need_of_a_branch() -> ast.expr:
+    return ast.Name("symmem_of_a_branch", ast.Load())
+
+
 def rewrite(tree: ast.AST) -> None:
     nodes = list(ast.walk(tree))
     function = next(each for each in nodes if isinstance(each, ast.FunctionDef))
     marker = _Marker(definitions := Definitions(function))
-    for loop in (each for each in nodes if isinstance(each, ast.While)):
-        for test in loops.idle_tests(loop, definitions.variables):
-            definitions.disregard(test)
     for value in definitions.unused():
         marker.mark(value, trees.call("symmem_need"))
     for node in nodes:
         match node:
-            case ast.While(test) | ast.If(test) | ast.IfExp(test):
-                marker.mark(test, ast.Name("symmem_of_a_branch", ast.Load()))
+            case ast.While():
+                marker.mark_condition(node)
+            case ast.If(test) | ast.IfExp(test):
+                marker.mark(test, _need_of_a_branch())
             case ast.Expr(value):
                 marker.mark(value, trees.call("symmem_need"))
             case ast.Return(ast.expr() as result):

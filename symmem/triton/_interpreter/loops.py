@@ -1,83 +1,29 @@
-"""Tells from a ``while`` loop's source what one attempt of it passes on to the next."""
+"""Tells from a ``while`` loop's source whether it only waits, and which of its tests are polls."""
 
 import ast
 from collections.abc import Iterator
 
+from ..._runtime.observers import COMPARISONS
 from . import polls, trees
 
 
-def carried(loop: ast.While, function: ast.AST) -> set[str]:
-    """The variables through which an attempt can change what a later one means."""
-    return set(trees.names_in(ast.Store, loop)) - _fresh(loop) - _counters(loop, function)
-
-
-def _fresh(loop: ast.While) -> set[str]:
-    """Those that each attempt assigns before it uses them."""
-    used = set() if trees.can_be_repeated(loop.test) else trees.variables_of(loop.test)
-    fresh: set[str] = set()
+def variant(loop: ast.While) -> set[str]:
+    """The variables that the loop stores, but for those that get the same value in every turn."""
+    stored = trees.names_in(ast.Store, loop)
     for each in loop.body:
-        used |= _inputs(each)
-        if isinstance(each, ast.Assign | ast.AnnAssign):
-            fresh |= {*trees.names_in(ast.Store, each)} - used
-    return fresh
+        match each:
+            case ast.Assign([ast.Name(variable)], value) if trees.can_be_repeated(value):
+                if trees.variables_of(value).isdisjoint(stored):
+                    stored.remove(variable)
+    return set(stored)
 
 
-def _inputs(statement: ast.AST) -> set[str]:
-    updated = (each.target for each in ast.walk(statement) if isinstance(each, ast.AugAssign))
-    return {*trees.names_in(ast.Load, statement), *trees.names_in(ast.Store, *updated)}
-
-
-def _counters(loop: ast.While, function: ast.AST) -> set[str]:
-    """Those that only count attempts, for a timeout or a back-off."""
-    stored, deciding = set(trees.names_in(ast.Store, loop)), polls.deciding_variables(loop)
-    # What only some attempts add to may count what they saw.
-    irregular = set(trees.names_in(ast.Store, *filter(trees.blocks_of, loop.body)))
-    counters = stored - (irregular - deciding).intersection(_used_after(loop, function))
-
-    def is_arithmetic(node: ast.expr) -> bool:
-        return trees.can_be_repeated(node) and trees.variables_of(node) & stored <= counters
-
-    def others(node: ast.AST) -> Iterator[str]:
-        """The variables that the node sets otherwise, or lets decide more than when to give up."""
-        if updates := trees.assignments(node):
-            for variable, value in updates:
-                if not (is_arithmetic(value) and trees.variables_of(value) & stored):
-                    yield from (variable, *others(value))
-        elif isinstance(node, ast.Compare) and is_arithmetic(node):
-            if isinstance(node.ops[0], ast.Eq | ast.NotEq):  # This is how a phase is tested.
-                yield from trees.variables_of(node) & irregular & deciding
-        elif isinstance(node, ast.Name):
-            if node.id in deciding or isinstance(node.ctx, ast.Store):
-                yield node.id
-        elif not isinstance(node, ast.Expr):
-            for each in ast.iter_child_nodes(node):
-                yield from others(each)
-
-    while not counters.isdisjoint(found := set(others(loop))):
-        counters -= found
-    return counters
-
-
-def _used_after(loop: ast.While, function: ast.AST) -> Iterator[str]:
-    for block in trees.all_blocks(function):
-        for at, each in enumerate(block):
-            if loop in ast.walk(each):
-                yield from trees.names_in(ast.Load, *block[at + 1 :])
-
-
-def first_attempt(loop: ast.While, before: list[ast.stmt]) -> int:
-    """The index in ``before`` from which the code makes the loop's first attempt for it."""
-    stored = set(trees.names_in(ast.Store, loop))
-    tried, first = stored & polls.deciding_variables(loop), len(before)
-    for at, each in reversed(list(enumerate(before))):
-        targets = set(trees.names_in(ast.Store, each))
-        if any(isinstance(node, ast.While | ast.Return) for node in ast.walk(each)):
-            break
-        if targets & tried and targets <= stored:
-            first = at
-        elif not trees.can_be_repeated(each) or _inputs(each) & tried:
-            break
-    return first
+def ways_out(loop: ast.While) -> Iterator[tuple[ast.expr, bool]]:
+    """The inner tests that can end the loop, each with the outcome that does."""
+    for branch in (each for each in ast.walk(loop) if isinstance(each, ast.If)):
+        if_true, if_false = (_ends(loop, arm) for arm in (branch.body, branch.orelse))
+        if if_true != if_false:
+            yield branch.test, if_true
 
 
 def idle_tests(loop: ast.While, variables: set[str]) -> Iterator[ast.expr]:
@@ -90,3 +36,76 @@ def idle_tests(loop: ast.While, variables: set[str]) -> Iterator[ast.expr]:
             for each in nodes
         ):
             yield branch.test
+
+
+def _ends(loop: ast.While, block: list[ast.stmt]) -> bool:
+    """Whether the block makes the loop's condition false, or nothing else can change it."""
+    constants = {}
+    for each in block:
+        match each:
+            case ast.Assign([ast.Name(variable)], ast.Constant(int(value))):
+                constants[variable] = value
+    tested = trees.variables_of(loop.test)
+    inside, in_all = (
+        sum(each in tested for each in trees.names_in(ast.Store, *nodes))
+        for nodes in (block, loop.body)
+    )
+    is_alone = 0 < inside == in_all and trees.can_be_repeated(loop.test)
+    return is_alone or _is_false(loop.test, constants)
+
+
+def _is_false(test: ast.expr, constants: dict[str, int]) -> bool:
+    match test:
+        case ast.BoolOp(ast.And(), parts):
+            return any(_is_false(each, constants) for each in parts)
+        case ast.BinOp(left, ast.BitAnd(), right):
+            return _is_false(left, constants) or _is_false(right, constants)
+        case ast.Call(args=[inner, *_]) if trees.name_called(test) == "condition":
+            return _is_false(inner, constants)
+        case ast.Name(name):
+            return constants.get(name) == 0
+        case ast.UnaryOp(ast.Not() | ast.Invert(), ast.Name(name)):
+            return bool(constants.get(name))
+        case ast.Compare(ast.Name(name), [kind], [ast.Constant(int(number))]) if (
+            name in constants and type(kind) in trees.SYMBOLS
+        ):
+            return not COMPARISONS[trees.SYMBOLS[type(kind)]](constants[name], number)
+    return False
+
+
+def other_work(loop: ast.While) -> list[ast.AST] | None:
+    """What the loop does besides polling. Gives ``None`` if it makes no poll, so is no wait."""
+    work: list[ast.AST] = []
+    steps: list[ast.AST] = [loop.test]
+    deciding = polls.deciding_variables(loop)
+    for part, target in _parts(loop.body):
+        if not deciding.isdisjoint(trees.names_in(ast.Store, target)):
+            steps.append(part)
+        elif trees.blocks_of(target):
+            work += filter(_is_a_plain_load, ast.walk(part))
+        else:
+            work.append(part)
+    calls = (each for step in steps for each in ast.walk(step) if isinstance(each, ast.Call))
+    is_a_wait = any(not trees.is_pure(each) and not _is_a_plain_load(each) for each in calls)
+    return work if is_a_wait else None
+
+
+def _parts(block: list[ast.stmt]) -> Iterator[tuple[ast.AST, ast.AST]]:
+    """Each piece of code in the block, with the node that has the stores which depend on it."""
+    for statement in block:
+        match statement:
+            case ast.Assign([ast.Tuple(targets)], ast.Tuple(values)) if len(targets) == len(values):
+                yield from zip(values, targets, strict=True)
+            case ast.If(head) | ast.While(head) | ast.For(iter=head):
+                yield head, statement
+            case _ if not trees.blocks_of(statement):
+                yield statement, statement
+        for inner in trees.blocks_of(statement):
+            yield from _parts(inner)
+
+
+def _is_a_plain_load(node: ast.AST) -> bool:
+    if not isinstance(node, ast.Call) or trees.name_called(node) != "load":
+        return False
+    flags = (each.value for each in node.keywords if each.arg == "volatile")
+    return all(isinstance(each, ast.Constant) and not each.value for each in flags)

@@ -13,9 +13,10 @@ from typing import Any, NamedTuple
 
 import triton.language as tl
 
-from ..._runtime.observers import ANY_VALUE, EITHER_WAY, Condition
+from ..._runtime.observers import ANY_VALUE, COMPARISONS, EITHER_WAY, Condition
 from . import callees, compat
 
+OPPOSITES = {"==": "!=", "!=": "==", "<": ">=", ">=": "<", ">": "<=", "<=": ">"}
 _SNIPPET = "inline_asm_elementwise"
 
 
@@ -75,12 +76,38 @@ def _of_result(function: str) -> _Need | None:
     return need if called == function else None
 
 
+def _of_a_loop(*variables: Callable[[], Any]) -> _Need:
+    """A body whose ``variables`` are all numbers reaches no memory, so it relies on no read."""
+    for each in variables:
+        with contextlib.suppress(NameError):
+            if not _is_a_number(each()):
+                return _OF_A_BRANCH
+    return _Need("==")
+
+
+def _is_a_number(value: Any) -> bool:
+    if isinstance(value, tl.tensor):
+        return not value.dtype.is_ptr()
+    return isinstance(value, tl.constexpr | int | float | str | None)
+
+
+def _either_way(need: _Need | None) -> _Need | None:
+    if not need or not need.symbol:
+        return need
+    return need._replace(symbol=need.symbol.removesuffix(EITHER_WAY) + EITHER_WAY)
+
+
 def _compared(need: _Need | None, symbol: str, bound: Any) -> _Need | None:
     if need and not need.symbol:
         return need
     if not isinstance(number := _constant(bound), int):
         return None
-    return _Need(symbol + EITHER_WAY, number, bound.dtype if isinstance(bound, tl.tensor) else None)
+    dtype = bound.dtype if isinstance(bound, tl.tensor) else None
+    if need and (holds := COMPARISONS.get(need.symbol)):
+        if_false, if_true = holds(0, need.number), holds(1, need.number)
+        if if_false != if_true:
+            return _Need(symbol if if_true else OPPOSITES[symbol], number, dtype)
+    return _Need(symbol + EITHER_WAY, number, dtype)
 
 
 def _of_a_boolean(need: _Need | None) -> _Need | None:
@@ -161,6 +188,8 @@ GLOBALS = {
     "symmem_needing": _needing,
     "symmem_of_result": _of_result,
     "symmem_of_a_branch": _OF_A_BRANCH,
+    "symmem_of_a_loop": _of_a_loop,
+    "symmem_either_way": _either_way,
     "symmem_compared": _compared,
     "symmem_of_a_boolean": _of_a_boolean,
     "symmem_before_cast": _before_cast,

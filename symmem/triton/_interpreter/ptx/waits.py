@@ -17,7 +17,6 @@ Need = Callable[[Lanes, Chosen], Condition | None]
 _SYMBOLS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
 _SYMBOLS |= {"lo": "<", "ls": "<=", "hi": ">", "hs": ">="}
 _WITHOUT_RESULT = ("st", "red", "nanosleep", "bar", "barrier")
-_OPPOSITES = {"==": "!=", "!=": "==", "<": ">=", ">=": "<", ">": "<=", "<=": ">"}
 
 
 def _slots_in(operands: Sequence[Operand | None]) -> Iterator[int]:
@@ -85,7 +84,7 @@ def _in_a_loop(
         ):
             if slots.count(holds) != 2 * sum(_is_tested(each, holds) for each in statements):
                 return None
-            symbol = symbol if is_negated else _OPPOSITES[symbol]
+            symbol = symbol if is_negated else needs.OPPOSITES[symbol]
             read = reader(test, number, kind)
             return functools.partial(_of_a_loop, symbol, read, kind, slot in operands)
     return None
@@ -97,24 +96,44 @@ def _is_tested(statement: Statement, predicate: int) -> bool:
 
 
 def is_one_wait(statements: Sequence[Statement]) -> bool:
-    """Whether all its reads are in one loop, whose passes leave each other no register."""
+    """Whether all its reads are in one loop, whose passes leave each other only their count."""
     jumps = {at: each.target() for at, each in enumerate(statements) if each.opcode == "bra"}
     backward = [range(to, at + 1) for at, to in jumps.items() if to <= at]
     if len(backward) != 1 or any(to in backward[0][1:] for to in jumps.values()):
         return False
+    (loop,) = backward
+    if any(each.opcode in ("ld", "atom") for at, each in enumerate(statements) if at not in loop):
+        return False
+    body = statements[loop.start : loop.stop]
     used: set[int] = set()
     fresh: set[int] = set()
-    for at, each in enumerate(statements):
-        if at in backward[0]:
-            count = each.opcode not in _WITHOUT_RESULT
-            used |= {*_slots_in([*each.operands[count:], each.guard])} - fresh
-            results = {*_slots_in(each.operands[:count])} - fresh
-            if results and (each.guard or results & used):
-                return False
-            fresh |= results
-        elif each.opcode in ("ld", "atom"):
+    for each in body:
+        used |= _inputs(each) - fresh
+        results = _results(each) - fresh
+        if results and (each.guard or (results & used and not _counts_passes(each, body))):
             return False
+        fresh |= results
     return True
+
+
+def _results(statement: Statement) -> set[int]:
+    return set(_slots_in(statement.operands[: statement.opcode not in _WITHOUT_RESULT]))
+
+
+def _inputs(statement: Statement) -> set[int]:
+    sources = statement.operands[statement.opcode not in _WITHOUT_RESULT :]
+    return set(_slots_in([*sources, statement.guard]))
+
+
+def _counts_passes(update: Statement, body: Sequence[Statement]) -> bool:
+    """Whether it steps a register that the loop only sleeps by, or compares with a fixed bound."""
+    own, varying = _results(update), {slot for each in body for slot in _results(each)}
+    users = [each for each in body if each is not update and own & _inputs(each)]
+    return (
+        update.opcode in ("add", "sub", "shl")
+        and all(each.opcode in ("setp", "nanosleep") for each in users)
+        and all(_inputs(each) & varying == own for each in (update, *users))
+    )
 
 
 def with_need(step: Step, need: Need) -> Step:

@@ -300,6 +300,24 @@ def careful(t, flags, form: tl.constexpr):
             else:
                 spin_in_ptx(flags, zero)
             zero += 1
+    elif form == "checks its first try":
+        seen = peek(flags + CLEARED)
+        while (seen != 1) | (tl.load(flags + CLEARED, volatile=True) != seen):
+            seen = peek(flags + CLEARED)
+        spin_in_ptx(flags, zero + 1)
+    elif form == "reads a word twice":
+        done = False
+        while not done:
+            first, go = peek(flags + CLEARED), peek(flags + GO)
+            done = first + go + tl.load(flags + CLEARED, volatile=True) == 3
+        spin_in_ptx(flags, zero + 1)
+    elif form == "keeps its first try":
+        seen, done = peek(flags + CLEARED), False
+        while not done:
+            done = tl.load(flags + CLEARED, volatile=True) + seen == 2
+            if not done:
+                seen = peek(flags + CLEARED)
+        spin_in_ptx(flags, zero + 1)
     elif form == "two snippets":
         spin_in_ptx(flags, zero)
         spin_in_ptx(flags, zero + 1)

@@ -6,9 +6,9 @@ operation takes the ticket lock of the process that owns the memory, and notes i
 
 import contextlib
 import ctypes
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, TypeAlias
+from typing import Any
 
 from ..._base import _C
 from ..._runtime.observers import Attempt, Condition
@@ -23,9 +23,9 @@ from ..events import (
     RELEASES,
     REPLACES,
     STORES,
-    Change,
     Program,
 )
+from .polls import Polls
 from .recorder import Recorder
 
 UPDATE = LOADS | STORES | ACQUIRES | RELEASES
@@ -38,10 +38,6 @@ _WORDS: dict[int, Callable[[int], Any]] = {
     ctypes.sizeof(each): each.from_address
     for each in (ctypes.c_uint8, ctypes.c_uint16, ctypes.c_uint32, ctypes.c_uint64)
 }
-
-#: What is in each place that a program has polled, and which polls have found that. The program
-#: has done nothing but poll since.
-Polled: TypeAlias = dict[Hashable, tuple[list[Change], set[Hashable]]]
 
 
 def bits_at(address: int, size: int) -> int:
@@ -58,12 +54,10 @@ def logged(
     condition: Condition | None = None,
     program: Program = None,
     scope: int = ALL_RANKS,
-    polled: Polled | None = None,
+    polls: Polls | None = None,
     attempt: Attempt | None = None,
 ) -> Iterator[None]:
-    """Logs the operation made inside. ``words`` has the ascending addresses in each allocation.
-    A poll that finds nothing new is left out, so that a spinning loop does not keep the judge busy.
-    """
+    """Logs the operation made inside. ``words`` has the ascending addresses in each allocation."""
     label, ordinary = recorder.label(name), (recorder.rank, ORDINARY, "", 0)
     # Locks are taken in the order of their owners, so that two ranks cannot deadlock.
     places = sorted([(recorder.place_of(each[0]) or (ordinary, each[0]), each) for each in words])
@@ -80,33 +74,17 @@ def logged(
         yield
         for turn, buffer, shift, olds in entered:
             changes = [(at + shift, old, bits_at(at, size)) for at, old in olds]
-            place, poll = (
-                (olds[0][0], len(olds)),
-                (label, effect, condition, attempt and attempt[0]),
-            )
-            if polled is not None and _repeats(polled, place, poll, changes):
-                continue
+            place, logged_as = (olds[0][0], len(olds)), attempt
+            if polls:
+                if not polls.is_new(place, (label, effect, condition), changes, attempt):
+                    continue
+                logged_as = polls.attempt_at(place)
             ticket = turn.take_ticket() if turn else None
-            arguments = ticket, label, buffer, size, changes, effect, condition, scope, attempt
+            arguments = ticket, label, buffer, size, changes, effect, condition, scope, logged_as
             recorder.log("atomic", program, *arguments)
     finally:
         for turn in turns.values():
             turn.end()
-
-
-def _repeats(polled: Polled, place: Hashable, poll: Hashable, changes: list[Change]) -> bool:
-    """News in one place may change what the others' values mean, so they are all logged again."""
-    if any(old != new for _, old, new in changes):
-        polled.clear()
-        return False
-    last, polls = polled.setdefault(place, (changes, set()))
-    if last != changes:
-        for _, others in polled.values():
-            others.clear()
-        polled[place] = changes, polls
-    is_repeat = poll in polls
-    polls.add(poll)
-    return is_repeat
 
 
 def log_wait(

@@ -37,6 +37,7 @@ from ..events import (
 from . import atomics
 from .calls import LoggedCollective
 from .flows import DataFlow
+from .polls import Polls
 from .recorder import Recorder, run_of
 
 #: For each of a kernel's collectives, the row of the table whose data flows in the same way.
@@ -67,14 +68,15 @@ class KernelRecorder(KernelChecker):
 
     def __init__(self, recorder: Recorder, program: Callable[[], Hashable]) -> None:
         self._recorder, self._index, self._launch = recorder, program, _next_launch()
-        self._polled: dict[Hashable, atomics.Polled] = {}
+        self._polls = collections.defaultdict[Hashable, Polls](Polls)
         #: How often each program has moved data. Memory then carries something to its next attempt.
         self._writes = collections.Counter[Hashable]()
         recorder.log("launch", None, self._launch)
 
     def _program(self) -> Program:
         """Names the program that is running, for an event that is not a poll."""
-        self._polled.pop(index := self._index(), None)
+        if polls := self._polls.get(index := self._index()):
+            polls.interrupt()
         return self._launch, index
 
     def _writing(self) -> Program:
@@ -105,11 +107,11 @@ class KernelRecorder(KernelChecker):
         self, name: str, words: Sequence[Sequence[int]], size: int, how: Strong
     ) -> AbstractContextManager[None]:
         effect, scope, index = _effect_of(how), _SCOPES[how.scope], self._index()
-        polled = self._polled.setdefault(index, {}) if effect & POLLS else None
+        polls = self._polls[index] if effect & POLLS else None
         program = (self._launch, index) if effect & POLLS else self._program()
         attempt = how.attempt and ((how.attempt[0], self._writes[index]), how.attempt[1])
         return atomics.logged(
-            self._recorder, name, words, size, effect, how.needs, program, scope, polled, attempt
+            self._recorder, name, words, size, effect, how.needs, program, scope, polls, attempt
         )
 
     def signal(self, name: str, flag: int, *, adds: bool) -> AbstractContextManager[None]:

@@ -80,7 +80,7 @@ def _poll(
 
     # An element that times out acquires nothing, so a timed poll acquires only at its end.
     attempt = operation._replace(order="relaxed") if is_timed else operation
-    with contextlib.nullcontext() if is_ignored else polls.polling(), attempts.waiting():
+    with contextlib.nullcontext() if is_ignored else polls.polling(), attempts.waiting(None):
         is_late = time.monotonic_ns() >= deadline
         look(attempt, ~matched)  # A poll that succeeds at once is no spin, however often it runs.
         with spinning.history().loop(wanted, will_end=is_timed):

@@ -46,9 +46,11 @@ _thread = _ThreadState()
 
 
 @contextlib.contextmanager
-def waiting(*names: str) -> Iterator[None]:
-    """Encloses a loop that carries these variables, and any first attempt before it."""
-    outer, _thread.wait = _thread.wait, _Wait(names)
+def waiting(names: tuple[str, ...] | None) -> Iterator[None]:
+    """Encloses a loop that carries these variables, and any first attempt before it. With ``None``,
+    all of the loop's reads count.
+    """
+    outer, _thread.wait = _thread.wait, None if names is None else _Wait(names)
     try:
         yield
     finally:
@@ -57,8 +59,8 @@ def waiting(*names: str) -> Iterator[None]:
 
 def begin() -> None:
     """The caller is about to test its loop's condition."""
-    wait = _thread.wait
-    assert wait
+    if not (wait := _thread.wait):
+        return
     if not wait.number and wait.carried:
         wait.kernel = getattr(inspect.currentframe(), "f_back", None)
         wait.state = wait.variables()
@@ -93,7 +95,7 @@ def _is_unchanged(old: Any, new: Any, threads: NDArray[np.bool_] | None) -> bool
 def rewrite(tree: ast.AST) -> None:
     """It must see the source as written."""
     found = [
-        (block, carried.first_attempt(loop, block[:at]), at, sorted(carried.variables(loop)))
+        (block, carried.first_attempt(loop, block[:at]), at, carried.variables(loop))
         for block in trees.all_blocks(tree)
         for at, loop in enumerate(block)
         if isinstance(loop, ast.While)
@@ -102,7 +104,10 @@ def rewrite(tree: ast.AST) -> None:
         loop = block[at]
         assert isinstance(loop, ast.While)
         loop.body.append(_beginning(loop))
-        marker = ast.withitem(trees.call("symmem_waiting", *map(ast.Constant, names)))
+        given = ast.Tuple([*map(ast.Constant, names or ())], ast.Load())
+        marker = ast.withitem(
+            trees.call("symmem_waiting", ast.Constant(None) if names is None else given)
+        )
         body = [*block[first:at], _beginning(loop), loop]
         block[first : at + 1] = [ast.copy_location(ast.With([marker], body), loop)]
 

@@ -6,14 +6,21 @@ from collections.abc import Iterator
 from . import loops, polls, trees
 
 
-def variables(loop: ast.While) -> set[str]:
-    """Those through which an attempt can change what a later one means."""
-    return set(trees.names_in(ast.Store, loop)) - _fresh(loop) - _counters(loop)
+def variables(loop: ast.While) -> tuple[str, ...] | None:
+    """Those through which an attempt can change what a later one means.
+
+    Gives ``None`` if the condition reads, and also depends on what the body has read. Either may
+    then rely on the other, so nothing says where one attempt ends.
+    """
+    others = set(trees.names_in(ast.Store, loop)) - _counters(loop)
+    if not trees.can_be_repeated(loop.test) and others & trees.variables_of(loop.test):
+        return None
+    return tuple(sorted(others - _fresh(loop)))
 
 
 def _fresh(loop: ast.While) -> set[str]:
     """Those that each attempt assigns before it uses them."""
-    used = set() if trees.can_be_repeated(loop.test) else trees.variables_of(loop.test)
+    used: set[str] = set()
     fresh: set[str] = set()
     for each in loop.body:
         used |= _inputs(each)
@@ -68,12 +75,14 @@ def _counters(loop: ast.While) -> set[str]:
 
 def first_attempt(loop: ast.While, before: list[ast.stmt]) -> int:
     """The index in ``before`` from which the code makes the loop's first attempt for it."""
-    stored = set(trees.names_in(ast.Store, loop))
+    stored, kept = set(trees.names_in(ast.Store, loop)), set(variables(loop) or ())
     tried, first = stored & polls.deciding_variables(loop), len(before)
     for at, each in reversed(list(enumerate(before))):
         targets = set(trees.names_in(ast.Store, each))
         if any(isinstance(node, ast.While | ast.Return) for node in ast.walk(each)):
             break
+        if targets & kept and not trees.can_be_repeated(each):
+            break  # Later attempts use what this reads.
         if targets & tried and targets <= stored:
             first = at
         elif _inputs(each) & tried:

@@ -82,6 +82,6 @@ def is_pure(node: ast.AST) -> bool:
     return name_called(node) in _PURE
 
 
-def can_be_repeated(node: ast.expr) -> bool:
+def can_be_repeated(node: ast.AST) -> bool:
     parts = (each for each in ast.walk(node) if isinstance(each, ast.Call | ast.NamedExpr))
     return all(map(is_pure, parts))

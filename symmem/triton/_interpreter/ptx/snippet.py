@@ -144,9 +144,9 @@ class Snippet:
             if self._loops:
                 loop.enter_context(spinning.history().loop(lambda: self._wanted(lanes, places)))
                 loop.enter_context(polls.polling())
-                loop.enter_context(attempts.waiting())
+                loop.enter_context(attempts.waiting(() if self._is_one_wait else None))
             while (first := int(places.min())) < end:
-                if self._is_one_wait:
+                if self._loops:
                     attempts.begin()
                 if not self._pass(lanes, places, first):
                     self._leave_barrier(lanes, places)

@@ -26,6 +26,8 @@ class Polls:
     def interrupt(self) -> None:
         """The program does something other than poll."""
         self._known.clear()
+        if self._wait is None:  # Nothing else would ever drop these.
+            self._places.clear()
 
     def is_new(
         self, place: Hashable, poll: Hashable, changes: list[Change], attempt: Attempt | None

@@ -21,8 +21,8 @@ from . import compat, trees
 
 #: A program lets the others run each time that it has repeated a read, or a poll, this often.
 _READS_IN_A_TURN, _POLLS_IN_A_TURN = 16, 2
-#: A loop may go round more places than are remembered, so the room grows each time that it is full.
-_FEWEST_PLACES, _MOST_PLACES = 1 << 10, 1 << 16
+#: Outside loops, only this many are remembered. A loop may go round any number.
+_PLACES_REMEMBERED = 1024
 
 
 class Progress(enum.Enum):
@@ -49,16 +49,13 @@ class History:
         self._open_loops: list[Loop] = []
         #: This maps a hash of the addresses to a hash of the values read, and the repeats since.
         self._places: dict[int, tuple[int, int]] = {}
-        self._room = _FEWEST_PLACES
 
     def note(self, addresses: bytes, read: bytes | None, *, polls: bool) -> Progress:
         place, value = hash((addresses, read is None)), hash(read)
         last, repeats = self._places.get(place, (None, 0))
         if last != value:
-            if last is None and len(self._places) == self._room:
+            if last is None and not self._open_loops and len(self._places) >= _PLACES_REMEMBERED:
                 self._places.clear()
-                if self._open_loops:
-                    self._room = min(2 * self._room, _MOST_PLACES)
             self._places[place] = value, 0
             return Progress.NEW
         self._places[place] = value, (repeats := repeats + 1)

@@ -61,3 +61,7 @@ UNJUDGED = "unjudged"
 #: The name of an exception's class and its message. Both are empty if all is well. The pair of
 #: sites of each race that was ignored follows.
 Reply: TypeAlias = tuple[str, str, list[tuple[str, str]]]
+
+
+def has_changed(changes: list[Change]) -> bool:
+    return any(old != new for _, old, new in changes)

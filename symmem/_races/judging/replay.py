@@ -32,6 +32,7 @@ from ..events import (
     Label,
     Ticket,
     Touch,
+    has_changed,
 )
 from . import advice, report
 from .accesses import Access, AccessContext, Race
@@ -223,7 +224,7 @@ class Replay:
             touch()
         if effect & POLLS and isinstance(actor, ProgramTimeline):
             actor.last_wait = label
-        if not (attempt and effect & LOADS) or any(old != new for _, old, new in changes):
+        if not (attempt and effect & LOADS) or has_changed(changes):
             self._flags.waits.end(actor)
         if effect & STORES and changes:
             if effect & RELEASES and not isinstance(actor, ProgramTimeline):
@@ -367,11 +368,10 @@ def _also_as_64_bits(changes: list[Change]) -> list[Change]:
 def _kind_of(effect: int, changes: list[Change]) -> int:
     if effect & REPLACES:
         return ATOMIC | WRITE | SET
-    has_changed = any(old != new for _, old, new in changes)
     if effect & POLLS:
-        return ATOMIC | (WRITE if has_changed else READ | POLL)
+        return ATOMIC | (WRITE if has_changed(changes) else READ | POLL)
     return (
         ATOMIC
         | (WRITE if effect & STORES else READ)
-        | (ADD if effect & ADDS and has_changed else 0)
+        | (ADD if effect & ADDS and has_changed(changes) else 0)
     )

@@ -79,9 +79,8 @@ class KernelRecorder(KernelChecker):
             polls.interrupt()
         return self._launch, index
 
-    def _writing(self) -> Program:
+    def _note_write(self) -> None:
         self._writes[self._index()] += 1
-        return self._program()
 
     def access(
         self, name: str, stores: bool, runs: Sequence[Runs], how: Strong | None
@@ -91,7 +90,7 @@ class KernelRecorder(KernelChecker):
             effect, scope = _effect_of(how), _SCOPES[how.scope]
             kind |= ATOMIC | (SET if effect & REPLACES else ADD if effect & ADDS else 0)
         if stores:
-            self._writes[self._index()] += 1
+            self._note_write()
         touches, places = [], {}
         for starts, lengths in runs:
             if found := recorder.place_of(starts[0]):
@@ -124,7 +123,8 @@ class KernelRecorder(KernelChecker):
     def copy(
         self, name: str, kind: str, dest: int, source: int, nbytes: int
     ) -> AbstractContextManager[None]:
-        recorder, program, is_put = self._recorder, self._writing(), kind.endswith("put")
+        self._note_write()
+        recorder, program, is_put = self._recorder, self._program(), kind.endswith("put")
         read = self._touch(READ, source, nbytes)
         write = self._touch(WRITE | POLLABLE * is_put, dest, nbytes)
         if kind == "deferred get":
@@ -169,7 +169,8 @@ class KernelRecorder(KernelChecker):
         recorder, flow = self._recorder, DataFlow(_C.collectives.TABLE["barrier"])
         if dest is not None and source is not None:
             flow = DataFlow(_C.collectives.TABLE[_FLOWS[name]], [dest], [source], root)
-        world, program = range(recorder.size), self._writing()
+        self._note_write()
+        world, program = range(recorder.size), self._program()
         with LoggedCollective(recorder, name, "kernels", world, [flow], program=program) as call:
             yield
             call.receives(piecemeal=True)

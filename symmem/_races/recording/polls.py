@@ -4,7 +4,7 @@ from collections.abc import Hashable
 from typing import NamedTuple
 
 from ..._runtime.observers import Attempt
-from ..events import Change
+from ..events import Change, has_changed
 
 
 class _Place(NamedTuple):
@@ -37,7 +37,7 @@ class Polls:
             self._wait, self._places = wait, {}
             self._known.clear()
         last = self._places.get(place)
-        if (last and last.changes != changes) or any(old != new for _, old, new in changes):
+        if (last and last.changes != changes) or has_changed(changes):
             self._known.clear()
         is_new = (place, poll) not in self._known
         self._known.add((place, poll))

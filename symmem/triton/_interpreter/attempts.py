@@ -95,14 +95,13 @@ def _is_unchanged(old: Any, new: Any, threads: NDArray[np.bool_] | None) -> bool
 def rewrite(tree: ast.AST) -> None:
     """It must see the source as written."""
     found = [
-        (block, carried.first_attempt(loop, block[:at]), at, carried.variables(loop))
+        (block, at, loop, carried.variables(loop))
         for block in trees.all_blocks(tree)
         for at, loop in enumerate(block)
         if isinstance(loop, ast.While)
     ]
-    for block, first, at, names in reversed(found):
-        loop = block[at]
-        assert isinstance(loop, ast.While)
+    for block, at, loop, names in reversed(found):
+        first = carried.first_attempt(loop, names or (), block[:at])
         loop.body.append(_beginning(loop))
         given = ast.Tuple([*map(ast.Constant, names or ())], ast.Load())
         marker = ast.withitem(

@@ -1,7 +1,7 @@
 """Tells from a ``while`` loop's source what one attempt of it passes on to the next."""
 
 import ast
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 from . import loops, polls, trees
 
@@ -73,15 +73,18 @@ def _counters(loop: ast.While) -> set[str]:
     return counters
 
 
-def first_attempt(loop: ast.While, before: list[ast.stmt]) -> int:
-    """The index in ``before`` from which the code makes the loop's first attempt for it."""
-    stored, kept = set(trees.names_in(ast.Store, loop)), set(variables(loop) or ())
+def first_attempt(loop: ast.While, kept: Collection[str], before: list[ast.stmt]) -> int:
+    """The index in ``before`` from which the code makes the loop's first attempt for it.
+
+    ``kept`` are the loop's ``variables``.
+    """
+    stored = set(trees.names_in(ast.Store, loop))
     tried, first = stored & polls.deciding_variables(loop), len(before)
     for at, each in reversed(list(enumerate(before))):
         targets = set(trees.names_in(ast.Store, each))
         if any(isinstance(node, ast.While | ast.Return) for node in ast.walk(each)):
             break
-        if targets & kept and not trees.can_be_repeated(each):
+        if targets.intersection(kept) and not trees.can_be_repeated(each):
             break  # Later attempts use what this reads.
         if targets & tried and targets <= stored:
             first = at

@@ -162,6 +162,11 @@ def too_trusting(t, flags, form: tl.constexpr):
         if tries == 0:
             while seen != 1:
                 seen = peek(flags)
+    elif form == "a helper tests it":
+        start = clock()
+        seen = peek(flags)
+        while (not is_odd(seen)) & (clock() - start < 10**11):
+            seen = peek(flags)
     elif form == "passed on":
         while not is_odd(peek(flags)):
             pass
@@ -317,6 +322,15 @@ def careful(t, flags, form: tl.constexpr):
             done = tl.load(flags + CLEARED, volatile=True) + seen == 2
             if not done:
                 seen = peek(flags + CLEARED)
+        spin_in_ptx(flags, zero + 1)
+    elif form == "keeps a copy of its first try":
+        seen = peek(flags + CLEARED)
+        is_clear, done = seen & 1, False
+        while not done:
+            seen = tl.load(flags + CLEARED, volatile=True)
+            done = seen + is_clear == 2
+            if not done:
+                is_clear = peek(flags + CLEARED) & 1
         spin_in_ptx(flags, zero + 1)
     elif form == "two snippets":
         spin_in_ptx(flags, zero)

@@ -8,6 +8,7 @@ computes from the values.
 
 import ast
 import contextlib
+import copy
 import inspect
 import itertools
 import threading
@@ -28,6 +29,8 @@ _next_name = itertools.count().__next__
 class _Wait:
     def __init__(self, names: tuple[str, ...]) -> None:
         self.name, self.number, self.carried = _next_name(), 0, names
+        #: Whether it is testing a condition that depends on what the body has read.
+        self.tests_the_body = False
         self.kernel: FrameType | None = None
         #: What the carried variables held at the last read. Triton keeps only those that were set
         #: before the loop.
@@ -57,19 +60,28 @@ def waiting(names: tuple[str, ...] | None) -> Iterator[None]:
         _thread.wait = outer
 
 
-def begin() -> None:
+def begin(tests_the_body: bool = False) -> None:
     """The caller is about to test its loop's condition."""
     if not (wait := _thread.wait):
         return
     if not wait.number and wait.carried:
         wait.kernel = getattr(inspect.currentframe(), "f_back", None)
         wait.state = wait.variables()
-    wait.number += 1
+    wait.number, wait.tests_the_body = wait.number + 1, tests_the_body
+
+
+def _enter_body() -> None:
+    if wait := _thread.wait:
+        wait.tests_the_body = False
 
 
 def current(threads: NDArray[np.bool_] | None) -> Attempt | None:
     """Names a read's attempt. If the loop has come to know something, it is in a new wait."""
     if not (wait := _thread.wait):
+        return None
+    if wait.tests_the_body:
+        # This read and the body's may rely on each other, so nothing says where an attempt ends.
+        _thread.wait = None
         return None
     if wait.state:
         last, now = wait.state, wait.variables()
@@ -100,20 +112,19 @@ def rewrite(tree: ast.AST) -> None:
         for at, loop in enumerate(block)
         if isinstance(loop, ast.While)
     ]
-    for block, at, loop, names in reversed(found):
-        first = carried.first_attempt(loop, names or (), block[:at])
-        loop.body.append(_beginning(loop))
-        given = ast.Tuple([*map(ast.Constant, names or ())], ast.Load())
-        marker = ast.withitem(
-            trees.call("symmem_waiting", ast.Constant(None) if names is None else given)
-        )
-        body = [*block[first:at], _beginning(loop), loop]
+    for block, at, loop, (names, tests_the_body) in reversed(found):
+        first = carried.first_attempt(loop, names, block[:at])
+        beginning = _call(loop, "symmem_attempt", ast.Constant(tests_the_body))
+        loop.body = [_call(loop, "symmem_body"), *loop.body, copy.deepcopy(beginning)]
+        given = ast.Tuple([*map(ast.Constant, sorted(names))], ast.Load())
+        marker = ast.withitem(trees.call("symmem_waiting", given))
+        body = [*block[first:at], beginning, loop]
         block[first : at + 1] = [ast.copy_location(ast.With([marker], body), loop)]
 
 
-def _beginning(loop: ast.While) -> ast.stmt:
-    return ast.copy_location(ast.Expr(trees.call("symmem_attempt")), loop)
+def _call(loop: ast.While, name: str, *arguments: ast.expr) -> ast.stmt:
+    return ast.copy_location(ast.Expr(trees.call(name, *arguments)), loop)
 
 
 #: A rewritten kernel calls these by name.
-GLOBALS = {"symmem_waiting": waiting, "symmem_attempt": begin}
+GLOBALS = {"symmem_waiting": waiting, "symmem_attempt": begin, "symmem_body": _enter_body}

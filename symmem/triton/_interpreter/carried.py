@@ -1,21 +1,17 @@
 """Tells from a ``while`` loop's source what one attempt of it passes on to the next."""
 
 import ast
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 
 from . import loops, polls, trees
 
 
-def variables(loop: ast.While) -> tuple[str, ...] | None:
-    """Those through which an attempt can change what a later one means.
-
-    Gives ``None`` if the condition reads, and also depends on what the body has read. Either may
-    then rely on the other, so nothing says where one attempt ends.
+def variables(loop: ast.While) -> tuple[set[str], bool]:
+    """Those through which an attempt can change what a later one means, and whether the loop's
+    condition depends on what its body has read.
     """
     others = set(trees.names_in(ast.Store, loop)) - _counters(loop)
-    if not trees.can_be_repeated(loop.test) and others & trees.variables_of(loop.test):
-        return None
-    return tuple(sorted(others - _fresh(loop)))
+    return others - _fresh(loop), not others.isdisjoint(trees.variables_of(loop.test))
 
 
 def _fresh(loop: ast.While) -> set[str]:
@@ -73,7 +69,7 @@ def _counters(loop: ast.While) -> set[str]:
     return counters
 
 
-def first_attempt(loop: ast.While, kept: Collection[str], before: list[ast.stmt]) -> int:
+def first_attempt(loop: ast.While, kept: set[str], before: list[ast.stmt]) -> int:
     """The index in ``before`` from which the code makes the loop's first attempt for it.
 
     ``kept`` are the loop's ``variables``.
@@ -84,8 +80,10 @@ def first_attempt(loop: ast.While, kept: Collection[str], before: list[ast.stmt]
         targets = set(trees.names_in(ast.Store, each))
         if any(isinstance(node, ast.While | ast.Return) for node in ast.walk(each)):
             break
-        if targets.intersection(kept) and not trees.can_be_repeated(each):
-            break  # Later attempts use what this reads.
+        if targets & kept:
+            if not trees.can_be_repeated(each):
+                break  # Later attempts use what this reads.
+            kept = kept | _inputs(each)
         if targets & tried and targets <= stored:
             first = at
         elif _inputs(each) & tried:
